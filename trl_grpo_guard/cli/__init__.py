@@ -1,0 +1,1 @@
+"""The `grpo-guard` command."""

@@ -1,0 +1,44 @@
+"""`GRPOConfig` with the guard's settings as flat fields."""
+
+import warnings
+from dataclasses import dataclass
+
+from trl import GRPOConfig
+
+from .objective.combinations import refuse_impossible_objective
+from .settings import RATIO_LEVELS, GuardSettings, setting
+
+DEFAULT_ADAPTIVE_BETA = 0.05
+
+
+@dataclass
+class GuardedGRPOConfig(GuardSettings, GRPOConfig):
+    """Configuration of [`GuardedGRPOTrainer`]. With the defaults, the guard only watches.
+
+    It has every field of [`trl.GRPOConfig`], and those of `GuardSettings`.
+    """
+
+    importance_sampling_level: str = setting(
+        "token",
+        "What one ratio covers: a 'token', the 'sequence' (GSPO), the sequence with per-token gradients "
+        "('sequence_token'), or a 'turn', which is an unbroken run of the model's tokens.",
+        choices=list(RATIO_LEVELS),
+    )
+
+    def __post_init__(self) -> None:
+        self.validate()
+        if self.adaptive_beta:
+            self._start_beta_within_bounds()
+        super().__post_init__()
+        refuse_impossible_objective(self, self)
+
+    def _start_beta_within_bounds(self) -> None:
+        # TRL builds no reference model when beta starts at 0.
+        given: float = self.beta
+        self.beta: float = min(max(given or DEFAULT_ADAPTIVE_BETA, self.beta_min), self.beta_max)
+        if given and self.beta != given:
+            warnings.warn(
+                f"beta={given} lies outside beta_min={self.beta_min} and beta_max={self.beta_max}, so the adaptive "
+                f"beta starts at {self.beta}.",
+                stacklevel=4,
+            )

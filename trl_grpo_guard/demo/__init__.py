@@ -1,0 +1,1 @@
+"""Tasks that train in minutes on a CPU, with no download."""

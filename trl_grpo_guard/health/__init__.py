@@ -1,0 +1,1 @@
+"""Path, signal, stability, entropy and reward hacking."""

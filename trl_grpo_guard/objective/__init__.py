@@ -1,0 +1,1 @@
+"""Ratio levels, KL control, sampler correction and step rewards."""

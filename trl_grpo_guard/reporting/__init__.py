@@ -1,0 +1,1 @@
+"""The console, the run's files, W&B and the HTML report."""

@@ -1,0 +1,116 @@
+"""The present state of a run as plain data, for reporters. Importing it needs neither torch nor TRL."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["ok", "warning", "error", "not checked"]
+
+
+@dataclass(frozen=True)
+class Link:
+    """One line of the verdict."""
+
+    name: str
+    status: Status
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The run's health, link by link in the order of diagnosis. The headline names the first link that fails."""
+
+    step: int
+    headline: str
+    links: list[Link]
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"Guard verdict at step {self.step}: {self.headline}"]
+        lines += [f"  {link.name:<10}{link.status:<13}{link.detail}" for link in self.links]
+        return "\n".join(lines + [f"  {note}" for note in self.notes])
+
+
+@dataclass(frozen=True)
+class TaskEntry:
+    """One task of the ledger.
+
+    Attributes:
+        task: The `task_column` value, or `row N`.
+        status: `learning`, `staged`, `resting`, `mastered` or `blocked`.
+        stage: The current stage, counted from 1. It equals `stages` on the real task.
+        stages: The number of stages, the real task included.
+        hinted: Whether the stage is being practised with a hint.
+        success_rate: Over recent groups of the real task. Stages never count.
+        groups: Groups generated, stages and reviews included.
+        skipped: Times that one of its rows was passed over because of its status.
+        last_step: The step of its latest group.
+    """
+
+    task: str
+    status: str
+    stage: int
+    stages: int
+    hinted: bool
+    success_rate: float
+    groups: int
+    skipped: int
+    last_step: int
+
+
+@dataclass(frozen=True)
+class TokenRow:
+    """One completion, token by token. `log_ratios` is trainer − sampler, `None` where it was not measured."""
+
+    prompt: str
+    tokens: list[str]
+    log_ratios: list[float | None]
+    trained: list[bool]
+
+
+@dataclass(frozen=True)
+class WorstToken:
+    """A token on which sampler and trainer disagree most, with the text before it."""
+
+    row: int
+    position: int
+    context: str
+    token: str
+    sampler_logp: float
+    trainer_logp: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Attributes:
+    state: `running` until the run ends, so a crashed run stays `running`.
+    written_at: Seconds since the epoch.
+    gap_histogram: `edges` and `counts` of |trainer − sampler| over all ranks; the edges are log-spaced.
+    ratio_histogram: `edges` and `counts` of trainer / sampler over all ranks; the end bins take the tails.
+    routes: Groups by route since the start of the run.
+    task_counts: Tasks by status, over the whole ledger.
+    tasks: Some of the ledger, those in most need of attention first.
+    """
+
+    step: int
+    max_steps: int
+    state: Literal["running", "finished", "stopped"]
+    written_at: float
+    verdict: Verdict
+    gap_histogram: dict[str, list[float]] = field(default_factory=dict)
+    ratio_histogram: dict[str, list[float]] = field(default_factory=dict)
+    routes: dict[str, int] = field(default_factory=dict)
+    task_counts: dict[str, int] = field(default_factory=dict)
+    tasks: list[TaskEntry] = field(default_factory=list)
+    token_rows: list[TokenRow] = field(default_factory=list)
+    worst_tokens: list[WorstToken] = field(default_factory=list)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Snapshot":
+        verdict = stored["verdict"]
+        nested: dict[str, Any] = {
+            "verdict": Verdict(**{**verdict, "links": [Link(**link) for link in verdict["links"]]}),
+            "tasks": [TaskEntry(**task) for task in stored["tasks"]],
+            "token_rows": [TokenRow(**row) for row in stored["token_rows"]],
+            "worst_tokens": [WorstToken(**token) for token in stored["worst_tokens"]],
+        }
+        return cls(**{**stored, **nested})

@@ -1,0 +1,90 @@
+"""Versioned JSON on disk. Everything that the guard stores is written and read here."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+
+GUARD_DIR = "guard"
+FINDINGS_FILE = "findings.jsonl"
+METRICS_FILE = "metrics.jsonl"
+SNAPSHOT_FILE = "snapshot.json"
+
+
+class NewerFormatError(ValueError):
+    """The file was written by a later release, and must be left as it is."""
+
+
+def to_plain(value: Any) -> Any:
+    """Return `value` as strict JSON can hold it: non-finite numbers become `None`, unknown objects their text."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [to_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return to_plain(value.tolist())
+    return str(value)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace `path` in one move, so that a reader or a crash finds the old content or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    write_atomically(path, _encode(record))
+
+
+def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    write_atomically(path, b"".join(map(_encode, records)))
+
+
+def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    with path.open("ab") as file:
+        file.write(_encode(record))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _checked(json.loads(path.read_bytes()), path)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """Read a JSONL file, passing over any line that a crash or a full disk cut short."""
+    records = []
+    for line in path.read_bytes().splitlines():
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        records.append(_checked(record, path))
+    return records
+
+
+def _encode(record: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format_version": FORMAT_VERSION, **to_plain(record)}).encode() + b"\n"
+
+
+def _checked(record: Any, path: Path) -> dict[str, Any]:
+    version = record.pop("format_version", None) if isinstance(record, dict) else None
+    if not isinstance(version, int):
+        raise ValueError(f"{path} has no format version, so trl-grpo-guard did not write it.")
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade trl-grpo-guard to open it."
+        )
+    return record

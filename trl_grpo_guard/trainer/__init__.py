@@ -1,0 +1,1 @@
+"""The trainer subclass, and every use of TRL's private methods."""
