@@ -1,0 +1,61 @@
+"""A real offline W&B run, read back from its transaction log."""
+
+import json
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import wandb
+
+
+@contextmanager
+def private_wandb(folder, **environment):
+    """Keep everything that W&B writes under `folder`, and end its service afterwards."""
+    wandb.teardown()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+            (folder / name.lower()).mkdir(parents=True)
+            patch.setenv(name, str(folder / name.lower()))
+        patch.setenv("NETRC", str(folder / "netrc"))
+        patch.delenv("WANDB_API_KEY", raising=False)
+        quiet = {"WANDB_SILENT": "true", "WANDB_CONSOLE": "off", "WANDB_ERROR_REPORTING": "false"}
+        for name, value in {**quiet, **environment}.items():
+            patch.setenv(name, value)
+        try:
+            yield
+        finally:
+            # One test ends the service on purpose.
+            with suppress(ConnectionError):
+                wandb.teardown()
+
+
+class Logged:
+    """Finishes the active run, and holds what it logged."""
+
+    def __init__(self):
+        self.files = Path(wandb.run.dir)
+        wandb.finish()
+        command = [Path(sys.executable).with_name("wandb"), "leet", "inspect", "--json", self.files.parent]
+        records = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
+        self.history = [record["history"]["item"] for record in records if record["type"] == "history"]
+        self.alerts = [record["alert"] for record in records if record["type"] == "alert"]
+        updates = [record["summary"].get("update", {}) for record in records if record["type"] == "summary"]
+        self.summary = {key: value for update in updates for key, value in update.items()}
+        self.keys = {key.removesuffix("._type") for row in self.history for key in row}
+
+    def values(self, key):
+        return [row[key] for row in self.history if key in row]
+
+    def media(self, key):
+        return [(self.files / path).read_text(encoding="utf-8") for path in self.values(f"{key}.path")]
+
+    def tables(self, key):
+        tables = map(json.loads, self.media(key))
+        return [[dict(zip(table["columns"], row, strict=True)) for row in table["data"]] for table in tables]
+
+    def everything(self):
+        """The run's files and staged artifacts, which are all that a sync uploads."""
+        root = self.files.parents[3]
+        return b"".join(path.read_bytes() for path in root.rglob("*") if path.is_file())

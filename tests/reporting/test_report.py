@@ -1,0 +1,172 @@
+import html
+import json
+import math
+import random
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from tests.reporting.stored_runs import make_finding, make_metrics, make_snapshot, store_run, store_stock_run
+from trl_grpo_guard.reporting.curves import SECTIONS
+from trl_grpo_guard.reporting.html import write_report
+from trl_grpo_guard.snapshot import TokenRow
+
+
+class Page:
+    def __init__(self, *folders):
+        self.path = write_report(*folders)
+        self.source = self.path.read_text(encoding="utf-8").partition("<footer")[0].partition("<body")[2]
+        self.text = words(self.source)
+        self.verdict = words(self.source.partition('id="verdict"')[2].partition("</section>")[0])
+
+    def lines(self, title):
+        spec = re.search(rf"<h4>{re.escape(title)}</h4>.*?application/json\">(.*?)</script>", self.source, re.S)
+        return {line["label"]: line for line in json.loads(spec[1])["lines"]}
+
+
+def words(markup):
+    return " ".join(html.unescape(re.sub(r"<script.*?</script>|<[^>]*>", " ", markup)).split())
+
+
+def test_a_finished_run_shows_every_part(tmp_path):
+    snapshot = make_snapshot(failing={"sampler": "warning"})
+    page = Page(store_run(tmp_path, snapshot, [make_finding()], make_metrics()))
+    assert page.path == tmp_path / "guard" / "report.html"
+    assert "Finished at step 20 of 20 Needs attention The stored headline." in page.verdict
+    assert "not checked reference" in page.verdict
+    assert "asked plain answered plain reward 0.125" in page.text
+    assert "task plain staged 2 of 4 with a hint 25%" in page.text
+    assert "context plain plain 0 0 -1 -0.3 0.7" in page.text
+    assert re.findall(r'<span class="(\w+)" title=', page.source) == ["up3", "masked", "even"]
+    assert page.lines("Routes of groups")["mastered"]["y"] == [0.25] * 20
+    assert page.lines("loss")["this run"]["x"] == list(range(1, 21))
+
+
+def test_the_earliest_open_problem_is_the_one_to_fix(tmp_path):
+    findings = [
+        make_finding("path.none", step=1),
+        make_finding("ratio.unexplained", "error", step=2),
+        make_finding("signal.noise_amplified", "info", step=3),
+        make_finding("signal.weak", step=4),
+        make_finding("signal.weak", step=9),
+    ]
+    page = Page(store_run(tmp_path, make_snapshot(failing={"signal": "warning", "sampler": "error"}), findings))
+    assert "Failing" in page.verdict
+    assert "Fix first: signal.weak signal.weak happened. Undo signal.weak." in page.verdict
+    order = ["signal.weak", "ratio.unexplained", "path.none", "signal.noise_amplified"]
+    assert re.findall(r"<summary>.*?<code>(.*?)</code>", page.source, re.S) == order
+    assert "signal.weak steps 4, 9" in page.text
+    assert "path.none step 1, since cleared" in page.text
+
+
+def test_a_healthy_run_has_nothing_to_fix(tmp_path):
+    page = Page(store_run(tmp_path, make_snapshot(), [make_finding("ratio.precision", "info")], make_metrics()))
+    assert "Healthy" in page.verdict
+    assert "Fix first" not in page.text
+
+
+def test_a_finding_after_the_last_verdict_overrules_it(tmp_path):
+    snapshot = make_snapshot(state="running", max_steps=100)
+    page = Page(store_run(tmp_path, snapshot, [make_finding("ratio.unexplained", "error", step=23)]))
+    assert "Running or crashed at step 23 of 100" in page.verdict
+    assert "Failing Look at ratio.unexplained first." in page.verdict
+    assert "As judged at step 20" in page.verdict
+
+
+def test_a_run_with_no_verdict_is_not_called_healthy(tmp_path):
+    assert "Not checked" in Page(store_run(tmp_path / "early", metrics=[])).verdict
+    assert "Not checked" in Page(store_stock_run(tmp_path / "stock", [0.1])).verdict
+
+
+def test_torn_files_give_what_is_left_and_stay_as_they_are(tmp_path):
+    store_run(tmp_path, make_snapshot(), [make_finding(), make_finding("kl.drift")], make_metrics())
+    torn = {path: path.read_bytes()[:-25] for path in (tmp_path / "guard").iterdir()}
+    for path, content in torn.items():
+        path.write_bytes(content)
+    page = Page(tmp_path)
+    assert "Could not read guard/snapshot.json" in page.verdict
+    assert "Fix first: ratio.temperature" in page.verdict
+    assert page.lines("Reward")["all rollouts"]["x"] == list(range(1, 20))
+    assert {path: path.read_bytes() for path in torn} == torn
+
+
+def test_steps_undone_by_a_resume_and_values_that_are_not_finite_are_left_out(tmp_path):
+    logged = [(1, 0.1), (2, math.nan), (3, 0.3), (4, 0.4), (5, 0.5), (3, 0.9)]
+    page = Page(store_run(tmp_path, metrics=[{"step": step, "reward": reward} for step, reward in logged]))
+    line = page.lines("Reward")["all rollouts"]
+    assert (line["x"], line["y"]) == ([1, 3], [0.1, 0.9])
+
+
+def test_the_overlay_is_the_newest_readable_checkpoint_of_a_stock_run(tmp_path):
+    stock = tmp_path / "stock" / "out"
+    for step in (9, 10, 11):
+        store_stock_run(stock / f"checkpoint-{step}", [0.5] * step)
+    (stock / "checkpoint-11" / "trainer_state.json").write_text('{"log_hi')
+    page = Page(store_run(tmp_path / "guarded" / "out", metrics=make_metrics()), stock)
+    overlay = page.lines("Reward")["all rollouts, stock/out"]
+    assert overlay["dashed"] and overlay["y"] == [0.5] * 10
+    assert "Could not read checkpoint-11/trainer_state.json of stock/out" in page.verdict
+    assert not (stock / "guard").exists()
+
+
+def test_the_guard_folder_stands_for_its_run(tmp_path):
+    assert write_report(store_run(tmp_path, metrics=make_metrics()) / "guard") == tmp_path / "guard" / "report.html"
+
+
+@pytest.mark.parametrize("evidence", [{"samples": "text"}, {"samples": [1, None]}, {"worst_tokens": ["a", {}]}, {}])
+def test_a_users_check_may_give_any_evidence(tmp_path, evidence):
+    page = Page(store_run(tmp_path, make_snapshot(), [make_finding("mine.odd", evidence=evidence)]))
+    assert "Fix first: mine.odd" in page.verdict
+
+
+def test_control_characters_are_written_out(tmp_path):
+    page = Page(store_run(tmp_path, make_snapshot("a\ud83d\u202e\x00b")))
+    assert r"prompt a\ud83d\u202e\x00b" in page.text
+
+
+def test_bad_input_is_refused_and_nothing_is_written(tmp_path):
+    good = store_run(tmp_path / "good", metrics=make_metrics())
+    newer = store_run(tmp_path / "newer", metrics=[{"step": 1, "format_version": 99}])
+    (tmp_path / "empty").mkdir()
+    for folders, message in [
+        ([tmp_path / "missing"], "missing is not a folder"),
+        ([tmp_path / "empty"], "empty holds no run"),
+        ([good, tmp_path / "empty"], "empty holds no run"),
+        ([newer], "format version 99"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            write_report(*folders)
+    assert not list(tmp_path.rglob("report.html"))
+    (good / "guard" / "report.html").mkdir()
+    with pytest.raises(ValueError, match="Could not write"):
+        write_report(good)
+
+
+def test_a_long_run_stays_small_and_keeps_its_spikes(tmp_path):
+    keys = [key.replace("*", "mine") for section in SECTIONS for curve in section.curves for key in curve.lines]
+    keys += [f"extra/{index}" for index in range(90 - len(keys))]
+    noise = random.Random(0).random
+    metrics = [{"step": step, **{key: noise() for key in keys}} for step in range(1, 5001)]
+    metrics[1233]["grad_norm"], metrics[4320]["grad_norm"] = 500.0, -7.0
+    rows = [TokenRow("p" * 9000, [" word"] * 8000, [noise() for _ in range(8000)], [True] * 8000)] * 16
+    snapshot = make_snapshot(token_rows=rows)
+    findings = [make_finding("path.blocked", text="x" * 9000, subject=str(task)) for task in range(300)]
+    store_run(tmp_path, replace(snapshot, tasks=snapshot.tasks * 5000), findings, metrics)
+    page = Page(tmp_path, tmp_path)
+    assert page.path.stat().st_size < 10_000_000
+    extremes = page.lines("Gradient norm")["norm"]["extremes"]
+    assert {(1234, 500.0), (4321, -7.0)} <= set(zip(extremes["x"], extremes["y"], strict=True))
+    assert "Showing 60 of 300 findings" in page.text
+    assert "the last 7,000 tokens are not shown" in page.text
+
+
+def test_the_report_needs_no_training_library(tmp_path):
+    script = (
+        "import sys; from trl_grpo_guard.reporting.html import write_report; write_report(sys.argv[1]);"
+        "print(sorted({'torch', 'trl', 'transformers', 'wandb'} & set(sys.modules)))"
+    )
+    store_run(tmp_path, make_snapshot(), [make_finding()], make_metrics())
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).strip() == "[]"

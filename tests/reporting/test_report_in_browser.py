@@ -1,0 +1,79 @@
+import json
+from dataclasses import replace
+
+import pytest
+from selenium.webdriver import ActionChains
+from selenium.webdriver.support.ui import WebDriverWait
+
+from tests.reporting.browser import CHROMIUM, set_size, start_browser, wait_for_charts
+from tests.reporting.stored_runs import HOSTILE, make_finding, make_metrics, make_snapshot, store_run, store_stock_run
+from trl_grpo_guard.reporting.html import write_report
+
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with start_browser(tmp_path_factory.mktemp("profile")) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    snapshot = make_snapshot(HOSTILE + "W" * 50, failing={"sampler": "warning"})
+    snapshot = replace(snapshot, verdict=replace(snapshot.verdict, headline=HOSTILE, notes=[HOSTILE]))
+    finding = make_finding(text=HOSTILE, message=HOSTILE, fix=HOSTILE + "W" * 200)
+    metrics = make_metrics(400, **{"guard/behavior/<b>bold</b> &lt;": 0.5, HOSTILE: 1.0})
+    run = store_run(root / "run", snapshot, [finding], metrics)
+    return write_report(run, store_stock_run(root / "<i>stock", [0.5] * 300))
+
+
+def open_report(browser, report, width):
+    set_size(browser, width)
+    browser.get("about:blank")
+    for log in ("browser", "performance"):
+        browser.get_log(log)
+    browser.get(report.as_uri())
+    browser.find_element("css selector", "#rest summary").click()
+    wait_for_charts(browser, "main")
+
+
+def texts(browser, selector):
+    return [element.get_attribute("textContent") for element in browser.find_elements("css selector", selector)]
+
+
+def test_charts_are_drawn_with_no_error_and_no_request(browser, report):
+    open_report(browser, report, 1400)
+    assert texts(browser, "#curves h4") == ["Reward", "Routes of groups", "Watched behaviours"]
+    assert len(browser.find_elements("css selector", ".js-plotly-plot")) == 5
+    assert browser.find_element("id", "verdict").rect["y"] < 100
+    assert browser.get_log("browser") == []
+    events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
+    urls = {event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"}
+    assert {url for url in urls if not url.startswith("data:")} == {report.as_uri()}
+
+
+def test_model_text_stays_text(browser, report):
+    open_report(browser, report, 1400)
+    assert browser.find_elements("css selector", "img, a[href='planted']") == []
+    for place in (".headline", ".fix", ".message", ".sample .tokens", "#tasks td", ".completion .up3", "mark", "h4"):
+        assert any(HOSTILE in text for text in texts(browser, place)), place
+
+    plot = browser.find_elements("css selector", "#curves .plot")[-1]
+    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", plot)
+    ActionChains(browser).move_to_element(plot).perform()
+    labels = WebDriverWait(browser, 60).until(lambda _: texts(browser, ".hoverlayer .legendtext"))
+    assert labels == ["<b>bold</b> &lt; : 0.5"]
+
+
+def test_the_policy_stops_any_script_that_is_not_ours(browser, report):
+    open_report(browser, report, 1400)
+    plant = "const s = document.createElement('script'); s.text = 'window.planted = 1'; document.body.append(s);"
+    assert browser.execute_script(plant + "return window.planted") is None
+
+
+def test_a_phone_needs_no_sideways_scrolling(browser, report):
+    open_report(browser, report, 360)
+    page = browser.find_element("tag name", "html")
+    assert page.get_property("scrollWidth") == page.get_property("clientWidth") <= 360

@@ -1,0 +1,115 @@
+"""Turns logged metrics into the lines that the report draws, few enough to keep the page small."""
+
+import html
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .curves import Curve, key_pattern
+from .runs import Series
+from .text import printable
+
+# A longer curve is drawn as its mean over this many buckets, in front of a faint line through their extremes.
+BUCKETS = 150
+MAX_LINES = 12
+_PALETTE_SIZE = 6
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    key: str
+    color: str
+    is_other: bool
+    series: Series
+
+
+@dataclass(frozen=True)
+class Chart:
+    curve: Curve
+    lines: list[Line]
+
+    @property
+    def is_all_zero(self) -> bool:
+        return not any(value for line in self.lines for value in line.series.values())
+
+    def spec(self, marks: Sequence[tuple[int, str]] = ()) -> dict[str, Any]:
+        """What report.js draws. `marks` are the steps and severities of findings."""
+        positive = all(value > 0 for line in self.lines for value in line.series.values())
+        scale = "linear" if self.curve.scale == "log" and not positive else self.curve.scale
+        lines = [self._line_spec(line) for line in self.lines]
+        return {"scale": scale, "stacked": self.curve.stacked, "lines": lines, "marks": list(marks)}
+
+    def _line_spec(self, line: Line) -> dict[str, Any]:
+        steps, values = np.array(list(line.series)), np.array(list(line.series.values()), dtype=float)
+        spec = {
+            # Plotly reads a label as HTML.
+            "label": html.escape(printable(line.label), quote=False),
+            "color": line.color,
+            "dashed": line.is_other,
+            **_points(*bucket_means(steps, values)),
+        }
+        if len(steps) > BUCKETS and not self.curve.stacked:
+            spec["extremes"] = _points(*bucket_extremes(steps, values))
+        return spec
+
+
+def build_chart(curve: Curve, metrics: dict[str, Series], other: dict[str, Series], other_name: str) -> Chart | None:
+    """`None` when neither run logged any of the curve's keys. A stack has no room for a second run."""
+    other = {} if curve.stacked else other
+    lines = []
+    for index, (key, label) in enumerate(_labels(curve, {**metrics, **other})[:MAX_LINES]):
+        color = label if curve.stacked else f"line{index % _PALETTE_SIZE}"
+        if key in metrics:
+            lines.append(Line(label, key, color, False, metrics[key]))
+        if key in other:
+            lines.append(Line(f"{label}, {other_name}", key, color, True, other[key]))
+    return Chart(curve, lines) if lines else None
+
+
+def plain_chart(key: str, metrics: dict[str, Series], other: dict[str, Series], other_name: str) -> Chart:
+    """A chart for a key that no curve covers."""
+    lines = [Line("this run", key, "line0", False, metrics[key])]
+    if key in other:
+        lines.append(Line(other_name, key, "line0", True, other[key]))
+    return Chart(Curve(key, {}, ""), lines)
+
+
+def bucket_means(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    starts, sizes = _edges(len(steps))[:-1], np.diff(_edges(len(steps)))
+    # Dividing first keeps the sum of very large values finite.
+    means = np.add.reduceat(values / np.repeat(sizes, sizes), starts)
+    return steps[starts + sizes // 2], means
+
+
+def bucket_extremes(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each bucket's lowest and highest point, at their own steps, so that no spike is lost."""
+    kept = {0, len(steps) - 1}
+    for start, end in pairwise(_edges(len(steps))):
+        kept |= {start + values[start:end].argmin(), start + values[start:end].argmax()}
+    order = sorted(kept)
+    return steps[order], values[order]
+
+
+def _edges(count: int) -> np.ndarray:
+    buckets = min(count, BUCKETS)
+    return np.arange(buckets + 1) * count // buckets
+
+
+def _points(steps: np.ndarray, values: np.ndarray) -> dict[str, list[float]]:
+    return {"x": steps.tolist(), "y": [float(f"{value:.5g}") for value in values.tolist()]}
+
+
+def _labels(curve: Curve, metrics: dict[str, Series]) -> list[tuple[str, str]]:
+    labels = []
+    for key, label in curve.lines.items():
+        if "*" in key:
+            matches = filter(None, map(re.compile(key_pattern(key)).fullmatch, sorted(metrics)))
+            labels += [(match[0], label.replace("*", match[1])) for match in matches]
+        else:
+            labels.append((key, label))
+    return labels

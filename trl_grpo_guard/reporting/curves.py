@@ -1,0 +1,174 @@
+"""Which curves to show, in the order of diagnosis. The W&B workspace and the HTML report both draw from this list."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+ROUTES = ("train", "mastered", "unsolved", "blocked", "unscored")
+TASK_STATUSES = ("learning", "staged", "resting", "mastered", "blocked")
+_LEVELS = ("token", "turn", "sequence")
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One chart.
+
+    Attributes:
+        lines: Legend label by key of `Trainer.log`. A `*` in a key stands for a name of the user's, and in its label
+            for the same name. A curve with such a key has no other.
+        hint: How to read it.
+        scale: `share` runs from 0 to 1.
+    """
+
+    title: str
+    lines: dict[str, str]
+    hint: str
+    scale: Literal["linear", "log", "share"] = "linear"
+    stacked: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    """The curves behind some links of the verdict."""
+
+    name: str
+    question: str
+    links: tuple[str, ...]
+    curves: tuple[Curve, ...]
+
+
+def key_pattern(key: str) -> str:
+    """A regular expression for `key`, with a group for its `*`."""
+    return "(.+)".join(map(re.escape, key.split("*")))
+
+
+_PATH = (
+    Curve(
+        "Success rate",
+        {"guard/success/fresh": "fresh tasks", "guard/success/stage": "stages", "guard/success/review": "reviews"},
+        "Only fresh tasks count as success. Stages and reviews are easier.",
+        "share",
+    ),
+    Curve(
+        "Reward",
+        {"guard/reward/fresh": "fresh tasks", "reward": "all rollouts", "eval_reward": "evaluation"},
+        "Routing favours hard tasks, so compare runs on evaluation.",
+    ),
+    Curve("Each reward", {"rewards/*/mean": "*"}, "One that never moves teaches nothing."),
+    Curve(
+        "Tasks by status",
+        {f"guard/tasks/{status}": status for status in TASK_STATUSES},
+        "Tasks should end up mastered.",
+        stacked=True,
+    ),
+)
+_SIGNAL = (
+    Curve(
+        "Routes of groups",
+        {f"guard/groups/{route}": route for route in ROUTES},
+        "Only the groups marked train carry signal.",
+        "share",
+        stacked=True,
+    ),
+    Curve("Reward spread", {"reward_std": "std"}, "With no spread there is nothing to learn from."),
+    Curve(
+        "Make-up of a batch",
+        {
+            "guard/routing/filled": "filled",
+            "guard/routing/stage_share": "stages",
+            "guard/routing/review_share": "reviews",
+        },
+        "Filled is the share that is trained on, after refills.",
+        "share",
+    ),
+    Curve("Refill rounds", {"guard/routing/refill_rounds": "rounds"}, "Each costs one more generation."),
+)
+_TOKENS = (
+    Curve(
+        "Completion length",
+        {"completions/mean_length": "mean", "completions/max_length": "longest"},
+        "Steady growth can mean that length is rewarded.",
+    ),
+    Curve(
+        "Truncated and duplicate completions",
+        {"guard/completions/truncated": "truncated", "guard/completions/duplicates": "duplicates"},
+        "Duplicates rise as the policy grows certain.",
+        "share",
+    ),
+    Curve("Tokens generated", {"guard/tokens/generated": "total"}, "The model's own tokens, refills included."),
+)
+_SAMPLER = (
+    Curve(
+        "Sampler gap",
+        {
+            "guard/ratio/sampler_gap": "mean",
+            "guard/ratio/sampler_gap_p99": "99th percentile",
+            "guard/ratio/sampler_gap_max": "largest",
+        },
+        "|trainer − sampler| log-prob. It should be rounding.",
+        "log",
+    ),
+    Curve("Effective sample size", {"guard/ratio/ess": "ESS"}, "It is 100% when the two agree.", "share"),
+    Curve(
+        "Divergence from the sampler",
+        {"guard/ratio/kl": "KL", "guard/ratio/k3": "k3", "guard/ratio/chi2": "χ²"},
+        "All are 0 when the two agree.",
+    ),
+    Curve(
+        "Weight kept by the correction",
+        {
+            "guard/correction/kept": "all",
+            "guard/correction/kept_short": "short",
+            "guard/correction/kept_long": "long",
+        },
+        "Long completions should keep as much as short ones.",
+    ),
+)
+_UPDATES = (
+    Curve(
+        "Entropy",
+        {"entropy": "tokens", "guard/entropy/tool": "choice of tool"},
+        "A fall to 0 before the task is solved is a collapse.",
+    ),
+    Curve("Gradient norm", {"grad_norm": "norm"}, "Look for spikes, and for a flat 0."),
+    Curve("KL from the reference", {"guard/kl/value": "KL", "guard/kl/beta": "β"}, "It should settle near kl_target."),
+    Curve("Largest KL of a token", {"guard/kl/max": "largest"}, "Spikes here call for kl_clamp.", "log"),
+    Curve(
+        "Policy shift on a batch",
+        {"guard/policy/approx_kl": "approximate KL"},
+        "It is 0 until a batch is reused.",
+    ),
+    Curve(
+        "Clipped share",
+        {f"guard/policy/{level}/clipped": f"by {level}" for level in _LEVELS},
+        "What each ratio level would clip.",
+        "share",
+    ),
+    Curve(
+        "Ratio spread",
+        {f"guard/policy/{level}/spread": f"by {level}" for level in _LEVELS},
+        "Set it against the clip range.",
+    ),
+    Curve(
+        "Effect of updates",
+        {"guard/update/changed_share": "weights changed", "guard/update/skipped": "updates skipped"},
+        "Updates below the weights' precision change nothing.",
+    ),
+)
+_HACKING = (
+    Curve(
+        "Training against shadow score",
+        {"guard/shadow/train_score": "training", "guard/shadow/score": "shadow", "guard/shadow/gap": "gap"},
+        "The two should rise together.",
+    ),
+    Curve("Watched behaviours", {"guard/behavior/*": "*"}, "A climb can be a hack that pays."),
+)
+
+SECTIONS = (
+    Section("Path", "Does any rollout succeed?", ("path",), _PATH),
+    Section("Signal", "Do rewards vary within groups?", ("signal",), _SIGNAL),
+    Section("Tokens", "What is trained on?", ("tokens",), _TOKENS),
+    Section("Sampler", "Do sampler and trainer agree?", ("sampler",), _SAMPLER),
+    Section("Updates", "Does the policy move steadily?", ("reference", "updates"), _UPDATES),
+    Section("Hacking", "Is the reward earned?", ("hacking",), _HACKING),
+)

@@ -1,0 +1,122 @@
+"""One self-contained page about a run. Building it needs neither torch nor TRL, and opening it no network."""
+
+import base64
+import hashlib
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+
+from .. import storage
+from ..snapshot import Status
+from .charts import Chart, build_chart, plain_chart
+from .curves import SECTIONS, Section
+from .heatmap import heat_rows
+from .overview import figures_of, headline_of, issues_of, link_of, progress_of, samples_of
+from .rendering import asset, render
+from .runs import Run, load_run, worst_status
+
+REPORT_FILE = "report.html"
+
+# These bound the page whatever the run logged. It says so when it leaves something out.
+LIMITS = {"findings": 60, "samples": 4, "tasks": 200, "worst_tokens": 30, "other_metrics": 100}
+_MAX_MARKS = 30
+
+
+@dataclass(frozen=True)
+class DrawnSection:
+    """A section's charts. Those that never left 0 are only named."""
+
+    section: Section
+    status: Status | None
+    charts: list[Chart]
+    all_zero: list[Chart]
+    marks: list[tuple[int, str]]
+
+
+def write_report(run_dir: Path, other_dir: Path | None = None) -> Path:
+    """Write `run_dir/guard/report.html`, with the curves of `other_dir` laid over it, and return its path."""
+    run = load_run(Path(run_dir))
+    other = None if other_dir is None else load_run(Path(other_dir))
+    page = render("report.html.jinja", **_context(run, other), **_scripts())
+    path = run.folder / storage.GUARD_DIR / REPORT_FILE
+    try:
+        storage.write_atomically(path, page.encode())
+    except OSError as error:
+        raise ValueError(f"Could not write {path}: {error.strerror or error}.") from error
+    return path
+
+
+def _context(run: Run, other: Run | None) -> dict[str, Any]:
+    now = time.time()
+    name, other_name = _names(run, other)
+    other_metrics = other.metrics if other else {}
+    issues = issues_of(run)
+    status, headline = headline_of(run, issues)
+
+    sections, covered = [], {"epoch"}
+    for section in SECTIONS:
+        built = [build_chart(curve, run.metrics, other_metrics, other_name) for curve in section.curves]
+        if charts := [chart for chart in built if chart]:
+            sections.append(_drawn(section, charts, run))
+            covered |= {line.key for chart in charts for line in chart.lines}
+    rest = sorted(run.metrics.keys() - covered)
+
+    return {
+        "run": run,
+        "name": name,
+        "other": other,
+        "other_name": other_name,
+        "snapshot": run.snapshot,
+        "status": status,
+        "headline": headline,
+        "progress": progress_of(run, now),
+        "figures": figures_of(run, other),
+        "issues": issues,
+        "samples_of": samples_of,
+        "sections": sections,
+        "rest": [plain_chart(key, run.metrics, other_metrics, other_name) for key in rest],
+        "heat_rows": heat_rows(run.snapshot.token_rows, with_text=True) if run.snapshot else [],
+        "last_step": max(run.last_step, other.last_step if other else 0),
+        "limits": LIMITS,
+        "built_at": datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%d %H:%M UTC"),
+    }
+
+
+def _drawn(section: Section, charts: list[Chart], run: Run) -> DrawnSection:
+    links = [link for link in run.snapshot.verdict.links if link.name in section.links] if run.snapshot else []
+    marks = {(f.step, str(f.severity)) for f in run.findings if f.is_problem and link_of(f.code) in section.links}
+    return DrawnSection(
+        section=section,
+        status=worst_status(link.status for link in links) if links else None,
+        charts=[chart for chart in charts if not chart.is_all_zero],
+        all_zero=[chart for chart in charts if chart.is_all_zero],
+        marks=sorted(marks)[:_MAX_MARKS],
+    )
+
+
+def _names(run: Run, other: Run | None) -> tuple[str, str]:
+    """The shortest endings of the two paths that tell them apart."""
+    if other is None:
+        return run.folder.name, ""
+    for depth in range(1, len(run.folder.parts)):
+        ours, theirs = ("/".join(each.folder.parts[-depth:]) for each in (run, other))
+        if ours != theirs:
+            return ours, theirs
+    return run.folder.name, "the other run"
+
+
+def _scripts() -> dict[str, Any]:
+    """The page's policy lets these two scripts run, by their hashes, and nothing else run or load."""
+    plotly = Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
+    scripts = [plotly, asset("report.js")]
+    hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
+    policy = (
+        f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return {"scripts": scripts, "policy": policy}

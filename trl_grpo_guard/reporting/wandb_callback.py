@@ -1,0 +1,140 @@
+"""Adds the guard's findings, verdict and per-token evidence to the user's W&B run."""
+
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import wandb
+from transformers import TrainerCallback
+from transformers.integrations import WandbCallback
+
+from ..findings import SEVERITIES, Finding
+from ..snapshot import Snapshot
+from . import wandb_media as media
+from .runs import overall_status, read_findings
+from .text import printable
+from .wandb_shield import Shield
+
+# Each table is a new artifact version and a request that blocks training, so routine ones go out seldom.
+TABLE_INTERVAL_SECONDS = 300
+_ALERT_LEVELS = {"warning": "WARN", "error": "ERROR"}
+_MAX_ALERT_TITLE, _MAX_ALERT_TEXT = 63, 4000
+
+
+class GuardWandbCallback(TrainerCallback):
+    """Logs to the run that is active, and never starts one.
+
+    Args:
+        beside: The trainer's callbacks. Failures of transformers' own W&B callback among them are absorbed too.
+    """
+
+    def __init__(self, beside: Sequence[TrainerCallback] = ()) -> None:
+        self._beside = beside
+        self._shield = Shield()
+        self._findings: list[Finding] = []
+        self._unalerted: list[Finding] = []
+        self._alerted: dict[str, int] = {}
+        self._run: Any = None
+        self._sent: dict[str, media.Table | str] = {}
+        self._tables_due_at = float("-inf")
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not state.is_world_process_zero:
+            return
+        for callback in self._beside:
+            if isinstance(callback, WandbCallback):
+                for event in ("on_log", "on_save", "on_train_end"):
+                    self._shield.cover(callback, event)
+        with self._shield.absorbing():
+            self._recall_findings(args, state)
+        self._publish(state)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # TRL's profiling and its table of completions call `wandb.log` from inside the training step.
+        if state.is_world_process_zero and wandb.run is not None:
+            self._shield.cover(wandb, "log")
+
+    def on_finding(self, args: Any, state: Any, control: Any, finding: Finding, **kwargs: Any) -> None:
+        if not state.is_world_process_zero:
+            return
+        finding = finding if args.log_completions else finding.without_text()
+        self._findings.append(finding)
+        self._unalerted.append(finding)
+        self._tables_due_at = float("-inf")
+        # One step can raise many findings. Their table goes out once, with the snapshot that follows.
+        with self._shield.absorbing():
+            self._send_alerts()
+
+    def on_snapshot(self, args: Any, state: Any, control: Any, snapshot: Snapshot, **kwargs: Any) -> None:
+        if state.is_world_process_zero:
+            self._publish(state, snapshot, with_text=bool(args.log_completions))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero:
+            self._publish(state)
+        self._shield.uncover()
+
+    def _recall_findings(self, args: Any, state: Any) -> None:
+        """After a resume the table goes on from the stored findings, whose alerts have already gone out."""
+        stored = read_findings(Path(args.output_dir)) if state.global_step else []
+        stored = [f if args.log_completions else f.without_text() for f in stored if f.step <= state.global_step]
+        earlier = [finding for finding in stored if finding not in self._findings]
+        self._findings[:0] = earlier
+        for finding in earlier:
+            self._mark_alerted(finding)
+
+    def _publish(self, state: Any, snapshot: Snapshot | None = None, with_text: bool = False) -> None:
+        run = wandb.run
+        if run is None:
+            return
+        if run is not self._run:
+            self._run, self._sent, self._tables_due_at = run, {}, float("-inf")
+        with self._shield.absorbing():
+            self._send_alerts()
+            if snapshot is not None:
+                self._send_snapshot(state, snapshot, with_text)
+        with self._shield.absorbing():
+            self._send_changed(state, media.finding_tables(self._findings))
+
+    def _send_snapshot(self, state: Any, snapshot: Snapshot, with_text: bool) -> None:
+        verdict = snapshot.verdict
+        self._run.summary.update({media.VERDICT: printable(verdict.headline), media.STATUS: overall_status(verdict)})
+        if histograms := media.histograms(snapshot):
+            values = {key: wandb.Histogram(np_histogram=bins) for key, bins in histograms.items()}
+            self._run.log({**values, media.STEP: state.global_step})
+        if snapshot.state != "running" or time.monotonic() >= self._tables_due_at:
+            self._tables_due_at = time.monotonic() + TABLE_INTERVAL_SECONDS
+            self._send_changed(state, media.snapshot_media(snapshot, with_text))
+
+    def _send_changed(self, state: Any, items: Mapping[str, media.Table | str]) -> None:
+        changed = {key: item for key, item in items.items() if self._sent.get(key) != item}
+        if changed:
+            self._run.log({**{key: _to_wandb(item) for key, item in changed.items()}, media.STEP: state.global_step})
+            self._sent.update(changed)
+
+    def _send_alerts(self) -> None:
+        while self._unalerted and wandb.run is not None:
+            finding = self._unalerted.pop(0)
+            if self._mark_alerted(finding):
+                # Alerts are relayed to Slack and by mail, where `<...>` is a link, a mention or a tag.
+                title, text = (
+                    re.sub(r"<(?=\S)", "< ", printable(part))
+                    for part in (f"Guard {finding.severity}: {finding.code}", str(finding))
+                )
+                wandb.run.alert(title[:_MAX_ALERT_TITLE], text[:_MAX_ALERT_TEXT], _ALERT_LEVELS[finding.severity])
+
+    def _mark_alerted(self, finding: Finding) -> bool:
+        """Whether the finding is news: a code alerts once, and once more if it grows from a warning to an error."""
+        rank = SEVERITIES.index(finding.severity)
+        if rank <= self._alerted.get(finding.code, 0):
+            return False
+        self._alerted[finding.code] = rank
+        return True
+
+
+def _to_wandb(item: media.Table | str) -> Any:
+    if isinstance(item, str):
+        return wandb.Html(item, inject=False, data_is_not_path=True)
+    return wandb.Table(columns=item.columns, data=item.rows, allow_mixed_types=True)

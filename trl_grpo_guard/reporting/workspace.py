@@ -1,0 +1,105 @@
+"""A W&B workspace with its sections in the order of diagnosis. Only saving needs the server."""
+
+from typing import TypeAlias
+
+import wandb
+import wandb_workspaces.reports.v2 as panels
+import wandb_workspaces.workspaces as workspaces
+
+from . import wandb_media as media
+from .curves import SECTIONS, Curve, key_pattern
+from .text import printable
+
+Panel: TypeAlias = panels.LinePlot | panels.MediaBrowser | panels.WeavePanelSummaryTable
+
+
+def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
+    """With no `entity`, saving takes the default one of the user who is logged in."""
+    if not project.strip() or any(mark in project for mark in "/\\#?%:"):
+        raise ValueError(
+            f"{project!r} cannot name a W&B project. Give the name alone, with none of / \\ # ? % :, "
+            "and the entity apart."
+        )
+    evidence: dict[str, list[Panel]] = {
+        "Path": [_table(media.LEDGER)],
+        "Signal": [_table(media.ROUTES)],
+        "Sampler": [
+            panels.LinePlot(title="Trainer / sampler", x=media.STEP, y=[media.RATIO_HISTOGRAM]),
+            panels.LinePlot(title="Gap of each token, log10", x=media.STEP, y=[media.GAP_HISTOGRAM]),
+            _table(media.WORST_TOKENS),
+            panels.MediaBrowser(title="Token heat map", media_keys=[media.HEAT_MAP], num_columns=1),
+        ],
+    }
+    sections = [_section("Verdict: what to fix first", [_table(media.LINKS), _table(media.FINDINGS)], columns=2)]
+    for order, section in enumerate(SECTIONS, start=1):
+        shown = [*map(_plot, section.curves), *evidence.get(section.name, [])]
+        sections.append(_section(f"{order}. {section.name}: {section.question}", shown, columns=3))
+    return workspaces.Workspace(
+        entity=entity or "",
+        project=project,
+        name="GRPO guard",
+        sections=sections,
+        settings=workspaces.WorkspaceSettings(x_axis=media.STEP),
+        runset_settings=workspaces.RunsetSettings(
+            pinned_columns=[f"summary:{media.STATUS}", f"summary:{media.VERDICT}"]
+        ),
+    )
+
+
+def describe(workspace: workspaces.Workspace) -> str:
+    """The sections and panels, with the keys that each reads."""
+    place = "/".join(filter(None, [workspace.entity, workspace.project]))
+    lines = [f'Workspace "{workspace.name}" for {printable(place)}']
+    for section in workspace.sections:
+        lines += ["", section.name]
+        for panel in section.panels:
+            title = "Table" if isinstance(panel, panels.WeavePanelSummaryTable) else panel.title
+            lines.append(f"  {title}: {', '.join(_keys(panel))}")
+    return "\n".join(lines)
+
+
+def save_workspace(workspace: workspaces.Workspace) -> str:
+    """Add the workspace to the project as a new saved view, and return its URL."""
+    try:
+        workspace.entity = workspace.entity or wandb.Api().default_entity or ""
+        if not workspace.entity:
+            raise ValueError("the account has no default entity")
+        return workspace.save().url
+    # W&B's client has no one class for a missing login, a refusal and a server out of reach.
+    except Exception as error:
+        raise ValueError(
+            f"Could not save the workspace to the W&B project {workspace.project!r}: "
+            f"{printable(str(error)).rstrip('.')}. Check `wandb login`, the entity, and that the project exists."
+        ) from error
+
+
+def _section(name: str, shown: list[Panel], columns: int) -> workspaces.Section:
+    layout = workspaces.SectionLayoutSettings(columns=columns, rows=-(-len(shown) // columns))
+    axis = workspaces.SectionPanelSettings(x_axis=media.STEP)
+    return workspaces.Section(name=name, panels=shown, is_open=True, layout_settings=layout, panel_settings=axis)
+
+
+def _plot(curve: Curve) -> panels.LinePlot:
+    keys = [f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}" for key in curve.lines]
+    by_pattern = "*" in keys[0]
+    return panels.LinePlot(
+        title=curve.title,
+        x=media.STEP,
+        y=[] if by_pattern else keys,
+        metric_regex=f"^{key_pattern(keys[0])}$" if by_pattern else None,
+        log_y=curve.scale == "log",
+        range_y=(0, 1) if curve.scale == "share" else (None, None),
+        plot_type="stacked-area" if curve.stacked else "line",
+    )
+
+
+def _table(key: str) -> panels.WeavePanelSummaryTable:
+    return panels.WeavePanelSummaryTable(table_name=key)
+
+
+def _keys(panel: Panel) -> list[str]:
+    if isinstance(panel, panels.WeavePanelSummaryTable):
+        return [panel.table_name]
+    if isinstance(panel, panels.MediaBrowser):
+        return panel.media_keys
+    return [panel.metric_regex] if panel.metric_regex else panel.y
