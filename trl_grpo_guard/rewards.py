@@ -1,0 +1,148 @@
+"""Reward functions for GSM8K-style answers, and guardrails that wrap any verifier."""
+
+import asyncio
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Any
+
+__all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format"]
+
+# A minus that follows a digit, a letter or a bracket subtracts, and a comma groups only before three digits.
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)])[-−]\\?\$?)?"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:/(?P<divisor>\d+))?"
+)
+_ANSWER_MARKS = ("####", "\\boxed{")
+
+
+def gsm8k_accuracy(completions: Sequence[Any], answer: Sequence[Any], **kwargs: Any) -> list[float | None]:
+    """1 when the completion's final number equals that of the `answer` column, else 0.
+
+    The final number is the first after the last `####` or `\\boxed{`, or else the last in the text. A row whose
+    answer holds no number is left unscored.
+    """
+    pairs = zip(completions, (_final_number(str(item)) for item in answer), strict=True)
+    return [None if wanted is None else float(_final_number(_text(given)) == wanted) for given, wanted in pairs]
+
+
+def gsm8k_format(completions: Sequence[Any], **kwargs: Any) -> list[float]:
+    """1 when the completion has one `####`, and only a number after it, else 0."""
+    parts = [_text(completion).split("####") for completion in completions]
+    return [float(len(part) == 2 and _NUMBER.fullmatch(part[1].strip()) is not None) for part in parts]
+
+
+def clamp_reward(reward_func: Callable[..., Any], low: float = 0.0, high: float = 1.0) -> Callable[..., Any]:
+    """Keep the rewards of `reward_func` between `low` and `high`.
+
+    `None` and non-finite rewards pass unchanged, so that a broken verifier is reported rather than paid in full.
+    """
+    if not low <= high:
+        raise ValueError(f"clamp_reward needs low <= high, but got low={low} and high={high}.")
+
+    def clamp(rewards: Sequence[Any]) -> list[Any]:
+        return [min(max(float(reward), low), high) if _is_scored(reward) else reward for reward in rewards]
+
+    return _wrap(clamp, reward_func)
+
+
+def cap_reward(reward_func: Callable[..., Any], broken: Callable[..., Any], cap: float = 0.0) -> Callable[..., Any]:
+    """Pay at most `cap` for a completion that breaks a rule.
+
+    `broken` is called like a reward function, and returns a true value for each completion that breaks the rule.
+    `None` and non-finite rewards pass unchanged, and a NaN from `broken` makes the reward NaN.
+    """
+    if not math.isfinite(cap):
+        raise ValueError(f"cap_reward needs a finite cap, not {cap}.")
+
+    def limit(reward: Any, verdict: Any) -> Any:
+        if not _is_scored(reward):
+            return reward
+        if verdict != verdict:
+            return math.nan
+        return min(float(reward), cap) if verdict else float(reward)
+
+    def limit_all(rewards: Sequence[Any], verdicts: Sequence[Any]) -> list[Any]:
+        if len(verdicts) != len(rewards):
+            raise ValueError(
+                f"The rule {_name(broken)!r} returned {len(verdicts)} values for the {len(rewards)} rewards of "
+                f"{_name(reward_func)!r}. It must return one for each completion."
+            )
+        return list(map(limit, rewards, verdicts))
+
+    return _wrap(limit_all, reward_func, broken)
+
+
+def _text(completion: Any) -> str:
+    """A plain completion, or the model's last message. A tool's reply is not the model's answer."""
+    if isinstance(completion, str):
+        return completion
+    said = [message.get("content") for message in completion if message.get("role", "assistant") == "assistant"]
+    content = (said[-1] if said else None) or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _final_number(text: str) -> Decimal | None:
+    marked = (_NUMBER.search(text.rpartition(mark)[2]) for mark in _ANSWER_MARKS if mark in text)
+    match = next(filter(None, marked), None) or next(reversed(list(_NUMBER.finditer(text))), None)
+    if match is None or not (divisor := Decimal(match["divisor"] or 1)):
+        return None
+    value = Decimal(("-" if match["minus"] else "") + match["digits"].replace(",", ""))
+    return value if divisor == 1 else value / divisor
+
+
+def _is_scored(reward: Any) -> bool:
+    return reward is not None and math.isfinite(reward)
+
+
+def _wrap(combine: Callable[..., list[Any]], *funcs: Callable[..., Any]) -> Callable[..., Any]:
+    """A reward function with the name of the first of `funcs`, which is async when any of them is."""
+    for func in funcs:
+        if not callable(func):
+            raise ValueError(f"A guardrail wraps functions, and {func!r} is not one.")
+
+    def call(*args: Any, **kwargs: Any) -> list[Any]:
+        return combine(*(list(func(*args, **kwargs)) for func in funcs))
+
+    async def call_async(*args: Any, **kwargs: Any) -> list[Any]:
+        async def result_of(func: Callable[..., Any]) -> list[Any]:
+            result = func(*args, **kwargs)
+            return list(await result if inspect.isawaitable(result) else result)
+
+        return combine(*await asyncio.gather(*map(result_of, funcs)))
+
+    wrapper: Any = call_async if any(map(_is_async, funcs)) else call
+    wrapper.__name__ = wrapper.__qualname__ = _name(funcs[0])
+    wrapper.__doc__ = _without_partial(funcs[0]).__doc__
+    wrapper.__signature__ = _joint_signature(funcs)
+    return wrapper
+
+
+def _joint_signature(funcs: Sequence[Callable[..., Any]]) -> inspect.Signature:
+    """Names what any of `funcs` reads, so that a recipe's columns are checked through a guardrail too."""
+    named: dict[str, inspect.Parameter] = {}
+    for func in funcs:
+        for name, parameter in inspect.signature(func).parameters.items():
+            by_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if by_keyword and (name not in named or parameter.default is parameter.empty):
+                named[name] = parameter.replace(kind=parameter.KEYWORD_ONLY)
+    named["kwargs"] = inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)
+    return inspect.Signature(list(named.values()))
+
+
+def _without_partial(func: Any) -> Any:
+    return _without_partial(func.func) if isinstance(func, functools.partial) else func
+
+
+def _name(func: Callable[..., Any]) -> str:
+    func = _without_partial(func)
+    return getattr(func, "__name__", type(func).__name__)
+
+
+def _is_async(func: Callable[..., Any]) -> bool:
+    func = _without_partial(func)
+    return inspect.iscoroutinefunction(func) or inspect.iscoroutinefunction(type(func).__call__)
