@@ -1,0 +1,169 @@
+import dataclasses
+
+import pytest
+from trl import GRPOConfig
+from trl.scripts.grpo import make_parser
+
+from trl_grpo_guard.cli.main import main
+from trl_grpo_guard.cli.recipe.keys import recipe_keys
+from trl_grpo_guard.cli.recipe.load import load_recipe
+from trl_grpo_guard.cli.recipe.source import read_source
+
+FOR_TRL = """
+env: {SOME_VARIABLE: 3}
+model_name_or_path: an-org/a-model
+use_peft: true
+lora_target_modules: all-linear
+datasets:
+  - {path: an-org/a-dataset, split: "train[:10]", columns: [prompt]}
+test_split_size: 0.1
+reward_funcs: [think_format_reward, get_soft_overlong_punishment]
+reward_weights: [1, 0.5]
+output_dir: out
+learning_rate: 1e-5
+scale_rewards: false
+lr_scheduler_type: cosine
+generation_kwargs: {min_new_tokens: 2}
+report_to: none
+use_cpu: true
+bf16: false
+nproc_per_node: 2
+"""
+
+
+def test_a_file_for_trl_means_what_it_means_to_trl(tmp_path):
+    path = tmp_path / "trl.yaml"
+    path.write_text(FOR_TRL)
+    flags = ["--num-generations", "4", "--no_shuffle_dataset", "--log_completions", "--top_p=0.5", "--min_p", "None"]
+    script, config, model, mixture, launcher = make_parser().parse_args_and_config(
+        ["--config", str(path), *flags], return_remaining_strings=True
+    )
+    recipe = load_recipe(read_source(path, flags))
+    assert GRPOConfig(**recipe.config).to_dict() == config.to_dict()
+    assert (recipe.model, recipe.mixture) == (model, mixture)
+    assert all(getattr(recipe.arguments, name) == value for name, value in dataclasses.asdict(script).items())
+    assert (recipe.launcher, launcher) == ({"nproc_per_node": ["2"]}, ["--nproc_per_node", "2"])
+    assert {action.dest for action in make_parser()._actions} - {"help"} <= recipe_keys().keys()
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("eval_strategy: no", "no"),
+        ("run_name: 007", "007"),
+        ("max_steps: 1e3", 1000),
+        ("max_steps: '4'", 4),
+        ("temperature: 2", 2.0),
+        ("reward_weights: [1e-6]", [1e-6]),
+        ("lr_scheduler_kwargs: {min_lr: 1e-6}", {"min_lr": 1e-6}),
+        ("""generation_kwargs: '{"top_k": 5}'""", {"top_k": 5}),
+        ("stop_on: error", ["error"]),
+        ("scale_rewards: none", "none"),
+        ("sampler_correction: none", None),
+        ("report_to:", "none"),
+        ("report_to: [wandb]", ["wandb"]),
+        ("pad_to_multiple_of: 8", 8),
+        ("resume_from_checkpoint: true", True),
+        ("resume_from_checkpoint: out/checkpoint-1", "out/checkpoint-1"),
+        ("group_routing: Yes", True),
+    ],
+)
+def test_a_value_is_read_as_its_key_declares(write_recipe, line, expected):
+    value = load_recipe(read_source(write_recipe(line))).config[line.partition(":")[0]]
+    assert (value, type(value)) == (expected, type(expected))
+
+
+def test_flags_win_and_replace_the_other_sources(write_recipe):
+    flags = ["--max_steps", "-1", "--stop_on", "error", "kl.spike"]
+    flags += ["--model_name_or_path", "a/b", "--dataset_name", "a.csv"]
+    recipe = load_recipe(read_source(write_recipe(), [*flags, "--generation_kwargs", '{"min_p": 1e-2}']))
+    assert (recipe.config["max_steps"], recipe.config["stop_on"]) == (-1, ["error", "kl.spike"])
+    assert recipe.config["generation_kwargs"] == {"min_p": 0.01}
+    assert (recipe.model.model_name_or_path, recipe.arguments.model_factory) == ("a/b", None)
+    assert (recipe.arguments.dataset_name, recipe.arguments.dataset_factory) == ("a.csv", None)
+
+
+def test_own_checks_may_bring_own_codes(write_recipe):
+    recipe = load_recipe(read_source(write_recipe("checks: [mine.Check]\nstop_on: [mine.code]")))
+    assert recipe.config["stop_on"] == ["mine.code"]
+
+
+CAPPED = "{call: trl_grpo_guard.rewards.cap_reward, reward_func: user_code.digit_share, broken: user_code.needs_banned}"
+MISTAKES = {
+    "learning_rat: 1": "unknown key 'learning_rat'. Did you mean 'learning_rate'?",
+    "nproc_per_nod: 2": "Did you mean 'nproc_per_node'?",
+    "max_steps: 1.5": "max_steps: expected a whole number, not '1.5'",
+    "max_steps:": "max_steps: it has no value",
+    "beta: 0,1": "Write a decimal with a point",
+    "beta: .nan": "beta: expected a number",
+    "beta: true": "beta: expected a number",
+    "use_peft: maybe": "use_peft: expected true or false",
+    "generation_kwargs: [1]": "generation_kwargs: expected a mapping",
+    "num_generations: 0": "num_generations: expected a number above 0",
+    "num_generations: 3": "must be divisible by num_generations",
+    "top_p: 80": "top_p: expected a number from 0 to 1",
+    "replay_fraction: 2": "replay_fraction must be between 0 and 1",
+    "loss_type: dr-grpo": "not 'dr-grpo'. Did you mean 'dr_grpo'?",
+    "scale_rewards: groups": "scale_rewards: expected one of group, batch, none",
+    "lr_scheduler_type: cosin": "Did you mean 'cosine'?",
+    "report_to: [wanbd]": "Did you mean 'wandb'?",
+    "dtype: bf16": "dtype: expected one of",
+    "kl_mode: reward": "kl_mode='reward' needs a reference model",
+    "stop_on: [kl.spyke]": "stop_on: 'kl.spyke' is no finding code or severity. Did you mean 'kl.spike'?",
+    "model_name_or_path: a/b": "model_name_or_path and model_factory are both set",
+    "model_factory:": "model_name_or_path is missing",
+    "dataset_factory:": "dataset_name is missing",
+    "reward_funcs: []": "reward_funcs is missing",
+    "datasets: [{pth: a}]": "datasets: unknown key 'pth'. Did you mean 'path'?",
+    "reward_funcs: acuracy_reward": "Did you mean 'accuracy_reward'?",
+    "reward_funcs: user_code.digit_shar": "reward_funcs: user_code has no 'digit_shar'. Did you mean 'digit_share'?",
+    "reward_funcs: user_cod.f": "there is no module 'user_cod'. Did you mean 'user_code'?",
+    "reward_funcs: trl_grpo_guard.reward.f": "Did you mean 'rewards'?",
+    "reward_funcs: broken_module.f": "importing broken_module raised ModuleNotFoundError: No module named 'absent'",
+    "reward_funcs: math.pi": "math.pi gives a float, not a function",
+    "reward_funcs: user_code.takes_no_kwargs": "takes_no_kwargs must take **kwargs",
+    "reward_funcs: {cal: a.b}": "Did you mean 'call'?",
+    "reward_funcs: {call: trl_grpo_guard.rewards.clamp_reward, hihg: 1}": "no argument 'hihg'. Did you mean 'high'?",
+    "reward_funcs: {call: trl_grpo_guard.rewards.clamp_reward}": "missing a required argument: 'reward_func'",
+    "reward_funcs: accuracy_reward": "no column 'solution', which accuracy_reward in reward_funcs needs",
+    f"reward_funcs: {CAPPED}": "no column 'banned'",
+    "behavior_funcs: user_code.needs_banned": "no column 'banned', which needs_banned in behavior_funcs needs",
+    "environment_factory: user_code.Till": "no column 'customer', which reset in environment_factory needs",
+    "environment_factory: {call: user_code.Shop}": "write `partial:` for `call:`",
+    "reward_weights: [1, 2]": "reward_weights has 2 values for 1 rewards",
+    "success_reward: digit_shar": "Did you mean 'digit_share'?",
+    "task_column: answr": "no column 'answr', which task_column needs",
+    "hint_column: solution": "no column 'solution', which hint_column needs",
+    "prompt_column: question": "no column 'question', which prompt_column needs",
+    "dataset_train_split: trian": "dataset_train_split: there is no split 'trian'",
+    "eval_dataset: test": "Set eval_strategy",
+    "shadow_dataset: tset": "shadow_dataset: there is no split 'tset' in dataset_factory, which has train, test.",
+    "shadow_dataset: held.jsonl": "shadow_dataset: held.jsonl: no such file",
+    "resume_from_checkpoint: true": "resume_from_checkpoint: there is no checkpoint in out",
+    "resume_from_checkpoint: out/checkpoint-9": "resume_from_checkpoint: there is no folder",
+    "deepspeed: zero.json": "deepspeed: zero.json: no such file",
+    "accelerate_config: zero4": "accelerate_config: 'zero4' is no file",
+    "nproc_per_node: two": "nproc_per_node: expected a whole number",
+    "--max_stepz 1": "unknown flag '--max_stepz'. Did you mean 'max_steps'?",
+    "--max_steps": "--max_steps: this flag needs a value",
+    "--max_steps 1 2": "--max_steps: this flag takes one value",
+    "--dataset_name broken_module.csv": "dataset_name: broken_module.csv: no such file. Did you mean",
+    "--dataset_name broken_module.py": "a prompt file ends in one of",
+    "--model_name_or_path ./absent": "model_name_or_path: there is no folder ./absent",
+    "--config absent.yaml": "absent.yaml: no such file",
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_gets_one_message_before_any_model_is_built(tmp_path, write_recipe, capsys, mistake):
+    (tmp_path / "broken_module.py").write_text("import absent")
+    text, flags = ("", mistake.split()) if mistake.startswith("--") else (mistake, [])
+    assert main(["train", "--config", str(write_recipe(text)), *flags]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert MISTAKES[mistake] in message
+    assert not (tmp_path / "out").exists()
+
+
+def test_keys_lists_help_texts(capsys):
+    assert main(["train", "--keys"]) == 0
+    assert "min_group_std (default 0.05): Under this reward std" in capsys.readouterr().out

@@ -1,0 +1,32 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from trl_grpo_guard.cli.build import trainer_arguments
+from trl_grpo_guard.cli.recipe.load import load_recipe
+from trl_grpo_guard.cli.recipe.source import read_source
+from trl_grpo_guard.objective.combinations import refuse_impossible_objective
+
+RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
+def test_every_recipe_builds_all_but_its_model(path):
+    flags = ["--use_cpu"]
+    if "gsm8k" in path.stem:
+        Path("own.jsonl").write_text(json.dumps({"question": "3 and 4?", "answer": "3 + 4 = 7\n#### 7"}))
+        flags += ["--dataset_name", "own.jsonl", "--shadow_dataset", "own.jsonl"]
+    built = trainer_arguments(load_recipe(read_source(path, flags)))
+    args = built["args"]
+    refuse_impossible_objective(args, args, has_step_rewards="step_reward_funcs" in built)
+    assert built["train_dataset"][0]["prompt"]
+    assert args.output_dir == f"runs/{path.stem}"
+    reuses_batches = args.num_iterations > 1 or args.steps_per_generation > args.gradient_accumulation_steps
+    assert reuses_batches or args.importance_sampling_level == "token"
+
+
+def test_the_manual_lists_every_recipe(recipes):
+    manual = (recipes.parent / "docs" / "recipes.md").read_text()
+    assert RECIPES
+    assert [path.name for path in RECIPES if f"`{path.name}`" not in manual] == []

@@ -1,0 +1,44 @@
+"""The command's own use of stdout and stderr."""
+
+import io
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TextIO
+
+from ..reporting.text import printable
+
+_STDOUT, _STDERR = 1, 2
+_SECONDS_FOR_FIRST_RANK = 10
+
+
+def escape_what_cannot_be_encoded() -> None:
+    """Under an ASCII locale, a finding that quotes a prompt must not end the run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def print_error(error: Exception) -> None:
+    # Most mistakes strike every rank alike. The launcher ends the others once the first has reported and left.
+    if int(os.environ.get("LOCAL_RANK", 0)) > 0:
+        time.sleep(_SECONDS_FOR_FIRST_RANK)
+    print(f"grpo-guard: error: {printable(str(error))}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def stdout_reserved() -> Iterator[TextIO]:
+    """Send whatever Python, native code or a child prints to stderr. Yields a stream that reaches stdout at the end."""
+    reserved = io.StringIO()
+    sys.stdout.flush()
+    saved = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield reserved
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, _STDOUT)
+        os.close(saved)
+    print(reserved.getvalue(), end="", flush=True)

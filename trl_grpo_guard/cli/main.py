@@ -1,0 +1,133 @@
+"""The commands and their arguments. Each imports what it needs when it runs, as importing TRL takes seconds."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from ..reporting.text import printable
+from ..settings import did_you_mean
+from . import console
+from .errors import EXIT_BAD_INPUT, InputError, is_refusal, naming, shown
+
+_EXIT_INTERRUPTED = 130
+_RECIPE_EPILOG = (
+    "Any key of a recipe is also a flag, such as --max_steps 20, and wins over the file. Arguments of torchrun, "
+    "such as --nproc_per_node 4, start several ranks."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit with 0, with 1 when the guard found a problem or stopped the run, and with 2 for bad input."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    console.escape_what_cannot_be_encoded()
+    parser, commands = _parser()
+    try:
+        if argv and not argv[0].startswith("-") and argv[0] not in commands:
+            raise InputError(f"{shown(argv[0])} is not one of {', '.join(commands)}.{did_you_mean(argv[0], commands)}")
+        options, rest = parser.parse_known_args(argv)
+        if options.command in ("train", "doctor"):
+            return _run_recipe(options, rest, argv)
+        if rest:
+            raise InputError(f"unknown argument {shown(rest[0])}. See --help.")
+        if options.command is None:
+            parser.print_help()
+        else:
+            {"report": _report, "dashboard": _dashboard, "demo": _demo}[options.command](options)
+        return 0
+    except KeyboardInterrupt:
+        return _EXIT_INTERRUPTED
+    except ValueError as error:
+        if not is_refusal(error):
+            raise
+        console.print_error(error)
+        return EXIT_BAD_INPUT
+
+
+def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
+    description = "GRPO training that finds silent failures, names their cause and routes groups by signal."
+    parser = argparse.ArgumentParser(prog="grpo-guard", description=description, allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+
+    train = command("train", "Train from a recipe.", _RECIPE_EPILOG)
+    doctor = command("doctor", "Check one batch of a recipe, with no update.", _RECIPE_EPILOG)
+    for reader in (train, doctor):
+        reader.add_argument("--config", type=Path, metavar="FILE", help="the recipe, in YAML")
+        reader.add_argument("--keys", action="store_true", help="list every key with its default, and exit")
+    train.set_defaults(json=False)
+    doctor.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
+
+    report = command("report", "Write a run's report as one HTML page.")
+    report.add_argument("run_dir", type=Path, metavar="DIR", help="the run's output_dir")
+    report.add_argument("other_dir", type=Path, metavar="DIR2", nargs="?", help="a second run to overlay")
+
+    dashboard = command("dashboard", "Add a workspace to a W&B project, in the order of diagnosis.")
+    dashboard.add_argument("--project", required=True, help="the W&B project")
+    dashboard.add_argument("--entity", help="its team or user (default: that of your login)")
+    dashboard.add_argument("--dry-run", "--dry_run", action="store_true", help="print the panels; needs no login")
+
+    demo = command("demo", "Train a tiny support agent with stock TRL and with the guard, on a CPU.")
+    demo.add_argument(
+        "--output-dir", "--output_dir", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo"
+    )
+    demo.add_argument("--steps", type=int, help="optimizer steps of each run")
+    demo.add_argument("--seed", type=int, default=0, help="default: 0")
+    return parser, list(commands.choices)
+
+
+def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) -> int:
+    from .recipe.source import read_source
+
+    if options.keys:
+        from .recipe.keys import describe_keys
+
+        print(describe_keys())
+        return 0
+    if options.config is None and not flags:
+        raise InputError(f"give a recipe: grpo-guard {options.command} --config FILE")
+    source = read_source(options.config, flags)
+    source.export_env()
+    with console.stdout_reserved() if options.json else nullcontext(sys.stdout) as out:
+        from .build import check_before_launch
+        from .doctor import doctor
+        from .launch import launch, plan_launch
+        from .recipe.load import load_recipe
+        from .train import train
+
+        recipe = load_recipe(source)
+        check_before_launch(recipe)
+        plan = plan_launch(recipe.launcher, use_cpu=recipe.config.get("use_cpu", False))
+        if plan is None:
+            return train(recipe) if options.command == "train" else doctor(recipe, options.json, out)
+    return launch(plan, argv)
+
+
+def _report(options: argparse.Namespace) -> None:
+    from ..reporting.html import write_report
+
+    with naming("report", ValueError, OSError):
+        print(printable(f"Report: {write_report(options.run_dir, options.other_dir)}"))
+
+
+def _dashboard(options: argparse.Namespace) -> None:
+    from ..reporting.workspace import build_workspace, describe, save_workspace
+
+    with naming("dashboard", ValueError):
+        workspace = build_workspace(options.entity, options.project)
+        print(describe(workspace) if options.dry_run else printable(f"Workspace: {save_workspace(workspace)}"))
+
+
+def _demo(options: argparse.Namespace) -> None:
+    if options.steps is not None and options.steps < 1:
+        raise InputError(f"--steps: expected a number above 0, not {options.steps}.")
+    if not 0 <= options.seed < 2**32:
+        raise InputError(f"--seed: expected a number from 0 to {2**32 - 1}, not {options.seed}.")
+    with naming("--output-dir", OSError):
+        options.output_dir.mkdir(parents=True, exist_ok=True)
+    from ..demo.run import run_demo
+
+    run_demo(options.output_dir, options.steps, options.seed)

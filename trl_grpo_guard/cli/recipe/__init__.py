@@ -1,0 +1,1 @@
+"""From a YAML file and flags to checked settings."""

@@ -1,0 +1,68 @@
+"""`grpo-guard train`."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..reporting.text import printable
+from ..storage import FINDINGS_FILE, GUARD_DIR
+from .build import build_trainer
+from .errors import EXIT_PROBLEM_FOUND, InputError
+from .recipe.load import Recipe
+
+
+def train(recipe: Recipe) -> int:
+    trainer = build_trainer(recipe)
+    args = trainer.args
+    if "wandb" in args.report_to and trainer.is_world_process_zero():
+        _require_wandb_login()
+    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint or None)
+    # A stopped run has its checkpoint. Its weights are in doubt, so they are not saved or pushed as the result.
+    if trainer.stopped_by is None:
+        trainer.save_model(args.output_dir)
+        if args.push_to_hub:
+            on_hub = recipe.arguments.dataset_name and not Path(recipe.arguments.dataset_name).exists()
+            trainer.push_to_hub(dataset_name=recipe.arguments.dataset_name if on_hub else None)
+    trainer.accelerator.wait_for_everyone()
+    is_main = trainer.is_world_process_zero()
+    if is_main:
+        wandb_run = _finish_wandb() if "wandb" in args.report_to else None
+        print(printable(_results(trainer, wandb_run)), flush=True)
+    trainer.end()
+    # The launcher kills every rank once one fails, so only the rank that reports may.
+    return EXIT_PROBLEM_FOUND if is_main and trainer.stopped_by else 0
+
+
+def _results(trainer: Any, wandb_run: str | None) -> str:
+    folder, stop = Path(trainer.args.output_dir), trainer.stopped_by
+    step, problems = trainer.state.global_step, sum(finding.is_problem for finding in trainer.findings)
+    lines = [
+        f"\nThe guard stopped the run at step {step}: {stop.code}." if stop else f"\nTraining finished at step {step}.",
+        f"  {'Checkpoints' if stop else 'Model':<13}{folder}",
+        f"  {'Findings':<13}{folder / GUARD_DIR / FINDINGS_FILE} (warnings and errors: {problems})",
+        f"  {'Report':<13}grpo-guard report {shlex.quote(str(folder))}",
+    ]
+    return "\n".join([*lines, f"  {'W&B':<13}{wandb_run}"] if wandb_run else lines)
+
+
+def _require_wandb_login() -> None:
+    """With a terminal W&B asks for the key. Without one it raises from deep inside the first callback."""
+    import wandb
+
+    settings = wandb.setup().settings
+    has_key = wandb.run is not None or settings.api_key or os.environ.get("WANDB_IDENTITY_TOKEN_FILE")
+    if settings.mode == "online" and not sys.stdin.isatty() and not has_key and not wandb.api.api_key:
+        raise InputError("report_to has wandb, but nobody is logged in. Run `wandb login`, or set WANDB_MODE=offline.")
+
+
+def _finish_wandb() -> str | None:
+    """Close the run now, so that W&B's summary comes before ours. Returns where the run is."""
+    import wandb
+
+    if wandb.run is None or wandb.run.disabled:
+        return None
+    location = str(Path(wandb.run.dir).parent) if wandb.run.offline else wandb.run.url
+    wandb.finish()
+    return location
