@@ -77,6 +77,11 @@ def test_a_folder_with_no_model_is_named(write_recipe, capsys):
     assert "empty (model_name_or_path)" in capsys.readouterr().err
 
 
+def test_a_system_prompt_needs_a_chat_template(write_recipe, capsys):
+    assert main(["train", "--config", str(write_recipe("system_prompt: Add."))]) == 2
+    assert "need a chat template" in capsys.readouterr().err
+
+
 def test_doctor_passes_a_healthy_recipe_and_writes_nothing(write_recipe, capsys):
     assert main(["doctor", "--config", str(write_recipe("report_to: wandb"))]) == 0
     assert "Guard verdict" in capsys.readouterr().out
@@ -102,6 +107,15 @@ def test_two_ranks_share_one_built_model_and_report_a_stop_once(write_recipe):
     assert "Traceback" not in done.stderr
     assert Path("out/initial_model/builds.txt").read_text() == "built\n"
     assert Path("out/checkpoint-1/rng_state_1.pth").is_file()
+
+
+def test_two_ranks_report_a_mistake_once(write_recipe):
+    recipe = write_recipe("task_column: kind\nnproc_per_node: 2\nstandalone: true")
+    command = [sys.executable, "-m", "trl_grpo_guard.cli", "train", "--config", str(recipe)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 2, done.stderr
+    assert done.stderr.count("there is no column 'kind'") == 1
+    assert "Traceback" not in done.stderr
 
 
 def test_help_and_report_import_neither_torch_nor_trl():

@@ -76,6 +76,14 @@ def test_a_chat_keeps_its_own_system_message(arguments_of):
     assert list(dataset["prompt"]) == [[{"role": "system", "content": "added"}, user], [own, user]]
 
 
+def test_a_chat_with_a_tool_call_survives_a_system_prompt(arguments_of):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"id": "007"}}}]}
+    chats = [[{"role": "user", "content": "7"}], [call, {"role": "tool", "name": "f", "content": "1"}]]
+    name = write("a.jsonl", [{"prompt": chat, "answer": ""} for chat in chats])
+    dataset = arguments_of("system_prompt: s", "--dataset_name", name)["train_dataset"]
+    assert list(dataset["prompt"]) == [[{"role": "system", "content": "s"}, *chat] for chat in chats]
+
+
 def test_stages_with_different_keys_get_no_filler(arguments_of):
     rows = [{"prompt": "a", "answer": "1", "stages": [{"prompt": "b"}, {"answer": "007"}]}]
     assert list(arguments_of("", "--dataset_name", write("a.jsonl", rows))["train_dataset"]) == rows

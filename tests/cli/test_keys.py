@@ -101,6 +101,8 @@ MISTAKES = {
     "generation_kwargs: [1]": "generation_kwargs: expected a mapping",
     "num_generations: 0": "num_generations: expected a number above 0",
     "num_generations: 3": "must be divisible by num_generations",
+    "per_device_train_batch_size: 128": "one batch takes 32 prompts, and the training set has 16",
+    "seed: -1": "seed: expected a number from 0 to",
     "top_p: 80": "top_p: expected a number from 0 to 1",
     "replay_fraction: 2": "replay_fraction must be between 0 and 1",
     "loss_type: dr-grpo": "not 'dr-grpo'. Did you mean 'dr_grpo'?",

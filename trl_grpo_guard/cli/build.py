@@ -8,11 +8,12 @@ from typing import Any
 from trl import get_peft_config, get_quantization_config
 
 from ..config import GuardedGRPOConfig
-from .data import build_datasets
+from .data import build_datasets, require_a_full_batch
 from .errors import InputError, naming
 from .files.text import require_file
 from .model import model_location, require_model_folder
 from .parts import build_parts, check_reward_settings
+from .ranks import only_where
 from .recipe.calls import search_beside
 from .recipe.load import Recipe
 
@@ -52,6 +53,33 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
     """Everything that the trainer takes but the model."""
     search_beside(recipe.path)
     args = build_config(recipe)
+    # The first rank of each node fills the caches that the others then read.
+    is_first = args.distributed_state.is_local_main_process
+    early = only_where(is_first, lambda: _arguments_for(recipe, args))
+    late = only_where(not is_first, lambda: _arguments_for(recipe, args))
+    return {**(early or {}), **(late or {})}
+
+
+def build_trainer(recipe: Recipe) -> Any:
+    arguments = trainer_arguments(recipe)
+    args = arguments["args"]
+    require_a_full_batch(arguments.get("train_dataset"), args)
+    only_where(args.distributed_state.is_main_process, lambda: _prepare_outputs(args))
+    model = model_location(recipe, args)
+    from ..trainer.guarded import GuardedGRPOTrainer
+
+    try:
+        trainer = GuardedGRPOTrainer(model=model, **arguments)
+    except (OSError, ValueError, ImportError, NotImplementedError) as error:
+        key = "model_factory" if recipe.arguments.model_factory else "model_name_or_path"
+        raise InputError(f"cannot build the trainer for {model} ({key}): {error}") from error
+    wants_chat = recipe.arguments.prompt_as_chat or recipe.arguments.system_prompt
+    if wants_chat and not trainer.processing_class.chat_template:
+        raise InputError(f"system_prompt and prompt_as_chat need a chat template, and {model} has none.")
+    return trainer
+
+
+def _arguments_for(recipe: Recipe, args: GuardedGRPOConfig) -> dict[str, Any]:
     _require_checkpoint(args)
     parts = build_parts(recipe.arguments)
     check_reward_settings(parts, recipe.config)
@@ -59,28 +87,19 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
         peft_config = get_peft_config(recipe.model)
     with naming("load_in_4bit or load_in_8bit", ValueError, ImportError):
         quantization_config = get_quantization_config(recipe.model)
-    # The first rank fills the caches that the others then read. A failure must not release them.
-    state = args.distributed_state
-    if not state.is_local_main_process:
-        state.wait_for_everyone()
     data = build_datasets(recipe, parts, args)
-    if state.is_local_main_process:
-        state.wait_for_everyone()
     return {"args": args, "peft_config": peft_config, "quantization_config": quantization_config, **parts, **data}
 
 
-def build_trainer(recipe: Recipe) -> Any:
-    arguments = trainer_arguments(recipe)
+def _prepare_outputs(args: GuardedGRPOConfig) -> None:
     with naming("output_dir", OSError):
-        Path(arguments["args"].output_dir).mkdir(parents=True, exist_ok=True)
-    model = model_location(recipe, arguments["args"])
-    from ..trainer.guarded import GuardedGRPOTrainer
+        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+    if "wandb" in args.report_to and os.environ.get("WANDB_MODE", "online") == "online":
+        import wandb
 
-    try:
-        return GuardedGRPOTrainer(model=model, **arguments)
-    except (OSError, ValueError, ImportError, NotImplementedError) as error:
-        key = "model_factory" if recipe.arguments.model_factory else "model_name_or_path"
-        raise InputError(f"cannot build the trainer for {model} ({key}): {error}") from error
+        # The run would log in anyway, but only once the model is loaded, and from deep inside a callback.
+        with naming("report_to has wandb, which needs a login or WANDB_MODE=offline", wandb.Error):
+            wandb.login()
 
 
 def _require_checkpoint(args: GuardedGRPOConfig) -> None:

@@ -67,6 +67,16 @@ def build_datasets(recipe: Recipe, parts: dict[str, Any], args: Any) -> dict[str
     return built
 
 
+def require_a_full_batch(dataset: Any, args: Any) -> None:
+    """TRL drops a batch that is not full, so a shorter dataset would train on nothing."""
+    prompts = args.generation_batch_size // args.num_generations
+    if isinstance(dataset, datasets.Dataset) and len(dataset) < prompts:
+        raise InputError(
+            f"one batch takes {prompts} prompts, and the training set has {len(dataset)}. Add rows, lower "
+            "per_device_train_batch_size or gradient_accumulation_steps, or raise num_generations."
+        )
+
+
 def _main_source(recipe: Recipe, needs: Needs) -> _Loaded:
     arguments, name = recipe.arguments, recipe.arguments.dataset_name
     if arguments.dataset_factory:

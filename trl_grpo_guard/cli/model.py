@@ -10,6 +10,7 @@ from transformers import set_seed
 from ..settings import did_you_mean
 from ..storage import read_json, write_json
 from .errors import InputError, naming, shown
+from .ranks import only_where
 from .recipe.calls import call, path_of, require_callable, resolve
 from .recipe.load import Recipe
 
@@ -34,11 +35,11 @@ def model_location(recipe: Recipe, args: Any) -> str:
     with naming("model_factory"):
         factory = resolve(spec, defer=True)
         require_callable(factory, spec)
-        (location,) = broadcast_object_list([_build(factory, spec, args) if state.is_main_process else None])
+        built = only_where(state.is_main_process, lambda: _build(factory, spec, args))
+        (location,) = broadcast_object_list([built])
         # A node that does not share the first one's disk builds its own copy.
-        if state.is_local_main_process and not Path(location).is_dir():
-            _build(factory, spec, args, Path(location))
-        state.wait_for_everyone()
+        lacks_it = state.is_local_main_process and not Path(location).is_dir()
+        only_where(lacks_it, lambda: _build(factory, spec, args, Path(location)))
     return location
 
 

@@ -1,23 +1,19 @@
 """`grpo-guard train`."""
 
-import os
 import shlex
-import sys
 from pathlib import Path
 from typing import Any
 
 from ..reporting.text import printable
 from ..storage import FINDINGS_FILE, GUARD_DIR
 from .build import build_trainer
-from .errors import EXIT_PROBLEM_FOUND, InputError
+from .errors import EXIT_PROBLEM_FOUND
 from .recipe.load import Recipe
 
 
 def train(recipe: Recipe) -> int:
     trainer = build_trainer(recipe)
     args = trainer.args
-    if "wandb" in args.report_to and trainer.is_world_process_zero():
-        _require_wandb_login()
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint or None)
     # A stopped run has its checkpoint. Its weights are in doubt, so they are not saved or pushed as the result.
     if trainer.stopped_by is None:
@@ -45,16 +41,6 @@ def _results(trainer: Any, wandb_run: str | None) -> str:
         f"  {'Report':<13}grpo-guard report {shlex.quote(str(folder))}",
     ]
     return "\n".join([*lines, f"  {'W&B':<13}{wandb_run}"] if wandb_run else lines)
-
-
-def _require_wandb_login() -> None:
-    """With a terminal W&B asks for the key. Without one it raises from deep inside the first callback."""
-    import wandb
-
-    settings = wandb.setup().settings
-    has_key = wandb.run is not None or settings.api_key or os.environ.get("WANDB_IDENTITY_TOKEN_FILE")
-    if settings.mode == "online" and not sys.stdin.isatty() and not has_key and not wandb.api.api_key:
-        raise InputError("report_to has wandb, but nobody is logged in. Run `wandb login`, or set WANDB_MODE=offline.")
 
 
 def _finish_wandb() -> str | None:

@@ -45,7 +45,8 @@ def parse_yaml(text: str) -> Any:
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
-    numbers = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark] or [1]
+    marks: list[Any] = [error.context_mark, error.problem_mark]
+    numbers = [mark.line + 1 for mark in marks if mark] or [1]
     if "\t" in "".join(text.split("\n")[numbers[-1] - 1 : numbers[-1]]):
         return f"line {numbers[-1]} has a tab, which YAML does not take for a space. Use spaces."
     context = f" ({error.context} from line {numbers[0]})" if len(numbers) > 1 else ""

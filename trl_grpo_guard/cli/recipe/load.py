@@ -33,7 +33,7 @@ _ABOVE_ZERO = (
     "repetition_penalty",
     "lora_r",
 )
-_NOT_NEGATIVE = ("learning_rate", "beta", "epsilon", "epsilon_high", "top_k", "seed", "num_train_epochs")
+_NOT_NEGATIVE = ("learning_rate", "beta", "epsilon", "epsilon_high", "top_k", "num_train_epochs")
 _SHARES = ("top_p", "min_p", "lora_dropout", "top_entropy_quantile")
 
 
@@ -121,6 +121,8 @@ def _checked(name: str, given: Any) -> Any:
             raise InputError(f"expected a number above 0, not {given}.")
         if name in _NOT_NEGATIVE and value < 0:
             raise InputError(f"expected 0 or more, not {given}.")
+        if name in ("seed", "data_seed") and not 0 <= value < 2**32:
+            raise InputError(f"expected a number from 0 to {2**32 - 1}, not {given}.")
         if name in _SHARES and not 0 <= value <= 1:
             raise InputError(f"expected a number from 0 to 1, not {given}.")
     return value
