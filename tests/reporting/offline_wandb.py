@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import wandb
+from wandb.sdk.lib.module import unset_globals
 
 
 @contextmanager
@@ -26,9 +27,10 @@ def private_wandb(folder, **environment):
         try:
             yield
         finally:
-            # One test ends the service on purpose.
+            # One test ends the service on purpose, and W&B then leaves its dead run in place.
             with suppress(ConnectionError):
                 wandb.teardown()
+            unset_globals()
 
 
 class Logged:

@@ -11,14 +11,15 @@ HOSTILE = "</script><img src=planted onerror=document.title=1><a href='planted'>
 
 
 def make_snapshot(text="plain", failing=None, **changes):
-    statuses = {"path": "ok", "signal": "ok", "sampler": "ok", "reference": "not checked"} | (failing or {})
-    links = [Link(name, status, f"{name} detail") for name, status in statuses.items()]
+    """`failing` has the status and the open codes of each link that fails."""
+    links = {"path": ("ok", ""), "signal": ("ok", ""), "sampler": ("ok", ""), "reference": ("not checked", "")}
+    links = [Link(name, *state) for name, state in (links | (failing or {})).items()]
     snapshot = Snapshot(
         step=20,
         max_steps=20,
         state="finished",
         written_at=0.0,
-        verdict=Verdict(20, "The stored headline.", links),
+        verdict=Verdict(20, "the stored headline.", links),
         gap_histogram={"edges": [1e-6, 1e-3, 1.0], "counts": [3, 1]},
         ratio_histogram={"edges": [0.0, 1.0, 2.0], "counts": [1, 3]},
         routes={"train": 6, "mastered": 2},

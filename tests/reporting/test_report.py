@@ -32,10 +32,10 @@ def words(markup):
 
 
 def test_a_finished_run_shows_every_part(tmp_path):
-    snapshot = make_snapshot(failing={"sampler": "warning"})
+    snapshot = make_snapshot(failing={"sampler": ("warning", "ratio.temperature")})
     page = Page(store_run(tmp_path, snapshot, [make_finding()], make_metrics()))
     assert page.path == tmp_path / "guard" / "report.html"
-    assert "Finished at step 20 of 20 Needs attention The stored headline." in page.verdict
+    assert "Finished at step 20 Needs attention The stored headline." in page.verdict
     assert "not checked reference" in page.verdict
     assert "asked plain answered plain reward 0.125" in page.text
     assert "task plain staged 2 of 4 with a hint 25%" in page.text
@@ -53,9 +53,10 @@ def test_the_earliest_open_problem_is_the_one_to_fix(tmp_path):
         make_finding("signal.weak", step=4),
         make_finding("signal.weak", step=9),
     ]
-    page = Page(store_run(tmp_path, make_snapshot(failing={"signal": "warning", "sampler": "error"}), findings))
+    failing = {"signal": ("warning", "signal.weak"), "sampler": ("error", "ratio.unexplained")}
+    page = Page(store_run(tmp_path, make_snapshot(failing=failing), findings))
     assert "Failing" in page.verdict
-    assert "Fix first: signal.weak signal.weak happened. Undo signal.weak." in page.verdict
+    assert "Fix: Undo signal.weak. Evidence for signal.weak" in page.verdict
     order = ["signal.weak", "ratio.unexplained", "path.none", "signal.noise_amplified"]
     assert re.findall(r"<summary>.*?<code>(.*?)</code>", page.source, re.S) == order
     assert "signal.weak steps 4, 9" in page.text
@@ -65,14 +66,14 @@ def test_the_earliest_open_problem_is_the_one_to_fix(tmp_path):
 def test_a_healthy_run_has_nothing_to_fix(tmp_path):
     page = Page(store_run(tmp_path, make_snapshot(), [make_finding("ratio.precision", "info")], make_metrics()))
     assert "Healthy" in page.verdict
-    assert "Fix first" not in page.text
+    assert "Fix:" not in page.verdict
 
 
 def test_a_finding_after_the_last_verdict_overrules_it(tmp_path):
     snapshot = make_snapshot(state="running", max_steps=100)
     page = Page(store_run(tmp_path, snapshot, [make_finding("ratio.unexplained", "error", step=23)]))
     assert "Running or crashed at step 23 of 100" in page.verdict
-    assert "Failing Look at ratio.unexplained first." in page.verdict
+    assert "Failing Fix ratio.unexplained first." in page.verdict
     assert "As judged at step 20" in page.verdict
 
 
@@ -88,7 +89,7 @@ def test_torn_files_give_what_is_left_and_stay_as_they_are(tmp_path):
         path.write_bytes(content)
     page = Page(tmp_path)
     assert "Could not read guard/snapshot.json" in page.verdict
-    assert "Fix first: ratio.temperature" in page.verdict
+    assert "Fix ratio.temperature first" in page.verdict
     assert page.lines("Reward")["all rollouts"]["x"] == list(range(1, 20))
     assert {path: path.read_bytes() for path in torn} == torn
 
@@ -118,8 +119,8 @@ def test_the_guard_folder_stands_for_its_run(tmp_path):
 
 @pytest.mark.parametrize("evidence", [{"samples": "text"}, {"samples": [1, None]}, {"worst_tokens": ["a", {}]}, {}])
 def test_a_users_check_may_give_any_evidence(tmp_path, evidence):
-    page = Page(store_run(tmp_path, make_snapshot(), [make_finding("mine.odd", evidence=evidence)]))
-    assert "Fix first: mine.odd" in page.verdict
+    page = Page(store_run(tmp_path, findings=[make_finding("mine.odd", evidence=evidence)]))
+    assert "Fix mine.odd first" in page.verdict
 
 
 def test_control_characters_are_written_out(tmp_path):

@@ -21,7 +21,7 @@ def browser(tmp_path_factory):
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
-    snapshot = make_snapshot(HOSTILE + "W" * 50, failing={"sampler": "warning"})
+    snapshot = make_snapshot(HOSTILE + "W" * 50, failing={"sampler": ("warning", "ratio.temperature")})
     snapshot = replace(snapshot, verdict=replace(snapshot.verdict, headline=HOSTILE, notes=[HOSTILE]))
     finding = make_finding(text=HOSTILE, message=HOSTILE, fix=HOSTILE + "W" * 200)
     metrics = make_metrics(400, **{"guard/behavior/<b>bold</b> &lt;": 0.5, HOSTILE: 1.0})

@@ -67,7 +67,7 @@ def test_findings_wait_for_the_users_run_and_alert_once(send, tmp_path):
 def test_tables_go_out_when_changed_and_due(send, monkeypatch):
     def snapshot(groups, state="running"):
         send.state.global_step += 1
-        send("snapshot", snapshot=make_snapshot(state=state, routes={"train": groups}, failing={"path": "error"}))
+        send("snapshot", snapshot=make_snapshot(state=state, routes={"train": groups}, failing={"path": ("error", "")}))
 
     wandb.init()
     send("train_begin")
@@ -88,7 +88,7 @@ def test_tables_go_out_when_changed_and_due(send, monkeypatch):
     assert logged.values("guard/log10_gap_histogram.bins") == [[-6, -3, 0]] * 7
     assert logged.values("guard/ratio_histogram.values") == [[1, 3]] * 7
     assert all("train/global_step" in row for row in logged.history)
-    assert (logged.summary["guard/status"], logged.summary["guard/verdict"]) == ("error", "The stored headline.")
+    assert (logged.summary["guard/status"], logged.summary["guard/verdict"]) == ("error", "the stored headline.")
 
 
 @pytest.mark.parametrize("log_completions", [False, True])

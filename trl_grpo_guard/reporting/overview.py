@@ -29,7 +29,6 @@ class Issue:
 
     finding: Finding
     steps: list[int]
-    link: str | None
     cleared: bool
 
     @property
@@ -63,11 +62,8 @@ def issues_of(run: Run) -> list[Issue]:
     for finding in run.findings:
         repeats.setdefault((finding.code, finding.subject), []).append(finding)
     verdict = run.snapshot.verdict if run.snapshot else None
-    issues = [
-        Issue(found[-1], [f.step for f in found], link_of(found[-1].code), _has_cleared(found[-1], verdict))
-        for found in repeats.values()
-    ]
-    return sorted(issues, key=_urgency)
+    issues = [Issue(found[-1], [f.step for f in found], _has_cleared(found[-1], verdict)) for found in repeats.values()]
+    return sorted(issues, key=lambda issue: _urgency(issue, verdict.headline if verdict else ""))
 
 
 def headline_of(run: Run, issues: list[Issue]) -> tuple[Status, str]:
@@ -77,9 +73,9 @@ def headline_of(run: Run, issues: list[Issue]) -> tuple[Status, str]:
     judged = worst_status(link.status for link in verdict.links) if verdict else "not checked"
     status = worst_status([judged, *(finding.severity for finding in problems)])
     if verdict and (judged in ("warning", "error") or not problems):
-        return status, verdict.headline
+        return status, verdict.headline[:1].upper() + verdict.headline[1:]
     if problems:
-        return status, f"Look at {problems[0].code} first."
+        return status, f"Fix {problems[0].code} first. {problems[0].message}"
     return status, "No verdict was saved for this run."
 
 
@@ -87,9 +83,11 @@ def progress_of(run: Run, now: float) -> str:
     snapshot = run.snapshot
     if snapshot is None:
         return f"Logged up to step {run.last_step:,}"
+    if snapshot.state == "finished":
+        return f"Finished at step {run.last_step:,}"
     where = f"step {run.last_step:,} of {snapshot.max_steps:,}"
-    if snapshot.state != "running":
-        return f"{snapshot.state.capitalize()} at {where}"
+    if snapshot.state == "stopped":
+        return f"Stopped by the guard at {where}"
     return f"Running or crashed at {where}, last heard from {_duration(now - snapshot.written_at)} before this page"
 
 
@@ -107,12 +105,20 @@ def figures_of(run: Run, other: Run | None) -> list[Figure]:
 def _has_cleared(finding: Finding, verdict: Verdict | None) -> bool:
     if verdict is None or not finding.is_problem or finding.step >= verdict.step:
         return False
-    return any(link.name == link_of(finding.code) and link.status == "ok" for link in verdict.links)
+    # A failing link's detail lists its open codes.
+    return not any(finding.code in link.detail for link in verdict.links if link.status in ("warning", "error"))
 
 
-def _urgency(issue: Issue) -> tuple[bool, bool, int, int]:
-    finding, order = issue.finding, _LINK_ORDER.get(issue.link or "", len(_LINK_ORDER))
-    return (not finding.is_problem, issue.cleared, order, -SEVERITIES.index(finding.severity))
+def _urgency(issue: Issue, headline: str) -> tuple[int, ...]:
+    finding = issue.finding
+    order = _LINK_ORDER.get(link_of(finding.code) or "", len(_LINK_ORDER))
+    return (
+        not finding.is_problem,
+        issue.cleared,
+        finding.message not in headline,
+        order,
+        -SEVERITIES.index(finding.severity),
+    )
 
 
 def _ends(series: Series, is_share: bool) -> tuple[str, str]:

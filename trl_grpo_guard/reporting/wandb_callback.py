@@ -75,6 +75,7 @@ class GuardWandbCallback(TrainerCallback):
         if state.is_world_process_zero:
             self._publish(state)
         self._shield.uncover()
+        self._findings, self._unalerted, self._alerted = [], [], {}
 
     def _recall_findings(self, args: Any, state: Any) -> None:
         """After a resume the table goes on from the stored findings, whose alerts have already gone out."""

@@ -1,0 +1,111 @@
+"""Real training runs, with W&B offline and read back."""
+
+import re
+
+import psutil
+import pytest
+import wandb
+from transformers import TrainerCallback
+
+from tests.reporting.offline_wandb import Logged, private_wandb
+from tests.reporting.test_report import Page
+from tests.support.tiny import early_letters, give_up, look, make_trainer, problems, prompts, train
+from trl_grpo_guard.reporting.workspace import build_workspace, describe
+
+WRONG_TEMPERATURE = {"generation_kwargs": {"temperature": 0.5}}
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path):
+    with private_wandb(tmp_path / "wandb"):
+        yield
+
+
+def failures(caplog):
+    return [record.getMessage() for record in caplog.records if "Logging to W&B failed" in record.getMessage()]
+
+
+def kind(row):
+    return ("easy", "hard", "varied")[row % 3]
+
+
+def by_kind(completion_ids, kind, **kwargs):
+    """Easy tasks come up for review, and hard ones are staged."""
+    varied = early_letters(completion_ids)
+    return [{"easy": 1.0, "hard": 0.0}.get(name, share) for name, share in zip(kind, varied, strict=True)]
+
+
+def test_every_panel_reads_a_key_that_a_real_run_logs(tmp_path, caplog):
+    train(
+        tmp_path,
+        report_to="wandb",
+        max_steps=12,
+        max_completion_length=16,
+        reward_funcs=by_kind,
+        train_dataset=prompts(6, chat=True, kind=kind),
+        stage_func=lambda row: [{"kind": "varied"}],
+        eval_dataset=prompts(4, chat=True, kind=kind),
+        eval_strategy="steps",
+        eval_steps=12,
+        shadow_dataset=prompts(40, chat=True, kind=kind).select(range(32, 40)),
+        tools=[look, give_up],
+        behavior_funcs=[early_letters],
+        group_routing=True,
+        replay_fraction=0.25,
+        refill_rounds=0,
+        beta=0.05,
+        sampler_correction="token_truncate",
+    )
+    logged = Logged()
+    panels = [line.rpartition(": ")[2] for line in describe(build_workspace("a", "b")).splitlines() if line[:2] == "  "]
+    wanted = [key for panel in panels for key in panel.split(", ")]
+    assert len(wanted) > 60
+    assert [key for key in wanted if not any(re.fullmatch(key, found) for found in logged.keys)] == []
+    assert failures(caplog) == []
+
+
+@pytest.mark.parametrize("log_completions", [False, True])
+def test_a_fault_reaches_the_users_run_and_the_report(tmp_path, caplog, log_completions):
+    run = wandb.init()
+    log = wandb.log
+    secret = "j i h g j i h"
+    dataset = prompts().map(lambda row: {"prompt": f"{secret} {row['prompt']}"})
+    trainer = train(
+        tmp_path, report_to="wandb", log_completions=log_completions, train_dataset=dataset, **WRONG_TEMPERATURE
+    )
+    assert wandb.run is run and wandb.log is log
+
+    logged = Logged()
+    assert [alert["title"] for alert in logged.alerts] == ["Guard warning: ratio.temperature"]
+    assert [row["code"] for row in logged.tables("guard/findings")[-1]] == [found.code for found in trainer.findings]
+    assert (logged.summary["guard/status"], logged.summary["guard/verdict"]) == ("warning", trainer.verdict.headline)
+    [*_, tokens] = logged.values("guard/ratio_histogram.values")
+    assert sum(tokens) == 16 * logged.values("train/completions/mean_length")[-1] and max(tokens) < sum(tokens) / 2
+    assert (secret.encode() in logged.everything()) == log_completions
+    assert failures(caplog) == []
+
+    page = Page(tmp_path / "run")
+    assert "Finished at step 3 Needs attention Fix ratio.temperature first." in page.verdict
+    assert "Evidence for ratio.temperature" in page.verdict
+    assert secret in page.text
+    gaps = logged.values("train/guard/ratio/sampler_gap")
+    assert page.lines("Sampler gap")["mean"]["y"] == pytest.approx(gaps, rel=1e-4)
+
+
+def end_the_service():
+    [service] = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+    service.kill()
+    service.wait()
+
+
+@pytest.mark.parametrize("disaster", [end_the_service, wandb.finish])
+def test_training_outlives_wandb_and_says_so_once(tmp_path, caplog, disaster):
+    class Strike(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 1:
+                disaster()
+
+    trainer = make_trainer(tmp_path, report_to="wandb", log_completions=True, callbacks=[Strike()], **WRONG_TEMPERATURE)
+    assert trainer.train().global_step == 3
+    assert problems(trainer) == {"ratio.temperature"}
+    assert len(failures(caplog)) == 1
