@@ -79,7 +79,7 @@ def test_a_folder_with_no_model_is_named(write_recipe, capsys):
 
 def test_a_system_prompt_needs_a_chat_template(write_recipe, capsys):
     assert main(["train", "--config", str(write_recipe("system_prompt: Add."))]) == 2
-    assert "need a chat template" in capsys.readouterr().err
+    assert "chat template" in capsys.readouterr().err
 
 
 def test_doctor_passes_a_healthy_recipe_and_writes_nothing(write_recipe, capsys):

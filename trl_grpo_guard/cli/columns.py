@@ -48,14 +48,15 @@ def needs_of(arguments: RecipeArguments, parts: dict[str, Any], keys: Iterable[s
     else:
         required |= dict.fromkeys(_reset_columns(parts.get("environment_factory")), "reset in environment_factory")
     for key in keys:
+        given = passed | ({"tokenizer", "model_masks"} if key == "step_reward_funcs" else set())
         for func in parts.get(key, []):
             for name, has_default in _keywords(func, key).items():
                 if name == "prompt" and not has_default:
                     raise InputError(f"{key}: {name_of(func)} takes `prompt`, but TRL passes the list `prompts`.")
                 # A rollout_func may return further fields, which reach the rewards as columns do.
-                if name not in passed and (has_default or "rollout_func" in parts):
+                if name not in given and (has_default or "rollout_func" in parts):
                     optional.append(name)
-                elif name not in passed:
+                elif name not in given:
                     required.setdefault(name, f"{name_of(func)} in {key}")
     return Needs(required, optional)
 

@@ -38,9 +38,12 @@ def build_datasets(recipe: Recipe, parts: dict[str, Any], args: Any) -> dict[str
     """Keyword arguments for the trainer. `args` is its config."""
     arguments = recipe.arguments
     named = {"task_column": args.task_column, "hint_column": args.hint_column}
+    stages: Any = arguments.stage_func
+    if is_call(stages) and stages.get("call") == "trl_grpo_guard.hint_stages":
+        named["hint_stages in stage_func"] = str(stages["column"])
     graders = "shadow_reward_funcs" if "shadow_reward_funcs" in parts else "reward_funcs"
     needs = {
-        "train_dataset": needs_of(arguments, parts, ("reward_funcs", "behavior_funcs"), named),
+        "train_dataset": needs_of(arguments, parts, ("reward_funcs", "step_reward_funcs", "behavior_funcs"), named),
         "eval_dataset": needs_of(arguments, parts, ("reward_funcs",), {}),
         "shadow_dataset": needs_of(arguments, parts, (graders,), {}),
     }
