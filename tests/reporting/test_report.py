@@ -39,7 +39,7 @@ def test_a_finished_run_shows_every_part(tmp_path):
     assert "not checked reference" in page.verdict
     assert "asked plain answered plain reward 0.125" in page.text
     assert "task plain staged 2 of 4 with a hint 25%" in page.text
-    assert "context plain plain 0 0 -1 -0.3 0.7" in page.text
+    assert "context plain plain 0.7 -1 -0.3 0 0" in page.text
     assert re.findall(r'<span class="(\w+)" title=', page.source) == ["up3", "masked", "even"]
     assert page.lines("Routes of groups")["mastered"]["y"] == [0.25] * 20
     assert page.lines("loss")["this run"]["x"] == list(range(1, 21))

@@ -13,8 +13,8 @@ from .curves import Curve, key_pattern
 from .runs import Series
 from .text import printable
 
-# A longer curve is drawn as its mean over this many buckets, in front of a faint line through their extremes.
-BUCKETS = 150
+# A longer curve is drawn as its means over a few buckets, in front of a faint line through the extremes of many.
+MEAN_BUCKETS, EXTREME_BUCKETS = 32, 200
 MAX_LINES = 12
 _PALETTE_SIZE = 6
 
@@ -53,7 +53,7 @@ class Chart:
             "dashed": line.is_other,
             **_points(*bucket_means(steps, values)),
         }
-        if len(steps) > BUCKETS and not self.curve.stacked:
+        if len(steps) > MEAN_BUCKETS and not self.curve.stacked:
             spec["extremes"] = _points(*bucket_extremes(steps, values))
         return spec
 
@@ -80,7 +80,8 @@ def plain_chart(key: str, metrics: dict[str, Series], other: dict[str, Series], 
 
 
 def bucket_means(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    starts, sizes = _edges(len(steps))[:-1], np.diff(_edges(len(steps)))
+    edges = _edges(len(steps), MEAN_BUCKETS)
+    starts, sizes = edges[:-1], np.diff(edges)
     # Dividing first keeps the sum of very large values finite.
     means = np.add.reduceat(values / np.repeat(sizes, sizes), starts)
     return steps[starts + sizes // 2], means
@@ -89,14 +90,14 @@ def bucket_means(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.
 def bucket_extremes(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each bucket's lowest and highest point, at their own steps, so that no spike is lost."""
     kept = {0, len(steps) - 1}
-    for start, end in pairwise(_edges(len(steps))):
+    for start, end in pairwise(_edges(len(steps), EXTREME_BUCKETS)):
         kept |= {start + values[start:end].argmin(), start + values[start:end].argmax()}
     order = sorted(kept)
     return steps[order], values[order]
 
 
-def _edges(count: int) -> np.ndarray:
-    buckets = min(count, BUCKETS)
+def _edges(count: int, most: int) -> np.ndarray:
+    buckets = min(count, most)
     return np.arange(buckets + 1) * count // buckets
 
 

@@ -52,7 +52,7 @@ _PATH = (
     Curve(
         "Reward",
         {"guard/reward/fresh": "fresh tasks", "reward": "all rollouts", "eval_reward": "evaluation"},
-        "Routing favours hard tasks, so compare runs on evaluation.",
+        "Routing changes the mix of tasks, so compare runs on held-out prompts.",
     ),
     Curve("Each reward", {"rewards/*/mean": "*"}, "One that never moves teaches nothing."),
     Curve(
@@ -90,7 +90,7 @@ _TOKENS = (
         "Steady growth can mean that length is rewarded.",
     ),
     Curve(
-        "Truncated and duplicate completions",
+        "Truncated and duplicates",
         {"guard/completions/truncated": "truncated", "guard/completions/duplicates": "duplicates"},
         "Duplicates rise as the policy grows certain.",
         "share",

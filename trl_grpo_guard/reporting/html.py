@@ -81,7 +81,6 @@ def _context(run: Run, other: Run | None) -> dict[str, Any]:
         "sections": sections,
         "rest": [plain_chart(key, run.metrics, other_metrics, other_name) for key in rest],
         "heat_rows": heat_rows(run.snapshot.token_rows, with_text=True) if run.snapshot else [],
-        "last_step": max(run.last_step, other.last_step if other else 0),
         "limits": LIMITS,
         "built_at": datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%d %H:%M UTC"),
     }

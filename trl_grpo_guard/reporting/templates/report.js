@@ -1,7 +1,6 @@
 "use strict";
 
 const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const lastStep = Number(document.body.dataset.lastStep);
 const specs = new Map();
 
 function traces(line, spec) {
@@ -19,13 +18,16 @@ function traces(line, spec) {
     return [{ ...main, mode: "lines", stackgroup: "all", fillcolor: `${stroke}cc`, line: { color: stroke, width: 0 } }];
   }
   if (!line.extremes) return [main];
-  const faint = { ...line.extremes, mode: "lines", opacity: 0.25, line: { color: stroke, width: 1 }, hoverinfo: "skip" };
+  const faint = { ...line.extremes, mode: "lines", opacity: 0.3, line: { color: stroke, width: 1 }, hoverinfo: "skip" };
   return [faint, main];
 }
 
 function layout(spec) {
   const axis = { gridcolor: color("grid"), zeroline: false, automargin: true };
   const isShare = spec.scale === "share";
+  const points = spec.lines.map((line) => line.extremes ?? line);
+  const lastStep = Math.max(Number(document.body.dataset.lastStep), ...points.map(({ x }) => x.at(-1)));
+  const isLarge = spec.scale === "linear" && points.some(({ y }) => y.some((value) => Math.abs(value) >= 1000));
   const margin = Math.max(lastStep * 0.02, 0.2);
   return {
     margin: { l: 42, r: 8, t: 6, b: 24 },
@@ -42,9 +44,10 @@ function layout(spec) {
       ...axis,
       fixedrange: true,
       nticks: 6,
-      exponentformat: "e",
+      ticklabelstandoff: 4,
+      exponentformat: isLarge ? "SI" : "e",
       hoverformat: isShare ? ".1%" : ".4~g",
-      ...(spec.scale === "log" && { type: "log" }),
+      ...(spec.scale === "log" && { type: "log", minorloglabels: "complete" }),
       ...(isShare && { range: [-0.02, 1.02], tickformat: ".0%", dtick: 0.25 }),
     },
     shapes: spec.marks.map(([step, severity]) => ({
