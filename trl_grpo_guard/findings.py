@@ -9,7 +9,7 @@ Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
 
 # Evidence under these keys quotes prompts or completions, so it leaves the machine only with `log_completions`.
-TEXT_EVIDENCE = ("samples", "worst_tokens")
+TEXT_EVIDENCE = ("samples", "worst_tokens", "traceback")
 
 # Every built-in code, under its link in the chain of diagnosis. A fault in an early link explains later ones.
 CODES_BY_LINK: dict[str, tuple[str, ...]] = {

@@ -88,7 +88,9 @@ class GuardSettings:
 
     # Objective
     adaptive_beta: bool = setting(False, "Steer beta toward kl_target. It starts at beta, or at 0.05 if that is 0.")
-    kl_target: float = setting(0.10, "Mean per-token KL from the reference to aim for. kl.drift is judged by it too.")
+    kl_target: float = setting(
+        _Assumed(0.10), "Mean per-token KL from the reference to aim for. kl.drift is judged by it too."
+    )
     beta_min: float = setting(0.01, "Lower bound of the adaptive beta.")
     beta_max: float = setting(1.0, "Upper bound of the adaptive beta.")
     kl_mode: str = setting(
@@ -118,6 +120,10 @@ class GuardSettings:
         """Whether the user has said what counts as success. Without that, no reward scale may be assumed."""
         given = not isinstance(self.success_threshold, _Assumed)
         return given or self.group_routing or self.success_reward is not None
+
+    @property
+    def kl_target_is_meant(self) -> bool:
+        return self.adaptive_beta or not isinstance(self.kl_target, _Assumed)
 
     def validate(self) -> None:
         if isinstance(self.stop_on, str):

@@ -1,0 +1,122 @@
+"""Each fault is planted in a real run, by several routes, and must be named with no wrong cause."""
+
+import pytest
+
+from tests.support.faults import FAULTS, NEVER, noise, with_generation_config
+from tests.support.healthy import HEALTHY
+from tests.support.samplers import Rollout, vllm_trainer
+from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, train, weights
+from trl_grpo_guard.trainer.seams import installed_trl
+
+
+def run(tmp_path, options):
+    then = options.pop("then", lambda trainer: None)
+    trainer = make_trainer(tmp_path, **options)
+    then(trainer)
+    trainer.train()
+    return trainer
+
+
+@pytest.mark.parametrize(("code", "route"), [(code, route) for code, routes in FAULTS.items() for route in routes])
+def test_a_fault_gets_its_name_and_no_other(tmp_path, code, route):
+    trainer = run(tmp_path, FAULTS[code][route]())
+    assert problems(trainer) == {code}, "\n".join(map(str, trainer.findings))
+    assert finding(trainer, code).summary and finding(trainer, code).fix
+    assert weights(trainer).isfinite().all()
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_raises_no_warning(tmp_path, name):
+    trainer = run(tmp_path, {"max_steps": 6} | HEALTHY[name]())
+    assert not problems(trainer), "\n".join(map(str, trainer.findings))
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("bf16 weights", "ratio.precision"),
+        ("a bf16 sampler", "ratio.precision"),
+        ("gspo", "ratio.reused_batch"),
+        ("a mastered format and an idle penalty", "reward.constant"),
+    ],
+)
+def test_what_is_expected_is_said_as_info(tmp_path, name, code):
+    assert finding(run(tmp_path, HEALTHY[name]()), code).severity == "info"
+
+
+def test_several_updates_from_one_generation_count_as_reuse(tmp_path):
+    assert [found.code for found in train(tmp_path, steps_per_generation=2).findings] == ["ratio.reused_batch"]
+
+
+TOGETHER = {
+    "dropout padding": lambda: {"model": model_folder("gpt2", resid_pdrop=0.1)},
+    "dropout temperature": lambda: {"model": model_folder(attention_dropout=0.1), "generation_kwargs": {"temperature": 0.5}},
+    "logits_processor padding truncated_sampling": lambda: {"model": model_folder("gpt2"), "top_k": 6, "repetition_penalty": 1.4},
+    "temperature truncated_sampling": lambda: {"rollout_func": Rollout(temperature=0.7, top_k=8, top_p=0.9)},
+    "logits_processor temperature": lambda: {"rollout_func": Rollout(temperature=0.7, repetition_penalty=1.3)},
+    "padding temperature": lambda: {"model": model_folder("gpt2"), "rollout_func": Rollout(temperature=0.6)},
+    "temperature unexplained": lambda: {"rollout_func": Rollout(noise(0.1), temperature=0.5)},
+    "stale_sampler temperature": lambda: {"rollout_func": Rollout(sync_every=NEVER, temperature=0.8), "max_steps": 12},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("causes", TOGETHER)
+def test_several_causes_can_hold_at_once(tmp_path, causes):
+    trainer = run(tmp_path, TOGETHER[causes]())
+    assert problems(trainer) == {f"ratio.{cause}" for cause in causes.split()}, "\n".join(map(str, trainer.findings))
+    assert sum(found.evidence["share"] for found in trainer.findings if found.step == 1) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, set()),
+        ({"top_k": 5, "candidates": True}, set()),
+        ({"top_k": 5, "candidates": True, "sampling": {"temperature": 0.6}}, {"ratio.temperature"}),
+        ({"top_k": 5, "vllm_importance_sampling_correction": False}, {"ratio.truncated_sampling"}),
+        ({"syncs": False}, {"ratio.stale_sampler"}),
+    ],
+)
+def test_vllm_is_audited_as_a_black_box(tmp_path, monkeypatch, options, expected):
+    if options.get("candidates") and installed_trl() < (1, 17):
+        pytest.skip("TRL takes candidate sets from 1.17 on")
+    trainer = vllm_trainer(tmp_path, monkeypatch, **options)
+    trainer.train()
+    assert problems(trainer) - {"correction.starved"} == expected
+
+
+def test_a_finding_proves_its_cause_and_says_where_the_setting_came_from(tmp_path):
+    trainer = train(tmp_path, model=with_generation_config(typical_p=0.7), max_steps=12)
+    (found,) = trainer.findings
+    assert "typical_p=0.7 (from the model's generation_config)" in found.message
+    assert found.evidence["gap"] == logged(trainer, "guard/ratio/sampler_gap")[0] > 0.1
+    assert found.evidence["gap_after"] < 1e-5
+    assert 0.7 < found.evidence["kept_mass"] < 0.85
+    worst = found.evidence["worst_tokens"][0]
+    assert worst["sampler_logp"] - worst["trainer_logp"] == pytest.approx(
+        logged(trainer, "guard/ratio/sampler_gap_max")[0]
+    )
+    assert worst["context"] and list(found.evidence["gap_by_turn"]) == ["1"]
+
+
+def test_a_large_unexplained_gap_is_an_error_that_lists_what_was_ruled_out(tmp_path):
+    found = finding(train(tmp_path, rollout_func=Rollout(noise(1.0))), "ratio.unexplained")
+    assert found.severity == "error"
+    assert {"dropout", "padding", "temperature"} <= set(found.evidence["ruled_out"])
+    assert "a stale sampler" not in found.evidence["ruled_out"]
+
+
+def test_flagged_tokens_are_left_out_of_the_gap(tmp_path):
+    trainer = run(tmp_path, FAULTS["mask.foreign_tokens"]["missing"]())
+    assert max(logged(trainer, "guard/ratio/sampler_gap")) < 1e-5
+    assert finding(trainer, "mask.foreign_tokens").evidence["tokens"] == 16 * 4
+
+
+def test_experiments_are_rate_limited(tmp_path):
+    trainer = make_trainer(tmp_path, top_p=0.8, max_steps=30, learning_rate=1e-4)
+    alone = []
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, inputs: alone.append(len(inputs["input_ids"]) == 1), with_kwargs=True
+    )
+    trainer.train()
+    assert sum(alone) == 8

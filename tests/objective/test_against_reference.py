@@ -1,0 +1,158 @@
+"""Loss and gradients of real training steps, against the loop-based reference."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from tests.objective import reference
+from tests.support.faults import noise, nudged
+from tests.support.samplers import Rollout, vllm_trainer
+from tests.support.tiny import early_letters, load_model, logged, make_trainer
+from trl_grpo_guard.trainer.seams import installed_trl
+
+LEVELS = ["token", "sequence", "sequence_token", "turn"]
+LOSS_TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo"]
+
+
+class Witness(TrainerCallback):
+    """Keeps each generation's rows, and before each update compares TRL's gradients with the reference's."""
+
+    def __init__(self, dead_groups=0, with_steps=False):
+        self.dead_groups, self.with_steps = dead_groups, with_steps
+        self.losses, self.errors, self.trainer = [], [], None
+        self.random = random.Random(0)
+
+    def saw(self, prompt_ids, completion_ids, masks, sampler_logps):
+        self.rows = []
+        for prompt, ids, mask, sampler in zip(prompt_ids, completion_ids, masks, sampler_logps, strict=True):
+            with torch.no_grad():
+                old, ref = (reference.logps_of(m, prompt, ids) for m in (self.trainer.model, self.trainer.ref_model))
+            dead = len(self.rows) < 4 * self.dead_groups
+            rewards = [0.1, 0.0] if dead else [early_letters([ids])[0], self.random.random()]
+            ends = [turn[-1] for turn in reference.segments(mask, "turn")] if self.with_steps and not dead else []
+            row = {"prompt": prompt, "completion": ids, "mask": mask, "sampler": sampler, "old": old, "reference": ref}
+            self.rows.append(row | {"rewards": rewards, "steps": [(end, self.random.random()) for end in ends]})
+        groups = [self.rows[start : start + 4] for start in range(4 * self.dead_groups, len(self.rows), 4)]
+        reference.set_advantages(groups, self.trainer.args, self.trainer.beta)
+
+    def rollout(self, output, trainer):
+        noise(0.3)(output, trainer)
+        self.saw(output["prompt_ids"], output["completion_ids"], output["env_mask"], output["logprobs"])
+
+    def options(self):
+        rewards = [lambda index=index, **_: [row["rewards"][index] for row in self.rows] for index in (0, 1)]
+        steps = {"step_reward_funcs": lambda **_: [row["steps"] for row in self.rows]} if self.with_steps else {}
+        return steps | {"reward_funcs": rewards, "callbacks": [self], "ratio_audit": False, "success_reward": "total"}
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        loss = reference.loss_of(model, self.rows[4 * self.dead_groups :], args, self.trainer.beta)
+        expected = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(model.parameters()))])
+        actual = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+        self.losses.append(loss.item())
+        self.errors.append(((actual - expected).norm() / expected.norm()).item())
+
+    def check(self, trainer):
+        self.trainer = trainer
+        nudged(trainer.ref_model)  # so that the KL term matters from the first step
+        trainer.train()
+        assert logged(trainer, "loss") == pytest.approx(self.losses, abs=2e-5, rel=1e-4)
+        assert len(self.errors) == 2 and max(self.errors) < 1e-4
+        return trainer
+
+
+SETTINGS = {
+    "per_device_train_batch_size": 4,
+    "gradient_accumulation_steps": 3,
+    "num_iterations": 2,
+    "max_steps": 2,
+    "beta": 0.3,
+    "epsilon": 0.03,
+    "max_grad_norm": 0,
+    "max_completion_length": 5,
+}
+
+
+def check(tmp_path, dead_groups=0, with_steps=False, **options):
+    if installed_trl() < (1, 17) and options.get("importance_sampling_level") == "sequence":
+        options["use_bias_correction_kl"] = False  # TRL 1.16 weights its KL by the sequence's ratio.
+    if options.get("loss_type") == "bnpo":  # It normalises each micro-batch by itself.
+        options |= {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 1}
+    witness = Witness(dead_groups, with_steps)
+    rollout = Rollout(witness.rollout, tool_turn=True)
+    return witness.check(make_trainer(tmp_path, rollout_func=rollout, **SETTINGS | witness.options() | options))
+
+
+@pytest.mark.parametrize(
+    ("level", "loss_type", "kl_mode"), list(itertools.product(LEVELS, LOSS_TYPES, ["loss", "reward"]))
+)
+def test_every_level_loss_type_and_kl_mode(tmp_path, level, loss_type, kl_mode):
+    trainer = check(tmp_path, importance_sampling_level=level, loss_type=loss_type, kl_mode=kl_mode)
+    spreads = [logged(trainer, f"guard/policy/{name}/spread")[1] for name in ("token", "turn", "sequence")]
+    assert spreads == sorted(spreads, reverse=True) and spreads[-1] > 0
+    assert logged(trainer, "guard/policy/token/clipped")[1] > 0
+    assert logged(trainer, "kl") == pytest.approx(logged(trainer, "guard/kl/value"), rel=0.3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss_type": "vespo"},
+        {"loss_type": "vespo", "kl_mode": "reward"},
+        {"importance_sampling_level": "turn", "use_bias_correction_kl": False},
+        {"importance_sampling_level": "turn", "num_iterations": 1},
+        {"kl_clamp": 0.2},
+        {"kl_clamp": 0.2, "kl_mode": "reward", "num_iterations": 1},
+        {"kl_clamp": 0.2, "importance_sampling_level": "sequence_token", "adaptive_beta": True},
+        {"sampler_correction": "token_truncate", "vllm_importance_sampling_clip_max": 1.2},
+        {"sampler_correction": "token_mask", "vllm_importance_sampling_clip_max": 1.2, "importance_sampling_level": "sequence"},
+        {"sampler_correction": "sequence_truncate", "vllm_importance_sampling_clip_max": 1.2, "num_iterations": 1},
+        {"sampler_correction": "sequence_mask", "vllm_importance_sampling_clip_max": 1.2, "importance_sampling_level": "turn"},
+        {"with_steps": True, "step_reward_weight": 0.5},
+        {"with_steps": True, "importance_sampling_level": "sequence_token", "loss_type": "grpo", "kl_mode": "reward"},
+        {"with_steps": True, "importance_sampling_level": "turn", "sampler_correction": "token_truncate"},
+    ],
+    ids=str,
+)  # fmt: skip
+def test_clamps_corrections_and_step_rewards(tmp_path, options):
+    trainer = check(tmp_path, **options)
+    if "kl_clamp" in options:
+        assert 0 < logged(trainer, "guard/kl/clamped")[0] < 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"loss_type": loss_type} for loss_type in [*LOSS_TYPES, "vespo"]),
+        {"scale_rewards": "batch"},
+        {"scale_rewards": "none", "kl_mode": "reward"},
+        {"multi_objective_aggregation": "normalize_then_sum"},
+        {"multi_objective_aggregation": "normalize_then_sum", "kl_mode": "reward"},
+        {"loss_type": "grpo", "importance_sampling_level": "turn", "with_steps": True, "kl_clamp": 0.2},
+    ],
+    ids=str,
+)
+def test_routed_out_rows_leave_the_loss_and_its_normaliser(tmp_path, options):
+    routing = {"group_routing": True, "refill_rounds": 0, "min_group_std": 0.01, "success_threshold": 2.0}
+    trainer = check(tmp_path, dead_groups=1, **routing | options)  # 8 rows over 3 micro-batches, so one is filler
+    assert logged(trainer, "guard/groups/unsolved") == pytest.approx([1 / 3])
+
+
+@pytest.mark.parametrize("level", ["token", "turn"])
+@pytest.mark.parametrize("mode", ["token_truncate", "sequence_mask"])
+def test_the_correction_for_vllm_is_applied_once(tmp_path, monkeypatch, level, mode):
+    witness = Witness()
+    options = SETTINGS | witness.options() | {"importance_sampling_level": level, "vllm_importance_sampling_mode": mode}
+    trainer = vllm_trainer(tmp_path, monkeypatch, noise=0.3, model=load_model(), **options)
+    generate = trainer.vllm_generation.generate
+
+    def watched(**request):
+        output = prompts, ids, logps, *_ = generate(**request)
+        witness.saw(prompts, ids, [[1] * len(row) for row in ids], [[logp for (logp,) in row] for row in logps])
+        return output
+
+    trainer.vllm_generation.generate = watched
+    witness.check(trainer)
+    assert 0 < logged(trainer, "guard/correction/ess")[0] < 1

@@ -1,0 +1,140 @@
+"""Checks on which tokens and prompts go into the loss."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..checks import Check, NotChecked, Outcome, Passed
+from ..findings import Finding
+from ..records import StepRecord
+from .masks import filler_is_foreign
+
+
+@dataclass
+class TrainedTokens(Check):
+    link = "tokens"
+    empty_batches: int = 0
+    ever_trained: bool = False
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if (rollouts := record.rollouts) is None:
+            return
+        trained = int(rollouts.trained_tokens.sum())
+        self.empty_batches = 0 if trained else self.empty_batches + 1
+        self.ever_trained |= trained > 0
+        if trained:
+            yield Passed(f"{trained:,} tokens of {rollouts.lengths.size} rollouts can be trained")
+        elif self.ever_trained and self.empty_batches < 3:
+            yield NotChecked("the latest batch had no token to train")
+        else:
+            truncated = record.run.args.mask_truncated_completions and rollouts.truncated.any()
+            yield Finding(
+                "mask.empty",
+                "error",
+                record.step,
+                "No token is trained.",
+                {
+                    "summary": f"all {rollouts.lengths.size} rollouts are masked; {rollouts.truncated.mean():.0%} are truncated."
+                },
+                "raise max_completion_length, check the end-of-sequence token, or set mask_truncated_completions=False."
+                if truncated
+                else "in env_mask, mark the model's tokens with 1 and all others with 0.",
+            )
+
+
+class ForeignTokens(Check):
+    link = "tokens"
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if (rollouts := record.rollouts) is None:
+            return
+        if count := int(rollouts.foreign_tokens.sum()):
+            proof = f"rollout_func returned a mask that excludes {count:,} tokens, under a name that TRL does not read."
+        elif filler_is_foreign(record.totals):
+            count = int(record.totals["filler/count"])
+            proof = (
+                f"{count:,} trained tokens have a sampler log-prob of exactly 0, and one of "
+                f"{-record.totals['filler/gap'] / count:.2g} under the policy."
+            )
+        else:
+            yield Passed()
+            return
+        yield Finding(
+            "mask.foreign_tokens",
+            "error",
+            record.step,
+            "Tokens that the model did not write, such as tool replies, are in the loss.",
+            {"summary": proof, "tokens": count, "samples": rollouts.samples_where(rollouts.foreign_tokens > 0)},
+            "return the mask from rollout_func as env_mask, with 1 on the model's tokens and 0 on all others.",
+        )
+
+
+class TrainedPadding(Check):
+    link = "tokens"
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if (rollouts := record.rollouts) is None:
+            return
+        if not (count := int(rollouts.padding_tokens.sum())):
+            yield Passed()
+            return
+        yield Finding(
+            "mask.padding",
+            "warning",
+            record.step,
+            "Padding after the end of a completion is in the loss.",
+            {
+                "summary": f"{count:,} of {int(rollouts.trained_tokens.sum()):,} trained tokens are padding.",
+                "tokens": count,
+            },
+            "cut completion_ids and logprobs after the end-of-sequence token."
+            if record.run.sampler == "rollout_func"
+            else "declare every stop token in model.generation_config.eos_token_id, not only in generation_kwargs.",
+        )
+
+
+class DoubleBos(Check):
+    link = "tokens"
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if (rollouts := record.rollouts) is None:
+            return
+        if not rollouts.double_bos.any():
+            yield Passed()
+            return
+        yield Finding(
+            "prompt.double_bos",
+            "warning",
+            record.step,
+            "Prompts start with two BOS tokens, which the model will not see in use.",
+            {
+                "summary": f"{rollouts.double_bos.mean():.0%} of this batch's prompts do.",
+                "samples": rollouts.samples_where(rollouts.double_bos, most=1),
+            },
+            "pass prompts as messages and let the trainer apply the chat template, or leave the BOS out of the text. "
+            "In rollout_func, tokenize templated text with add_special_tokens=False.",
+        )
+
+
+class MixedPrompts(Check):
+    link = "signal"
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if (rollouts := record.rollouts) is None:
+            return
+        differs = rollouts.prompt_hashes != rollouts.prompt_hashes[:, :1]
+        if not differs.any():
+            yield Passed()
+            return
+        group = int(differs.any(axis=1).argmax())
+        yield Finding(
+            "group.mixed_prompts",
+            "warning",
+            record.step,
+            "Rollouts of different prompts are compared as one group, so advantages measure the prompt.",
+            {
+                "summary": f"{differs.any(axis=1).sum()} of {len(differs)} groups hold more than one prompt.",
+                "samples": [rollouts.sample(group), rollouts.sample(group, int(differs[group].argmax()))],
+            },
+            "return rollouts in the order of the prompts given, and make an environment's reset() depend on its row "
+            "alone, for instance through a seed column.",
+        )

@@ -1,0 +1,222 @@
+"""Names the causes of a gap by undoing each candidate on a few tokens. Tensors are (N,), one value for each token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..records import Cause, GapDiagnosis
+from .sampler_fit import Observations, SamplerModel, fit_sampler, fit_temperature
+
+EXACT_FLOOR = 1e-3  # Sampler and trainer agree to about 1e-6 in float32.
+BF16_ROUNDING = 2.0**-8
+_SMALLEST_EFFECT = EXACT_FLOOR / 4
+_CODE_OF_SETTING = {
+    "temperature": "ratio.temperature",
+    "repetition_penalty": "ratio.logits_processor",
+    "banned": "ratio.logits_processor",
+}
+_CANDIDATES = {
+    "ratio.dropout": "dropout",
+    "ratio.padding": "padding",
+    "ratio.temperature": "temperature",
+    "ratio.truncated_sampling": "truncated sampling",
+    "ratio.logits_processor": "penalties and bans",
+    "ratio.token_shift": "a shift by one token",
+    "ratio.stale_sampler": "a stale sampler",
+}
+
+
+@dataclass(frozen=True)
+class Processor:
+    """One logits processor of the sampler."""
+
+    code: str
+    setting: str  # such as "top_p=0.8"
+    source: str  # where that was set
+    apply: Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Trials:
+    """The same tokens, scored in several ways with the weights that sampled them."""
+
+    data: Observations  # logits in eval mode, each row alone and unpadded
+    temperature: float  # the trainer's
+    in_loss: Tensor
+    train_mode: tuple[Tensor, Tensor]  # scored twice
+    eval_mode: Tensor  # padded, as in the loss
+    left_padded: Tensor
+    contexts: list[Tensor]
+    rounding: float  # the relative precision of the forward pass
+    processors: list[list[Processor]] | None = None  # for each token; None when the sampler is a black box
+    neighbours: dict[int, Tensor] = field(default_factory=dict)  # the sampler's log-prob this many places on
+    misread: dict[int, Tensor] = field(default_factory=dict)  # the token's log-prob under the logits this far on
+    drift: float | None = None  # how far the policy has moved since the sampler last agreed with it
+    repeatable: bool = True  # whether the sampler gave equal tokens in equal contexts equal log-probs
+
+
+@dataclass
+class History:
+    """What earlier steps showed."""
+
+    best_remaining: float | None = None
+    model: dict[str, Any] | None = None  # the settings last confirmed for a black box
+    was_stale: bool = False
+
+
+def noise_floor(rounding: float, logit_size: float) -> float:
+    """The gap that rounding alone can make: it grows with the size of the logits."""
+    return max(EXACT_FLOOR, rounding * (logit_size + 5))
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first - second).abs().nanmean().nan_to_num())
+
+
+def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, History]:
+    data, black_box = trials.data, trials.processors is None
+    logit_size = float(data.logits.max(dim=1).values.abs().mean()) / trials.temperature
+    own_floor = noise_floor(trials.rounding, logit_size)
+    plain = data.predict(SamplerModel(trials.temperature))
+    causes = []
+
+    # What dropout did to the sampler cannot be undone afterwards, so that much of the gap stays, as noise.
+    noise = 0.0
+    if (twice := _distance(*trials.train_mode)) > max(_SMALLEST_EFFECT, own_floor / 4):
+        noise = max(_distance(scores, trials.eval_mode) for scores in trials.train_mode)
+        causes.append(Cause("ratio.dropout", twice, {"scored_twice": twice}))
+    floor = own_floor + 1.75 * noise
+    # A sampler outside the trainer may round more coarsely than it, unless it has been seen not to.
+    outer_floor = max(floor, noise_floor(BF16_ROUNDING, logit_size)) if black_box else floor
+    tolerance = outer_floor if history.best_remaining is None else max(floor, 2 * history.best_remaining)
+
+    model = None
+    if trials.processors is not None:
+        predicted, found = _replay_processors(trials, trials.processors)
+    else:
+        data, shift = _undo_shift(trials, plain)
+        model = _explain_black_box(data, trials.temperature, history, tolerance, 1.75 * noise)
+        predicted, found = data.predict(model), shift + _fitted_causes(data, model, trials.temperature)
+    causes += found
+
+    padding = trials.eval_mode - plain
+    effect, padded = _distance(trials.eval_mode, plain), trials.left_padded
+    if effect > own_floor:
+        only_padded_rows = _distance(trials.eval_mode[~padded], plain[~padded]) < effect / 2
+        gain = _distance(predicted + padding, data.logps) - _distance(predicted, data.logps)
+        if only_padded_rows and padded.any() and (gain > effect / 4 or not black_box):
+            causes.append(Cause("ratio.padding", effect))
+        else:
+            predicted = predicted + padding
+
+    remaining = _distance(predicted, data.logps)
+    followed_updates = trials.drift is not None and history.best_remaining is not None and remaining < 4 * trials.drift
+    stale = black_box and remaining > tolerance and (trials.repeatable or noise > 0)
+    stale = stale and (followed_updates or history.was_stale)
+    if stale:
+        causes.append(
+            Cause("ratio.stale_sampler", remaining, {"earlier": history.best_remaining, "drift": trials.drift})
+        )
+    elif remaining > outer_floor:
+        causes.append(Cause("ratio.unexplained", remaining))
+    elif not causes and remaining > 0:
+        causes.append(Cause("ratio.precision", remaining, {"in_sampler": remaining > own_floor}))
+
+    codes = {cause.code for cause in causes}
+    ruled_out = [name for code, name in _CANDIDATES.items() if code not in codes]
+    if black_box and history.best_remaining is None:
+        ruled_out.remove(_CANDIDATES["ratio.stale_sampler"])  # That takes a step on which the two agreed.
+    agreed = remaining <= outer_floor and not stale
+    best = min(remaining, history.best_remaining or remaining) if agreed else history.best_remaining
+    diagnosis = GapDiagnosis(_distance(trials.in_loss, trials.data.logps), remaining, outer_floor, causes, ruled_out)
+    return diagnosis, History(best, vars(model) if model else None, stale)
+
+
+def _replay_processors(trials: Trials, processors: list[list[Processor]]) -> tuple[Tensor, list[Cause]]:
+    """Run the sampler's own processors on the trainer's logits, and measure what each one changes."""
+    data, count = trials.data, len(processors)
+    changes: dict[tuple[str, str, str], Tensor] = {}
+    predicted = torch.zeros_like(data.logps)
+    for index, (chain, token) in enumerate(zip(processors, data.tokens.tolist(), strict=True)):
+        scores = data.logits[index : index + 1]
+        predicted[index] = scores.log_softmax(dim=1)[0, token]
+        for processor in chain:
+            after = processor.apply(trials.contexts[index][None], scores.clone())
+            if after[0, token] < -1e8:  # Rounding or dropout moved the sampled token just past a cut-off.
+                after[0, token] = scores[0, token]
+            scores, logp = after, after.log_softmax(dim=1)[0, token]
+            key = (processor.code, processor.setting, processor.source)
+            changes.setdefault(key, predicted.new_zeros(count))[index] = logp - predicted[index]
+            predicted[index] = logp
+
+    causes = []
+    for code in dict.fromkeys(key[0] for key in changes):
+        mine = {key: change for key, change in changes.items() if key[0] == code}
+        change = torch.stack(list(mine.values())).sum(dim=0)
+        active = [key for key in mine if mine[key].abs().mean() > _SMALLEST_EFFECT]
+        details: dict[str, Any] = {"settings": {setting: source for _, setting, source in active or mine}}
+        effect = float(change.abs().mean())
+        if code == "ratio.truncated_sampling":
+            details["kept_mass"] = float((-change).exp().mean())
+        elif code == "ratio.temperature":
+            sampled = float(next(iter(mine))[1].partition("=")[2])
+            effect = _distance(data.predict(SamplerModel(sampled)), data.predict(SamplerModel(trials.temperature)))
+            details |= {"sampled_at": sampled, "scored_at": trials.temperature}
+        if effect > _SMALLEST_EFFECT:
+            causes.append(Cause(code, effect, details))
+    return predicted, causes
+
+
+def _undo_shift(trials: Trials, plain: Tensor) -> tuple[Observations, list[Cause]]:
+    data = trials.data
+
+    def error(candidate: Observations) -> float:
+        known = candidate.take(candidate.logps.isfinite())
+        return known.error(fit_temperature(known, trials.temperature)) if len(known.tokens) >= 4 else torch.inf
+
+    options = {(offset, False): replace(data, logps=logps) for offset, logps in trials.neighbours.items()}
+    options |= {(n, True): replace(data, logps=data.logps - logps + plain) for n, logps in trials.misread.items()}
+    errors = {key: error(option) for key, option in options.items()}
+    best = min(errors, key=lambda key: errors[key], default=None)
+    if best is None or errors[best] > 0.4 * error(data):
+        return data, []
+    details = {"offset": best[0], "wrong_logits": best[1]}
+    return options[best], [Cause("ratio.token_shift", _distance(options[best].logps, data.logps), details)]
+
+
+def _explain_black_box(
+    data: Observations, temperature: float, history: History, tolerance: float, noise: float
+) -> SamplerModel:
+    data, plain = data.take(data.logps.isfinite()), SamplerModel(temperature)
+    before = data.error(plain)
+    if before <= max(noise, _SMALLEST_EFFECT):
+        return plain
+    fitted = fit_sampler(data, temperature, tolerance)
+    after = data.error(fitted)
+    closes = after <= tolerance and after <= (0.8 if noise else 0.5) * before
+    # A policy that has sharpened looks in part like a change of temperature. So once the sampler may be stale, only
+    # a fit that closes the gap counts.
+    if closes or (history.best_remaining is None and after <= 0.35 * before):
+        return fitted
+    if history.model is not None:
+        return SamplerModel(**{**history.model, "banned": tuple(history.model["banned"])})
+    return plain
+
+
+def _fitted_causes(data: Observations, model: SamplerModel, temperature: float) -> list[Cause]:
+    by_code: dict[str, list[str]] = {}
+    for name, _ in model.simplifications(temperature):
+        by_code.setdefault(_CODE_OF_SETTING.get(name, "ratio.truncated_sampling"), []).append(name)
+    predicted, causes = data.predict(model), []
+    for code, names in by_code.items():
+        without = data.predict(replace(model, **{name: getattr(SamplerModel(temperature), name) for name in names}))
+        details: dict[str, Any] = {"settings": {f"{name}={getattr(model, name)}": "the sampler" for name in names}}
+        if code == "ratio.temperature":
+            details |= {"sampled_at": model.temperature, "scored_at": temperature}
+        elif code == "ratio.truncated_sampling":
+            details["kept_mass"] = float((without - predicted).exp().mean())
+        causes.append(Cause(code, _distance(predicted, without), details))
+    return causes

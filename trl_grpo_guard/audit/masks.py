@@ -1,0 +1,119 @@
+"""Finds tokens that are in the loss although the model did not choose them."""
+
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_IMPROBABLE_LOGP = -2.3  # a probability of 0.1
+
+
+def validate_rollout(output: Any, rows: int) -> None:
+    """Raise `ValueError`, naming the field and the row, when `rollout_func` returned the wrong shape."""
+    if not isinstance(output, Mapping):
+        raise ValueError(f"rollout_func must return a dict, not {type(output).__name__}.")
+    for field in ("prompt_ids", "completion_ids", "logprobs", "env_mask"):
+        if field not in output or (output[field] is None and field in ("logprobs", "env_mask")):
+            continue  # TRL names a missing key itself.
+        values = output[field]
+        if _length(values) != rows:
+            raise ValueError(
+                f"rollout_func returned {field} with {_describe(values, 'rows')}, for {rows} prompts. It needs one "
+                "row for each prompt that it was given, repeats included."
+            )
+        for row, entries in enumerate(values):
+            completions = output.get("completion_ids")
+            expected = None if field.endswith("_ids") or completions is None else len(completions[row])
+            if problem := _row_problem(field, entries, expected):
+                raise ValueError(f"rollout_func returned a bad {field} in row {row}: {problem}.")
+    for field, values in output.items():
+        if isinstance(values, list) and len(values) != rows:
+            raise ValueError(f"rollout_func returned {field} with {len(values)} rows, for {rows} prompts.")
+
+
+def _length(values: Any) -> int | None:
+    try:
+        return None if isinstance(values, str | Mapping) else len(values)
+    except TypeError:
+        return None
+
+
+def _describe(values: Any, unit: str) -> str:
+    return f"a {type(values).__name__} in place of a list" if _length(values) is None else f"{len(values)} {unit}"
+
+
+def _row_problem(field: str, entries: Any, expected: int | None) -> str | None:
+    if not _length(entries):
+        return f"it has {_describe(entries, 'tokens')}"
+    if expected is not None and len(entries) != expected:
+        return f"it has {len(entries)} values, and completion_ids has {expected}"
+    entries = as_list(entries)
+    kind = numbers.Integral if field.endswith("_ids") else numbers.Real
+    for entry in {type(entry): entry for entry in entries}.values():
+        scalar = isinstance(entry, kind) or getattr(entry, "ndim", None) == 0
+        if not scalar and not (entry is None and field == "logprobs"):
+            return f"it must hold one {'token id' if field.endswith('_ids') else 'number'} a token, not {entry!r:.60}"
+    if field == "env_mask" and not all(entry in (0, 1) for entry in entries):
+        return "it must hold 1 for the model's tokens and 0 for all others"
+    return None
+
+
+def as_list(values: Any) -> list[Any]:
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def trailing_padding(ids: list[int], logps: Sequence[Any] | None, pad_id: int, stop_ids: Collection[int]) -> int:
+    """The number of pad tokens left on after the end of a completion. A pad id that was really sampled is none."""
+    end = len(ids)
+    while end and ids[end - 1] == pad_id:
+        end -= 1
+    stopped = end > 0 and ids[end - 1] in stop_ids
+    if pad_id in stop_ids and not stopped and end < len(ids):
+        end, stopped = end + 1, True  # The first of them is the real end-of-sequence token.
+    count = len(ids) - end
+    unsampled = logps is not None and not any(logps[end:]) and any(logps[:end])
+    return count if (stopped and (count > 1 or unsampled)) or (unsampled and count > 1) else 0
+
+
+def stray_mask(extra_fields: Mapping[str, Any], completion_ids: Sequence[Sequence[int]]) -> list[list[int]] | None:
+    """A token mask that `rollout_func` returned under a name that TRL does not read."""
+    for name, rows in extra_fields.items():
+        if "mask" not in name or "prompt" in name or _length(rows) != len(completion_ids):
+            continue
+        if all(_length(row) == len(ids) for row, ids in zip(rows, completion_ids, strict=True)):
+            masks = [as_list(row) for row in rows]
+            if all(value in (0, 1) for mask in masks for value in mask) and not all(map(all, masks)):
+                return masks
+    return None
+
+
+def filler_tokens(sampler_logps: Tensor, mask: Tensor) -> Tensor:
+    """Trained tokens with a log-prob of exactly 0, which is how rollout code fills in text that it did not sample.
+
+    A lone 0 at either end is what log-probs that are off by one look like, so it does not count.
+    """
+    zero = (sampler_logps == 0) & mask
+    inside, in_run = torch.zeros_like(zero), torch.zeros_like(zero)
+    inside[:, 1:-1] = mask[:, :-2] & mask[:, 2:]
+    in_run[:, 1:] |= zero[:, :-1]
+    in_run[:, :-1] |= zero[:, 1:]
+    return zero & (inside | in_run)
+
+
+def filler_totals(trainer_logps: Tensor, filler: Tensor) -> dict[str, Tensor]:
+    return {
+        "filler/count": filler.sum(),
+        "filler/gap": torch.where(filler, -trainer_logps, 0.0).sum(),
+        "filler/improbable": (filler & (trainer_logps < _IMPROBABLE_LOGP)).sum(),
+    }
+
+
+def filler_is_foreign(totals: Mapping[str, Any]) -> bool:
+    """A truncating sampler also reports 0, but only for a token that the trainer finds likely."""
+    count, others = totals.get("filler/count", 0), totals.get("sampled/count", 0)
+    if not count or not others:
+        return False
+    stands_out = totals["filler/gap"] / count > 2 * totals["sampled/gap"] / others
+    return bool(stands_out and totals["filler/improbable"] >= 0.25 * count)

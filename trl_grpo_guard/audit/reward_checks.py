@@ -1,0 +1,108 @@
+"""Checks on what the reward functions return."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..checks import Check, Outcome, Passed
+from ..findings import Finding
+from ..records import StepRecord
+
+
+class NonFiniteReward(Check):
+    link = "signal"
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if (rollouts := record.rollouts) is None:
+            return
+        yield Passed()
+        for index in np.flatnonzero(rollouts.non_finite.any(axis=(0, 1))):
+            name, bad = record.run.reward_names[index], rollouts.non_finite[..., index]
+            yield Finding(
+                "reward.non_finite",
+                "warning",
+                record.step,
+                f"The reward function {name!r} returned inf or NaN, which is treated as unscored.",
+                {
+                    "summary": f"{bad.sum()} of {bad.size} rewards were not finite.",
+                    "samples": rollouts.samples_where(bad),
+                },
+                "look for a division by zero or the log of 0, and return None for a completion that cannot be scored.",
+                subject=name,
+            )
+
+
+class PartialNone(Check):
+    """In a sum of rewards, None counts as 0. Over a whole group that cancels out; over a part it ranks the rollouts."""
+
+    link = "signal"
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        run, rollouts = record.run, record.rollouts
+        if rollouts is None or run.args.multi_objective_aggregation != "sum_then_normalize":
+            return
+        yield Passed()
+        counted_as_zero = np.isnan(rollouts.rewards) & ~rollouts.non_finite & np.isfinite(rollouts.total)[..., None]
+        others_scored = (np.nan_to_num(rollouts.rewards) != 0).any(axis=1, keepdims=True)
+        flagged = counted_as_zero & others_scored & (np.asarray(run.reward_weights) != 0)
+        for index in np.flatnonzero(flagged.any(axis=(0, 1))):
+            name, missing, scores = run.reward_names[index], flagged[..., index], rollouts.rewards[..., index]
+            yield Finding(
+                "reward.partial_none",
+                "warning",
+                record.step,
+                f"The reward function {name!r} returned None for part of a group, and that counts as 0.",
+                {
+                    "summary": f"{missing.sum()} rollouts got 0, beside real scores from {np.nanmin(scores):.3g} to "
+                    f"{np.nanmax(scores):.3g}.",
+                    "samples": rollouts.samples_where(missing),
+                },
+                "return the score that such a completion deserves, or None for its whole group.",
+                subject=name,
+            )
+
+
+@dataclass
+class ConstantReward(Check):
+    """One of several rewards has had one value since the run began."""
+
+    link = "signal"
+    periodic = True
+    rollouts: int = 0
+    values: dict[str, list[float]] = field(default_factory=dict)  # up to two distinct ones for each function
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        run = record.run
+        if len(run.reward_names) < 2:
+            return
+        if record.rollouts is not None:
+            self.rollouts += record.rollouts.total.size
+            for index in range(len(run.reward_names)):
+                seen, scores = self.values.get(str(index), []), record.rollouts.rewards[..., index]
+                if len(seen) < 2:
+                    self.values[str(index)] = sorted({*seen, *scores[np.isfinite(scores)].tolist()})[:2]
+        if self.rollouts < (16 if record.final else 256):
+            return
+        yield Passed()
+        for index, (name, weight) in enumerate(zip(run.reward_names, run.reward_weights, strict=True)):
+            seen = self.values.get(str(index), [])
+            if weight and len(seen) == 1:
+                yield self._finding(record.step, name, seen[0], weight)
+
+    def _finding(self, step: int, name: str, value: float, weight: float) -> Finding:
+        # A penalty that never applies also stays at 0, and only its name or its weight can tell it apart.
+        earned = value > 0 or (value == 0 and (weight < 0 or bool(re.search("penal|punish", name, re.IGNORECASE))))
+        return Finding(
+            "reward.constant",
+            "info" if earned else "warning",
+            step,
+            f"The reward {name!r} is {'already mastered' if earned else 'never earned'}, so it teaches nothing.",
+            {
+                "summary": f"it was {value:g} whenever it scored one of the first {self.rollouts:,} rollouts.",
+                "value": value,
+            },
+            "none needed." if earned else "try it on a known good completion, and check that the prompt asks for it.",
+            subject=name,
+        )

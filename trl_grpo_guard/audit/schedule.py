@@ -1,0 +1,34 @@
+"""Decides when a gap is worth the cost of experiments."""
+
+from dataclasses import dataclass
+
+from .causes import EXACT_FLOOR
+
+_GROWTH = 1.5
+_FREE_RUNS = 3
+_PAUSE_STEPS = 10
+
+
+@dataclass
+class ExperimentSchedule:
+    """Experiments run when the gap first passes the floor, and again each time that it has grown by half."""
+
+    examined_gap: float = 0.0
+    smallest_gap: float | None = None
+    runs: int = 0
+    last_step: int = 0
+
+    def is_due(self, step: int, gap: float) -> bool:
+        self.smallest_gap = gap if self.smallest_gap is None else min(gap, self.smallest_gap)
+        if gap <= EXACT_FLOOR:
+            self.examined_gap = 0.0
+            return False
+        paused = self.runs >= _FREE_RUNS and step < self.last_step + _PAUSE_STEPS
+        # A gap that has shrunk a lot may have lost a cause, and then its finding should clear.
+        if paused or self.examined_gap / 10 < gap <= _GROWTH * self.examined_gap:
+            return False
+        self.examined_gap, self.runs, self.last_step = gap, self.runs + 1, step
+        return True
+
+    def is_at_its_best(self, gap: float) -> bool:
+        return self.smallest_gap is not None and gap <= 1.25 * self.smallest_gap + 1e-5

@@ -1,0 +1,1 @@
+"""The guard's state in a checkpoint, and whether a checkpoint is whole."""

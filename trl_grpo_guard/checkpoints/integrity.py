@@ -1,0 +1,120 @@
+"""Judges a checkpoint by its files. transformers writes them one by one, so a crash can leave any part."""
+
+import json
+import re
+import zipfile
+from itertools import count
+from pathlib import Path
+
+from safetensors import safe_open
+
+from .. import storage
+from .state import STATE_FILE
+
+MANIFEST_FILE = "guard_manifest.json"
+_WEIGHTS = ("*.safetensors", "pytorch_model*", "adapter_model.bin", "global_step*")
+_OPTIMIZER = ("optimizer*", "global_step*")
+_ZIPPED = (".pt", ".pth", ".bin", ".npz")
+_NOT_NEEDED = ("README.md", "training_args.bin", MANIFEST_FILE)
+
+
+def begin_saving(checkpoint: Path) -> None:
+    """A folder that is written over can hold whole files from two different saves, which only a marker can show."""
+    storage.write_json(checkpoint / MANIFEST_FILE, {"complete": False})
+
+
+def finish_saving(checkpoint: Path) -> None:
+    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in _files(checkpoint)}
+    storage.write_json(checkpoint / MANIFEST_FILE, {"complete": True, "files": sizes})
+
+
+def find_damage(checkpoint: Path, needs_optimizer: bool) -> str | None:
+    """What is wrong with the checkpoint, or `None`. State from a later release raises `NewerFormatError`."""
+    listed: dict[str, int] = {}
+    for name in (STATE_FILE, MANIFEST_FILE):
+        try:
+            stored = storage.read_json(checkpoint / name) if (checkpoint / name).exists() else {}
+        except storage.NewerFormatError:
+            raise
+        except ValueError:
+            return f"{name} cannot be read"
+        if stored.get("complete") is False:
+            return "its save was cut short"
+        listed = stored.get("files", {})
+
+    required = {"trainer_state.json": ("trainer_state.json",), "the weights": _WEIGHTS}
+    if needs_optimizer and not listed:
+        required |= {"the optimizer state": _OPTIMIZER, "the scheduler state": ("scheduler.pt", "global_step*")}
+        required |= {"the random state": ("rng_state*.pth",)}
+    for what, patterns in required.items():
+        if not any(next(checkpoint.glob(pattern), None) for pattern in patterns):
+            return f"it lacks {what}"
+    for name in listed:
+        if not (checkpoint / name).is_file():
+            return f"it lacks {name}"
+    for path in _files(checkpoint):
+        name = path.relative_to(checkpoint).as_posix()
+        if not _is_whole(path, listed.get(name)):
+            return f"{name} is cut short or corrupt"
+    return None
+
+
+def _files(checkpoint: Path) -> list[Path]:
+    paths = sorted(checkpoint.rglob("*"))
+    return [path for path in paths if path.is_file() and path.name not in _NOT_NEEDED and path.suffix != ".partial"]
+
+
+def _is_whole(path: Path, size: int | None) -> bool:
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+            shards = content.get("weight_map", {}).values() if path.name.endswith(".index.json") else ()
+            return all((path.parent / shard).is_file() for shard in shards)
+        if path.suffix == ".safetensors":
+            with safe_open(path, framework="pt"):
+                return True
+        if path.suffix in _ZIPPED:
+            with zipfile.ZipFile(path) as archive:
+                return archive.testzip() is None
+    except OSError as error:
+        if isinstance(error, PermissionError):
+            raise
+        return False
+    except Exception:  # Each format has its own family of errors.
+        return False
+    return size is None or path.stat().st_size == size
+
+
+def checkpoints_in(output_dir: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in output_dir.glob("checkpoint-*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match and path.is_dir()))
+
+
+def choose_checkpoint(asked: bool | str | Path, output_dir: Path, needs_optimizer: bool) -> tuple[Path, dict[str, str]]:
+    """The checkpoint to resume from, and the damaged ones that were moved aside, with what was wrong with them."""
+    if not isinstance(asked, bool):
+        if not Path(asked).is_dir():
+            raise ValueError(f"resume_from_checkpoint: there is no folder {asked}.")
+        if damage := find_damage(Path(asked), needs_optimizer):
+            raise ValueError(
+                f"The checkpoint {asked} is damaged: {damage}. It was left as it is. With "
+                "resume_from_checkpoint=True, the newest whole checkpoint is taken."
+            )
+        return Path(asked), {}
+
+    damaged: dict[Path, str] = {}
+    for checkpoint in reversed(checkpoints_in(output_dir).values()):
+        if damage := find_damage(checkpoint, needs_optimizer):
+            damaged[checkpoint] = damage
+        else:
+            return checkpoint, {str(_move_aside(path)): reason for path, reason in damaged.items()}
+    reasons = "".join(f" {path.name} is damaged: {reason}." for path, reason in damaged.items())
+    raise ValueError(
+        f"No valid checkpoint found in {output_dir}.{reasons} Leave resume_from_checkpoint unset to start anew."
+    )
+
+
+def _move_aside(checkpoint: Path) -> Path:
+    names = (f"damaged-{checkpoint.name}" + (f".{n}" if n else "") for n in count())
+    return checkpoint.rename(next(path for name in names if not (path := checkpoint.with_name(name)).exists()))

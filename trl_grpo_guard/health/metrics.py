@@ -1,0 +1,36 @@
+"""Metrics of a step's rollouts."""
+
+from collections import Counter
+
+import numpy as np
+
+from ..records import ROUTES, Rollouts, Run, tool_calls
+from ..scores import finite_mean, successes
+
+
+def rollout_metrics(rollouts: Rollouts, run: Run) -> dict[str, float]:
+    metrics: dict[str, float | None] = {f"groups/{route}": float(np.mean(rollouts.routes == route)) for route in ROUTES}
+    repeats = np.diff(np.sort(rollouts.completion_hashes, axis=1), axis=1) == 0
+    metrics["completions/duplicates"] = float(repeats.sum() / rollouts.total.size)
+    metrics["completions/truncated"] = float(rollouts.truncated.mean())
+    metrics["reward/fresh"] = finite_mean(rollouts.total[rollouts.kinds == "fresh"])
+    if run.settings.success_is_defined:
+        correct = successes(rollouts.score, run.settings)
+        metrics |= {
+            f"success/{kind}": finite_mean(correct[rollouts.kinds == kind]) for kind in ("fresh", "stage", "review")
+        }
+    for index, name in enumerate(run.behavior_names):
+        metrics[f"behavior/{name}"] = finite_mean(rollouts.behaviors[rollouts.kinds != "stage", :, index])
+    if choices := tool_choices(rollouts):
+        metrics["entropy/tool"] = choice_entropy(list(choices.values()))
+    return {name: value for name, value in metrics.items() if value is not None}
+
+
+def tool_choices(rollouts: Rollouts) -> Counter[str]:
+    return Counter(str(call.get("name")) for completion in rollouts.completions for call in tool_calls(completion))
+
+
+def choice_entropy(counts: list[int]) -> float:
+    """H = −Σ p log p, in nats."""
+    shares = np.asarray(counts) / sum(counts)
+    return float(abs(shares @ np.log(shares)))

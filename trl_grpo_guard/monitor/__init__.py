@@ -1,0 +1,1 @@
+"""Runs the checks, keeps their findings and forms the verdict."""

@@ -1,0 +1,70 @@
+"""The findings of a run. One repeats only when it gets worse, or comes back after clearing."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..findings import SEVERITIES, Finding
+
+_FREE_RETURNS = 3
+
+
+@dataclass
+class _Case:
+    source: str
+    latest: int  # index into the findings
+    is_open: bool = True
+    returns: int = 0
+
+
+class FindingLog:
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._cases: dict[tuple[str, str], _Case] = {}
+
+    @property
+    def open(self) -> list[Finding]:
+        return [self.findings[case.latest] for case in self._cases.values() if case.is_open]
+
+    def add(self, finding: Finding, source: str) -> None:
+        key = (finding.code, finding.subject)
+        case = self._cases.get(key)
+        if case is None:
+            case = self._cases[key] = _Case(source, len(self.findings))
+        else:
+            earlier, came_back = self.findings[case.latest], not case.is_open
+            case.is_open = True
+            # A fault that comes and goes is reported at growing intervals.
+            quiet = case.returns >= _FREE_RETURNS and finding.step < earlier.step + 2 ** (case.returns + 2)
+            if not _is_worse(finding, earlier) and (quiet or not came_back):
+                return
+            case.latest, case.returns = len(self.findings), case.returns + came_back
+        self.findings.append(finding)
+
+    def replace(self, source: str, current: Sequence[Finding]) -> None:
+        """Take `current` as all that `source` now finds, which clears the rest of what it found before."""
+        still_found = {(finding.code, finding.subject) for finding in current}
+        for key, case in self._cases.items():
+            if case.source == source and key not in still_found:
+                case.is_open = False
+        for finding in current:
+            self.add(finding, source)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "findings": [finding.to_dict() for finding in self.findings],
+            "cases": [asdict(case) for case in self._cases.values()],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.findings = [Finding(**finding) for finding in state["findings"]]
+        cases = [_Case(**case) for case in state["cases"]]
+        self._cases = {(self.findings[case.latest].code, self.findings[case.latest].subject): case for case in cases}
+
+
+def _is_worse(finding: Finding, earlier: Finding) -> bool:
+    if finding.severity != earlier.severity:
+        return SEVERITIES.index(finding.severity) > SEVERITIES.index(earlier.severity)
+    if finding.magnitude is None or earlier.magnitude is None:
+        return False
+    return finding.magnitude > earlier.magnitude and finding.magnitude >= 2 * earlier.magnitude

@@ -1,0 +1,69 @@
+"""The files of a run, in `OUTPUT_DIR/guard`. A write that fails is remembered, and never raised."""
+
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from .. import storage
+from ..findings import Finding
+from ..snapshot import Snapshot
+
+_FILES = (storage.FINDINGS_FILE, storage.METRICS_FILE, storage.SNAPSHOT_FILE)
+
+
+class RunFiles:
+    def __init__(self, output_dir: Path) -> None:
+        self.folder = output_dir / storage.GUARD_DIR
+        self.error: OSError | None = None
+        self._findings_written: int | None = None  # None while the file cannot be trusted
+
+    def begin(self, step: int, findings: Sequence[Finding]) -> None:
+        """Wind the files back to `step`. What that drops is kept in `earlier/`."""
+        self._try(lambda: self._wind_back(step, findings))
+        self.write_findings(findings)
+
+    def write_findings(self, findings: Sequence[Finding]) -> None:
+        """Append the new ones. After a failed write the whole file is written again, so none is lost."""
+        path, written = self.folder / storage.FINDINGS_FILE, self._findings_written
+
+        def write() -> None:
+            if written is None:
+                storage.write_lines(path, [finding.to_dict() for finding in findings])
+            else:
+                for finding in findings[written:]:
+                    storage.append_line(path, finding.to_dict())
+
+        self._findings_written = len(findings) if self._try(write) else None
+
+    def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._try(lambda: storage.append_line(self.folder / storage.METRICS_FILE, {**metrics, "step": step}))
+
+    def write_snapshot(self, snapshot: Snapshot) -> None:
+        self._try(lambda: storage.write_json(self.folder / storage.SNAPSHOT_FILE, asdict(snapshot)))
+
+    def _wind_back(self, step: int, findings: Sequence[Finding]) -> None:
+        present = [self.folder / name for name in _FILES if (self.folder / name).is_file()]
+        metrics, old_findings = (self._lines(name) for name in (storage.METRICS_FILE, storage.FINDINGS_FILE))
+        kept = [line for line in metrics if step and line.get("step", 0) <= step]
+        if present and (not step or len(kept) < len(metrics) or len(old_findings) > len(findings)):
+            archive = next(path for n in count(1) if not (path := self.folder / "earlier" / str(n)).exists())
+            archive.mkdir(parents=True)
+            for path in present:
+                shutil.copy2(path, archive)
+        (self.folder / storage.SNAPSHOT_FILE).unlink(missing_ok=True)
+        storage.write_lines(self.folder / storage.METRICS_FILE, kept)
+
+    def _lines(self, name: str) -> list[dict[str, Any]]:
+        path = self.folder / name
+        return storage.read_lines(path) if path.is_file() else []
+
+    def _try(self, write: Callable[[], None]) -> bool:
+        try:
+            write()
+        except OSError as error:
+            self.error = error
+            return False
+        return True

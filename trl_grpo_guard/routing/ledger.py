@@ -1,0 +1,173 @@
+"""One fixed-size entry for each task, in one array, so that a million tasks stay small and save quickly."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from operator import attrgetter
+
+import numpy as np
+
+from ..snapshot import TaskEntry
+
+NO_HINT = -1
+_NAME_BYTES = 40
+
+
+class Status(IntEnum):
+    """In order of need for attention. The values are stored."""
+
+    BLOCKED = 0
+    STAGED = 1
+    RESTING = 2
+    LEARNING = 3
+    MASTERED = 4
+
+
+@dataclass(slots=True)
+class Task:
+    key: int
+    name: bytes
+    position: int  # of its latest row in the dataset
+    stages: int = 1
+    stage: int = 0  # counted from 0; stages − 1 is the real task
+    status: int = Status.LEARNING
+    hint: int = NO_HINT
+    hints_spent: bool = False
+    climbed: bool = False  # it has been through all its stages before
+    succeeded: bool = False  # ever, on the real task
+    rate: float = 0.0  # of success on the real task
+    rate_groups: int = 0
+    stage_rate: float = 0.0
+    stage_groups: int = 0
+    stage_won: bool = False
+    misses: int = 0  # groups in a row with no success, on the current stage
+    dry_tries: int = 0  # steps with no success, since the last sign of progress
+    early_reward: float = 0.0  # mean over the first half of those steps
+    late_reward: float = 0.0
+    rest: int = 0  # visits still to sit out
+    interval: int = 0  # the length of the latest rest, in visits, or of the wait for a review or a retry, in steps
+    groups: int = 0
+    skipped: int = 0
+    last_step: int = 0
+
+    @property
+    def on_real_task(self) -> bool:
+        return self.stage == self.stages - 1 and self.hint == NO_HINT
+
+    @property
+    def label(self) -> str:
+        return self.name.decode(errors="ignore")
+
+
+_WIDE = {"key": "i8", "position": "i8", "name": f"S{_NAME_BYTES}", "status": "u1", "hint": "i2"}
+_BY_TYPE: dict[object, str] = {int: "u4", float: "f4", bool: "?"}
+_DTYPE = np.dtype([(item.name, _WIDE.get(item.name) or _BY_TYPE[item.type]) for item in fields(Task)])
+_as_tuple = attrgetter(*(item.name for item in fields(Task)))
+
+
+def encode_name(name: str) -> bytes:
+    return name.encode(errors="replace")[:_NAME_BYTES]
+
+
+class Ledger:
+    """The status of every task that routing has met. Iterate over it, look up `ledger[name]`, or print it."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries = np.zeros(0, _DTYPE)
+        self._slots: dict[int, int] = {}
+        self._oldest = 0
+        self._counts = [0] * len(Status)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __iter__(self) -> Iterator[TaskEntry]:
+        return map(self._entry, range(len(self)))
+
+    def __getitem__(self, name: object) -> TaskEntry:
+        slots = np.flatnonzero(self._entries["name"][: len(self)] == encode_name(str(name)))
+        if not len(slots):
+            raise KeyError(name)
+        return self._entry(slots[0])
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def counts(self) -> dict[str, int]:
+        """The number of tasks with each status."""
+        return {status.name.lower(): self._counts[status] for status in Status}
+
+    def most_urgent(self, most: int) -> list[TaskEntry]:
+        slots = [slot for status in Status for slot in self._slots_with(status)[:most]]
+        return [self._entry(slot) for slot in slots[:most]]
+
+    def table(self, most: int = 50) -> str:
+        """A text table of the tasks in most need of attention."""
+        rows = [("task", "status", "stage", "success", "groups", "skipped")]
+        for entry in self.most_urgent(most):
+            stage = f"{entry.stage}/{entry.stages}{' + hint' if entry.hinted else ''}"
+            name = entry.task if entry.task.isprintable() else repr(entry.task)
+            rows.append((name, entry.status, stage, f"{entry.success_rate:.2f}", str(entry.groups), str(entry.skipped)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join(lines + [f"... and {len(self) - most} more"] * (len(self) > most))
+
+    def get(self, key: int) -> Task | None:
+        slot = self._slots.get(key)
+        return None if slot is None else Task(*self._entries[slot].item())
+
+    def put(self, task: Task) -> None:
+        slot = self._slots.get(task.key)
+        if slot is None:
+            slot = self._slots[task.key] = self._free_slot()
+        else:
+            self._counts[self._entries["status"][slot]] -= 1
+        self._entries[slot] = _as_tuple(task)
+        self._counts[task.status] += 1
+
+    def tasks_with(self, status: Status) -> list[Task]:
+        return [Task(*entry) for entry in self._entries[self._slots_with(status)].tolist()]
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """One array for each field, oldest task first, so that a later release can add fields."""
+        entries = np.roll(self._entries[: len(self)], -self._oldest)
+        return {name: entries[name] for name in _DTYPE.names or ()}
+
+    def load_state_dict(self, columns: dict[str, np.ndarray]) -> None:
+        keys = columns["key"][-self._capacity :]
+        self._entries = np.zeros(len(keys), _DTYPE)
+        for name, column in columns.items():
+            self._entries[name] = column[-self._capacity :]
+        self._slots = {key: slot for slot, key in enumerate(keys.tolist())}
+        self._oldest = 0
+        self._counts = np.bincount(self._entries["status"], minlength=len(Status)).tolist()
+
+    def _free_slot(self) -> int:
+        used = len(self)
+        if used == self._capacity:
+            slot, self._oldest = self._oldest, (self._oldest + 1) % used
+            del self._slots[int(self._entries["key"][slot])]
+            self._counts[self._entries["status"][slot]] -= 1
+            return slot
+        if used == len(self._entries):
+            growth = min(used // 8 + 64, self._capacity - used)
+            self._entries = np.concatenate([self._entries, np.zeros(growth, _DTYPE)])
+        return used
+
+    def _slots_with(self, status: Status) -> np.ndarray:
+        return np.flatnonzero(self._entries["status"][: len(self)] == status)
+
+    def _entry(self, slot: int) -> TaskEntry:
+        task = Task(*self._entries[slot].item())
+        return TaskEntry(
+            task=task.label,
+            status=Status(task.status).name.lower(),
+            stage=task.stage + 1,
+            stages=task.stages,
+            hinted=task.hint != NO_HINT,
+            success_rate=task.rate,
+            groups=task.groups,
+            skipped=task.skipped,
+            last_step=task.last_step,
+        )

@@ -1,0 +1,90 @@
+"""Easier forms of a row. A stage is a dict of column overrides; the row itself is the last stage."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..settings import did_you_mean
+
+Row = dict[str, Any]
+StageFunc = Callable[[Row], Sequence[Mapping[str, Any]] | None]
+
+_CHAT_TEMPLATE = "\n\nThe solution starts like this: {hint}"
+
+
+def hint_stages(column: str, fractions: Sequence[float] = (0.75, 0.5, 0.25), template: str | None = None) -> StageFunc:
+    """Build a `stage_func` that puts a shrinking prefix of a reference solution into the prompt.
+
+    Args:
+        column: The column with the solution. A row where it is empty has no stages.
+        fractions: How much of the solution each stage shows, in words (in characters when it is one word).
+        template: What is appended to the prompt, or to its last user message, with `{hint}` for the prefix. By
+            default a plain prompt gets the bare prefix, for the model to continue.
+    """
+    if not fractions or not all(0 < fraction < 1 for fraction in fractions):
+        raise ValueError(f"hint_stages needs fractions between 0 and 1, both excluded, not {fractions!r}.")
+    if template is not None and "{hint}" not in template:
+        raise ValueError(f"The template of hint_stages must contain {{hint}}, but is {template!r}.")
+
+    def stages(row: Row) -> list[Row]:
+        if column not in row:
+            raise ValueError(f"Hints need the column {column!r}, which is missing.{did_you_mean(column, list(row))}")
+        solution = "" if row[column] is None else str(row[column])
+        pieces = re.findall(r"\s*\S+", solution)
+        pieces = pieces if len(pieces) > 1 else list(solution)
+        lengths = sorted({int(len(pieces) * fraction) for fraction in fractions} - {0}, reverse=True)
+        return [{"prompt": _with_hint(row.get("prompt"), "".join(pieces[:length]), template)} for length in lengths]
+
+    return stages
+
+
+def _with_hint(prompt: Any, hint: str, template: str | None) -> Any:
+    if isinstance(prompt, str):
+        return prompt + (template or "{hint}").replace("{hint}", hint)
+    text = (template or _CHAT_TEMPLATE).replace("{hint}", hint)
+    messages = list(prompt or [{"role": "user", "content": ""}])  # An environment's row may have no prompt.
+    last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
+    content = messages[last]["content"]
+    addition: Any = [{"type": "text", "text": text}] if isinstance(content, list) else text
+    messages[last] = {**messages[last], "content": content + addition}
+    return messages
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """Where the stages and hints of a row come from."""
+
+    stage_func: StageFunc | None = None
+    hint_func: StageFunc | None = None
+
+    def stages(self, row: Row, position: int) -> list[Row]:
+        """The row at each stage, easiest first, ending with the row itself."""
+        if self.stage_func is not None:
+            source, overrides = "stage_func", self.stage_func(dict(row))
+        else:
+            source, overrides = "The stages column", _stages_column(row, position)
+        overrides = [] if overrides is None else overrides
+        if not isinstance(overrides, list | tuple) or not all(isinstance(stage, Mapping) for stage in overrides):
+            raise ValueError(
+                f"{source} must give a list of dicts of column overrides, but gave {overrides!r:.200} for row "
+                f"{position}."
+            )
+        return [{**row, **stage} for stage in overrides] + [row]
+
+    def hints(self, row: Row) -> list[Row]:
+        return [{**row, **hint} for hint in self.hint_func(row) or []] if self.hint_func else []
+
+
+def _stages_column(row: Row, position: int) -> Any:
+    stages = row.get("stages")
+    if isinstance(stages, str):  # as a CSV file holds it
+        try:
+            stages = json.loads(stages or "[]")
+        except ValueError as error:
+            raise ValueError(f"The stages column of row {position} is not JSON: {error}.") from None
+    if isinstance(stages, list) and all(isinstance(stage, Mapping) for stage in stages):
+        # Arrow gives every stage the keys of all the others, filled with None.
+        return [{key: value for key, value in stage.items() if value is not None} for stage in stages]
+    return stages

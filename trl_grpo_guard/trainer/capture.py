@@ -1,0 +1,128 @@
+"""Captures the log-probs that `generate` samples from, after every logits processor."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..audit.causes import Processor
+from .isolation import swapped
+
+_TRUNCATIONS = {
+    "TopKLogitsWarper": "top_k",
+    "TopPLogitsWarper": "top_p",
+    "TopHLogitsWarper": "top_h",
+    "MinPLogitsWarper": "min_p",
+    "TypicalLogitsWarper": "typical_p",
+    "EpsilonLogitsWarper": "epsilon_cutoff",
+    "EtaLogitsWarper": "eta_cutoff",
+}
+_SETTING_OF_PROCESSOR = _TRUNCATIONS | {
+    "TemperatureLogitsWarper": "temperature",
+    "RepetitionPenaltyLogitsProcessor": "repetition_penalty",
+    "EncoderRepetitionPenaltyLogitsProcessor": "encoder_repetition_penalty",
+    "NoRepeatNGramLogitsProcessor": "no_repeat_ngram_size",
+    "NoBadWordsLogitsProcessor": "bad_words_ids",
+    "SequenceBiasLogitsProcessor": "sequence_bias",
+    "SuppressTokensLogitsProcessor": "suppress_tokens",
+    "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
+    "MinLengthLogitsProcessor": "min_length",
+    "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
+    "ForcedEOSTokenLogitsProcessor": "forced_eos_token_id",
+    "ExponentialDecayLengthPenalty": "exponential_decay_length_penalty",
+}
+
+
+class Recorder:
+    """The last logits processor. A token is known only at the next call, so it holds the scores until then.
+
+    `generate` holds those scores for as long, so the extra memory is one float for each token.
+    """
+
+    def __init__(self) -> None:
+        self.usable = False
+        self._scores: Tensor | None = None
+        self._columns: list[Tensor] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self._record(input_ids[:, -1])
+        self._scores = scores
+        return scores
+
+    def logps(self, completion_ids: list[list[int]]) -> list[list[float]]:
+        if not self.usable or self._scores is None or len(self._scores) != len(completion_ids):
+            return [[math.nan] * len(ids) for ids in completion_ids]
+        self._record(torch.tensor([ids[-1] for ids in completion_ids], device=self._scores.device))
+        rows = torch.cat(self._columns, dim=1).tolist()
+        return [row[: len(ids)] for row, ids in zip(rows, completion_ids, strict=True)]
+
+    def _record(self, tokens: Tensor) -> None:
+        if self.usable and self._scores is not None:
+            self._columns.append(self._scores.log_softmax(dim=1).gather(1, tokens[:, None]))
+
+
+class SamplerCapture:
+    """A processor passed to `generate` runs before temperature and top-p, so this extends the finished list."""
+
+    def __init__(self, model: torch.nn.Module, args: Any) -> None:
+        self._model: Any = model
+        self._args = args
+        self._request: dict[str, Any] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[Recorder]:
+        recorder, build = Recorder(), self._model._get_logits_processor
+
+        def build_with_recorder(generation_config: Any, **request: Any) -> Any:
+            processors = build(generation_config, **request)
+            self._request = {**request, "generation_config": generation_config, "model_kwargs": {}}
+            # Beams and drafts score tokens that are not kept, and greedy decoding has no distribution to compare.
+            recorder.usable = generation_config.get_generation_mode() == "sample"
+            return type(processors)([*processors, recorder])
+
+        with swapped(self._model, _get_logits_processor=build_with_recorder):
+            yield recorder
+
+    def processors_after(self, context: Tensor) -> list[Processor]:
+        """The sampler's processors, built again for one unpadded row whose turn starts after `context`."""
+        config = copy.copy(self._request["generation_config"])
+        moved = len(context) - self._request["input_ids_seq_length"]
+        config.max_length += moved
+        if config.min_new_tokens:
+            config.min_length = 0
+        request = {
+            "generation_config": config,
+            "input_ids_seq_length": len(context),
+            "encoder_input_ids": context[None],
+        }
+        chain = [self._named(apply, config) for apply in self._model._get_logits_processor(**self._request | request)]
+        if not any(processor.code == "ratio.temperature" for processor in chain):
+            source = self._source("temperature", 1.0)
+            chain.append(Processor("ratio.temperature", "temperature=1.0", source, lambda _, scores: scores))
+        return chain
+
+    def _named(self, apply: Any, config: Any) -> Processor:
+        kind = type(apply).__name__
+        name = _SETTING_OF_PROCESSOR.get(kind)
+        code = "ratio.truncated_sampling" if kind in _TRUNCATIONS else "ratio.logits_processor"
+        code = "ratio.temperature" if name == "temperature" else code
+        if name is None:
+            return Processor(code, kind, "the call of generate", apply)
+        if any(apply is custom for custom in self._request.get("logits_processor") or ()):
+            return Processor(code, f"{name}={getattr(apply, name, 'on')}", "the call of generate", apply)
+        return Processor(
+            code, f"{name}={getattr(config, name)!s:.60}", self._source(name, getattr(config, name)), apply
+        )
+
+    def _source(self, name: str, value: Any) -> str:
+        if name in (self._args.generation_kwargs or {}):
+            return "generation_kwargs"
+        if getattr(self._args, name, None) == value:
+            return "the training arguments"
+        if getattr(self._model.generation_config, name, None) == value:
+            return "the model's generation_config"
+        return "trainer.generation_config"

@@ -1,0 +1,89 @@
+"""The arguments that `GuardedGRPOTrainer` adds to TRL's, and what follows from them and the settings."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from datasets import IterableDataset
+from trl.trainer.utils import get_callable_name
+
+from ..monitor.runner import validate_stop_on
+from ..objective.combinations import refuse_impossible_objective
+from ..records import Run
+from ..routing.feeds import Feed, IndexedFeed, StreamFeed
+from ..routing.scheduler import LedgerScheduler, UniformScheduler
+from ..routing.stages import Ladder, StageFunc, hint_stages
+from ..settings import GuardSettings, did_you_mean
+
+
+@dataclass
+class Extensions:
+    stage_func: StageFunc | None
+    step_reward_funcs: list[Any]
+    shadow_reward_funcs: list[Any]
+    behavior_funcs: list[Any]
+    checks: list[Any]
+    has_dataset: bool
+    shadow_rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def keeps_ledger(self, settings: GuardSettings) -> bool:
+        # With no dataset there are only placeholder rows, which say nothing about the task.
+        return settings.group_routing and settings.prompt_selection == "ledger" and self.has_dataset
+
+    def validate(self, args: Any, settings: GuardSettings, train_dataset: Any) -> None:
+        """Before any model loads."""
+        if args is not None:
+            refuse_impossible_objective(args, settings, bool(self.step_reward_funcs))
+        validate_stop_on(settings.stop_on, bool(self.checks))
+        if self.stage_func is not None and not callable(self.stage_func):
+            raise ValueError(f"stage_func must be a function, not {self.stage_func!r:.100}.")
+        if self.shadow_reward_funcs and not self.shadow_rows:
+            raise ValueError("shadow_reward_funcs needs a shadow_dataset to grade.")
+        columns = getattr(train_dataset, "column_names", None)
+        for name, column in (("task_column", settings.task_column), ("hint_column", settings.hint_column)):
+            if column is not None and columns is not None and column not in columns:
+                raise ValueError(f"{name}={column!r} is not a column of train_dataset.{did_you_mean(column, columns)}")
+        given = {
+            "stage_func": self.stage_func,
+            "task_column": settings.task_column,
+            "hint_column": settings.hint_column,
+        }
+        if (idle := [name for name, value in given.items() if value is not None]) and not self.keeps_ledger(settings):
+            warnings.warn(
+                f"{', '.join(idle)} will have no effect: that takes group_routing=True, prompt_selection='ledger' and "
+                "a train_dataset.",
+                stacklevel=3,
+            )
+
+    def describe_run(self, trainer: Any, settings: GuardSettings) -> Run:
+        samplers = {
+            "rollout_func": trainer.rollout_func is not None,
+            "vLLM": trainer.use_vllm,
+            "continuous batching": trainer.use_transformers_continuous_batching,
+            "generate": True,
+        }
+        names = [get_callable_name(function) for function in self.behavior_funcs]
+        return Run(
+            args=trainer.args,
+            settings=settings,
+            reward_names=list(trainer.reward_func_names),
+            reward_weights=trainer.reward_weights.tolist(),
+            behavior_names=[f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)],
+            sampler=next(name for name, used in samplers.items() if used),
+            has_shadow=bool(self.shadow_rows),
+        )
+
+    def build_scheduler(self, trainer: Any, settings: GuardSettings) -> UniformScheduler:
+        feed, args = build_feed(trainer), trainer.args
+        if not self.keeps_ledger(settings):
+            return UniformScheduler(feed)
+        ladder = Ladder(self.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)
+        return LedgerScheduler(feed, ladder, settings, args.generation_batch_size // args.num_generations)
+
+
+def build_feed(trainer: Any) -> Feed:
+    """The training rows. The first pass is in the order that TRL takes them."""
+    dataset, seed = trainer.train_dataset, trainer.args.seed
+    if isinstance(dataset, IterableDataset):
+        return StreamFeed(dataset.shuffle(seed=seed) if trainer.shuffle_dataset else dataset)
+    return IndexedFeed(dataset, bool(trainer.shuffle_dataset), seed)

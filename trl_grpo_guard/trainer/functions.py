@@ -1,0 +1,69 @@
+"""Calls users' reward-shaped functions, sync or async, with the arguments that TRL gives a reward function."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from trl.trainer.utils import is_async_callable
+
+
+def as_functions(name: str, given: Any) -> list[Any]:
+    functions = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for function in functions:
+        if not callable(function) or isinstance(function, torch.nn.Module | type):
+            raise ValueError(f"{name} takes a function or a list of functions, not {function!r:.100}.")
+    return functions
+
+
+def reward_arguments(trainer: Any, rows: list[Any], prompts: Any, completions: Any, ids: Any) -> dict[str, Any]:
+    arguments = {column: [row[column] for row in rows] for column in rows[0] if column not in ("prompt", "completion")}
+    if trainer.environments is not None:
+        arguments["environments"] = trainer.environments
+    return arguments | {
+        "prompts": prompts,
+        "completions": completions,
+        "completion_ids": ids,
+        "trainer_state": trainer.state,
+        "log_extra": trainer._log_completion_extra,
+        "log_metric": trainer._log_metric,
+    }
+
+
+def call(trainer: Any, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    result = function(**arguments)
+    if not inspect.iscoroutine(result):
+        return result
+    if hasattr(trainer, "async_loop"):  # A client that the rewards share belongs to their loop.
+        return asyncio.run_coroutine_threadsafe(result, trainer.async_loop).result()
+    with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs a loop.
+        return thread.submit(asyncio.run, result).result()
+
+
+def call_for_scores(trainer: Any, function: Callable[..., Any], arguments: dict[str, Any]) -> np.ndarray:
+    scores = np.array([math.nan if value is None else float(value) for value in call(trainer, function, arguments)])
+    if len(scores) != len(arguments["prompts"]):
+        raise ValueError(f"{function!r} returned {len(scores)} values for {len(arguments['prompts'])} completions.")
+    return np.where(np.isfinite(scores), scores, np.nan)
+
+
+def noting_nan(functions: Sequence[Any], flags: np.ndarray) -> list[Any]:
+    """Wrap reward functions to flag NaN in `flags` (rows, functions), since TRL turns None into NaN as well."""
+
+    def wrap(index: int, function: Any) -> Any:
+        def note(rewards: Any) -> list[Any]:
+            rewards = list(rewards)
+            if len(rewards) == len(flags):  # TRL reports a wrong length itself.
+                flags[:, index] = [reward is not None and bool(reward != reward) for reward in rewards]
+            return rewards
+
+        async def noted_async(**arguments: Any) -> list[Any]:
+            return note(await function(**arguments))
+
+        return noted_async if is_async_callable(function) else lambda **arguments: note(function(**arguments))
+
+    return [f if isinstance(f, torch.nn.Module) else wrap(index, f) for index, f in enumerate(functions)]

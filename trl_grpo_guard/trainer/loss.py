@@ -1,0 +1,110 @@
+"""Shapes what goes into TRL's loss. Tensors are (rows, tokens).
+
+TRL runs the policy first and reads the rest of its inputs afterwards, so they can be set from the policy's log-probs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..objective.combinations import SEGMENT_LEVELS
+from ..objective.correction import correction_totals, correction_weights
+from ..objective.kl import kl_totals, token_kl
+from ..objective.levels import drift_totals, old_logps_for_level
+from ..settings import GuardSettings
+from . import batches
+from .isolation import swapped
+from .seams import missing_seam
+
+
+def reshapes_kl(level: str, settings: GuardSettings) -> bool:
+    return level in SEGMENT_LEVELS or settings.kl_clamp is not None or settings.kl_mode == "reward"
+
+
+class OwnKL(float):
+    """Stands in for β, so that TRL's `beta * per_token_kl` takes the guard's estimate in place of its own.
+
+    TRL's estimate cannot be capped from outside, and its bias correction reads the old log-probs, which a segment
+    level replaces. This way the penalty still goes through TRL's mask and normaliser, whatever the loss type.
+    """
+
+    estimate: Tensor
+    used = False
+
+    def __mul__(self, _: Any) -> Any:
+        self.used = True
+        return float(self) * self.estimate
+
+
+class ShapedLoss:
+    """The loss of one micro-batch. Afterwards `logps` and `totals` hold what it measured."""
+
+    def __init__(self, trainer: Any, settings: GuardSettings, inputs: batches.Batch) -> None:
+        self._trainer, self._settings = trainer, settings
+        self._inputs = dict(inputs)  # TRL keeps the original for the next pass over the batch.
+        self._level = trainer.importance_sampling_level
+        self._weight = float(inputs.get(batches.LOSS_WEIGHT, 1.0))
+        beta = trainer.beta * self._weight if settings.kl_mode == "loss" else 0.0
+        self._beta = OwnKL(beta) if beta and reshapes_kl(self._level, settings) else beta
+        self.logps: Tensor | None = None
+        self.totals: dict[str, Tensor] = {}
+
+    def compute(self, trl_loss: Callable[[Any, batches.Batch], Tensor], model: Any) -> Tensor:
+        level = "token" if self._level in SEGMENT_LEVELS else self._level
+        with swapped(self._trainer, importance_sampling_level=level, beta=self._beta, _on_logps=self._shape):
+            loss = trl_loss(model, self._inputs)
+        if self.logps is None:
+            raise missing_seam("its loss no longer scores through _get_per_token_logps_and_entropies")
+        if isinstance(self._beta, OwnKL) and not self._beta.used:
+            raise missing_seam("its loss no longer multiplies beta by a per-token KL")
+        return loss
+
+    def _shape(self, logps: Tensor) -> None:
+        if self.logps is not None:
+            return
+        inputs, trainer, width = self._inputs, self._trainer, logps.size(1)
+        self.logps = current = logps.detach()
+        mask = batches.loss_mask(inputs)
+        old = inputs.get("old_per_token_logps")
+        advantages = inputs["advantages"]
+        advantages = advantages[:, None] if advantages.dim() == 1 else advantages[:, :width]
+
+        self.totals["tokens"] = mask.sum()
+        if old is not None:
+            self.totals |= drift_totals(current - old, advantages, mask, trainer.epsilon_low, trainer.epsilon_high)
+        if "ref_per_token_logps" in inputs:
+            self._shape_kl(logps, current if old is None else old, mask)
+        # A weight that is not negative can be folded into the advantage, as clipping only looks at its sign.
+        if (weights := self._correction(current if old is None else old, mask)) is not None:
+            advantages = advantages * weights
+        inputs["advantages"] = advantages * self._weight if self._weight != 1 else advantages
+        if old is not None and self._level in SEGMENT_LEVELS:
+            inputs["old_per_token_logps"] = old_logps_for_level(current, old, mask, self._level)
+            if trainer.use_vllm and trainer.vllm_importance_sampling_correction:
+                # vLLM's weights are old / sampler, and must stay so for each token.
+                moved = inputs["old_per_token_logps"] - old
+                inputs["sampling_per_token_logps"] = inputs["sampling_per_token_logps"] + moved
+
+    def _shape_kl(self, logps: Tensor, old: Tensor, mask: Tensor) -> None:
+        reference, clamp = self._inputs["ref_per_token_logps"], self._settings.kl_clamp
+        corrected_by = old if self._trainer.args.use_bias_correction_kl else None
+        self.totals |= kl_totals(token_kl(logps.detach(), reference, corrected_by), mask, clamp)
+        self.totals["reference_gap"] = torch.where(mask, reference - logps.detach(), 0.0).abs().sum()
+        if isinstance(self._beta, OwnKL):
+            # Outside the mask the estimate could overflow, and 0 × inf would be NaN.
+            self._beta.estimate = token_kl(logps, torch.where(mask, reference, logps.detach()), corrected_by, clamp)
+
+    def _correction(self, old: Tensor, mask: Tensor) -> Tensor | None:
+        """The weights to apply. Those of TRL's own correction for vLLM are only measured."""
+        trainer, mode = self._trainer, self._settings.sampler_correction
+        by_trl = trainer.use_vllm and trainer.vllm_importance_sampling_correction
+        sampler = self._inputs.get(batches.SAMPLER_LOGPS, self._inputs.get("sampling_per_token_logps"))
+        if sampler is None or not (mode or by_trl):
+            return None
+        bounds = trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
+        sampler = sampler[:, : mask.size(1)]
+        weights = correction_weights(old, sampler, mask, mode or trainer.vllm_importance_sampling_mode, *bounds)
+        self.totals |= correction_totals(weights, mask)
+        return None if by_trl else weights

@@ -1,0 +1,150 @@
+"""The forward passes behind a diagnosis. Every rank makes the same number of them, as sharded models require."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..audit.causes import BF16_ROUNDING, Trials
+from ..audit.sampler_fit import Observations
+from ..audit.tokens import compared
+from . import batches, scoring
+from .batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from .capture import SamplerCapture
+from .isolation import in_mode
+
+ROWS = 8
+_MOST_TOKENS = 512
+_MOST_LOGITS = 16_000_000  # 64 MB, whatever the vocabulary
+_NOT_MODEL_INPUTS = ("num_images", "num_tiles", "sampling_mask")
+
+
+def rounding_of(trainer: Any) -> float:
+    """The relative precision of the policy's forward pass."""
+    precision = {str(parameter.dtype) for parameter in trainer.model.parameters()} | {
+        trainer.accelerator.mixed_precision
+    }
+    if precision & {"torch.bfloat16", "bf16"}:
+        return BF16_ROUNDING
+    tf32 = trainer.accelerator.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return 2.0**-11 if tf32 or precision & {"torch.float16", "fp16"} else 2.0**-24
+
+
+def compared_mask(batch: Batch) -> Tensor:
+    return compared(batch[TRAINER_LOGPS], batch[SAMPLER_LOGPS], batches.loss_mask(batch))
+
+
+def telling_rows(batch: Batch) -> Batch:
+    """A few rows, spread from the largest gap to the smallest, so that a fault in only some rows shows by contrast."""
+    mask = compared_mask(batch)
+    gaps = torch.where(mask, batch[TRAINER_LOGPS] - batch[SAMPLER_LOGPS], 0.0).abs().sum(dim=1) / mask.sum(dim=1)
+    order = gaps.nan_to_num(nan=-1.0).argsort(descending=True).tolist()
+    count = min(ROWS, len(order))
+    usable = max(int(mask.any(dim=1).sum()), count)
+    return batches.select(batch, [order[index * usable // count] for index in range(count)])
+
+
+def run_trials(trainer: Any, batch: Batch, anchor: Batch | None, capture: SamplerCapture | None) -> Trials | None:
+    """`anchor` is a batch from when the sampler last agreed. `capture` is `None` for a black box."""
+    rows = telling_rows(batch)
+    vocabulary = trainer.model.config.get_text_config().vocab_size
+    chosen = _thinned(compared_mask(rows), max(min(_MOST_TOKENS, _MOST_LOGITS // vocabulary) // ROWS, 4))
+    with in_mode(trainer.model, training=True):
+        first, second = scoring.score(trainer, rows), scoring.score(trainer, rows)
+    with in_mode(trainer.model, training=False):
+        in_eval = scoring.score(trainer, rows)
+        drift = None if anchor is None else _drift(trainer, anchor)
+        alone = [_score_alone(trainer, batches.select(rows, [row]), chosen[row]) for row in range(len(chosen))]
+    if not chosen.any():
+        return None
+
+    logits = torch.cat([row_logits for row_logits, _, _ in alone])
+    contexts = [context for _, row_contexts, _ in alone for context in row_contexts]
+    seen = torch.zeros_like(logits, dtype=torch.bool)
+    for index, context in enumerate(contexts):
+        seen[index, context] = True
+    if "sampling_mask" in rows:  # Both vLLM and the trainer normalise over the candidates alone.
+        candidates = torch.zeros(len(logits), logits.size(1) + 1, dtype=torch.bool, device=logits.device)
+        candidates.scatter_(1, rows["sampling_mask"][chosen] + 1, True)
+        logits = logits.masked_fill(~candidates[:, 1:], -1e4)
+    sampler = rows[SAMPLER_LOGPS].masked_fill(~compared_mask(rows), math.nan)
+    padded = torch.nn.functional.pad(sampler, (1, 1), value=math.nan)
+    return Trials(
+        data=Observations(logits, seen, rows["completion_ids"][chosen], sampler[chosen]),
+        temperature=trainer.args.temperature,
+        in_loss=rows[TRAINER_LOGPS][chosen],
+        train_mode=(first[chosen], second[chosen]),
+        eval_mode=in_eval[chosen],
+        left_padded=(rows["prompt_mask"][:, :1] == 0).expand_as(chosen)[chosen],
+        contexts=contexts,
+        rounding=rounding_of(trainer),
+        processors=None if capture is None else _processors(capture, rows, chosen, contexts),
+        neighbours={-1: padded[:, :-2][chosen], 1: padded[:, 2:][chosen]},
+        misread={offset: torch.cat([misread[offset] for _, _, misread in alone]) for offset in (-1, 1)},
+        drift=drift,
+        repeatable=_is_repeatable(batch),
+    )
+
+
+def _thinned(mask: Tensor, most: int) -> Tensor:
+    """At most `most` tokens of each row, evenly spread."""
+    stride = (mask.sum(dim=1, keepdim=True) + most - 1) // most
+    return mask & ((mask.cumsum(dim=1) - 1) % stride.clamp(min=1) == 0)
+
+
+def _score_alone(trainer: Any, row: Batch, chosen: Tensor) -> tuple[Tensor, list[Tensor], dict[int, Tensor]]:
+    """With no padding: the logits and context of each chosen token, and its log-prob under the logits next to those."""
+    real = torch.cat([row["prompt_mask"], row["completion_mask"]], dim=1)[0].bool()
+    ids = torch.cat([row["prompt_ids"], row["completion_ids"]], dim=1)[:, real]
+    places = chosen.nonzero()[:, 0] + row["prompt_mask"].sum()
+    wanted = torch.cat([places - 1, (places - 2).clamp(min=0), places, places.new_zeros(1)])
+    extra = {key: value for key, value in scoring.extra_inputs(row).items() if key not in _NOT_MODEL_INPUTS}
+    extra = {key: value[:, real] if key.endswith("token_type_ids") else value for key, value in extra.items()}
+    with trainer.accelerator.autocast():
+        logits = trainer.model(
+            input_ids=ids, attention_mask=torch.ones_like(ids), logits_to_keep=wanted, use_cache=False, **extra
+        ).logits[0]
+    if len(logits) != len(wanted):  # The model does not know `logits_to_keep`.
+        logits = logits[wanted]
+    own, before, after = logits[:-1].float().to(ids.device).view(3, len(places), logits.size(1))
+    tokens = ids[0, places, None]
+    misread = {
+        offset: (scores / trainer.args.temperature).log_softmax(dim=1).gather(1, tokens)[:, 0]
+        for offset, scores in ((-1, before), (1, after))
+    }
+    return own.clone(), [ids[0, :place] for place in places.tolist()], misread
+
+
+def _processors(capture: SamplerCapture, rows: Batch, chosen: Tensor, contexts: list[Tensor]) -> list[Any]:
+    """Each turn was one call of `generate`, and some processors count from where that call began."""
+    mask = batches.loss_mask(rows).tolist()
+    chains: dict[tuple[int, int], Any] = {}
+    by_token = []
+    for (row, position), context in zip(chosen.nonzero().tolist(), contexts, strict=True):
+        start = position
+        while start and mask[row][start - 1]:
+            start -= 1
+        if (row, start) not in chains:
+            chains[row, start] = capture.processors_after(context[: len(context) - (position - start)])
+        by_token.append(chains[row, start])
+    return by_token
+
+
+def _drift(trainer: Any, anchor: Batch) -> float:
+    rows = telling_rows(anchor)
+    return float((scoring.score(trainer, rows) - rows[TRAINER_LOGPS]).abs()[compared_mask(rows)].mean().nan_to_num())
+
+
+def _is_repeatable(batch: Batch) -> bool:
+    """An older policy gives one log-prob to one token after one context. Noise does not."""
+    differences = (batch[SAMPLER_LOGPS] - batch[TRAINER_LOGPS]).masked_fill(~compared_mask(batch), math.nan)
+    tolerance = 1e-3 + 0.1 * float(differences.abs().nanmean())
+    first_seen: dict[tuple[int, ...], float] = {}
+    disagreements = []
+    starts = torch.cat([batch["prompt_ids"], batch["completion_ids"][:, :1]], dim=1).tolist()
+    for start, logp in zip(map(tuple, starts), batch[SAMPLER_LOGPS][:, 0].tolist(), strict=True):
+        if start in first_seen:
+            disagreements.append(abs(first_seen[start] - logp) > tolerance)
+        first_seen.setdefault(start, logp)
+    return sum(disagreements) <= len(disagreements) / 2

@@ -1,0 +1,135 @@
+"""Evaluation on held-out prompts, with its own grader, environments and random stream."""
+
+import copy
+import math
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from datasets import Dataset, IterableDataset
+
+from ..findings import Finding
+from ..records import ShadowResult, as_sample
+from ..routing.feeds import content_key
+from ..routing.groups import weighted_total
+from . import functions
+from .isolation import in_mode, off_the_record, own_randomness, swapped
+from .rounds import Round, Tape
+
+if TYPE_CHECKING:
+    from .guard import Guard
+
+_STREAM_ROWS_COMPARED = 10_000
+_SAMPLES = 3
+_TEXTS = ("prompt", "completion")
+
+
+def shadow_rows(dataset: Any, most: int, needs_prompt: bool) -> list[dict[str, Any]]:
+    """The same rows for every evaluation, so that a trend is not a change of prompts."""
+    if not isinstance(dataset, Dataset | IterableDataset | list):
+        raise ValueError(f"shadow_dataset must be a Dataset or an IterableDataset, not {type(dataset).__name__}.")
+    if isinstance(dataset, IterableDataset):
+        rows = list(islice(dataset, most))
+    else:
+        rows = [dataset[index] for index in sorted(np.random.default_rng(0).permutation(len(dataset))[:most].tolist())]
+    if not rows:
+        raise ValueError("shadow_dataset has no rows.")
+    if needs_prompt and "prompt" not in rows[0]:
+        raise ValueError(f"shadow_dataset needs a 'prompt' column, and has only {', '.join(rows[0])}.")
+    return rows
+
+
+def find_overlap(rows: list[dict[str, Any]], train_dataset: Any, step: int) -> Finding | None:
+    streaming = isinstance(train_dataset, IterableDataset)
+    train = train_dataset.take(_STREAM_ROWS_COMPARED) if streaming else train_dataset
+    shared = [column for column in next(iter(train)) if column in rows[0]]
+    # Where prompts are all alike, as under an environment, it is the other columns that tell rows apart.
+    distinct_prompts = len({content_key(row.get("prompt")) for row in rows})
+    by_prompt = "prompt" in shared and distinct_prompts > len(rows) / 2 and not {"image", "images"} & set(shared)
+    if not (columns := ["prompt"] if by_prompt else shared):
+        return None
+    keys = [content_key([row[column] for column in columns]) for row in rows]
+    unseen = set(keys)
+    for chunk in train.iter(batch_size=1000):
+        unseen.difference_update(content_key(values) for values in zip(*(chunk[c] for c in columns), strict=True))
+    if not (count := sum(key not in unseen for key in keys)):
+        return None
+    return Finding(
+        "hacking.shadow_overlap",
+        "warning",
+        step,
+        "Shadow prompts are also in the training set, so memorising them would pass as progress.",
+        {"summary": f"{count:,} of the {len(rows):,} shadow rows in use are.", "rows": count},
+        "remove them from one of the two sets.",
+    )
+
+
+class Shadow:
+    def __init__(self, guard: "Guard") -> None:
+        self._guard = guard
+        self._environments: dict[Any, list[Any]] = {}
+
+    def evaluate(self, latest: Round | None) -> ShadowResult:
+        """`latest` is a training round whose environments still hold their final state."""
+        guard, trainer = self._guard, self._guard.trainer
+        rows, size = guard.extensions.shadow_rows, trainer.args.generation_batch_size
+        seed = content_key(["shadow", trainer.args.seed, guard.step, guard.ranks.index]) % 2**32
+        with (
+            own_randomness(guard.ranks.device, seed),
+            off_the_record(trainer, size, self._environments),
+            in_mode(trainer.model, training=False),
+            swapped(trainer, num_generations_eval=1),
+        ):
+            failed = self._rewarded_but_failed(latest) if latest and guard.extensions.shadow_reward_funcs else []
+            scores, samples = [], []
+            for start in range(0, len(rows), size):
+                chunk = rows[start : start + size]
+                scores += self._score(chunk)
+                texts = (list(trainer._logs[name])[-_padded(len(chunk), guard.ranks.count) :] for name in _TEXTS)
+                samples += list(zip(*texts, strict=True))[: len(chunk)]
+        lowest = np.argsort(scores)[:_SAMPLES]
+        fallback = [as_sample(*samples[index], shadow_score=scores[index]) for index in lowest]
+        return ShadowResult(np.array(scores), failed or fallback)
+
+    def _score(self, rows: list[dict[str, Any]]) -> list[float]:
+        guard = self._guard
+        even = [rows[index % len(rows)] for index in range(_padded(len(rows), guard.ranks.count))]
+        graded: list[np.ndarray] = []
+        own_grader = bool(guard.extensions.shadow_reward_funcs)
+        tape = Tape(skip_scoring=True, grade=(lambda given: graded.append(self._grade(given))) if own_grader else None)
+        guard.trainer._roll_out([copy.deepcopy(row) for row in even[guard.ranks.my_part(len(even))]], tape)
+        if tape.rewards is None:
+            scores = guard.ranks.stack(graded[0])
+        elif guard.success_column is None:
+            scores = weighted_total(tape.rewards, guard.run.reward_weights)
+        else:
+            scores = tape.rewards[:, guard.success_column]
+        return scores[: len(rows)].tolist()
+
+    def _grade(self, arguments: dict[str, Any]) -> np.ndarray:
+        graders, trainer = self._guard.extensions.shadow_reward_funcs, self._guard.trainer
+        scores = np.stack([functions.call_for_scores(trainer, grader, arguments) for grader in graders], axis=1)
+        return weighted_total(scores, [1.0] * len(graders))
+
+    def _rewarded_but_failed(self, latest: Round) -> list[dict[str, Any]]:
+        """Training completions with a high reward that the shadow grader fails."""
+        rollouts = latest.rollouts
+        graded = np.full(len(latest.arguments["prompts"]), math.nan)
+        unlogged = {"log_extra": lambda *_, **__: None, "log_metric": lambda *_, **__: None}
+        with suppress(Exception):  # The grader may need a column that only the shadow rows have.
+            graded = self._grade(latest.arguments | unlogged)
+        graded = self._guard.ranks.stack(graded).reshape(rollouts.score.shape)
+        usable = np.isfinite(graded + rollouts.score) & (rollouts.kinds != "stage")[:, None]
+        if not usable.any():
+            return []
+        high = rollouts.score >= (rollouts.score[usable].min() + rollouts.score[usable].max()) / 2
+        failed = (
+            usable & high & (graded <= (graded[usable].min() + graded[usable].max()) / 2) & (graded < rollouts.score)
+        )
+        places = sorted(map(tuple, np.argwhere(failed)), key=lambda place: -rollouts.score[place])[:_SAMPLES]
+        return [rollouts.sample(*place) | {"shadow_score": graded[place]} for place in places]
+
+
+def _padded(rows: int, ranks: int) -> int:
+    return ranks * math.ceil(rows / ranks)

@@ -1,0 +1,63 @@
+"""Looks at gradients and weights around an optimizer step."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..storage import FORMAT_VERSION
+from .batches import Batch
+
+_SAMPLED_TENSORS = 48
+_SAMPLED_WEIGHTS = 8192
+_SMALLEST_GRADIENT = 1e-7  # Near Adam's epsilon, even a sound update is rounded away.
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def with_gradients(optimizer: Any) -> list[Any]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def gradient_norm(parameters: Iterable[Any]) -> Tensor:
+    """Of this rank's shards, in one pass. It is finite exactly when they all are."""
+    return torch.nn.utils.get_total_norm([_local(parameter.grad) for parameter in parameters])
+
+
+class WeightSample:
+    """A few thousand weights from before an update, to count how many it changes."""
+
+    def __init__(self, parameters: Sequence[Any]) -> None:
+        self._parameters = parameters[:: len(parameters) // _SAMPLED_TENSORS + 1]
+        self._stride = sum(_local(parameter).numel() for parameter in self._parameters) // _SAMPLED_WEIGHTS | 1
+        self._before = self._read(self._parameters)
+        self._pushed = self._read([parameter.grad for parameter in self._parameters]).abs() > _SMALLEST_GRADIENT
+
+    def totals(self) -> dict[str, Tensor]:
+        changed = self._read(self._parameters) != self._before
+        return {"pushed": self._pushed.sum(), "changed": (changed & self._pushed).sum()}
+
+    def _read(self, tensors: Sequence[Any]) -> Tensor:
+        parts = [_local(tensor.detach()).reshape(-1)[:: self._stride].float() for tensor in tensors]
+        return torch.cat([part.to(parts[0].device) for part in parts]) if parts else torch.zeros(0)
+
+
+def save_batches(path: Path, micro_batches: Sequence[Batch]) -> bool:
+    tensors = {
+        f"{index}/{key}": value.detach().cpu().contiguous().clone()
+        for index, batch in enumerate(micro_batches)
+        for key, value in batch.items()
+        if isinstance(value, Tensor)
+    }
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, path, metadata={"format_version": str(FORMAT_VERSION)})
+    except (OSError, SafetensorError):
+        return False
+    return True
