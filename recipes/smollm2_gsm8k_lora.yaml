@@ -18,12 +18,11 @@ system_prompt: >-
 
 reward_funcs:
   - trl_grpo_guard.rewards.gsm8k_accuracy
-  - trl_grpo_guard.rewards.gsm8k_format
-  # So small a model is rarely right. Finishing in time gives most groups something to learn from.
+  # So small a model is rarely right. Finishing in time gives more groups something to learn from.
   - call: trl.rewards.get_soft_overlong_punishment
     max_completion_len: 128
     soft_punish_cache: 64
-reward_weights: [1.0, 0.2, 0.3]
+reward_weights: [1.0, 0.3]
 
 ratio_audit: true
 
