@@ -10,7 +10,7 @@ adaptive_beta: true
 beta: 0.05
 kl_target: 0.1
 beta_min: 0.01
-beta_max: 1.0
+beta_max: 5.0  # Completions of five tokens drift fast, and need more than the default of 1.
 kl_clamp: 10
 
 max_steps: 100

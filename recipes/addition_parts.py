@@ -1,8 +1,7 @@
 """Functions that the addition recipes name. A module that lies beside a recipe can be imported by its name."""
 
-import copy
-
 import torch
+from transformers import AutoModelForCausalLM
 
 
 def right_digits(completions, solution, **kwargs):
@@ -36,7 +35,10 @@ class LaggingSampler:
     @torch.no_grad()
     def __call__(self, prompts, trainer):
         if self.model is None or trainer.state.global_step % self.sync_steps == 0:
-            self.model = copy.deepcopy(trainer.accelerator.unwrap_model(trainer.model)).eval()
+            # A deep copy would not lag: TRL ties the model's forward method to the live weights.
+            policy = trainer.accelerator.unwrap_model(trainer.model)
+            self.model = self.model or AutoModelForCausalLM.from_config(policy.config).to(policy.device).eval()
+            self.model.load_state_dict(policy.state_dict())
         tokenizer = trainer.processing_class
         inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(self.model.device)
         output = self.model.generate(

@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 
 from trl_grpo_guard.cli.build import trainer_arguments
+from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.cli.recipe.load import load_recipe
 from trl_grpo_guard.cli.recipe.source import read_source
 from trl_grpo_guard.objective.combinations import refuse_impossible_objective
+from trl_grpo_guard.storage import read_lines
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
 
@@ -24,6 +26,14 @@ def test_every_recipe_builds_all_but_its_model(path):
     assert args.output_dir == f"runs/{path.stem}"
     reuses_batches = args.num_iterations > 1 or args.steps_per_generation > args.gradient_accumulation_steps
     assert reuses_batches or args.importance_sampling_level == "token"
+
+
+def test_the_lagging_sampler_lags_until_it_is_synced(recipes):
+    flags = "--model_factory user_code.untrained_model --reward_funcs addition_parts.closeness --learning_rate 1e-2"
+    flags += " --max_steps 5 --logging_steps 1 --output_dir out"
+    assert main(["train", "--config", str(recipes / "addition_sampler_correction.yaml"), *flags.split()]) == 0
+    gaps = [line["guard/ratio/sampler_gap"] for line in read_lines(Path("out/guard/metrics.jsonl")) if "loss" in line]
+    assert [gap > 1e-3 for gap in gaps] == [False, True, True, True, False]
 
 
 def test_the_manual_lists_every_recipe(recipes):

@@ -45,8 +45,7 @@ def parse_yaml(text: str) -> Any:
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
-    marks: list[Any] = [error.context_mark, error.problem_mark]
-    numbers = [mark.line + 1 for mark in marks if mark] or [1]
+    numbers = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark] or [1]
     if "\t" in "".join(text.split("\n")[numbers[-1] - 1 : numbers[-1]]):
         return f"line {numbers[-1]} has a tab, which YAML does not take for a space. Use spaces."
     context = f" ({error.context} from line {numbers[0]})" if len(numbers) > 1 else ""
@@ -64,10 +63,11 @@ class _Builder:
     def document(self) -> Any:
         content = None
         for event in self._events:
+            line = event.start_mark.line + 1
             if isinstance(event, yaml.DocumentStartEvent):
                 found = self._value(next(self._events), depth=0)
                 if content and found:
-                    raise InputError(f"line {event.start_mark.line + 1} starts a second document. Remove the `---`.")
+                    raise InputError(f"line {line} starts a second document. Remove the `---`.")
                 content = content or found
         return content
 
