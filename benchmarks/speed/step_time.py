@@ -1,0 +1,113 @@
+"""Step time and peak memory as ratios to stock TRL, and the guard's own share of a step."""
+
+import functools
+import multiprocessing
+import resource
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+from transformers import TrainerCallback
+from trl import GRPOTrainer
+
+from trl_grpo_guard import GuardedGRPOTrainer
+from trl_grpo_guard.trainer.capture import Recorder
+from trl_grpo_guard.trainer.session import GuardCallback
+
+from ..common import build, train_quietly
+
+Case = Callable[[], dict[str, Any]]
+_OVERRIDES = [name for name in vars(GuardedGRPOTrainer) if name.startswith(("_gen", "_calc", "_get_per", "_compute"))]
+
+
+class Clock(TrainerCallback):
+    """Processor time, which other work on the machine disturbs less than it does wall time. Step 1 is warm-up."""
+
+    def __init__(self) -> None:
+        self.marks: list[tuple[float, float]] = []
+        self.own = 0.0
+        self._in_guard, self._since = [False], 0.0
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
+        if "loss" in logs:
+            self.marks.append((time.process_time(), self.own))
+
+    @contextmanager
+    def attributing(self) -> Iterator[None]:
+        """Count time as the guard's from when one of its methods is entered until it calls TRL or returns."""
+        hooks = {
+            GuardedGRPOTrainer: _OVERRIDES,
+            GRPOTrainer: _OVERRIDES,
+            Recorder: ["__call__"],
+            GuardCallback: ["on_pre_optimizer_step", "on_step_end", "on_log"],
+        }
+        with ExitStack() as stack:
+            for owner, names in hooks.items():
+                for name in names:
+                    stack.enter_context(patch.object(owner, name, self._timed(getattr(owner, name), owner)))
+            yield
+
+    def _timed(self, method: Any, owner: type) -> Any:
+        @functools.wraps(method)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            self._settle()
+            self._in_guard.append(owner is not GRPOTrainer)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self._settle()
+                self._in_guard.pop()
+
+        return timed
+
+    def _settle(self) -> None:
+        now = time.process_time()
+        self.own, self._since = self.own + (now - self._since) * self._in_guard[-1], now
+
+
+def _timed_run(case: Case, steps: int, **options: Any) -> tuple[float, float]:
+    """Seconds for all steps but the first, and the guard's share of them."""
+    clock, trainer = Clock(), build(max_steps=steps + 1, **case(), **options)
+    trainer.add_callback(clock)
+    with clock.attributing():
+        train_quietly(trainer)
+    seconds, own = (last - first for first, last in zip(clock.marks[0], clock.marks[-1], strict=True))
+    return seconds, own / seconds
+
+
+def _ratios(values: list[float]) -> str:
+    return f"{median(values):.3f}× ({min(values):.3f} to {max(values):.3f})"
+
+
+def step_time(case: Case, pairs: int, steps: int, **guard_options: Any) -> str:
+    """Stock and guarded runs alternate. Each guarded run is compared with the stock runs on either side of it."""
+    stock, guarded, shares = [_timed_run(case, steps, stock=True)[0]], [], []
+    for _ in range(pairs):
+        seconds, share = _timed_run(case, steps, **guard_options)
+        stock.append(_timed_run(case, steps, stock=True)[0])
+        guarded.append(2 * seconds / sum(stock[-2:]))
+        shares.append(share)
+    control = [after / before for before, after in zip(stock, stock[1:], strict=False)]
+    return f"{_ratios(guarded)}; own work {median(shares):.1%} of a step; stock against stock {_ratios(control)}"
+
+
+def _report_peak(case: Case, steps: int, stock: bool, pipe: Any) -> None:
+    train_quietly(build(stock=stock, max_steps=steps, **case()))
+    pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def peak_memory(case: Case, steps: int) -> str:
+    """Peak resident memory of a process of its own for each run."""
+    context, peaks = multiprocessing.get_context("spawn"), []
+    for stock in (True, False, True):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_report_peak, args=(case, steps, stock, theirs))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise RuntimeError(f"The run that measures memory ended with code {process.exitcode}.")
+        peaks.append(ours.recv())
+    return f"{2 * peaks[1] / (peaks[0] + peaks[2]):.3f}×; stock against stock {peaks[2] / peaks[0]:.3f}×"

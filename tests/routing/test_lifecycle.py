@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+
+from trl_grpo_guard import hint_stages
+from trl_grpo_guard.routing.groups import route_groups
+from trl_grpo_guard.routing.ledger import NO_HINT, Ledger, Status, Task
+from trl_grpo_guard.routing.lifecycle import Attempt, Lifecycle
+from trl_grpo_guard.routing.queues import DueQueue
+from trl_grpo_guard.settings import GuardSettings
+
+
+def test_routes_by_the_reference_values():
+    total = np.array(
+        [[0.92, 0.31, 0.68, 0.14], [0.96, 0.97, 0.95, 0.96], [0.10, 0.12, 0.08, 0.11], [1, np.nan, np.nan, np.nan],
+         [np.float32(0.9), np.nan, 0.9, 0.9], [0.9, 0.9, 0.9, 0.89]]
+    )  # fmt: skip
+    routes = route_groups(total, total, np.zeros(6, bool), GuardSettings())
+    assert routes.tolist() == ["train", "mastered", "unsolved", "unscored", "mastered", "unsolved"]
+
+
+def live(successes, stages=1, hints=0, reward=lambda step: 0.0, **settings):
+    """The task after each group, which is always drawn at its current stage."""
+    lifecycle, task, history = Lifecycle(GuardSettings(**settings)), Task(1, b"task", 0, stages, stages - 1), []
+    for step, success in enumerate(successes, 1):
+        route = {0: "unsolved", 1: "mastered"}.get(success, "train")
+        attempt = Attempt(
+            route, success, success or reward(step), 0.0, task.stage, task.hint, hints, task.on_real_task, step
+        )
+        lifecycle.observe(task, attempt)
+        history.append(Task(*(getattr(task, name) for name in Task.__slots__)))
+    return history
+
+
+def test_stages_unlock_in_order_step_back_and_end_with_the_real_task():
+    history = live([0, 0.5, 1, 0.5, 0, 0, 0, 1, 1, 0.5], stages=3)
+    assert [task.stage for task in history] == [0, 0, 1, 1, 1, 1, 0, 1, 2, 2]
+    assert [task.succeeded for task in history] == [False] * 9 + [True]
+    assert history[-1].status == Status.LEARNING
+
+
+def test_a_stalled_stage_gets_hints_before_it_is_blocked():
+    history = live([0, 0, 0, 1, 1, 0, 0, 0, 0], stages=2, hints=2, blocked_after=4)
+    assert [task.hint for task in history] == [NO_HINT, NO_HINT, 0, 1, *[NO_HINT] * 5]
+    assert [task.status for task in history] == [Status.STAGED] * 8 + [Status.BLOCKED]
+
+
+def test_a_task_is_not_blocked_while_its_reward_rises_or_once_it_has_succeeded():
+    assert live([0] * 4, blocked_after=4)[-1].status == Status.BLOCKED
+    assert live([0] * 12, reward=lambda step: 0.05 * step, blocked_after=4)[-1].status == Status.RESTING
+    assert live([0.25] + [0] * 12, blocked_after=4)[-1].status == Status.RESTING
+    assert live([0] * 4 + [0.25], blocked_after=4)[-1].status == Status.LEARNING
+
+
+def test_reviews_and_rests_grow_longer():
+    assert [task.interval for task in live([1, 1, 1, 0.5, 1])] == [4, 8, 16, 0, 4]
+    assert [task.rest for task in live([0] * 5)] == [1, 2, 4, 8, 8]
+
+
+def test_the_ledger_and_the_queues_are_bounded():
+    ledger, queue = Ledger(100), DueQueue(10)
+    for key in range(1000):
+        ledger.put(Task(key, f"row {key}".encode(), key, status=key % 2))
+        queue.push(key, due=-key)
+    assert (len(ledger), ledger.counts()["blocked"], ledger.get(899), ledger["row 900"].status) == (
+        100,
+        50,
+        None,
+        "blocked",
+    )
+    assert [queue.pop(0) for _ in range(11)] == [*range(999, 989, -1), None]
+    smaller = Ledger(3)
+    smaller.load_state_dict(ledger.state_dict())
+    assert [task.task for task in smaller] == ["row 997", "row 998", "row 999"]
+
+
+def test_a_task_name_cannot_drive_the_terminal():
+    ledger = Ledger(1)
+    ledger.put(Task(1, b"a\x1b[2J\nb", 0))
+    assert "\x1b" not in ledger.table() and len(ledger.table().splitlines()) == 2
+
+
+def test_hints_never_show_the_whole_solution():
+    stages = hint_stages("answer")
+    assert stages({"prompt": "12+30=", "answer": "0042"}) == [
+        {"prompt": f"12+30={hint}"} for hint in ("004", "00", "0")
+    ]
+    assert stages({"prompt": "1+1=", "answer": "2"}) == stages({"prompt": "?", "answer": None}) == []
+    with pytest.raises(ValueError, match="Did you mean 'answers'"):
+        stages({"prompt": "?", "answers": "2"})

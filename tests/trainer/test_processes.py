@@ -1,0 +1,103 @@
+"""Two gloo ranks, and runs that are killed. Each needs real processes, so one launch serves many scenarios."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.everything import everything
+from tests.trainer.two_ranks import SAME_ROLLOUTS
+from trl_grpo_guard import storage
+
+pytestmark = pytest.mark.xdist_group("processes")
+
+
+def launch(*command):
+    done = subprocess.run(
+        [sys.executable, "-m", *map(str, command)],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+    everything(root / "single", max_steps=4).train()
+    launch(
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc_per_node=2",
+        "-m",
+        "tests.trainer.two_ranks",
+        root,
+    )
+    launch("tests.trainer.two_ranks", root)
+    return root
+
+
+@pytest.fixture(scope="module")
+def two(root):
+    first, second = (json.loads((root / f"{rank}-of-2.json").read_text()) for rank in (0, 1))
+    assert first == second
+    return first
+
+
+@pytest.fixture(scope="module")
+def one(root):
+    return json.loads((root / "0-of-1.json").read_text())
+
+
+@pytest.mark.parametrize("scenario", SAME_ROLLOUTS)
+def test_two_ranks_reach_the_routes_beta_and_update_of_one(one, two, scenario):
+    assert two[scenario]["ledger"] == one[scenario]["ledger"]
+    for key in two[scenario].keys() - {"ledger"}:
+        assert two[scenario][key] == pytest.approx(one[scenario][key], abs=2e-5), key
+    assert len(set(two[scenario]["guard/kl/beta"])) > 1
+    assert scenario != "refill" or two[scenario]["guard/routing/refill_rounds"][0] == 2
+
+
+def test_nan_on_one_rank_skips_the_update_on_both(two):
+    assert (two["nan"]["problems"], two["nan"]["update/skipped"]) == (["update.non_finite"], [0, 1, 0])
+
+
+def test_a_fault_on_one_rank_is_diagnosed(two):
+    assert two["diagnose"] == two["fault on one rank"]["problems"] == ["ratio.temperature"]
+
+
+def test_shadow_evaluation_counts_each_prompt_once_and_changes_nothing(two):
+    assert two["shadow"]["shadow/score"] == pytest.approx([two["shadow"]["expected"]] * 3)
+    assert two["shadow"]["weights"] == two["stock"]
+
+
+def test_a_finding_on_one_rank_stops_both(two, root):
+    assert two["stop"]["steps"] == 2
+    assert (root / "stop/run/checkpoint-2/rng_state_1.pth").exists()
+    assert [line["code"] for line in storage.read_lines(root / "stop/run/guard/findings.jsonl")] == [
+        "mine.alarm",
+        "guard.stopped",
+    ]
+
+
+def test_an_exception_on_one_rank_hangs_neither(two):
+    assert (two["errors"]["problems"], two["errors"]["weights"]) == (["guard.internal_error"], two["stock"])
+
+
+def test_restarts_with_the_same_and_another_number_of_ranks(one, two, root):
+    assert two["resumed"] == two["two"]
+    assert (one["from two"]["steps"], one["from two"]["kl/beta"][:5]) == (8, two["two"]["kl/beta"][:5])
+    saved_beta = storage.read_json(root / "single/run/checkpoint-4/guard_state.json")["beta"]
+    assert (two["from one"]["steps"], two["from one"]["kl/beta"][4]) == (6, saved_beta)
+
+
+def test_twenty_killed_runs_resume_from_their_newest_whole_checkpoint(tmp_path):
+    trials = json.loads(launch("tests.trainer.kill_trials", tmp_path).splitlines()[-1])
+    assert [trial["same"] for trial in trials] == [True] * 20
+    assert any(trial["torn"] for trial in trials)

@@ -1,0 +1,216 @@
+import errno
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from PIL import Image
+from safetensors.torch import load_file
+
+from tests.support.everything import everything, rows
+from tests.support.faults import nan_gradient
+from tests.support.routing import Script, kinds
+from tests.support.tiny import finding, logged, make_trainer, problems, train, weights
+from trl_grpo_guard import Finding, storage
+from trl_grpo_guard.snapshot import Snapshot
+
+SAVING = {"save_strategy": "steps", "save_steps": 1}
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+
+def stored_findings(folder):
+    return [Finding(**line) for line in storage.read_lines(folder / "run/guard/findings.jsonl")]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("options", [{}, {"kl_mode": "reward", "num_iterations": 1, "streaming": True}], ids=str)
+def test_four_and_four_steps_equal_eight(tmp_path, options):
+    if options.pop("streaming", False):
+        options["train_dataset"] = rows().to_iterable_dataset()
+    whole = everything(tmp_path, **options)
+    whole.train()
+    resumed = everything(tmp_path, **options)
+    resumed.train(str(tmp_path / "run/checkpoint-4"))
+
+    assert torch.equal(weights(whole), weights(resumed))
+    assert list(whole.ledger) == list(resumed.ledger)
+    assert {"mastered", "staged"} <= {task.status for task in whole.ledger}
+    for key in ("guard/kl/beta", "guard/shadow/score", "guard/shadow/train_score", "guard/tokens/generated"):
+        assert logged(whole, key) == logged(resumed, key)
+    assert len(set(logged(whole, "guard/kl/beta")[4:])) > 1
+    assert stored_findings(tmp_path) == resumed.findings == whole.findings != []
+    steps = [line["step"] for line in storage.read_lines(tmp_path / "run/guard/metrics.jsonl") if "loss" in line]
+    assert steps == list(range(1, 9))
+
+
+def test_rows_that_json_cannot_hold_survive_the_ledger_and_a_restart(tmp_path):
+    def run(resume, steps):
+        def reward(picture, **columns):
+            seen.extend((row, image.getpixel((0, 0))) for row, image in zip(columns["id"], picture, strict=True))
+            return Script()(**columns)
+
+        plain = kinds("right", "mixed", "mixed", "mixed", count=64)
+        pictures = Dataset.from_list(
+            [row | {"picture": Image.new("L", (2, 2), row["id"]), "raw": b"\xff"} for row in plain]
+        )
+        options = {"group_routing": True, "replay_fraction": 0.5, "shuffle_dataset": False, "max_steps": steps}
+        stream = pictures.to_iterable_dataset()
+        make_trainer(tmp_path, train_dataset=stream, reward_funcs=reward, **options | SAVING).train(resume)
+
+    seen = []
+    run(None, 2)
+    seen.clear()
+    run(True, 5)
+    assert (0, 0) in seen and (1, 1) not in seen
+
+
+@pytest.mark.parametrize("stock_first", [True, False])
+def test_stock_and_guarded_checkpoints_resume_each_other(tmp_path, stock_first):
+    options = {"beta": 0.1, "max_steps": 4, "restore_callback_states_from_checkpoint": True} | SAVING
+    first = train(tmp_path, stock=stock_first, **options)
+    second = make_trainer(tmp_path, stock=not stock_first, **options)
+    second.train(str(tmp_path / "run/checkpoint-2"))
+    assert torch.equal(weights(first), weights(second))
+    assert not stock_first or not problems(second)
+
+
+def cut(name):
+    return lambda checkpoint: (checkpoint / name).write_bytes((checkpoint / name).read_bytes()[:-40])
+
+
+def remove(*names):
+    return lambda checkpoint: [(checkpoint / name).unlink() for name in names]
+
+
+def flip_a_byte(checkpoint):
+    content = bytearray((checkpoint / "optimizer.pt").read_bytes())
+    content[len(content) // 2] ^= 0xFF
+    (checkpoint / "optimizer.pt").write_bytes(content)
+
+
+DAMAGE = {
+    "weights": cut("model.safetensors"),
+    "optimizer": cut("optimizer.pt"),
+    "optimizer content": flip_a_byte,
+    "trainer state": cut("trainer_state.json"),
+    "guard state": cut("guard_state.json"),
+    "ledger": cut("guard_arrays.npz"),
+    "no guard state": remove("guard_state.json"),
+    "no random state": remove("rng_state.pth"),
+    "stock, no optimizer": remove("guard_state.json", "guard_manifest.json", "optimizer.pt"),
+    "cut short": lambda checkpoint: storage.write_json(checkpoint / "guard_manifest.json", {"complete": False}),
+}
+
+
+@pytest.fixture(scope="module")
+def saved_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    return folder, weights(train(folder, group_routing=True, max_steps=2, **SAVING))
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_moved_aside_unless_it_was_named(tmp_path, saved_run, damage):
+    shutil.copytree(saved_run[0] / "run", tmp_path / "run")
+    newest = tmp_path / "run/checkpoint-2"
+    DAMAGE[damage](newest)
+    before = contents(tmp_path / "run")
+    trainer = make_trainer(tmp_path, group_routing=True, max_steps=2, **SAVING)
+    with pytest.raises(ValueError, match="checkpoint-2 is damaged"):
+        trainer.train(str(newest))
+    assert contents(tmp_path / "run") == before
+    trainer.train(True)
+    assert torch.equal(weights(trainer), saved_run[1])
+    assert "damaged-checkpoint-2" in finding(trainer, "checkpoint.damaged").message
+    assert (tmp_path / "run/damaged-checkpoint-2/config.json").exists()
+
+
+def test_state_from_a_newer_format_is_refused_and_left_alone(tmp_path, saved_run):
+    shutil.copytree(saved_run[0] / "run", tmp_path / "run")
+    path = tmp_path / "run/checkpoint-2/guard_state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    before = contents(tmp_path / "run")
+    with pytest.raises(ValueError, match="format version 99"):
+        make_trainer(tmp_path).train(True)
+    assert contents(tmp_path / "run") == before
+
+
+def test_a_new_run_in_the_same_folder_keeps_the_earlier_findings(tmp_path):
+    train(tmp_path, top_p=0.8, max_steps=1)
+    train(tmp_path, max_steps=1)
+    assert stored_findings(tmp_path) == []
+    assert "ratio.truncated_sampling" in (tmp_path / "run/guard/earlier/1/findings.jsonl").read_text()
+
+
+def test_a_full_disk_neither_ends_the_run_nor_loses_a_finding(tmp_path, monkeypatch):
+    trainer, real_open = make_trainer(tmp_path, top_p=0.8, max_steps=4), Path.open
+
+    def open_on_a_full_disk(path, mode="r", *args, **kwargs):
+        if path.parent.name == "guard" and "r" not in mode and trainer.state.global_step in (1, 2):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real_open(path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", open_on_a_full_disk)
+    trainer.train()
+    assert trainer.state.global_step == 4
+    assert [found.code for found in stored_findings(tmp_path)] == ["ratio.truncated_sampling", "guard.write_failed"]
+
+
+def test_a_non_finite_update_leaves_weights_and_optimizer_untouched(tmp_path):
+    before = train(tmp_path, max_steps=1, weight_decay=0.1)
+    trainer = make_trainer(tmp_path, max_steps=2, weight_decay=0.1)
+    nan_gradient(2)(trainer)
+    trainer.train()
+    assert torch.equal(weights(trainer), weights(before))
+    torch.testing.assert_close(
+        trainer.optimizer.state_dict()["state"], before.optimizer.state_dict()["state"], rtol=0, atol=0
+    )
+    batch = load_file(Path(finding(trainer, "update.non_finite").evidence["batch"], "rank-0.safetensors"))
+    assert len(batch["0/completion_ids"]) == len(batch["0/advantages"]) == 16
+
+
+def test_a_run_of_non_finite_updates_ends_in_a_checkpoint_and_a_stop(tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=20, max_skipped_updates=3)
+    nan_gradient(1, 3, 4, 5, 6, value=math.inf)(trainer)
+    trainer.train()
+    assert [(found.code, found.severity, found.step) for found in trainer.findings] == [
+        ("update.non_finite", "warning", 1),
+        ("update.non_finite", "warning", 3),
+        ("update.non_finite", "error", 5),
+        ("guard.stopped", "info", 5),
+    ]
+    assert all(
+        tensor.isfinite().all() for tensor in load_file(tmp_path / "run/checkpoint-5/model.safetensors").values()
+    )
+    assert trainer.state.global_step == trainer.stopped_by.step == 5
+
+
+def test_stop_on_keeps_and_names_the_last_checkpoint_before_the_trouble(tmp_path):
+    trainer = make_trainer(
+        tmp_path, max_steps=20, stop_on="warning", save_strategy="steps", save_steps=2, save_total_limit=1
+    )
+    nan_gradient(5)(trainer)
+    trainer.train()
+    assert sorted(path.name for path in (tmp_path / "run").glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-5"]
+    assert finding(trainer, "guard.stopped").evidence["last_good_checkpoint"] == str(tmp_path / "run/checkpoint-4")
+
+
+@pytest.mark.parametrize("stored", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
+def test_what_earlier_releases_stored_still_opens(tmp_path, stored):
+    """These files are never regenerated. A new format adds a folder, and a migration for the old ones."""
+    trainer = everything(tmp_path, max_steps=4)
+    trainer.train()
+    shutil.copytree(stored / "checkpoint", tmp_path / "run/checkpoint-4", dirs_exist_ok=True)
+    resumed = everything(tmp_path, max_steps=4)
+    resumed.train(True)
+    snapshot = Snapshot.from_dict(storage.read_json(stored / "guard/snapshot.json"))
+    assert resumed.findings == [Finding(**line) for line in storage.read_lines(stored / "guard/findings.jsonl")] != []
+    assert resumed.ledger.most_urgent(200) == snapshot.tasks != []
+    further = everything(tmp_path, max_steps=6)
+    further.train(True)
+    assert logged(further, "guard/kl/beta")[4] == storage.read_json(stored / "checkpoint/guard_state.json")["beta"]

@@ -1,0 +1,100 @@
+"""Each private name and shape of TRL and transformers that the guard relies on. Run this first on a new release."""
+
+import inspect
+
+import pytest
+import torch
+import trl
+from transformers import LogitsProcessorList
+from trl import GRPOTrainer
+from trl.trainer import utils
+
+from tests.support.samplers import Rollout
+from tests.support.tiny import logged, look, make_trainer, prompts, train
+from trl_grpo_guard.trainer import seams
+from trl_grpo_guard.trainer.loss import OwnKL
+
+
+def spy_on(trainer, name):
+    method, calls = getattr(trainer, name), []
+    setattr(trainer, name, lambda *args, **kwargs: calls.append(result := method(*args, **kwargs)) or result)
+    return calls
+
+
+def test_the_private_names_and_shapes(tmp_path):
+    for name, parameters in seams.METHODS.items():
+        assert tuple(inspect.signature(getattr(GRPOTrainer, name)).parameters)[1 : len(parameters) + 1] == parameters
+    helpers = ("split_pixel_values_by_grid", "unsplit_pixel_values_by_grid", "split_tensor_dict", "use_adapter")
+    assert all(callable(getattr(utils, name)) for name in (*helpers, "get_callable_name", "is_async_callable"))
+
+    class Environment:
+        def reset(self, **row):
+            return None
+
+    options = {"tools": [look], "environment_factory": Environment, "train_dataset": prompts(chat=True)}
+    trainer = make_trainer(tmp_path, stock=True, beta=0.1, num_iterations=2, max_steps=1, **options)
+    calls = {name: spy_on(trainer, name) for name in seams.METHODS if name.startswith(("_gen", "_calc", "_get_per"))}
+    built = spy_on(trainer.model, "_get_logits_processor")
+    trainer.train()
+
+    assert all(hasattr(trainer, name) for name in seams.ATTRIBUTES + seams.ENVIRONMENT_ATTRIBUTES)
+    assert isinstance(built[0], LogitsProcessorList) and len(built) == len(calls["_generate_single_turn"])
+    completion_ids, logps, *rest = calls["_generate_single_turn"][0]
+    assert (len(completion_ids), logps, len(rest)) == (16, None, seams.installed_trl() >= (1, 17))
+    prompt_ids, completion_ids, tool_mask, completions, logps, *_, extra_fields, _, _ = calls["_generate"][0]
+    assert (len(prompt_ids), len(completions), logps, extra_fields) == (16, 16, None, {})
+    assert list(map(len, tool_mask)) == list(map(len, completion_ids))
+    assert calls["_calculate_rewards"][0].shape == (16, 1)
+    batch = calls["_generate_and_score_completions"][0]
+    per_token = ("completion_ids", "completion_mask", "tool_mask", "old_per_token_logps", "ref_per_token_logps")
+    assert set(batch) == {"prompt_ids", "prompt_mask", "advantages", "num_items_in_batch", *per_token}
+    assert len({batch[key].shape for key in per_token}) == 1 and batch["num_items_in_batch"].dim() == 0
+    assert [len(scores) for scores in calls["_get_per_token_logps_and_entropies"]] == [3, 3, 3]
+    assert [len(trainer._logs[name]) for name in ("prompt", "completion", "advantages")] == [16] * 3
+    assert set(trainer._metrics) == {"train", "eval"} and list(trainer._environment_pool) == [None]
+
+
+def test_the_loss_reads_its_inputs_after_the_forward_pass_and_multiplies_beta_by_the_kl(tmp_path):
+    trainer = make_trainer(tmp_path, stock=True, beta=0.1, rollout_func=Rollout(), per_device_eval_batch_size=4)
+    trainer.model.eval()
+    batch = trainer._generate_and_score_completions([{"prompt": "a b"} for _ in range(4)])
+    score = trainer._get_per_token_logps_and_entropies
+
+    def score_then_shape(*args, **kwargs):
+        scores = score(*args, **kwargs)
+        batch["advantages"], batch["old_per_token_logps"] = torch.ones_like(scores[0]), scores[0].detach() + 0.1
+        trainer.beta.estimate = torch.full_like(scores[0], 30.0)
+        return scores
+
+    trainer._get_per_token_logps_and_entropies, trainer.beta = score_then_shape, OwnKL(0.1)
+    assert trainer._compute_loss(trainer.model, batch).item() == pytest.approx(3 - 0.904837)
+
+
+@pytest.mark.parametrize("name", ["_generate_single_turn", "_calculate_rewards", "_compute_loss"])
+def test_a_missing_or_changed_seam_is_a_clear_error(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(GRPOTrainer, name, lambda self, something_else: None)
+    with pytest.raises(RuntimeError, match=f"GRPOTrainer.{name} does not take"):
+        make_trainer(tmp_path)
+    monkeypatch.delattr(GRPOTrainer, name)
+    with pytest.raises(RuntimeError, match=f"has no method {name}. Install a TRL from 1.16 to 1.20"):
+        make_trainer(tmp_path)
+
+
+def test_an_untested_trl_gets_one_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(trl, "__version__", "1.99.0")
+    with pytest.warns(UserWarning, match="TRL 1.99.0 is newer") as caught:
+        make_trainer(tmp_path), make_trainer(tmp_path)
+    assert sum("is newer" in str(warning.message) for warning in caught) == 1
+
+
+def test_continuous_batching_is_reported_as_not_checked(tmp_path):
+    settings = {"num_blocks": 64, "block_size": 16, "max_batch_tokens": 256}
+    trainer = train(
+        tmp_path,
+        use_transformers_continuous_batching=True,
+        transformers_continuous_batching_config=settings,
+        max_steps=1,
+    )
+    sampler = next(link for link in trainer.verdict.links if link.name == "sampler")
+    assert (sampler.status, logged(trainer, "guard/ratio/sampler_gap")) == ("not checked", [])
+    assert "continuous batching" in sampler.detail

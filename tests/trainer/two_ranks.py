@@ -1,0 +1,134 @@
+"""Scenarios for `test_processes.py`, which runs this with one rank and with two. Each rank writes what it saw."""
+
+import json
+import os
+import random
+import sys
+from pathlib import Path
+
+from tests.support.everything import everything, fingerprint
+from tests.support.faults import nan_gradient
+from tests.support.routing import GROUPS, kinds
+from tests.support.samplers import Rollout
+from tests.support.tiny import EOS, WORDS, logged, make_trainer, model_folder, problems, prompts, weights
+from trl_grpo_guard import Finding
+
+RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+BACKEND = {"ddp_backend": "gloo"} if RANKS > 1 else {}
+
+
+def scripted_rollouts(texts, trainer):
+    """The same rollouts for a prompt, whichever rank asks."""
+    prompt_ids = trainer.processing_class(texts)["input_ids"]
+    places = [(RANK * len(texts) + row) % 4 for row in range(len(texts))]
+    completions = []
+    for text, place in zip(texts, places, strict=True):
+        chance = random.Random(f"{text} {place} {trainer.state.global_step}")
+        completions.append([chance.randrange(9, len(WORDS)) for _ in range(chance.randrange(1, 6))] + [EOS])
+    return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": None, "place": places}
+
+
+def scripted_reward(kind, place, **kwargs):
+    return [GROUPS[name][index] for name, index in zip(kind, place, strict=True)]
+
+
+def same_rollouts(folder, cycle, rows, **options):
+    options = {
+        "train_dataset": kinds(*cycle, count=48),
+        "reward_funcs": scripted_reward,
+        "rollout_func": scripted_rollouts,
+        "per_device_train_batch_size": rows // 2 // RANKS,
+        "gradient_accumulation_steps": 2,
+        "group_routing": True,
+        "refill_rounds": 0,
+        "shuffle_dataset": False,
+        "adaptive_beta": True,
+        "kl_target": 0.01,
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "max_steps": 4,
+    } | options
+    trainer = make_trainer(folder, **options | BACKEND)
+    trainer.train()
+    keys = (
+        "guard/groups/train",
+        "guard/groups/mastered",
+        "guard/routing/refill_rounds",
+        "guard/kl/beta",
+        "guard/kl/value",
+    )
+    ledger = [(task.task, task.status) for task in trainer.ledger or []]
+    return {"weights": weights(trainer)[::7].tolist(), "ledger": ledger} | {key: logged(trainer, key) for key in keys}
+
+
+SAME_ROLLOUTS = {
+    "groups span ranks": {"cycle": ["mixed", "half", "wrong"], "rows": 12, "loss_type": "grpo", "scale_rewards": "batch"},
+    "a rank has no live row": {"cycle": ["mixed", "half", "right", "wrong"], "rows": 16, "kl_mode": "reward"},
+    "one live group in all": {"cycle": ["mixed", "right", "right", "wrong"], "rows": 16, "loss_type": "dr_grpo"},
+    "refill": {"cycle": ["mixed", "half", "wrong", "wrong", "wrong", "wrong", "half", "mixed"], "rows": 16, "refill_rounds": 2},
+    "no routing": {"cycle": ["mixed", "half"], "rows": 12, "group_routing": False, "kl_mode": "reward", "num_iterations": 2},
+}  # fmt: skip
+
+
+def summary(trainer):
+    trainer.train(trainer.args.resume_from_checkpoint)
+    seen = {"problems": sorted(problems(trainer)), "steps": trainer.state.global_step, "weights": fingerprint(trainer)}
+    return seen | {key: logged(trainer, f"guard/{key}") for key in ("update/skipped", "shadow/score", "kl/beta")}
+
+
+def faults(root):
+    def half(name, **options):
+        return make_trainer(root / name, per_device_train_batch_size=8, **options | BACKEND)
+
+    def check_on_one_rank(record):
+        return Finding("mine.alarm", "warning", record.step, "Alarm.") if RANK == 1 and record.step == 2 else None
+
+    def failing_on_one_rank(*args, **kwargs):
+        return 1 / (RANK - 1) and ([0.0] * len(kwargs["prompts"]) if kwargs else None)
+
+    results = {}
+    trainer = half("nan")
+    if RANK == 1:
+        nan_gradient(2)(trainer)
+    results["nan"] = summary(trainer)
+    trainer = half("fault", rollout_func=Rollout(temperature=0.5 if RANK == 1 else 1.0))
+    results["diagnose"] = sorted(problems(trainer.diagnose()))
+    results["fault on one rank"] = summary(trainer)
+    shadow = prompts(60).select(range(49, 60))
+    watched = half(
+        "shadow", shadow_dataset=shadow, shadow_reward_funcs=lambda prompts, **_: map(len, prompts), shadow_steps=1
+    )
+    results["shadow"] = summary(watched) | {"expected": sum(map(len, shadow["prompt"])) / len(shadow)}
+    stock = half("stock", stock=True)
+    stock.train()
+    results["stock"] = fingerprint(stock)
+    results["stop"] = summary(half("stop", checks=check_on_one_rank, stop_on="mine.alarm", max_steps=9))
+    os.environ["TRL_GRPO_GUARD_STRICT"] = "0"
+    results["errors"] = summary(half("errors", checks=failing_on_one_rank, behavior_funcs=failing_on_one_rank))
+    os.environ["TRL_GRPO_GUARD_STRICT"] = "1"
+    return results
+
+
+def restarts(root):
+    def run(name, resume=None, **options):
+        options |= {"per_device_train_batch_size": 16 // RANKS, "resume_from_checkpoint": resume and str(root / resume)}
+        return summary(everything(root / name, **options | BACKEND))
+
+    if RANKS == 1:
+        return {"from two": run("back", "two/run/checkpoint-4")}
+    return {"two": run("two"), "resumed": run("two", "two/run/checkpoint-4")}
+
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1])
+    model_folder()
+    results = {name: same_rollouts(root / f"{name}-{RANKS}", **options) for name, options in SAME_ROLLOUTS.items()}
+    results |= restarts(root) | (faults(root) if RANKS > 1 else {})
+    if RANKS > 1:
+        options = {
+            "per_device_train_batch_size": 8,
+            "max_steps": 6,
+            "resume_from_checkpoint": str(root / "single/run/checkpoint-4"),
+        }
+        results["from one"] = summary(everything(root / "onward", **options | BACKEND))
+    (root / f"{RANK}-of-{RANKS}.json").write_text(json.dumps(results))
