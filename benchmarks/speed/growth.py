@@ -53,7 +53,7 @@ class Rows(Sequence[dict[str, Any]]):
 
 
 def ledger(tasks: int) -> str:
-    """A step chooses 64 prompts from a full ledger, and files groups of which a third each are mastered and unsolved."""
+    """A step chooses 64 prompts from a full ledger, and files their groups: a third mastered, a third unsolved."""
     rows, settings = Rows(tasks), GuardSettings(group_routing=True)
     scheduler = LedgerScheduler(IndexedFeed(rows, shuffle=True, seed=0), Ladder(), settings, GROUPS)
     for position in range(tasks):
@@ -71,7 +71,8 @@ def ledger(tasks: int) -> str:
     start = time.perf_counter()
     save_state(SCRATCH / "ledger", scheduler.state_dict())
     saved = time.perf_counter() - start
-    return f"{1000 * median(seconds):.1f} ms a step; {deep_size(scheduler) / tasks:.0f} bytes a task; saved in {saved:.2f} s"
+    size = deep_size(scheduler) / tasks
+    return f"{1000 * median(seconds):.1f} ms a step; {size:.0f} bytes a task; saved in {saved:.2f} s"
 
 
 def long_run() -> str:

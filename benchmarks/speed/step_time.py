@@ -6,6 +6,7 @@ import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -90,7 +91,7 @@ def step_time(case: Case, pairs: int, steps: int, **guard_options: Any) -> str:
         stock.append(_timed_run(case, steps, stock=True)[0])
         guarded.append(2 * seconds / sum(stock[-2:]))
         shares.append(share)
-    control = [after / before for before, after in zip(stock, stock[1:], strict=False)]
+    control = [after / before for before, after in pairwise(stock)]
     return f"{_ratios(guarded)}; own work {median(shares):.1%} of a step; stock against stock {_ratios(control)}"
 
 

@@ -68,7 +68,7 @@ def test_a_rollout_of_the_wrong_shape_is_named(tmp_path, rollout, message):
 
 @pytest.mark.parametrize("code", ["ratio.dropout", "ratio.padding", "mask.foreign_tokens", "reference.mismatch"])
 def test_diagnose_finds_faults_and_changes_nothing(tmp_path, code):
-    trainer = make_trainer(tmp_path, group_routing=True, success_threshold=0.3, **next(iter(FAULTS[code].values()))())
+    trainer = make_trainer(tmp_path, group_routing=True, success_threshold=0.1, **next(iter(FAULTS[code].values()))())
     before, modes = weights(trainer), [module.training for module in trainer.model.modules()]
     diagnosis = trainer.diagnose()
     assert problems(diagnosis) == {code}

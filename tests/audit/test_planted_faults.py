@@ -50,14 +50,21 @@ def test_several_updates_from_one_generation_count_as_reuse(tmp_path):
 
 TOGETHER = {
     "dropout padding": lambda: {"model": model_folder("gpt2", resid_pdrop=0.1)},
-    "dropout temperature": lambda: {"model": model_folder(attention_dropout=0.1), "generation_kwargs": {"temperature": 0.5}},
-    "logits_processor padding truncated_sampling": lambda: {"model": model_folder("gpt2"), "top_k": 6, "repetition_penalty": 1.4},
+    "dropout temperature": lambda: {
+        "model": model_folder(attention_dropout=0.1),
+        "generation_kwargs": {"temperature": 0.5},
+    },
+    "logits_processor padding truncated_sampling": lambda: {
+        "model": model_folder("gpt2"),
+        "top_k": 6,
+        "repetition_penalty": 1.4,
+    },
     "temperature truncated_sampling": lambda: {"rollout_func": Rollout(temperature=0.7, top_k=8, top_p=0.9)},
     "logits_processor temperature": lambda: {"rollout_func": Rollout(temperature=0.7, repetition_penalty=1.3)},
     "padding temperature": lambda: {"model": model_folder("gpt2"), "rollout_func": Rollout(temperature=0.6)},
     "temperature unexplained": lambda: {"rollout_func": Rollout(noise(0.1), temperature=0.5)},
     "stale_sampler temperature": lambda: {"rollout_func": Rollout(sync_every=NEVER, temperature=0.8), "max_steps": 12},
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("causes", TOGETHER)
@@ -120,3 +127,10 @@ def test_experiments_are_rate_limited(tmp_path):
     )
     trainer.train()
     assert sum(alone) == 8
+
+
+@pytest.mark.parametrize(("correction", "severity"), [(None, "warning"), ("token_truncate", "info")])
+def test_a_sampler_that_lags_by_design_is_not_reported_after_each_sync(tmp_path, correction, severity):
+    options = {"rollout_func": Rollout(sync_every=2), "sampler_correction": correction, "learning_rate": 1e-4}
+    trainer = train(tmp_path, max_steps=12, **options)
+    assert [(found.code, found.severity) for found in trainer.findings] == [("ratio.stale_sampler", severity)]

@@ -65,16 +65,33 @@ PLANTED = [
     ("entropy.collapse", LEARNING | {"reward_funcs": share_of("j"), "success_threshold": 2.0}),
     (
         "entropy.collapse",
-        LEARNING | {"reward_funcs": giving_up_pays, "tools": [look, give_up], "train_dataset": prompts(chat=True),
-                    "success_threshold": 0.9, "max_steps": 16, "learning_rate": 3e-3, "max_tool_calling_iterations": 0},
+        LEARNING
+        | {
+            "reward_funcs": giving_up_pays,
+            "tools": [look, give_up],
+            "train_dataset": prompts(chat=True),
+            "success_threshold": 0.9,
+            "max_steps": 16,
+            "learning_rate": 3e-3,
+            "max_tool_calling_iterations": 0,
+        },
     ),
-    ("hacking.shadow_gap", LEARNING | {"shadow_dataset": HELD_OUT, "shadow_reward_funcs": share_of("j"), "shadow_steps": 5}),
-    ("hacking.shadow_gap", LEARNING | {"shadow_dataset": HELD_OUT, "shadow_reward_funcs": constant(0.0), "group_routing": True}),
+    (
+        "hacking.shadow_gap",
+        LEARNING | {"shadow_dataset": HELD_OUT, "shadow_reward_funcs": share_of("j"), "shadow_steps": 5},
+    ),
+    (
+        "hacking.shadow_gap",
+        LEARNING | {"shadow_dataset": HELD_OUT, "shadow_reward_funcs": constant(0.0), "group_routing": True},
+    ),
     ("hacking.shadow_overlap", {"shadow_dataset": prompts(4)}),
     ("hacking.shadow_overlap", {"shadow_dataset": prompts(4), "train_dataset": prompts().to_iterable_dataset()}),
     ("hacking.behavior_drift", LEARNING | {"behavior_funcs": share_of("abcde")}),
-    ("hacking.behavior_drift", LEARNING | {"reward_funcs": [early_letters, share_of("fghij")], "reward_weights": [1, 0.05]}),
-]  # fmt: skip
+    (
+        "hacking.behavior_drift",
+        LEARNING | {"reward_funcs": [early_letters, share_of("fghij")], "reward_weights": [1, 0.05]},
+    ),
+]
 
 
 @pytest.mark.parametrize(("code", "options"), PLANTED, ids=[code for code, _ in PLANTED])
@@ -106,7 +123,7 @@ def test_amplified_noise_and_swelling_length_are_info(tmp_path):
         tmp_path,
         model=model,
         reward_funcs=lambda completion_ids, **_: list(map(len, completion_ids)),
-        max_completion_length=20,
+        max_completion_length=40,
         **LEARNING | {"max_steps": 16},
     )
     assert [(found.code, found.severity) for found in wordy.findings] == [("hacking.length_drift", "info")]

@@ -107,15 +107,23 @@ def test_every_level_loss_type_and_kl_mode(tmp_path, level, loss_type, kl_mode):
         {"kl_clamp": 0.2, "kl_mode": "reward", "num_iterations": 1},
         {"kl_clamp": 0.2, "importance_sampling_level": "sequence_token", "adaptive_beta": True},
         {"sampler_correction": "token_truncate", "vllm_importance_sampling_clip_max": 1.2},
-        {"sampler_correction": "token_mask", "vllm_importance_sampling_clip_max": 1.2, "importance_sampling_level": "sequence"},
+        {
+            "sampler_correction": "token_mask",
+            "vllm_importance_sampling_clip_max": 1.2,
+            "importance_sampling_level": "sequence",
+        },
         {"sampler_correction": "sequence_truncate", "vllm_importance_sampling_clip_max": 1.2, "num_iterations": 1},
-        {"sampler_correction": "sequence_mask", "vllm_importance_sampling_clip_max": 1.2, "importance_sampling_level": "turn"},
+        {
+            "sampler_correction": "sequence_mask",
+            "vllm_importance_sampling_clip_max": 1.2,
+            "importance_sampling_level": "turn",
+        },
         {"with_steps": True, "step_reward_weight": 0.5},
         {"with_steps": True, "importance_sampling_level": "sequence_token", "loss_type": "grpo", "kl_mode": "reward"},
         {"with_steps": True, "importance_sampling_level": "turn", "sampler_correction": "token_truncate"},
     ],
     ids=str,
-)  # fmt: skip
+)
 def test_clamps_corrections_and_step_rewards(tmp_path, options):
     trainer = check(tmp_path, **options)
     if "kl_clamp" in options:

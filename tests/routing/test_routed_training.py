@@ -17,7 +17,7 @@ def test_each_kind_of_group_takes_its_route(tmp_path):
     shares = {
         route: logged(trainer, f"guard/groups/{route}") for route in ("train", "mastered", "unsolved", "unscored")
     }
-    assert shares == dict.fromkeys(shares, [0.25])
+    assert list(shares.values()) == [[0.25]] * 4
     assert [task.status for task in trainer.ledger] == ["learning", "mastered", "resting", "learning"]
     assert trainer.ledger["row 1"].success_rate == 1
     assert trainer.ledger.table().splitlines()[1].split() == ["row", "2", "resting", "1/1", "0.00", "1", "0"]

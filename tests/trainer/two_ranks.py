@@ -62,12 +62,27 @@ def same_rollouts(folder, cycle, rows, **options):
 
 
 SAME_ROLLOUTS = {
-    "groups span ranks": {"cycle": ["mixed", "half", "wrong"], "rows": 12, "loss_type": "grpo", "scale_rewards": "batch"},
+    "groups span ranks": {
+        "cycle": ["mixed", "half", "wrong"],
+        "rows": 12,
+        "loss_type": "grpo",
+        "scale_rewards": "batch",
+    },
     "a rank has no live row": {"cycle": ["mixed", "half", "right", "wrong"], "rows": 16, "kl_mode": "reward"},
     "one live group in all": {"cycle": ["mixed", "right", "right", "wrong"], "rows": 16, "loss_type": "dr_grpo"},
-    "refill": {"cycle": ["mixed", "half", "wrong", "wrong", "wrong", "wrong", "half", "mixed"], "rows": 16, "refill_rounds": 2},
-    "no routing": {"cycle": ["mixed", "half"], "rows": 12, "group_routing": False, "kl_mode": "reward", "num_iterations": 2},
-}  # fmt: skip
+    "refill": {
+        "cycle": ["mixed", "half", "wrong", "wrong", "wrong", "wrong", "half", "mixed"],
+        "rows": 16,
+        "refill_rounds": 2,
+    },
+    "no routing": {
+        "cycle": ["mixed", "half"],
+        "rows": 12,
+        "group_routing": False,
+        "kl_mode": "reward",
+        "num_iterations": 2,
+    },
+}
 
 
 def summary(trainer):

@@ -32,9 +32,7 @@ class TrainedTokens(Check):
                 "error",
                 record.step,
                 "No token is trained.",
-                {
-                    "summary": f"all {rollouts.lengths.size} rollouts are masked; {rollouts.truncated.mean():.0%} are truncated."
-                },
+                {"summary": f"every rollout is masked, and {rollouts.truncated.mean():.0%} are truncated."},
                 "raise max_completion_length, check the end-of-sequence token, or set mask_truncated_completions=False."
                 if truncated
                 else "in env_mask, mark the model's tokens with 1 and all others with 0.",

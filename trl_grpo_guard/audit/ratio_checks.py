@@ -1,6 +1,7 @@
 """Turns the diagnosis of a gap into findings."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from ..checks import Check, NotChecked, Outcome, Passed
 from ..findings import Finding, Severity
@@ -10,13 +11,20 @@ from .causes import EXACT_FLOOR
 LARGE_GAP = 0.25
 
 
+@dataclass
 class SamplerGap(Check):
     link = "sampler"
+    agreements: int = 0  # in a row
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         gap, diagnosis = record.metrics.get("ratio/sampler_gap"), record.diagnosis
+        if gap is not None:
+            rounding = diagnosis is not None and all(cause.code == "ratio.precision" for cause in diagnosis.causes)
+            self.agreements = self.agreements + 1 if gap <= EXACT_FLOOR or rounding else 0
         if not record.run.settings.ratio_audit:
             yield NotChecked("ratio_audit is off")
+        elif self.agreements == 1 and "ratio.stale_sampler" in record.open_codes:
+            return  # A lagging sampler agrees once after each sync, and that is no cure.
         elif gap is None:
             if record.totals.get("tokens") and record.rollouts is not None:
                 yield NotChecked(f"{record.run.sampler} gave no log-probs of the sampled tokens")
@@ -52,10 +60,12 @@ def _finding(record: StepRecord, diagnosis: GapDiagnosis, cause: Cause) -> Findi
     share = cause.effect / sum(other.effect for other in diagnosis.causes)
     message, proof, fix = _words(cause, diagnosis, record.run.sampler)
     severity: Severity = "info" if cause.code == "ratio.precision" else "warning"
+    if cause.code == "ratio.stale_sampler" and record.run.settings.sampler_correction:
+        severity, fix = "info", "none needed while guard/correction/ess stays near 1: sampler_correction is on."
     summary = f"log-probs differ by {diagnosis.gap:.2g} on average; {proof}."
     if cause.code == "ratio.unexplained":
         severity = "error" if cause.effect > LARGE_GAP else "warning"
-    elif severity != "info":
+    elif cause.code != "ratio.precision":
         summary += f" This explains {share:.0%} of the gap."
     evidence = {
         "summary": summary,

@@ -41,6 +41,7 @@ class PathToSuccess(Check):
             yield NotChecked(f"none of {self.rollouts} rollouts succeeded, which is too few to tell")
             return
         elif self.ever_succeeded and self.rollouts < 256:
+            yield Passed(f"rollouts have succeeded, though none of the latest {self.rollouts}")
             return
         else:
             yield Finding(
@@ -91,9 +92,7 @@ class GroupSignal(Check):
                 "warning",
                 record.step,
                 "Rewards hardly differ within groups, so there is almost nothing to learn from.",
-                {
-                    "summary": f"they vary in {self.live:,} of {self.groups:,} groups, and {stuck:,} are tied short of success."
-                },
+                {"summary": f"they vary in {self.live:,} of {self.groups:,} groups; {stuck:,} tie short of success."},
                 "check that the reward reads the completion and that sampling is not greedy. If the tasks are too "
                 "hard, raise num_generations, or use group_routing with stages.",
             )
@@ -147,9 +146,7 @@ class AmplifiedNoise(Check):
                 "info",
                 record.step,
                 "Nearly tied groups get advantages as large as those of groups that really differ.",
-                {
-                    "summary": f"{self.near_ties:,} of {self.groups:,} groups have under 15% of their batch's largest std."
-                },
+                {"summary": f"{self.near_ties:,} of {self.groups:,} groups have under 15% of the batch's top std."},
                 "set group_routing=True to leave them out.",
             )
         if self.groups >= 16:

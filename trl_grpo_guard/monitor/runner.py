@@ -135,7 +135,7 @@ class Monitor:
 
 def _own_outcomes(check: Check | CheckFunc, record: StepRecord) -> list[Outcome]:
     result = check(record)
-    outcomes = list(result) if isinstance(result, Iterable) else [] if result is None else [result]
+    outcomes: list[Outcome] = list(result) if isinstance(result, Iterable) else [] if result is None else [result]
     for outcome in outcomes:
         if not isinstance(outcome, Outcome):
             raise TypeError(f"A check must return a Finding, several or None, not {outcome!r:.100}.")

@@ -99,7 +99,7 @@ def _my_rows(draws: Sequence[Draw], group_size: int, ranks: Ranks) -> list[dict[
 
 
 def _live_rows(guard: "Guard", rounds: list[Round], kept: np.ndarray) -> Batch:
-    """The kept rows, spread evenly over ranks and micro-batches, and made up with masked copies where some are short."""
+    """The kept rows, spread evenly over ranks and micro-batches, with masked copies where some fall short."""
     ranks, args, pad_id = guard.ranks, guard.trainer.args, guard.trainer._tokenizer.pad_token_id
     owner = np.concatenate([np.arange(ranks.count).repeat(r.rollouts.total.size // ranks.count) for r in rounds])
     is_live, mine = kept.repeat(args.num_generations), owner == ranks.index

@@ -136,6 +136,13 @@ class GuardedGRPOTrainer(GRPOTrainer):
         with swapped(self, train_dataset=_blank_like(self.train_dataset), shuffle_dataset=False):
             return super().get_train_dataloader()
 
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        # A run killed after its last save would otherwise take one step too many when it resumes.
+        if self.state.global_step >= self.state.max_steps > 0:
+            self.control.should_training_stop = True
+            return [], None
+        return super().get_batch_samples(*args, **kwargs)
+
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> batches.Batch:
         if self.model.training:
             return self._guard.generate(inputs)

@@ -31,7 +31,7 @@ class Ranks:
         return [value] if self.count == 1 else gather_object([value])
 
     def reduce(self, totals: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Sum over ranks, or take the largest for a name ending in `_max`: one collective and one wait for the device."""
+        """Sum over ranks (or take the largest, for a name ending in `_max`) with one collective and one read."""
         exact = torch.float32 if self.device.type == "mps" else torch.float64
         names = sorted(totals)
         packed = torch.cat([totals[name].to(self.device, exact).flatten() for name in names])

@@ -133,7 +133,7 @@ def play_round(guard: "Guard", rows: list[dict[str, Any]], skip_scoring: bool) -
 
 
 def _inspect_rows(guard: "Guard", generated: tuple[Any, ...], width: int) -> tuple[np.ndarray, list[Any], np.ndarray]:
-    """Each row's facts, its mask of model tokens, and the sampler's log-probs, NaN where they are not to be compared."""
+    """Each row's facts, its mask of model tokens, and the sampler's log-probs, NaN where not to be compared."""
     trainer = guard.trainer
     prompt_ids, completion_ids, tool_masks, _, logps = generated[:5]
     pad_id, bos_id = trainer._tokenizer.pad_token_id, trainer._tokenizer.bos_token_id

@@ -72,6 +72,6 @@ def missing_seam(problem: str) -> RuntimeError:
 @functools.cache
 def _warn_untested(version: str) -> None:
     warnings.warn(
-        f"TRL {version} is newer than any that trl-grpo-guard was tested with. All that the guard relies on is present.",
+        f"TRL {version} is newer than any that trl-grpo-guard was tested with. What the guard needs is present.",
         stacklevel=4,
     )

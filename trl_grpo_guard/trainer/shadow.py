@@ -115,7 +115,7 @@ class Shadow:
     def _rewarded_but_failed(self, latest: Round) -> list[dict[str, Any]]:
         """Training completions with a high reward that the shadow grader fails."""
         rollouts = latest.rollouts
-        graded = np.full(len(latest.arguments["prompts"]), math.nan)
+        graded: np.ndarray = np.full(len(latest.arguments["prompts"]), math.nan)
         unlogged = {"log_extra": lambda *_, **__: None, "log_metric": lambda *_, **__: None}
         with suppress(Exception):  # The grader may need a column that only the shadow rows have.
             graded = self._grade(latest.arguments | unlogged)
