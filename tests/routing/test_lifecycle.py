@@ -52,7 +52,7 @@ def test_a_task_is_not_blocked_while_its_reward_rises_or_once_it_has_succeeded()
 
 
 def test_reviews_and_rests_grow_longer():
-    assert [task.interval for task in live([1, 1, 1, 0.5, 1])] == [4, 8, 16, 0, 4]
+    assert [task.interval for task in live([1, 1, 1, 0.75, 1, 1, 1, 1])] == [4, 8, 16, 0, 0, 0, 0, 4]
     assert [task.rest for task in live([0] * 5)] == [1, 2, 4, 8, 8]
 
 

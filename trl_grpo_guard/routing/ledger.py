@@ -94,6 +94,10 @@ class Ledger:
     def __str__(self) -> str:
         return self.table()
 
+    def has_work(self) -> bool:
+        """Whether any task is being learned or practised."""
+        return bool(self._counts[Status.LEARNING] or self._counts[Status.STAGED])
+
     def counts(self) -> dict[str, int]:
         """The number of tasks with each status."""
         return {status.name.lower(): self._counts[status] for status in Status}

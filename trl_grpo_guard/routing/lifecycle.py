@@ -6,6 +6,7 @@ from ..settings import GuardSettings
 from .ledger import NO_HINT, Status, Task
 
 POOLED_GROUPS = 8  # A task of many rows is judged over this many recent groups.
+ROW_GROUPS = 4  # One lucky group does not master a row that has failed lately.
 MASTERED_RATE = 0.95
 UNSOLVED_RATE = 0.1
 PASS_RATE = 0.75  # over two groups or more, to unlock the next stage
@@ -46,7 +47,9 @@ class Lifecycle:
         if attempt.real:
             task.succeeded |= attempt.success > 0
             task.rate_groups += 1
-            task.rate += (attempt.success - task.rate) / min(task.rate_groups, POOLED_GROUPS if self.pooled else 2)
+            task.rate += (attempt.success - task.rate) / min(
+                task.rate_groups, POOLED_GROUPS if self.pooled else ROW_GROUPS
+            )
         if task.status == Status.BLOCKED:
             if not attempt.success and not self._rose(task.late_reward, attempt.reward, attempt):
                 task.interval = min(2 * task.interval, LONGEST_RETRY)
@@ -77,7 +80,7 @@ class Lifecycle:
         was = task.status
         if not task.on_real_task:
             self._move(task, task.stages - 1)
-        reliable = not self.pooled or (task.rate_groups >= POOLED_GROUPS and task.rate >= MASTERED_RATE)
+        reliable = task.rate >= MASTERED_RATE and (not self.pooled or task.rate_groups >= POOLED_GROUPS)
         hopeless = not self.pooled or (task.rate_groups >= 2 and task.rate < UNSOLVED_RATE)
         if attempt.route == "mastered" and (reliable or was == Status.MASTERED):
             task.status = Status.MASTERED

@@ -17,6 +17,9 @@ from .stages import Ladder, Row
 
 # Bounds the time that a step spends on looking for a row worth a group.
 ROWS_SCANNED_PER_GROUP = 64
+# Where each row is a task, this also bounds how much more often than in plain sampling a row comes round. Without it,
+# the last few unmastered rows fill every batch, and the model overfits them and loses the rest.
+ROW_TASKS_SCANNED_PER_GROUP = 4
 
 
 @dataclass(frozen=True)
@@ -103,13 +106,17 @@ class LedgerScheduler(UniformScheduler):
             draws += self._due(Status.MASTERED, self._reviews, count)
             draws += self._due(Status.BLOCKED, Allowance(1, balance=1), count - len(draws))
             draws += self._due(Status.STAGED, self._practice, count - len(draws))
-        for _ in range(ROWS_SCANNED_PER_GROUP * count):
+        by_row = self._task_column is None
+        for _ in range((ROW_TASKS_SCANNED_PER_GROUP if by_row else ROWS_SCANNED_PER_GROUP) * count):
             if len(draws) == count:
                 break
             draws += self._visit(self.feed.advance())
+        if by_row and self._settings.replay_fraction and self.ledger.has_work():
+            # Room that no other row can use goes to reviews, as an update from one or two groups is mostly noise.
+            draws += self._early_reviews(count - len(draws))
         # With too little to learn from, the batch shrinks to what the ranks can share, and idle work fills that up.
         size = min(count, multiple_of * math.ceil(max(len(draws), not refill) / multiple_of))
-        draws += self._due(Status.MASTERED, Allowance(0, balance=size), size - len(draws), early=True)
+        draws += self._early_reviews(size - len(draws))
         while len(draws) < size:
             position = self.feed.advance()
             draws.append(self._draw_row(self._task_at(position), position, staged=False))
@@ -170,6 +177,9 @@ class LedgerScheduler(UniformScheduler):
             self._practice.spend()
             self.passed_over["unsolved"] += 1
         return [draw]
+
+    def _early_reviews(self, count: int) -> list[Draw]:
+        return self._due(Status.MASTERED, Allowance(0, balance=count), count, early=True)
 
     def _due(self, status: Status, allowance: Allowance, most: int, early: bool = False) -> list[Draw]:
         draws: list[Draw] = []
