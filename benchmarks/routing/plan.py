@@ -1,0 +1,55 @@
+"""The cases, the arms that are compared on each, and the grid on which every arm is tuned."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+SEEDS = (0, 1, 2, 3, 4)
+ABLATION_SEEDS = SEEDS[:3]
+TUNING_SEED = 100
+
+LEARNING_RATES = (1e-4, 3e-4, 1e-3)
+REFILL_ROUNDS = (2, 8)
+
+CURVE_POINTS = 20
+RESUME_TOKENS = 60_000
+
+LABELS = {
+    "stock": "Stock TRL",
+    "dapo": "DAPO-style sampling",
+    "filter": "Filter only",
+    "replay": "Filter and replay",
+    "guard": "Guard",
+}
+# These take the guard's tuning, so that they differ from it in one part only.
+ABLATIONS = ("filter", "replay")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    title: str
+    task: str
+    rows: int
+    tokens: int
+    arms: tuple[str, ...] = ("stock", "dapo", "guard")
+
+
+CASES = {
+    case.name: case
+    for case in (
+        Case("desk", "Desk", "desk", rows=6000, tokens=150_000, arms=tuple(LABELS)),
+        Case("epochs", "Addition, many passes", "addition", rows=512, tokens=240_000),
+        Case("single-pass", "Addition, single pass", "addition", rows=18_000, tokens=100_000),
+    )
+}
+
+
+def grid(arm: str) -> list[dict[str, Any]]:
+    if arm == "stock":
+        return [{"learning_rate": rate} for rate in LEARNING_RATES]
+    return [{"learning_rate": rate, "refill_rounds": rounds} for rate, rounds in product(LEARNING_RATES, REFILL_ROUNDS)]
+
+
+def seeds(arm: str) -> tuple[int, ...]:
+    return ABLATION_SEEDS if arm in ABLATIONS else SEEDS

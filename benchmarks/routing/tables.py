@@ -1,0 +1,90 @@
+"""The stored runs as Markdown tables."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from trl_grpo_guard.demo.desk.tickets import MISSING_TOOL_KIND
+
+from .figures import Curve, mean_curve, share_of_cost, spread
+from .plan import ABLATIONS, LABELS, Case
+from .store import Run, Store
+
+
+def describe(store: Store, case: Case) -> str:
+    measured = {arm: runs for arm in case.arms if (runs := store.measured(case, arm))}
+    parts = [f"## {case.title}, {case.tokens:,} generated tokens", _finals(measured, case)]
+    if "guard" in measured and "dapo" in measured:
+        parts.append(_race(measured["guard"], measured["dapo"]))
+    if "guard" in measured and case.task == "desk":
+        parts.append(_resume(measured["guard"]))
+    return "\n\n".join([*parts, _tuning(store, case)])
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _last(runs: Sequence[Run], column: str) -> list[float]:
+    return [run["curve"][column][-1] for run in runs]
+
+
+def _finals(measured: dict[str, list[Run]], case: Case) -> str:
+    scores = {"pass_at_1": "pass@1"} | ({"hand_offs": "Hand-offs"} if case.task == "desk" else {})
+    rows = [
+        [
+            LABELS[arm],
+            len(runs),
+            *(spread(_last(runs, column)) for column in scores),
+            *(f"{fmean(_last(runs, column)):.0f}" for column in ("step", "seconds")),
+        ]
+        for arm, runs in measured.items()
+    ]
+    for runs in list(measured.values())[:1]:
+        rows.insert(0, ["Warm start", "", *(f"{runs[0]['curve'][column][0]:.3f}" for column in scores), 0, 0])
+    return _table(["Arm", "Seeds", *scores.values(), "Steps", "Seconds"], rows)
+
+
+def _race(guard_runs: Sequence[Run], dapo_runs: Sequence[Run]) -> str:
+    pairs = [(guard["curve"], dapo["curve"]) for guard, dapo in zip(guard_runs, dapo_runs, strict=False)]
+    guard, dapo = (mean_curve(curves) for curves in zip(*pairs, strict=True))
+    rows = [
+        [
+            name,
+            _share(guard, dapo, cost),
+            ", ".join(_share(*pair, cost) for pair in pairs),
+            _share(dapo, dapo, cost),
+        ]
+        for cost, name in (("tokens", "Share of its tokens"), ("seconds", "Share of its time"))
+    ]
+    header = [f"To DAPO's final {dapo['pass_at_1'][-1]:.3f}", "Guard, mean curve", "Guard, by seed", "DAPO itself"]
+    gains = [ours["pass_at_1"][-1] - theirs["pass_at_1"][-1] for ours, theirs in pairs]
+    return f"{_table(header, rows)}\n\nFinal pass@1, guard − DAPO by seed: {spread(gains)}"
+
+
+def _share(curve: Curve, baseline: Curve, cost: str) -> str:
+    share = share_of_cost(curve, baseline, cost)
+    return f"{share:.2f}" if math.isfinite(share) else "not reached"
+
+
+def _resume(runs: Sequence[Run]) -> str:
+    rows = []
+    for name, parts in (("Without the tool", runs), ("Resumed with it", [run["resumed"] for run in runs])):
+        blocked = sum(part["statuses"][MISSING_TOOL_KIND] == "blocked" for part in parts)
+        scores = [spread(_last(parts, column)) for column in ("missing_tool_kind", "pass_at_1")]
+        rows.append([name, f"{blocked} of {len(parts)}", *scores])
+    return _table([f"Kind `{MISSING_TOOL_KIND}`", "Blocked at the end", "Its pass@1", "pass@1 of the rest"], rows)
+
+
+def _tuning(store: Store, case: Case) -> str:
+    rows = []
+    for arm in case.arms:
+        runs, best = store.tuning(case, arm), store.tuned_settings(case, arm)
+        if runs and arm not in ABLATIONS:
+            rows.append([LABELS[arm], ", ".join(_tuning_cell(run, run["settings"] == best) for run in runs)])
+    return _table(["Tuning", "Learning rate / refill rounds: final pass@1"], rows)
+
+
+def _tuning_cell(run: Run, chosen: bool) -> str:
+    cell = f"{' / '.join(f'{value:g}' for value in run['settings'].values())}: {run['curve']['pass_at_1'][-1]:.3f}"
+    return f"**{cell}**" if chosen else cell

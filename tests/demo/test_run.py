@@ -1,0 +1,91 @@
+import math
+
+import pytest
+from transformers import AutoModelForCausalLM
+from trl import GRPOConfig, GRPOTrainer
+
+from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
+from trl_grpo_guard.demo import desk
+from trl_grpo_guard.demo.budget import TokenBudget, cpu_settings
+from trl_grpo_guard.demo.desk import settings, warm_start
+from trl_grpo_guard.demo.desk.evaluation import evaluate
+from trl_grpo_guard.demo.desk.language import CachingTokenizer
+from trl_grpo_guard.demo.run import run_demo
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(warm_start, "STEPS", 300)
+        return desk.build_model(str(tmp_path_factory.mktemp("desk")))
+
+
+def own_tokens(ids, tokenizer):
+    """Count what the model said: a tool's reply takes the three tokens after an end of turn."""
+    count = position = 0
+    while position < len(ids):
+        count += 1
+        position += 4 if ids[position] == tokenizer.eos_token_id else 1
+    return count
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_the_budget_counts_the_models_own_tokens_of_every_round(folder, tmp_path, guarded):
+    tokenizer, counted, totals = CachingTokenizer.from_pretrained(folder), [], []
+
+    def count(completion_ids, **_):
+        counted.extend(own_tokens(ids, tokenizer) for ids in completion_ids)
+        return [0.0] * len(completion_ids)
+
+    config = {"output_dir": str(tmp_path), **cpu_settings(), **settings.ROLLOUTS}
+    args = GuardedGRPOConfig(**config, **settings.ROUTING, success_reward="Desk") if guarded else GRPOConfig(**config)
+    (GuardedGRPOTrainer if guarded else GRPOTrainer)(
+        AutoModelForCausalLM.from_pretrained(folder),
+        reward_funcs=count,
+        args=args,
+        processing_class=tokenizer,
+        train_dataset=desk.build_dataset()["train"],
+        environment_factory=desk.Desk,
+        callbacks=[TokenBudget(1500, lambda tokens, step: totals.append(tokens))],
+    ).train()
+    assert totals[-2] < 1500 <= totals[-1] == sum(counted)
+    assert (len(counted) > 64 * len(totals)) == guarded
+
+
+def test_the_evaluation_agrees_with_trls_tool_loop(folder, tmp_path):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), CachingTokenizer.from_pretrained(folder)
+    tickets = desk.build_dataset()["test"]
+    ours = sum(evaluate(model, tokenizer, tickets.to_list()).by_kind.values()) / 6
+    solved = []
+
+    def watch(environments, **_):
+        solved.extend(one.get_reward() > 0.9 for one in environments)
+        return [0.0] * len(environments)
+
+    config = {**cpu_settings(), **settings.ROLLOUTS, "num_generations_eval": 1, "per_device_eval_batch_size": 300}
+    GRPOTrainer(
+        model,
+        reward_funcs=watch,
+        args=GRPOConfig(str(tmp_path), **config),
+        processing_class=tokenizer,
+        train_dataset=tickets,
+        environment_factory=desk.Desk,
+    ).evaluate(tickets)
+    error = math.sqrt(2 * ours * (1 - ours) / len(tickets))
+    assert ours > 0.1
+    assert sum(solved) / len(solved) == pytest.approx(ours, abs=4 * error)
+
+
+def test_the_demo_runs_twice_in_one_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(warm_start, "STEPS", 40)
+    monkeypatch.delenv("WANDB_MODE")
+    for _ in range(2):
+        run_demo(tmp_path, steps=2, seed=0)
+        printed = capsys.readouterr().out
+        report = tmp_path / "guarded" / "guard" / "report.html"
+        assert "pass@1, solvable kinds" in printed and "ledger" in printed and str(report) in printed
+        assert "'loss'" not in printed
+        assert report.stat().st_size
+        report.unlink()
+    assert (tmp_path / "stock" / "trainer_state.json").exists()
+    assert len(list(tmp_path.glob("wandb/offline-run-*/*.wandb"))) == 2
