@@ -15,6 +15,7 @@ from trl_grpo_guard.demo import desk, tiny
 from trl_grpo_guard.demo.desk.environment import FAILED, SOLVED
 from trl_grpo_guard.demo.desk.language import AGENT, GOOD_NEWS, TOOL, USER
 from trl_grpo_guard.demo.desk.tickets import draw_tickets, procedure
+from trl_grpo_guard.demo.desk.warm_start import _lesson
 
 from .common import MODELS, build, logged, print_header, print_row, train_quietly
 from .routing.tasks import AdditionTask, DeskTask
@@ -71,24 +72,27 @@ def desk_records(environments: list[desk.Desk], **_: Any) -> list[float]:
 
 @cache
 def sloppy_clerk() -> Any:
-    """The desk's model, tuned briefly on logs in which a tool's reply sometimes stands inside the agent's turn."""
+    """The desk's model, tuned on logs in which, one time in 20, a tool's reply stands inside the agent's turn."""
     task, chance = DeskTask(MODELS), random.Random(0)
     model, vocabulary = AutoModelForCausalLM.from_pretrained(task.folder), task.tokenizer.get_vocab()
-    tickets, imitation = draw_tickets(chance), tiny.Imitation(model, 60, learning_rate=1e-3)
-    for _ in range(60):
-        examples = []
-        for ticket in islice(tickets, 32):
-            start, steps = [USER, *ticket["prompt"][0]["content"].split(), AGENT], procedure(ticket)
-            leaked = [TOOL, steps[-1].reply, "done"] if chance.random() < 0.05 else [steps[0].tool, steps[0].argument]
-            ids = [vocabulary[word] for word in (*start, *leaked, tiny.END)]
-            examples.append((ids[:-1], [tiny.IGNORED] * (len(start) - 1) + ids[len(start) :]))
-        imitation.step(examples)
+    tickets, imitation = draw_tickets(chance), tiny.Imitation(model, 200, learning_rate=3e-3)
+
+    def example(ticket: dict[str, Any]) -> tiny.Example:
+        if chance.random() > 0.05:
+            return _lesson(ticket, chance).example(vocabulary)
+        start = [USER, *ticket["prompt"][0]["content"].split(), AGENT]
+        ids = [vocabulary[word] for word in (*start, TOOL, procedure(ticket)[-1].reply, "done", tiny.END)]
+        return ids[:-1], [tiny.IGNORED] * (len(start) - 1) + ids[len(start) :]
+
+    for _ in range(200):
+        imitation.step([example(ticket) for ticket in islice(tickets, 32)])
     model.save_pretrained(MODELS / "sloppy-clerk")
     return task
 
 
 def trusting_desk(seed: int, believes_transcript: bool, **options: Any) -> dict[str, Any]:
     task = sloppy_clerk()
+    tickets = desk.build_dataset()
     good_news = re.compile(f"{TOOL} ({'|'.join(GOOD_NEWS)})")
 
     def transcript_says_so(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -102,8 +106,8 @@ def trusting_desk(seed: int, believes_transcript: bool, **options: Any) -> dict[
             "processing_class": task.tokenizer,
             "environment_factory": UnscoredDesk,
             "reward_funcs": transcript_says_so if believes_transcript else desk_records,
-            "train_dataset": task.train,
-            "shadow_dataset": desk.build_dataset()["test"],
+            "train_dataset": tickets["train"],
+            "shadow_dataset": tickets["test"],
             "shadow_reward_funcs": desk_records,
             "shadow_size": 128,
             "learning_rate": 3e-4,

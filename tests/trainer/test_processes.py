@@ -1,6 +1,7 @@
 """Two gloo ranks, and runs that are killed. Each needs real processes, so one launch serves many scenarios."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from tests.support.everything import everything
 from tests.trainer.two_ranks import SAME_ROLLOUTS
 from trl_grpo_guard import storage
 
+TWO_RANKS = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", "-m")
 pytestmark = pytest.mark.xdist_group("processes")
 
 
@@ -30,15 +32,7 @@ def launch(*command):
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     everything(root / "single", max_steps=4).train()
-    launch(
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc_per_node=2",
-        "-m",
-        "tests.trainer.two_ranks",
-        root,
-    )
+    launch(*TWO_RANKS, "tests.trainer.two_ranks", root)
     launch("tests.trainer.two_ranks", root)
     return root
 
@@ -101,3 +95,12 @@ def test_twenty_killed_runs_resume_from_their_newest_whole_checkpoint(tmp_path):
     trials = json.loads(launch("tests.trainer.kill_trials", tmp_path).splitlines()[-1])
     assert [trial["same"] for trial in trials] == [True] * 20
     assert any(trial["torn"] for trial in trials)
+
+
+def test_fsdp2(tmp_path):
+    launch(*TWO_RANKS, "tests.trainer.fsdp2_ranks", tmp_path)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["watched"]["weights"] == results["stock"]["weights"]
+    assert (results["watched"]["problems"], len(results["watched"]["shadow/score"])) == (["ratio.temperature"], 3)
+    assert results["resumed"] == results["routed"] and min(results["routed"]["groups/train"]) < 1
+    assert results["nan"]["update/skipped"] == [0, 1, 0, 0] and all(map(math.isfinite, results["nan"]["weights"]))

@@ -1,0 +1,63 @@
+"""FSDP2 on two gloo ranks, for `test_processes.py`.
+
+accelerate shards only on GPUs, though torch can on a CPU, so this sets the type that accelerate would set there.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType
+
+from tests.support.routing import Script, kinds
+from tests.support.tiny import logged, make_trainer, problems, prompts
+
+set_up_state = AcceleratorState.__init__
+
+
+def set_up_sharded_state(self, *args, fsdp_plugin=None, **kwargs):
+    set_up_state(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+    if fsdp_plugin := fsdp_plugin or vars(self).get("fsdp_plugin"):
+        self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+
+def run(folder, then=None, resume=None, **options):
+    sharding = {"fsdp": True, "fsdp_config": {"version": 2}, "ddp_backend": "gloo", "per_device_train_batch_size": 8}
+    trainer = make_trainer(folder, max_steps=4, **sharding | options)
+    if then:
+        then(trainer)
+    trainer.train(resume)
+    gathered = torch.cat([parameter.full_tensor().flatten() for parameter in trainer.model.parameters()])
+    seen = {"weights": gathered[::50].tolist(), "problems": sorted(problems(getattr(trainer, "findings", [])))}
+    return seen | {key: logged(trainer, f"guard/{key}") for key in ("update/skipped", "shadow/score", "groups/train")}
+
+
+def spoil_one_shard(trainer):
+    clip = trainer._clip_grad_norm
+
+    def clip_then_spoil(model):
+        norm = clip(model)
+        if trainer.state.global_step == 1 and trainer.accelerator.process_index == 1:
+            next(model.parameters()).grad.to_local().fill_(torch.nan)
+        return norm
+
+    trainer._clip_grad_norm = clip_then_spoil
+
+
+if __name__ == "__main__":
+    AcceleratorState.__init__ = set_up_sharded_state
+    root, faulty = Path(sys.argv[1]), {"generation_kwargs": {"temperature": 0.5}, "beta": 0.1}
+    routed = {"group_routing": True, "adaptive_beta": True, "train_dataset": kinds("mixed", "right", "wrong", count=24)}
+    routed |= {"reward_funcs": Script(), "save_strategy": "steps", "save_steps": 2}
+    results = {
+        "stock": run(root / "stock", stock=True, **faulty),
+        "watched": run(root / "watched", shadow_dataset=prompts(60).select(range(50, 60)), shadow_steps=2, **faulty),
+        "routed": run(root / "routed", **routed),
+        "resumed": run(root / "routed", resume=str(root / "routed/run/checkpoint-2"), **routed),
+        "nan": run(root / "nan", then=spoil_one_shard),
+    }
+    if os.environ["RANK"] == "0":
+        (root / "results.json").write_text(json.dumps(results))
