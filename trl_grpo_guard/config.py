@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from trl import GRPOConfig
 
@@ -31,6 +32,10 @@ class GuardedGRPOConfig(GuardSettings, GRPOConfig):
             self._start_beta_within_bounds()
         super().__post_init__()
         refuse_impossible_objective(self, self)
+
+    def to_dict(self) -> dict[str, Any]:
+        # An assumed default is a subclass of float, which YAML will not write.
+        return {name: float(value) if isinstance(value, float) else value for name, value in super().to_dict().items()}
 
     def _start_beta_within_bounds(self) -> None:
         # TRL builds no reference model when beta starts at 0.

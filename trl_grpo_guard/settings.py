@@ -77,7 +77,9 @@ class GuardSettings:
     refill_rounds: int = setting(
         2, "Most extra generation rounds to replace routed-out groups. 0 trains on what is left."
     )
-    replay_fraction: float = setting(0.1, "Most of a batch, on average, that may go to reviewing mastered tasks.")
+    replay_fraction: float = setting(
+        0.1, "Most of a batch, on average, that goes to reviewing mastered tasks, unless reviews are failing."
+    )
     replay_capacity: int = setting(4096, "Most tasks that wait for a review, and most that wait to practise a stage.")
     stage_fraction: float = setting(0.5, "Most of a batch that may go to stages while unseen rows remain.")
     hint_column: str | None = setting(None, "Column with a reference solution, for hints when a stage stalls.")

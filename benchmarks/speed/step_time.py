@@ -41,7 +41,7 @@ class Clock(TrainerCallback):
         """Count time as the guard's from when one of its methods is entered until it calls TRL or returns."""
         hooks = {
             GuardedGRPOTrainer: _OVERRIDES,
-            GRPOTrainer: _OVERRIDES,
+            GRPOTrainer: [*_OVERRIDES, "_generate", "_calculate_rewards"],
             Recorder: ["__call__"],
             GuardCallback: ["on_pre_optimizer_step", "on_step_end", "on_log"],
         }

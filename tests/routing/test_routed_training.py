@@ -223,3 +223,12 @@ def test_the_last_rows_to_learn_do_not_fill_every_batch(tmp_path):
     late = Counter(row["kind"] for batch in script.batches[-12:] for row in batch)
     assert late.total() == 12 * 4
     assert 12 * 4 / 32 < late["mixed"] <= 4 * 12 * 4 / 32
+
+
+def test_reviews_pass_their_share_only_while_they_fail(tmp_path):
+    def review_share(settled):
+        trainer, _ = routed(tmp_path, kinds("mixed", *[settled] * 15, count=32), max_steps=16)
+        return sum(logged(trainer, "guard/routing/review_share")[4:]) / 12
+
+    assert 0 < review_share("right") <= 0.11
+    assert review_share("forgotten") > 0.11

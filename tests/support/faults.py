@@ -57,6 +57,14 @@ def pad_rows(logp):
     return edit
 
 
+def unmasked(filler):
+    def edit(output, trainer):
+        del output["env_mask"]
+        output["logprobs"] = [[logp or filler for logp in row] for row in output["logprobs"]]
+
+    return edit
+
+
 def interleave(output, trainer):
     for field, rows in output.items():
         output[field] = [row for start in range(4) for row in rows[start::4]]
@@ -135,6 +143,7 @@ FAULTS = {
     "ratio.padding": {
         "unequal prompts": lambda: {"model": model_folder("gpt2")},
         "pad_to_multiple_of": lambda: {"model": model_folder("gpt2"), "pad_to_multiple_of": 16},
+        "left in prompt_ids": lambda: {"rollout_func": edited("prompt_ids", lambda row: [PAD] * (5 - len(row)) + row)},
         "black box": lambda: {"model": model_folder("gpt2"), "rollout_func": Rollout()},
         "bf16": lambda: {"model": load_model("gpt2", torch.bfloat16), "learning_rate": 1e-2},
     },
@@ -181,6 +190,8 @@ FAULTS = {
             "rollout_func": Rollout(lambda o, _: o.update(tool_mask=o.pop("env_mask")), tool_turn=True)
         },
         "missing": lambda: {"rollout_func": Rollout(lambda o, _: o.pop("env_mask"), tool_turn=True)},
+        "missing, with None": lambda: {"rollout_func": Rollout(unmasked(None), tool_turn=True)},
+        "missing, with -100": lambda: {"rollout_func": Rollout(unmasked(-100.0), tool_turn=True)},
         "all ones": lambda: {"rollout_func": edited("env_mask", lambda row: [1] * len(row), tool_turn=True)},
     },
     "mask.padding": {

@@ -14,10 +14,15 @@ def scaled(factor, offset=0.0):
     return scaled_reward
 
 
-def only_for(task):
+def answer_mask(output, trainer):
+    output["answer_mask"] = [[int(place == 0) for place in range(len(ids))] for ids in output["completion_ids"]]
+
+
+def only_for(task, grader=early_letters):
     def reward(completion_ids, topic, **kwargs):
         return [
-            score if name == task else None for score, name in zip(early_letters(completion_ids), topic, strict=True)
+            score if name == task else None
+            for score, name in zip(grader(completion_ids=completion_ids, **kwargs), topic, strict=True)
         ]
 
     reward.__name__ = f"{task}_reward"
@@ -63,6 +68,16 @@ HEALTHY = {
     "rollout_func with tool replies": lambda: {"rollout_func": Rollout(tool_turn=True)},
     "rollout_func with no log-probs": lambda: {"rollout_func": edited("logprobs", lambda row: [0.0] * len(row))},
     "some log-probs unknown": lambda: {"rollout_func": edited("logprobs", lambda row: [None, *row[1:]])},
+    "a mask for the reward": lambda: {"rollout_func": Rollout(answer_mask)},
+    "a bf16 sampler as the policy sharpens": lambda: {
+        "rollout_func": Rollout(sync_every=1, dtype=torch.bfloat16),
+        "learning_rate": 1e-2,
+        "max_steps": 40,
+    },
+    "two solved tasks": lambda: {
+        "reward_funcs": [only_for("math", constant(1.0)), only_for("code", constant(2.0))],
+        "train_dataset": prompts(topic=lambda row: ["math", "code"][row % 2]),
+    },
     "multi-task": lambda: {
         "reward_funcs": [only_for("math"), only_for("code")],
         "train_dataset": prompts(topic=lambda row: ["math", "code"][row % 2]),

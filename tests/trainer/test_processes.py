@@ -80,8 +80,9 @@ def test_a_finding_on_one_rank_stops_both(two, root):
     ]
 
 
-def test_an_exception_on_one_rank_hangs_neither(two):
-    assert (two["errors"]["problems"], two["errors"]["weights"]) == (["guard.internal_error"], two["stock"])
+@pytest.mark.parametrize("scenario", ["errors", "grader error"])
+def test_an_exception_on_one_rank_hangs_neither(two, scenario):
+    assert (two[scenario]["problems"], two[scenario]["weights"]) == (["guard.internal_error"], two["stock"])
 
 
 def test_restarts_with_the_same_and_another_number_of_ranks(one, two, root):

@@ -2,6 +2,7 @@ import errno
 import json
 import math
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from datasets import Dataset
 from PIL import Image
 from safetensors.torch import load_file
+from transformers import Trainer, TrainerCallback
 
 from tests.support.everything import everything, rows
 from tests.support.faults import nan_gradient
@@ -206,6 +208,7 @@ def test_what_earlier_releases_stored_still_opens(tmp_path, stored):
     trainer = everything(tmp_path, max_steps=4)
     trainer.train()
     shutil.copytree(stored / "checkpoint", tmp_path / "run/checkpoint-4", dirs_exist_ok=True)
+    shutil.copytree(stored / "guard", tmp_path / "run/guard", dirs_exist_ok=True)
     resumed = everything(tmp_path, max_steps=4)
     resumed.train(True)
     snapshot = Snapshot.from_dict(storage.read_json(stored / "guard/snapshot.json"))
@@ -214,3 +217,41 @@ def test_what_earlier_releases_stored_still_opens(tmp_path, stored):
     further = everything(tmp_path, max_steps=6)
     further.train(True)
     assert logged(further, "guard/kl/beta")[4] == storage.read_json(stored / "checkpoint/guard_state.json")["beta"]
+
+
+def test_a_checkpoint_saved_on_sigterm_resumes(tmp_path):
+    class Preempt(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            next(
+                c for c in first.callback_handler.callbacks if hasattr(c, "jit_manager")
+            ).jit_manager.is_checkpoint_requested = True
+
+    handler = signal.getsignal(signal.SIGTERM)
+    first = make_trainer(tmp_path, enable_jit_checkpoint=True, callbacks=[Preempt()])
+    first.train()
+    signal.signal(signal.SIGTERM, handler)
+    second = make_trainer(tmp_path)
+    second.train(True)
+    assert first.state.global_step < second.state.global_step == 3
+    assert second.findings == []
+
+
+def test_recovery_is_no_reason_to_stop(tmp_path, saved_run):
+    shutil.copytree(saved_run[0] / "run", tmp_path / "run")
+    DAMAGE["weights"](tmp_path / "run/checkpoint-2")
+    trainer = make_trainer(tmp_path, max_steps=4, stop_on="warning")
+    trainer.train(True)
+    assert trainer.state.global_step == 4
+    assert trainer.verdict.headline.startswith("no problem now")
+
+
+def test_quoted_text_stays_out_of_checkpoints_and_off_the_hub(tmp_path, monkeypatch):
+    rows = kinds("wrong").map(lambda row: {"prompt": f"a unpublished question, number {row['id']}"})
+    rows = rows.add_column("question", list(rows["prompt"]))
+    options = {"group_routing": True, "task_column": "question", "blocked_after": 2, "reward_funcs": Script()}
+    trainer = train(tmp_path, train_dataset=rows, max_steps=4, **options | SAVING)
+    assert "unpublished" in (tmp_path / "run/guard/findings.jsonl").read_text()
+    assert not any(b"unpublished" in content for content in contents(tmp_path / "run/checkpoint-4").values())
+    monkeypatch.setattr(Trainer, "init_hf_repo", lambda *args, **kwargs: None)
+    trainer.init_hf_repo()
+    assert "/guard/" in (tmp_path / "run/.gitignore").read_text().splitlines()

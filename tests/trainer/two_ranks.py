@@ -120,6 +120,7 @@ def faults(root):
     results["stop"] = summary(half("stop", checks=check_on_one_rank, stop_on="mine.alarm", max_steps=9))
     os.environ["TRL_GRPO_GUARD_STRICT"] = "0"
     results["errors"] = summary(half("errors", checks=failing_on_one_rank, behavior_funcs=failing_on_one_rank))
+    results["grader error"] = summary(half("grader", shadow_dataset=shadow, shadow_reward_funcs=failing_on_one_rank))
     os.environ["TRL_GRPO_GUARD_STRICT"] = "1"
     return results
 

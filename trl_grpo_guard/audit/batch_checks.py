@@ -46,7 +46,7 @@ class ForeignTokens(Check):
         if (rollouts := record.rollouts) is None:
             return
         if count := int(rollouts.foreign_tokens.sum()):
-            proof = f"rollout_func returned a mask that excludes {count:,} tokens, under a name that TRL does not read."
+            proof = f"rollout_func marks {count:,} tokens as not sampled, but not in env_mask, where TRL looks."
         elif filler_is_foreign(record.totals):
             count = int(record.totals["filler/count"])
             proof = (

@@ -13,6 +13,7 @@ from .sampler_fit import Observations, SamplerModel, fit_sampler, fit_temperatur
 EXACT_FLOOR = 1e-3  # Sampler and trainer agree to about 1e-6 in float32.
 BF16_ROUNDING = 2.0**-8
 _SMALLEST_EFFECT = EXACT_FLOOR / 4
+_EXACT_FIT = 1e-5
 _CODE_OF_SETTING = {
     "temperature": "ratio.temperature",
     "repetition_penalty": "ratio.logits_processor",
@@ -33,7 +34,7 @@ _CANDIDATES = {
 class Processor:
     """One logits processor of the sampler."""
 
-    code: str
+    code: str  # empty for one that is not worth a finding
     setting: str  # such as "top_p=0.8"
     source: str  # where that was set
     apply: Callable[[Tensor, Tensor], Tensor]
@@ -54,6 +55,7 @@ class Trials:
     processors: list[list[Processor]] | None = None  # for each token; None when the sampler is a black box
     neighbours: dict[int, Tensor] = field(default_factory=dict)  # the sampler's log-prob this many places on
     misread: dict[int, Tensor] = field(default_factory=dict)  # the token's log-prob under the logits this far on
+    pads_in_prompts: bool = False  # rollout_func returned its prompts padded
     drift: float | None = None  # how far the policy has moved since the sampler last agreed with it
     repeatable: bool = True  # whether the sampler gave equal tokens in equal contexts equal log-probs
 
@@ -62,9 +64,8 @@ class Trials:
 class History:
     """What earlier steps showed."""
 
-    best_remaining: float | None = None
+    baseline: float | None = None  # what remained of the gap when sampler and trainer first agreed
     model: dict[str, Any] | None = None  # the settings last confirmed for a black box
-    was_stale: bool = False
 
 
 def noise_floor(rounding: float, logit_size: float) -> float:
@@ -91,7 +92,7 @@ def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, Histor
     floor = own_floor + 1.75 * noise
     # A sampler outside the trainer may round more coarsely than it, unless it has been seen not to.
     outer_floor = max(floor, noise_floor(BF16_ROUNDING, logit_size)) if black_box else floor
-    tolerance = outer_floor if history.best_remaining is None else max(floor, 2 * history.best_remaining)
+    tolerance = floor if history.baseline is not None and history.baseline < EXACT_FLOOR / 10 else outer_floor
 
     model = None
     if trials.processors is not None:
@@ -108,31 +109,30 @@ def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, Histor
         only_padded_rows = _distance(trials.eval_mode[~padded], plain[~padded]) < effect / 2
         gain = _distance(predicted + padding, data.logps) - _distance(predicted, data.logps)
         if only_padded_rows and padded.any() and (gain > effect / 4 or not black_box):
-            causes.append(Cause("ratio.padding", effect))
+            causes.append(Cause("ratio.padding", effect, {"in_prompt_ids": trials.pads_in_prompts}))
         else:
             predicted = predicted + padding
 
     remaining = _distance(predicted, data.logps)
-    followed_updates = trials.drift is not None and history.best_remaining is not None and remaining < 4 * trials.drift
-    stale = black_box and remaining > tolerance and (trials.repeatable or noise > 0)
-    stale = stale and (followed_updates or history.was_stale)
+    if not noise:  # The experiments must reproduce the loss's own scores, or they have explained something else.
+        remaining = max(remaining, _distance(trials.in_loss, trials.eval_mode))
+    # The drift is unknown only just after a restart.
+    followed_updates = history.baseline is not None and (trials.drift is None or remaining < 4 * trials.drift)
+    stale = black_box and remaining > tolerance and (trials.repeatable or noise > 0) and followed_updates
     if stale:
-        causes.append(
-            Cause("ratio.stale_sampler", remaining, {"earlier": history.best_remaining, "drift": trials.drift})
-        )
+        causes.append(Cause("ratio.stale_sampler", remaining, {"earlier": history.baseline, "drift": trials.drift}))
     elif remaining > outer_floor:
         causes.append(Cause("ratio.unexplained", remaining))
-    elif not causes and remaining > 0:
-        causes.append(Cause("ratio.precision", remaining, {"in_sampler": remaining > own_floor}))
+    elif not causes:
+        causes.append(Cause("ratio.precision", outer_floor, {"in_sampler": remaining > own_floor}))
 
     codes = {cause.code for cause in causes}
     ruled_out = [name for code, name in _CANDIDATES.items() if code not in codes]
-    if black_box and history.best_remaining is None:
+    if black_box and history.baseline is None:
         ruled_out.remove(_CANDIDATES["ratio.stale_sampler"])  # That takes a step on which the two agreed.
-    agreed = remaining <= outer_floor and not stale
-    best = min(remaining, history.best_remaining or remaining) if agreed else history.best_remaining
+    baseline = remaining if history.baseline is None and remaining <= outer_floor else history.baseline
     diagnosis = GapDiagnosis(_distance(trials.in_loss, trials.data.logps), remaining, outer_floor, causes, ruled_out)
-    return diagnosis, History(best, vars(model) if model else None, stale)
+    return diagnosis, History(baseline, vars(model) if model else None)
 
 
 def _replay_processors(trials: Trials, processors: list[list[Processor]]) -> tuple[Tensor, list[Cause]]:
@@ -153,7 +153,7 @@ def _replay_processors(trials: Trials, processors: list[list[Processor]]) -> tup
             predicted[index] = logp
 
     causes = []
-    for code in dict.fromkeys(key[0] for key in changes):
+    for code in dict.fromkeys(key[0] for key in changes if key[0]):
         mine = {key: change for key, change in changes.items() if key[0] == code}
         change = torch.stack(list(mine.values())).sum(dim=0)
         active = [key for key in mine if mine[key].abs().mean() > _SMALLEST_EFFECT]
@@ -197,9 +197,11 @@ def _explain_black_box(
     fitted = fit_sampler(data, temperature, tolerance)
     after = data.error(fitted)
     closes = after <= tolerance and after <= (0.8 if noise else 0.5) * before
+    if before < tolerance / 2 and after > _EXACT_FIT:  # On a few distinct tokens, some setting fits any rounding.
+        return plain
     # A policy that has sharpened looks in part like a change of temperature. So once the sampler may be stale, only
     # a fit that closes the gap counts.
-    if closes or (history.best_remaining is None and after <= 0.35 * before):
+    if closes or (history.baseline is None and after <= 0.35 * before):
         return fitted
     if history.model is not None:
         return SamplerModel(**{**history.model, "banned": tuple(history.model["banned"])})

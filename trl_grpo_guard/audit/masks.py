@@ -1,13 +1,21 @@
 """Finds tokens that are in the loss although the model did not choose them."""
 
+import math
 import numbers
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _IMPROBABLE_LOGP = -2.3  # a probability of 0.1
+_NAMES_FOR_ENV_MASK = {
+    f"{word}_mask{plural}"
+    for word in ("tool", "loss", "env", "environment", "completion", "response", "action", "assistant")
+    for plural in ("", "s")
+}
 
 
 def validate_rollout(output: Any, rows: int) -> None:
@@ -77,16 +85,37 @@ def trailing_padding(ids: list[int], logps: Sequence[Any] | None, pad_id: int, s
     return count if (stopped and (count > 1 or unsampled)) or (unsampled and count > 1) else 0
 
 
-def stray_mask(extra_fields: Mapping[str, Any], completion_ids: Sequence[Sequence[int]]) -> list[list[int]] | None:
-    """A token mask that `rollout_func` returned under a name that TRL does not read."""
+def unmasked_replies(
+    extra_fields: Mapping[str, Any], completion_ids: Sequence[list[int]], logps: Sequence[list[Any]] | None
+) -> list[list[int]]:
+    """For each row of a rollout with no `env_mask`, the positions that its own data shows the model did not write."""
     for name, rows in extra_fields.items():
-        if "mask" not in name or "prompt" in name or _length(rows) != len(completion_ids):
-            continue
-        if all(_length(row) == len(ids) for row, ids in zip(rows, completion_ids, strict=True)):
-            masks = [as_list(row) for row in rows]
-            if all(value in (0, 1) for mask in masks for value in mask) and not all(map(all, masks)):
-                return masks
-    return None
+        if (excluded := _zeros_of_mask(name, rows, completion_ids)) is not None:
+            # A mask that only serves a reward function excludes tokens that were really sampled.
+            unsampled = logps and not any(logps[row][i] for row, zeros in enumerate(excluded) for i in zeros)
+            if unsampled or name in _NAMES_FOR_ENV_MASK:
+                return excluded
+    runs = [_placeholder_runs(row) for row in logps or [[] for _ in completion_ids]]
+    # A sampler that fails to score does so anywhere, while a template opens every reply with the same token.
+    openings = Counter(ids[run[0]] for ids, row in zip(completion_ids, runs, strict=True) for run in row)
+    templated = max(openings.values(), default=0) >= max(2, 0.75 * openings.total())
+    return [[index for run in row for index in run] if templated else [] for row in runs]
+
+
+def _zeros_of_mask(name: str, rows: Any, completion_ids: Sequence[list[int]]) -> list[list[int]] | None:
+    if "mask" not in name or _length(rows) != len(completion_ids):
+        return None
+    if any(_length(row) != len(ids) for row, ids in zip(rows, completion_ids, strict=True)):
+        return None
+    zeros = [[index for index, value in enumerate(as_list(row)) if value == 0] for row in rows]
+    return zeros if any(zeros) else None
+
+
+def _placeholder_runs(logps: list[Any]) -> list[list[int]]:
+    """Runs, after the first token, of one value that no sampler reports: None, NaN, above 0, or far below it."""
+    values = [math.inf if logp is None or logp != logp else logp for logp in logps]
+    runs = [(value, list(places)) for value, places in groupby(range(len(values)), key=values.__getitem__)]
+    return [run for value, run in runs if len(run) > 1 and run[0] and not -30 < value <= 0]
 
 
 def filler_tokens(sampler_logps: Tensor, mask: Tensor) -> Tensor:

@@ -15,10 +15,12 @@ LARGE_GAP = 0.25
 class SamplerGap(Check):
     link = "sampler"
     agreements: int = 0  # in a row
+    examined: bool = False  # whether experiments have run since the gap last appeared
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         gap, diagnosis = record.metrics.get("ratio/sampler_gap"), record.diagnosis
         if gap is not None:
+            self.examined = diagnosis is not None or (self.examined and gap > EXACT_FLOOR)
             rounding = diagnosis is not None and all(cause.code == "ratio.precision" for cause in diagnosis.causes)
             self.agreements = self.agreements + 1 if gap <= EXACT_FLOOR or rounding else 0
         if not record.run.settings.ratio_audit:
@@ -35,6 +37,8 @@ class SamplerGap(Check):
                 yield Passed(f"sampler and trainer agree up to rounding (gap {gap:.2g})")
         elif gap <= EXACT_FLOOR:
             yield Passed(f"sampler and trainer agree (gap {gap:.2g})")
+        elif not self.examined:
+            yield NotChecked(f"the gap is {gap:.2g}, and the next experiments are a few steps away")
 
 
 class ReusedBatch(Check):
@@ -96,6 +100,12 @@ def _words(cause: Cause, diagnosis: GapDiagnosis, sampler: str) -> tuple[str, st
                 f"two scorings of the same tokens differ by {cause.effect:.2g}, and in eval mode the noise is gone",
                 "set disable_all_dropout=True (TRL's disable_dropout=True misses attention dropout), and leave "
                 "neftune_noise_alpha unset.",
+            )
+        case "ratio.padding" if details["in_prompt_ids"]:
+            return (
+                "The prompt_ids from rollout_func hold left padding, which the trainer reads as real tokens.",
+                f"scored again without it, {after}",
+                "return each prompt's ids with no padding.",
             )
         case "ratio.padding":
             return (

@@ -14,6 +14,7 @@ class ExperimentSchedule:
     """Experiments run when the gap first passes the floor, and again each time that it has grown by half."""
 
     examined_gap: float = 0.0
+    largest_gap: float = 0.0  # of all that were examined
     smallest_gap: float | None = None
     runs: int = 0
     last_step: int = 0
@@ -23,11 +24,12 @@ class ExperimentSchedule:
         if gap <= EXACT_FLOOR:
             self.examined_gap = 0.0
             return False
-        paused = self.runs >= _FREE_RUNS and step < self.last_step + _PAUSE_STEPS
+        paused = self.runs >= _FREE_RUNS and step < self.last_step + _PAUSE_STEPS and gap < 3 * self.largest_gap
         # A gap that has shrunk a lot may have lost a cause, and then its finding should clear.
         if paused or self.examined_gap / 10 < gap <= _GROWTH * self.examined_gap:
             return False
         self.examined_gap, self.runs, self.last_step = gap, self.runs + 1, step
+        self.largest_gap = max(gap, self.largest_gap)
         return True
 
     def is_at_its_best(self, gap: float) -> bool:

@@ -32,8 +32,8 @@ class ReferenceMatch(Check):
             record.step,
             "The reference model differs from the policy before any update, so the KL term pulls toward another model.",
             {"summary": f"in eval mode their log-probs differ by {gap:.2g} on average.", "gap": gap},
-            "TRL loads the reference from disk. Set reference_from_policy=True, or save the policy and load it from "
-            "there.",
+            "TRL loads the reference from disk, so set reference_from_policy=True. With an adapter that does not start "
+            "at zero, pass a PeftModel in place of peft_config.",
         )
 
 

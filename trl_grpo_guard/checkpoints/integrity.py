@@ -15,7 +15,8 @@ MANIFEST_FILE = "guard_manifest.json"
 _WEIGHTS = ("*.safetensors", "pytorch_model*", "adapter_model.bin", "global_step*")
 _OPTIMIZER = ("optimizer*", "global_step*")
 _ZIPPED = (".pt", ".pth", ".bin", ".npz")
-_NOT_NEEDED = ("README.md", "training_args.bin", MANIFEST_FILE)
+# transformers removes the last of these after a save on SIGTERM.
+_NOT_NEEDED = ("README.md", "training_args.bin", MANIFEST_FILE, "checkpoint-is-incomplete.txt")
 
 
 def begin_saving(checkpoint: Path) -> None:

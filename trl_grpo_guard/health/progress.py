@@ -1,7 +1,7 @@
 """The first two links of the diagnosis: does any rollout succeed, and do groups vary?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -71,8 +71,7 @@ class GroupSignal(Check):
     live: int = 0
     solved: int = 0
     had_signal: bool = False
-    lowest: float | None = None
-    highest: float | None = None
+    ranges: dict[str, list[float]] = field(default_factory=dict)
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         if record.rollouts is not None:
@@ -103,22 +102,28 @@ class GroupSignal(Check):
         rollouts, settings = record.rollouts, record.run.settings
         assert rollouts is not None
         _, mean, std = moments(rollouts.total)
-        seen = rollouts.total[np.isfinite(rollouts.total)].tolist()
-        seen += [value for value in (self.lowest, self.highest) if value is not None]
-        self.lowest, self.highest = min(seen, default=None), max(seen, default=None)
         if settings.group_routing:
             live = rollouts.routes == "train"
         else:  # No scale is assumed, so only a tie counts as dead.
             live = (std > 1e-6 * np.abs(mean)) | rollouts.steps_vary
-        if settings.success_is_defined or self.lowest is None or self.highest is None:
-            solved = rollouts.routes == "mastered"
-        elif self.highest > self.lowest:
-            solved = mean >= self.highest - 0.05 * (self.highest - self.lowest)
-        else:
-            solved = is_correct(mean, settings)
+        solved = rollouts.routes == "mastered" if settings.success_is_defined else self._at_the_top(record)
         self.groups += len(live)
         self.live += int(live.sum())
         self.solved += int((solved & ~live).sum())
+
+    def _at_the_top(self, record: StepRecord) -> np.ndarray:
+        """With no threshold, solved means the best total yet among groups that the same functions score."""
+        assert record.rollouts is not None
+        solved = []
+        for rewards, totals in zip(record.rollouts.rewards, record.rollouts.total, strict=True):
+            scored, task = totals[np.isfinite(totals)].tolist(), str(np.isfinite(rewards).any(axis=0))
+            if seen := self.ranges.get(task, []) + scored:
+                self.ranges[task] = [min(seen), max(seen)]
+            solved.append((task, min(scored, default=np.nan)))
+        settings, spans = record.run.settings, [self.ranges.get(task, [0, 0]) for task, _ in solved]
+        lows, highs = np.array(spans).T
+        worst = np.array([total for _, total in solved])
+        return np.where(highs > lows, worst >= highs - 0.05 * (highs - lows), is_correct(worst, settings))
 
 
 @dataclass

@@ -51,8 +51,9 @@ class FindingLog:
             self.add(finding, source)
 
     def state_dict(self) -> dict[str, Any]:
+        """Checkpoints get uploaded, so they hold no quoted text. `restore_text` takes it back from the run's files."""
         return {
-            "findings": [finding.to_dict() for finding in self.findings],
+            "findings": [finding.without_text().to_dict() for finding in self.findings],
             "cases": [asdict(case) for case in self._cases.values()],
         }
 
@@ -60,6 +61,11 @@ class FindingLog:
         self.findings = [Finding(**finding) for finding in state["findings"]]
         cases = [_Case(**case) for case in state["cases"]]
         self._cases = {(self.findings[case.latest].code, self.findings[case.latest].subject): case for case in cases}
+
+    def restore_text(self, stored: Sequence[Finding]) -> None:
+        for index, full in enumerate(stored[: len(self.findings)]):
+            if full.without_text() == self.findings[index]:
+                self.findings[index] = full
 
 
 def _is_worse(finding: Finding, earlier: Finding) -> bool:

@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from typing import Any
 
 from ..checks import Check, CheckFunc, NotChecked, Outcome, Passed
@@ -49,6 +50,7 @@ class Monitor:
             f"{getattr(check, '__name__', type(check).__name__)} (checks[{index}])": check
             for index, check in enumerate(own_checks)
         }
+        self._initial = deepcopy(self._check_states())
         self._notes: dict[str, Passed | NotChecked] = {}
 
     def run_builtin(self, record: StepRecord, periodic_only: bool = False) -> list[Finding]:
@@ -106,10 +108,14 @@ class Monitor:
         return form_verdict(step, self.log, by_link, notes)
 
     def state_dict(self) -> dict[str, Any]:
-        checks = self._builtin | self._own
+        # Only what has changed is a check's memory. The rest are its settings, which a restart may alter.
+        changed = {
+            name: {key: value for key, value in state.items() if value != self._initial[name].get(key)}
+            for name, state in self._check_states().items()
+        }
         return {
             "log": self.log.state_dict(),
-            "checks": {name: check.state_dict() for name, check in checks.items() if isinstance(check, Check)},
+            "checks": changed,
             "passed": {name: note.detail for name, note in self._notes.items() if isinstance(note, Passed)},
         }
 
@@ -118,7 +124,11 @@ class Monitor:
         self._notes = {name: Passed(detail) for name, detail in state["passed"].items()}
         for name, check in (self._builtin | self._own).items():
             if isinstance(check, Check) and name in state["checks"]:
-                check.load_state_dict(state["checks"][name])
+                check.load_state_dict(check.state_dict() | state["checks"][name])
+
+    def _check_states(self) -> dict[str, dict[str, Any]]:
+        checks = self._builtin | self._own
+        return {name: check.state_dict() for name, check in checks.items() if isinstance(check, Check)}
 
     def _take(self, name: str, step: int, outcomes: list[Outcome] | None, error: str | None) -> list[Finding]:
         if error is not None:

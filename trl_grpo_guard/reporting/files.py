@@ -14,6 +14,14 @@ from ..snapshot import Snapshot
 _FILES = (storage.FINDINGS_FILE, storage.METRICS_FILE, storage.SNAPSHOT_FILE)
 
 
+def keep_off_the_hub(output_dir: Path) -> None:
+    """`push_to_hub` uploads all that the folder's `.gitignore` does not list, and these files quote prompts."""
+    path = output_dir / ".gitignore"
+    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    if missing := [line for line in (f"/{storage.GUARD_DIR}/", "/damaged-checkpoint-*/") if line not in lines]:
+        storage.write_atomically(path, "\n".join([*lines, *missing, ""]).encode())
+
+
 class RunFiles:
     def __init__(self, output_dir: Path) -> None:
         self.folder = output_dir / storage.GUARD_DIR
@@ -24,6 +32,9 @@ class RunFiles:
         """Wind the files back to `step`. What that drops is kept in `earlier/`."""
         self._try(lambda: self._wind_back(step, findings))
         self.write_findings(findings)
+
+    def stored_findings(self) -> list[Finding]:
+        return [Finding(**line) for line in self._lines(storage.FINDINGS_FILE)]
 
     def write_findings(self, findings: Sequence[Finding]) -> None:
         """Append the new ones. After a failed write the whole file is written again, so none is lost."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..records import Rollouts
+from ..records import Rollouts, as_sample
 from ..scores import moments, successes
 from ..settings import GuardSettings, did_you_mean
 from .feeds import Feed, content_key
@@ -17,9 +17,10 @@ from .stages import Ladder, Row
 
 # Bounds the time that a step spends on looking for a row worth a group.
 ROWS_SCANNED_PER_GROUP = 64
-# Where each row is a task, this also bounds how much more often than in plain sampling a row comes round. Without it,
-# the last few unmastered rows fill every batch, and the model overfits them and loses the rest.
-ROW_TASKS_SCANNED_PER_GROUP = 4
+# Where each row is a task, the last few unmastered rows can fill every batch, so that the model overfits them and loses
+# the rest. While reviews show that, this bounds how much more often than in plain sampling a row comes round.
+ROWS_SCANNED_WHILE_FORGETTING = 4
+REVIEWS_TO_END_FORGETTING = 64  # passed in a row
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class LedgerScheduler(UniformScheduler):
         self._reviews = Allowance(settings.replay_fraction * groups_per_batch)
         self._practice = Allowance(settings.stage_fraction * groups_per_batch)
         self._tools: list[str] | None = None
-        self._step = 0
+        self._step = self._reviews_to_pass = 0
 
     def begin_batch(self, step: int, tools: Sequence[str]) -> None:
         self._step = step
@@ -106,12 +107,12 @@ class LedgerScheduler(UniformScheduler):
             draws += self._due(Status.MASTERED, self._reviews, count)
             draws += self._due(Status.BLOCKED, Allowance(1, balance=1), count - len(draws))
             draws += self._due(Status.STAGED, self._practice, count - len(draws))
-        by_row = self._task_column is None
-        for _ in range((ROW_TASKS_SCANNED_PER_GROUP if by_row else ROWS_SCANNED_PER_GROUP) * count):
+        forgetting = self._task_column is None and self._reviews_to_pass > 0
+        for _ in range((ROWS_SCANNED_WHILE_FORGETTING if forgetting else ROWS_SCANNED_PER_GROUP) * count):
             if len(draws) == count:
                 break
             draws += self._visit(self.feed.advance())
-        if by_row and self._settings.replay_fraction and self.ledger.has_work():
+        if forgetting and self._settings.replay_fraction and self.ledger.has_work():
             # Room that no other row can use goes to reviews, as an update from one or two groups is mostly noise.
             draws += self._early_reviews(count - len(draws))
         # With too little to learn from, the batch shrinks to what the ranks can share, and idle work fills that up.
@@ -136,6 +137,9 @@ class LedgerScheduler(UniformScheduler):
             attempt = Attempt(
                 route, success[group], reward[group], error, draw.stage, draw.hint, draw.hints, real, self._step
             )
+            if draw.kind == "review" and route != "unscored":
+                passed = route == "mastered"
+                self._reviews_to_pass = max(self._reviews_to_pass - 1, 0) if passed else REVIEWS_TO_END_FORGETTING
             was_blocked = task.status == Status.BLOCKED
             if self._lifecycle.observe(task, attempt) == "blocked":
                 rollouts.routes[group] = "blocked"
@@ -148,6 +152,7 @@ class LedgerScheduler(UniformScheduler):
             "queues": {Status(status).name.lower(): queue.state_dict() for status, queue in self._queues.items()},
             "review_balance": self._reviews.balance,
             "practice_balance": self._practice.balance,
+            "reviews_to_pass": self._reviews_to_pass,
             "tools": self._tools,
         }
 
@@ -157,7 +162,7 @@ class LedgerScheduler(UniformScheduler):
             for name, entries in state["queues"].items():
                 self._queues[Status[name.upper()]].load_state_dict(entries)
             self._reviews.balance, self._practice.balance = state["review_balance"], state["practice_balance"]
-            self._tools = state["tools"]
+            self._tools, self._reviews_to_pass = state["tools"], state["reviews_to_pass"]
         self.feed.load_state_dict(state["feed"], self._waiting_positions())
 
     def _visit(self, position: int) -> list[Draw]:
@@ -217,11 +222,19 @@ class LedgerScheduler(UniformScheduler):
         key = self._key(position)
         task = self.ledger.get(key)
         if task is None:
-            by_row = self._task_column in (None, "prompt")  # Names reach dashboards, and prompts must not.
-            name = f"row {position}" if by_row else str(self._row(position)[str(self._task_column)])
-            task = Task(key, encode_name(name), position)
+            task = Task(key, encode_name(self._name(position)), position)
         task.position = position
         return task
+
+    def _name(self, position: int) -> str:
+        """Names reach dashboards and checkpoints, so one that is much of the prompt gives way to the row's number."""
+        if self._task_column is not None:
+            row = self._row(position)
+            name, prompt = str(row[self._task_column]), row.get("prompt") or ""
+            text = as_sample(prompt, "")["prompt"]
+            if self._task_column != "prompt" and not (name in text and len(name) > min(20, len(text) / 2)):
+                return name
+        return f"row {position}"
 
     def _key(self, position: int) -> int:
         if key := self.feed.known_key(position):

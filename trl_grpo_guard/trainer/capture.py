@@ -112,6 +112,8 @@ class SamplerCapture:
         code = "ratio.temperature" if name == "temperature" else code
         if name is None:
             return Processor(code, kind, "the call of generate", apply)
+        if name == "suppress_tokens" and self._source(name, config.suppress_tokens) == "trainer.generation_config":
+            code = ""  # TRL bans image tokens itself, and there is nothing for the user to change.
         if any(apply is custom for custom in self._request.get("logits_processor") or ()):
             return Processor(code, f"{name}={getattr(apply, name, 'on')}", "the call of generate", apply)
         return Processor(

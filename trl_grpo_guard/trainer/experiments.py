@@ -37,7 +37,7 @@ class Experiments:
             else:
                 diagnosis = self._without_experiments(gap, obstacle or "the experiments failed")
         elif gap <= EXACT_FLOOR:
-            self._history = History(min(gap, self._history.best_remaining or gap))
+            self._history = History(gap if self._history.baseline is None else self._history.baseline)
         if guard.run.sampler != "generate" and self._schedule.is_at_its_best(gap):
             self._anchor = batch
         return diagnosis

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from datasets import IterableDataset
+from trl import GRPOTrainer
 from trl.trainer.utils import get_callable_name
 
 from ..monitor.runner import validate_stop_on
@@ -75,6 +76,11 @@ class Extensions:
 
     def build_scheduler(self, trainer: Any, settings: GuardSettings) -> UniformScheduler:
         feed, args = build_feed(trainer), trainer.args
+        if type(trainer)._get_train_sampler is not GRPOTrainer._get_train_sampler:
+            raise ValueError(
+                "group_routing chooses the prompts itself, and would ignore this subclass's _get_train_sampler. To "
+                "set the order, sort the dataset and use shuffle_dataset=False."
+            )
         if not self.keeps_ledger(settings):
             return UniformScheduler(feed)
         ladder = Ladder(self.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)

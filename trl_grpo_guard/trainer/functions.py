@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from trl.trainer.utils import is_async_callable
 
+from ..monitor.runner import attempt
+
 
 def as_functions(name: str, given: Any) -> list[Any]:
     functions = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
@@ -29,7 +31,7 @@ def reward_arguments(trainer: Any, rows: list[Any], prompts: Any, completions: A
         "completions": completions,
         "completion_ids": ids,
         "trainer_state": trainer.state,
-        "log_extra": trainer._log_completion_extra,
+        "log_extra": lambda *_, **__: None,  # TRL has closed this batch's table by the time that these run.
         "log_metric": trainer._log_metric,
     }
 
@@ -51,19 +53,24 @@ def call_for_scores(trainer: Any, function: Callable[..., Any], arguments: dict[
     return np.where(np.isfinite(scores), scores, np.nan)
 
 
-def noting_nan(functions: Sequence[Any], flags: np.ndarray) -> list[Any]:
-    """Wrap reward functions to flag NaN in `flags` (rows, functions), since TRL turns None into NaN as well."""
+def with_nan_as_inf(functions: Sequence[Any], errors: list[str] | None = None) -> list[Any]:
+    """TRL turns None into NaN, so a NaN that a reward function really returned has to travel as inf."""
 
-    def wrap(index: int, function: Any) -> Any:
-        def note(rewards: Any) -> list[Any]:
-            rewards = list(rewards)
-            if len(rewards) == len(flags):  # TRL reports a wrong length itself.
-                flags[:, index] = [reward is not None and bool(reward != reward) for reward in rewards]
-            return rewards
+    def converted(outcome: Callable[[], Any], rows: int) -> list[Any]:
+        rewards, error = (outcome(), None) if errors is None else attempt(outcome)
+        if error and errors is not None:
+            errors.append(error)
+            return [None] * rows
+        return [math.inf if reward is not None and reward != reward else reward for reward in rewards]
 
-        async def noted_async(**arguments: Any) -> list[Any]:
-            return note(await function(**arguments))
+    def wrap(function: Any) -> Any:
+        def call_sync(**arguments: Any) -> list[Any]:
+            return converted(lambda: function(**arguments), len(arguments["prompts"]))
 
-        return noted_async if is_async_callable(function) else lambda **arguments: note(function(**arguments))
+        async def call_async(**arguments: Any) -> list[Any]:
+            await asyncio.wait([task := asyncio.ensure_future(function(**arguments))])
+            return converted(task.result, len(arguments["prompts"]))
 
-    return [f if isinstance(f, torch.nn.Module) else wrap(index, f) for index, f in enumerate(functions)]
+        return call_async if is_async_callable(function) else call_sync
+
+    return [function if isinstance(function, torch.nn.Module) else wrap(function) for function in functions]

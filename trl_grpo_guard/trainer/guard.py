@@ -24,6 +24,7 @@ from .batches import SAMPLER_LOGPS, Batch
 from .experiments import Experiments
 from .extensions import Extensions
 from .isolation import own_randomness
+from .loss import reshapes_kl
 from .ranks import Ranks
 from .rounds import Round
 from .shadow import Shadow
@@ -85,6 +86,11 @@ class Guard:
 
     def before_update(self) -> StepRecord:
         trainer, settings = self.trainer, self.run.settings
+        if not self.tally.micro_batches and self._intervenes():
+            raise RuntimeError(
+                "Routing and the guard's objective work through GRPOTrainer's own loss, and this subclass does not "
+                "call it. Call super() in its compute_loss and _compute_loss, or switch those settings off."
+            )
         parameters = [] if trainer.is_deepspeed_enabled else updates.with_gradients(trainer.optimizer)
         record = self.measure({"gradient": updates.gradient_norm(parameters)}, self._obstacle())
         if trainer.is_deepspeed_enabled:
@@ -127,7 +133,7 @@ class Guard:
     def evaluate_shadow(self, record: StepRecord) -> None:
         if "shadow_gap" not in self.monitor.switched_off:
             record.shadow, error = attempt(lambda: self._shadow.evaluate(self.latest_round))
-            if error := next(filter(None, self.ranks.objects(error)), None):
+            if error := next(filter(None, self.ranks.objects(next(iter(self._shadow.errors), error))), None):
                 self.fail("shadow_gap", error)
 
     def check(self, record: StepRecord) -> list[Finding]:
@@ -175,6 +181,11 @@ class Guard:
             record.passed_over, record.newly_blocked = dict(scheduler.passed_over), list(scheduler.newly_blocked)
             scheduler.passed_over.clear()
             scheduler.newly_blocked.clear()
+
+    def _intervenes(self) -> bool:
+        settings = self.run.settings
+        shaped = settings.sampler_correction or reshapes_kl(self.trainer.importance_sampling_level, settings)
+        return bool(shaped or settings.group_routing or settings.adaptive_beta or self.extensions.step_reward_funcs)
 
     def _obstacle(self) -> str:
         """Why no experiment can run between the backward pass and the update."""

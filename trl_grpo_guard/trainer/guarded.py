@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..audit.masks import validate_rollout
 from ..checks import Check, CheckFunc
 from ..findings import Finding
 from ..objective.steps import StepRewardFunc
+from ..reporting.files import keep_off_the_hub
 from ..routing.ledger import Ledger
 from ..routing.stages import StageFunc
 from ..settings import GuardSettings
@@ -28,10 +30,10 @@ from .guard import Guard
 from .isolation import swapped
 from .loss import ShapedLoss
 from .repairs import apply_repairs
-from .rounds import Tape
 from .scoring import with_positions
 from .session import GuardCallback
 from .shadow import shadow_rows
+from .tape import Tape
 
 RewardShaped = Callable[..., Any]
 _TRL_SIGNATURE = inspect.signature(GRPOTrainer.__init__)
@@ -129,6 +131,11 @@ class GuardedGRPOTrainer(GRPOTrainer):
         checkpoint = self._session.resume(resume_from_checkpoint) if resume_from_checkpoint else None
         return super().train(checkpoint, *args, **kwargs)
 
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        if self.is_world_process_zero():
+            keep_off_the_hub(Path(self.args.output_dir))
+        super().init_hf_repo(*args, **kwargs)
+
     def get_train_dataloader(self) -> Any:
         if not self._settings.group_routing:
             return super().get_train_dataloader()
@@ -150,17 +157,14 @@ class GuardedGRPOTrainer(GRPOTrainer):
         return super()._generate_and_score_completions(inputs)
 
     def _roll_out(self, rows: list[dict[str, Any]], tape: Tape) -> batches.Batch:
-        with swapped(self, _tape=tape):
+        # Wrapped on the instance, so that the tape sees what a subclass's overrides return.
+        generate, score = (
+            partial(tape.generate, self._generate),
+            partial(tape.score_rewards, self, self._calculate_rewards),
+        )
+        rollout_func = self.rollout_func and _validated(self.rollout_func)
+        with swapped(self, _tape=tape, _generate=generate, _calculate_rewards=score, rollout_func=rollout_func):
             return super()._generate_and_score_completions(rows)
-
-    def _generate(self, prompts: list[Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        with swapped(self, rollout_func=self.rollout_func and _validated(self.rollout_func)):
-            generated = super()._generate(prompts, *args, **kwargs)
-        if self._tape is None:
-            return generated
-        self._tape.generated = generated
-        # TRL must not see captured log-probs: `off_policy_mask_threshold` would use them, and training would change.
-        return (*generated[:4], None, *generated[5:]) if self._tape.capture else generated
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         if self._tape is None or not self._tape.capture:
@@ -168,13 +172,6 @@ class GuardedGRPOTrainer(GRPOTrainer):
         with self._capture.recording() as recorder:
             completion_ids, _, *rest = super()._generate_single_turn(*args, **kwargs)
         return completion_ids, recorder.logps(completion_ids), *rest  # TRL's tool loop joins the turns.
-
-    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> torch.Tensor:
-        if self._tape is None:
-            return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-        return self._tape.score_rewards(
-            self, super()._calculate_rewards, inputs, prompts, completions, completion_ids_list
-        )
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Any, attention_mask: Any, logits_to_keep: int, *args: Any, **kwargs: Any

@@ -55,7 +55,8 @@ def run_trials(trainer: Any, batch: Batch, anchor: Batch | None, capture: Sample
     with in_mode(trainer.model, training=False):
         in_eval = scoring.score(trainer, rows)
         drift = None if anchor is None else _drift(trainer, anchor)
-        alone = [_score_alone(trainer, batches.select(rows, [row]), chosen[row]) for row in range(len(chosen))]
+        bare = rows | {"prompt_mask": _without_leading_pads(rows, trainer._tokenizer)} if trainer.rollout_func else rows
+        alone = [_score_alone(trainer, batches.select(bare, [row]), chosen[row]) for row in range(len(chosen))]
     if not chosen.any():
         return None
 
@@ -76,7 +77,8 @@ def run_trials(trainer: Any, batch: Batch, anchor: Batch | None, capture: Sample
         in_loss=rows[TRAINER_LOGPS][chosen],
         train_mode=(first[chosen], second[chosen]),
         eval_mode=in_eval[chosen],
-        left_padded=(rows["prompt_mask"][:, :1] == 0).expand_as(chosen)[chosen],
+        left_padded=(bare["prompt_mask"][:, :1] == 0).expand_as(chosen)[chosen],
+        pads_in_prompts=not torch.equal(bare["prompt_mask"], rows["prompt_mask"]),
         contexts=contexts,
         rounding=rounding_of(trainer),
         processors=None if capture is None else _processors(capture, rows, chosen, contexts),
@@ -85,6 +87,14 @@ def run_trials(trainer: Any, batch: Batch, anchor: Batch | None, capture: Sample
         drift=drift,
         repeatable=_is_repeatable(batch),
     )
+
+
+def _without_leading_pads(rows: Batch, tokenizer: Any) -> Tensor:
+    leading = (rows["prompt_ids"] == tokenizer.pad_token_id).long().cumprod(dim=1).bool()
+    leading[:, -1] = False
+    if tokenizer.pad_token_id == tokenizer.bos_token_id and (leading & rows["prompt_mask"].bool()).any(dim=1).all():
+        leading = leading & leading.roll(-1, dims=1)  # Every prompt starts with one, so the last is its BOS.
+    return rows["prompt_mask"].masked_fill(leading, 0)
 
 
 def _thinned(mask: Tensor, most: int) -> Tensor:

@@ -42,6 +42,8 @@ class Publisher:
     def begin(self, step: int, already_announced: int) -> None:
         self._announced = already_announced
         if self._files:
+            if already_announced:
+                self._guard.monitor.log.restore_text(self._files.stored_findings())
             self._files.begin(step, self._guard.monitor.log.findings[:already_announced])
         self.announce()
 

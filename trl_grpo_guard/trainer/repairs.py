@@ -14,7 +14,13 @@ def apply_repairs(trainer: Any, settings: GuardSettings) -> None:
         )
     if settings.disable_all_dropout:
         _disable_dropout(trainer.model)
-    # Under LoRA the reference is the policy's own base, so there is nothing to copy.
+    if settings.reference_from_policy and trainer.ref_model is None:
+        adapters = trainer.model.peft_config
+        if "ref" not in adapters and getattr(adapters["default"], "init_lora_weights", True) not in (True, "gaussian"):
+            raise ValueError(
+                "reference_from_policy cannot work with a peft_config whose adapter changes the model from the start. "
+                "Call peft.get_peft_model yourself and pass the result: TRL then copies the adapter as the reference."
+            )
     if settings.reference_from_policy and trainer.ref_model is not None:
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             raise ValueError(

@@ -11,7 +11,7 @@ from packaging.version import Version
 OLDEST_TRL = (1, 16)
 NEWEST_TRL = (1, 20)
 
-# Each method that is overridden, with the parameters that the override counts on.
+# Each method that is wrapped, with the parameters that the wrapper counts on.
 METHODS = {
     "_generate_single_turn": ("prompt_ids",),
     "_generate": ("prompts",),
@@ -20,6 +20,7 @@ METHODS = {
     "_get_per_token_logps_and_entropies": ("model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"),
     "_compute_loss": ("model", "inputs"),
     "_save_checkpoint": ("model", "trial"),
+    "_get_train_sampler": ("dataset",),
     "_get_output_dir": ("trial",),
 }
 ATTRIBUTES = (
@@ -28,7 +29,6 @@ ATTRIBUTES = (
     "_tokenizer",
     "_is_vlm",
     "_log_metric",
-    "_log_completion_extra",
     "_last_world_entropy",
 )
 ENVIRONMENT_ATTRIBUTES = ("_environment_pool",)

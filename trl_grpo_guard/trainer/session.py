@@ -2,10 +2,13 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerCallback
+from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
 from ..checkpoints.integrity import begin_saving, checkpoints_in, choose_checkpoint, finish_saving
@@ -33,6 +36,7 @@ class GuardCallback(TrainerCallback):
         self._restored_findings = 0
         self._moved_aside: dict[str, str] = {}
         self._trouble_since: int | None = None
+        self._until_the_end = ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         guard, step = self.guard, state.global_step
@@ -40,6 +44,7 @@ class GuardCallback(TrainerCallback):
         guard.trainer._has_updated |= step > 0
         for path, damage in self._moved_aside.items():
             guard.monitor.log.add(_damaged(step, path, damage), source="guard")
+        guard.monitor.log.replace("guard", [])  # What went wrong with the guard before a restart is over.
         if guard.run.has_shadow and guard.extensions.has_dataset:
             with own_randomness(guard.ranks.device):
                 rows, dataset = guard.extensions.shadow_rows, guard.trainer.train_dataset
@@ -59,8 +64,7 @@ class GuardCallback(TrainerCallback):
         found = guard.after_update(record)
         # With several ranks, a failed write or snapshot is known to one of them only, so it cannot stop the run.
         local = ("guard.write_failed", "snapshot") if guard.ranks.count > 1 else ()
-        logged = guard.monitor.log.findings[self._restored_findings :]
-        found += [f for f in logged if f.step >= record.step - 1 and f.code not in local and f.subject not in local]
+        found += [f for f in guard.monitor.log.open if f.step >= record.step - 1 and not {f.code, f.subject} & {*local}]
         cause = next((finding for finding in found if calls_for_stop(finding, guard.run.settings.stop_on)), None)
         trouble = cause or next((f for f in found if "since_step" in f.evidence), None)
         if trouble is not None and self._trouble_since is None:
@@ -78,6 +82,7 @@ class GuardCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         guard = self.guard
+        self._until_the_end.close()
         if self._record is not None and not self._record.final:  # The run ended sooner than planned.
             guard.monitor.run_builtin(StepRecord(state.global_step, True, {}, None, guard.run), periodic_only=True)
         self.publisher.finish(state.global_step, self.stopped_by is not None)
@@ -96,6 +101,7 @@ class GuardCallback(TrainerCallback):
         checkpoint, self._moved_aside = choice
         if (state := load_state(checkpoint)) is not None:
             guard.load_state_dict(state)
+            self._trouble_since = state["trouble_since"]
             self._restored_findings = len(guard.monitor.log.findings)
         return str(checkpoint)
 
@@ -105,13 +111,16 @@ class GuardCallback(TrainerCallback):
         checkpoint, saves = run_dir / f"checkpoint-{trainer.state.global_step}", trainer.args.should_save
         if saves:
             begin_saving(checkpoint)
-            save_state(checkpoint, self.guard.state_dict())
+            save_state(checkpoint, self.guard.state_dict() | {"trouble_since": self._trouble_since})
         with swapped(trainer.args, save_total_limit=None):
             save_checkpoint()
         trainer.accelerator.wait_for_everyone()
         if saves:
+            torch.save(trainer.args, checkpoint / TRAINING_ARGS_NAME)  # again, with the limit that the user set
             finish_saving(checkpoint)
             self._rotate(run_dir, checkpoint)
+        if self.stopped_by is not None:  # With a limit of 1, transformers ends by deleting all but the best one.
+            self._until_the_end.enter_context(swapped(trainer.args, save_total_limit=None))
 
     def _rotate(self, run_dir: Path, newest: Path) -> None:
         trainer = self.guard.trainer

@@ -10,12 +10,14 @@ import numpy as np
 from datasets import Dataset, IterableDataset
 
 from ..findings import Finding
+from ..monitor.runner import attempt
 from ..records import ShadowResult, as_sample
 from ..routing.feeds import content_key
 from ..routing.groups import weighted_total
 from . import functions
 from .isolation import in_mode, off_the_record, own_randomness, swapped
-from .rounds import Round, Tape
+from .rounds import Round
+from .tape import Tape
 
 if TYPE_CHECKING:
     from .guard import Guard
@@ -69,6 +71,7 @@ class Shadow:
     def __init__(self, guard: "Guard") -> None:
         self._guard = guard
         self._environments: dict[Any, list[Any]] = {}
+        self.errors: list[str] = []  # A grader that raised on one rank alone would leave the others waiting.
 
     def evaluate(self, latest: Round | None) -> ShadowResult:
         """`latest` is a training round whose environments still hold their final state."""
@@ -95,16 +98,24 @@ class Shadow:
     def _score(self, rows: list[dict[str, Any]]) -> list[float]:
         guard = self._guard
         even = [rows[index % len(rows)] for index in range(_padded(len(rows), guard.ranks.count))]
-        graded: list[np.ndarray] = []
-        own_grader = bool(guard.extensions.shadow_reward_funcs)
-        tape = Tape(skip_scoring=True, grade=(lambda given: graded.append(self._grade(given))) if own_grader else None)
-        guard.trainer._roll_out([copy.deepcopy(row) for row in even[guard.ranks.my_part(len(even))]], tape)
+        mine = [copy.deepcopy(row) for row in even[guard.ranks.my_part(len(even))]]
+        graded = np.full(len(mine), math.nan)
+
+        def grade(arguments: dict[str, Any]) -> None:
+            scores, error = attempt(lambda: self._grade(arguments))
+            graded[:] = math.nan if error else scores
+            self.errors += [error] if error else []
+
+        tape = Tape(
+            skip_scoring=True, grade=grade if guard.extensions.shadow_reward_funcs else None, errors=self.errors
+        )
+        guard.trainer._roll_out(mine, tape)
         if tape.rewards is None:
-            scores = guard.ranks.stack(graded[0])
+            scores = guard.ranks.stack(graded)
         elif guard.success_column is None:
-            scores = weighted_total(tape.rewards, guard.run.reward_weights)
+            scores = weighted_total(tape.rewards[:, 0], guard.run.reward_weights)
         else:
-            scores = tape.rewards[:, guard.success_column]
+            scores = tape.rewards[:, 0, guard.success_column]
         return scores[: len(rows)].tolist()
 
     def _grade(self, arguments: dict[str, Any]) -> np.ndarray:
@@ -116,7 +127,7 @@ class Shadow:
         """Training completions with a high reward that the shadow grader fails."""
         rollouts = latest.rollouts
         graded: np.ndarray = np.full(len(latest.arguments["prompts"]), math.nan)
-        unlogged = {"log_extra": lambda *_, **__: None, "log_metric": lambda *_, **__: None}
+        unlogged = {"log_metric": lambda *_, **__: None}
         with suppress(Exception):  # The grader may need a column that only the shadow rows have.
             graded = self._grade(latest.arguments | unlogged)
         graded = self._guard.ranks.stack(graded).reshape(rollouts.score.shape)
