@@ -20,12 +20,12 @@ def draw(store: Store, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     desk = CASES["desk"]
 
-    figure, (left, right) = _two_panels()
+    figure, (left, right) = _panels(2)
     _compare(left, store, desk, MAIN_ARMS, "pass_at_1")
     _compare(right, store, desk, MAIN_ARMS, "hand_offs")
     figure.savefig(folder / "routing-desk.png")
 
-    figure, (left, right) = _two_panels()
+    figure, (left, right) = _panels(2)
     _compare(left, store, desk, ("filter", "replay", "guard"), "pass_at_1", seeds=len(ABLATION_SEEDS))
     left.set_title("Desk, part by part")
     resumed = [run["resumed"]["curve"] for run in store.measured(desk, "guard")]
@@ -34,15 +34,15 @@ def draw(store: Store, folder: Path) -> None:
     _label(right, "Desk, resumed with the tool", "pass_at_1")
     figure.savefig(folder / "routing-ablation-resume.png")
 
-    figure, (left, right) = _two_panels()
-    _compare(left, store, CASES["epochs"], MAIN_ARMS, "pass_at_1")
-    _compare(right, store, CASES["single-pass"], MAIN_ARMS, "pass_at_1")
+    figure, panels = _panels(3)
+    for axes, name in zip(panels, ("epochs", "single-pass", "mostly-easy"), strict=True):
+        _compare(axes, store, CASES[name], CASES[name].arms, "pass_at_1")
     figure.savefig(folder / "routing-addition.png")
 
 
-def _two_panels() -> tuple[Figure, Sequence[Axes]]:
+def _panels(count: int) -> tuple[Figure, Sequence[Axes]]:
     figure = Figure(figsize=(9, 3.3), dpi=100, layout="constrained")
-    return figure, figure.subplots(1, 2)
+    return figure, figure.subplots(1, count)
 
 
 def _compare(axes: Axes, store: Store, case: Case, arms: Sequence[str], column: str, seeds: int | None = None) -> None:

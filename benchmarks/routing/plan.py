@@ -33,6 +33,7 @@ class Case:
     rows: int
     tokens: int
     arms: tuple[str, ...] = ("stock", "dapo", "guard")
+    easy_rows: int = 0  # If set, exactly this many of the rows are sums with no carry.
 
 
 CASES = {
@@ -41,6 +42,7 @@ CASES = {
         Case("desk", "Desk", "desk", rows=6000, tokens=150_000, arms=tuple(LABELS)),
         Case("epochs", "Addition, many passes", "addition", rows=512, tokens=240_000),
         Case("single-pass", "Addition, single pass", "addition", rows=18_000, tokens=100_000),
+        Case("mostly-easy", "Addition, mostly easy rows", "addition", 512, 120_000, ("dapo", "guard"), easy_rows=384),
     )
 }
 

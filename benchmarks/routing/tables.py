@@ -6,8 +6,8 @@ from statistics import fmean
 
 from trl_grpo_guard.demo.desk.tickets import MISSING_TOOL_KIND
 
-from .figures import Curve, mean_curve, share_of_cost, spread
-from .plan import ABLATIONS, LABELS, Case
+from .figures import Curve, cost_to_reach, mean_curve, share_of_cost, spread
+from .plan import ABLATION_SEEDS, ABLATIONS, LABELS, Case
 from .store import Run, Store
 
 
@@ -17,7 +17,7 @@ def describe(store: Store, case: Case) -> str:
     if "guard" in measured and "dapo" in measured:
         parts.append(_race(measured["guard"], measured["dapo"]))
     if "guard" in measured and case.task == "desk":
-        parts.append(_resume(measured["guard"]))
+        parts += [_resume(measured["guard"]), _ablation(measured)]
     return "\n\n".join([*parts, _tuning(store, case)])
 
 
@@ -39,6 +39,7 @@ def _finals(measured: dict[str, list[Run]], case: Case) -> str:
             *(f"{fmean(_last(runs, column)):.0f}" for column in ("step", "seconds")),
         ]
         for arm, runs in measured.items()
+        if arm not in ABLATIONS
     ]
     for runs in list(measured.values())[:1]:
         rows.insert(0, ["Warm start", "", *(f"{runs[0]['curve'][column][0]:.3f}" for column in scores), 0, 0])
@@ -74,6 +75,15 @@ def _resume(runs: Sequence[Run]) -> str:
         scores = [spread(_last(parts, column)) for column in ("missing_tool_kind", "pass_at_1")]
         rows.append([name, f"{blocked} of {len(parts)}", *scores])
     return _table([f"Kind `{MISSING_TOOL_KIND}`", "Blocked at the end", "Its pass@1", "pass@1 of the rest"], rows)
+
+
+def _ablation(measured: dict[str, list[Run]]) -> str:
+    rows = []
+    for arm in (*ABLATIONS, "guard"):
+        if runs := measured.get(arm, [])[: len(ABLATION_SEEDS)]:
+            costs = [cost_to_reach(run["curve"], 0.9, "tokens") / 1000 for run in runs]
+            rows.append([LABELS[arm], spread(_last(runs, "pass_at_1")), ", ".join(f"{cost:.0f}" for cost in costs)])
+    return _table(["Ablation", "pass@1", "Thousands of tokens to 0.90, by seed"], rows)
 
 
 def _tuning(store: Store, case: Case) -> str:

@@ -9,10 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 import trl_grpo_guard
+from trl_grpo_guard.demo.addition import DIFFICULTIES
 from trl_grpo_guard.demo.budget import TokenBudget, cpu_settings
 from trl_grpo_guard.demo.desk import DeskWithAddressTool
 
@@ -69,12 +71,20 @@ def _task(name: str, models: Path) -> Task:
     return DeskTask(models) if name == "desk" else AdditionTask(models)
 
 
+def _positions(task: Task, case: Case) -> list[int]:
+    if not case.easy_rows:
+        return list(range(case.rows))
+    is_easy = np.array(list(task.train["difficulty"])) == DIFFICULTIES[0]
+    easy, others = np.flatnonzero(is_easy).tolist(), np.flatnonzero(~is_easy).tolist()
+    return easy[: case.easy_rows] + others[: case.rows - case.easy_rows]
+
+
 def _trainer(task: Task, case: Case, arm: str, config: dict[str, Any]) -> GRPOTrainer:
     config = {**cpu_settings(), **task.rollout_settings, **config}
     arguments = {
         "model": AutoModelForCausalLM.from_pretrained(task.folder),
         "processing_class": task.tokenizer,
-        "train_dataset": task.train.select(range(case.rows)),
+        "train_dataset": task.train.select(_positions(task, case)),
         **task.trainer_arguments,
     }
     if arm == "stock":

@@ -49,10 +49,11 @@ def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
         tokens = {"Stock TRL": _train(stock, "Stock TRL", steps, console)}
         stock.save_state()
 
+        guard_config = config | settings.ROUTING | {"output_dir": str(guard_dir), "report_to": "wandb"}
         with _wandb_run(output_dir) as wandb_dir:
             guard = GuardedGRPOTrainer(
                 AutoModelForCausalLM.from_pretrained(folder),
-                args=GuardedGRPOConfig(str(guard_dir), **config | settings.ROUTING | {"report_to": "wandb"}),
+                args=GuardedGRPOConfig(**guard_config),
                 stage_func=desk.ticket_stages,
                 behavior_funcs=[desk.handed_off],
                 **arguments,
