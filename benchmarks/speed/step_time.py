@@ -17,6 +17,7 @@ from trl import GRPOTrainer
 from trl_grpo_guard import GuardedGRPOTrainer
 from trl_grpo_guard.trainer.capture import Recorder
 from trl_grpo_guard.trainer.session import GuardCallback
+from trl_grpo_guard.trainer.tape import Tape
 
 from ..common import build, train_quietly
 
@@ -43,6 +44,7 @@ class Clock(TrainerCallback):
             GuardedGRPOTrainer: _OVERRIDES,
             GRPOTrainer: [*_OVERRIDES, "_generate", "_calculate_rewards"],
             Recorder: ["__call__"],
+            Tape: ["generate", "score_rewards"],
             GuardCallback: ["on_pre_optimizer_step", "on_step_end", "on_log"],
         }
         with ExitStack() as stack:

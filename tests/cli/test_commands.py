@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.storage import append_line, read_lines
 
+DDP_CONFIG = Path(__file__).parents[2] / "recipes/launch/ddp.yaml"
 WRONG_TEMPERATURE = "generation_kwargs: {temperature: 0.3}"
 LIGHT_COMMAND = """
 import sys
@@ -98,8 +99,13 @@ def test_doctor_s_json_is_all_of_stdout(write_recipe, capfd):
     assert "A reward that prints." in err
 
 
-def test_two_ranks_share_one_built_model_and_report_a_stop_once(write_recipe):
-    recipe = write_recipe(f"{WRONG_TEMPERATURE}\nstop_on: ratio.temperature\nnproc_per_node: 2\nstandalone: true")
+@pytest.mark.parametrize(
+    "launcher",
+    ["nproc_per_node: 2\nstandalone: true", f"accelerate_config: {DDP_CONFIG}"],
+    ids=["torchrun", "accelerate launch"],
+)
+def test_two_ranks_share_one_built_model_and_report_a_stop_once(write_recipe, launcher):
+    recipe = write_recipe(f"{WRONG_TEMPERATURE}\nstop_on: ratio.temperature\n{launcher}")
     command = [sys.executable, "-m", "trl_grpo_guard.cli", "train", "--config", str(recipe)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 1, done.stderr

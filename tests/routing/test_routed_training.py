@@ -218,8 +218,8 @@ def test_bad_routing_input_is_named(tmp_path):
         make_trainer(tmp_path, stage_func=lambda row: [])
 
 
-def test_the_last_rows_to_learn_do_not_fill_every_batch(tmp_path):
-    _, script = routed(tmp_path, kinds("mixed", *["right"] * 31, count=32), max_steps=24, refill_rounds=0)
+def test_once_a_review_has_failed_the_last_rows_to_learn_do_not_fill_every_batch(tmp_path):
+    _, script = routed(tmp_path, kinds("mixed", "forgotten", *["right"] * 30, count=32), max_steps=24, refill_rounds=0)
     late = Counter(row["kind"] for batch in script.batches[-12:] for row in batch)
     assert late.total() == 12 * 4
     assert 12 * 4 / 32 < late["mixed"] <= 4 * 12 * 4 / 32

@@ -68,7 +68,7 @@ def _finding(record: StepRecord, diagnosis: GapDiagnosis, cause: Cause) -> Findi
         severity, fix = "info", "none needed while guard/correction/ess stays near 1: sampler_correction is on."
     summary = f"log-probs differ by {diagnosis.gap:.2g} on average; {proof}."
     if cause.code == "ratio.unexplained":
-        severity = "error" if cause.effect > LARGE_GAP else "warning"
+        severity = "error" if cause.effect > LARGE_GAP and not diagnosis.not_run else "warning"
     elif cause.code != "ratio.precision":
         summary += f" This explains {share:.0%} of the gap."
     evidence = {

@@ -1,0 +1,48 @@
+"""DeepSpeed on two CPU ranks. `make test-deepspeed` runs it, as DeepSpeed is too heavy to install for every test run."""
+
+import sys
+from pathlib import Path
+
+import deepspeed
+
+from tests.support.routing import Script, kinds
+from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, prompts
+
+STAGE, ROOT = int(sys.argv[1]), Path(sys.argv[2])
+AUTOMATIC = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size", "gradient_clipping")
+
+
+def run(name, resume=None, **options):
+    engine = {"zero_optimization": {"stage": STAGE}} | dict.fromkeys(AUTOMATIC, "auto")
+    options |= {"deepspeed": engine, "ddp_backend": "gloo", "per_device_train_batch_size": 8, "optim": "adamw_torch"}
+    trainer = make_trainer(ROOT / name, max_steps=4, **options)
+    trainer.train(resume and str(ROOT / name / "run" / resume))
+    assert type(trainer.model_wrapped).__name__ == "DeepSpeedEngine"
+    return trainer
+
+
+def course(trainer):
+    return [logged(trainer, key) for key in ("loss", "kl", "reward", "entropy")]
+
+
+if __name__ == "__main__":
+    model_folder()  # Once there is a process group, only rank 0 would save it.
+    deepspeed.init_distributed("gloo")  # On GPUs, accelerate does this.
+    faulty = {"generation_kwargs": {"temperature": 0.5}, "beta": 0.1}
+    stock = run("stock", stock=True, **faulty)
+    watched = run("watched", shadow_dataset=prompts(60).select(range(50, 60)), shadow_steps=2, **faulty)
+    assert course(watched) == course(stock)
+    assert problems(watched) == {"ratio.unexplained"}
+    assert "the cause was not checked" in finding(watched, "ratio.unexplained").message
+    assert "DeepSpeed" in next(link.detail for link in watched.verdict.links if link.name == "updates")
+
+    routing = {
+        "group_routing": True,
+        "adaptive_beta": True,
+        "train_dataset": kinds("mixed", "right", "wrong", count=24),
+    }
+    routing |= {"reward_funcs": Script(), "save_strategy": "steps", "save_steps": 2}
+    routed = run("routed", **routing)
+    assert not problems(routed) and min(logged(routed, "guard/groups/train")) < 1
+    assert course(run("routed", "checkpoint-2", **routing)) == course(routed)
+    print(f"ZeRO-{STAGE} passed on rank {routed.accelerator.process_index}")
