@@ -51,5 +51,5 @@ def test_a_class_of_callback_is_instantiated(arguments_of):
 
 
 def test_lora_settings_reach_peft(arguments_of):
-    config = arguments_of("use_peft: true\nlora_r: 2\nlora_target_modules: q_proj")["peft_config"]
-    assert (config.r, config.target_modules) == (2, {"q_proj"})
+    config = arguments_of("use_peft: true\nlora_r: 2\nlora_target_modules: [q_proj, v_proj]")["peft_config"]
+    assert (config.r, config.target_modules) == (2, {"q_proj", "v_proj"})

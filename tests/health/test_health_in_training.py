@@ -124,7 +124,7 @@ def test_amplified_noise_and_swelling_length_are_info(tmp_path):
         model=model,
         reward_funcs=lambda completion_ids, **_: list(map(len, completion_ids)),
         max_completion_length=40,
-        **LEARNING | {"max_steps": 16},
+        **LEARNING | {"learning_rate": 1e-3},
     )
     assert [(found.code, found.severity) for found in wordy.findings] == [("hacking.length_drift", "info")]
 

@@ -76,8 +76,10 @@ SETTINGS = {
 
 
 def check(tmp_path, dead_groups=0, with_steps=False, **options):
-    if installed_trl() < (1, 17) and options.get("importance_sampling_level") == "sequence":
-        options["use_bias_correction_kl"] = False  # TRL 1.16 weights its KL by the sequence's ratio.
+    if installed_trl() < (1, 20) and options.get("importance_sampling_level") == "sequence":
+        options["use_bias_correction_kl"] = False  # Earlier releases weight the KL by the sequence's ratio.
+    if options.get("loss_type") == "cispo":
+        options["epsilon_high"] = 1.1
     if options.get("loss_type") == "bnpo":  # It normalises each micro-batch by itself.
         options |= {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 1}
     witness = Witness(dead_groups, with_steps)

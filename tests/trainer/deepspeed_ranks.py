@@ -1,4 +1,4 @@
-"""DeepSpeed on two CPU ranks. `make test-deepspeed` runs it, as DeepSpeed is too heavy to install for every test run."""
+"""DeepSpeed on two CPU ranks. `make test-deepspeed` installs DeepSpeed and runs this."""
 
 import sys
 from pathlib import Path
