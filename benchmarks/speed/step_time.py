@@ -2,11 +2,11 @@
 
 import functools
 import multiprocessing
-import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
+from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -99,7 +99,8 @@ def step_time(case: Case, pairs: int, steps: int, **guard_options: Any) -> str:
 
 def _report_peak(case: Case, steps: int, stock: bool, pipe: Any) -> None:
     train_quietly(build(stock=stock, max_steps=steps, **case()))
-    pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    # Not ru_maxrss, which starts from the parent's peak.
+    pipe.send(int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]))
 
 
 def peak_memory(case: Case, steps: int) -> str:
@@ -113,4 +114,4 @@ def peak_memory(case: Case, steps: int) -> str:
         if process.exitcode:
             raise RuntimeError(f"The run that measures memory ended with code {process.exitcode}.")
         peaks.append(ours.recv())
-    return f"{2 * peaks[1] / (peaks[0] + peaks[2]):.3f}×; stock against stock {peaks[2] / peaks[0]:.3f}×"
+    return f"{2 * peaks[1] / (peaks[0] + peaks[2]):.3f}× of {peaks[0] / 1024:.0f} MiB; stock against stock {peaks[2] / peaks[0]:.3f}×"
