@@ -8,11 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .figures import Curve, mean_curve
-from .plan import ABLATION_SEEDS, CASES, LABELS, Case
+from .plan import ABLATION_SEEDS, CASES, LABELS, MAIN_ARMS, Case
 from .store import Store
 
 COLORS = {"stock": "#777777", "dapo": "#E69F00", "filter": "#CC79A7", "replay": "#009E73", "guard": "#0072B2"}
-MAIN_ARMS = ("stock", "dapo", "guard")
 AXIS_NAMES = {"pass_at_1": "held-out pass@1", "hand_offs": "share handed off"}
 
 
@@ -36,7 +35,7 @@ def draw(store: Store, folder: Path) -> None:
 
     figure, panels = _panels(3)
     for axes, name in zip(panels, ("epochs", "single-pass", "mostly-easy"), strict=True):
-        _compare(axes, store, CASES[name], CASES[name].arms, "pass_at_1")
+        _compare(axes, store, CASES[name], MAIN_ARMS, "pass_at_1")
     figure.savefig(folder / "routing-addition.png")
 
 

@@ -17,12 +17,15 @@ RESUME_TOKENS = 60_000
 LABELS = {
     "stock": "Stock TRL",
     "dapo": "DAPO-style sampling",
+    "matched": "DAPO-style, with the guard's settings",
     "filter": "Filter only",
     "replay": "Filter and replay",
     "guard": "Guard",
 }
-# These take the guard's tuning, so that they differ from it in one part only.
+MAIN_ARMS = ("stock", "dapo", "guard")
 ABLATIONS = ("filter", "replay")
+# These differ from the guard in their routing alone.
+TUNED_AS_GUARD = (*ABLATIONS, "matched")
 
 
 @dataclass(frozen=True)
@@ -32,16 +35,23 @@ class Case:
     task: str
     rows: int
     tokens: int
-    arms: tuple[str, ...] = ("stock", "dapo", "guard")
+    arms: tuple[str, ...] = MAIN_ARMS
     easy_rows: int = 0  # If set, exactly this many of the rows are sums with no carry.
 
 
 CASES = {
     case.name: case
     for case in (
-        Case("desk", "Desk", "desk", rows=6000, tokens=150_000, arms=tuple(LABELS)),
+        Case("desk", "Desk", "desk", rows=6000, tokens=150_000, arms=(*MAIN_ARMS, *ABLATIONS)),
         Case("epochs", "Addition, many passes", "addition", rows=512, tokens=240_000),
-        Case("single-pass", "Addition, single pass", "addition", rows=18_000, tokens=100_000),
+        Case(
+            "single-pass",
+            "Addition, single pass",
+            "addition",
+            rows=18_000,
+            tokens=100_000,
+            arms=(*MAIN_ARMS, "matched"),
+        ),
         Case("mostly-easy", "Addition, mostly easy rows", "addition", 512, 120_000, ("dapo", "guard"), easy_rows=384),
     )
 }

@@ -90,7 +90,7 @@ def _tuning(store: Store, case: Case) -> str:
     rows = []
     for arm in case.arms:
         runs, best = store.tuning(case, arm), store.tuned_settings(case, arm)
-        if runs and arm not in ABLATIONS:
+        if runs:
             rows.append([LABELS[arm], ", ".join(_tuning_cell(run, run["settings"] == best) for run in runs)])
     return _table(["Tuning", "Learning rate / refill rounds: final pass@1"], rows)
 

@@ -94,7 +94,7 @@ def _trainer(task: Task, case: Case, arm: str, config: dict[str, Any]) -> GRPOTr
         "filter": {"prompt_selection": "uniform"},
         "replay": {"task_column": task.task_column},
         "guard": {"task_column": task.task_column, "hint_column": task.hint_column},
-    }[arm]
+    }["dapo" if arm == "matched" else arm]
     return trl_grpo_guard.GuardedGRPOTrainer(
         args=trl_grpo_guard.GuardedGRPOConfig(group_routing=True, **routing, **config),
         stage_func=task.stage_func if arm == "guard" else None,
