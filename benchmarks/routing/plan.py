@@ -10,6 +10,7 @@ TUNING_SEED = 100
 
 LEARNING_RATES = (1e-4, 3e-4, 1e-3)
 REFILL_ROUNDS = (2, 8)
+ORACLE_SHARPNESS = (1, 3)
 
 CURVE_POINTS = 20
 RESUME_TOKENS = 60_000
@@ -18,6 +19,7 @@ LABELS = {
     "stock": "Stock TRL",
     "dapo": "DAPO-style sampling",
     "matched": "DAPO-style, with the guard's settings",
+    "oracle": "DAPO-style, with an oracle's prompts",
     "filter": "Filter only",
     "replay": "Filter and replay",
     "guard": "Guard",
@@ -43,7 +45,7 @@ CASES = {
     case.name: case
     for case in (
         Case("desk", "Desk", "desk", rows=6000, tokens=150_000, arms=(*MAIN_ARMS, *ABLATIONS)),
-        Case("epochs", "Addition, many passes", "addition", rows=512, tokens=240_000),
+        Case("epochs", "Addition, many passes", "addition", rows=512, tokens=240_000, arms=(*MAIN_ARMS, "oracle")),
         Case(
             "single-pass",
             "Addition, single pass",
@@ -60,6 +62,10 @@ CASES = {
 def grid(arm: str) -> list[dict[str, Any]]:
     if arm == "stock":
         return [{"learning_rate": rate} for rate in LEARNING_RATES]
+    if arm == "oracle":
+        return [
+            {"learning_rate": rate, "sharpness": power} for rate, power in product(LEARNING_RATES, ORACLE_SHARPNESS)
+        ]
     return [{"learning_rate": rate, "refill_rounds": rounds} for rate, rounds in product(LEARNING_RATES, REFILL_ROUNDS)]
 
 

@@ -14,8 +14,8 @@ from .store import Run, Store
 def describe(store: Store, case: Case) -> str:
     measured = {arm: runs for arm in case.arms if (runs := store.measured(case, arm))}
     parts = [f"## {case.title}, {case.tokens:,} generated tokens", _finals(measured, case)]
-    if "guard" in measured and "dapo" in measured:
-        parts.append(_race(measured["guard"], measured["dapo"]))
+    if "dapo" in measured:
+        parts += [_race(arm, measured[arm], measured["dapo"]) for arm in ("guard", "oracle") if arm in measured]
     if "guard" in measured and case.task == "desk":
         parts += [_resume(measured["guard"]), _ablation(measured)]
     return "\n\n".join([*parts, _tuning(store, case)])
@@ -46,21 +46,21 @@ def _finals(measured: dict[str, list[Run]], case: Case) -> str:
     return _table(["Arm", "Seeds", *scores.values(), "Steps", "Seconds"], rows)
 
 
-def _race(guard_runs: Sequence[Run], dapo_runs: Sequence[Run]) -> str:
-    pairs = [(guard["curve"], dapo["curve"]) for guard, dapo in zip(guard_runs, dapo_runs, strict=False)]
-    guard, dapo = (mean_curve(curves) for curves in zip(*pairs, strict=True))
+def _race(arm: str, runs: Sequence[Run], dapo_runs: Sequence[Run]) -> str:
+    pairs = [(run["curve"], dapo["curve"]) for run, dapo in zip(runs, dapo_runs, strict=False)]
+    racer, dapo = (mean_curve(curves) for curves in zip(*pairs, strict=True))
     rows = [
         [
             name,
-            _share(guard, dapo, cost),
+            _share(racer, dapo, cost),
             ", ".join(_share(*pair, cost) for pair in pairs),
             _share(dapo, dapo, cost),
         ]
         for cost, name in (("tokens", "Share of its tokens"), ("seconds", "Share of its time"))
     ]
-    header = [f"To DAPO's final {dapo['pass_at_1'][-1]:.3f}", "Guard, mean curve", "Guard, by seed", "DAPO itself"]
+    header = [f"To DAPO's final {dapo['pass_at_1'][-1]:.3f}", LABELS[arm], "By seed", "DAPO itself"]
     gains = [ours["pass_at_1"][-1] - theirs["pass_at_1"][-1] for ours, theirs in pairs]
-    return f"{_table(header, rows)}\n\nFinal pass@1, guard − DAPO by seed: {spread(gains)}"
+    return f"{_table(header, rows)}\n\nFinal pass@1, {arm} − DAPO by seed: {spread(gains)}"
 
 
 def _share(curve: Curve, baseline: Curve, cost: str) -> str:
@@ -92,7 +92,7 @@ def _tuning(store: Store, case: Case) -> str:
         runs, best = store.tuning(case, arm), store.tuned_settings(case, arm)
         if runs:
             rows.append([LABELS[arm], ", ".join(_tuning_cell(run, run["settings"] == best) for run in runs)])
-    return _table(["Tuning", "Learning rate / refill rounds: final pass@1"], rows)
+    return _table(["Tuning", "Learning rate / refill rounds or sharpness: final pass@1"], rows)
 
 
 def _tuning_cell(run: Run, chosen: bool) -> str:

@@ -18,7 +18,8 @@ from trl_grpo_guard.demo.addition import DIFFICULTIES
 from trl_grpo_guard.demo.budget import TokenBudget, cpu_settings
 from trl_grpo_guard.demo.desk import DeskWithAddressTool
 
-from .plan import CURVE_POINTS, RESUME_TOKENS, SEEDS, Case
+from .oracle import Oracle
+from .plan import CURVE_POINTS, REFILL_ROUNDS, RESUME_TOKENS, SEEDS, Case
 from .store import Run
 from .tasks import AdditionTask, DeskTask, Task
 
@@ -80,6 +81,11 @@ def _positions(task: Task, case: Case) -> list[int]:
 
 
 def _trainer(task: Task, case: Case, arm: str, config: dict[str, Any]) -> GRPOTrainer:
+    if arm == "oracle":
+        sharpness = config.pop("sharpness")
+        trainer = _trainer(task, case, "dapo", config | {"refill_rounds": max(REFILL_ROUNDS)})
+        trainer.add_callback(Oracle(trainer, sharpness))
+        return trainer
     config = {**cpu_settings(), **task.rollout_settings, **config}
     arguments = {
         "model": AutoModelForCausalLM.from_pretrained(task.folder),

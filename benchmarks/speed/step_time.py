@@ -114,4 +114,6 @@ def peak_memory(case: Case, steps: int) -> str:
         if process.exitcode:
             raise RuntimeError(f"The run that measures memory ended with code {process.exitcode}.")
         peaks.append(ours.recv())
-    return f"{2 * peaks[1] / (peaks[0] + peaks[2]):.3f}× of {peaks[0] / 1024:.0f} MiB; stock against stock {peaks[2] / peaks[0]:.3f}×"
+    before, guarded, after = peaks
+    ratio, control = 2 * guarded / (before + after), after / before
+    return f"{ratio:.3f}× of {before / 1024:.0f} MiB; stock against stock {control:.3f}×"

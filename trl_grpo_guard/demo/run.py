@@ -35,7 +35,7 @@ def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
     with console.status("Warm-starting a two-layer model"):
         folder = desk.build_model(str(output_dir / "warm-start"))
     tokenizer, tickets = CachingTokenizer.from_pretrained(folder), desk.build_dataset()
-    config = {**cpu_settings(), **settings.ROLLOUTS, "learning_rate": LEARNING_RATE, "seed": seed}
+    config: dict[str, Any] = {**cpu_settings(), **settings.ROLLOUTS, "learning_rate": LEARNING_RATE, "seed": seed}
     config["max_steps"] = steps or config["max_steps"]
     arguments = {"processing_class": tokenizer, "train_dataset": tickets["train"], "environment_factory": desk.Desk}
     stock_dir, guard_dir = output_dir / "stock", output_dir / "guarded"
@@ -49,7 +49,7 @@ def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
         tokens = {"Stock TRL": _train(stock, "Stock TRL", steps, console)}
         stock.save_state()
 
-        guard_config = config | settings.ROUTING | {"output_dir": str(guard_dir), "report_to": "wandb"}
+        guard_config: dict[str, Any] = config | settings.ROUTING | {"output_dir": str(guard_dir), "report_to": "wandb"}
         with _wandb_run(output_dir) as wandb_dir:
             guard = GuardedGRPOTrainer(
                 AutoModelForCausalLM.from_pretrained(folder),

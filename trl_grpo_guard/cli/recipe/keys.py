@@ -1,7 +1,5 @@
 """Every key of a recipe: those of `trl grpo`, the guard's settings, and the arguments of the trainer."""
 
-# ruff: noqa: RUF009 (`setting` returns a field)
-
 import dataclasses
 import re
 from dataclasses import dataclass
