@@ -43,4 +43,4 @@ test-install: $(INSTALLED)
 	PYTHON=$(PYTHON) tests/install.sh
 
 bench: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.speed
+	OMP_NUM_THREADS=1 HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error $(BIN)/python -m benchmarks.speed

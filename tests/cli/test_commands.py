@@ -156,3 +156,11 @@ def test_a_wrong_command_line_gets_one_message(capsys, argv, message):
     assert main(argv) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_a_listing_ends_quietly_when_its_reader_leaves():
+    command = [sys.executable, "-m", "trl_grpo_guard.cli", "dashboard", "--project", "sums", "--dry-run"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "BrokenPipeError" not in process.stderr.read()
+    assert process.returncode == 0

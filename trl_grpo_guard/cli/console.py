@@ -20,6 +20,14 @@ def escape_what_cannot_be_encoded() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+def print_listing(text: str) -> None:
+    """A reader such as `head` may leave before the end."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT)  # Python flushes once more as it exits.
+
+
 def print_error(error: Exception) -> None:
     # Most mistakes strike every rank alike. The launcher ends the others once the first has reported and left.
     if int(os.environ.get("LOCAL_RANK", 0)) > 0:

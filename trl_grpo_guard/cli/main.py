@@ -85,7 +85,7 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
     if options.keys:
         from .recipe.keys import describe_keys
 
-        print(describe_keys())
+        console.print_listing(describe_keys())
         return 0
     if options.config is None and not flags:
         raise InputError(f"give a recipe: grpo-guard {options.command} --config FILE")
@@ -118,7 +118,10 @@ def _dashboard(options: argparse.Namespace) -> None:
 
     with naming("dashboard", ValueError):
         workspace = build_workspace(options.entity, options.project)
-        print(describe(workspace) if options.dry_run else printable(f"Workspace: {save_workspace(workspace)}"))
+        if options.dry_run:
+            console.print_listing(describe(workspace))
+        else:
+            print(printable(f"Workspace: {save_workspace(workspace)}"))
 
 
 def _demo(options: argparse.Namespace) -> None:
