@@ -1,11 +1,13 @@
 """What users build on top of the trainer keeps its effect, or is refused."""
 
+import inspect
 import math
 import pickle
 
 import pytest
 import torch
 import yaml
+from trl import GRPOTrainer
 
 from tests.support import tiny
 from tests.support.faults import lora, spoiled
@@ -71,3 +73,16 @@ def test_the_config_can_be_dumped_and_pickled(tmp_path):
     args = make_trainer(tmp_path).args
     assert yaml.safe_load(yaml.safe_dump(args.to_dict()))["success_threshold"] == 0.9
     assert not pickle.loads(pickle.dumps(args)).success_is_defined
+
+
+def test_the_signature_shows_trls_arguments_and_then_the_added_ones():
+    stock, guarded = (list(inspect.signature(cls).parameters.values()) for cls in (GRPOTrainer, GuardedGRPOTrainer))
+    assert guarded[: len(stock)] == stock
+    assert {item.kind for item in guarded[len(stock) :]} == {inspect.Parameter.KEYWORD_ONLY}
+    assert guarded[len(stock)].name == "stage_func"
+
+
+def test_a_misspelt_stop_code_gets_a_warning_even_beside_checks_of_ones_own(tmp_path):
+    with pytest.warns(UserWarning, match=r"Did you mean 'kl\.spike'") as caught:
+        make_trainer(tmp_path, checks=lambda record: None, stop_on=["mine.spike", "kl.spyke"])
+    assert not any("mine.spike" in str(warning.message) for warning in caught)

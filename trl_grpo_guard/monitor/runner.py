@@ -2,8 +2,10 @@
 
 import os
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
+from difflib import get_close_matches
 from typing import Any
 
 from ..checks import Check, CheckFunc, NotChecked, Outcome, Passed
@@ -17,6 +19,7 @@ from .log import FindingLog
 from .verdict import form_verdict
 
 STRICT_VARIABLE = "TRL_GRPO_GUARD_STRICT"
+_LIKELY_TYPO = 0.85  # similarity, as difflib measures it
 
 
 def attempt(action: Callable[[], Any]) -> tuple[Any, str | None]:
@@ -32,8 +35,15 @@ def attempt(action: Callable[[], Any]) -> tuple[Any, str | None]:
 def validate_stop_on(stop_on: Sequence[str] | None, has_own_checks: bool) -> None:
     known = [*SEVERITIES, *CODES]
     for name in stop_on or ():
-        if name not in known and not has_own_checks:
+        if name in known:
+            continue
+        if not has_own_checks:
             raise ValueError(f"stop_on has {name!r}, which is no finding code or severity.{did_you_mean(name, known)}")
+        if close := get_close_matches(str(name), known, n=1, cutoff=_LIKELY_TYPO):
+            warnings.warn(
+                f"stop_on has {name!r}, which only a check of your own could find. Did you mean {close[0]!r}?",
+                stacklevel=4,
+            )
 
 
 def calls_for_stop(finding: Finding, stop_on: Sequence[str] | None) -> bool:

@@ -198,6 +198,16 @@ class GuardedGRPOTrainer(GRPOTrainer):
         self._session.save(Path(self._get_output_dir(trial)), lambda: save(model, trial))
 
 
+def _with_trl_parameters(init: Callable[..., None]) -> inspect.Signature:
+    own = inspect.signature(init)
+    added = {name: item for name, item in own.parameters.items() if item.kind is item.KEYWORD_ONLY}
+    return own.replace(parameters=sorted({**_TRL_SIGNATURE.parameters, **added}.values(), key=lambda item: item.kind))
+
+
+# For `help()`, and for launchers that look at a trainer's signature to choose what to pass.
+GuardedGRPOTrainer.__init__.__signature__ = _with_trl_parameters(GuardedGRPOTrainer.__init__)  # type: ignore[attr-defined]
+
+
 def _validated(rollout_func: Callable[..., Any]) -> Callable[..., Any]:
     def roll_out(prompts: list[Any], trainer: Any) -> Any:
         count = len(prompts)
