@@ -66,8 +66,9 @@ class IndexedFeed:
     def coverage(self) -> str:
         rows, unreached = len(self._tried), max(len(self._tried) - self._cursor, 0)
         untried = rows - int(self._tried.sum())
-        reasons = f" ({unreached:,} not reached, the rest passed over for their task's status)" if untried else ""
-        return f"{untried:,} of {rows:,} rows were never tried{reasons}."
+        counts = {"not reached": unreached, "passed over for their task's status": untried - unreached}
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
+        return f"{untried:,} of {rows:,} rows were never tried{f' ({reasons})' if reasons else ''}."
 
     def rows_held(self) -> int:
         return 0
