@@ -26,7 +26,7 @@ def help_time() -> str:
 
 
 def time_to_accuracy(case: str) -> str:
-    """From the stored runs of `benchmarks.routing`, which take an hour to make."""
+    """From the stored runs of `benchmarks.routing`, which take long to make."""
     store = Store(Path(__file__).parents[1] / "routing/results")
     guard, dapo = (mean_curve([run["curve"] for run in store.measured(CASES[case], arm)]) for arm in ("guard", "dapo"))
     share, own = (share_of_cost(curve, dapo, "seconds") for curve in (guard, dapo))
