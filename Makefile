@@ -27,8 +27,8 @@ test: lint
 	$(PYTEST)
 
 test-oldest: $(INSTALLED)
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest-trl trl==$(OLDEST_TRL)
-	PYTHONPATH=$(abspath $(VENV)/oldest-trl) $(PYTEST)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/trl-$(OLDEST_TRL) trl==$(OLDEST_TRL)
+	PYTHONPATH=$(abspath $(VENV)/trl-$(OLDEST_TRL)) $(PYTEST)
 
 test-deepspeed: $(INSTALLED)
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --no-build-isolation --upgrade --target $(DEEPSPEED) \
