@@ -18,9 +18,9 @@ def setting(default: Any, help: str, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": help, **metadata})
 
 
-def did_you_mean(given: object, known: Sequence[str]) -> str:
+def did_you_mean(given: object, known: Sequence[str], similarity: float = 0.6) -> str:
     """A sentence to append to an error message, or nothing when no name is close."""
-    matches = get_close_matches(str(given), known, n=1)
+    matches = get_close_matches(str(given), known, n=1, cutoff=similarity)
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 

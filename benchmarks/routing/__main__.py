@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .plan import CASES, LABELS, TUNED_AS_GUARD, TUNING_SEED, Case, grid, seeds
+from .plan import CASES, LABELS, TUNING_SEED, Case, grid, seeds, tuned_as
 from .store import Store
 
 HERE = Path(__file__).parent
@@ -39,7 +39,7 @@ def main() -> None:
 
 
 def _complete(store: Store, case: Case, arm: str, models: Path) -> None:
-    tuned_arm = "guard" if arm in TUNED_AS_GUARD else arm
+    tuned_arm = tuned_as(arm)
     for settings in grid(tuned_arm):
         _ensure(store, case, tuned_arm, settings, TUNING_SEED, models)
     tuned = store.tuned_settings(case, arm)

@@ -26,8 +26,6 @@ LABELS = {
 }
 MAIN_ARMS = ("stock", "dapo", "guard")
 ABLATIONS = ("filter", "replay")
-# These differ from the guard in their routing alone.
-TUNED_AS_GUARD = (*ABLATIONS, "matched")
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,11 @@ CASES = {
         Case("mostly-easy", "Addition, mostly easy rows", "addition", 512, 120_000, ("dapo", "guard"), easy_rows=384),
     )
 }
+
+
+def tuned_as(arm: str) -> str:
+    """Arms that are to differ from the guard in their routing alone take its settings."""
+    return "guard" if arm in (*ABLATIONS, "matched") else arm
 
 
 def grid(arm: str) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from trl_grpo_guard import storage
 
-from .plan import TUNED_AS_GUARD, TUNING_SEED, Case, grid, seeds
+from .plan import TUNING_SEED, Case, grid, seeds, tuned_as
 
 Run = dict[str, Any]
 
@@ -26,7 +26,7 @@ class Store:
 
     def tuned_settings(self, case: Case, arm: str) -> dict[str, Any] | None:
         """The point of the grid that ended best on the tuning seed, or `None` until all have been run."""
-        arm = "guard" if arm in TUNED_AS_GUARD else arm
+        arm = tuned_as(arm)
         runs = self.tuning(case, arm)
         if len(runs) < len(grid(arm)):
             return None

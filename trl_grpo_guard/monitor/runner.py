@@ -5,7 +5,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from difflib import get_close_matches
 from typing import Any
 
 from ..checks import Check, CheckFunc, NotChecked, Outcome, Passed
@@ -39,11 +38,8 @@ def validate_stop_on(stop_on: Sequence[str] | None, has_own_checks: bool) -> Non
             continue
         if not has_own_checks:
             raise ValueError(f"stop_on has {name!r}, which is no finding code or severity.{did_you_mean(name, known)}")
-        if close := get_close_matches(str(name), known, n=1, cutoff=_LIKELY_TYPO):
-            warnings.warn(
-                f"stop_on has {name!r}, which only a check of your own could find. Did you mean {close[0]!r}?",
-                stacklevel=4,
-            )
+        if hint := did_you_mean(name, known, _LIKELY_TYPO):
+            warnings.warn(f"stop_on has {name!r}, which only a check of your own could find.{hint}", stacklevel=4)
 
 
 def calls_for_stop(finding: Finding, stop_on: Sequence[str] | None) -> bool:
