@@ -10,8 +10,8 @@ from tests.support.everything import everything
 from tests.support.faults import FAULTS
 from tests.support.healthy import HEALTHY
 from tests.support.tiny import train
-from trl_grpo_guard.findings import CODES
-from trl_grpo_guard.settings import GuardSettings
+from trl_grpo_guard.core.findings import CODES
+from trl_grpo_guard.core.settings import GuardSettings
 
 ROOT = Path(__file__).parent.parent
 

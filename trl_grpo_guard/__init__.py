@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .adapters.grpo.guarded import GuardedGRPOTrainer
     from .audit.tokens import RatioAudit, audit_ratio
-    from .checks import Check
     from .config import GuardedGRPOConfig
-    from .findings import Finding
+    from .core.checks import Check
+    from .core.findings import Finding
+    from .core.records import StepRecord
     from .objective.steps import steps_by_delimiter, steps_by_turn
-    from .records import StepRecord
     from .routing.stages import hint_stages
-    from .trainer.guarded import GuardedGRPOTrainer
 
 __all__ = [
     "Check",
@@ -30,12 +30,12 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Check": "checks",
-    "Finding": "findings",
+    "Check": "core.checks",
+    "Finding": "core.findings",
     "GuardedGRPOConfig": "config",
-    "GuardedGRPOTrainer": "trainer.guarded",
+    "GuardedGRPOTrainer": "adapters.grpo.guarded",
     "RatioAudit": "audit.tokens",
-    "StepRecord": "records",
+    "StepRecord": "core.records",
     "audit_ratio": "audit.tokens",
     "hint_stages": "routing.stages",
     "steps_by_delimiter": "objective.steps",

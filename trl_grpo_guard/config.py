@@ -6,8 +6,8 @@ from typing import Any
 
 from trl import GRPOConfig
 
+from .core.settings import RATIO_LEVELS, GuardSettings, setting
 from .objective.combinations import refuse_impossible_objective
-from .settings import RATIO_LEVELS, GuardSettings, setting
 
 DEFAULT_ADAPTIVE_BETA = 0.05
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from trl_grpo_guard import storage
+from trl_grpo_guard.core import storage
 
 from .plan import TUNING_SEED, Case, grid, seeds, tuned_as
 

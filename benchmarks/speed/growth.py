@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
-from trl_grpo_guard.checkpoints.state import save_state
+from trl_grpo_guard.core.settings import GuardSettings
+from trl_grpo_guard.core.state_files import save_state
 from trl_grpo_guard.reporting.html import write_report
 from trl_grpo_guard.routing.feeds import IndexedFeed, content_key
 from trl_grpo_guard.routing.groups import route_groups
 from trl_grpo_guard.routing.ledger import Task
 from trl_grpo_guard.routing.scheduler import LedgerScheduler
 from trl_grpo_guard.routing.stages import Ladder
-from trl_grpo_guard.settings import GuardSettings
 
 from ..common import SCRATCH, build, train_quietly
 from . import cases

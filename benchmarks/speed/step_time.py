@@ -15,9 +15,9 @@ from transformers import TrainerCallback
 from trl import GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOTrainer
-from trl_grpo_guard.trainer.capture import Recorder
-from trl_grpo_guard.trainer.session import GuardCallback
-from trl_grpo_guard.trainer.tape import Tape
+from trl_grpo_guard.adapters.grpo.capture import Recorder
+from trl_grpo_guard.adapters.grpo.session import GuardCallback
+from trl_grpo_guard.adapters.grpo.tape import Tape
 
 from ..common import build, train_quietly
 

@@ -6,7 +6,7 @@ from tests.support.faults import FAULTS, NEVER, noise, with_generation_config
 from tests.support.healthy import HEALTHY
 from tests.support.samplers import Rollout, vllm_trainer
 from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, train, weights
-from trl_grpo_guard.trainer.seams import installed_trl
+from trl_grpo_guard.adapters.grpo.seams import installed_trl
 
 
 def run(tmp_path, options):

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from tests.support.tiny import WORDS, make_tokenizer
 from trl_grpo_guard import audit_ratio, steps_by_delimiter, steps_by_turn
+from trl_grpo_guard.core.settings import GuardSettings
 from trl_grpo_guard.objective.advantages import outcome_advantages
 from trl_grpo_guard.objective.correction import correction_totals, correction_weights
 from trl_grpo_guard.objective.kl import kl_totals, mean_kl_by_row, next_beta, token_kl
 from trl_grpo_guard.objective.levels import drift_totals, segment_mean
 from trl_grpo_guard.objective.metrics import kept_by_half
 from trl_grpo_guard.objective.steps import checked_steps, step_advantages
-from trl_grpo_guard.settings import GuardSettings
 
 
 def test_the_worked_example():

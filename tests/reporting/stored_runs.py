@@ -3,9 +3,9 @@
 import json
 from dataclasses import asdict, replace
 
-from trl_grpo_guard import storage
-from trl_grpo_guard.findings import Finding
-from trl_grpo_guard.snapshot import Link, Snapshot, TaskEntry, TokenRow, Verdict, WorstToken
+from trl_grpo_guard.core import storage
+from trl_grpo_guard.core.findings import Finding
+from trl_grpo_guard.core.snapshot import Link, Snapshot, TaskEntry, TokenRow, Verdict, WorstToken
 
 HOSTILE = "</script><img src=planted onerror=document.title=1><a href='planted'>x</a> {{ 7*7 }} &lt; \"q\""
 

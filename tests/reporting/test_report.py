@@ -10,9 +10,9 @@ from dataclasses import replace
 import pytest
 
 from tests.reporting.stored_runs import make_finding, make_metrics, make_snapshot, store_run, store_stock_run
+from trl_grpo_guard.core.snapshot import TokenRow
 from trl_grpo_guard.reporting.curves import SECTIONS
 from trl_grpo_guard.reporting.html import write_report
-from trl_grpo_guard.snapshot import TokenRow
 
 
 class Page:

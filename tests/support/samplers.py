@@ -73,7 +73,7 @@ class Rollout:
 
 def vllm_trainer(tmp_path, monkeypatch, noise=0.0, syncs=True, candidates=False, sampling=None, **options):
     """vLLM needs a GPU. This keeps TRL's own vLLM code path, and replaces only the engine behind it."""
-    from trl_grpo_guard.trainer.seams import installed_trl
+    from trl_grpo_guard.adapters.grpo.seams import installed_trl
 
     class Engine:
         llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=SimpleNamespace(max_model_len=256)))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.support.everything import everything, fingerprint
 from tests.support.tiny import model_folder
-from trl_grpo_guard import storage
+from trl_grpo_guard.core import storage
 
 OPTIONS = {
     "max_steps": 4,

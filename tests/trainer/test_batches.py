@@ -1,6 +1,6 @@
 import torch
 
-from trl_grpo_guard.trainer.batches import concatenate, select
+from trl_grpo_guard.adapters.grpo.batches import concatenate, select
 
 
 def batch(prompts, completions, **extra):

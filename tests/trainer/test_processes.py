@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.everything import everything
 from tests.trainer.two_ranks import SAME_ROLLOUTS
-from trl_grpo_guard import storage
+from trl_grpo_guard.core import storage
 
 TWO_RANKS = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", "-m")
 pytestmark = pytest.mark.xdist_group("processes")

@@ -11,8 +11,8 @@ from trl.trainer import utils
 
 from tests.support.samplers import Rollout
 from tests.support.tiny import logged, look, make_trainer, prompts, train
-from trl_grpo_guard.trainer import seams
-from trl_grpo_guard.trainer.loss import OwnKL
+from trl_grpo_guard.adapters.grpo import seams
+from trl_grpo_guard.adapters.grpo.loss import OwnKL
 
 
 def spy_on(trainer, name):

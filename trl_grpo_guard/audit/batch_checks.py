@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..checks import Check, NotChecked, Outcome, Passed
-from ..findings import Finding
-from ..records import StepRecord
+from ..core.checks import Check, NotChecked, Outcome, Passed
+from ..core.findings import Finding
+from ..core.records import StepRecord
 from .masks import filler_is_foreign
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..records import Cause, GapDiagnosis
+from ..core.records import Cause, GapDiagnosis
 from .sampler_fit import Observations, SamplerModel, fit_sampler, fit_temperature
 
 EXACT_FLOOR = 1e-3  # Sampler and trainer agree to about 1e-6 in float32.

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..checks import Check, NotChecked, Outcome, Passed
-from ..findings import Finding, Severity
-from ..records import Cause, GapDiagnosis, StepRecord
+from ..core.checks import Check, NotChecked, Outcome, Passed
+from ..core.findings import Finding, Severity
+from ..core.records import Cause, GapDiagnosis, StepRecord
 from .causes import EXACT_FLOOR
 
 LARGE_GAP = 0.25

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..checks import Check, Outcome, Passed
-from ..findings import Finding
-from ..records import StepRecord
+from ..core.checks import Check, Outcome, Passed
+from ..core.findings import Finding
+from ..core.records import StepRecord
 
 
 class NonFiniteReward(Check):

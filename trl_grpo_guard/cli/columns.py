@@ -8,7 +8,7 @@ from typing import Any
 
 from datasets import Dataset, IterableDataset
 
-from ..settings import did_you_mean
+from ..core.settings import did_you_mean
 from .errors import InputError, shown
 from .files.rows import respellings
 from .parts import name_of

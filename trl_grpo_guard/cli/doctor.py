@@ -5,8 +5,8 @@ import json
 import tempfile
 from typing import TextIO
 
+from ..core.storage import FORMAT_VERSION, to_plain
 from ..reporting.text import printable
-from ..storage import FORMAT_VERSION, to_plain
 from .build import build_trainer
 from .errors import EXIT_PROBLEM_FOUND
 from .recipe.load import Recipe

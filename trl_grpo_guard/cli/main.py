@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+from ..core.settings import did_you_mean
 from ..reporting.text import printable
-from ..settings import did_you_mean
 from . import console
 from .errors import EXIT_BAD_INPUT, InputError, is_refusal, naming, shown
 

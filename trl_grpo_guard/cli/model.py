@@ -7,8 +7,8 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 from transformers import set_seed
 
-from ..settings import did_you_mean
-from ..storage import read_json, write_json
+from ..core.settings import did_you_mean
+from ..core.storage import read_json, write_json
 from .errors import InputError, naming, shown
 from .ranks import only_where
 from .recipe.calls import call, path_of, require_callable, resolve

@@ -5,7 +5,7 @@ from typing import Any
 
 import trl.rewards
 
-from ..settings import did_you_mean
+from ..core.settings import did_you_mean
 from .errors import InputError, naming, shown
 from .recipe.calls import call, is_call, path_of, require_callable, resolve
 from .recipe.keys import RecipeArguments

@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from ..core.storage import FINDINGS_FILE, GUARD_DIR
 from ..reporting.text import printable
-from ..storage import FINDINGS_FILE, GUARD_DIR
 from .build import build_trainer
 from .errors import EXIT_PROBLEM_FOUND
 from .recipe.load import Recipe

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, PrinterCallback
 from transformers.utils.logging import disable_progress_bar
 from trl import GRPOConfig, GRPOTrainer
 
+from ..adapters.grpo.guarded import GuardedGRPOTrainer
 from ..config import GuardedGRPOConfig
 from ..reporting.html import write_report
-from ..trainer.guarded import GuardedGRPOTrainer
 from . import desk
 from .budget import TokenBudget, cpu_settings
 from .desk import settings

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Check, NotChecked, Outcome, Passed
-from ..findings import Finding
-from ..records import StepRecord
-from ..scores import moments
+from ..core.checks import Check, NotChecked, Outcome, Passed
+from ..core.findings import Finding
+from ..core.records import StepRecord
+from ..core.scores import moments
 from .trends import Estimate, Trend, trends_from
 
 _STANDARD_ERRORS = 3.5  # These tests are repeated all through a run, so one at 95% would cry wolf.

@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from ..records import ROUTES, Rollouts, Run, tool_calls
-from ..scores import finite_mean, successes
+from ..core.records import ROUTES, Rollouts, Run, tool_calls
+from ..core.scores import finite_mean, successes
 
 
 def rollout_metrics(rollouts: Rollouts, run: Run) -> dict[str, float]:

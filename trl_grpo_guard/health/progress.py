@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..checks import Check, NotChecked, Outcome, Passed
-from ..findings import Finding
-from ..records import StepRecord
-from ..scores import is_correct, moments
+from ..core.checks import Check, NotChecked, Outcome, Passed
+from ..core.findings import Finding
+from ..core.records import StepRecord
+from ..core.scores import is_correct, moments
 
 
 @dataclass

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Check, Outcome, Passed
-from ..findings import Finding
-from ..records import StepRecord
-from ..scores import finite_mean, successes
+from ..core.checks import Check, Outcome, Passed
+from ..core.findings import Finding
+from ..core.records import StepRecord
+from ..core.scores import finite_mean, successes
 from .metrics import tool_choices
 from .trends import Trend
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..records import StepRecord
-from ..scores import moments
+from ..core.records import StepRecord
+from ..core.scores import moments
 
 _WINDOW_GROUPS = 48
 _WINDOW_STEPS = 3

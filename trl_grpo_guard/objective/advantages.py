@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..scores import moments
+from ..core.scores import moments
 
 STD_EPSILON = 1e-4  # as in TRL
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..settings import RATIO_LEVELS, GuardSettings, require_choice
+from ..core.settings import RATIO_LEVELS, GuardSettings, require_choice
 
 SEGMENT_LEVELS = ("sequence_token", "turn")
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..settings import GuardSettings
+from ..core.settings import GuardSettings
 
 BETA_FACTOR = 1.5
 SPIKE_KL = 50.0  # A token above this is some 55 times less likely than under the reference.

@@ -7,9 +7,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .. import storage
-from ..findings import Finding
-from ..snapshot import Snapshot
+from ..core import storage
+from ..core.findings import Finding
+from ..core.snapshot import Snapshot
 
 _FILES = (storage.FINDINGS_FILE, storage.METRICS_FILE, storage.SNAPSHOT_FILE)
 

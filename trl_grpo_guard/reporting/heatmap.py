@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ..snapshot import TokenRow
+from ..core.snapshot import TokenRow
 
 # A fixed scale in nats, so that rounding stays pale however small the largest gap is.
 SHADE_EDGES = (0.01, 0.1, 0.5, 2.0)

@@ -11,8 +11,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from .. import storage
-from ..snapshot import Status
+from ..core import storage
+from ..core.snapshot import Status
 from .charts import Chart, build_chart, plain_chart
 from .curves import SECTIONS, Section
 from .heatmap import heat_rows

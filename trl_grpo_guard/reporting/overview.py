@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from statistics import mean
 
-from ..findings import CODES_BY_LINK, SEVERITIES, Finding
-from ..snapshot import Status, Verdict
+from ..core.findings import CODES_BY_LINK, SEVERITIES, Finding
+from ..core.snapshot import Status, Verdict
 from .rendering import number
 from .runs import Run, Series, worst_status
 

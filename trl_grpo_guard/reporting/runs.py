@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .. import storage
-from ..findings import Finding
-from ..snapshot import Snapshot, Status, Verdict
+from ..core import storage
+from ..core.findings import Finding
+from ..core.snapshot import Snapshot, Status, Verdict
 
 T = TypeVar("T")
 Series = dict[int, float]

@@ -10,8 +10,8 @@ import wandb
 from transformers import TrainerCallback
 from transformers.integrations import WandbCallback
 
-from ..findings import SEVERITIES, Finding
-from ..snapshot import Snapshot
+from ..core.findings import SEVERITIES, Finding
+from ..core.snapshot import Snapshot
 from . import wandb_media as media
 from .runs import overall_status, read_findings
 from .text import printable

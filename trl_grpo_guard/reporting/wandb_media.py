@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 
-from ..findings import Finding
-from ..snapshot import Snapshot, TaskEntry
+from ..core.findings import Finding
+from ..core.snapshot import Snapshot, TaskEntry
 from .heatmap import heat_rows
 from .overview import samples_of
 from .rendering import render, shorten

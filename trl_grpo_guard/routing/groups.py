@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..scores import is_correct, moments
-from ..settings import GuardSettings, did_you_mean
+from ..core.scores import is_correct, moments
+from ..core.settings import GuardSettings, did_you_mean
 
 
 def success_column(settings: GuardSettings, reward_names: Sequence[str]) -> int | None:

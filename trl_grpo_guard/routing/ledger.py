@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from ..snapshot import TaskEntry
+from ..core.snapshot import TaskEntry
 
 NO_HINT = -1
 _NAME_BYTES = 40

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..settings import GuardSettings
+from ..core.settings import GuardSettings
 from .ledger import NO_HINT, Status, Task
 
 POOLED_GROUPS = 8  # A task of many rows is judged over this many recent groups.

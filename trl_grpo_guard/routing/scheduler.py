@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..records import Rollouts, as_sample
-from ..scores import moments, successes
-from ..settings import GuardSettings, did_you_mean
+from ..core.records import Rollouts, as_sample
+from ..core.scores import moments, successes
+from ..core.settings import GuardSettings, did_you_mean
 from .feeds import Feed, content_key
 from .ledger import NO_HINT, Ledger, Status, Task, encode_name
 from .lifecycle import Attempt, Lifecycle

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..settings import did_you_mean
+from ..core.settings import did_you_mean
 
 Row = dict[str, Any]
 StageFunc = Callable[[Row], Sequence[Mapping[str, Any]] | None]

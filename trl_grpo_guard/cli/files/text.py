@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from ...settings import did_you_mean
+from ...core.settings import did_you_mean
 from ..errors import InputError
 
 # UTF-32 comes first, as its little-endian mark starts with that of UTF-16.

@@ -7,8 +7,8 @@ from typing import Any
 from trl import DatasetMixtureConfig, ModelConfig
 
 from ...config import GuardedGRPOConfig
-from ...findings import CODES, SEVERITIES
-from ...settings import GuardSettings, did_you_mean
+from ...core.findings import CODES, SEVERITIES
+from ...core.settings import GuardSettings, did_you_mean
 from ..errors import InputError, naming, shown
 from ..launch import launcher_keys
 from .keys import OWNERS, RecipeArguments, recipe_keys

@@ -11,11 +11,11 @@ from transformers import TrainerCallback
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
-from ..checkpoints.integrity import begin_saving, checkpoints_in, choose_checkpoint, finish_saving
-from ..checkpoints.state import load_state, save_state
-from ..findings import Finding
-from ..monitor.runner import attempt, calls_for_stop
-from ..records import StepRecord
+from ...core.findings import Finding
+from ...core.records import StepRecord
+from ...core.state_files import load_state, save_state
+from ...engine.runner import attempt, calls_for_stop
+from ..checkpoints import begin_saving, checkpoints_in, choose_checkpoint, finish_saving
 from .guard import Guard
 from .isolation import own_randomness, swapped
 from .publisher import Publisher

@@ -8,13 +8,13 @@ from datasets import IterableDataset
 from trl import GRPOTrainer
 from trl.trainer.utils import get_callable_name
 
-from ..monitor.runner import validate_stop_on
-from ..objective.combinations import refuse_impossible_objective
-from ..records import Run
-from ..routing.feeds import Feed, IndexedFeed, StreamFeed
-from ..routing.scheduler import LedgerScheduler, UniformScheduler
-from ..routing.stages import Ladder, StageFunc, hint_stages
-from ..settings import GuardSettings, did_you_mean
+from ...core.records import Run
+from ...core.settings import GuardSettings, did_you_mean
+from ...engine.runner import validate_stop_on
+from ...objective.combinations import refuse_impossible_objective
+from ...routing.feeds import Feed, IndexedFeed, StreamFeed
+from ...routing.scheduler import LedgerScheduler, UniformScheduler
+from ...routing.stages import Ladder, StageFunc, hint_stages
 
 
 @dataclass

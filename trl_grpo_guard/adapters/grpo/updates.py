@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..storage import FORMAT_VERSION
+from ...core.storage import FORMAT_VERSION
 from .batches import Batch
 
 _SAMPLED_TENSORS = 48

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..audit.tokens import ratio_metrics
-from ..findings import Finding
-from ..health.metrics import rollout_metrics
-from ..monitor.runner import Monitor, attempt
-from ..objective.kl import next_beta
-from ..objective.metrics import objective_metrics
-from ..records import ROUTES, Rollouts, StepRecord, Update
-from ..routing.groups import success_column
-from ..settings import GuardSettings
-from ..storage import GUARD_DIR
+from ...audit.tokens import ratio_metrics
+from ...core.findings import Finding
+from ...core.records import ROUTES, Rollouts, StepRecord, Update
+from ...core.settings import GuardSettings
+from ...core.storage import GUARD_DIR
+from ...engine.runner import Monitor, attempt
+from ...health.metrics import rollout_metrics
+from ...objective.kl import next_beta
+from ...objective.metrics import objective_metrics
+from ...routing.groups import success_column
 from . import updates
 from .assembly import assemble
 from .batches import SAMPLER_LOGPS, Batch

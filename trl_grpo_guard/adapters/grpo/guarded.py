@@ -12,15 +12,15 @@ from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
 from trl import GRPOTrainer
 
-from ..audit.masks import validate_rollout
-from ..checks import Check, CheckFunc
-from ..findings import Finding
-from ..objective.steps import StepRewardFunc
-from ..reporting.files import keep_off_the_hub
-from ..routing.ledger import Ledger
-from ..routing.stages import StageFunc
-from ..settings import GuardSettings
-from ..snapshot import Verdict
+from ...audit.masks import validate_rollout
+from ...core.checks import Check, CheckFunc
+from ...core.findings import Finding
+from ...core.settings import GuardSettings
+from ...core.snapshot import Verdict
+from ...objective.steps import StepRewardFunc
+from ...reporting.files import keep_off_the_hub
+from ...routing.ledger import Ledger
+from ...routing.stages import StageFunc
 from . import batches, seams
 from .capture import SamplerCapture
 from .diagnosis import Diagnosis, diagnose
@@ -95,7 +95,7 @@ class GuardedGRPOTrainer(GRPOTrainer):
         self._session = GuardCallback(self._guard)
         self.add_callback(self._session)
         if "wandb" in self.args.report_to:
-            from ..reporting.wandb_callback import GuardWandbCallback
+            from ...reporting.wandb_callback import GuardWandbCallback
 
             self.add_callback(GuardWandbCallback(self.callback_handler.callbacks))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import storage
+from . import storage
 
 STATE_FILE = "guard_state.json"
 ARRAYS_FILE = "guard_arrays.npz"

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from ..audit.causes import BF16_ROUNDING, EXACT_FLOOR, History, diagnose_gap, noise_floor
-from ..audit.schedule import ExperimentSchedule
-from ..monitor.runner import attempt
-from ..records import Cause, GapDiagnosis
+from ...audit.causes import BF16_ROUNDING, EXACT_FLOOR, History, diagnose_gap, noise_floor
+from ...audit.schedule import ExperimentSchedule
+from ...core.records import Cause, GapDiagnosis
+from ...engine.runner import attempt
 from . import batches, probe, scoring
 from .batches import Batch
 from .isolation import in_mode, own_randomness

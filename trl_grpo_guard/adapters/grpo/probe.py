@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..audit.causes import BF16_ROUNDING, Trials
-from ..audit.sampler_fit import Observations
-from ..audit.tokens import compared
+from ...audit.causes import BF16_ROUNDING, Trials
+from ...audit.sampler_fit import Observations
+from ...audit.tokens import compared
 from . import batches, scoring
 from .batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
 from .capture import SamplerCapture

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..objective.combinations import SEGMENT_LEVELS
-from ..objective.correction import correction_totals, correction_weights
-from ..objective.kl import kl_totals, token_kl
-from ..objective.levels import drift_totals, old_logps_for_level
-from ..settings import GuardSettings
+from ...core.settings import GuardSettings
+from ...objective.combinations import SEGMENT_LEVELS
+from ...objective.correction import correction_totals, correction_weights
+from ...objective.kl import kl_totals, token_kl
+from ...objective.levels import drift_totals, old_logps_for_level
 from . import batches
 from .isolation import swapped
 from .seams import missing_seam

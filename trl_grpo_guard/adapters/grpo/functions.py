@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from trl.trainer.utils import is_async_callable
 
-from ..monitor.runner import attempt
+from ...engine.runner import attempt
 
 
 def as_functions(name: str, given: Any) -> list[Any]:

@@ -5,13 +5,13 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
-from ..audit.tokens import GAP_EDGES, RATIO_EDGES
-from ..findings import Finding
-from ..monitor.runner import attempt
-from ..records import StepRecord
-from ..reporting import console
-from ..reporting.files import RunFiles
-from ..snapshot import Snapshot, Verdict
+from ...audit.tokens import GAP_EDGES, RATIO_EDGES
+from ...core.findings import Finding
+from ...core.records import StepRecord
+from ...core.snapshot import Snapshot, Verdict
+from ...engine.runner import attempt
+from ...reporting import console
+from ...reporting.files import RunFiles
 from .guard import Guard
 from .loss import reshapes_kl
 from .token_views import gap_profile, token_rows

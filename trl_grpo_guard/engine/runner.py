@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from typing import Any
 
-from ..checks import Check, CheckFunc, NotChecked, Outcome, Passed
-from ..findings import CODES, SEVERITIES, Finding
+from ..core.checks import Check, CheckFunc, NotChecked, Outcome, Passed
+from ..core.findings import CODES, SEVERITIES, Finding
+from ..core.records import StepRecord
+from ..core.settings import did_you_mean
+from ..core.snapshot import Verdict
 from ..health.hacking import TrendCheck
-from ..records import StepRecord
-from ..settings import did_you_mean
-from ..snapshot import Verdict
 from .builtin import builtin_checks
 from .log import FindingLog
 from .verdict import form_verdict

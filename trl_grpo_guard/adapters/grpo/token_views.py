@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from ..audit.tokens import audit_ratio
-from ..snapshot import TokenRow, WorstToken
+from ...audit.tokens import audit_ratio
+from ...core.snapshot import TokenRow, WorstToken
 from . import batches
 from .batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
 from .probe import compared_mask, telling_rows

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..audit.masks import filler_is_foreign, filler_tokens, filler_totals
-from ..audit.tokens import ratio_totals
+from ...audit.masks import filler_is_foreign, filler_tokens, filler_totals
+from ...audit.tokens import ratio_totals
 from . import batches
 from .assembly import Generation
 from .batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from datasets import Dataset, IterableDataset
 
-from ..findings import Finding
-from ..monitor.runner import attempt
-from ..records import ShadowResult, as_sample
-from ..routing.feeds import content_key
-from ..routing.groups import weighted_total
+from ...core.findings import Finding
+from ...core.records import ShadowResult, as_sample
+from ...engine.runner import attempt
+from ...routing.feeds import content_key
+from ...routing.groups import weighted_total
 from . import functions
 from .isolation import in_mode, off_the_record, own_randomness, swapped
 from .rounds import Round

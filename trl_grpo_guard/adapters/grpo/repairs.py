@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..settings import GuardSettings
+from ...core.settings import GuardSettings
 
 
 def apply_repairs(trainer: Any, settings: GuardSettings) -> None:

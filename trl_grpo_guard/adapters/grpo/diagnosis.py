@@ -9,8 +9,8 @@ from trl.trainer.utils import (
     unsplit_pixel_values_by_grid,
 )
 
-from ..findings import Finding
-from ..snapshot import Verdict
+from ...core.findings import Finding
+from ...core.snapshot import Verdict
 from .extensions import build_feed
 from .guard import Guard
 from .isolation import in_mode, off_the_record, own_randomness, swapped

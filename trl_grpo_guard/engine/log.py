@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..findings import SEVERITIES, Finding
+from ..core.findings import SEVERITIES, Finding
 
 _FREE_RETURNS = 3
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..objective.advantages import outcome_advantages
-from ..objective.kl import mean_kl_by_row
-from ..records import Rollouts
-from ..routing.scheduler import Draw, UniformScheduler
-from ..scores import finite_mean
+from ...core.records import Rollouts
+from ...core.scores import finite_mean
+from ...objective.advantages import outcome_advantages
+from ...objective.kl import mean_kl_by_row
+from ...routing.scheduler import Draw, UniformScheduler
 from . import batches, scoring
 from .batches import Batch
 from .ranks import Ranks

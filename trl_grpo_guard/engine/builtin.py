@@ -4,7 +4,7 @@ from ..audit.batch_checks import DoubleBos, ForeignTokens, MixedPrompts, Trained
 from ..audit.ratio_checks import ReusedBatch, SamplerGap
 from ..audit.reward_checks import ConstantReward, NonFiniteReward, PartialNone
 from ..audit.update_checks import NonFiniteUpdate, ReferenceMatch, UpdateEffect
-from ..checks import Check
+from ..core.checks import Check
 from ..health.hacking import BehaviorDrift, LengthDrift, ShadowGap
 from ..health.progress import AmplifiedNoise, GroupSignal, PathToSuccess
 from ..health.stability import EntropyCollapse, KLDrift, KLSpike, OffPolicy

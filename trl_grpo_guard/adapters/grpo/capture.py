@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..audit.causes import Processor
+from ...audit.causes import Processor
 from .isolation import swapped
 
 _TRUNCATIONS = {

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from trl.trainer.utils import get_callable_name
 
-from ..audit.masks import as_list, trailing_padding, unmasked_replies
-from ..monitor.runner import attempt
-from ..objective.steps import (
+from ...audit.masks import as_list, trailing_padding, unmasked_replies
+from ...core.records import Rollouts
+from ...engine.runner import attempt
+from ...objective.steps import (
     STEP_SUMMARY,
     Steps,
     checked_steps,
@@ -17,8 +18,7 @@ from ..objective.steps import (
     step_advantages,
     summarize_steps,
 )
-from ..records import Rollouts
-from ..routing.groups import route_groups, weighted_total
+from ...routing.groups import route_groups, weighted_total
 from . import batches, functions
 from .isolation import own_randomness
 from .seams import missing_seam

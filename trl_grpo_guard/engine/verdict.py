@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..checks import NotChecked, Passed
-from ..findings import CODES_BY_LINK, Finding
-from ..snapshot import Link, Verdict
+from ..core.checks import NotChecked, Passed
+from ..core.findings import CODES_BY_LINK, Finding
+from ..core.snapshot import Link, Verdict
 from .log import FindingLog
 
 _LINK_OF_CODE = {code: link for link, codes in CODES_BY_LINK.items() for code in codes}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from .. import storage
-from .state import STATE_FILE
+from ..core import storage
+from ..core.state_files import STATE_FILE
 
 MANIFEST_FILE = "guard_manifest.json"
 _WEIGHTS = ("*.safetensors", "pytorch_model*", "adapter_model.bin", "global_step*")

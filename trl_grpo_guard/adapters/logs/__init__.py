@@ -1,0 +1,1 @@
+"""Reads the logs that a run left behind."""

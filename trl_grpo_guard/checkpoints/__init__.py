@@ -1,1 +1,0 @@
-"""The guard's state in a checkpoint, and whether a checkpoint is whole."""

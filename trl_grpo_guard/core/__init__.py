@@ -1,0 +1,1 @@
+"""Plain data that every other package shares, and the formats in which it is stored."""
