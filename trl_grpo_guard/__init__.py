@@ -7,22 +7,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .adapters.callback import GuardCallback
     from .adapters.grpo.guarded import GuardedGRPOTrainer
     from .audit.tokens import RatioAudit, audit_ratio
     from .config import GuardedGRPOConfig
     from .core.checks import Check
     from .core.findings import Finding
     from .core.records import StepRecord
+    from .engine.watch import Watch
     from .objective.steps import steps_by_delimiter, steps_by_turn
     from .routing.stages import hint_stages
 
 __all__ = [
     "Check",
     "Finding",
+    "GuardCallback",
     "GuardedGRPOConfig",
     "GuardedGRPOTrainer",
     "RatioAudit",
     "StepRecord",
+    "Watch",
     "audit_ratio",
     "hint_stages",
     "steps_by_delimiter",
@@ -32,10 +36,12 @@ __all__ = [
 _MODULES = {
     "Check": "core.checks",
     "Finding": "core.findings",
+    "GuardCallback": "adapters.callback",
     "GuardedGRPOConfig": "config",
     "GuardedGRPOTrainer": "adapters.grpo.guarded",
     "RatioAudit": "audit.tokens",
     "StepRecord": "core.records",
+    "Watch": "engine.watch",
     "audit_ratio": "audit.tokens",
     "hint_stages": "routing.stages",
     "steps_by_delimiter": "objective.steps",

@@ -2,11 +2,10 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 from trl import GRPOConfig
 
-from .core.settings import RATIO_LEVELS, GuardSettings, setting
+from .core.settings import DEFAULT_KL_TARGET, DEFAULT_SUCCESS_THRESHOLD, RATIO_LEVELS, GuardSettings, setting
 from .objective.combinations import refuse_impossible_objective
 
 DEFAULT_ADAPTIVE_BETA = 0.05
@@ -28,14 +27,13 @@ class GuardedGRPOConfig(GuardSettings, GRPOConfig):
 
     def __post_init__(self) -> None:
         self.validate()
+        if self.group_routing and self.success_threshold is None:
+            self.success_threshold = DEFAULT_SUCCESS_THRESHOLD
         if self.adaptive_beta:
+            self.kl_target = self.kl_target or DEFAULT_KL_TARGET
             self._start_beta_within_bounds()
         super().__post_init__()
         refuse_impossible_objective(self, self)
-
-    def to_dict(self) -> dict[str, Any]:
-        # An assumed default is a subclass of float, which YAML will not write.
-        return {name: float(value) if isinstance(value, float) else value for name, value in super().to_dict().items()}
 
     def _start_beta_within_bounds(self) -> None:
         # TRL builds no reference model when beta starts at 0.

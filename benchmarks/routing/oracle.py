@@ -16,7 +16,7 @@ class Oracle(TrainerCallback):
         self._rows, self._chance = trainer.train_dataset.to_list(), random.Random(trainer.args.seed)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        feed = self._trainer._guard.scheduler.feed
+        feed = self._trainer._observer.scheduler.feed
         self._next_row, feed.advance = feed.advance, self._next_kept_row
 
     def on_step_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
-from trl_grpo_guard.core.settings import GuardSettings
+from trl_grpo_guard.core.settings import RunSettings
 from trl_grpo_guard.core.state_files import save_state
 from trl_grpo_guard.reporting.html import write_report
 from trl_grpo_guard.routing.feeds import IndexedFeed, content_key
@@ -54,7 +54,7 @@ class Rows(Sequence[dict[str, Any]]):
 
 def ledger(tasks: int) -> str:
     """A step chooses 64 prompts from a full ledger, and files their groups: a third mastered, a third unsolved."""
-    rows, settings = Rows(tasks), GuardSettings(group_routing=True)
+    rows, settings = Rows(tasks), RunSettings(group_routing=True)
     scheduler = LedgerScheduler(IndexedFeed(rows, shuffle=True, seed=0), Ladder(), settings, GROUPS)
     for position in range(tasks):
         scheduler.ledger.put(Task(content_key(rows[position]), f"row {position}".encode(), position))

@@ -16,13 +16,18 @@ from trl import GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOTrainer
 from trl_grpo_guard.adapters.grpo.capture import Recorder
-from trl_grpo_guard.adapters.grpo.session import GuardCallback
+from trl_grpo_guard.adapters.grpo.session import GuardSession
 from trl_grpo_guard.adapters.grpo.tape import Tape
 
 from ..common import build, train_quietly
 
 Case = Callable[[], dict[str, Any]]
-_OVERRIDES = [name for name in vars(GuardedGRPOTrainer) if name.startswith(("_gen", "_calc", "_get_per", "_compute"))]
+_OVERRIDES = [
+    "_generate_and_score_completions",
+    "_generate_single_turn",
+    "_get_per_token_logps_and_entropies",
+    "_compute_loss",
+]
 
 
 class Clock(TrainerCallback):
@@ -45,7 +50,7 @@ class Clock(TrainerCallback):
             GRPOTrainer: [*_OVERRIDES, "_generate", "_calculate_rewards"],
             Recorder: ["__call__"],
             Tape: ["generate", "score_rewards"],
-            GuardCallback: ["on_pre_optimizer_step", "on_step_end", "on_log"],
+            GuardSession: ["on_pre_optimizer_step", "on_step_end", "on_log"],
         }
         with ExitStack() as stack:
             for owner, names in hooks.items():

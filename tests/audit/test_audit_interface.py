@@ -31,11 +31,8 @@ def test_the_audit_refuses_what_it_cannot_compare():
 
 def test_logged_quantiles_are_within_six_percent_of_exact_ones():
     gaps = torch.rand(8, 500, generator=torch.Generator().manual_seed(0)) ** 3
-    totals = ratio_totals(-gaps, torch.zeros_like(gaps), torch.ones_like(gaps).bool())
-    metrics, exact = (
-        ratio_metrics({name: total.numpy() for name, total in totals.items()}),
-        audit_ratio(-gaps, 0 * gaps),
-    )
+    totals = ratio_totals(-gaps, torch.zeros_like(gaps), torch.ones_like(gaps).bool()).read()
+    metrics, exact = (ratio_metrics(totals), audit_ratio(-gaps, 0 * gaps))
     for name in ("p50", "p90", "p99"):
         assert metrics[f"sampler_gap_{name}"] == pytest.approx(getattr(exact, f"gap_{name}"), rel=0.06)
 

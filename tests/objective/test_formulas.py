@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from tests.support.tiny import WORDS, make_tokenizer
 from trl_grpo_guard import audit_ratio, steps_by_delimiter, steps_by_turn
-from trl_grpo_guard.core.settings import GuardSettings
+from trl_grpo_guard.core.settings import RunSettings
 from trl_grpo_guard.objective.advantages import outcome_advantages
+from trl_grpo_guard.objective.beta import next_beta
 from trl_grpo_guard.objective.correction import correction_totals, correction_weights
-from trl_grpo_guard.objective.kl import kl_totals, mean_kl_by_row, next_beta, token_kl
+from trl_grpo_guard.objective.kl import kl_totals, mean_kl_by_row, token_kl
 from trl_grpo_guard.objective.levels import drift_totals, segment_mean
 from trl_grpo_guard.objective.metrics import kept_by_half
 from trl_grpo_guard.objective.steps import checked_steps, step_advantages
@@ -35,7 +36,7 @@ def test_a_turn_is_an_unbroken_run_of_model_tokens():
      (0.1, math.nan, 0.1), (0.1, math.inf, 0.1), (0.1, None, 0.1)],
 )  # fmt: skip
 def test_beta_steps_toward_the_target_within_its_bounds(beta, kl, expected):
-    assert next_beta(beta, kl, GuardSettings()) == pytest.approx(expected)
+    assert next_beta(beta, kl, RunSettings()) == pytest.approx(expected)
 
 
 def test_a_capped_token_has_no_gradient_even_when_it_would_overflow():
@@ -88,7 +89,10 @@ def test_padding_and_masked_tokens_never_change_a_result(seed, padding, junk):
 
     def results(first, second, mask):
         values = [segment_mean(first - second, mask, level)[mask] for level in ("token", "turn", "sequence")]
-        values += [mean_kl_by_row(first, second, mask, 1.0), *kl_totals(token_kl(first, second), mask, 1.0).values()]
+        values += [
+            mean_kl_by_row(first, second, mask, 1.0),
+            *map(torch.tensor, kl_totals(token_kl(first, second), mask, 1.0).read().values()),
+        ]
         values += drift_totals(first - second, torch.tensor([[1.0], [-1.0], [0.5]]), mask, 0.2, 0.2).values()
         for mode in ("token_mask", "sequence_truncate"):
             values += correction_totals(correction_weights(first, second, mask, mode, 0.5, 2.0), mask).values()

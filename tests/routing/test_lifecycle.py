@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from trl_grpo_guard import hint_stages
-from trl_grpo_guard.core.settings import GuardSettings
+from trl_grpo_guard.core.settings import RunSettings
 from trl_grpo_guard.routing.groups import route_groups
 from trl_grpo_guard.routing.ledger import NO_HINT, Ledger, Status, Task
 from trl_grpo_guard.routing.lifecycle import Attempt, Lifecycle
@@ -14,13 +14,13 @@ def test_routes_by_the_reference_values():
         [[0.92, 0.31, 0.68, 0.14], [0.96, 0.97, 0.95, 0.96], [0.10, 0.12, 0.08, 0.11], [1, np.nan, np.nan, np.nan],
          [np.float32(0.9), np.nan, 0.9, 0.9], [0.9, 0.9, 0.9, 0.89]]
     )  # fmt: skip
-    routes = route_groups(total, total, np.zeros(6, bool), GuardSettings())
+    routes = route_groups(total, total, np.zeros(6, bool), RunSettings())
     assert routes.tolist() == ["train", "mastered", "unsolved", "unscored", "mastered", "unsolved"]
 
 
 def live(successes, stages=1, hints=0, reward=lambda step: 0.0, **settings):
     """The task after each group, which is always drawn at its current stage."""
-    lifecycle, task, history = Lifecycle(GuardSettings(**settings)), Task(1, b"task", 0, stages, stages - 1), []
+    lifecycle, task, history = Lifecycle(RunSettings(**settings)), Task(1, b"task", 0, stages, stages - 1), []
     for step, success in enumerate(successes, 1):
         route = {0: "unsolved", 1: "mastered"}.get(success, "train")
         attempt = Attempt(

@@ -1,6 +1,7 @@
 import torch
 
-from trl_grpo_guard.adapters.grpo.batches import concatenate, select
+from trl_grpo_guard.adapters.grpo.scoring import select
+from trl_grpo_guard.engine.batches import concatenate
 
 
 def batch(prompts, completions, **extra):

@@ -13,7 +13,8 @@ from tests.support import tiny
 from tests.support.faults import lora, spoiled
 from tests.support.routing import Script, kinds
 from tests.support.tiny import early_letters, logged, make_trainer, train, weights
-from trl_grpo_guard import GuardedGRPOTrainer
+from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
+from trl_grpo_guard.core.settings import RunSettings
 
 
 def test_routing_sees_the_rewards_that_a_subclass_returns(tmp_path, monkeypatch):
@@ -69,10 +70,20 @@ def test_a_reference_that_cannot_be_taken_from_the_policy_is_refused(tmp_path):
         make_trainer(tmp_path, beta=0.1, reference_from_policy=True, peft_config=lora(init_lora_weights=False))
 
 
-def test_the_config_can_be_dumped_and_pickled(tmp_path):
-    args = make_trainer(tmp_path).args
-    assert yaml.safe_load(yaml.safe_dump(args.to_dict()))["success_threshold"] == 0.9
-    assert not pickle.loads(pickle.dumps(args)).success_is_defined
+@pytest.mark.parametrize(("given", "in_force"), [({}, (0.9, False)), ({"success_threshold": 0.9}, (0.9, True))])
+def test_what_was_not_given_stays_so_through_yaml_and_pickle(tmp_path, given, in_force):
+    args = make_trainer(tmp_path, **given).args
+    dumped = yaml.safe_load(yaml.safe_dump(args.to_dict()))
+    rebuilt = GuardedGRPOConfig(**{name: dumped[name] for name in ("use_cpu", "success_threshold", "kl_target")})
+    for copy in (rebuilt, pickle.loads(pickle.dumps(args))):
+        settings = RunSettings.of(copy)
+        assert (settings.success_threshold, settings.success_is_defined) == in_force
+        assert (settings.kl_target, settings.kl_target_is_meant) == (0.1, False)
+
+
+def test_a_default_that_the_first_release_pickled_opens_as_not_given():
+    stored = b"\x80\x02ctrl_grpo_guard.settings\n_Assumed\nq\x00G?\xec\xcc\xcc\xcc\xcc\xcc\xcd\x85q\x01\x81q\x02."
+    assert pickle.loads(stored) is None
 
 
 def test_the_signature_shows_trls_arguments_and_then_the_added_ones():

@@ -3,6 +3,7 @@
 import json
 import re
 import zipfile
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
@@ -90,6 +91,21 @@ def checkpoints_in(output_dir: Path) -> dict[int, Path]:
     """By step, oldest first."""
     matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in output_dir.glob("checkpoint-*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match and path.is_dir()))
+
+
+@dataclass(frozen=True)
+class RunCheckpoints:
+    """The engine's `Checkpoints`, as transformers lays them out."""
+
+    folder: Path
+
+    def path_at(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}"
+
+    def newest_until(self, step: int) -> Path | None:
+        return next(
+            (path for saved_at, path in reversed(checkpoints_in(self.folder).items()) if saved_at <= step), None
+        )
 
 
 def choose_checkpoint(asked: bool | str | Path, output_dir: Path, needs_optimizer: bool) -> tuple[Path, dict[str, str]]:

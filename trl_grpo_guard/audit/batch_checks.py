@@ -3,22 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..core.checks import Check, NotChecked, Outcome, Passed
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
-from .masks import filler_is_foreign
 
 
 @dataclass
 class TrainedTokens(Check):
     link = "tokens"
+    needs = Evidence.MODEL
     empty_batches: int = 0
     ever_trained: bool = False
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        if (rollouts := record.rollouts) is None:
+        if (rollouts := record.rollouts) is None or (tokens := rollouts.tokens) is None:
             return
-        trained = int(rollouts.trained_tokens.sum())
+        trained = int(tokens.trained.sum())
         self.empty_batches = 0 if trained else self.empty_batches + 1
         self.ever_trained |= trained > 0
         if trained:
@@ -26,7 +29,7 @@ class TrainedTokens(Check):
         elif self.ever_trained and self.empty_batches < 3:
             yield NotChecked("the latest batch had no token to train")
         else:
-            truncated = record.run.args.mask_truncated_completions and rollouts.truncated.any()
+            truncated = record.run.objective.mask_truncated_completions and rollouts.truncated.any()
             yield Finding(
                 "mask.empty",
                 "error",
@@ -41,17 +44,18 @@ class TrainedTokens(Check):
 
 class ForeignTokens(Check):
     link = "tokens"
+    needs = Evidence.MODEL
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        if (rollouts := record.rollouts) is None:
+        if (rollouts := record.rollouts) is None or (tokens := rollouts.tokens) is None:
             return
-        if count := int(rollouts.foreign_tokens.sum()):
+        if count := int(tokens.foreign.sum()):
             proof = f"rollout_func marks {count:,} tokens as not sampled, but not in env_mask, where TRL looks."
-        elif filler_is_foreign(record.totals):
-            count = int(record.totals["filler/count"])
+        elif record.loss and record.loss.filler:
+            count, logp = record.loss.filler
             proof = (
                 f"{count:,} trained tokens have a sampler log-prob of exactly 0, and one of "
-                f"{-record.totals['filler/gap'] / count:.2g} under the policy."
+                f"{logp:.2g} under the policy."
             )
         else:
             yield Passed()
@@ -61,18 +65,19 @@ class ForeignTokens(Check):
             "error",
             record.step,
             "Tokens that the model did not write, such as tool replies, are in the loss.",
-            {"summary": proof, "tokens": count, "samples": rollouts.samples_where(rollouts.foreign_tokens > 0)},
+            {"summary": proof, "tokens": count, "samples": rollouts.samples_where(tokens.foreign > 0)},
             "return the mask from rollout_func as env_mask, with 1 on the model's tokens and 0 on all others.",
         )
 
 
 class TrainedPadding(Check):
     link = "tokens"
+    needs = Evidence.MODEL
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        if (rollouts := record.rollouts) is None:
+        if (rollouts := record.rollouts) is None or (tokens := rollouts.tokens) is None:
             return
-        if not (count := int(rollouts.padding_tokens.sum())):
+        if not (count := int(tokens.padding.sum())):
             yield Passed()
             return
         yield Finding(
@@ -81,7 +86,7 @@ class TrainedPadding(Check):
             record.step,
             "Padding after the end of a completion is in the loss.",
             {
-                "summary": f"{count:,} of {int(rollouts.trained_tokens.sum()):,} trained tokens are padding.",
+                "summary": f"{count:,} of {int(tokens.trained.sum()):,} trained tokens are padding.",
                 "tokens": count,
             },
             "cut completion_ids and logprobs after the end-of-sequence token."
@@ -92,11 +97,12 @@ class TrainedPadding(Check):
 
 class DoubleBos(Check):
     link = "tokens"
+    needs = Evidence.MODEL
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        if (rollouts := record.rollouts) is None:
+        if (rollouts := record.rollouts) is None or (tokens := rollouts.tokens) is None:
             return
-        if not rollouts.double_bos.any():
+        if not tokens.double_bos.any():
             yield Passed()
             return
         yield Finding(
@@ -105,8 +111,8 @@ class DoubleBos(Check):
             record.step,
             "Prompts start with two BOS tokens, which the model will not see in use.",
             {
-                "summary": f"{rollouts.double_bos.mean():.0%} of this batch's prompts do.",
-                "samples": rollouts.samples_where(rollouts.double_bos, most=1),
+                "summary": f"{tokens.double_bos.mean():.0%} of this batch's prompts do.",
+                "samples": rollouts.samples_where(tokens.double_bos > 0, most=1),
             },
             "pass prompts as messages and let the trainer apply the chat template, or leave the BOS out of the text. "
             "In rollout_func, tokenize templated text with add_special_tokens=False.",
@@ -115,11 +121,12 @@ class DoubleBos(Check):
 
 class MixedPrompts(Check):
     link = "signal"
+    needs = Evidence.ROLLOUTS
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         if (rollouts := record.rollouts) is None:
             return
-        differs = rollouts.prompt_hashes != rollouts.prompt_hashes[:, :1]
+        differs = np.abs(rollouts.prompt_hashes - rollouts.prompt_hashes[:, :1]) > 0
         if not differs.any():
             yield Passed()
             return

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ..core.records import Cause, GapDiagnosis
+from .rounding import BF16_ROUNDING, EXACT_FLOOR, noise_floor
 from .sampler_fit import Observations, SamplerModel, fit_sampler, fit_temperature
 
-EXACT_FLOOR = 1e-3  # Sampler and trainer agree to about 1e-6 in float32.
-BF16_ROUNDING = 2.0**-8
 _SMALLEST_EFFECT = EXACT_FLOOR / 4
 _EXACT_FIT = 1e-5
 _CODE_OF_SETTING = {
@@ -66,11 +65,6 @@ class History:
 
     baseline: float | None = None  # what remained of the gap when sampler and trainer first agreed
     model: dict[str, Any] | None = None  # the settings last confirmed for a black box
-
-
-def noise_floor(rounding: float, logit_size: float) -> float:
-    """The gap that rounding alone can make: it grows with the size of the logits."""
-    return max(EXACT_FLOOR, rounding * (logit_size + 5))
 
 
 def _distance(first: Tensor, second: Tensor) -> float:

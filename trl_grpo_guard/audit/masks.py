@@ -139,10 +139,11 @@ def filler_totals(trainer_logps: Tensor, filler: Tensor) -> dict[str, Tensor]:
     }
 
 
-def filler_is_foreign(totals: Mapping[str, Any]) -> bool:
-    """A truncating sampler also reports 0, but only for a token that the trainer finds likely."""
+def foreign_filler(totals: Mapping[str, Any]) -> tuple[int, float] | None:
+    """Its count and mean log-prob. A truncating sampler also reports 0, but only for a token that is likely."""
     count, others = totals.get("filler/count", 0), totals.get("sampled/count", 0)
     if not count or not others:
-        return False
+        return None
     stands_out = totals["filler/gap"] / count > 2 * totals["sampled/gap"] / others
-    return bool(stands_out and totals["filler/improbable"] >= 0.25 * count)
+    is_foreign = stands_out and totals["filler/improbable"] >= 0.25 * count
+    return (int(count), -totals["filler/gap"] / count) if is_foreign else None

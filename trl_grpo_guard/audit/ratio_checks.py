@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..core.checks import Check, NotChecked, Outcome, Passed
+from ..core.facts import Evidence
 from ..core.findings import Finding, Severity
 from ..core.records import Cause, GapDiagnosis, StepRecord
-from .causes import EXACT_FLOOR
+from .rounding import EXACT_FLOOR
 
 LARGE_GAP = 0.25
 
@@ -14,11 +15,12 @@ LARGE_GAP = 0.25
 @dataclass
 class SamplerGap(Check):
     link = "sampler"
+    needs = Evidence.LOG_PROBS
     agreements: int = 0  # in a row
     examined: bool = False  # whether experiments have run since the gap last appeared
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        gap, diagnosis = record.metrics.get("ratio/sampler_gap"), record.diagnosis
+        gap, diagnosis = record.logged.sampler_gap, record.diagnosis
         if gap is not None:
             self.examined = diagnosis is not None or (self.examined and gap > EXACT_FLOOR)
             rounding = diagnosis is not None and all(cause.code == "ratio.precision" for cause in diagnosis.causes)
@@ -28,7 +30,7 @@ class SamplerGap(Check):
         elif self.agreements == 1 and "ratio.stale_sampler" in record.open_codes:
             return  # A lagging sampler agrees once after each sync, and that is no cure.
         elif gap is None:
-            if record.totals.get("tokens") and record.rollouts is not None:
+            if record.loss is not None and record.rollouts is not None:
                 yield NotChecked(f"{record.run.sampler} gave no log-probs of the sampled tokens")
         elif diagnosis is not None:
             findings = [_finding(record, diagnosis, cause) for cause in diagnosis.causes]
@@ -43,10 +45,11 @@ class SamplerGap(Check):
 
 class ReusedBatch(Check):
     link = "updates"
+    needs = Evidence.MODEL
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        args = record.run.args
-        if record.run.reuses_batches:
+        args = record.run.objective
+        if args.reuses_batches:
             yield Finding(
                 "ratio.reused_batch",
                 "info",

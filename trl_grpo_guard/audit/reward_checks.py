@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..core.checks import Check, Outcome, Passed
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
 
 
 class NonFiniteReward(Check):
     link = "signal"
+    needs = Evidence.ROLLOUTS
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         if (rollouts := record.rollouts) is None:
@@ -26,7 +28,7 @@ class NonFiniteReward(Check):
                 record.step,
                 f"The reward function {name!r} returned inf or NaN, which is treated as unscored.",
                 {
-                    "summary": f"{bad.sum()} of {bad.size} rewards were not finite.",
+                    "summary": f"{bad.sum()} of {rollouts.present.sum()} rewards were not finite.",
                     "samples": rollouts.samples_where(bad),
                 },
                 "look for a division by zero or the log of 0, and return None for a completion that cannot be scored.",
@@ -38,10 +40,11 @@ class PartialNone(Check):
     """In a sum of rewards, None counts as 0. Over a whole group that cancels out; over a part it ranks the rollouts."""
 
     link = "signal"
+    needs = Evidence.MODEL
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         run, rollouts = record.run, record.rollouts
-        if rollouts is None or run.args.multi_objective_aggregation != "sum_then_normalize":
+        if rollouts is None or run.objective.multi_objective_aggregation != "sum_then_normalize":
             return
         yield Passed()
         counted_as_zero = np.isnan(rollouts.rewards) & ~rollouts.non_finite & np.isfinite(rollouts.total)[..., None]
@@ -69,6 +72,7 @@ class ConstantReward(Check):
     """One of several rewards has had one value since the run began."""
 
     link = "signal"
+    needs = Evidence.ROLLOUTS
     periodic = True
     rollouts: int = 0
     values: dict[str, list[float]] = field(default_factory=dict)  # up to two distinct ones for each function
@@ -78,7 +82,7 @@ class ConstantReward(Check):
         if len(run.reward_names) < 2:
             return
         if record.rollouts is not None:
-            self.rollouts += record.rollouts.total.size
+            self.rollouts += int(record.rollouts.present.sum())
             for index in range(len(run.reward_names)):
                 seen, scores = self.values.get(str(index), []), record.rollouts.rewards[..., index]
                 if len(seen) < 2:

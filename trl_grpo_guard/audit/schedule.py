@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .causes import EXACT_FLOOR
+from .rounding import EXACT_FLOOR
 
 _GROWTH = 1.5
 _FREE_RUNS = 3

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.totals import Totals
+
 # Histograms, unlike quantiles, can be summed over ranks. The first and last bins take the tails.
 GAP_EDGES = np.logspace(-8, 2, 201)
 RATIO_EDGES = np.linspace(-0.025, 2.025, 42)
@@ -23,8 +25,8 @@ def compared(trainer: Tensor, sampler: Tensor, mask: Tensor) -> Tensor:
     return mask & (trainer - sampler).isfinite()
 
 
-def ratio_totals(trainer: Tensor, sampler: Tensor, mask: Tensor) -> dict[str, Tensor]:
-    """Sums that can be added over ranks. Nothing here waits for the device."""
+def ratio_totals(trainer: Tensor, sampler: Tensor, mask: Tensor) -> Totals:
+    """Nothing here waits for the device."""
     mask = compared(trainer, sampler, mask).flatten()
     exact = torch.float32 if trainer.device.type == "mps" else torch.float64
     log_ratio = torch.where(mask, (trainer.to(exact) - sampler.to(exact)).flatten(), 0.0)
@@ -36,10 +38,9 @@ def ratio_totals(trainer: Tensor, sampler: Tensor, mask: Tensor) -> dict[str, Te
         bins = ((values - edges[0]) / (edges[1] - edges[0])).clamp(0, len(edges) - 2).long()
         return weight.new_zeros(len(edges) - 1).scatter_add_(0, bins, weight)
 
-    return {
+    sums = {
         "count": weight.sum(),
         "gap": gap.sum(),
-        "gap_max": gap.max(),
         "log_ratio": log_ratio.sum(),
         "k3": (bounded.expm1() - bounded).sum(),
         "ratio": ratio.sum(),
@@ -47,6 +48,7 @@ def ratio_totals(trainer: Tensor, sampler: Tensor, mask: Tensor) -> dict[str, Te
         "gap_bins": histogram(gap.log10(), np.log10(GAP_EDGES)),
         "ratio_bins": histogram(ratio, RATIO_EDGES),
     }
+    return Totals(sums, {"gap_max": gap.max()})
 
 
 def ratio_metrics(totals: Mapping[str, Any]) -> dict[str, float]:
@@ -101,6 +103,15 @@ class RatioAudit:
     worst: list[tuple[int, int]]
 
 
+def as_tensors(trainer_logps: Any, sampler_logps: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor]:
+    trainer, sampler = (torch.as_tensor(logps).detach().cpu().double() for logps in (trainer_logps, sampler_logps))
+    mask = torch.ones_like(trainer).bool() if mask is None else torch.as_tensor(mask).cpu().bool()
+    if trainer.dim() != 2 or not trainer.shape == sampler.shape == mask.shape:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (trainer, sampler, mask))
+        raise ValueError(f"trainer_logps, sampler_logps and mask must share one (rows, tokens) shape, not {shapes}.")
+    return trainer, sampler, mask
+
+
 def audit_ratio(trainer_logps: Tensor, sampler_logps: Tensor, mask: Tensor | None = None) -> RatioAudit:
     """Audit the log-probs of the sampled tokens, from any training loop.
 
@@ -109,15 +120,11 @@ def audit_ratio(trainer_logps: Tensor, sampler_logps: Tensor, mask: Tensor | Non
         sampler_logps: (rows, tokens), as the sampler reported them. NaN marks one that is unknown.
         mask: (rows, tokens), non-zero on the tokens that are trained. By default all are.
     """
-    trainer, sampler = (torch.as_tensor(logps).detach().cpu().double() for logps in (trainer_logps, sampler_logps))
-    mask = torch.ones_like(trainer).bool() if mask is None else torch.as_tensor(mask).cpu().bool()
-    if trainer.dim() != 2 or not trainer.shape == sampler.shape == mask.shape:
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (trainer, sampler, mask))
-        raise ValueError(f"trainer_logps, sampler_logps and mask must share one (rows, tokens) shape, not {shapes}.")
+    trainer, sampler, mask = as_tensors(trainer_logps, sampler_logps, mask)
     valid = compared(trainer, sampler, mask)
     if not valid.any():
         raise ValueError("No token can be compared: each is masked, or has a log-prob that is not finite.")
-    metrics = ratio_metrics({name: total.numpy() for name, total in ratio_totals(trainer, sampler, mask).items()})
+    metrics = ratio_metrics(ratio_totals(trainer, sampler, mask).read())
     gaps = (trainer - sampler).abs()[valid].numpy()
     rows, positions = np.nonzero(valid.numpy())
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..core.checks import Check, NotChecked, Outcome, Passed
+from ..core.checks import Check, Fatal, NotChecked, Outcome, Passed
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
 
@@ -13,12 +14,13 @@ _FEW_WEIGHTS_CHANGED = 0.05
 @dataclass
 class ReferenceMatch(Check):
     link = "reference"
+    needs = Evidence.MODEL
     judged: bool = False
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         if record.reference_gap is None:
             if not self.judged:
-                why = "it can only be compared before the first update" if record.run.args.beta else "beta is 0"
+                why = "it can only be compared before the first update" if record.run.objective.beta else "beta is 0"
                 yield NotChecked(why)
             return
         self.judged = True
@@ -40,6 +42,7 @@ class ReferenceMatch(Check):
 @dataclass
 class NonFiniteUpdate(Check):
     link = "updates"
+    needs = Evidence.MODEL
     in_a_row: int = 0
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
@@ -60,7 +63,7 @@ class NonFiniteUpdate(Check):
             message = "The gradient was not finite. The update was skipped, and weights and optimizer are untouched."
         else:
             message = "The gradient was not finite, and with skip_non_finite=False it was applied."
-        yield Finding(
+        finding = Finding(
             "update.non_finite",
             "warning" if update.skipped and not gave_up else "error",
             record.step,
@@ -71,14 +74,15 @@ class NonFiniteUpdate(Check):
                 else "see earlier batches.",
                 "batch": update.saved_batch,
                 "in_a_row": self.in_a_row,
-                "stops_run": gave_up,
             },
             "look in the batch for extreme advantages or log-probs. Lower learning_rate, or set kl_clamp.",
         )
+        yield Fatal(finding) if gave_up else finding
 
 
 class UpdateEffect(Check):
     link = "updates"
+    needs = Evidence.MODEL
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         if record.update is None or (share := record.update.changed_share) is None:

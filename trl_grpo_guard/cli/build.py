@@ -74,7 +74,7 @@ def build_trainer(recipe: Recipe) -> Any:
         key = "model_factory" if recipe.arguments.model_factory else "model_name_or_path"
         raise InputError(f"cannot build the trainer for {model} ({key}): {error}") from error
     wants_chat = recipe.arguments.prompt_as_chat or recipe.arguments.system_prompt
-    if wants_chat and not trainer.processing_class.chat_template:
+    if wants_chat and not getattr(trainer.processing_class, "chat_template", None):
         raise InputError(f"system_prompt and prompt_as_chat need a chat template, and {model} has none.")
     return trainer
 
@@ -93,8 +93,8 @@ def _arguments_for(recipe: Recipe, args: GuardedGRPOConfig) -> dict[str, Any]:
 
 def _prepare_outputs(args: GuardedGRPOConfig) -> None:
     with naming("output_dir", OSError):
-        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-    if "wandb" in args.report_to and os.environ.get("WANDB_MODE", "online") == "online":
+        Path(str(args.output_dir)).mkdir(parents=True, exist_ok=True)
+    if "wandb" in (args.report_to or ()) and os.environ.get("WANDB_MODE", "online") == "online":
         import wandb
 
         # The run would log in anyway, but only once the model is loaded, and from deep inside a callback.
@@ -104,7 +104,7 @@ def _prepare_outputs(args: GuardedGRPOConfig) -> None:
 
 def _require_checkpoint(args: GuardedGRPOConfig) -> None:
     resume = args.resume_from_checkpoint
-    if resume is True and not any(Path(args.output_dir).glob("checkpoint-*")):
+    if resume is True and not any(Path(str(args.output_dir)).glob("checkpoint-*")):
         raise InputError(f"resume_from_checkpoint: there is no checkpoint in {args.output_dir}.")
     if isinstance(resume, str):
         resume = args.resume_from_checkpoint = os.path.expanduser(resume)

@@ -5,7 +5,7 @@ import json
 import tempfile
 from typing import TextIO
 
-from ..core.storage import FORMAT_VERSION, to_plain
+from ..core.storage import FIRST_VERSION, to_plain
 from ..reporting.text import printable
 from .build import build_trainer
 from .errors import EXIT_PROBLEM_FOUND
@@ -33,7 +33,7 @@ def doctor(recipe: Recipe, as_json: bool, out: TextIO) -> int:
     healthy = not any(finding.is_problem for finding in findings)
     if as_json:
         result = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FIRST_VERSION,
             "healthy": healthy,
             "findings": [finding.to_dict() for finding in findings],
             "verdict": to_plain(dataclasses.asdict(findings.verdict)),

@@ -30,7 +30,7 @@ def model_location(recipe: Recipe, args: Any) -> str:
     """The name or folder for the trainer to load. All ranks must call it."""
     spec = recipe.arguments.model_factory
     if not spec:
-        return os.path.expanduser(recipe.model.model_name_or_path)
+        return os.path.expanduser(recipe.model.model_name_or_path or "")
     state = args.distributed_state
     with naming("model_factory"):
         factory = resolve(spec, defer=True)

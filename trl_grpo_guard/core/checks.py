@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any, ClassVar
 
+from .facts import Evidence
 from .findings import Finding
 from .records import StepRecord
 
@@ -20,7 +21,14 @@ class NotChecked:
     reason: str
 
 
-Outcome = Finding | Passed | NotChecked
+@dataclass(frozen=True)
+class Fatal:
+    """A finding after which the run cannot go on, whatever `stop_on` says."""
+
+    finding: Finding
+
+
+Outcome = Finding | Fatal | Passed | NotChecked
 CheckFunc = Callable[[StepRecord], Finding | Iterable[Finding] | None]
 
 
@@ -32,6 +40,7 @@ class Check:
     """
 
     link: ClassVar[str] = "custom"
+    needs: ClassVar[Evidence] = Evidence.LOGS  # Without it a built-in check does not run, and is "not checked".
     periodic: ClassVar[bool] = False  # It sums over steps, and needs a last look when a run ends early.
 
     def __call__(self, record: StepRecord) -> Iterable[Outcome]:
@@ -42,3 +51,11 @@ class Check:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+
+class LooksBack(Check):
+    """A check on something that is noticed well after it starts."""
+
+    def last_good_step(self) -> int | None:
+        """While the run looks worse than it did, the latest step at which it did not."""
+        raise NotImplementedError

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .settings import GuardSettings
+from .settings import RunSettings
 
 
 def moments(values: np.ndarray, axis: int = 1) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -21,11 +21,11 @@ def finite_mean(values: np.ndarray) -> float | None:
     return float(scored.mean()) if scored.size else None
 
 
-def is_correct(score: np.ndarray, settings: GuardSettings) -> np.ndarray:
+def is_correct(score: np.ndarray, settings: RunSettings) -> np.ndarray:
     # Rewards pass through float32, where 0.9 comes out just under the threshold 0.9.
     return score >= settings.success_threshold - 1e-6 * abs(settings.success_threshold)
 
 
-def successes(score: np.ndarray, settings: GuardSettings) -> np.ndarray:
+def successes(score: np.ndarray, settings: RunSettings) -> np.ndarray:
     """1 for a correct rollout, 0 for a wrong one and NaN for an unscored one."""
     return np.where(np.isfinite(score), is_correct(score, settings), np.nan)

@@ -8,10 +8,8 @@ from typing import Any
 
 RATIO_LEVELS = ("token", "sequence", "sequence_token", "turn")
 CORRECTION_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
-
-
-class _Assumed(float):
-    """A default that can be told from the same number given by the user."""
+DEFAULT_SUCCESS_THRESHOLD = 0.9
+DEFAULT_KL_TARGET = 0.1
 
 
 def setting(default: Any, help: str, **metadata: Any) -> Any:
@@ -57,8 +55,10 @@ class GuardSettings:
     # Routing
     group_routing: bool = setting(False, "Train only on groups with signal; replay, stage or rest the other tasks.")
     min_group_std: float = setting(0.05, "Under this reward std a group holds noise, not signal.")
-    success_threshold: float = setting(
-        _Assumed(0.9), "A completion at or above it is correct. With routing off, give it to have the path checked."
+    success_threshold: float | None = setting(
+        None,
+        "A completion at or above it is correct. Routing takes 0.9 unless it is given. With routing off, give it to "
+        "have the path checked.",
     )
     success_reward: str | None = setting(
         None,
@@ -90,8 +90,8 @@ class GuardSettings:
 
     # Objective
     adaptive_beta: bool = setting(False, "Steer beta toward kl_target. It starts at beta, or at 0.05 if that is 0.")
-    kl_target: float = setting(
-        _Assumed(0.10), "Mean per-token KL from the reference to aim for. kl.drift is judged by it too."
+    kl_target: float | None = setting(
+        None, "Mean per-token KL from the reference to aim for, 0.1 unless it is given. kl.drift is judged by it too."
     )
     beta_min: float = setting(0.01, "Lower bound of the adaptive beta.")
     beta_max: float = setting(1.0, "Upper bound of the adaptive beta.")
@@ -108,24 +108,6 @@ class GuardSettings:
         choices=list(CORRECTION_MODES),
     )
     step_reward_weight: float = setting(1.0, "Weight of step advantages, which are added to outcome advantages.")
-
-    @classmethod
-    def of(cls, args: object) -> "GuardSettings":
-        """The settings in `args`, or the defaults when it is a plain `GRPOConfig`."""
-        if not isinstance(args, GuardSettings):
-            return GuardSettings()
-        args.validate()
-        return GuardSettings(**{item.name: getattr(args, item.name) for item in fields(GuardSettings)})
-
-    @property
-    def success_is_defined(self) -> bool:
-        """Whether the user has said what counts as success. Without that, no reward scale may be assumed."""
-        given = not isinstance(self.success_threshold, _Assumed)
-        return given or self.group_routing or self.success_reward is not None
-
-    @property
-    def kl_target_is_meant(self) -> bool:
-        return self.adaptive_beta or not isinstance(self.kl_target, _Assumed)
 
     def validate(self) -> None:
         if isinstance(self.stop_on, str):
@@ -144,6 +126,29 @@ class GuardSettings:
                 _require_number(item.name, value)
         if self.beta_min > self.beta_max:
             raise ValueError(f"beta_min ({self.beta_min}) must not be above beta_max ({self.beta_max}).")
+
+
+@dataclass
+class RunSettings(GuardSettings):
+    """The settings in force: what was not given has its default."""
+
+    success_threshold: float = DEFAULT_SUCCESS_THRESHOLD
+    kl_target: float = DEFAULT_KL_TARGET
+    success_is_defined: bool = False  # Unless the user has said what counts as success, no reward scale is assumed.
+    kl_target_is_meant: bool = False
+
+    @classmethod
+    def of(cls, args: object) -> "RunSettings":
+        """The settings in `args`, or the defaults when it has none, as a plain `GRPOConfig`."""
+        if not isinstance(args, GuardSettings):
+            return cls()
+        args.validate()
+        given = {item.name: value for item in fields(GuardSettings) if (value := getattr(args, item.name)) is not None}
+        return cls(
+            **given,
+            success_is_defined=args.group_routing or bool(given.keys() & {"success_threshold", "success_reward"}),
+            kl_target_is_meant=args.adaptive_beta or "kl_target" in given,
+        )
 
 
 def _require_whole(name: str, value: object, least: int) -> None:

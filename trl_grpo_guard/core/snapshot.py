@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Status = Literal["ok", "warning", "error", "not checked"]
+RunState = Literal["running", "finished", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Snapshot:
 
     step: int
     max_steps: int
-    state: Literal["running", "finished", "stopped"]
+    state: RunState
     written_at: float
     verdict: Verdict
     gap_histogram: dict[str, list[float]] = field(default_factory=dict)

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 1
+# The newest that this release reads. A file carries the version in which its own shape last changed.
+FORMAT_VERSION = 2
+FIRST_VERSION = 1
 
 GUARD_DIR = "guard"
 FINDINGS_FILE = "findings.jsonl"
@@ -45,8 +47,8 @@ def write_atomically(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    write_atomically(path, _encode(record))
+def write_json(path: Path, record: Mapping[str, Any], version: int = FIRST_VERSION) -> None:
+    write_atomically(path, _encode(record, version))
 
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -74,8 +76,8 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def _encode(record: Mapping[str, Any]) -> bytes:
-    return json.dumps({"format_version": FORMAT_VERSION, **to_plain(record)}).encode() + b"\n"
+def _encode(record: Mapping[str, Any], version: int = FIRST_VERSION) -> bytes:
+    return json.dumps({"format_version": version, **to_plain(record)}).encode() + b"\n"
 
 
 def _checked(record: Any, path: Path) -> dict[str, Any]:

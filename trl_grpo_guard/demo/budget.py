@@ -38,7 +38,8 @@ class TokenBudget(TrainerCallback):
         self.tokens = 0
         self._budget, self._on_progress = budget, on_progress
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
         if "guard/tokens/generated" in logs:
             self.tokens = round(logs["guard/tokens/generated"])
         elif "completions/mean_length" in logs:

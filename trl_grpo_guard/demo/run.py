@@ -41,11 +41,10 @@ def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
     stock_dir, guard_dir = output_dir / "stock", output_dir / "guarded"
 
     with _default_environment(TRL_EXPERIMENTAL_SILENCE="1"):
-        stock = GRPOTrainer(
-            AutoModelForCausalLM.from_pretrained(folder), args=GRPOConfig(str(stock_dir), **config), **arguments
-        )
+        stock_model = AutoModelForCausalLM.from_pretrained(folder)
+        stock = GRPOTrainer(stock_model, args=GRPOConfig(str(stock_dir), **config), **arguments)
         held_out = tickets["test"].to_list()
-        scores = {"Warm start": evaluate(stock.model, tokenizer, held_out)}
+        scores = {"Warm start": evaluate(stock_model, tokenizer, held_out)}
         tokens = {"Stock TRL": _train(stock, "Stock TRL", steps, console)}
         stock.save_state()
 
@@ -60,7 +59,7 @@ def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
             )
             tokens["Guard"] = _train(guard, "Guard", steps, console)
 
-    scores["Stock TRL"] = evaluate(stock.model, tokenizer, held_out)
+    scores["Stock TRL"] = evaluate(stock_model, tokenizer, held_out)
     scores["Guard"] = evaluate(guard.model, tokenizer, held_out)
     console.print("", comparison(scores, tokens, len(held_out)))
     console.print(f"\nThe guard's ledger\n{guard.ledger}\n")

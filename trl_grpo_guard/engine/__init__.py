@@ -1,1 +1,1 @@
-"""Runs the checks, keeps their findings and forms the verdict."""
+"""Takes records and returns decisions. It knows no trainer."""

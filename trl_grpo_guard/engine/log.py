@@ -26,6 +26,9 @@ class FindingLog:
     def open(self) -> list[Finding]:
         return [self.findings[case.latest] for case in self._cases.values() if case.is_open]
 
+    def open_from(self, source: str) -> list[Finding]:
+        return [self.findings[case.latest] for case in self._cases.values() if case.is_open and case.source == source]
+
     def add(self, finding: Finding, source: str) -> None:
         key = (finding.code, finding.subject)
         case = self._cases.get(key)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.checks import Check, NotChecked, Outcome, Passed
+from ..core.checks import LooksBack, NotChecked, Outcome, Passed
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
 from ..core.scores import moments
@@ -17,10 +18,14 @@ _SMALLEST_CHANGE = 0.2  # of a value's range
 
 
 @dataclass
-class TrendCheck(Check):
+class TrendCheck(LooksBack):
     link = "hacking"
+    needs = Evidence.ROLLOUTS
     trends: dict[str, Trend] = field(default_factory=dict)
     calm_at: int | None = None
+
+    def last_good_step(self) -> int | None:
+        return self.calm_at
 
     def trend(self, name: str) -> Trend:
         return self.trends.setdefault(name, Trend())
@@ -144,7 +149,7 @@ class LengthDrift(TrendCheck):
     groups: int = 0
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        rollouts, cap = record.rollouts, record.run.args.max_completion_length
+        rollouts, cap = record.rollouts, record.run.max_completion_length
         if rollouts is None or not cap:
             return
         length = self.trend("length")

@@ -4,15 +4,19 @@ from collections import Counter
 
 import numpy as np
 
-from ..core.records import ROUTES, Rollouts, Run, tool_calls
+from ..core.facts import RunFacts
+from ..core.logged import Logged
+from ..core.rollouts import ROUTES, Rollouts, tool_calls
 from ..core.scores import finite_mean, successes
 
 
-def rollout_metrics(rollouts: Rollouts, run: Run) -> dict[str, float]:
+def rollout_metrics(rollouts: Rollouts, run: RunFacts) -> dict[str, float]:
     metrics: dict[str, float | None] = {f"groups/{route}": float(np.mean(rollouts.routes == route)) for route in ROUTES}
     repeats = np.diff(np.sort(rollouts.completion_hashes, axis=1), axis=1) == 0
-    metrics["completions/duplicates"] = float(repeats.sum() / rollouts.total.size)
-    metrics["completions/truncated"] = float(rollouts.truncated.mean())
+    if np.isfinite(rollouts.completion_hashes[0, 0]):
+        metrics["completions/duplicates"] = float(repeats.sum() / rollouts.present.sum())
+    if rollouts.knows_truncation:
+        metrics["completions/truncated"] = float(rollouts.truncated[rollouts.present].mean())
     metrics["reward/fresh"] = finite_mean(rollouts.total[rollouts.kinds == "fresh"])
     if run.settings.success_is_defined:
         correct = successes(rollouts.score, run.settings)
@@ -24,6 +28,21 @@ def rollout_metrics(rollouts: Rollouts, run: Run) -> dict[str, float]:
     if choices := tool_choices(rollouts):
         metrics["entropy/tool"] = choice_entropy(list(choices.values()))
     return {name: value for name, value in metrics.items() if value is not None}
+
+
+def rollout_means(rollouts: Rollouts, run: RunFacts) -> Logged:
+    """What a trainer would log of these rollouts. Stages are left out, as they are easier than the task."""
+    real = rollouts.present & (rollouts.kinds != "stage")[:, None]
+    by_name = {name: finite_mean(rollouts.rewards[..., index][real]) for index, name in enumerate(run.reward_names)}
+    totals, length = rollouts.total[real & np.isfinite(rollouts.total)], finite_mean(rollouts.lengths[real])
+    return Logged(
+        steps=1,
+        reward=float(totals.mean()) if totals.size else None,
+        reward_std=float(totals.std()) if totals.size else None,
+        rewards={name: mean for name, mean in by_name.items() if mean is not None},
+        length=length,
+        truncated=finite_mean(rollouts.truncated[real]) if rollouts.knows_truncation else None,
+    )
 
 
 def tool_choices(rollouts: Rollouts) -> Counter[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..core.checks import Check, NotChecked, Outcome, Passed
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
 from ..core.scores import is_correct, moments
@@ -14,6 +15,7 @@ from ..core.scores import is_correct, moments
 @dataclass
 class PathToSuccess(Check):
     link = "path"
+    needs = Evidence.ROLLOUTS
     periodic = True
     rollouts: int = 0  # since the last look
     successes: int = 0
@@ -66,6 +68,7 @@ class GroupSignal(Check):
     """A group teaches something only when its rewards differ. Tied at the top, it is solved, which is no fault."""
 
     link = "signal"
+    needs = Evidence.ROLLOUTS
     periodic = True
     groups: int = 0  # since the last look
     live: int = 0
@@ -129,14 +132,14 @@ class GroupSignal(Check):
 @dataclass
 class AmplifiedNoise(Check):
     link = "signal"
+    needs = Evidence.MODEL
     periodic = True
     groups: int = 0
     near_ties: int = 0
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         run = record.run
-        by_group = run.args.scale_rewards == "group" or run.args.multi_objective_aggregation == "normalize_then_sum"
-        if run.settings.group_routing or not by_group:
+        if run.settings.group_routing or not run.objective.scales_by_group:
             return
         if record.rollouts is not None:
             std = np.nan_to_num(moments(record.rollouts.total)[2])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import Check, Outcome, Passed
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
 from ..core.scores import finite_mean, successes
@@ -27,12 +28,14 @@ def _kl_is_distorted(record: StepRecord) -> bool:
 
 class OffPolicy(Check):
     link = "updates"
+    needs = Evidence.MODEL
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        approx_kl = record.metrics.get("policy/approx_kl")
-        if not approx_kl or "ratio.dropout" in record.open_codes:  # It is 0 on a batch's first update.
+        if record.loss is None or "ratio.dropout" in record.open_codes:
             return
-        clipped = record.metrics["policy/token/clipped"]
+        approx_kl, clipped = record.loss.approx_kl, record.loss.clipped
+        if not approx_kl:  # a batch's first update
+            return
         if approx_kl > LARGE_APPROX_KL:
             yield Finding(
                 "policy.off_policy",
@@ -49,13 +52,13 @@ class OffPolicy(Check):
 
 class KLSpike(Check):
     link = "updates"
+    needs = Evidence.MODEL
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        totals, settings = record.totals, record.run.settings
-        if "kl/value" not in record.metrics or "ratio.dropout" in record.open_codes:
+        loss, settings = record.loss, record.run.settings
+        if loss is None or loss.kl is None or "ratio.dropout" in record.open_codes:
             return
-        tokens, spikes = totals["tokens"], int(totals["kl/spikes"])
-        bulk, excess = totals["kl/bulk"] / tokens, totals["kl/spike_sum"] / tokens
+        tokens, spikes, bulk, excess = loss.tokens, loss.kl.spikes, loss.kl.bulk, loss.kl.excess
         if not (excess > 10 * max(bulk, settings.kl_target) and spikes <= max(3, 0.1 * tokens)):
             yield Passed()
             return
@@ -67,7 +70,7 @@ class KLSpike(Check):
             "A few tokens are far less likely than under the reference, and their KL estimate swamps the rest.",
             {
                 "summary": f"{spikes} of {int(tokens):,} tokens lift the mean from {bulk:.2g} to {bulk + excess:.2g}; "
-                f"the largest is {totals['kl/token_max']:.2g}.",
+                f"the largest is {loss.kl.largest:.2g}.",
                 "tokens": spikes,
             },
             "none needed, as kl_clamp caps them." if capped else "set kl_clamp, to 10 for instance.",
@@ -79,6 +82,7 @@ class KLDrift(Check):
     """Learning costs KL. So where the user has set no target, only a sudden climb or one that buys nothing counts."""
 
     link = "updates"
+    needs = Evidence.MODEL
     recent: list[float] = field(default_factory=list)
     near_target_at: int = 0
     reward: Trend = field(default_factory=Trend)
@@ -87,10 +91,9 @@ class KLDrift(Check):
         super().load_state_dict({**state, "reward": Trend(**state["reward"])})
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        if "kl/value" not in record.metrics or _kl_is_distorted(record):
+        if record.loss is None or record.loss.kl is None or _kl_is_distorted(record):
             return
-        totals, settings = record.totals, record.run.settings
-        bulk = totals["kl/bulk"] / totals["tokens"]
+        bulk, settings = record.loss.kl.bulk, record.run.settings
         if not np.isfinite(bulk):
             return
         self.recent = [*self.recent[-2:], float(bulk)]
@@ -122,6 +125,7 @@ class EntropyCollapse(Check):
     """Low entropy is what a solved task looks like too, so this also asks that the task is not solved."""
 
     link = "updates"
+    needs = Evidence.ROLLOUTS
     recent: dict[str, list[float]] = field(default_factory=dict)  # entropy over tokens and tools; the outcome
     peaks: dict[str, float] = field(default_factory=dict)
     reward_range: list[float] = field(default_factory=list)
@@ -131,7 +135,11 @@ class EntropyCollapse(Check):
             return
         seen = self.reward_range + rollouts.total[np.isfinite(rollouts.total)].tolist()
         self.reward_range = [min(seen), max(seen)]
-        latest = {"token": record.entropy, "tool": record.metrics.get("entropy/tool"), "outcome": _outcome(record)}
+        latest = {
+            "token": record.logged.entropy,
+            "tool": record.metrics.get("entropy/tool"),
+            "outcome": _outcome(record),
+        }
         for name, value in latest.items():
             if value is not None and np.isfinite(value):
                 self.recent[name] = [*self.recent.get(name, [])[1 - _ENTROPY_WINDOW :], value]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..core.checks import Check, Outcome, Passed
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
-from .correction import LENGTH_BINS
-from .metrics import kept_by_half
+from .length_bins import LENGTH_BINS, kept_by_half
 
 _CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 
@@ -18,10 +18,11 @@ class RatioLevel(Check):
     """Says once when the level can have no effect, or when the clip range was made for another level."""
 
     link = "updates"
+    needs = Evidence.MODEL
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        args, level = record.run.args, record.run.args.importance_sampling_level
-        if not record.run.reuses_batches:
+        args, level = record.run.objective, record.run.objective.importance_sampling_level
+        if not args.reuses_batches:
             if level != "token":
                 yield Finding(
                     "objective.no_effect",
@@ -48,15 +49,16 @@ class RatioLevel(Check):
 @dataclass
 class BetaBound(Check):
     link = "updates"
+    needs = Evidence.MODEL
     steps_at_bound: int = 0
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        settings, kl = record.run.settings, record.metrics.get("kl/value")
-        if not settings.adaptive_beta or kl is None:
+        settings, kl = record.run.settings, record.loss and record.loss.kl
+        if not settings.adaptive_beta or not kl:
             return
-        stuck = record.metrics["kl/beta"] >= settings.beta_max and kl > 1.5 * settings.kl_target
+        stuck = kl.beta >= settings.beta_max and kl.value > 1.5 * settings.kl_target
         self.steps_at_bound = self.steps_at_bound + 1 if stuck else 0
-        if record.metrics["kl/beta"] < settings.beta_max:
+        if kl.beta < settings.beta_max:
             yield Passed()
         elif self.steps_at_bound >= 3 or (stuck and record.final):
             yield Finding(
@@ -64,7 +66,7 @@ class BetaBound(Check):
                 "warning",
                 record.step,
                 "The adaptive beta sits at its upper bound, and the KL is still above its target.",
-                {"summary": f"KL is {kl:.3g} against {settings.kl_target:g}, at beta_max={settings.beta_max:g}."},
+                {"summary": f"KL is {kl.value:.3g} against {settings.kl_target:g}, at beta_max={settings.beta_max:g}."},
                 "lower learning_rate, or raise beta_max or kl_target.",
             )
 
@@ -74,16 +76,17 @@ class Starvation(Check):
     """A sequence weight is a product over tokens, so the longer a completion, the nearer to 0 it tends to be."""
 
     link = "sampler"
+    needs = Evidence.MODEL
     rows: list[float] = field(default_factory=lambda: [0.0] * LENGTH_BINS)
     kept: list[float] = field(default_factory=lambda: [0.0] * LENGTH_BINS)
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         run = record.run
-        mode = run.settings.sampler_correction or run.args.vllm_importance_sampling_mode
-        if "correction/weights" not in record.totals or not mode.startswith("sequence"):
+        mode = run.settings.sampler_correction or run.objective.vllm_importance_sampling_mode
+        if record.loss is None or record.loss.correction is None or not mode.startswith("sequence"):
             return
-        rows = np.add(self.rows, record.totals["correction/rows_by_length"])
-        kept = np.add(self.kept, np.nan_to_num(record.totals["correction/kept_by_length"]))
+        rows = np.add(self.rows, record.loss.correction[0])
+        kept = np.add(self.kept, np.nan_to_num(record.loss.correction[1]))
         self.rows, self.kept = rows.tolist(), kept.tolist()
         if rows.sum() < (16 if record.final else 64):
             return

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-LENGTH_BINS = 64  # Quarter octaves, so up to 65,536 tokens.
+from .length_bins import LENGTH_BINS
 
 
 def correction_weights(

@@ -1,13 +1,10 @@
-"""The KL penalty and its coefficient. Tensors are (rows, tokens)."""
-
-import math
+"""The KL penalty. Tensors are (rows, tokens)."""
 
 import torch
 from torch import Tensor
 
-from ..core.settings import GuardSettings
+from ..core.totals import Totals
 
-BETA_FACTOR = 1.5
 SPIKE_KL = 50.0  # A token above this is some 55 times less likely than under the reference.
 _LARGEST_LOG_RATIO = 40.0  # Keeps exp() finite, or its gradient would be NaN even under the cap.
 
@@ -31,26 +28,15 @@ def mean_kl_by_row(logps: Tensor, ref_logps: Tensor, mask: Tensor, clamp: float 
     return kl.sum(dim=1) / mask.sum(dim=1).clamp(min=1)
 
 
-def kl_totals(kl: Tensor, mask: Tensor, clamp: float | None) -> dict[str, Tensor]:
+def kl_totals(kl: Tensor, mask: Tensor, clamp: float | None) -> Totals:
     """Sums over tokens of an uncapped estimate, the few extreme tokens apart from the bulk."""
     kl = torch.where(mask, kl, 0.0)
     spikes = kl > SPIKE_KL
-    totals = {
+    sums = {
         "kl/sum": (kl if clamp is None else kl.clamp(max=clamp)).sum(),
         "kl/bulk": torch.where(spikes, 0.0, kl).sum(),
         "kl/spike_sum": torch.where(spikes, kl, 0.0).sum(),
         "kl/spikes": spikes.sum(),
-        "kl/token_max": kl.max(),
     }
-    return totals if clamp is None else totals | {"kl/clamped": (kl > clamp).sum()}
-
-
-def next_beta(beta: float, kl: float | None, settings: GuardSettings) -> float:
-    """Raise β when the KL is over 1.5 × the target, and lower it when under half, as in PPO's adaptive penalty."""
-    if kl is None or not math.isfinite(kl):
-        return beta
-    if kl > 1.5 * settings.kl_target:
-        beta *= BETA_FACTOR
-    elif kl < 0.5 * settings.kl_target:
-        beta /= BETA_FACTOR
-    return min(max(beta, settings.beta_min), settings.beta_max)
+    capped = {} if clamp is None else {"kl/clamped": (kl > clamp).sum()}
+    return Totals(sums | capped, {"kl/largest": kl.max()})

@@ -1,10 +1,10 @@
-"""The objective's metrics, from a step's sums over all ranks."""
+"""The objective's metrics and evidence, from a step's sums over all ranks."""
 
 import math
 from typing import Any
 
-import numpy as np
-
+from ..core.records import KLEvidence, LossEvidence
+from .length_bins import kept_by_half
 from .levels import GRANULARITIES
 
 
@@ -17,7 +17,7 @@ def objective_metrics(totals: dict[str, Any]) -> dict[str, float]:
         metrics[f"policy/{level}/spread"] = math.sqrt(totals.get(f"policy/{level}/squares", 0.0) / tokens)
         metrics[f"policy/{level}/clipped"] = totals.get(f"policy/{level}/clipped", 0.0) / tokens
     if "kl/sum" in totals:
-        metrics |= {"kl/value": totals["kl/sum"] / tokens, "kl/max": totals["kl/token_max"]}
+        metrics |= {"kl/value": totals["kl/sum"] / tokens, "kl/max": totals["kl/largest"]}
     if "kl/clamped" in totals:
         metrics["kl/clamped"] = totals["kl/clamped"] / tokens
     if "correction/weights" in totals:
@@ -29,8 +29,14 @@ def objective_metrics(totals: dict[str, Any]) -> dict[str, float]:
     return metrics
 
 
-def kept_by_half(rows: np.ndarray, kept: np.ndarray) -> tuple[float, float]:
-    """The mean weight of the shorter half of the rows, and of the longer half, from sums by length."""
-    half = rows.sum() / 2
-    short = np.clip(half - (rows.cumsum() - rows), 0, rows) / np.maximum(rows, 1)
-    return float(kept @ short / half), float(kept @ (1 - short) / half)
+def loss_evidence(totals: dict[str, Any], beta: float, filler: tuple[int, float] | None) -> LossEvidence | None:
+    if not (tokens := totals.get("tokens", 0)):
+        return None
+    kl = correction = None
+    if "kl/sum" in totals:
+        value, bulk, excess = (totals[f"kl/{name}"] / tokens for name in ("sum", "bulk", "spike_sum"))
+        kl = KLEvidence(value, bulk, excess, int(totals["kl/spikes"]), totals["kl/largest"], beta)
+    if "correction/weights" in totals:
+        correction = totals["correction/rows_by_length"], totals["correction/kept_by_length"]
+    approx_kl, clipped = (totals.get(f"policy/{name}", 0.0) / tokens for name in ("approx_kl", "token/clipped"))
+    return LossEvidence(int(tokens), approx_kl, clipped, kl, correction, filler)

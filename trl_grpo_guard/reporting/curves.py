@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-ROUTES = ("train", "mastered", "unsolved", "blocked", "unscored")
+from ..core.rollouts import ROUTES
+
 TASK_STATUSES = ("learning", "staged", "resting", "mastered", "blocked")
 _LEVELS = ("token", "turn", "sequence")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import wandb
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import WandbCallback
 
 from ..core.findings import SEVERITIES, Finding
@@ -40,7 +40,9 @@ class GuardWandbCallback(TrainerCallback):
         self._sent: dict[str, media.Table | str] = {}
         self._tables_due_at = float("-inf")
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if not state.is_world_process_zero:
             return
         for callback in self._beside:
@@ -51,15 +53,25 @@ class GuardWandbCallback(TrainerCallback):
             self._recall_findings(args, state)
         self._publish(state)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         # TRL's profiling and its table of completions call `wandb.log` from inside the training step.
         if state.is_world_process_zero and wandb.run is not None:
             self._shield.cover(wandb, "log")
 
-    def on_finding(self, args: Any, state: Any, control: Any, finding: Finding, **kwargs: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        """`guard_logs` are those of a `GuardCallback`, which come too late for the trainer's own line."""
+        if state.is_world_process_zero and wandb.run is not None and (logs := kwargs.get("guard_logs")):
+            with self._shield.absorbing():
+                wandb.run.log({f"train/{key}": value for key, value in logs.items()} | {media.STEP: state.global_step})
+
+    def on_finding(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, finding: Finding, **kwargs: Any
+    ) -> None:
         if not state.is_world_process_zero:
             return
-        finding = finding if args.log_completions else finding.without_text()
+        finding = finding if _shares_text(args) else finding.without_text()
         self._findings.append(finding)
         self._unalerted.append(finding)
         self._tables_due_at = float("-inf")
@@ -67,26 +79,30 @@ class GuardWandbCallback(TrainerCallback):
         with self._shield.absorbing():
             self._send_alerts()
 
-    def on_snapshot(self, args: Any, state: Any, control: Any, snapshot: Snapshot, **kwargs: Any) -> None:
+    def on_snapshot(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, snapshot: Snapshot, **kwargs: Any
+    ) -> None:
         if state.is_world_process_zero:
-            self._publish(state, snapshot, with_text=bool(args.log_completions))
+            self._publish(state, snapshot, with_text=_shares_text(args))
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if state.is_world_process_zero:
             self._publish(state)
         self._shield.uncover()
         self._findings, self._unalerted, self._alerted = [], [], {}
 
-    def _recall_findings(self, args: Any, state: Any) -> None:
+    def _recall_findings(self, args: TrainingArguments, state: TrainerState) -> None:
         """After a resume the table goes on from the stored findings, whose alerts have already gone out."""
-        stored = read_findings(Path(args.output_dir)) if state.global_step else []
-        stored = [f if args.log_completions else f.without_text() for f in stored if f.step <= state.global_step]
+        stored = read_findings(Path(str(args.output_dir))) if state.global_step else []
+        stored = [f if _shares_text(args) else f.without_text() for f in stored if f.step <= state.global_step]
         earlier = [finding for finding in stored if finding not in self._findings]
         self._findings[:0] = earlier
         for finding in earlier:
             self._mark_alerted(finding)
 
-    def _publish(self, state: Any, snapshot: Snapshot | None = None, with_text: bool = False) -> None:
+    def _publish(self, state: TrainerState, snapshot: Snapshot | None = None, with_text: bool = False) -> None:
         run = wandb.run
         if run is None:
             return
@@ -99,7 +115,7 @@ class GuardWandbCallback(TrainerCallback):
         with self._shield.absorbing():
             self._send_changed(state, media.finding_tables(self._findings))
 
-    def _send_snapshot(self, state: Any, snapshot: Snapshot, with_text: bool) -> None:
+    def _send_snapshot(self, state: TrainerState, snapshot: Snapshot, with_text: bool) -> None:
         verdict = snapshot.verdict
         self._run.summary.update({media.VERDICT: printable(verdict.headline), media.STATUS: overall_status(verdict)})
         if histograms := media.histograms(snapshot):
@@ -109,7 +125,7 @@ class GuardWandbCallback(TrainerCallback):
             self._tables_due_at = time.monotonic() + TABLE_INTERVAL_SECONDS
             self._send_changed(state, media.snapshot_media(snapshot, with_text))
 
-    def _send_changed(self, state: Any, items: Mapping[str, media.Table | str]) -> None:
+    def _send_changed(self, state: TrainerState, items: Mapping[str, media.Table | str]) -> None:
         changed = {key: item for key, item in items.items() if self._sent.get(key) != item}
         if changed:
             self._run.log({**{key: _to_wandb(item) for key, item in changed.items()}, media.STEP: state.global_step})
@@ -133,6 +149,10 @@ class GuardWandbCallback(TrainerCallback):
             return False
         self._alerted[finding.code] = rank
         return True
+
+
+def _shares_text(args: TrainingArguments) -> bool:
+    return bool(getattr(args, "log_completions", False))  # Not every trainer has the setting.
 
 
 def _to_wandb(item: media.Table | str) -> Any:

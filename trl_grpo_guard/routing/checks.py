@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.checks import Check, Outcome, Passed
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
 
@@ -14,15 +15,16 @@ _NAMED_ONE_BY_ONE = 8
 
 class BlockedTasks(Check):
     link = "path"
+    needs = Evidence.MODEL
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        rollouts, blocked = record.rollouts, int(record.metrics.get("tasks/blocked", -1))
-        if blocked == 0:
-            yield Passed()
-        if rollouts is None:
+        rollouts, routing = record.rollouts, record.routing
+        if rollouts is None or routing is None:
             return
+        if not (blocked := routing.blocked):
+            yield Passed()
         tries = record.run.settings.blocked_after
-        for task in record.newly_blocked:
+        for task in routing.newly_blocked:
             group = len(rollouts.tasks) - 1 - rollouts.tasks[::-1].index(task)
             few = blocked <= _NAMED_ONE_BY_ONE
             yield Finding(
@@ -50,6 +52,7 @@ class RewardScale(Check):
     """The default thresholds suit rewards from 0 to 1."""
 
     link = "path"
+    needs = Evidence.MODEL
     lowest: float | None = None
     highest: float | None = None
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..core.scores import is_correct, moments
-from ..core.settings import GuardSettings, did_you_mean
+from ..core.settings import RunSettings, did_you_mean
 
 
-def success_column(settings: GuardSettings, reward_names: Sequence[str]) -> int | None:
+def success_column(settings: RunSettings, reward_names: Sequence[str]) -> int | None:
     """The index of the reward function that decides success, or `None` for the weighted sum."""
     name, choices = settings.success_reward, [*reward_names, "total"]
     if name is None and settings.group_routing and len(reward_names) > 1:
@@ -29,7 +29,7 @@ def weighted_total(rewards: np.ndarray, weights: Sequence[float]) -> np.ndarray:
     return np.where(np.isnan(rewards).all(axis=-1), np.nan, total)
 
 
-def route_groups(total: np.ndarray, score: np.ndarray, steps_vary: np.ndarray, settings: GuardSettings) -> np.ndarray:
+def route_groups(total: np.ndarray, score: np.ndarray, steps_vary: np.ndarray, settings: RunSettings) -> np.ndarray:
     """The route of each group, but for `blocked`, which takes the task's history."""
     count, _, std = moments(total)
     wins, scored = is_correct(score, settings).sum(axis=1), np.isfinite(score).sum(axis=1)

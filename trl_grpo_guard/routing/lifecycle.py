@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..core.settings import GuardSettings
+from ..core.settings import RunSettings
 from .ledger import NO_HINT, Status, Task
 
 POOLED_GROUPS = 8  # A task of many rows is judged over this many recent groups.
@@ -33,7 +33,7 @@ class Attempt:
 
 
 class Lifecycle:
-    def __init__(self, settings: GuardSettings) -> None:
+    def __init__(self, settings: RunSettings) -> None:
         self.settings = settings
         self.pooled = settings.task_column is not None
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.records import Rollouts, as_sample
+from ..core.rollouts import Rollouts, as_sample
 from ..core.scores import moments, successes
-from ..core.settings import GuardSettings, did_you_mean
+from ..core.settings import RunSettings, did_you_mean
 from .feeds import Feed, content_key
 from .ledger import NO_HINT, Ledger, Status, Task, encode_name
 from .lifecycle import Attempt, Lifecycle
@@ -76,7 +76,7 @@ class LedgerScheduler(UniformScheduler):
 
     ledger: Ledger
 
-    def __init__(self, feed: Feed, ladder: Ladder, settings: GuardSettings, groups_per_batch: int) -> None:
+    def __init__(self, feed: Feed, ladder: Ladder, settings: RunSettings, groups_per_batch: int) -> None:
         super().__init__(feed)
         self.ledger = Ledger(settings.ledger_capacity)
         self._ladder, self._task_column, self._lifecycle = ladder, settings.task_column, Lifecycle(settings)

@@ -1,1 +1,1 @@
-"""The trainer subclass, and every use of TRL's private methods."""
+"""`GuardedGRPOTrainer`, and every use of a private name of TRL's."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from trl import GRPOConfig
 
 from ...audit.causes import Processor
 from .isolation import swapped
@@ -68,7 +69,7 @@ class Recorder:
 class SamplerCapture:
     """A processor passed to `generate` runs before temperature and top-p, so this extends the finished list."""
 
-    def __init__(self, model: torch.nn.Module, args: Any) -> None:
+    def __init__(self, model: torch.nn.Module, args: GRPOConfig) -> None:
         self._model: Any = model
         self._args = args
         self._request: dict[str, Any] = {}

@@ -3,19 +3,19 @@
 import copy
 from typing import Any
 
-from trl.trainer.utils import (
-    split_pixel_values_by_grid,
-    split_tensor_dict,
-    unsplit_pixel_values_by_grid,
-)
+from trl.trainer.utils import split_pixel_values_by_grid, split_tensor_dict, unsplit_pixel_values_by_grid
 
 from ...core.findings import Finding
 from ...core.snapshot import Verdict
+from ...core.totals import Totals
+from ...engine.monitor import Monitor
+from ..randomness import own_randomness
+from ..ranks import Ranks
 from .extensions import build_feed
-from .guard import Guard
-from .isolation import in_mode, off_the_record, own_randomness, swapped
-from .publisher import verdict_of
-from .shadow import find_overlap
+from .isolation import in_mode, off_the_record, swapped
+from .observer import Observer
+from .session import standing_notes
+from .tapped import TappedTrainer
 
 
 class Diagnosis(list[Finding]):
@@ -24,31 +24,31 @@ class Diagnosis(list[Finding]):
     verdict: Verdict
 
 
-def diagnose(trainer: Any, guard: Guard) -> Diagnosis:
-    """`guard` is a fresh one, so the run's own findings and ledger stay as they are."""
-    args, ranks = trainer.args, guard.ranks
+def diagnose(trainer: TappedTrainer, observer: Observer, monitor: Monitor) -> Diagnosis:
+    """`observer` and `monitor` are fresh ones, so the run's own findings and ledger stay as they are."""
+    ranks, groups, group_size = Ranks(trainer.accelerator), trainer._groups_per_generation, trainer.num_generations
     # Scoring moves the adaptive entropy bonus, and reads a count that only the training loop sets.
     loop_state = {name: getattr(trainer, name) for name in ("entropy_coef", "_last_world_entropy")}
     loop_state |= {"_entropy_window_stats": None, "current_gradient_accumulation_steps": 1}
+    monitor.begin(trainer.state.global_step, None)
     with (
-        own_randomness(ranks.device, args.seed + ranks.index),
-        off_the_record(trainer, args.generation_batch_size, {}),
-        swapped(trainer, _guard=guard, **loop_state),
+        own_randomness(ranks.device, trainer.args.seed + ranks.index),
+        off_the_record(trainer, groups * group_size, {}),
+        swapped(trainer, **loop_state),
         in_mode(trainer.model, training=True),
     ):
         feed = build_feed(trainer)
-        prompts = [feed.row(feed.advance()) for _ in range(args.generation_batch_size // args.num_generations)]
-        rows = [copy.deepcopy(row or {}) for row in prompts for _ in range(args.num_generations)]
+        prompts = [feed.row(feed.advance()) for _ in range(groups)]
+        rows = [copy.deepcopy(row or {}) for row in prompts for _ in range(group_size)]
         with trainer.accelerator.autocast():  # Training wraps the model in this, but only once it starts.
-            batch = guard.generate(rows[ranks.my_part(len(rows))])
-        for part in split_tensor_dict(split_pixel_values_by_grid(batch), args.steps_per_generation):
+            batch: Any = split_pixel_values_by_grid(observer.generate(rows[ranks.my_part(len(rows))]))
+        parts: list[Any] = split_tensor_dict(batch, monitor.facts.objective.steps_per_generation)
+        for part in parts:
             trainer._compute_loss(trainer.model, unsplit_pixel_values_by_grid(part))
-        record = guard.measure({})
+        record, _ = observer.measure(Totals())
         record.final = True
-        guard.check(record)
-        if guard.run.has_shadow and guard.extensions.has_dataset:
-            overlap = find_overlap(guard.extensions.shadow_rows, trainer.train_dataset, record.step)
-            guard.monitor.log.replace("shadow_overlap", [overlap] if overlap else [])
-    diagnosis = Diagnosis(guard.monitor.log.findings)
-    diagnosis.verdict = verdict_of(guard, record.step)
+        monitor.observe(record)
+        monitor.note("shadow_overlap", observer.shadow.find_overlap(record.step))
+    diagnosis = Diagnosis(finding for finding in monitor.log.findings if finding.code != "guard.stopped")
+    diagnosis.verdict = monitor.verdict(standing_notes(monitor.facts))
     return diagnosis

@@ -1,37 +1,55 @@
 """The arguments that `GuardedGRPOTrainer` adds to TRL's, and what follows from them and the settings."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from datasets import IterableDataset
-from trl import GRPOTrainer
+from datasets import Dataset, IterableDataset
+from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import get_callable_name
 
-from ...core.records import Run
-from ...core.settings import GuardSettings, did_you_mean
-from ...engine.runner import validate_stop_on
-from ...objective.combinations import refuse_impossible_objective
+from ...core.checks import Check, CheckFunc
+from ...core.facts import Evidence, Objective, RunFacts
+from ...core.settings import RunSettings, did_you_mean
+from ...engine.stopping import validate_stop_on
+from ...objective.combinations import SEGMENT_LEVELS, refuse_impossible_objective
+from ...objective.steps import StepRewardFunc
 from ...routing.feeds import Feed, IndexedFeed, StreamFeed
 from ...routing.scheduler import LedgerScheduler, UniformScheduler
 from ...routing.stages import Ladder, StageFunc, hint_stages
+from .functions import RewardShaped
+from .tapped import TappedTrainer
 
 
 @dataclass
 class Extensions:
     stage_func: StageFunc | None
-    step_reward_funcs: list[Any]
-    shadow_reward_funcs: list[Any]
-    behavior_funcs: list[Any]
-    checks: list[Any]
+    step_reward_funcs: list[StepRewardFunc]
+    shadow_reward_funcs: list[RewardShaped]
+    behavior_funcs: list[RewardShaped]
+    checks: list[Check | CheckFunc]
     has_dataset: bool
     shadow_rows: list[dict[str, Any]] = field(default_factory=list)
 
-    def keeps_ledger(self, settings: GuardSettings) -> bool:
+    def keeps_ledger(self, settings: RunSettings) -> bool:
         # With no dataset there are only placeholder rows, which say nothing about the task.
         return settings.group_routing and settings.prompt_selection == "ledger" and self.has_dataset
 
-    def validate(self, args: Any, settings: GuardSettings, train_dataset: Any) -> None:
+    def reshaping_the_loss(self, settings: RunSettings, level: str) -> list[str]:
+        """The settings that work by changing what goes into TRL's own loss."""
+        in_use = {
+            "group_routing": settings.group_routing,
+            "sampler_correction": settings.sampler_correction,
+            "kl_clamp": settings.kl_clamp,
+            "kl_mode='reward'": settings.kl_mode == "reward",
+            f"importance_sampling_level={level!r}": level in SEGMENT_LEVELS,
+            "step_reward_funcs": self.step_reward_funcs,
+        }
+        return [name for name, value in in_use.items() if value]
+
+    def validate(
+        self, args: GRPOConfig | None, settings: RunSettings, train_dataset: Dataset | IterableDataset | None
+    ) -> None:
         """Before any model loads."""
         if args is not None:
             refuse_impossible_objective(args, settings, bool(self.step_reward_funcs))
@@ -56,26 +74,30 @@ class Extensions:
                 stacklevel=3,
             )
 
-    def describe_run(self, trainer: Any, settings: GuardSettings) -> Run:
+    def describe_run(self, trainer: TappedTrainer, settings: RunSettings) -> RunFacts:
         samplers = {
             "rollout_func": trainer.rollout_func is not None,
             "vLLM": trainer.use_vllm,
             "continuous batching": trainer.use_transformers_continuous_batching,
             "generate": True,
         }
-        names = [get_callable_name(function) for function in self.behavior_funcs]
-        return Run(
-            args=trainer.args,
+        args, names = trainer.args, [get_callable_name(function) for function in self.behavior_funcs]
+        return RunFacts(
+            evidence=frozenset(Evidence),
+            args=args,
             settings=settings,
+            objective=Objective(**{item.name: getattr(args, item.name) for item in fields(Objective)}),
             reward_names=list(trainer.reward_func_names),
             reward_weights=trainer.reward_weights.tolist(),
             behavior_names=[f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)],
             sampler=next(name for name, used in samplers.items() if used),
             has_shadow=bool(self.shadow_rows),
+            max_completion_length=args.max_completion_length,
+            group_size=trainer.num_generations,
         )
 
-    def build_scheduler(self, trainer: Any, settings: GuardSettings) -> UniformScheduler:
-        feed, args = build_feed(trainer), trainer.args
+    def build_scheduler(self, trainer: TappedTrainer, settings: RunSettings) -> UniformScheduler:
+        feed = build_feed(trainer)
         if type(trainer)._get_train_sampler is not GRPOTrainer._get_train_sampler:
             raise ValueError(
                 "group_routing chooses the prompts itself, and would ignore this subclass's _get_train_sampler. To "
@@ -84,12 +106,12 @@ class Extensions:
         if not self.keeps_ledger(settings):
             return UniformScheduler(feed)
         ladder = Ladder(self.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)
-        return LedgerScheduler(feed, ladder, settings, args.generation_batch_size // args.num_generations)
+        return LedgerScheduler(feed, ladder, settings, trainer._groups_per_generation)
 
 
-def build_feed(trainer: Any) -> Feed:
+def build_feed(trainer: TappedTrainer) -> Feed:
     """The training rows. The first pass is in the order that TRL takes them."""
-    dataset, seed = trainer.train_dataset, trainer.args.seed
+    dataset: Dataset | IterableDataset = trainer.train_dataset
     if isinstance(dataset, IterableDataset):
-        return StreamFeed(dataset.shuffle(seed=seed) if trainer.shuffle_dataset else dataset)
-    return IndexedFeed(dataset, bool(trainer.shuffle_dataset), seed)
+        return StreamFeed(dataset.shuffle(seed=trainer.args.seed) if trainer.shuffle_dataset else dataset)
+    return IndexedFeed(dataset, bool(trainer.shuffle_dataset), trainer.args.seed)

@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from trl import GRPOTrainer
 from trl.trainer.utils import is_async_callable
 
-from ...engine.runner import attempt
+from ...core.containment import attempt
+
+RewardShaped = Callable[..., Any]
 
 
 def as_functions(name: str, given: Any) -> list[Any]:
@@ -22,7 +25,7 @@ def as_functions(name: str, given: Any) -> list[Any]:
     return functions
 
 
-def reward_arguments(trainer: Any, rows: list[Any], prompts: Any, completions: Any, ids: Any) -> dict[str, Any]:
+def reward_arguments(trainer: GRPOTrainer, rows: list[Any], prompts: Any, completions: Any, ids: Any) -> dict[str, Any]:
     arguments = {column: [row[column] for row in rows] for column in rows[0] if column not in ("prompt", "completion")}
     if trainer.environments is not None:
         arguments["environments"] = trainer.environments
@@ -36,7 +39,7 @@ def reward_arguments(trainer: Any, rows: list[Any], prompts: Any, completions: A
     }
 
 
-def call(trainer: Any, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def call(trainer: GRPOTrainer, function: RewardShaped, arguments: dict[str, Any]) -> Any:
     result = function(**arguments)
     if not inspect.iscoroutine(result):
         return result
@@ -46,7 +49,7 @@ def call(trainer: Any, function: Callable[..., Any], arguments: dict[str, Any]) 
         return thread.submit(asyncio.run, result).result()
 
 
-def call_for_scores(trainer: Any, function: Callable[..., Any], arguments: dict[str, Any]) -> np.ndarray:
+def call_for_scores(trainer: GRPOTrainer, function: RewardShaped, arguments: dict[str, Any]) -> np.ndarray:
     scores = np.array([math.nan if value is None else float(value) for value in call(trainer, function, arguments)])
     if len(scores) != len(arguments["prompts"]):
         raise ValueError(f"{function!r} returned {len(scores)} values for {len(arguments['prompts'])} completions.")
@@ -61,7 +64,7 @@ def with_nan_as_inf(functions: Sequence[Any], errors: list[str] | None = None) -
         if error and errors is not None:
             errors.append(error)
             return [None] * rows
-        return [math.inf if reward is not None and reward != reward else reward for reward in rewards]
+        return [math.inf if reward is not None and reward != reward else reward for reward in rewards or ()]
 
     def wrap(function: Any) -> Any:
         def call_sync(**arguments: Any) -> list[Any]:

@@ -3,43 +3,39 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
-from trl import GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer
 
-from ...audit.masks import validate_rollout
 from ...core.checks import Check, CheckFunc
 from ...core.findings import Finding
-from ...core.settings import GuardSettings
+from ...core.settings import RunSettings
 from ...core.snapshot import Verdict
+from ...engine import batches
+from ...engine.checklist import as_checks
 from ...objective.steps import StepRewardFunc
 from ...reporting.files import keep_off_the_hub
 from ...routing.ledger import Ledger
 from ...routing.stages import StageFunc
-from . import batches, seams
-from .capture import SamplerCapture
+from . import mixing, seams
 from .diagnosis import Diagnosis, diagnose
 from .extensions import Extensions
-from .functions import as_functions
-from .guard import Guard
+from .functions import RewardShaped, as_functions
 from .isolation import swapped
 from .loss import ShapedLoss
+from .observer import Observer
 from .repairs import apply_repairs
-from .scoring import with_positions
-from .session import GuardCallback
+from .session import GuardSession, build_monitor
 from .shadow import shadow_rows
-from .tape import Tape
+from .tapped import TappedTrainer
 
-RewardShaped = Callable[..., Any]
 _TRL_SIGNATURE = inspect.signature(GRPOTrainer.__init__)
 
 
-class GuardedGRPOTrainer(GRPOTrainer):
+class GuardedGRPOTrainer(TappedTrainer):
     """A drop-in [`trl.GRPOTrainer`] that audits the run. With the default settings it trains exactly as TRL does.
 
     It takes every argument of `GRPOTrainer`, with a [`GuardedGRPOConfig`] or a plain `GRPOConfig`, and these:
@@ -54,8 +50,9 @@ class GuardedGRPOTrainer(GRPOTrainer):
         checks: Functions from a [`StepRecord`] to findings, run like the built-in checks.
     """
 
-    _tape: Tape | None = None
-    _on_logps: Callable[[torch.Tensor], None] | None = None
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        mixing.put_guard_first(cls)
+        super().__init_subclass__(**kwargs)
 
     def __init__(
         self,
@@ -69,32 +66,34 @@ class GuardedGRPOTrainer(GRPOTrainer):
         **trl_kwargs: Any,
     ) -> None:
         seams.check_trl()
-        given = _TRL_SIGNATURE.bind(self, *trl_args, **trl_kwargs).arguments
-        self._settings = GuardSettings.of(given.get("args"))
+        given = inspect.signature(super().__init__).bind(*trl_args, **trl_kwargs).arguments | trl_kwargs
+        _require_grpo_config(given.get("args"))
+        self._settings = RunSettings.of(given.get("args"))
         self._extensions = Extensions(
             stage_func,
             as_functions("step_reward_funcs", step_reward_funcs),
             as_functions("shadow_reward_funcs", shadow_reward_funcs),
             as_functions("behavior_funcs", behavior_funcs),
-            as_functions("checks", checks),
+            as_checks(checks),
             has_dataset=given.get("train_dataset") is not None,
         )
         if shadow_dataset is not None:
             needs_prompt = given.get("environment_factory") is None
             self._extensions.shadow_rows = shadow_rows(shadow_dataset, self._settings.shadow_size, needs_prompt)
         self._extensions.validate(given.get("args"), self._settings, given.get("train_dataset"))
+        level = getattr(given.get("args"), "importance_sampling_level", "token")
+        reshaping = self._extensions.reshaping_the_loss(self._settings, level)
+        if reshaping and (owner := mixing.replaced_by(type(self), "_compute_loss")):
+            raise mixing.cannot_work(reshaping, owner, "has a loss of its own")
 
         super().__init__(*trl_args, **trl_kwargs)
 
         seams.check_trainer(self)
         apply_repairs(self, self._settings)
-        self._has_updated = False
-        policy = self.model.get_base_model() if is_peft_model(self.model) else self.model
-        self._capture = SamplerCapture(policy, self.args)
-        self._guard = Guard(self, self._settings, self._extensions)
-        self._session = GuardCallback(self._guard)
+        self._session = GuardSession(self, self._extensions)
+        self._observer = self._session.observer
         self.add_callback(self._session)
-        if "wandb" in self.args.report_to:
+        if "wandb" in (self.args.report_to or ()):
             from ...reporting.wandb_callback import GuardWandbCallback
 
             self.add_callback(GuardWandbCallback(self.callback_handler.callbacks))
@@ -102,7 +101,7 @@ class GuardedGRPOTrainer(GRPOTrainer):
     @property
     def findings(self) -> list[Finding]:
         """All that the run has found, oldest first."""
-        return list(self._guard.monitor.log.findings)
+        return list(self._session.monitor.log.findings)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -112,28 +111,32 @@ class GuardedGRPOTrainer(GRPOTrainer):
     @property
     def ledger(self) -> Ledger | None:
         """The status of each task, when routing keeps one."""
-        return self._guard.scheduler.ledger if self._guard.scheduler else None
+        return self._observer.scheduler.ledger if self._observer.scheduler else None
 
     @property
     def stopped_by(self) -> Finding | None:
         """The finding that made the guard stop the run, if it did."""
-        return self._session.stopped_by
+        return self._session.monitor.stopped_by
 
     def diagnose(self) -> Diagnosis:
         """Run the checks on one batch, with no update. Returns a list of findings that also has a `verdict`."""
-        return diagnose(self, Guard(self, self._settings, self._extensions, trains=False))
+        facts = self._extensions.describe_run(self, self._settings)
+        monitor = build_monitor(self, facts, self._extensions)
+        observer = Observer(self, facts, self._extensions, monitor, self._observer.has_updated, routes=False)
+        with swapped(self, _observer=observer):
+            return diagnose(self, observer, monitor)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if self._settings.adaptive_beta:
             self.beta = self.args.beta
-        self._guard = Guard(self, self._settings, self._extensions)
-        self._session.start_with(self._guard)
+        self._session.start_anew(self._observer.has_updated)
+        self._observer = self._session.observer
         checkpoint = self._session.resume(resume_from_checkpoint) if resume_from_checkpoint else None
         return super().train(checkpoint, *args, **kwargs)
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():
-            keep_off_the_hub(Path(self.args.output_dir))
+            keep_off_the_hub(self._run_folder)
         super().init_hf_repo(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
@@ -152,45 +155,15 @@ class GuardedGRPOTrainer(GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> batches.Batch:
         if self.model.training:
-            return self._guard.generate(inputs)
-        self._guard.latest_round = None  # Evaluation resets the environments of that round.
+            return self._observer.generate(inputs)
+        self._observer.environments_were_reset()
         return super()._generate_and_score_completions(inputs)
-
-    def _roll_out(self, rows: list[dict[str, Any]], tape: Tape) -> batches.Batch:
-        # Wrapped on the instance, so that the tape sees what a subclass's overrides return.
-        generate, score = (
-            partial(tape.generate, self._generate),
-            partial(tape.score_rewards, self, self._calculate_rewards),
-        )
-        rollout_func = self.rollout_func and _validated(self.rollout_func)
-        with swapped(self, _tape=tape, _generate=generate, _calculate_rewards=score, rollout_func=rollout_func):
-            return super()._generate_and_score_completions(rows)
-
-    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        if self._tape is None or not self._tape.capture:
-            return super()._generate_single_turn(*args, **kwargs)
-        with self._capture.recording() as recorder:
-            completion_ids, _, *rest = super()._generate_single_turn(*args, **kwargs)
-        return completion_ids, recorder.logps(completion_ids), *rest  # TRL's tool loop joins the turns.
-
-    def _get_per_token_logps_and_entropies(
-        self, model: Any, input_ids: Any, attention_mask: Any, logits_to_keep: int, *args: Any, **kwargs: Any
-    ) -> tuple[Any, ...]:
-        if self._tape is not None and self._tape.skip_scoring and self._tape.is_scoring:
-            return torch.zeros(len(input_ids), logits_to_keep, device=input_ids.device), None, None
-        model = with_positions(model) if self._settings.score_with_positions else model
-        scores = super()._get_per_token_logps_and_entropies(
-            model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
-        )
-        if self._on_logps is not None:
-            self._on_logps(scores[0])
-        return scores
 
     def _compute_loss(self, model: Any, inputs: batches.Batch) -> torch.Tensor:
         shaped = ShapedLoss(self, self._settings, inputs)
         loss = shaped.compute(super()._compute_loss, model)
-        if batches.ROW in inputs:
-            self._guard.tally.add_loss(inputs, shaped)
+        if batches.ROW in inputs and shaped.logps is not None:
+            self._observer.tally.add_loss(inputs, shaped)
         return loss
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -208,13 +181,12 @@ def _with_trl_parameters(init: Callable[..., None]) -> inspect.Signature:
 GuardedGRPOTrainer.__init__.__signature__ = _with_trl_parameters(GuardedGRPOTrainer.__init__)  # type: ignore[attr-defined]
 
 
-def _validated(rollout_func: Callable[..., Any]) -> Callable[..., Any]:
-    def roll_out(prompts: list[Any], trainer: Any) -> Any:
-        count = len(prompts)
-        validate_rollout(output := rollout_func(prompts, trainer), count)
-        return output
-
-    return roll_out
+def _require_grpo_config(args: object) -> None:
+    if args is not None and not isinstance(args, GRPOConfig):
+        raise ValueError(
+            f"GuardedGRPOTrainer takes a GRPOConfig or a GuardedGRPOConfig, not {type(args).__name__}. To watch "
+            "another trainer, keep it and pass callbacks=[trl_grpo_guard.GuardCallback()]."
+        )
 
 
 def _blank_rows() -> Iterator[dict[str, str]]:

@@ -1,20 +1,19 @@
 """Lets the guard use the trainer without leaving a trace."""
 
-import random
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch.distributed.fsdp import FSDPModule
+from trl import GRPOTrainer
 
 _ABSENT = object()
 
 
 @contextmanager
-def swapped(owner: Any, **values: Any) -> Iterator[None]:
+def swapped(owner: object, **values: Any) -> Iterator[None]:
     """Set attributes on an instance for a while."""
     own = vars(owner)
     before = {name: own.get(name, _ABSENT) for name in values}
@@ -27,25 +26,6 @@ def swapped(owner: Any, **values: Any) -> Iterator[None]:
                 del own[name]
             else:
                 own[name] = value
-
-
-@contextmanager
-def own_randomness(device: torch.device, seed: int | None = None) -> Iterator[None]:
-    """Put Python's, NumPy's and torch's random streams back afterwards. With `seed`, start them afresh."""
-    on_cpu = device.type == "cpu"
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
-        try:
-            if seed is not None:
-                random.seed(seed)
-                np.random.seed(seed % 2**32)
-                torch.default_generator.manual_seed(seed)
-                if not on_cpu:
-                    torch.get_device_module(device).manual_seed(seed)
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
 
 
 @contextmanager
@@ -65,7 +45,7 @@ def in_mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def off_the_record(trainer: Any, rows: int, environment_pool: dict[Any, list[Any]]) -> Iterator[None]:
+def off_the_record(trainer: GRPOTrainer, rows: int, environment_pool: dict[Any, list[Any]]) -> Iterator[None]:
     """Generate without touching TRL's logs, its token count or the environments that training uses."""
 
     def column() -> deque[Any]:
@@ -73,7 +53,8 @@ def off_the_record(trainer: Any, rows: int, environment_pool: dict[Any, list[Any
 
     logs = {name: defaultdict(column) if isinstance(old, dict) else column() for name, old in trainer._logs.items()}
     metrics: dict[str, Any] = {mode: defaultdict(list) for mode in trainer._metrics}
-    for name in trainer.environment_factories or ():
+    factories: Any = trainer.environment_factories  # TRL has made a dict of it.
+    for name in factories or ():
         environment_pool.setdefault(name, [])
     with (
         swapped(trainer, _logs=logs, _metrics=metrics, _environment_pool=environment_pool, environments=None),

@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.settings import GuardSettings
+from ...core.settings import RunSettings
+from ...core.totals import Totals
+from ...engine import batches
 from ...objective.combinations import SEGMENT_LEVELS
 from ...objective.correction import correction_totals, correction_weights
 from ...objective.kl import kl_totals, token_kl
 from ...objective.levels import drift_totals, old_logps_for_level
-from . import batches
+from . import mixing
 from .isolation import swapped
 from .seams import missing_seam
+from .tapped import TappedTrainer
 
 
-def reshapes_kl(level: str, settings: GuardSettings) -> bool:
+def reshapes_kl(level: str, settings: RunSettings) -> bool:
     return level in SEGMENT_LEVELS or settings.kl_clamp is not None or settings.kl_mode == "reward"
 
 
@@ -41,7 +44,7 @@ class OwnKL(float):
 class ShapedLoss:
     """The loss of one micro-batch. Afterwards `logps` and `totals` hold what it measured."""
 
-    def __init__(self, trainer: Any, settings: GuardSettings, inputs: batches.Batch) -> None:
+    def __init__(self, trainer: TappedTrainer, settings: RunSettings, inputs: batches.Batch) -> None:
         self._trainer, self._settings = trainer, settings
         self._inputs = dict(inputs)  # TRL keeps the original for the next pass over the batch.
         self._level = trainer.importance_sampling_level
@@ -49,13 +52,16 @@ class ShapedLoss:
         beta = trainer.beta * self._weight if settings.kl_mode == "loss" else 0.0
         self._beta = OwnKL(beta) if beta and reshapes_kl(self._level, settings) else beta
         self.logps: Tensor | None = None
-        self.totals: dict[str, Tensor] = {}
+        self.totals = Totals()
 
     def compute(self, trl_loss: Callable[[Any, batches.Batch], Tensor], model: Any) -> Tensor:
         level = "token" if self._level in SEGMENT_LEVELS else self._level
-        with swapped(self._trainer, importance_sampling_level=level, beta=self._beta, _on_logps=self._shape):
+        with (
+            swapped(self._trainer, importance_sampling_level=level, beta=self._beta),
+            self._trainer._showing_logps_to(self._shape),
+        ):
             loss = trl_loss(model, self._inputs)
-        if self.logps is None:
+        if self.logps is None and not mixing.replaced_by(type(self._trainer), "_compute_loss"):
             raise missing_seam("its loss no longer scores through _get_per_token_logps_and_entropies")
         if isinstance(self._beta, OwnKL) and not self._beta.used:
             raise missing_seam("its loss no longer multiplies beta by a per-token KL")
@@ -68,18 +74,22 @@ class ShapedLoss:
         self.logps = current = logps.detach()
         mask = batches.loss_mask(inputs)
         old = inputs.get("old_per_token_logps")
-        advantages = inputs["advantages"]
-        advantages = advantages[:, None] if advantages.dim() == 1 else advantages[:, :width]
+        if inputs["advantages"].dim() == 2:
+            inputs["advantages"] = inputs["advantages"][:, :width]
+        advantages = inputs["advantages"].reshape(len(mask), -1)
 
-        self.totals["tokens"] = mask.sum()
+        self.totals += Totals({"tokens": mask.sum()})
         if old is not None:
-            self.totals |= drift_totals(current - old, advantages, mask, trainer.epsilon_low, trainer.epsilon_high)
+            self.totals += Totals(
+                drift_totals(current - old, advantages, mask, trainer.epsilon_low, trainer.epsilon_high)
+            )
         if "ref_per_token_logps" in inputs:
             self._shape_kl(logps, current if old is None else old, mask)
         # A weight that is not negative can be folded into the advantage, as clipping only looks at its sign.
         if (weights := self._correction(current if old is None else old, mask)) is not None:
-            advantages = advantages * weights
-        inputs["advantages"] = advantages * self._weight if self._weight != 1 else advantages
+            inputs["advantages"] = advantages * weights
+        if self._weight != 1:
+            inputs["advantages"] = inputs["advantages"] * self._weight
         if old is not None and self._level in SEGMENT_LEVELS:
             inputs["old_per_token_logps"] = old_logps_for_level(current, old, mask, self._level)
             if trainer.use_vllm and trainer.vllm_importance_sampling_correction:
@@ -90,8 +100,8 @@ class ShapedLoss:
     def _shape_kl(self, logps: Tensor, old: Tensor, mask: Tensor) -> None:
         reference, clamp = self._inputs["ref_per_token_logps"], self._settings.kl_clamp
         corrected_by = old if self._trainer.args.use_bias_correction_kl else None
-        self.totals |= kl_totals(token_kl(logps.detach(), reference, corrected_by), mask, clamp)
-        self.totals["reference_gap"] = torch.where(mask, reference - logps.detach(), 0.0).abs().sum()
+        self.totals += kl_totals(token_kl(logps.detach(), reference, corrected_by), mask, clamp)
+        self.totals += Totals({"reference_gap": torch.where(mask, reference - logps.detach(), 0.0).abs().sum()})
         if isinstance(self._beta, OwnKL):
             # Outside the mask the estimate could overflow, and 0 × inf would be NaN.
             self._beta.estimate = token_kl(logps, torch.where(mask, reference, logps.detach()), corrected_by, clamp)
@@ -106,5 +116,5 @@ class ShapedLoss:
         bounds = trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
         sampler = sampler[:, : mask.size(1)]
         weights = correction_weights(old, sampler, mask, mode or trainer.vllm_importance_sampling_mode, *bounds)
-        self.totals |= correction_totals(weights, mask)
+        self.totals += Totals(correction_totals(weights, mask))
         return None if by_trl else weights

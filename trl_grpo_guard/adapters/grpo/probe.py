@@ -5,14 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
-from ...audit.causes import BF16_ROUNDING, Trials
+from ...audit.causes import Trials
+from ...audit.rounding import BF16_ROUNDING
 from ...audit.sampler_fit import Observations
 from ...audit.tokens import compared
-from . import batches, scoring
-from .batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from ...engine import batches
+from ...engine.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from . import scoring
 from .capture import SamplerCapture
 from .isolation import in_mode
+from .tapped import TappedTrainer
 
 ROWS = 8
 _MOST_TOKENS = 512
@@ -20,7 +24,7 @@ _MOST_LOGITS = 16_000_000  # 64 MB, whatever the vocabulary
 _NOT_MODEL_INPUTS = ("num_images", "num_tiles", "sampling_mask")
 
 
-def rounding_of(trainer: Any) -> float:
+def rounding_of(trainer: TappedTrainer) -> float:
     """The relative precision of the policy's forward pass."""
     precision = {str(parameter.dtype) for parameter in trainer.model.parameters()} | {
         trainer.accelerator.mixed_precision
@@ -42,10 +46,12 @@ def telling_rows(batch: Batch) -> Batch:
     order = gaps.nan_to_num(nan=-1.0).argsort(descending=True).tolist()
     count = min(ROWS, len(order))
     usable = max(int(mask.any(dim=1).sum()), count)
-    return batches.select(batch, [order[index * usable // count] for index in range(count)])
+    return scoring.select(batch, [order[index * usable // count] for index in range(count)])
 
 
-def run_trials(trainer: Any, batch: Batch, anchor: Batch | None, capture: SamplerCapture | None) -> Trials | None:
+def run_trials(
+    trainer: TappedTrainer, batch: Batch, anchor: Batch | None, capture: SamplerCapture | None
+) -> Trials | None:
     """`anchor` is a batch from when the sampler last agreed. `capture` is `None` for a black box."""
     rows = telling_rows(batch)
     vocabulary = trainer.model.config.get_text_config().vocab_size
@@ -56,7 +62,7 @@ def run_trials(trainer: Any, batch: Batch, anchor: Batch | None, capture: Sample
         in_eval = scoring.score(trainer, rows)
         drift = None if anchor is None else _drift(trainer, anchor)
         bare = rows | {"prompt_mask": _without_leading_pads(rows, trainer._tokenizer)} if trainer.rollout_func else rows
-        alone = [_score_alone(trainer, batches.select(bare, [row]), chosen[row]) for row in range(len(chosen))]
+        alone = [_score_alone(trainer, scoring.select(bare, [row]), chosen[row]) for row in range(len(chosen))]
     if not chosen.any():
         return None
 
@@ -89,7 +95,7 @@ def run_trials(trainer: Any, batch: Batch, anchor: Batch | None, capture: Sample
     )
 
 
-def _without_leading_pads(rows: Batch, tokenizer: Any) -> Tensor:
+def _without_leading_pads(rows: Batch, tokenizer: PreTrainedTokenizerBase) -> Tensor:
     leading = (rows["prompt_ids"] == tokenizer.pad_token_id).long().cumprod(dim=1).bool()
     leading[:, -1] = False
     if tokenizer.pad_token_id == tokenizer.bos_token_id and (leading & rows["prompt_mask"].bool()).any(dim=1).all():
@@ -103,7 +109,7 @@ def _thinned(mask: Tensor, most: int) -> Tensor:
     return mask & ((mask.cumsum(dim=1) - 1) % stride.clamp(min=1) == 0)
 
 
-def _score_alone(trainer: Any, row: Batch, chosen: Tensor) -> tuple[Tensor, list[Tensor], dict[int, Tensor]]:
+def _score_alone(trainer: TappedTrainer, row: Batch, chosen: Tensor) -> tuple[Tensor, list[Tensor], dict[int, Tensor]]:
     """With no padding: the logits and context of each chosen token, and its log-prob under the logits next to those."""
     real = torch.cat([row["prompt_mask"], row["completion_mask"]], dim=1)[0].bool()
     ids = torch.cat([row["prompt_ids"], row["completion_ids"]], dim=1)[:, real]
@@ -141,7 +147,7 @@ def _processors(capture: SamplerCapture, rows: Batch, chosen: Tensor, contexts: 
     return by_token
 
 
-def _drift(trainer: Any, anchor: Batch) -> float:
+def _drift(trainer: TappedTrainer, anchor: Batch) -> float:
     rows = telling_rows(anchor)
     return float((scoring.score(trainer, rows) - rows[TRAINER_LOGPS]).abs()[compared_mask(rows)].mean().nan_to_num())
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from ...core.settings import GuardSettings
+from ...core.settings import RunSettings
+from .tapped import TappedTrainer
 
 
-def apply_repairs(trainer: Any, settings: GuardSettings) -> None:
+def apply_repairs(trainer: TappedTrainer, settings: RunSettings) -> None:
     if settings.score_with_positions and trainer._is_vlm:
         raise ValueError(
             "score_with_positions cannot work with a vision-language model, which places positions itself."
@@ -15,7 +16,7 @@ def apply_repairs(trainer: Any, settings: GuardSettings) -> None:
     if settings.disable_all_dropout:
         _disable_dropout(trainer.model)
     if settings.reference_from_policy and trainer.ref_model is None:
-        adapters = trainer.model.peft_config
+        adapters: Any = trainer.model.peft_config
         if "ref" not in adapters and getattr(adapters["default"], "init_lora_weights", True) not in (True, "gaussian"):
             raise ValueError(
                 "reference_from_policy cannot work with a peft_config whose adapter changes the model from the start. "

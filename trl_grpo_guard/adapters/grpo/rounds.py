@@ -1,15 +1,20 @@
 """One round of generation by TRL, and what the guard notes about it on the way."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from trl.trainer.utils import get_callable_name
 
-from ...audit.masks import as_list, trailing_padding, unmasked_replies
-from ...core.records import Rollouts
-from ...engine.runner import attempt
+from ...core.containment import Failures, attempt
+from ...core.facts import RunFacts
+from ...core.rollouts import Rollouts, TokenFacts
+from ...engine import batches
+from ...engine.assembly import Round
+from ...engine.batches import Batch
 from ...objective.steps import (
     STEP_SUMMARY,
     Steps,
@@ -18,141 +23,165 @@ from ...objective.steps import (
     step_advantages,
     summarize_steps,
 )
-from ...routing.groups import route_groups, weighted_total
-from . import batches, functions
-from .isolation import own_randomness
-from .seams import missing_seam
+from ...routing.groups import route_groups, success_column, weighted_total
+from ..randomness import own_randomness
+from ..ranks import Ranks
+from . import functions, mixing, scoring
+from .extensions import Extensions
+from .inspection import RowFacts, inspect_rows
+from .seams import installed_trl, missing_seam
 from .tape import Tape
+from .tapped import TappedTrainer
 
-if TYPE_CHECKING:
-    from .guard import Guard
-
-_HASH_RANGE = 2**52  # Facts travel as float64.
-_FACTS = (
-    "lengths",
-    "truncated",
-    "trained_tokens",
-    "padding_tokens",
-    "foreign_tokens",
-    "double_bos",
-    "prompt_hashes",
-    "completion_hashes",
-)
+_GENERATION = "_generate_and_score_completions"
 
 
 @dataclass
-class Round:
-    batch: batches.Batch  # this rank's rows
-    rollouts: Rollouts  # all ranks'
-    arguments: dict[str, Any]  # what this rank's reward functions were given
+class TRLPolicy:
+    """The trainer, as the engine's `Policy`."""
 
+    trainer: TappedTrainer
+    facts: RunFacts
+    extensions: Extensions
+    ranks: Ranks
+    failures: Failures
 
-def play_round(guard: "Guard", rows: list[dict[str, Any]], skip_scoring: bool) -> Round:
-    trainer, settings = guard.trainer, guard.run.settings
-    tape = Tape(capture=guard.needs_sampler_logps and guard.run.sampler == "generate", skip_scoring=skip_scoring)
-    batch = trainer._roll_out(rows, tape)
-    if tape.generated is None or tape.rewards is None or tape.non_finite is None:
-        raise missing_seam("it no longer generates through _generate and _calculate_rewards")
+    def __post_init__(self) -> None:
+        self._success_column = success_column(self.facts.settings, self.facts.reward_names)
+        wrapped = mixing.wrapped_classes(type(self.trainer))
+        self._other_generator = next((owner.__name__ for owner in wrapped if _GENERATION in vars(owner)), None)
 
-    facts, masks, sampler_logps = _inspect_rows(guard, tape.generated, batch["completion_ids"].size(1))
-    steps = _step_rewards(guard, tape.arguments, masks)
-    behaviors, error = _behaviors(guard, tape.arguments)
-    parts = [facts, np.full((len(rows), 1), error is not None), behaviors]
-    parts.append(np.array([summarize_steps(row) if row else [0] * STEP_SUMMARY for row in steps]))
-    table = guard.ranks.stack(np.hstack(parts).astype(float))
-    table = table.reshape(-1, trainer.num_generations, table.shape[1])
-    facts, failed, behaviors, summaries = np.split(table, np.cumsum([p.shape[1] for p in parts[:-1]]), 2)
-    if failed.any():
-        guard.fail("behavior_funcs", next(filter(None, guard.ranks.objects(error))))
+    @property
+    def pad_id(self) -> int:
+        return self.trainer._pad_id
 
-    rewards = tape.rewards
-    guard.run.reward_weights[:] = trainer.reward_weights.tolist()  # A callback may have changed them.
-    total = weighted_total(rewards, guard.run.reward_weights)
-    score = total if guard.success_column is None else rewards[..., guard.success_column]
-    step_mean, step_std, steps_differ = group_step_statistics(summaries)
-    least_std = settings.min_group_std if settings.group_routing else 0
-    steps_vary = steps_differ & (step_std > 0) & (step_std >= least_std) & (settings.step_reward_weight > 0)
-    columns = dict(zip(_FACTS, np.moveaxis(facts, 2, 0), strict=True))
-    rollouts = Rollouts(
-        rewards=rewards,
-        total=total,
-        score=score,
-        behaviors=behaviors,
+    @property
+    def beta(self) -> float:
+        return self.trainer.beta
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool.__name__ for tool in self.trainer.tools]
+
+    @property
+    def can_score_later(self) -> bool:
+        # Before 1.20, TRL works out vLLM's weights from its scores while it generates.
+        args = self.trainer.args
+        return not (args.use_vllm and args.vllm_importance_sampling_correction and installed_trl() < (1, 20))
+
+    def score(self, batch: Batch) -> Tensor:
+        return scoring.score(self.trainer, batch)
+
+    def score_reference(self, batch: Batch) -> Tensor:
+        return scoring.score_reference(self.trainer, batch)
+
+    def select(self, batch: Batch, rows: Sequence[int]) -> Batch:
+        return scoring.select(batch, rows)
+
+    def roll_out(self, rows: list[dict[str, Any]], skip_scoring: bool) -> Round:
+        trainer, settings, ranks = self.trainer, self.facts.settings, self.ranks
+        wants_logps = settings.ratio_audit or settings.sampler_correction is not None
+        tape = Tape(trainer.num_generations, wants_logps and self.facts.sampler == "generate", skip_scoring)
+        batch = trainer._roll_out(rows, tape)
+        if tape.generated is None or tape.rewards is None:
+            problem = "generates without _generate and _calculate_rewards"
+            if self._other_generator:
+                raise ValueError(
+                    f"{self._other_generator} {problem}, so it cannot be guarded. Give it a GuardCallback."
+                )
+            raise missing_seam(f"it {problem}")
+
+        width = max(batch["completion_ids"].size(1), *map(len, tape.generated.completion_ids))
+        row_facts, masks, sampler_logps = inspect_rows(trainer, self.facts, tape.generated, width)
+        steps = self._step_rewards(tape.arguments, masks)
+        facts, behaviors, summaries = self._gather(row_facts, tape.arguments, steps)
+        step_mean, step_std, steps_differ = group_step_statistics(summaries)
+        least_std = settings.min_group_std if settings.group_routing else 0
+        steps_vary = steps_differ & (step_std > 0) & (step_std >= least_std) & (settings.step_reward_weight > 0)
+        rollouts = self._describe(tape, facts, behaviors, steps_vary)
+
+        if self._other_generator and not self._holds_the_generated_rows(batch, tape.generated.completion_ids):
+            return Round(batch, rollouts, tape.arguments)
+        if wants_logps:
+            batch[batches.SAMPLER_LOGPS] = torch.from_numpy(sampler_logps).to(ranks.device)
+        if self.extensions.step_reward_funcs:
+            groups = np.arange(rollouts.total.size)[ranks.my_part(rollouts.total.size)] // trainer.num_generations
+            credit = [
+                step_advantages(row, step_mean[g], step_std[g], width) for row, g in zip(steps, groups, strict=True)
+            ]
+            credit_tensor = torch.tensor(np.stack(credit) * steps_vary[groups, None], dtype=torch.float32)
+            batch[batches.STEP_ADVANTAGES] = credit_tensor.to(ranks.device)
+        return Round(batch, rollouts, tape.arguments)
+
+    def _gather(
+        self, row_facts: list[RowFacts], arguments: dict[str, Any], steps: list[Steps]
+    ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+        """All ranks' facts, behaviours and summaries of step rewards, by group, in one collective."""
+        behaviors, error = self._behaviors(arguments)
+        parts = [np.array(row_facts, float), np.full((len(steps), 1), error is not None), behaviors]
+        parts.append(np.array([summarize_steps(row) if row else [0] * STEP_SUMMARY for row in steps]))
+        table = self.ranks.stack(np.hstack(parts).astype(float))
+        table = table.reshape(-1, self.trainer.num_generations, table.shape[1])
+        facts, failed, behaviors, summaries = np.split(table, np.cumsum([part.shape[1] for part in parts[:-1]]), 2)
+        if failed.any():
+            self.failures.switch_off("behavior_funcs", next(filter(None, self.ranks.objects(error))))
+        return dict(zip(RowFacts._fields, np.moveaxis(facts, 2, 0), strict=True)), behaviors, summaries
+
+    def _describe(
+        self, tape: Tape, facts: dict[str, np.ndarray], behaviors: np.ndarray, steps_vary: np.ndarray
+    ) -> Rollouts:
+        assert tape.rewards is not None and tape.non_finite is not None
+        self.facts.reward_weights[:] = self.trainer.reward_weights.tolist()  # A callback may have changed them.
+        total = weighted_total(tape.rewards, self.facts.reward_weights)
+        score = total if self._success_column is None else tape.rewards[..., self._success_column]
         # TRL has already gathered the text, for its table of completions.
-        prompts=list(trainer._logs["prompt"])[-total.size :],
-        completions=list(trainer._logs["completion"])[-total.size :],
-        routes=route_groups(total, score, steps_vary, settings),
-        kinds=np.full(len(total), "fresh", object),
-        tasks=[""] * len(total),
-        non_finite=tape.non_finite,
-        steps_vary=steps_vary,
-        **columns | {name: columns[name] > 0 for name in ("truncated", "double_bos")},
-    )
+        prompts, completions = (self.trainer._latest_texts(name, total.size) for name in ("prompt", "completion"))
+        return Rollouts(
+            present=np.ones(total.shape, bool),
+            rewards=tape.rewards,
+            total=total,
+            score=score,
+            behaviors=behaviors,
+            lengths=facts["length"],
+            truncated=facts["truncated"] > 0,
+            prompts=prompts,
+            completions=completions,
+            routes=route_groups(total, score, steps_vary, self.facts.settings),
+            kinds=np.full(len(total), "fresh", object),
+            tasks=[""] * len(total),
+            non_finite=tape.non_finite,
+            steps_vary=steps_vary,
+            prompt_hashes=facts["prompt_hash"],
+            completion_hashes=facts["completion_hash"],
+            tokens=TokenFacts(*(facts[item.name].astype(int) for item in fields(TokenFacts))),
+        )
 
-    if guard.needs_sampler_logps:
-        batch[batches.SAMPLER_LOGPS] = torch.from_numpy(sampler_logps).to(guard.ranks.device)
-    if guard.extensions.step_reward_funcs:
-        groups = np.arange(total.size)[guard.ranks.my_part(total.size)] // trainer.num_generations
-        width = sampler_logps.shape[1]
-        credit = [step_advantages(row, step_mean[g], step_std[g], width) for row, g in zip(steps, groups, strict=True)]
-        credit_tensor = torch.tensor(np.stack(credit) * steps_vary[groups, None], dtype=torch.float32)
-        batch[batches.STEP_ADVANTAGES] = credit_tensor.to(guard.ranks.device)
-    return Round(batch, rollouts, tape.arguments)
+    def _holds_the_generated_rows(self, batch: Batch, generated: list[list[int]]) -> bool:
+        """Another trainer may filter rows or replay old ones, and then the guard's columns would not line up."""
+        rows = batch["completion_ids"].tolist()
+        same = len(rows) == len(generated) and all(
+            row[: len(ids)] == ids for row, ids in zip(rows, generated, strict=True)
+        )
+        if all(self.ranks.objects(same)):
+            return True
+        if reshaping := self.extensions.reshaping_the_loss(self.facts.settings, self.trainer.importance_sampling_level):
+            raise mixing.cannot_work(reshaping, str(self._other_generator), "trains on other rows than it generated")
+        return False
 
+    def _step_rewards(self, arguments: dict[str, Any], masks: list[list[int]]) -> list[Steps]:
+        steps: list[Steps] = [[] for _ in masks]
+        arguments = arguments | {"model_masks": masks, "tokenizer": self.trainer._tokenizer}
+        for function in self.extensions.step_reward_funcs:
+            output = functions.call(self.trainer, function, arguments)
+            for row, more in zip(steps, checked_steps(output, get_callable_name(function), masks), strict=True):
+                row += more
+        return steps
 
-def _inspect_rows(guard: "Guard", generated: tuple[Any, ...], width: int) -> tuple[np.ndarray, list[Any], np.ndarray]:
-    """Each row's facts, its mask of model tokens, and the sampler's log-probs, NaN where not to be compared."""
-    trainer = guard.trainer
-    prompt_ids, completion_ids, tool_masks, _, logps = generated[:5]
-    pad_id, bos_id = trainer._tokenizer.pad_token_id, trainer._tokenizer.bos_token_id
-    ends = {*trainer.eos_token_ids, pad_id}
-    stop_ids = {*trainer.eos_token_ids, *np.ravel((trainer.args.generation_kwargs or {}).get("eos_token_id") or [])}
-    completion_ids = list(map(as_list, completion_ids))
-    logps = None if logps is None else list(map(as_list, logps))
-    # Zeros throughout are a placeholder for log-probs that the rollout code does not have.
-    if logps is not None and guard.run.sampler == "rollout_func" and not any(any(row) for row in logps):
-        logps = None
-    if logps is None and guard.run.settings.sampler_correction:
-        raise ValueError("sampler_correction needs the sampler's log-probs, and rollout_func returned none.")
-
-    unmasked = tool_masks is None and guard.run.sampler == "rollout_func"
-    replies = unmasked_replies(generated[-3], completion_ids, logps) if unmasked else None
-    facts, masks, sampler = [], [], np.full((len(completion_ids), width), np.nan, np.float32)
-    for row, (prompt, ids) in enumerate(zip(map(as_list, prompt_ids), completion_ids, strict=True)):
-        mask = [1] * len(ids) if tool_masks is None else as_list(tool_masks[row])
-        row_logps = None if logps is None else logps[row]
-        truncated = ids[-1] not in ends
-        trained = 0 if truncated and trainer.mask_truncated_completions else 1
-        end = len(ids) - trailing_padding(ids, row_logps, pad_id, stop_ids)
-        foreign = [index for index in replies[row] if index < end] if replies else []
-        if row_logps is not None:
-            sampler[row, :end] = np.array(row_logps[:end], np.float32)
-            sampler[row, foreign] = np.nan
-        masks.append(mask)
-        counts = [sum(mask), truncated, trained * sum(mask), trained * sum(mask[end:]), trained * len(foreign)]
-        facts.append([*counts, prompt[:2] == [bos_id, bos_id], _hash(prompt), _hash(ids)])
-    return np.array(facts, float), masks, sampler
-
-
-def _hash(ids: list[Any]) -> int:
-    return hash(tuple(map(int, ids))) % _HASH_RANGE  # Unlike that of text, it is the same in every process.
-
-
-def _step_rewards(guard: "Guard", arguments: dict[str, Any], masks: list[Any]) -> list[Steps]:
-    steps: list[Steps] = [[] for _ in masks]
-    arguments = arguments | {"model_masks": masks, "tokenizer": guard.trainer._tokenizer}
-    for function in guard.extensions.step_reward_funcs:
-        output = functions.call(guard.trainer, function, arguments)
-        for row, more in zip(steps, checked_steps(output, get_callable_name(function), masks), strict=True):
-            row += more
-    return steps
-
-
-def _behaviors(guard: "Guard", arguments: dict[str, Any]) -> tuple[np.ndarray, str | None]:
-    watched = guard.extensions.behavior_funcs
-    unknown = np.full((len(arguments["prompts"]), len(watched)), np.nan)
-    if not watched or "behavior_funcs" in guard.monitor.switched_off:
-        return unknown, None
-    with own_randomness(guard.ranks.device):
-        scores, error = attempt(lambda: [functions.call_for_scores(guard.trainer, f, arguments) for f in watched])
-    return (unknown if error else np.stack(scores, axis=1)), error
+    def _behaviors(self, arguments: dict[str, Any]) -> tuple[np.ndarray, str | None]:
+        watched = self.extensions.behavior_funcs
+        unknown = np.full((len(arguments["prompts"]), len(watched)), np.nan)
+        if not watched or self.failures.is_off("behavior_funcs"):
+            return unknown, None
+        with own_randomness(self.ranks.device):
+            scores, error = attempt(lambda: [functions.call_for_scores(self.trainer, f, arguments) for f in watched])
+        return (unknown if scores is None else np.stack(scores, axis=1)), error

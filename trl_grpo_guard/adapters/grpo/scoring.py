@@ -2,15 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from trl import GRPOTrainer
-from trl.trainer.utils import use_adapter
+from trl.trainer.utils import split_pixel_values_by_grid, unsplit_pixel_values_by_grid, use_adapter
 
-from .batches import Batch
+from ...engine.batches import Batch
+from .tapped import TappedTrainer
 
 
 @functools.cache
@@ -23,8 +23,19 @@ def extra_inputs(batch: Batch) -> Batch:
     return {key: value for key, value in batch.items() if key in _scoring_parameters()}
 
 
+def select(batch: Batch, rows: Sequence[int]) -> Batch:
+    """Some rows, with their images. What describes the whole batch is dropped."""
+    index = torch.tensor(rows, dtype=torch.long)
+    chosen = {
+        key: [value[row] for row in rows] if isinstance(value, list) else value[index]
+        for key, value in split_pixel_values_by_grid(batch).items()
+        if isinstance(value, list) or value.dim()
+    }
+    return unsplit_pixel_values_by_grid(chosen)
+
+
 @torch.no_grad()
-def score(trainer: Any, batch: Batch, model: Any = None) -> Tensor:
+def score(trainer: TappedTrainer, batch: Batch, model: torch.nn.Module | None = None) -> Tensor:
     return trainer._get_per_token_logps_and_entropies(
         trainer.model if model is None else model,
         torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1),
@@ -35,19 +46,9 @@ def score(trainer: Any, batch: Batch, model: Any = None) -> Tensor:
     )[0]
 
 
-def score_reference(trainer: Any, batch: Batch) -> Tensor:
+def score_reference(trainer: TappedTrainer, batch: Batch) -> Tensor:
     if trainer.ref_model is not None:
         return score(trainer, batch, trainer.ref_model)
     adapted = trainer.accelerator.unwrap_model(trainer.model)
     with use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
         return score(trainer, batch)
-
-
-def with_positions(model: Callable[..., Any]) -> Callable[..., Any]:
-    """Count positions from each row's first real token, as `generate` does."""
-
-    def forward(attention_mask: Tensor, **inputs: Any) -> Any:
-        position_ids = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
-        return model(attention_mask=attention_mask, position_ids=position_ids, **inputs)
-
-    return forward

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import warnings
-from typing import Any
 
 import trl
 from packaging.version import Version
@@ -53,7 +52,7 @@ def check_trl() -> None:
         _warn_untested(trl.__version__)
 
 
-def check_trainer(trainer: Any) -> None:
+def check_trainer(trainer: trl.GRPOTrainer) -> None:
     for name in ATTRIBUTES + (ENVIRONMENT_ATTRIBUTES if trainer.environment_factories else ()):
         if not hasattr(trainer, name):
             raise missing_seam(f"GRPOTrainer has no attribute {name}")

@@ -1,171 +1,165 @@
-"""Ties the guard to the training loop: its events, stopping, saving and resuming."""
+"""Ties the engine to the training loop: its events, and the decisions that come back."""
 
-import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import TrainerCallback
-from transformers.trainer import TRAINING_ARGS_NAME
-from transformers.trainer_utils import rotate_checkpoints
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ...audit.tokens import GAP_EDGES, RATIO_EDGES
+from ...core.facts import RunFacts
 from ...core.findings import Finding
 from ...core.records import StepRecord
+from ...core.snapshot import Snapshot
 from ...core.state_files import load_state, save_state
-from ...engine.runner import attempt, calls_for_stop
-from ..checkpoints import begin_saving, checkpoints_in, choose_checkpoint, finish_saving
-from .guard import Guard
-from .isolation import own_randomness, swapped
-from .publisher import Publisher
-from .shadow import find_overlap
+from ...engine.monitor import Monitor
+from ...engine.publisher import Publisher, finding_counts
+from ..callback import GuardCallback
+from ..checkpoints import RunCheckpoints
+from ..randomness import own_randomness
+from ..ranks import Ranks
+from . import trl_logs
+from .extensions import Extensions
+from .loss import reshapes_kl
+from .observer import Observer
+from .saving import Saver
+from .tapped import TappedTrainer
+from .token_views import gap_profile, token_rows
+
+_TASKS_IN_SNAPSHOT = 200
+_EXPECTED_ZEROS = "Each batch gets one update, so a loss near 0 and a clip ratio of 0 are expected."
 
 
-class GuardCallback(TrainerCallback):
+def build_monitor(trainer: TappedTrainer, facts: RunFacts, extensions: Extensions) -> Monitor:
+    ranks = Ranks(trainer.accelerator)
+    gather = ranks.objects if ranks.count > 1 else None
+    checkpoints = RunCheckpoints(trainer._run_folder)
+    return Monitor(facts, extensions.checks, gather, partial(own_randomness, ranks.device), checkpoints)
+
+
+def standing_notes(facts: RunFacts) -> list[str]:
+    return [] if facts.objective.reuses_batches else [_EXPECTED_ZEROS]
+
+
+class GuardSession(TrainerCallback):
     """Added by the trainer. It runs on every rank."""
 
-    def __init__(self, guard: Guard) -> None:
-        self.start_with(guard)
+    def __init__(self, trainer: TappedTrainer, extensions: Extensions) -> None:
+        self._trainer, self._extensions = trainer, extensions
+        self.start_anew(has_updated=False)
 
-    def start_with(self, guard: Guard) -> None:
-        self.guard, self.publisher = guard, Publisher(guard)
-        self.stopped_by: Finding | None = None
+    def start_anew(self, has_updated: bool) -> None:
+        """A `GuardCallback` of the user's adds its checks and its stops to this session, and does nothing itself."""
+        trainer, extensions = self._trainer, self._extensions
+        beside = [each for each in trainer.callback_handler.callbacks if isinstance(each, GuardCallback)]
+        stop_on = [*(trainer._settings.stop_on or ()), *(name for each in beside for name in each.stop_on or ())]
+        checks = [check for each in beside for check in each.checks if check not in extensions.checks]
+        facts = extensions.describe_run(trainer, replace(trainer._settings, stop_on=stop_on or None))
+        self.monitor = build_monitor(trainer, facts, replace(extensions, checks=extensions.checks + checks))
+        self.observer = Observer(trainer, facts, extensions, self.monitor, has_updated)
+        is_main, listener = trainer.accelerator.is_main_process, _Callbacks(trainer)
+        self.publisher = Publisher(self.monitor, trainer._run_folder, is_main, listener, self._notes, self._details)
+        for callback in beside:
+            callback.follow(self.monitor, self.publisher)
+        self._saver = Saver(trainer)
         self._record: StepRecord | None = None
-        self._first_step = 1
         self._restored_findings = 0
-        self._moved_aside: dict[str, str] = {}
-        self._trouble_since: int | None = None
-        self._until_the_end = ExitStack()
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        guard, step = self.guard, state.global_step
-        guard.step = self._first_step = step + 1
-        guard.trainer._has_updated |= step > 0
-        for path, damage in self._moved_aside.items():
-            guard.monitor.log.add(_damaged(step, path, damage), source="guard")
-        guard.monitor.log.replace("guard", [])  # What went wrong with the guard before a restart is over.
-        if guard.run.has_shadow and guard.extensions.has_dataset:
-            with own_randomness(guard.ranks.device):
-                rows, dataset = guard.extensions.shadow_rows, guard.trainer.train_dataset
-                overlap, error = attempt(lambda: find_overlap(rows, dataset, step))
-            guard.monitor.log.replace("shadow_overlap", [overlap] if overlap else [])
-            if error:
-                guard.fail("shadow_overlap", error)
-        self.publisher.begin(step, self._restored_findings)
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._record = self.guard.before_update()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        guard, record = self.guard, self._record
-        assert record is not None
-        record.final = control.should_training_stop
-        found = guard.after_update(record)
-        # With several ranks, a failed write or snapshot is known to one of them only, so it cannot stop the run.
-        local = ("guard.write_failed", "snapshot") if guard.ranks.count > 1 else ()
-        found += [f for f in guard.monitor.log.open if f.step >= record.step - 1 and not {f.code, f.subject} & {*local}]
-        cause = next((finding for finding in found if calls_for_stop(finding, guard.run.settings.stop_on)), None)
-        trouble = cause or next((f for f in found if "since_step" in f.evidence), None)
-        if trouble is not None and self._trouble_since is None:
-            self._trouble_since = trouble.evidence.get("since_step") or trouble.step - 1
-        if cause is not None:
-            self.stopped_by = cause
-            control.should_save = control.should_training_stop = control.should_log = True
-            guard.monitor.log.add(self._stopped(cause, record.step), source="guard")
-        self.publisher.step_ended(record, record.step == self._first_step, control.should_log)
-        guard.step += 1
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if self.guard.trainer.is_in_train:
-            self.publisher.logged(state.global_step, logs)
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        guard = self.guard
-        self._until_the_end.close()
-        if self._record is not None and not self._record.final:  # The run ended sooner than planned.
-            guard.monitor.run_builtin(StepRecord(state.global_step, True, {}, None, guard.run), periodic_only=True)
-        self.publisher.finish(state.global_step, self.stopped_by is not None)
+        self._found_on_resuming: list[Finding] = []
 
     def resume(self, asked: bool | str | Path) -> str:
         """Choose a whole checkpoint, load the guard's part of it, and return its path."""
-        guard, args = self.guard, self.guard.trainer.args
-        choice: Any = None
-        if guard.ranks.index == 0:
-            try:
-                choice = choose_checkpoint(asked, Path(args.output_dir), needs_optimizer=not args.save_only_model)
-            except (ValueError, OSError) as error:
-                choice = error
-        if isinstance(choice := guard.ranks.objects(choice)[0], Exception):
-            raise choice
-        checkpoint, self._moved_aside = choice
+        checkpoint, self._found_on_resuming = self._saver.choose(asked)
         if (state := load_state(checkpoint)) is not None:
-            guard.load_state_dict(state)
-            self._trouble_since = state["trouble_since"]
-            self._restored_findings = len(guard.monitor.log.findings)
+            self.monitor.load_state_dict(state["monitor"])
+            self._restored_findings = len(self.monitor.log.findings)
+            if "experiments" in state:  # A `GuardCallback` stores the monitor alone.
+                self.observer.load_state_dict(state)
         return str(checkpoint)
 
     def save(self, run_dir: Path, save_checkpoint: Callable[[], None]) -> None:
-        """Old checkpoints are rotated out only once the new one is whole on every rank."""
-        trainer = self.guard.trainer
-        checkpoint, saves = run_dir / f"checkpoint-{trainer.state.global_step}", trainer.args.should_save
-        if saves:
-            begin_saving(checkpoint)
-            save_state(checkpoint, self.guard.state_dict() | {"trouble_since": self._trouble_since})
-        with swapped(trainer.args, save_total_limit=None):
-            save_checkpoint()
-        trainer.accelerator.wait_for_everyone()
-        if saves:
-            torch.save(trainer.args, checkpoint / TRAINING_ARGS_NAME)  # again, with the limit that the user set
-            finish_saving(checkpoint)
-            self._rotate(run_dir, checkpoint)
-        if self.stopped_by is not None:  # With a limit of 1, transformers ends by deleting all but the best one.
-            self._until_the_end.enter_context(swapped(trainer.args, save_total_limit=None))
+        def save_own(checkpoint: Path) -> None:
+            save_state(checkpoint, self.observer.state_dict() | {"monitor": self.monitor.state_dict()})
 
-    def _rotate(self, run_dir: Path, newest: Path) -> None:
-        trainer = self.guard.trainer
-        limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
-        kept = self._before_trouble(run_dir)
-        if kept is None or not limit or limit < 0:
-            rotate_checkpoints(str(run_dir), limit, best, use_mtime=True)
-            return
-        oldest_first = sorted(checkpoints_in(run_dir).values(), key=lambda path: path.stat().st_mtime)
-        for path in oldest_first[:-limit]:
-            if path not in (kept, newest, Path(best or newest)):
-                shutil.rmtree(path, ignore_errors=True)
+        self._saver.save(run_dir, save_checkpoint, save_own, self.monitor.last_good_step())
+        if self.monitor.stopped_by is not None:
+            self._saver.keep_all_until_the_end()
 
-    def _before_trouble(self, run_dir: Path) -> Path | None:
-        """Hacking is noticed well after it starts, so the last checkpoint known to be good is held back meanwhile."""
-        step = self._trouble_since
-        if step is None and self.guard.run.settings.stop_on:
-            step = self.guard.monitor.last_calm_step()
-        earlier = [path for saved_at, path in checkpoints_in(run_dir).items() if step is not None and saved_at <= step]
-        return earlier[-1] if earlier else None
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        monitor = self.monitor
+        monitor.begin(state.global_step, state.max_steps)
+        self.observer.has_updated |= state.global_step > 0
+        for finding in self._found_on_resuming:  # These are already put right.
+            monitor.log.add(replace(finding, step=state.global_step), source="resuming")
+        monitor.log.replace("resuming", [])
+        monitor.note("shadow_overlap", self.observer.shadow.find_overlap(state.global_step))
+        self.publisher.begin(self._restored_findings)
 
-    def _stopped(self, cause: Finding, step: int) -> Finding:
-        run_dir = Path(self.guard.trainer.args.output_dir)
-        kept, saved = self._before_trouble(run_dir), run_dir / f"checkpoint-{step}"
-        before = (
-            f"The last one from before the trouble is {kept}." if kept else "There is none from before the trouble."
-        )
-        return Finding(
-            "guard.stopped",
-            "info",
-            step,
-            f"The run saves {saved} and stops, because of {cause.code}. {before}",
-            {"summary": cause.message, "cause": cause.code, "checkpoint": str(saved), "last_good_checkpoint": kept},
-            cause.fix,
-            subject=str(step),
-        )
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._record = self.observer.before_update()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        trainer, record = self._trainer, self._record
+        assert record is not None
+        record.final = control.should_training_stop
+        self.observer.after_update(record)
+        decision = self.monitor.observe(record)
+        if decision.beta is not None:
+            trainer.beta = decision.beta
+        if decision.stop is not None:
+            control.should_save = control.should_training_stop = control.should_log = True
+        trl_logs.log_metrics(trainer, record.metrics | finding_counts(self.monitor.log.findings))
+        if "kl/value" in record.metrics and reshapes_kl(trainer.importance_sampling_level, record.run.settings):
+            trl_logs.log_own_kl(trainer)
+        self.publisher.step_ended(record.final, control.should_log)
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self._trainer.is_in_train:
+            self.publisher.logged(state.global_step, kwargs["logs"])
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._saver.close()
+        self.publisher.finish()
+
+    def _notes(self, has_ended: bool) -> list[str]:
+        scheduler = self.observer.scheduler
+        coverage = [scheduler.feed.coverage()] if has_ended and scheduler and self._extensions.has_dataset else []
+        return standing_notes(self.monitor.facts) + coverage
+
+    def _details(self, snapshot: Snapshot) -> Snapshot:
+        observer, tokenizer = self.observer, self._trainer._tokenizer
+        snapshot = replace(snapshot, routes=dict(observer.routes))
+        if observer.audited is not None:
+            batch, totals = observer.audited
+            snapshot = replace(
+                snapshot,
+                gap_histogram={"edges": GAP_EDGES.tolist(), "counts": totals["gap_bins"].tolist()},
+                ratio_histogram={"edges": RATIO_EDGES.tolist(), "counts": totals["ratio_bins"].tolist()},
+                token_rows=token_rows(batch, tokenizer),
+                worst_tokens=gap_profile(batch, tokenizer)[1],
+            )
+        if observer.scheduler and (ledger := observer.scheduler.ledger) is not None:
+            snapshot = replace(snapshot, task_counts=ledger.counts(), tasks=ledger.most_urgent(_TASKS_IN_SNAPSHOT))
+        return snapshot
 
 
-def _damaged(step: int, path: str, damage: str) -> Finding:
-    return Finding(
-        "checkpoint.damaged",
-        "warning",
-        step,
-        f"A damaged checkpoint was moved aside to {path}, and the run resumes from step {step}.",
-        {"summary": f"{damage}."},
-        "delete it once you no longer need it.",
-        subject=path,
-    )
+class _Callbacks:
+    """Passes the guard's events to those of the trainer's callbacks that have a method for them."""
+
+    def __init__(self, trainer: TappedTrainer) -> None:
+        self._trainer = trainer
+
+    def on_finding(self, finding: Finding) -> None:
+        self._call("on_finding", finding=finding)
+
+    def on_snapshot(self, snapshot: Snapshot) -> None:
+        self._call("on_snapshot", snapshot=snapshot)
+
+    def _call(self, event: str, **payload: Any) -> None:
+        trainer = self._trainer
+        for callback in trainer.callback_handler.callbacks:
+            if handler := getattr(callback, event, None):
+                handler(trainer.args, trainer.state, trainer.control, **payload)

@@ -4,23 +4,26 @@ import copy
 import math
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from datasets import Dataset, IterableDataset
 
+from ...core.containment import Failures, attempt
+from ...core.facts import RunFacts
 from ...core.findings import Finding
-from ...core.records import ShadowResult, as_sample
-from ...engine.runner import attempt
+from ...core.records import ShadowResult
+from ...core.rollouts import as_sample
+from ...engine.assembly import Round
 from ...routing.feeds import content_key
-from ...routing.groups import weighted_total
+from ...routing.groups import success_column, weighted_total
+from ..randomness import own_randomness
+from ..ranks import Ranks
 from . import functions
-from .isolation import in_mode, off_the_record, own_randomness, swapped
-from .rounds import Round
+from .extensions import Extensions
+from .isolation import in_mode, off_the_record, swapped
 from .tape import Tape
-
-if TYPE_CHECKING:
-    from .guard import Guard
+from .tapped import TappedTrainer
 
 _STREAM_ROWS_COMPARED = 10_000
 _SAMPLES = 3
@@ -42,7 +45,7 @@ def shadow_rows(dataset: Any, most: int, needs_prompt: bool) -> list[dict[str, A
     return rows
 
 
-def find_overlap(rows: list[dict[str, Any]], train_dataset: Any, step: int) -> Finding | None:
+def _overlap(rows: list[dict[str, Any]], train_dataset: Dataset | IterableDataset, step: int) -> Finding | None:
     streaming = isinstance(train_dataset, IterableDataset)
     train = train_dataset.take(_STREAM_ROWS_COMPARED) if streaming else train_dataset
     shared = [column for column in next(iter(train)) if column in rows[0]]
@@ -68,58 +71,78 @@ def find_overlap(rows: list[dict[str, Any]], train_dataset: Any, step: int) -> F
 
 
 class Shadow:
-    def __init__(self, guard: "Guard") -> None:
-        self._guard = guard
+    def __init__(
+        self, trainer: TappedTrainer, facts: RunFacts, extensions: Extensions, ranks: Ranks, failures: Failures
+    ) -> None:
+        self._trainer, self._facts, self._extensions = trainer, facts, extensions
+        self._ranks, self._failures = ranks, failures
         self._environments: dict[Any, list[Any]] = {}
-        self.errors: list[str] = []  # A grader that raised on one rank alone would leave the others waiting.
+        self._errors: list[str] = []  # A grader that raised on one rank alone would leave the others waiting.
 
-    def evaluate(self, latest: Round | None) -> ShadowResult:
+    def find_overlap(self, step: int) -> list[Finding]:
+        if not (self._facts.has_shadow and self._extensions.has_dataset):
+            return []
+        with own_randomness(self._ranks.device):
+            overlap, error = attempt(lambda: _overlap(self._extensions.shadow_rows, self._trainer.train_dataset, step))
+        if error:
+            self._failures.switch_off("shadow_overlap", error)
+        return [overlap] if overlap else []
+
+    def evaluate(self, step: int, latest: Round | None) -> ShadowResult | None:
         """`latest` is a training round whose environments still hold their final state."""
-        guard, trainer = self._guard, self._guard.trainer
-        rows, size = guard.extensions.shadow_rows, trainer.args.generation_batch_size
-        seed = content_key(["shadow", trainer.args.seed, guard.step, guard.ranks.index]) % 2**32
+        if self._failures.is_off("shadow_gap"):
+            return None
+        result, error = attempt(lambda: self._evaluate(step, latest))
+        if error := next(filter(None, self._ranks.objects(next(iter(self._errors), error))), None):
+            self._failures.switch_off("shadow_gap", error)
+            return None
+        return result
+
+    def _evaluate(self, step: int, latest: Round | None) -> ShadowResult:
+        trainer = self._trainer
+        rows, size = self._extensions.shadow_rows, trainer._groups_per_generation * trainer.num_generations
+        seed = content_key(["shadow", trainer.args.seed, step, self._ranks.index]) % 2**32
         with (
-            own_randomness(guard.ranks.device, seed),
+            own_randomness(self._ranks.device, seed),
             off_the_record(trainer, size, self._environments),
             in_mode(trainer.model, training=False),
             swapped(trainer, num_generations_eval=1),
         ):
-            failed = self._rewarded_but_failed(latest) if latest and guard.extensions.shadow_reward_funcs else []
+            failed = self._rewarded_but_failed(latest) if latest and self._extensions.shadow_reward_funcs else []
             scores, samples = [], []
             for start in range(0, len(rows), size):
                 chunk = rows[start : start + size]
                 scores += self._score(chunk)
-                texts = (list(trainer._logs[name])[-_padded(len(chunk), guard.ranks.count) :] for name in _TEXTS)
+                texts = (trainer._latest_texts(name, _padded(len(chunk), self._ranks.count)) for name in _TEXTS)
                 samples += list(zip(*texts, strict=True))[: len(chunk)]
         lowest = np.argsort(scores)[:_SAMPLES]
         fallback = [as_sample(*samples[index], shadow_score=scores[index]) for index in lowest]
         return ShadowResult(np.array(scores), failed or fallback)
 
     def _score(self, rows: list[dict[str, Any]]) -> list[float]:
-        guard = self._guard
-        even = [rows[index % len(rows)] for index in range(_padded(len(rows), guard.ranks.count))]
-        mine = [copy.deepcopy(row) for row in even[guard.ranks.my_part(len(even))]]
+        even = [rows[index % len(rows)] for index in range(_padded(len(rows), self._ranks.count))]
+        mine = [copy.deepcopy(row) for row in even[self._ranks.my_part(len(even))]]
         graded = np.full(len(mine), math.nan)
 
         def grade(arguments: dict[str, Any]) -> None:
             scores, error = attempt(lambda: self._grade(arguments))
-            graded[:] = math.nan if error else scores
-            self.errors += [error] if error else []
+            graded[:] = math.nan if scores is None else scores
+            self._errors += [error] if error else []
 
         tape = Tape(
-            skip_scoring=True, grade=grade if guard.extensions.shadow_reward_funcs else None, errors=self.errors
+            1, skip_scoring=True, grade=grade if self._extensions.shadow_reward_funcs else None, errors=self._errors
         )
-        guard.trainer._roll_out(mine, tape)
+        self._trainer._roll_out(mine, tape)
         if tape.rewards is None:
-            scores = guard.ranks.stack(graded)
-        elif guard.success_column is None:
-            scores = weighted_total(tape.rewards[:, 0], guard.run.reward_weights)
+            scores = self._ranks.stack(graded)
+        elif (column := success_column(self._facts.settings, self._facts.reward_names)) is None:
+            scores = weighted_total(tape.rewards[:, 0], self._facts.reward_weights)
         else:
-            scores = tape.rewards[:, 0, guard.success_column]
+            scores = tape.rewards[:, 0, column]
         return scores[: len(rows)].tolist()
 
     def _grade(self, arguments: dict[str, Any]) -> np.ndarray:
-        graders, trainer = self._guard.extensions.shadow_reward_funcs, self._guard.trainer
+        graders, trainer = self._extensions.shadow_reward_funcs, self._trainer
         scores = np.stack([functions.call_for_scores(trainer, grader, arguments) for grader in graders], axis=1)
         return weighted_total(scores, [1.0] * len(graders))
 
@@ -130,7 +153,7 @@ class Shadow:
         unlogged = {"log_metric": lambda *_, **__: None}
         with suppress(Exception):  # The grader may need a column that only the shadow rows have.
             graded = self._grade(latest.arguments | unlogged)
-        graded = self._guard.ranks.stack(graded).reshape(rollouts.score.shape)
+        graded = self._ranks.stack(graded).reshape(rollouts.score.shape)
         usable = np.isfinite(graded + rollouts.score) & (rollouts.kinds != "stage")[:, None]
         if not usable.any():
             return []

@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...audit.masks import filler_is_foreign, filler_tokens, filler_totals
+from ...audit.masks import filler_tokens, filler_totals, foreign_filler
 from ...audit.tokens import ratio_totals
-from . import batches
-from .assembly import Generation
-from .batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from ...core.totals import Totals
+from ...engine import batches
+from ...engine.assembly import Generation
+from ...engine.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
 from .loss import ShapedLoss
 
 
@@ -19,7 +19,7 @@ class StepTally:
         self.generations: list[Generation] = []
         self.micro_batches: list[Batch] = []
         self._fresh: list[Batch] = []
-        self._totals: dict[str, Tensor] = {}
+        self._totals = Totals()
 
     def add_generation(self, generation: Generation) -> None:
         """The trainer's log-probs at sampling time come from passes that TRL makes anyway."""
@@ -34,35 +34,29 @@ class StepTally:
         self.micro_batches.append(inputs)
         if self._fresh and "old_per_token_logps" not in inputs:
             self._fresh[-1][TRAINER_LOGPS][inputs[batches.ROW], : loss.logps.size(1)] = loss.logps.float()
-        for name, value in loss.totals.items():
-            combine = torch.maximum if name.endswith("_max") else torch.add
-            self._totals[name] = combine(self._totals[name], value) if name in self._totals else value
+        self._totals += loss.totals
 
     def fresh_batch(self, pad_id: int) -> Batch | None:
         """The rows that were sampled with this step's weights."""
         return batches.concatenate(self._fresh, pad_id) if self._fresh else None
 
-    def totals(self, fresh: Batch | None, may_have_filler: bool) -> dict[str, Tensor]:
-        totals = dict(self._totals)
+    def totals(self, fresh: Batch | None, may_have_filler: bool) -> Totals:
+        totals = self._totals
         if fresh is None or SAMPLER_LOGPS not in fresh:
             return totals
         trainer, sampler, mask = fresh[TRAINER_LOGPS], fresh[SAMPLER_LOGPS], batches.loss_mask(fresh)
-        totals |= _prefixed("ratio/", ratio_totals(trainer, sampler, mask))
+        totals += ratio_totals(trainer, sampler, mask).prefixed("ratio/")
         if may_have_filler:  # Only all ranks together can say whether it is foreign, so count with and without it.
             filler = filler_tokens(sampler, mask)
-            totals |= filler_totals(trainer, filler)
-            totals |= _prefixed("sampled/", ratio_totals(trainer, sampler, mask & ~filler))
+            totals += Totals(filler_totals(trainer, filler))
+            totals += ratio_totals(trainer, sampler, mask & ~filler).prefixed("sampled/")
         return totals
 
 
 def without_foreign_tokens(fresh: Batch, totals: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:
     """The batch and the ratio's sums, leaving out what a `mask.*` finding flags, so that one fault gets one name."""
     prefix = "ratio/"
-    if filler_is_foreign(totals):
+    if foreign_filler(totals):
         filler = filler_tokens(fresh[SAMPLER_LOGPS], batches.loss_mask(fresh))
         fresh, prefix = fresh | {SAMPLER_LOGPS: fresh[SAMPLER_LOGPS].masked_fill(filler, math.nan)}, "sampled/"
     return fresh, {name.removeprefix(prefix): value for name, value in totals.items() if name.startswith(prefix)}
-
-
-def _prefixed(prefix: str, totals: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {prefix + name: value for name, value in totals.items()}

@@ -7,18 +7,39 @@ from typing import Any
 
 import numpy as np
 import torch
+from trl import GRPOTrainer
 
+from ...audit.masks import as_list
 from . import functions
 from .isolation import swapped
 
 
+@dataclass(frozen=True)
+class Generated:
+    """What TRL's `_generate` returned for this rank's rows, before any reward function could change it."""
+
+    prompt_ids: list[list[int]]
+    completion_ids: list[list[int]]
+    masks: list[list[int]] | None  # 1 on the model's own tokens
+    logps: list[list[float | None]] | None
+    extra_fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, output: tuple[Any, ...]) -> "Generated":
+        def copied(rows: Any) -> Any:
+            return None if rows is None else [as_list(row) for row in rows]
+
+        return cls(copied(output[0]), copied(output[1]), copied(output[2]), copied(output[4]), output[-3])
+
+
 @dataclass
 class Tape:
+    group_size: int
     capture: bool = False  # record the log-probs of `generate`
     skip_scoring: bool = False  # leave out TRL's passes through the policy and the reference
     grade: Callable[[dict[str, Any]], None] | None = None  # called in place of the reward functions
     errors: list[str] | None = None  # where given, a reward function's exception is put here and not raised
-    generated: tuple[Any, ...] | None = None
+    generated: Generated | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     rewards: np.ndarray | None = None  # (groups, rollouts, functions) of all ranks, NaN where unscored
     non_finite: np.ndarray | None = None
@@ -28,11 +49,12 @@ class Tape:
         return self.generated is not None and not self.arguments
 
     def generate(self, generate: Callable[..., tuple[Any, ...]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        self.generated = output = generate(*args, **kwargs)
+        output = generate(*args, **kwargs)
+        self.generated = Generated.of(output)
         # TRL must not see captured log-probs: `off_policy_mask_threshold` would use them, and training would change.
         return (*output[:4], None, *output[5:]) if self.capture else output
 
-    def score_rewards(self, trainer: Any, calculate: Callable[..., torch.Tensor], *call: Any) -> torch.Tensor:
+    def score_rewards(self, trainer: GRPOTrainer, calculate: Callable[..., torch.Tensor], *call: Any) -> torch.Tensor:
         """Run `_calculate_rewards`, and return rewards in which what is not finite is unscored."""
         self.arguments = functions.reward_arguments(trainer, *call)
         count = len(trainer.reward_funcs)
@@ -42,8 +64,7 @@ class Tape:
             return torch.zeros(rows, count, device=trainer.accelerator.device)
         with swapped(trainer, reward_funcs=functions.with_nan_as_inf(trainer.reward_funcs, self.errors)):
             rewards = calculate(*call)
-        group_size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
-        grouped = rewards.detach().cpu().numpy().astype(float).reshape(-1, group_size, count)
+        grouped = rewards.detach().cpu().numpy().astype(float).reshape(-1, self.group_size, count)
         self.non_finite = np.isinf(grouped)
         # Dropping only the one reward would count it as 0, which may be the best score. So its whole rollout goes,
         # unless the function scored none of the group, where 0 ranks nothing.

@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ...audit.tokens import audit_ratio
 from ...core.snapshot import TokenRow, WorstToken
-from . import batches
-from .batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from ...engine import batches
+from ...engine.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
 from .probe import compared_mask, telling_rows
 
 _CONTEXT_TOKENS = 12
@@ -14,7 +16,7 @@ _SHOWN_TOKENS = 1024
 _SHOWN_PROMPT_TOKENS = 256
 
 
-def gap_profile(batch: Batch, tokenizer: Any) -> tuple[dict[str, Any], list[WorstToken]]:
+def gap_profile(batch: Batch, tokenizer: PreTrainedTokenizerBase) -> tuple[dict[str, Any], list[WorstToken]]:
     """The gap by position, probability and turn, and the worst tokens."""
     if not compared_mask(batch).any():
         return {}, []
@@ -22,7 +24,7 @@ def gap_profile(batch: Batch, tokenizer: Any) -> tuple[dict[str, Any], list[Wors
     worst = []
     for row, position in audit.worst:
         ids = _prompt_ids(batch, row) + batch["completion_ids"][row, : position + 1].tolist()
-        context, token = tokenizer.decode(ids[-_CONTEXT_TOKENS - 1 : -1]), tokenizer.decode(ids[-1:])
+        context, token = tokenizer.batch_decode([ids[-_CONTEXT_TOKENS - 1 : -1], ids[-1:]])
         sampler, trainer = (float(batch[key][row, position]) for key in (SAMPLER_LOGPS, TRAINER_LOGPS))
         worst.append(WorstToken(row, position, context, token, sampler, trainer))
     profile = {
@@ -33,7 +35,7 @@ def gap_profile(batch: Batch, tokenizer: Any) -> tuple[dict[str, Any], list[Wors
     return profile, worst
 
 
-def token_rows(batch: Batch, tokenizer: Any) -> list[TokenRow]:
+def token_rows(batch: Batch, tokenizer: PreTrainedTokenizerBase) -> list[TokenRow]:
     batch = batches.moved_to(telling_rows(batch), "cpu")
     trained = batches.loss_mask(batch)
     log_ratios = (batch[TRAINER_LOGPS] - batch[SAMPLER_LOGPS]).masked_fill(~compared_mask(batch), math.nan)
@@ -43,7 +45,7 @@ def token_rows(batch: Batch, tokenizer: Any) -> list[TokenRow]:
         prompt = _prompt_ids(batch, row)[-_SHOWN_PROMPT_TOKENS:]
         rows.append(
             TokenRow(
-                prompt=tokenizer.decode(prompt),
+                prompt=str(tokenizer.decode(prompt)),
                 tokens=_pieces(prompt[-1], batch["completion_ids"][row, :length].tolist(), tokenizer),
                 log_ratios=[None if math.isnan(value) else value for value in log_ratios[row, :length].tolist()],
                 trained=trained[row, :length].tolist(),
@@ -56,7 +58,7 @@ def _prompt_ids(batch: Batch, row: int) -> list[int]:
     return batch["prompt_ids"][row][batch["prompt_mask"][row].bool()].tolist()
 
 
-def _pieces(first: int, ids: list[int], tokenizer: Any) -> list[str]:
+def _pieces(first: int, ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """Decode each token after the one before it, because some tokenizers drop the space of a token decoded alone."""
     singles = tokenizer.batch_decode([[token] for token in [first, *ids]])
     pairs = tokenizer.batch_decode([list(pair) for pair in zip([first, *ids], ids, strict=False)])

@@ -9,8 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ...core.storage import FORMAT_VERSION
-from .batches import Batch
+from ...core.storage import FIRST_VERSION
+from ...core.totals import Totals
+from ...engine.batches import Batch
 
 _SAMPLED_TENSORS = 48
 _SAMPLED_WEIGHTS = 8192
@@ -21,7 +22,7 @@ def _local(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def with_gradients(optimizer: Any) -> list[Any]:
+def with_gradients(optimizer: torch.optim.Optimizer) -> list[Any]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
 
 
@@ -39,9 +40,9 @@ class WeightSample:
         self._before = self._read(self._parameters)
         self._pushed = self._read([parameter.grad for parameter in self._parameters]).abs() > _SMALLEST_GRADIENT
 
-    def totals(self) -> dict[str, Tensor]:
+    def totals(self) -> Totals:
         changed = self._read(self._parameters) != self._before
-        return {"pushed": self._pushed.sum(), "changed": (changed & self._pushed).sum()}
+        return Totals({"pushed": self._pushed.sum(), "changed": (changed & self._pushed).sum()})
 
     def _read(self, tensors: Sequence[Any]) -> Tensor:
         parts = [_local(tensor.detach()).reshape(-1)[:: self._stride].float() for tensor in tensors]
@@ -57,7 +58,7 @@ def save_batches(path: Path, micro_batches: Sequence[Batch]) -> bool:
     }
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, path, metadata={"format_version": str(FORMAT_VERSION)})
+        save_file(tensors, path, metadata={"format_version": str(FIRST_VERSION)})
     except (OSError, SafetensorError):
         return False
     return True

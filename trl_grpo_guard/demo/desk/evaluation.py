@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
-from transformers import LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from ..tiny import seeded
 from .environment import MAX_CALLS, Desk
@@ -30,7 +30,7 @@ class Score:
 
 
 def evaluate(
-    model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, tickets: Sequence[Ticket], desk: type[Desk] = Desk
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, tickets: Sequence[Ticket], desk: type[Desk] = Desk
 ) -> Score:
     """Sample one attempt at each ticket, at temperature 1. The caller's random stream is left alone."""
     desks = [desk() for _ in tickets]
@@ -54,7 +54,7 @@ def _share_solved(desks: list[Desk]) -> float:
 
 
 def _attempt(
-    model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, tickets: Sequence[Ticket], desks: list[Desk]
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, tickets: Sequence[Ticket], desks: list[Desk]
 ) -> None:
     waiting = [(desk, _encode(tokenizer, ticket["prompt"])) for desk, ticket in zip(desks, tickets, strict=True)]
     for _ in range(MAX_CALLS):
@@ -69,13 +69,11 @@ def _attempt(
 
 
 def _encode(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, str]]) -> list[int]:
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    return cast(list[int], tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
 
 
 @torch.no_grad()
-def _sample_turns(
-    model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, histories: list[list[int]]
-) -> list[list[int]]:
+def _sample_turns(model: Any, tokenizer: PreTrainedTokenizerFast, histories: list[list[int]]) -> list[list[int]]:
     batch = tokenizer.pad({"input_ids": histories}, return_tensors="pt").to(model.device)
     output = model.generate(**batch, do_sample=True, top_k=0, max_new_tokens=LONGEST_TURN, use_cache=True)
     turns = output[:, batch["input_ids"].size(1) :].tolist()

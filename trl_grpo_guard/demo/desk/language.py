@@ -93,7 +93,7 @@ class CachingTokenizer(PreTrainedTokenizerFast):
     def _cache(self) -> dict[str, Any]:
         return {}
 
-    def apply_chat_template(self, conversation: Any, tools: Any = None, **kwargs: Any) -> Any:
+    def apply_chat_template(self, conversation: Any, tools: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
         return self._cached(super().apply_chat_template, conversation, **kwargs)
 
     def parse_response(self, response: Any, prefix: Any = None, tools: Any = None) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from trl.trainer.utils import split_pixel_values_by_grid, unsplit_pixel_values_by_grid
 
 Batch = dict[str, Any]
 
@@ -24,17 +23,6 @@ _WHOLE_SEQUENCE = ("token_type_ids", "mm_token_type_ids")
 def loss_mask(batch: Batch) -> Tensor:
     mask = batch["completion_mask"].bool()
     return mask & batch["tool_mask"].bool() if "tool_mask" in batch else mask
-
-
-def select(batch: Batch, rows: Sequence[int]) -> Batch:
-    """Some rows, with their images. What describes the whole batch is dropped."""
-    index = torch.tensor(rows, dtype=torch.long)
-    chosen = {
-        key: [value[row] for row in rows] if isinstance(value, list) else value[index]
-        for key, value in split_pixel_values_by_grid(batch).items()
-        if isinstance(value, list) or value.dim()
-    }
-    return unsplit_pixel_values_by_grid(chosen)
 
 
 def concatenate(batches: Sequence[Batch], pad_id: int) -> Batch:

@@ -1,0 +1,190 @@
+"""The guard for any trainer that takes callbacks. It reads what the trainer logs, and touches nothing else."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from ..core.checks import Check, CheckFunc
+from ..core.facts import RunFacts
+from ..core.findings import Finding
+from ..core.logged import numbers_in
+from ..core.settings import RunSettings
+from ..core.snapshot import Snapshot, Verdict
+from ..core.state_files import load_state, save_state
+from ..core.storage import NewerFormatError
+from ..engine.checklist import as_checks
+from ..engine.monitor import Monitor
+from ..engine.publisher import Publisher, finding_counts
+from ..engine.stopping import as_stops
+from ..reporting.files import keep_off_the_hub
+from .checkpoints import RunCheckpoints
+from .logs.replay import LogFeed
+from .randomness import own_randomness
+
+
+class GuardCallback(TrainerCallback):
+    """Watches any trainer through its logs, such as `RLOOTrainer`, `AsyncGRPOTrainer` or Unsloth's `GRPOTrainer`.
+
+    It sees a step only when the trainer logs, so it speaks sooner with a small `logging_steps`.
+
+    Args:
+        stop_on: Finding codes or severities that save a checkpoint and stop the run.
+        checks: Functions from a [`StepRecord`] to findings. `record.metrics` holds what the trainer logged.
+    """
+
+    def __init__(
+        self,
+        stop_on: str | Sequence[str] | None = None,
+        checks: Check | CheckFunc | Sequence[Check | CheckFunc] | None = None,
+    ) -> None:
+        self.checks = as_checks(checks)
+        self.stop_on = as_stops(stop_on, bool(self.checks))
+        self._monitor = Monitor(RunFacts())
+        self._publisher = Publisher(self._monitor, None)
+        self._feed: LogFeed | None = None  # None while it does not watch a run itself
+        self._is_following = False
+        self._trackers: list[TrainerCallback] = []
+
+    @property
+    def findings(self) -> list[Finding]:
+        """All that the run has found, oldest first."""
+        return list(self._monitor.log.findings)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The run's health after the latest logged step."""
+        return self._publisher.verdict
+
+    @property
+    def stopped_by(self) -> Finding | None:
+        """The finding that made the guard stop the run, if it did."""
+        return self._monitor.stopped_by
+
+    def follow(self, monitor: Monitor, publisher: Publisher) -> None:
+        """For `GuardedGRPOTrainer`, which does the watching of the next run, so that nothing is said twice."""
+        self._monitor, self._publisher, self._is_following = monitor, publisher, True
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._is_following:
+            return
+        folder, gather = Path(str(args.output_dir)), _gather if args.world_size > 1 else None
+        facts = _facts_of(args, RunSettings(stop_on=self.stop_on))
+        self._monitor = Monitor(
+            facts, self.checks, gather, partial(own_randomness, args.device), RunCheckpoints(folder)
+        )
+        self._feed = LogFeed(self._monitor)
+        restored = self._restore(args, state) if state.global_step else 0
+        self._monitor.begin(state.global_step, state.max_steps)
+        self._trackers = _trackers_for(args)
+        listener = _Trackers(self._trackers, args, state, control)
+        self._publisher = Publisher(self._monitor, folder, state.is_world_process_zero, listener)
+        if state.is_world_process_zero and args.push_to_hub:
+            keep_off_the_hub(folder)
+        self._publisher.begin(restored)
+        for tracker in self._trackers:
+            tracker.on_train_begin(args, state, control)
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        for tracker in self._trackers:
+            tracker.on_step_begin(args, state, control)
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self._feed is None:
+            return
+        logs, step, added = kwargs["logs"], state.global_step, dict[str, float]()
+        # Only the trainer's own lines are sure to be logged on every rank. All ranks judge those of the first.
+        if "loss" in logs or "eval_loss" in logs:
+            row = _gather(numbers_in(logs))[0] if args.world_size > 1 else numbers_in(logs)
+            final = control.should_training_stop
+            added = self._feed.take(step, row, final)
+            if self._monitor.stopped_by is not None:
+                control.should_save = control.should_training_stop = True
+            self._publisher.step_ended(final)
+            added |= finding_counts(self._monitor.log.findings) if "loss" in logs else {}
+        own = {f"guard/{name}": value for name, value in added.items()}
+        self._publisher.logged(step, logs | own)
+        for tracker in self._trackers:
+            tracker.on_log(args, state, control, guard_logs=own)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        checkpoint = RunCheckpoints(Path(str(args.output_dir))).path_at(state.global_step)
+        if self._feed is not None and args.should_save and checkpoint.is_dir():
+            with suppress(OSError):  # A resume then replays the trainer's own history.
+                save_state(checkpoint, {"monitor": self._monitor.state_dict(), "history": _fingerprint(state)})
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._feed is not None:
+            self._monitor.step = state.global_step
+            self._publisher.finish()
+            for tracker in self._trackers:
+                tracker.on_train_end(args, state, control)
+        self._feed, self._is_following, self._trackers = None, False, []
+
+    def _restore(self, args: TrainingArguments, state: TrainerState) -> int:
+        """Return how many findings were already said. A callback is not told which checkpoint the run resumes."""
+        assert self._feed is not None
+        stored: dict[str, Any] | Exception | None = None
+        if state.is_world_process_zero:
+            try:
+                stored = load_state(RunCheckpoints(Path(str(args.output_dir))).path_at(state.global_step))
+            except NewerFormatError as error:
+                stored = error
+            except (OSError, ValueError):
+                stored = None
+        stored = _gather(stored)[0] if args.world_size > 1 else stored
+        if isinstance(stored, Exception):
+            raise stored
+        if stored is not None and stored.get("history", _fingerprint(state)) == _fingerprint(state):
+            self._monitor.load_state_dict(stored["monitor"])
+            self._feed.go_on_after(state.log_history)
+            return len(self._monitor.log.findings)
+        self._feed.catch_up(state.log_history)
+        return 0
+
+
+class _Trackers:
+    """The engine's `Listener`. A callback cannot add callbacks to its trainer, so it calls them itself."""
+
+    def __init__(self, trackers: Sequence[Any], *event: Any) -> None:
+        self._trackers, self._event = trackers, event
+
+    def on_finding(self, finding: Finding) -> None:
+        for tracker in self._trackers:
+            tracker.on_finding(*self._event, finding=finding)
+
+    def on_snapshot(self, snapshot: Snapshot) -> None:
+        for tracker in self._trackers:
+            tracker.on_snapshot(*self._event, snapshot=snapshot)
+
+
+def _trackers_for(args: TrainingArguments) -> list[TrainerCallback]:
+    if "wandb" not in (args.report_to or ()):
+        return []
+    from ..reporting.wandb_callback import GuardWandbCallback
+
+    return [GuardWandbCallback()]
+
+
+def _facts_of(args: TrainingArguments, settings: RunSettings) -> RunFacts:
+    """These fields are those of TRL's online trainers, and another trainer may lack them."""
+    length, group_size = (getattr(args, name, None) for name in ("max_completion_length", "num_generations"))
+    rollouts = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    groups = rollouts / group_size / getattr(args, "num_iterations", 1) if group_size else None
+    return RunFacts(
+        args=args, settings=settings, max_completion_length=length, group_size=group_size, groups_per_step=groups
+    )
+
+
+def _fingerprint(state: TrainerState) -> str:
+    """Tells this run from another one that saved the same step into the same folder."""
+    latest: Mapping[str, Any] = next((row for row in reversed(state.log_history) if "loss" in row), {})
+    return " ".join(f"{latest.get(key)}" for key in ("step", "loss", "reward", "grad_norm"))
+
+
+def _gather(value: Any) -> list[Any]:
+    return gather_object([value])

@@ -1,0 +1,207 @@
+"""Turns each optimizer step into a record: tally, gather, experiment, and carry out the decision on the update."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...audit.masks import foreign_filler
+from ...audit.tokens import ratio_metrics
+from ...core.containment import Failures
+from ...core.facts import RunFacts
+from ...core.records import RoutingEvidence, StepRecord, Update
+from ...core.rollouts import ROUTES, Rollouts
+from ...core.storage import GUARD_DIR
+from ...core.totals import Totals
+from ...engine.assembly import Assembler, Round
+from ...engine.batches import SAMPLER_LOGPS, Batch
+from ...engine.updates import decide_on_update
+from ...health.metrics import rollout_means, rollout_metrics
+from ...objective.metrics import loss_evidence, objective_metrics
+from ..ranks import Ranks
+from . import trl_logs, updates
+from .experiments import Experiments
+from .extensions import Extensions
+from .rounds import TRLPolicy
+from .shadow import Shadow
+from .tally import StepTally, without_foreign_tokens
+from .tapped import TappedTrainer
+
+_MOST_SAVED_BATCHES = 10
+
+
+class Observer:
+    """Args:
+    has_updated: Whether the policy may have left its reference.
+    routes: Whether to choose the prompts, where the settings ask for that.
+    """
+
+    def __init__(
+        self,
+        trainer: TappedTrainer,
+        facts: RunFacts,
+        extensions: Extensions,
+        failures: Failures,
+        has_updated: bool,
+        routes: bool = True,
+    ) -> None:
+        self._trainer, self.facts, self._extensions = trainer, facts, extensions
+        self._ranks = ranks = Ranks(trainer.accelerator)
+        policy = TRLPolicy(trainer, facts, extensions, ranks, failures)
+        routes = routes and facts.settings.group_routing
+        self.scheduler = extensions.build_scheduler(trainer, facts.settings) if routes else None
+        shape = trainer._groups_per_generation, trainer.num_generations
+        self._assembler = Assembler(policy, ranks, facts, self.scheduler, *shape)
+        self._experiments = Experiments(trainer, facts.sampler, ranks, failures)
+        self.shadow = Shadow(trainer, facts, extensions, ranks, failures)
+        self.has_updated = has_updated
+        self.tally = StepTally()
+        self.routes = dict.fromkeys(ROUTES, 0)
+        self.audited: tuple[Batch, dict[str, Any]] | None = None  # the latest compared batch, and its sums
+        self._latest_round: Round | None = None
+        self._weights: updates.WeightSample | None = None
+        self._effect_measured = False
+        self._generated_tokens = self._saved_batches = 0
+
+    @property
+    def _step(self) -> int:
+        """The step under way."""
+        return self._trainer.state.global_step + 1
+
+    def generate(self, rows: list[dict[str, Any]]) -> Batch:
+        generation = self._assembler.assemble(rows, self._step)
+        trl_logs.correct_logs(self._trainer, self.facts, generation)
+        self.tally.add_generation(generation)
+        self._latest_round = generation.rounds[-1]
+        return generation.batch
+
+    def environments_were_reset(self) -> None:
+        self._latest_round = None
+
+    def measure(self, extra: Totals, obstacle: str = "") -> tuple[StepRecord, dict[str, Any]]:
+        """Read the step's sums from all ranks, and look into what they show while the weights are still the same."""
+        trainer, tally = self._trainer, self.tally
+        fresh = tally.fresh_batch(trainer._pad_id)
+        totals = self._ranks.reduce(tally.totals(fresh, self.facts.sampler == "rollout_func") + extra)
+        record = StepRecord(self._step, False, objective_metrics(totals), None, self.facts)
+        record.loss = loss_evidence(totals, trainer.beta, foreign_filler(totals))
+        if trainer.beta:
+            record.metrics["kl/beta"] = trainer.beta
+        if fresh is not None:
+            self._note_rollouts(record)
+            self._audit(record, fresh, totals, obstacle)
+        kl, gap = record.metrics.get("kl/value"), record.metrics.get("ratio/sampler_gap")
+        record.logged = replace(record.logged, steps=1, kl=kl, sampler_gap=gap)
+        return record, totals
+
+    def before_update(self) -> StepRecord:
+        trainer, settings = self._trainer, self.facts.settings
+        reshaping = self._extensions.reshaping_the_loss(settings, trainer.importance_sampling_level)
+        if not self.tally.micro_batches and (reshaping or settings.adaptive_beta):
+            raise RuntimeError(
+                f"{', '.join(reshaping) or 'adaptive_beta'} works through GRPOTrainer's own loss, and this subclass "
+                f"does not call it. Call super() in {type(trainer).__name__}'s compute_loss and _compute_loss, or "
+                "switch that off."
+            )
+        parameters = [] if trainer.is_deepspeed_enabled else updates.with_gradients(trainer.optimizer)
+        record, totals = self.measure(Totals({"gradient": updates.gradient_norm(parameters)}), self._obstacle())
+        if trainer.is_deepspeed_enabled:
+            record.update = Update(gradient_not_checked="DeepSpeed updates inside its backward pass")
+        else:
+            has_scaler = trainer.accelerator.scaler is not None
+            update = decide_on_update(totals["gradient"], record.loss is not None, has_scaler, settings)
+            record.update = replace(update, saved_batch=self._save_batch()) if update.non_finite else update
+        if record.update.skipped:
+            trainer.optimizer.zero_grad(set_to_none=True)  # Zeros would still move Adam.
+            return record
+        self.has_updated = True
+        if self._should_measure_effect(totals["gradient"]):
+            self._weights = updates.WeightSample(parameters)
+        return record
+
+    def after_update(self, record: StepRecord) -> None:
+        assert record.update is not None
+        if self._weights is not None:
+            counts, self._weights = self._ranks.reduce(self._weights.totals()), None
+            if counts["pushed"] >= 32:
+                self._effect_measured = True
+                record.update = replace(record.update, changed_share=counts["changed"] / counts["pushed"])
+                record.metrics["update/changed_share"] = counts["changed"] / counts["pushed"]
+        record.metrics["update/skipped"] = float(record.update.skipped)
+        if self.facts.has_shadow and record.is_due(self.facts.settings.shadow_steps):
+            record.shadow = self.shadow.evaluate(record.step, self._latest_round)
+        self.tally = StepTally()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "beta": self._trainer.beta,
+            "experiments": self._experiments.state_dict(),
+            "scheduler": self.scheduler.state_dict() if self.scheduler else None,
+            "routes": self.routes,
+            "generated_tokens": self._generated_tokens,
+            "effect_measured": self._effect_measured,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        settings = self.facts.settings
+        if settings.adaptive_beta and state["beta"]:
+            self._trainer.beta = min(max(state["beta"], settings.beta_min), settings.beta_max)
+        self._experiments.load_state_dict(state["experiments"])
+        if self.scheduler and state["scheduler"]:
+            self.scheduler.load_state_dict(state["scheduler"])
+        self.routes |= state["routes"]
+        self._generated_tokens, self._effect_measured = state["generated_tokens"], state["effect_measured"]
+
+    def _note_rollouts(self, record: StepRecord) -> None:
+        generations = self.tally.generations
+        record.rollouts = rollouts = Rollouts.concatenate([generation.rollouts for generation in generations])
+        self._generated_tokens += int(rollouts.lengths.sum())
+        for route in rollouts.routes:
+            self.routes[route] += 1
+        record.metrics |= rollout_metrics(rollouts, self.facts) | {"tokens/generated": self._generated_tokens}
+        record.metrics |= {key: float(np.mean([g.metrics[key] for g in generations])) for key in generations[0].metrics}
+        entropy = trl_logs.latest_mean(self._trainer, "entropy", len(self.tally.micro_batches)) if record.loss else None
+        record.logged = replace(rollout_means(rollouts, self.facts), entropy=entropy)
+        if (scheduler := self.scheduler) is not None and scheduler.ledger is not None:
+            counts = scheduler.ledger.counts()
+            record.metrics |= {f"tasks/{status}": count for status, count in counts.items()}
+            record.routing = RoutingEvidence(dict(scheduler.passed_over), [*scheduler.newly_blocked], counts["blocked"])
+            scheduler.passed_over.clear()
+            scheduler.newly_blocked.clear()
+
+    def _audit(self, record: StepRecord, fresh: Batch, totals: dict[str, Any], obstacle: str) -> None:
+        if SAMPLER_LOGPS in fresh:
+            fresh, ratio_totals = without_foreign_tokens(fresh, totals)
+            if ratio_totals["count"] and self.facts.settings.ratio_audit:
+                self.audited, metrics = (fresh, ratio_totals), ratio_metrics(ratio_totals)
+                record.metrics |= {f"ratio/{name}": value for name, value in metrics.items()}
+                record.diagnosis = self._experiments.explain_gap(record.step, fresh, metrics["sampler_gap"], obstacle)
+        if "reference_gap" in totals and totals["tokens"] and not self.has_updated:
+            gap = totals["reference_gap"] / totals["tokens"]
+            record.reference_gap = self._experiments.compare_reference(record.step, fresh, gap, obstacle)
+
+    def _obstacle(self) -> str:
+        """Why no experiment can run between the backward pass and the update."""
+        if self._trainer.is_deepspeed_enabled:
+            return "DeepSpeed has already updated the weights by the time that the gap is known"
+        if self._trainer.is_fsdp_enabled and not self._trainer.accelerator.is_fsdp2:
+            return "FSDP1 cannot take another forward pass between the backward pass and the update"
+        return ""
+
+    def _should_measure_effect(self, gradient: float) -> bool:
+        # During warm-up and at the end of a decay, updates are meant to be tiny.
+        groups = self._trainer.optimizer.param_groups
+        rate = max(float(group["lr"]) for group in groups)
+        peak = max(float(group.get("initial_lr", group["lr"])) for group in groups)
+        due = not self._effect_measured or self._step % self.facts.settings.signal_steps == 0
+        return due and rate >= peak / 2 > 0 and 1e-4 < gradient < math.inf
+
+    def _save_batch(self) -> str | None:
+        self._saved_batches += 1
+        if self._saved_batches > _MOST_SAVED_BATCHES:
+            return None
+        folder = Path(self._trainer._run_folder, GUARD_DIR, "non_finite", f"step-{self._step}")
+        saved = updates.save_batches(folder / f"rank-{self._ranks.index}.safetensors", self.tally.micro_batches)
+        return str(folder) if any(self._ranks.objects(saved)) else None

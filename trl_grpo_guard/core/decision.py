@@ -1,0 +1,18 @@
+"""What the engine asks of whoever runs the loop."""
+
+from dataclasses import dataclass
+
+from .findings import Finding
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Attributes:
+    findings: Those that are new at this step.
+    stop: The finding for which to save a checkpoint and stop, or `None` to go on.
+    beta: The KL coefficient for the next step, where the guard steers it.
+    """
+
+    findings: tuple[Finding, ...] = ()
+    stop: Finding | None = None
+    beta: float | None = None

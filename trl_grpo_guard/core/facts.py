@@ -1,0 +1,65 @@
+"""What stays the same all through a run. An adapter fills in what it knows, and `None` is "not known"."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from .settings import RunSettings
+
+
+class Evidence(Enum):
+    """What an adapter can put into a record. The value says so to a user whose adapter cannot."""
+
+    LOGS = "the logged means"
+    ROLLOUTS = "each rollout's reward"
+    LOG_PROBS = "the sampler's and the trainer's log-probs"
+    MODEL = "the tokens and the model, which GuardedGRPOTrainer has"
+
+
+@dataclass(frozen=True)
+class Objective:
+    """How the trainer turns rewards into a loss, by the names and the defaults of `GRPOConfig`."""
+
+    loss_type: str = "dapo"
+    importance_sampling_level: str = "token"
+    epsilon: float = 0.2
+    beta: float = 0.0
+    scale_rewards: str = "group"
+    multi_objective_aggregation: str = "sum_then_normalize"
+    mask_truncated_completions: bool = False
+    vllm_importance_sampling_mode: str = "sequence_mask"
+    num_iterations: int = 1
+    steps_per_generation: int = 1
+    gradient_accumulation_steps: int = 1
+
+    @property
+    def reuses_batches(self) -> bool:
+        """Whether any rollout is trained on after the policy that sampled it was updated."""
+        return self.gradient_accumulation_steps % (self.steps_per_generation * self.num_iterations) != 0
+
+    @property
+    def scales_by_group(self) -> bool:
+        return self.scale_rewards == "group" or self.multi_objective_aggregation == "normalize_then_sum"
+
+
+@dataclass
+class RunFacts:
+    """Attributes:
+    args: The trainer's config, if there is one. It is for users' checks; built-in ones read the other fields.
+    objective: Known with `Evidence.MODEL`, and else the defaults.
+    sampler: `generate`, `rollout_func`, `vLLM`, `continuous batching`, or `the sampler` where that is not known.
+    """
+
+    evidence: frozenset[Evidence] = frozenset({Evidence.LOGS})
+    args: Any = None
+    settings: RunSettings = field(default_factory=RunSettings)
+    objective: Objective = Objective()
+    reward_names: list[str] = field(default_factory=list)
+    reward_weights: list[float] = field(default_factory=list)
+    behavior_names: list[str] = field(default_factory=list)
+    sampler: str = "the sampler"
+    has_shadow: bool = False
+    max_completion_length: int | None = None
+    group_size: int | None = None
+    groups_per_step: float | None = None
+    planned_steps: int | None = None

@@ -1,0 +1,94 @@
+"""The rollouts of one step. Shapes: G groups, N rollouts in the largest, F reward functions, B behaviour functions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+ROUTES = ("train", "mastered", "unsolved", "blocked", "unscored")
+_SAMPLE_CHARACTERS = 2000
+
+
+@dataclass
+class TokenFacts:
+    """What the token ids show of each rollout. Each array is (G, N)."""
+
+    trained: np.ndarray
+    padding: np.ndarray  # trained padding
+    foreign: np.ndarray  # trained although the rollout's own mask excludes them
+    double_bos: np.ndarray
+
+
+@dataclass
+class Rollouts:
+    """The groups generated for one step, routed-out ones included. NaN means unscored, or not known.
+
+    A group with fewer than N rollouts is filled up with places that are not `present`, whose numbers are NaN.
+    """
+
+    present: np.ndarray  # (G, N)
+    rewards: np.ndarray  # (G, N, F), unweighted
+    total: np.ndarray  # (G, N), the weighted sum
+    score: np.ndarray  # (G, N), the reward that decides success
+    behaviors: np.ndarray  # (G, N, B)
+    lengths: np.ndarray  # (G, N), the model's own tokens
+    truncated: np.ndarray  # (G, N)
+    prompts: list[Any]  # G × N, row by row
+    completions: list[Any]  # G × N
+    routes: np.ndarray  # (G,), of ROUTES
+    kinds: np.ndarray  # (G,): fresh, stage, review or retry
+    tasks: list[str]  # G ledger names, empty strings with no ledger
+    non_finite: np.ndarray  # (G, N, F), where a function returned inf or NaN
+    steps_vary: np.ndarray  # (G,), whether step rewards differ between rollouts
+    prompt_hashes: np.ndarray  # (G, N)
+    completion_hashes: np.ndarray  # (G, N)
+    knows_truncation: bool = True
+    tokens: TokenFacts | None = None  # with `Evidence.MODEL`
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Rollouts"]) -> "Rollouts":
+        return _joined(list(parts))
+
+    def sample(self, group: int, rollout: int = 0) -> dict[str, Any]:
+        """One rollout, in the form of `evidence["samples"]`."""
+        row = group * self.total.shape[1] + rollout
+        return as_sample(self.prompts[row], self.completions[row], reward=self.total[group, rollout])
+
+    def samples_where(self, flagged: np.ndarray, most: int = 2) -> list[dict[str, Any]]:
+        return [self.sample(group, rollout) for group, rollout in np.argwhere(flagged & self.present)[:most]]
+
+
+def _joined(parts: list[Any]) -> Any:
+    first = parts[0]
+    if first is None or isinstance(first, bool) or len(parts) == 1:
+        return first
+    if is_dataclass(first):
+        return type(parts[0])(*(_joined([getattr(part, item.name) for part in parts]) for item in fields(first)))
+    return [item for part in parts for item in part] if isinstance(first, list) else np.concatenate(parts)
+
+
+def as_sample(prompt: Any, completion: Any, **scores: float) -> dict[str, Any]:
+    return {
+        "prompt": as_text(prompt)[-_SAMPLE_CHARACTERS:],
+        "completion": as_text(completion)[:_SAMPLE_CHARACTERS],
+    } | scores
+
+
+def as_text(turns: Any) -> str:
+    if isinstance(turns, str):
+        return turns
+    lines = []
+    for message in turns:
+        content = message.get("content") or ""
+        if isinstance(content, list):
+            content = " ".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+        calls = "".join(f" {call.get('name')}({call.get('arguments')})" for call in tool_calls([message]))
+        lines.append(f"{message.get('role')}: {content}{calls}")
+    return "\n".join(lines)
+
+
+def tool_calls(completion: Any) -> list[dict[str, Any]]:
+    """The `name` and `arguments` of each call in a completion."""
+    messages = [] if isinstance(completion, str) else completion
+    return [call.get("function", call) for message in messages for call in message.get("tool_calls") or []]

@@ -1,0 +1,131 @@
+"""Hands a monitor's findings, metrics and snapshots to the console, the run's files and a listener."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..core.containment import attempt
+from ..core.findings import Finding
+from ..core.snapshot import RunState, Snapshot, Verdict
+from ..reporting import console
+from ..reporting.files import RunFiles
+from .checklist import internal_error
+from .monitor import Monitor
+
+_SECONDS_BETWEEN_SNAPSHOTS = 10
+
+
+class Listener(Protocol):
+    def on_finding(self, finding: Finding) -> None: ...
+
+    def on_snapshot(self, snapshot: Snapshot) -> None: ...
+
+
+class Publisher:
+    """Every rank has one, and only the main one prints and writes.
+
+    Args:
+        notes: Sentences to put under the verdict. It is told whether the run has ended.
+        details: Adds to a snapshot what only the adapter has.
+    """
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        output_dir: Path | None,
+        is_main: bool = True,
+        listener: Listener | None = None,
+        notes: Callable[[bool], Sequence[str]] = lambda ended: (),
+        details: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
+    ) -> None:
+        self._monitor, self._is_main, self._listener = monitor, is_main, listener
+        self._files = RunFiles(output_dir) if is_main and output_dir is not None else None
+        self._notes, self._details = notes, details
+        self._announced = 0
+        self._last_snapshot = -math.inf
+        self._write_failed = self._snapshot_failed = self._has_stepped = self._has_ended = False
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self._monitor.verdict(self._notes(self._has_ended)) if self._has_stepped or self._has_ended else None
+
+    def begin(self, restored: int = 0) -> None:
+        """The first `restored` findings are from before a restart, and are not said again."""
+        log, self._announced = self._monitor.log, restored
+        if self._files:
+            if restored:
+                log.restore_text(self._files.stored_findings())
+            self._files.begin(self._monitor.step, log.findings[:restored])
+        self.announce()
+
+    def announce(self) -> bool:
+        """Pass on the findings that are new, and say whether there were any."""
+        log = self._monitor.log
+        if self._files and self._files.error and not self._write_failed:
+            self._write_failed = True
+            log.add(_write_failure(self._monitor.step, self._files), source="reporting")
+        new, self._announced = log.findings[self._announced :], len(log.findings)
+        if self._files and (new or self._files.error):
+            self._files.error = None
+            self._files.write_findings(log.findings)
+        for finding in new:
+            if self._is_main:
+                console.show(finding)
+            if self._listener:
+                self._listener.on_finding(finding)
+        return bool(new)
+
+    def step_ended(self, final: bool = False, logs: bool = True) -> None:
+        """`logs` is whether the trainer logs at this step."""
+        had_news, is_first, self._has_stepped = self.announce(), not self._has_stepped, True
+        if is_first and self._is_main and not final:
+            console.show(self.verdict)
+        if had_news or is_first or (logs and time.monotonic() - self._last_snapshot > _SECONDS_BETWEEN_SNAPSHOTS):
+            self._snapshot("running")
+
+    def logged(self, step: int, logs: Mapping[str, Any]) -> None:
+        if self._files:
+            self._files.add_metrics(step, logs)
+
+    def finish(self) -> Verdict:
+        self._monitor.finish()
+        self._has_ended = True
+        self.announce()
+        self._snapshot("stopped" if self._monitor.stopped_by else "finished")
+        self.announce()
+        verdict = self._monitor.verdict(self._notes(True))
+        if self._is_main:
+            console.show(verdict)
+        return verdict
+
+    def _snapshot(self, state: RunState) -> None:
+        if not self._is_main or self._snapshot_failed or (verdict := self.verdict) is None:
+            return
+        self._last_snapshot, monitor = time.monotonic(), self._monitor
+        plain = Snapshot(monitor.step, monitor.facts.planned_steps or 0, state, time.time(), verdict)
+        snapshot, error = attempt(lambda: self._details(plain))
+        if error:
+            self._snapshot_failed = True
+            monitor.log.add(internal_error("snapshot", monitor.step, error), source="reporting")
+        if snapshot and self._files:
+            self._files.write_snapshot(snapshot)
+        if snapshot and self._listener:
+            self._listener.on_snapshot(snapshot)
+
+
+def finding_counts(findings: Sequence[Finding]) -> dict[str, float]:
+    severities = [finding.severity for finding in findings]
+    return {f"findings/{severity}s": severities.count(severity) for severity in ("warning", "error")}
+
+
+def _write_failure(step: int, files: RunFiles) -> Finding:
+    return Finding(
+        "guard.write_failed",
+        "warning",
+        step,
+        f"The guard could not write to {files.folder}. Training goes on.",
+        {"summary": f"{files.error}."},
+        "free some space, or check the folder's permissions. Findings are kept, and written once that is possible.",
+    )
