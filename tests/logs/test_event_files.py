@@ -1,0 +1,54 @@
+import math
+import sys
+
+import pytest
+from torch.utils.tensorboard import SummaryWriter
+
+from trl_grpo_guard.adapters.logs.reading import read_log
+
+
+def write_events(folder, scalars, **options):
+    with SummaryWriter(folder) as writer:
+        writer.add_text("args", '{"max_steps": 8}')
+        for step, tag, value in scalars:
+            writer.add_scalar(tag, value, step, **options)
+    return next(folder.iterdir())
+
+
+@pytest.mark.parametrize("new_style", [False, True])
+def test_the_totals_leave_the_last_step_whole(tmp_path, new_style):
+    scalars = [
+        (2, "train/reward", 0.5),
+        (2, "train/kl", math.inf),
+        (2, "eval/reward", 1),
+        (2, "train/train_runtime", 3),
+    ]
+    path = write_events(tmp_path, scalars, new_style=new_style).rename(tmp_path / "renamed")
+    log = read_log(path)
+    assert log.rows == [{"step": 2, "reward": 0.5, "kl": math.inf, "eval_reward": 1}]
+    assert (log.max_steps, log.finished) == (8, True)
+
+
+def test_files_are_joined_in_the_order_of_their_writing(tmp_path):
+    write_events(tmp_path / "runs/Nov30", [(step, "train/reward", 0) for step in (1, 2, 3, 4, 5)])
+    resumed = write_events(tmp_path / "runs/Dec01", [(step, "train/reward", 1) for step in (2, 3, 4)])
+    resumed.write_bytes(resumed.read_bytes()[:-9])
+    (tmp_path / "runs/Dec01/events.out.tfevents.0").write_bytes(b"junk" * 9)
+    log = read_log(tmp_path)
+    assert log.rows == [{"step": 1, "reward": 0}, {"step": 2, "reward": 1}, {"step": 3, "reward": 1}]
+    assert (log.finished, log.damaged) == (False, ["runs/Dec01/events.out.tfevents.0"])
+
+
+def test_a_folder_of_several_runs_is_refused(tmp_path):
+    for name in ("a", "b"):
+        write_events(tmp_path / name / "runs/Dec01", [(1, "train/reward", 0)])
+    with pytest.raises(ValueError, match=r"2 runs \(a, b\)"):
+        read_log(tmp_path)
+
+
+def test_without_the_extra_the_error_says_how_to_install_it(tmp_path, monkeypatch):
+    path = write_events(tmp_path, [(1, "train/reward", 0)])
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
+    for given in (tmp_path, path):
+        with pytest.raises(ValueError, match=r"pip install 'trl-grpo-guard\[tensorboard\]'"):
+            read_log(given)

@@ -1,0 +1,109 @@
+"""TRL's `completions/*.parquet`, as one table."""
+
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...core.records import _text
+from . import files
+from .advantages import find_groups, total_reward
+from .parquet import REQUIRED_COLUMNS, read_columns
+from .reading import read_log
+
+if TYPE_CHECKING:
+    import pandas
+
+_COLUMNS = {"step": int, "group": int, "prompt": str, "completion": str, "reward": float, "advantage": float}
+
+
+def read_completions(path: Path) -> "pandas.DataFrame":
+    """Read the completions of a run's folder, of its completions folder, or of one file.
+
+    Returns:
+        A row for each completion: `step`, `group` (from 0 within a step), `prompt` and `completion` as plain text,
+        `reward`, `advantage`, a `rewards/NAME` for each reward function, then any other columns. The files of a folder
+        that could not be read are passed over, and `attrs["damaged"]` lists them, relative to the run's folder.
+
+    Raises:
+        ValueError: The path is missing, a file is too large, or the one file that was named is not of completions.
+    """
+    import pandas
+
+    path = files.existing(path)
+    try:
+        folder = files.run_folder(path)
+        tables, damaged = ([read_columns(path)], []) if files.is_parquet(path) else _read_folder(folder)
+    except OSError as error:
+        raise ValueError(f"{path} could not be read: {error.strerror}.") from error
+    parts = [pandas.DataFrame(_with_plain_text(table)) for table in tables if table["step"]]
+    if parts:
+        with np.errstate(all="ignore"):
+            frame = _arranged(pandas.concat(parts).sort_values("step", kind="stable", ignore_index=True), folder)
+    else:
+        frame = pandas.DataFrame(columns=list(_COLUMNS)).astype(_COLUMNS)
+    frame.attrs["damaged"] = damaged
+    return frame
+
+
+def _read_folder(folder: Path) -> tuple[list[dict[str, list[Any]]], list[str]]:
+    tables, damaged = [], []
+    for path in files.completion_files(folder):
+        try:
+            tables.append(read_columns(path))
+        except files.TooLargeError:
+            raise
+        except ValueError:
+            damaged.append(path.relative_to(folder).as_posix())
+    return tables, damaged
+
+
+def _with_plain_text(table: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    return table | {name: list(map(_plain_text, table[name])) for name in ("prompt", "completion")}
+
+
+def _plain_text(turns: Any) -> str:
+    try:
+        return _text(turns or "")
+    except (AttributeError, TypeError):
+        return str(turns)
+
+
+def _arranged(stored: "pandas.DataFrame", folder: Path) -> "pandas.DataFrame":
+    others = [name for name in stored if name not in REQUIRED_COLUMNS]
+    functions = _reward_functions(stored, others, folder)
+    advantages = stored["advantage"].to_numpy(float)
+    keys = stored[["step", "prompt"]]
+    groups = find_groups((keys != keys.shift()).any(axis=1).to_numpy(), advantages)
+    frame = stored.rename(
+        columns={name: f"extra/{name}" for name in others if name in _COLUMNS or name.startswith("rewards/")}
+        | {name: f"rewards/{name}" for name in functions}
+    )
+    frame["group"] = groups
+    frame["group"] -= frame.groupby("step")["group"].transform("min")
+    frame["reward"] = total_reward(stored[functions].to_numpy(float), advantages, groups)
+    first = [*_COLUMNS, *(f"rewards/{name}" for name in functions)]
+    return frame[first + [name for name in frame if name not in first]]
+
+
+def _reward_functions(stored: "pandas.DataFrame", names: list[str], folder: Path) -> list[str]:
+    """The files do not say where the rewards end and the columns of `log_extra` begin, but the run's log does."""
+    numeric = [name for name in names if stored[name].dtype.kind == "f"]
+    logged = _logged_keys(folder) if len(numeric) > 1 else set()
+    if known := [name for name in numeric if {f"rewards/{name}", f"rewards/{name}/mean"} & logged]:
+        return known
+
+    def may_be_a_reward(name: str) -> bool:
+        """Rewards come first, and have been through a float32 tensor."""
+        values = stored[name].to_numpy()
+        return name in numeric and np.array_equal(values, values.astype(np.float32), equal_nan=True)
+
+    return list(takewhile(may_be_a_reward, names)) or numeric
+
+
+def _logged_keys(folder: Path) -> set[str]:
+    try:
+        return {key for row in read_log(folder).rows for key in row}
+    except ValueError:
+        return set()
