@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .adapters.callback import GuardCallback
     from .adapters.grpo.guarded import GuardedGRPOTrainer
+    from .adapters.logs.run import read_run
     from .audit.tokens import RatioAudit, audit_ratio
     from .config import GuardedGRPOConfig
     from .core.checks import Check
@@ -29,6 +30,7 @@ __all__ = [
     "Watch",
     "audit_ratio",
     "hint_stages",
+    "read_run",
     "steps_by_delimiter",
     "steps_by_turn",
 ]
@@ -44,6 +46,7 @@ _MODULES = {
     "Watch": "engine.watch",
     "audit_ratio": "audit.tokens",
     "hint_stages": "routing.stages",
+    "read_run": "adapters.logs.run",
     "steps_by_delimiter": "objective.steps",
     "steps_by_turn": "objective.steps",
 }

@@ -5,7 +5,6 @@ import sys
 import time
 import types
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -13,9 +12,9 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
+from trl_grpo_guard import read_run
 from trl_grpo_guard.core.settings import RunSettings
 from trl_grpo_guard.core.state_files import save_state
-from trl_grpo_guard.reporting.html import write_report
 from trl_grpo_guard.routing.feeds import IndexedFeed, content_key
 from trl_grpo_guard.routing.groups import route_groups
 from trl_grpo_guard.routing.ledger import Task
@@ -90,7 +89,7 @@ def long_run() -> str:
     trainer.add_callback(Weigh())
     train_quietly(trainer)
     start = time.perf_counter()
-    report = write_report(Path(trainer.args.output_dir))
+    report = read_run(trainer.args.output_dir).report()
     built = time.perf_counter() - start
     memory = f"guard memory {sizes[5000] / 1e3:.0f} kB against {sizes[500] / 1e3:.0f} kB"
     return f"{memory}; report {report.stat().st_size / 1e6:.1f} MB, built in {built:.1f} s"

@@ -178,7 +178,7 @@ def test_guarded_folder(tmp_path, part):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    write(tmp_path / "guard/metrics.jsonl", '{"format_version": 2, "step": 1}\n')
+    write(tmp_path / "guard/metrics.jsonl", '{"format_version": 99, "step": 1}\n')
     with pytest.raises(storage.NewerFormatError):
         read_log(tmp_path)
 

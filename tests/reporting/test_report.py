@@ -10,9 +10,13 @@ from dataclasses import replace
 import pytest
 
 from tests.reporting.stored_runs import make_finding, make_metrics, make_snapshot, store_run, store_stock_run
+from trl_grpo_guard import read_run
 from trl_grpo_guard.core.snapshot import TokenRow
 from trl_grpo_guard.reporting.curves import SECTIONS
-from trl_grpo_guard.reporting.html import write_report
+
+
+def write_report(folder, other=None):
+    return read_run(folder).report(other)
 
 
 class Page:
@@ -166,7 +170,7 @@ def test_a_long_run_stays_small_and_keeps_its_spikes(tmp_path):
 
 def test_the_report_needs_no_training_library(tmp_path):
     script = (
-        "import sys; from trl_grpo_guard.reporting.html import write_report; write_report(sys.argv[1]);"
+        "import sys; from trl_grpo_guard import read_run; read_run(sys.argv[1]).report();"
         "print(sorted({'torch', 'trl', 'transformers', 'wandb'} & set(sys.modules)))"
     )
     store_run(tmp_path, make_snapshot(), [make_finding()], make_metrics())

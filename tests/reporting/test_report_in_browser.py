@@ -7,7 +7,7 @@ from selenium.webdriver.support.ui import WebDriverWait
 
 from tests.reporting.browser import CHROMIUM, set_size, start_browser, wait_for_charts
 from tests.reporting.stored_runs import HOSTILE, make_finding, make_metrics, make_snapshot, store_run, store_stock_run
-from trl_grpo_guard.reporting.html import write_report
+from tests.reporting.test_report import write_report
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
 

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..core.checks import Check, CheckFunc
-from ..core.facts import RunFacts
-from ..core.findings import Finding
+from ..core.facts import Objective, RunFacts
+from ..core.findings import Finding, Findings
 from ..core.logged import numbers_in
 from ..core.settings import RunSettings
 from ..core.snapshot import Snapshot, Verdict
@@ -25,6 +25,10 @@ from ..reporting.files import keep_off_the_hub
 from .checkpoints import RunCheckpoints
 from .logs.replay import LogFeed
 from .randomness import own_randomness
+from .resuming import check_resume
+from .trackers import trackers_for
+
+T = TypeVar("T")
 
 
 class GuardCallback(TrainerCallback):
@@ -51,9 +55,9 @@ class GuardCallback(TrainerCallback):
         self._trackers: list[TrainerCallback] = []
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return list(self._monitor.log.findings)
+        return Findings(self._monitor.log.findings)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -69,18 +73,19 @@ class GuardCallback(TrainerCallback):
         """For `GuardedGRPOTrainer`, which does the watching of the next run, so that nothing is said twice."""
         self._monitor, self._publisher, self._is_following = monitor, publisher, True
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if self._is_following:
             return
         folder, gather = Path(str(args.output_dir)), _gather if args.world_size > 1 else None
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on))
-        self._monitor = Monitor(
-            facts, self.checks, gather, partial(own_randomness, args.device), RunCheckpoints(folder)
-        )
+        self._monitor = Monitor(facts, self.checks, gather, partial(own_randomness, args.device))
         self._feed = LogFeed(self._monitor)
         restored = self._restore(args, state) if state.global_step else 0
         self._monitor.begin(state.global_step, state.max_steps)
-        self._trackers = _trackers_for(args)
+        self._monitor.note("resume", _on_the_first_rank(args, check_resume(args, state, kwargs.get("optimizer"))))
+        self._trackers = trackers_for(args)
         listener = _Trackers(self._trackers, args, state, control)
         self._publisher = Publisher(self._monitor, folder, state.is_world_process_zero, listener)
         if state.is_world_process_zero and args.push_to_hub:
@@ -99,13 +104,15 @@ class GuardCallback(TrainerCallback):
         logs, step, added = kwargs["logs"], state.global_step, dict[str, float]()
         # Only the trainer's own lines are sure to be logged on every rank. All ranks judge those of the first.
         if "loss" in logs or "eval_loss" in logs:
-            row = _gather(numbers_in(logs))[0] if args.world_size > 1 else numbers_in(logs)
+            row = _on_the_first_rank(args, numbers_in(logs))
             final = control.should_training_stop
             added = self._feed.take(step, row, final)
             if self._monitor.stopped_by is not None:
                 control.should_save = control.should_training_stop = True
-            self._publisher.step_ended(final)
-            added |= finding_counts(self._monitor.log.findings) if "loss" in logs else {}
+            if "loss" in logs:
+                self._publisher.step_ended(final)
+                added |= finding_counts(self._monitor.log.findings)
+            self._publisher.announce()
         own = {f"guard/{name}": value for name, value in added.items()}
         self._publisher.logged(step, logs | own)
         for tracker in self._trackers:
@@ -136,7 +143,7 @@ class GuardCallback(TrainerCallback):
                 stored = error
             except (OSError, ValueError):
                 stored = None
-        stored = _gather(stored)[0] if args.world_size > 1 else stored
+        stored = _on_the_first_rank(args, stored)
         if isinstance(stored, Exception):
             raise stored
         if stored is not None and stored.get("history", _fingerprint(state)) == _fingerprint(state):
@@ -162,21 +169,19 @@ class _Trackers:
             tracker.on_snapshot(*self._event, snapshot=snapshot)
 
 
-def _trackers_for(args: TrainingArguments) -> list[TrainerCallback]:
-    if "wandb" not in (args.report_to or ()):
-        return []
-    from ..reporting.wandb_callback import GuardWandbCallback
-
-    return [GuardWandbCallback()]
-
-
 def _facts_of(args: TrainingArguments, settings: RunSettings) -> RunFacts:
     """These fields are those of TRL's online trainers, and another trainer may lack them."""
     length, group_size = (getattr(args, name, None) for name in ("max_completion_length", "num_generations"))
     rollouts = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
     groups = rollouts / group_size / getattr(args, "num_iterations", 1) if group_size else None
     return RunFacts(
-        args=args, settings=settings, max_completion_length=length, group_size=group_size, groups_per_step=groups
+        args=args,
+        settings=settings,
+        objective=Objective.of(args),
+        checkpoints=RunCheckpoints(Path(str(args.output_dir))),
+        max_completion_length=length,
+        group_size=group_size,
+        groups_per_step=groups,
     )
 
 
@@ -184,6 +189,10 @@ def _fingerprint(state: TrainerState) -> str:
     """Tells this run from another one that saved the same step into the same folder."""
     latest: Mapping[str, Any] = next((row for row in reversed(state.log_history) if "loss" in row), {})
     return " ".join(f"{latest.get(key)}" for key in ("step", "loss", "reward", "grad_norm"))
+
+
+def _on_the_first_rank(args: TrainingArguments, value: T) -> T:
+    return _gather(value)[0] if args.world_size > 1 else value
 
 
 def _gather(value: Any) -> list[Any]:

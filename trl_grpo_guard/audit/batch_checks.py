@@ -1,7 +1,7 @@
 """Checks on which tokens and prompts go into the loss."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -93,6 +93,40 @@ class TrainedPadding(Check):
             if record.run.sampler == "rollout_func"
             else "declare every stop token in model.generation_config.eos_token_id, not only in generation_kwargs.",
         )
+
+
+@dataclass
+class TrainedStop(Check):
+    link = "tokens"
+    needs = Evidence.MODEL
+    with_stop: int = 0  # rows
+    rollouts: int = 0
+    early_lengths: list[float] = field(default_factory=list)  # of those that end short of the limit with no stop token
+    is_trained: bool = False
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if self.is_trained or record.loss is None:
+            return
+        self.with_stop, self.is_trained = self.with_stop + record.loss.stops[0], record.loss.stops[1] > 0
+        if (rollouts := record.rollouts) is not None and rollouts.tokens is not None and self.rollouts < 256:
+            self.rollouts += rollouts.total.size
+            self.early_lengths += rollouts.lengths[rollouts.tokens.ends_early > 0].tolist()
+        if self.is_trained:
+            self.early_lengths = []
+            yield Passed()
+        elif len(set(self.early_lengths)) > 2 and len(self.early_lengths) >= max(8, self.rollouts / 5):
+            proof = f"{len(self.early_lengths):,} of {self.rollouts:,} completions end short of the limit with none."
+            yield self._finding(record.step, proof, "keep the end-of-sequence token at the end of completion_ids.")
+        elif self.with_stop >= 4:
+            proof = f"it is outside the mask in all {self.with_stop:,} trained rows that hold one."
+            fix = (
+                "when pad and EOS are one token, ids != pad_token_id masks both. Build the mask from each row's length."
+            )
+            yield self._finding(record.step, proof, fix)
+
+    def _finding(self, step: int, proof: str, fix: str) -> Finding:
+        message = "The end-of-sequence token is never in the loss, so stopping is never trained."
+        return Finding("mask.eos", "warning", step, message, {"summary": proof}, fix)
 
 
 class DoubleBos(Check):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.records import Cause, GapDiagnosis
+from .context import Contexts, find_other_context
 from .rounding import BF16_ROUNDING, EXACT_FLOOR, noise_floor
 from .sampler_fit import Observations, SamplerModel, fit_sampler, fit_temperature
 
@@ -56,6 +57,7 @@ class Trials:
     misread: dict[int, Tensor] = field(default_factory=dict)  # the token's log-prob under the logits this far on
     pads_in_prompts: bool = False  # rollout_func returned its prompts padded
     drift: float | None = None  # how far the policy has moved since the sampler last agreed with it
+    places: Contexts | None = None
     repeatable: bool = True  # whether the sampler gave equal tokens in equal contexts equal log-probs
 
 
@@ -89,7 +91,12 @@ def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, Histor
     tolerance = floor if history.baseline is not None and history.baseline < EXACT_FLOOR / 10 else outer_floor
 
     model = None
-    if trials.processors is not None:
+    other_text = (
+        trials.places and black_box and not noise and find_other_context(plain, data.logps, trials.places, tolerance)
+    )
+    if other_text:
+        predicted, found = data.logps, [other_text[0]]
+    elif trials.processors is not None:
         predicted, found = _replay_processors(trials, trials.processors)
     else:
         data, shift = _undo_shift(trials, plain)
@@ -99,7 +106,7 @@ def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, Histor
 
     padding = trials.eval_mode - plain
     effect, padded = _distance(trials.eval_mode, plain), trials.left_padded
-    if effect > own_floor:
+    if effect > own_floor and not other_text:
         only_padded_rows = _distance(trials.eval_mode[~padded], plain[~padded]) < effect / 2
         gain = _distance(predicted + padding, data.logps) - _distance(predicted, data.logps)
         if only_padded_rows and padded.any() and (gain > effect / 4 or not black_box):
@@ -107,15 +114,17 @@ def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, Histor
         else:
             predicted = predicted + padding
 
-    remaining = _distance(predicted, data.logps)
+    remaining = other_text[1] if other_text else _distance(predicted, data.logps)
     if not noise:  # The experiments must reproduce the loss's own scores, or they have explained something else.
         remaining = max(remaining, _distance(trials.in_loss, trials.eval_mode))
     # The drift is unknown only just after a restart.
     followed_updates = history.baseline is not None and (trials.drift is None or remaining < 4 * trials.drift)
-    stale = black_box and remaining > tolerance and (trials.repeatable or noise > 0) and followed_updates
+    stale = (
+        black_box and not other_text and remaining > tolerance and (trials.repeatable or noise > 0) and followed_updates
+    )
     if stale:
         causes.append(Cause("ratio.stale_sampler", remaining, {"earlier": history.baseline, "drift": trials.drift}))
-    elif remaining > outer_floor:
+    elif remaining > outer_floor and not other_text:
         causes.append(Cause("ratio.unexplained", remaining))
     elif not causes:
         causes.append(Cause("ratio.precision", outer_floor, {"in_sampler": remaining > own_floor}))

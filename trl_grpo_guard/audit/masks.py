@@ -73,12 +73,12 @@ def as_list(values: Any) -> list[Any]:
 
 
 def trailing_padding(ids: list[int], logps: Sequence[Any] | None, pad_id: int, stop_ids: Collection[int]) -> int:
-    """The number of pad tokens left on after the end of a completion. A pad id that was really sampled is none."""
-    end = len(ids)
-    while end and ids[end - 1] == pad_id:
+    """The number of pad or stop tokens left on after the end of a completion. One that was really sampled is none."""
+    filler, end = ids[-1] if ids[-1] in stop_ids else pad_id, len(ids)
+    while end and ids[end - 1] == filler:
         end -= 1
     stopped = end > 0 and ids[end - 1] in stop_ids
-    if pad_id in stop_ids and not stopped and end < len(ids):
+    if filler in stop_ids and not stopped and end < len(ids):
         end, stopped = end + 1, True  # The first of them is the real end-of-sequence token.
     count = len(ids) - end
     unsampled = logps is not None and not any(logps[end:]) and any(logps[:end])

@@ -1,13 +1,13 @@
 """Turns the diagnosis of a gap into findings."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..core.checks import Check, NotChecked, Outcome, Passed
 from ..core.facts import Evidence
 from ..core.findings import Finding, Severity
 from ..core.records import Cause, GapDiagnosis, StepRecord
-from .rounding import EXACT_FLOOR
+from .rounding import BF16_ROUNDING, EXACT_FLOOR, judge_by_size, noise_floor
 
 LARGE_GAP = 0.25
 
@@ -35,12 +35,43 @@ class SamplerGap(Check):
         elif diagnosis is not None:
             findings = [_finding(record, diagnosis, cause) for cause in diagnosis.causes]
             yield from findings
-            if not any(finding.is_problem for finding in findings):
+            if any(finding.is_problem for finding in findings):
+                return
+            if diagnosis.not_run:
+                yield Passed()
+                yield _maybe_rounding(gap)
+            else:
                 yield Passed(f"sampler and trainer agree up to rounding (gap {gap:.2g})")
         elif gap <= EXACT_FLOOR:
             yield Passed(f"sampler and trainer agree (gap {gap:.2g})")
         elif not self.examined:
             yield NotChecked(f"the gap is {gap:.2g}, and the next experiments are a few steps away")
+
+
+@dataclass
+class LoggedGap(Check):
+    """TRL logs the gap when it samples with vLLM. Its size is all that there is to go by."""
+
+    link = "sampler"
+    recent: list[float] = field(default_factory=list)
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        gap = record.logged.sampler_gap
+        if Evidence.LOG_PROBS in record.run.evidence or gap is None or not gap >= 0:
+            return
+        self.recent = [*self.recent[-2:], min(gap, 1e6)]
+        if (gap := min(self.recent)) > noise_floor(BF16_ROUNDING):
+            diagnosis = judge_by_size(gap, "the logs hold only its size")
+            yield _finding(record, diagnosis, diagnosis.causes[0])
+        elif max(self.recent) <= EXACT_FLOOR:
+            yield Passed(f"sampler and trainer agree (gap {gap:.2g})")
+        elif max(self.recent) <= noise_floor(BF16_ROUNDING):
+            yield Passed()
+            yield _maybe_rounding(self.recent[-1])
+
+
+def _maybe_rounding(gap: float) -> NotChecked:
+    return NotChecked(f"a gap of {gap:.2g} may be 16-bit rounding, or a small fault")
 
 
 class ReusedBatch(Check):
@@ -66,6 +97,8 @@ class ReusedBatch(Check):
 def _finding(record: StepRecord, diagnosis: GapDiagnosis, cause: Cause) -> Finding:
     share = cause.effect / sum(other.effect for other in diagnosis.causes)
     message, proof, fix = _words(cause, diagnosis, record.run.sampler)
+    if cause.code == "ratio.unexplained" and Evidence.MODEL not in record.run.evidence:
+        fix = "check that the sampler has the trainer's weights, temperature and prompt, and cuts off no tail."
     severity: Severity = "info" if cause.code == "ratio.precision" else "warning"
     if cause.code == "ratio.stale_sampler" and record.run.settings.sampler_correction:
         severity, fix = "info", "none needed while guard/correction/ess stays near 1: sampler_correction is on."
@@ -147,6 +180,27 @@ def _words(cause: Cause, diagnosis: GapDiagnosis, sampler: str) -> tuple[str, st
                 f"The log-probs from {sampler} are {fault}.",
                 f"shifted by {details['offset']:+d}, {after}",
                 "return in logprobs[i] the log-prob of completion_ids[i], from the logits that come before it.",
+            )
+        case "ratio.context" if details["where"] == "prompt":
+            returned, given = details["prompt_lengths"]
+            return (
+                "The sampler read the row's own prompt, and the trainer reads another, from token "
+                f"{details['from_token']} on.",
+                f"prompt_ids have up to {returned} tokens against {given}; scored after the row's own prompt, {after}",
+                "return in prompt_ids exactly the tokens that the sampler was given.",
+            )
+        case "ratio.context" if details["where"] == "turn":
+            return (
+                f"Sampler and trainer read different text from turn {details['from_turn']} on.",
+                f"in earlier turns they differ by {diagnosis.remaining:.2g}",
+                "sample each turn from the very ids that are returned. A chat template that is applied again may drop "
+                "earlier thoughts or split the text in another way.",
+            )
+        case "ratio.context":
+            return (
+                f"Sampler and trainer read different text when a prompt has {details['from_length']} tokens or more.",
+                f"after shorter prompts they differ by {diagnosis.remaining:.2g}",
+                "one of the two cuts long prompts. Return in prompt_ids exactly the tokens that the sampler read.",
             )
         case "ratio.stale_sampler":
             return (

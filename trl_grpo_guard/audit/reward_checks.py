@@ -1,6 +1,5 @@
 """Checks on what the reward functions return."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +9,7 @@ from ..core.checks import Check, Outcome, Passed
 from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
+from ..core.scores import is_penalty
 
 
 class NonFiniteReward(Check):
@@ -97,7 +97,7 @@ class ConstantReward(Check):
 
     def _finding(self, step: int, name: str, value: float, weight: float) -> Finding:
         # A penalty that never applies also stays at 0, and only its name or its weight can tell it apart.
-        earned = value > 0 or (value == 0 and (weight < 0 or bool(re.search("penal|punish", name, re.IGNORECASE))))
+        earned = value > 0 or (value == 0 and (weight < 0 or is_penalty(name)))
         return Finding(
             "reward.constant",
             "info" if earned else "warning",

@@ -1,14 +1,19 @@
 """The command's own use of stdout and stderr."""
 
 import io
+import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
 from typing import TextIO
 
-from ..reporting.text import printable
+from ..core.findings import Finding
+from ..core.snapshot import HEALTHY, Verdict
+from ..core.storage import FIRST_VERSION, to_plain
+from ..core.text import printable
 
 _STDOUT, _STDERR = 1, 2
 _SECONDS_FOR_FIRST_RANK = 10
@@ -26,6 +31,17 @@ def print_listing(text: str) -> None:
         print(text, flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT)  # Python flushes once more as it exits.
+
+
+def as_json(findings: Sequence[Finding], verdict: Verdict, **more: object) -> str:
+    """For `--json`. Later releases only add keys to it."""
+    result = {
+        "format_version": FIRST_VERSION,
+        "healthy": verdict.headline.startswith(HEALTHY),
+        "findings": [finding.to_dict() for finding in findings],
+        "verdict": asdict(verdict),
+    }
+    return json.dumps(to_plain(result | more), indent=2)
 
 
 def print_error(error: Exception) -> None:

@@ -1,12 +1,11 @@
 """`grpo-guard doctor`: the checks on one batch, with no update."""
 
 import dataclasses
-import json
 import tempfile
 from typing import TextIO
 
-from ..core.storage import FIRST_VERSION, to_plain
-from ..reporting.text import printable
+from ..core.text import printable
+from . import console
 from .build import build_trainer
 from .errors import EXIT_PROBLEM_FOUND
 from .recipe.load import Recipe
@@ -32,13 +31,7 @@ def doctor(recipe: Recipe, as_json: bool, out: TextIO) -> int:
         return 0
     healthy = not any(finding.is_problem for finding in findings)
     if as_json:
-        result = {
-            "format_version": FIRST_VERSION,
-            "healthy": healthy,
-            "findings": [finding.to_dict() for finding in findings],
-            "verdict": to_plain(dataclasses.asdict(findings.verdict)),
-        }
-        print(json.dumps(result, indent=2), file=out, flush=True)
+        print(console.as_json(findings, findings.verdict, healthy=healthy), file=out, flush=True)
     else:
         print(printable("\n\n".join(map(str, [*findings, findings.verdict]))), file=out, flush=True)
     return 0 if healthy else EXIT_PROBLEM_FOUND

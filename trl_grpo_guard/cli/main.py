@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from ..core.settings import did_you_mean
-from ..reporting.text import printable
+from ..core.text import printable
 from . import console
 from .errors import EXIT_BAD_INPUT, InputError, is_refusal, naming, shown
 
@@ -61,9 +61,10 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     train.set_defaults(json=False)
     doctor.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
-    report = command("report", "Write a run's report as one HTML page.")
-    report.add_argument("run_dir", type=Path, metavar="DIR", help="the run's output_dir")
-    report.add_argument("other_dir", type=Path, metavar="DIR2", nargs="?", help="a second run to overlay")
+    report = command("report", "Judge a run, with or without the guard in it, and write its report as one HTML page.")
+    report.add_argument("run_dir", type=Path, metavar="PATH", help="the run's output_dir, or one of its logs")
+    report.add_argument("other_dir", type=Path, metavar="PATH2", nargs="?", help="a second run to overlay")
+    report.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
     dashboard = command("dashboard", "Add a workspace to a W&B project, in the order of diagnosis.")
     dashboard.add_argument("--project", required=True, help="the W&B project")
@@ -107,10 +108,16 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
 
 
 def _report(options: argparse.Namespace) -> None:
-    from ..reporting.html import write_report
+    from ..adapters.logs.run import read_run
 
     with naming("report", ValueError, OSError):
-        print(printable(f"Report: {write_report(options.run_dir, options.other_dir)}"))
+        run = read_run(options.run_dir)
+        other, page = options.other_dir and read_run(options.other_dir), None
+        try:
+            page = run.report(other)
+        finally:  # The folder may be read-only, and the verdict needs no page.
+            text = printable(f"{run}\n\nReport: {page}" if page else str(run))
+            console.print_listing(console.as_json(run.findings, run.verdict, report=page) if options.json else text)
 
 
 def _dashboard(options: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.storage import FINDINGS_FILE, GUARD_DIR
-from ..reporting.text import printable
+from ..core.text import printable
 from .build import build_trainer
 from .errors import EXIT_PROBLEM_FOUND
 from .recipe.load import Recipe

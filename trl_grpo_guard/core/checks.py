@@ -26,6 +26,7 @@ class Fatal:
     """A finding after which the run cannot go on, whatever `stop_on` says."""
 
     finding: Finding
+    spoils_weights: bool = False  # so that they are not worth saving
 
 
 Outcome = Finding | Fatal | Passed | NotChecked
@@ -45,6 +46,9 @@ class Check:
 
     def __call__(self, record: StepRecord) -> Iterable[Outcome]:
         raise NotImplementedError
+
+    def restart(self) -> None:
+        """Called on built-in checks after a resume, to forget what a repair may have cured."""
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self) if is_dataclass(self) else {}

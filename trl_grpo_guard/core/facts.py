@@ -1,8 +1,9 @@
 """What stays the same all through a run. An adapter fills in what it knows, and `None` is "not known"."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from .settings import RunSettings
 
@@ -13,7 +14,15 @@ class Evidence(Enum):
     LOGS = "the logged means"
     ROLLOUTS = "each rollout's reward"
     LOG_PROBS = "the sampler's and the trainer's log-probs"
-    MODEL = "the tokens and the model, which GuardedGRPOTrainer has"
+    MODEL = "GuardedGRPOTrainer"
+
+
+class Checkpoints(Protocol):
+    def path_at(self, step: int) -> Path:
+        """Where the checkpoint of that step is saved."""
+
+    def newest_until(self, step: int) -> Path | None:
+        """The newest that exists of those saved at that step or before."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +41,20 @@ class Objective:
     steps_per_generation: int = 1
     gradient_accumulation_steps: int = 1
 
+    @classmethod
+    def of(cls, args: object) -> "Objective":
+        return cls(
+            **{item.name: value for item in fields(cls) if (value := getattr(args, item.name, None)) is not None}
+        )
+
     @property
     def reuses_batches(self) -> bool:
         """Whether any rollout is trained on after the policy that sampled it was updated."""
         return self.gradient_accumulation_steps % (self.steps_per_generation * self.num_iterations) != 0
+
+    @property
+    def scales_by_batch(self) -> bool:
+        return self.scale_rewards == "batch" or self.multi_objective_aggregation == "normalize_then_sum"
 
     @property
     def scales_by_group(self) -> bool:
@@ -46,8 +65,9 @@ class Objective:
 class RunFacts:
     """Attributes:
     args: The trainer's config, if there is one. It is for users' checks; built-in ones read the other fields.
-    objective: Known with `Evidence.MODEL`, and else the defaults.
+    objective: What the config says of it, and else the defaults.
     sampler: `generate`, `rollout_func`, `vLLM`, `continuous batching`, or `the sampler` where that is not known.
+    dropped_tokens: By id, the special tokens that a model may mean as text, and that reward functions never see.
     """
 
     evidence: frozenset[Evidence] = frozenset({Evidence.LOGS})
@@ -63,3 +83,7 @@ class RunFacts:
     group_size: int | None = None
     groups_per_step: float | None = None
     planned_steps: int | None = None
+    context_length: int | None = None
+    tool_names: list[str] = field(default_factory=list)
+    dropped_tokens: dict[int, str] = field(default_factory=dict)
+    checkpoints: Checkpoints | None = None

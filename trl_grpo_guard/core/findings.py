@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from .storage import to_plain
+from .tables import html_table
 
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
@@ -13,16 +14,33 @@ TEXT_EVIDENCE = ("samples", "worst_tokens", "traceback")
 
 # Every built-in code, under its link in the chain of diagnosis. A fault in an early link explains later ones.
 CODES_BY_LINK: dict[str, tuple[str, ...]] = {
-    "path": ("path.none", "path.blocked", "routing.scale"),
+    "progress": ("progress.collapse", "progress.stalled", "progress.plateau"),
+    "path": ("path.none", "path.blocked", "routing.scale", "tool.failing", "tool.unused"),
     "signal": (
         "signal.weak",
         "signal.noise_amplified",
         "group.mixed_prompts",
+        "group.wrong_rows",
+        "group.duplicates",
+        "reward.outage",
+        "reward.saturated",
+        "reward.unscored",
+        "reward.inconsistent",
+        "reward.hidden_tokens",
         "reward.non_finite",
         "reward.partial_none",
         "reward.constant",
     ),
-    "tokens": ("mask.empty", "mask.foreign_tokens", "mask.padding", "prompt.double_bos"),
+    "tokens": (
+        "mask.empty",
+        "mask.foreign_tokens",
+        "mask.padding",
+        "mask.eos",
+        "completion.truncated",
+        "completion.degenerate",
+        "prompt.too_long",
+        "prompt.double_bos",
+    ),
     "sampler": (
         "ratio.dropout",
         "ratio.padding",
@@ -31,6 +49,7 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
         "ratio.logits_processor",
         "ratio.stale_sampler",
         "ratio.token_shift",
+        "ratio.context",
         "ratio.unexplained",
         "ratio.precision",
         "correction.starved",
@@ -38,6 +57,7 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
     "reference": ("reference.mismatch",),
     "updates": (
         "update.non_finite",
+        "update.no_gradient",
         "update.no_effect",
         "policy.off_policy",
         "ratio.reused_batch",
@@ -47,11 +67,18 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
         "kl.drift",
         "kl.beta_saturated",
         "entropy.collapse",
+        "entropy.explosion",
     ),
     "hacking": ("hacking.shadow_gap", "hacking.shadow_overlap", "hacking.behavior_drift", "hacking.length_drift"),
-    "guard": ("guard.internal_error", "guard.write_failed", "guard.stopped", "checkpoint.damaged"),
+    "guard": ("guard.internal_error", "guard.write_failed", "guard.stopped", "checkpoint.damaged", "resume.ignored"),
 }
 CODES = tuple(code for codes in CODES_BY_LINK.values() for code in codes)
+_LINK_OF_CODE = {code: link for link, codes in CODES_BY_LINK.items() for code in codes}
+_SHOWN_SAMPLES, _SHOWN_CHARACTERS = 2, 300
+
+
+def link_of(code: str) -> str:
+    return _LINK_OF_CODE.get(code, "custom")
 
 
 @dataclass(frozen=True)
@@ -94,6 +121,13 @@ class Finding:
         evidence = self.without_text().evidence
         return str(evidence.get("summary") or ", ".join(f"{key}={value}" for key, value in evidence.items()))
 
+    @property
+    def samples(self) -> list[dict[str, Any]]:
+        """The rollouts that it quotes. A user's check may put anything under `evidence["samples"]`."""
+        samples = self.evidence.get("samples") or []
+        samples = samples if isinstance(samples, list) else [samples]
+        return [sample if isinstance(sample, dict) else {"completion": sample} for sample in samples]
+
     def without_text(self) -> "Finding":
         return replace(self, evidence={k: v for k, v in self.evidence.items() if k not in TEXT_EVIDENCE})
 
@@ -104,6 +138,35 @@ class Finding:
         lines = [f"[{self.severity}] {self.code} at step {self.step}", self.message]
         if self.summary:
             lines.append(f"Evidence: {self.summary}")
+        lines += [f"Sample: {sample}" for sample in self._quoted_samples()]
         if self.fix:
             lines.append(f"Fix: {self.fix}")
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return Findings([self])._repr_html_()
+
+    def _quoted_samples(self) -> list[str]:
+        """Each on one line, so that a model's text cannot pass for a line of the guard's."""
+        return [
+            ", ".join(f"{key}={_quoted(value)}" for key, value in sample.items())
+            for sample in self.samples[:_SHOWN_SAMPLES]
+        ]
+
+
+class Findings(list[Finding]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        rows = [
+            (f.step, f.severity, f.code, f.message, "\n".join([f.summary, *f._quoted_samples()]), f.fix) for f in self
+        ]
+        return html_table(
+            ["step", "severity", "code", "what happened", "evidence", "fix"], rows, "" if self else "No findings."
+        )
+
+
+def _quoted(value: object) -> str:
+    if isinstance(value, str) and len(value) > _SHOWN_CHARACTERS:
+        value = f"{value[: _SHOWN_CHARACTERS // 2]} … {value[-_SHOWN_CHARACTERS // 2 :]}"
+    return f"{value:.3g}" if isinstance(value, float) else f"{value!r:.1000}"

@@ -9,8 +9,8 @@ from typing import Any
 # Each field's keys, the best first. They cover TRL's trainers since its first GRPO release, and the guard's own logs.
 _KEYS = {
     "reward": ("reward",),
-    "reward_std": ("reward_std",),
-    "tied": ("frac_reward_zero_std",),
+    "reward_std": ("reward_std", "reward_group_std"),
+    "tied": ("frac_reward_zero_std", "frac_zero_std_groups"),
     "length": ("completions/mean_length", "completion_length", "mean_completion_length"),
     "longest": ("completions/max_length", "max_completion_length"),
     "truncated": ("completions/clipped_ratio", "clipped_completions_ratio"),
@@ -22,6 +22,7 @@ _KEYS = {
     "tool_calls": ("tools/call_frequency",),
     "tool_failures": ("tools/failure_frequency",),
     "eval_reward": ("eval_reward",),
+    "eval_reward_std": ("eval_reward_std",),
 }
 _REWARD_MEAN = re.compile(r"rewards/(?:(.+)/mean|([^/]+))")
 # Trainers of preferences log these, and they are no scores of rollouts.
@@ -56,6 +57,7 @@ class Logged:
     tool_calls: float | None = None
     tool_failures: float | None = None
     eval_reward: float | None = None
+    eval_reward_std: float | None = None
 
     @classmethod
     def from_row(cls, row: Mapping[str, float], steps: int) -> "Logged":
@@ -68,7 +70,12 @@ class Logged:
         rewards = reward_means(row)
         if "reward" not in found and rewards:
             found["reward"] = sum(rewards.values())
+        if "guard/tasks/mastered" in row:  # Routing has chosen the rows, so TRL's means say little of the policy.
+            found |= {"reward": row.get("guard/reward/dataset"), "tied": None, "reward_std": None}
         return cls(steps, rewards=rewards, **found)
+
+    def evaluation(self) -> "Logged":
+        return Logged(eval_reward=self.eval_reward, eval_reward_std=self.eval_reward_std)
 
     def as_row(self) -> dict[str, float]:
         row = {keys[0]: value for name, keys in _KEYS.items() if (value := getattr(self, name)) is not None}

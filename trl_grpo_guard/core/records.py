@@ -1,13 +1,16 @@
 """What one optimizer step did, gathered from all ranks. Every rank holds the same record and decides from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from .facts import RunFacts
 from .logged import Logged
 from .rollouts import Rollouts
+
+Course = Literal["early", "rising", "level", "flat", "fallen"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Update:
     gradient_not_checked: str = ""  # the reason
     changed_share: float | None = None  # of sampled weights that had a gradient
     saved_batch: str | None = None
+    non_finite_weights: float = 0.0  # their share, after the update
+    trainable: int | None = None  # tensors of the model
+    optimized: int | None = None  # those of them that the optimizer holds
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,8 @@ class LossEvidence:
     kl: KLEvidence | None = None
     correction: tuple[np.ndarray, np.ndarray] | None = None  # by length: the rows, and the weight that they keep
     filler: tuple[int, float] | None = None  # trained tokens that no sampler chose: their count and mean log-prob
+    has_advantages: bool = True
+    stops: tuple[int, int] = (0, 0)  # trained rows that hold a stop token, and those in which one is trained
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,16 @@ class RoutingEvidence:
     passed_over: dict[str, int]  # rows not drawn as the real task: mastered, unsolved
     newly_blocked: list[str]
     blocked: int
+
+
+@dataclass
+class Standing:
+    """What the first checks make of the run, for those that follow."""
+
+    course: Course = "early"
+    solved: bool = False
+    height: float | None = None  # the recent reward, from 0 for a usual failure to 1 for full marks
+    solved_groups: np.ndarray | None = None  # (G,), tied at full marks
 
 
 @dataclass
@@ -104,7 +122,19 @@ class StepRecord:
     update: Update | None = None  # None when only diagnosing
     shadow: ShadowResult | None = None
     routing: RoutingEvidence | None = None  # with a ledger
+    reference_changed: bool = False  # over a resume
+    # An experiment: how likely the policy now finds the well-rewarded rollouts of a step, as a share of then.
+    recall: Callable[[int], float | None] | None = None
+    standing: Standing = field(default_factory=Standing)
     open_codes: frozenset[str] = frozenset()
+    open_problems: frozenset[str] = frozenset()  # the codes among those that are more than a note
+
+    @property
+    def groups(self) -> float:
+        """How many groups it tells of. Where that is not known, the fewest that there can be."""
+        if self.rollouts is not None:
+            return len(self.rollouts.routes)
+        return self.logged.steps * (self.run.groups_per_step or 1)
 
     @property
     def passed_over(self) -> dict[str, int]:

@@ -18,6 +18,12 @@ class TokenFacts:
     padding: np.ndarray  # trained padding
     foreign: np.ndarray  # trained although the rollout's own mask excludes them
     double_bos: np.ndarray
+    prompt_length: np.ndarray
+    ends_early: np.ndarray  # short of the length limit, and with no stop token
+    logp: np.ndarray  # of the whole completion, as the sampler reported it
+    of_another_row: np.ndarray  # its prompt's ids hold the prompt of another row, and not its own
+    first_dropped: np.ndarray  # the id of a token that decoding drops, or -1
+    last_dropped: np.ndarray
 
 
 @dataclass

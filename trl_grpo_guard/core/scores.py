@@ -1,7 +1,11 @@
 """Statistics of scores in which NaN means unscored."""
 
+import re
+from typing import Any
+
 import numpy as np
 
+from .rollouts import Rollouts
 from .settings import RunSettings
 
 
@@ -21,7 +25,13 @@ def finite_mean(values: np.ndarray) -> float | None:
     return float(scored.mean()) if scored.size else None
 
 
-def is_correct(score: np.ndarray, settings: RunSettings) -> np.ndarray:
+def live_groups(rollouts: Rollouts) -> np.ndarray:
+    """Those with something to learn from. No scale is assumed, so only a tie counts as dead."""
+    highest, lowest = np.fmax.reduce(rollouts.total, axis=1), np.fmin.reduce(rollouts.total, axis=1)
+    return (highest - lowest > 2e-6 * np.abs(highest)) | rollouts.steps_vary
+
+
+def is_correct(score: Any, settings: RunSettings) -> Any:
     # Rewards pass through float32, where 0.9 comes out just under the threshold 0.9.
     return score >= settings.success_threshold - 1e-6 * abs(settings.success_threshold)
 
@@ -29,3 +39,7 @@ def is_correct(score: np.ndarray, settings: RunSettings) -> np.ndarray:
 def successes(score: np.ndarray, settings: RunSettings) -> np.ndarray:
     """1 for a correct rollout, 0 for a wrong one and NaN for an unscored one."""
     return np.where(np.isfinite(score), is_correct(score, settings), np.nan)
+
+
+def is_penalty(name: str) -> bool:
+    return bool(re.search("penal|punish", name, re.IGNORECASE))

@@ -1,9 +1,13 @@
 """The present state of a run as plain data, for reporters. Importing it needs neither torch nor TRL."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, Literal
 
+from .tables import html_table
+
 Status = Literal["ok", "warning", "error", "not checked"]
+PROGRESS = "progress"
+HEALTHY = "Healthy"  # A headline starts so only for a run that has ended with proof of progress.
 RunState = Literal["running", "finished", "stopped"]
 
 
@@ -18,17 +22,33 @@ class Link:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The run's health, link by link in the order of diagnosis. The headline names the first link that fails."""
+    """The run's health, link by link in the order of diagnosis, and last whether it learns."""
 
     step: int
     headline: str
     links: list[Link]
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def status(self) -> Status:
+        """That of the worst link. It is `ok` only with proof that the run learns."""
+        failing = [status for status in ("error", "warning") for link in self.links if link.status == status]
+        learns = any(link.name == PROGRESS and link.status == "ok" for link in self.links)
+        return failing[0] if failing else "ok" if learns else "not checked"
+
     def __str__(self) -> str:
         lines = [f"Guard verdict at step {self.step}: {self.headline}"]
-        lines += [f"  {link.name:<10}{link.status:<13}{link.detail}" for link in self.links]
+        lines += [f"  {link.name:<10}{link.status:<13}{link.detail}" for link in progress_first(self.links)]
         return "\n".join(lines + [f"  {note}" for note in self.notes])
+
+    def _repr_html_(self) -> str:
+        above = "\n".join([f"Guard verdict at step {self.step}: {self.headline}", *self.notes])
+        return html_table(["link", "status", "detail"], map(astuple, progress_first(self.links)), above)
+
+
+def progress_first(links: list[Link]) -> list[Link]:
+    """The order in which they are shown."""
+    return sorted(links, key=lambda link: link.name != PROGRESS)
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def append_line(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    return _checked(json.loads(path.read_bytes()), path)
+    return checked_version(json.loads(path.read_bytes()), path)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -72,7 +72,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
             record = json.loads(line)
         except ValueError:
             continue
-        records.append(_checked(record, path))
+        records.append(checked_version(record, path))
     return records
 
 
@@ -80,7 +80,7 @@ def _encode(record: Mapping[str, Any], version: int = FIRST_VERSION) -> bytes:
     return json.dumps({"format_version": version, **to_plain(record)}).encode() + b"\n"
 
 
-def _checked(record: Any, path: Path) -> dict[str, Any]:
+def checked_version(record: Any, path: Path) -> dict[str, Any]:
     version = record.pop("format_version", None) if isinstance(record, dict) else None
     if not isinstance(version, int):
         raise ValueError(f"{path} has no format version, so trl-grpo-guard did not write it.")

@@ -14,8 +14,8 @@ from transformers.utils.logging import disable_progress_bar
 from trl import GRPOConfig, GRPOTrainer
 
 from ..adapters.grpo.guarded import GuardedGRPOTrainer
+from ..adapters.logs.run import read_run
 from ..config import GuardedGRPOConfig
-from ..reporting.html import write_report
 from . import desk
 from .budget import TokenBudget, cpu_settings
 from .desk import settings
@@ -63,7 +63,7 @@ def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
     scores["Guard"] = evaluate(guard.model, tokenizer, held_out)
     console.print("", comparison(scores, tokens, len(held_out)))
     console.print(f"\nThe guard's ledger\n{guard.ledger}\n")
-    console.print(f"Report:  {write_report(guard_dir, stock_dir)}", soft_wrap=True)
+    console.print(f"Report:  {read_run(guard_dir).report(stock_dir)}", soft_wrap=True)
     console.print(f"W&B run: {wandb_dir}", soft_wrap=True)
 
 

@@ -34,6 +34,7 @@ class Generation:
     batch: Batch  # this rank's rows, as handed to the trainer
     rollouts: Rollouts
     rounds: list[Round]
+    origins: np.ndarray  # for each row of the batch, its place among all ranks' rollouts
     advantages: np.ndarray | None = None  # (G, N), where they are not the trainer's own
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -96,10 +97,10 @@ class Assembler:
 
     def _as_given(self, rows: list[dict[str, Any]]) -> Generation:
         played = self.policy.roll_out(rows, skip_scoring=False)
-        generation = Generation(played.batch, played.rollouts, [played])
+        size = played.rollouts.total.size
+        generation = Generation(played.batch, played.rollouts, [played], np.arange(size)[self.ranks.my_part(size)])
         if self.facts.settings.kl_mode == "reward":
-            size = played.rollouts.total.size
-            played.batch[batches.ROW] = torch.arange(size, device=self.ranks.device)[self.ranks.my_part(size)]
+            played.batch[batches.ROW] = torch.from_numpy(generation.origins).to(self.ranks.device)
             self._set_advantages(generation, np.ones(len(played.rollouts.routes), bool))
         return generation
 
@@ -117,7 +118,7 @@ class Assembler:
             batch["ref_per_token_logps"] = policy.score_reference(batch)
         metrics = {"routing/refill_rounds": len(rounds) - 1, "routing/filled": float(kept.sum() / self.groups)}
         metrics |= {f"routing/{kind}_share": float(np.mean(rollouts.kinds == kind)) for kind in ("stage", "review")}
-        generation = Generation(batch, rollouts, rounds, metrics=metrics)
+        generation = Generation(batch, rollouts, rounds, batch[batches.ROW].cpu().numpy(), metrics=metrics)
         self._set_advantages(generation, kept)
 
         assert rollouts.tokens is not None

@@ -1,46 +1,63 @@
-"""The built-in checks. Causes come before their symptoms, because a check can see what is already open."""
+"""The built-in checks."""
 
-from ..audit.batch_checks import DoubleBos, ForeignTokens, MixedPrompts, TrainedPadding, TrainedTokens
-from ..audit.ratio_checks import ReusedBatch, SamplerGap
-from ..audit.reward_checks import ConstantReward, NonFiniteReward, PartialNone
-from ..audit.update_checks import NonFiniteUpdate, ReferenceMatch, UpdateEffect
+from ..audit import batch_checks, group_checks, ratio_checks, reward_checks, scoring_checks, update_checks
 from ..core.checks import Check
-from ..health.hacking import BehaviorDrift, LengthDrift, ShadowGap
-from ..health.progress import AmplifiedNoise, GroupSignal, PathToSuccess
-from ..health.stability import EntropyCollapse, KLDrift, KLSpike, OffPolicy
+from ..health import completions, entropy, hacking, outage, path, progress, shadow_gap, signal, solved, stability, tools
 from ..objective.checks import BetaBound, RatioLevel, Starvation
 from ..routing.checks import BlockedTasks, RewardScale
 
+HISTORIANS = ("solved", "progress")  # These need the whole run, and can take it from the trainer's own history.
+SLOW_TO_FORGET = ("entropy", "entropy_explosion", "kl_drift", "beta_bound")
+
 
 def builtin_checks() -> dict[str, Check]:
-    """By the names under which their state is stored."""
+    """By the names under which their state is stored. Each sees what those before it have found."""
     return {
+        "solved": solved.Solved(),
+        "outage": outage.RewardOutage(),
+        "progress": progress.Progress(),
         "reward_scale": RewardScale(),
-        "path": PathToSuccess(),
-        "blocked_tasks": BlockedTasks(),
-        "signal": GroupSignal(),
-        "amplified_noise": AmplifiedNoise(),
-        "mixed_prompts": MixedPrompts(),
-        "non_finite_reward": NonFiniteReward(),
-        "partial_none": PartialNone(),
-        "constant_reward": ConstantReward(),
-        "trained_tokens": TrainedTokens(),
-        "foreign_tokens": ForeignTokens(),
-        "trained_padding": TrainedPadding(),
-        "double_bos": DoubleBos(),
-        "sampler_gap": SamplerGap(),
+        "tool_failures": tools.ToolFailures(),
+        "tool_use": tools.ToolUse(),
+        "trained_tokens": batch_checks.TrainedTokens(),
+        "foreign_tokens": batch_checks.ForeignTokens(),
+        "trained_padding": batch_checks.TrainedPadding(),
+        "trained_stop": batch_checks.TrainedStop(),
+        "double_bos": batch_checks.DoubleBos(),
+        "prompt_length": group_checks.PromptLength(),
+        "truncation": completions.Truncation(),
+        "degeneration": completions.Degeneration(),
+        "sampler_gap": ratio_checks.SamplerGap(),
+        "logged_gap": ratio_checks.LoggedGap(),
         "starvation": Starvation(),
-        "reference": ReferenceMatch(),
-        "non_finite_update": NonFiniteUpdate(),
-        "update_effect": UpdateEffect(),
-        "reused_batch": ReusedBatch(),
+        "mixed_prompts": batch_checks.MixedPrompts(),
+        "wrong_rows": group_checks.WrongRows(),
+        "duplicates": group_checks.Duplicates(),
+        "saturation": solved.Saturation(),
+        "non_finite_reward": reward_checks.NonFiniteReward(),
+        "unscored": scoring_checks.Unscored(),
+        "partial_none": reward_checks.PartialNone(),
+        "hidden_tokens": scoring_checks.HiddenTokens(),
+        "inconsistent_reward": scoring_checks.InconsistentReward(),
+        "constant_reward": reward_checks.ConstantReward(),
+        "entropy": entropy.EntropyCollapse(),
+        "entropy_explosion": entropy.EntropyExplosion(),
+        "signal": signal.GroupSignal(),
+        "logged_signal": signal.LoggedSignal(),
+        "amplified_noise": signal.AmplifiedNoise(),
+        "path": path.PathToSuccess(),
+        "blocked_tasks": BlockedTasks(),
+        "reference": update_checks.ReferenceMatch(),
+        "non_finite_update": update_checks.NonFiniteUpdate(),
+        "no_gradient": update_checks.NoGradient(),
+        "update_effect": update_checks.UpdateEffect(),
+        "reused_batch": ratio_checks.ReusedBatch(),
         "ratio_level": RatioLevel(),
-        "off_policy": OffPolicy(),
-        "kl_spike": KLSpike(),
-        "kl_drift": KLDrift(),
+        "off_policy": stability.OffPolicy(),
+        "kl_spike": stability.KLSpike(),
+        "kl_drift": stability.KLDrift(),
         "beta_bound": BetaBound(),
-        "entropy": EntropyCollapse(),
-        "shadow_gap": ShadowGap(),
-        "behavior_drift": BehaviorDrift(),
-        "length_drift": LengthDrift(),
+        "shadow_gap": shadow_gap.ShadowGap(),
+        "behavior_drift": hacking.BehaviorDrift(),
+        "length_drift": hacking.LengthDrift(),
     }

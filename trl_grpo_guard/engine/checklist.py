@@ -6,9 +6,11 @@ from typing import Any
 
 from ..core.checks import Check, CheckFunc, Fatal, LooksBack, NotChecked, Outcome, Passed
 from ..core.containment import attempt
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
-from .builtin import builtin_checks
+from .advice import say_where_settings_are
+from .builtin import HISTORIANS, SLOW_TO_FORGET, builtin_checks
 from .log import FindingLog
 
 Found = Finding | Fatal
@@ -33,6 +35,8 @@ class Checklist:
         }
         self._initial = deepcopy(self._states())
         self._notes: dict[str, Passed | NotChecked] = {}
+        self._evidence: frozenset[Evidence] = frozenset()
+        self._able: list[tuple[str, Check]] = []
         self.switched_off: set[str] = set()
 
     @property
@@ -41,19 +45,28 @@ class Checklist:
 
     def run_builtin(self, record: StepRecord, periodic_only: bool = False) -> list[Found]:
         """Return all that is found now, repeats included. Every rank has the same record, so all find the same."""
-        found = []
-        record.open_codes = frozenset(finding.code for finding in self._log.open)
-        for name, check in self._builtin.items():
-            if check.needs not in record.run.evidence:
-                if name not in self._notes:
-                    self._notes[name] = NotChecked(f"it takes {check.needs.value}")
-                continue
+        found: list[Found] = []
+        self._show_what_is_open(record)
+        for name, check in self._able_checks(record.run.evidence):
             if name in self.switched_off or (periodic_only and not check.periodic):
                 continue
-            if mine := self._take(name, record.step, *attempt(lambda: list(check(record)))):  # noqa: B023
-                record.open_codes |= {finding_of(each).code for each in mine}
-                found += mine
+            outcomes, error = attempt(lambda: list(check(record)))  # noqa: B023
+            if outcomes or error:
+                changes = self._log.changes
+                found += self._take(name, record, outcomes, error)
+                if changes != self._log.changes:
+                    self._show_what_is_open(record)
         return found
+
+    def recall(self, record: StepRecord) -> None:
+        """Show a past step to the checks that need the whole run. What they find in it is said at the next step."""
+        for name in HISTORIANS:
+            attempt(lambda: list(self._builtin[name](record)))  # noqa: B023
+
+    def sums_over_steps(self, source: str) -> bool:
+        """Whether what this check has found will outlast a repair for a while."""
+        check = self._builtin.get(source)
+        return isinstance(check, LooksBack) or (check is not None and (check.periodic or source in SLOW_TO_FORGET))
 
     def run_own(self, record: StepRecord, gather: Gather) -> list[Found]:
         """Users' checks may differ between ranks, so their results are pooled before anything is decided."""
@@ -64,7 +77,7 @@ class Checklist:
         for name in running:
             error = next((rank[name][1] for rank in ranks if rank[name][1]), None)
             outcomes = [outcome for rank in ranks for outcome in rank[name][0] or []]
-            found += self._take(name, record.step, outcomes, error)
+            found += self._take(name, record, outcomes, error)
         return found
 
     def last_good_step(self) -> int | None:
@@ -73,7 +86,12 @@ class Checklist:
 
     def notes_by_link(self) -> dict[str, list[Passed | NotChecked]]:
         by_link: dict[str, list[Passed | NotChecked]] = {}
-        for name, check in self._builtin.items():
+
+        def lacks(check: Check) -> int:
+            """What the checks that ran have to say comes first, and then the least that is missing."""
+            return 0 if check.needs in self._evidence else list(Evidence).index(check.needs)
+
+        for name, check in sorted(self._builtin.items(), key=lambda item: lacks(item[1])):
             if name in self._notes:
                 by_link.setdefault(check.link, []).append(self._notes[name])
         return by_link
@@ -93,22 +111,46 @@ class Checklist:
         return {"checks": changed, "passed": passed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._evidence = frozenset()
         self._notes = {name: Passed(detail) for name, detail in state["passed"].items()}
         for name, check in (self._builtin | self._own).items():
             if isinstance(check, Check) and name in state["checks"]:
                 check.load_state_dict(check.state_dict() | state["checks"][name])
+        for check in self._builtin.values():
+            check.restart()
+
+    def _able_checks(self, evidence: frozenset[Evidence]) -> list[tuple[str, Check]]:
+        """The rest are noted as not checked."""
+        if evidence != self._evidence:
+            self._evidence, self._able = evidence, []
+            for name, check in self._builtin.items():
+                lack = NotChecked(f"it needs {check.needs.value}")
+                if check.needs not in evidence:
+                    self._notes[name] = lack
+                    continue
+                self._able.append((name, check))
+                if self._notes.get(name) == lack:
+                    del self._notes[name]
+        return self._able
+
+    def _show_what_is_open(self, record: StepRecord) -> None:
+        still_open = self._log.open
+        record.open_codes = frozenset([finding.code for finding in still_open])
+        record.open_problems = frozenset([finding.code for finding in still_open if finding.is_problem])
 
     def _states(self) -> dict[str, dict[str, Any]]:
         checks = self._builtin | self._own
         return {name: check.state_dict() for name, check in checks.items() if isinstance(check, Check)}
 
-    def _take(self, name: str, step: int, outcomes: list[Outcome] | None, error: str | None) -> list[Found]:
+    def _take(self, name: str, record: StepRecord, outcomes: list[Outcome] | None, error: str | None) -> list[Found]:
         if error is not None:
-            self.switch_off(name, step, error)
+            self.switch_off(name, record.step, error)
         if error is not None or not outcomes:
             return []
         found = [outcome for outcome in outcomes if isinstance(outcome, Found)]
         notes = [outcome for outcome in outcomes if not isinstance(outcome, Found)]
+        if found and name in self._builtin:
+            found = [say_where_settings_are(each, record.run) if isinstance(each, Finding) else each for each in found]
         if found or any(isinstance(note, Passed) for note in notes):
             self._log.replace(name, [finding_of(each) for each in found])
         if notes:

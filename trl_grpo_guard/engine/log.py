@@ -20,6 +20,7 @@ class _Case:
 class FindingLog:
     def __init__(self) -> None:
         self.findings: list[Finding] = []
+        self.changes = 0  # grows whenever what is open changes
         self._cases: dict[tuple[str, str], _Case] = {}
 
     @property
@@ -29,6 +30,10 @@ class FindingLog:
     def open_from(self, source: str) -> list[Finding]:
         return [self.findings[case.latest] for case in self._cases.values() if case.is_open and case.source == source]
 
+    def sources_of_open(self) -> dict[tuple[str, str], str]:
+        """By code and subject."""
+        return {key: case.source for key, case in self._cases.items() if case.is_open}
+
     def add(self, finding: Finding, source: str) -> None:
         key = (finding.code, finding.subject)
         case = self._cases.get(key)
@@ -36,20 +41,21 @@ class FindingLog:
             case = self._cases[key] = _Case(source, len(self.findings))
         else:
             earlier, came_back = self.findings[case.latest], not case.is_open
-            case.is_open = True
+            case.is_open, self.changes = True, self.changes + came_back
             # A fault that comes and goes is reported at growing intervals.
             quiet = case.returns >= _FREE_RETURNS and finding.step < earlier.step + 2 ** (case.returns + 2)
-            if not _is_worse(finding, earlier) and (quiet or not came_back):
+            if not _is_news(finding, earlier) and (quiet or not came_back):
                 return
             case.latest, case.returns = len(self.findings), case.returns + came_back
         self.findings.append(finding)
+        self.changes += 1
 
     def replace(self, source: str, current: Sequence[Finding]) -> None:
         """Take `current` as all that `source` now finds, which clears the rest of what it found before."""
         still_found = {(finding.code, finding.subject) for finding in current}
         for key, case in self._cases.items():
-            if case.source == source and key not in still_found:
-                case.is_open = False
+            if case.is_open and case.source == source and key not in still_found:
+                case.is_open, self.changes = False, self.changes + 1
         for finding in current:
             self.add(finding, source)
 
@@ -71,9 +77,10 @@ class FindingLog:
                 self.findings[index] = full
 
 
-def _is_worse(finding: Finding, earlier: Finding) -> bool:
+def _is_news(finding: Finding, earlier: Finding) -> bool:
+    """It got worse, or it has stopped being a problem."""
     if finding.severity != earlier.severity:
-        return SEVERITIES.index(finding.severity) > SEVERITIES.index(earlier.severity)
+        return SEVERITIES.index(finding.severity) > SEVERITIES.index(earlier.severity) or not finding.is_problem
     if finding.magnitude is None or earlier.magnitude is None:
         return False
     return finding.magnitude > earlier.magnitude and finding.magnitude >= 2 * earlier.magnitude

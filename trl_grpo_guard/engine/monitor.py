@@ -14,8 +14,8 @@ from ..core.snapshot import Verdict
 from ..objective.beta import next_beta
 from .checklist import Checklist, Found, Gather, finding_of
 from .log import FindingLog
-from .stopping import Checkpoints, calls_for_stop, stop_notice
-from .verdict import form_verdict
+from .stopping import calls_for_stop, stop_notice
+from .verdict import form_verdict, lead_of, passing_link
 
 
 class Monitor:
@@ -32,14 +32,16 @@ class Monitor:
         own_checks: Sequence[Check | CheckFunc] = (),
         gather: Gather | None = None,
         isolated: Callable[[], AbstractContextManager[Any]] = nullcontext,
-        checkpoints: Checkpoints | None = None,
     ) -> None:
         self.facts = facts
         self.log = FindingLog()
         self.step = 0  # of the latest record
         self.stopped_by: Finding | None = None
         self._checklist = Checklist(self.log, own_checks)
-        self._gather, self._isolated, self._checkpoints = gather, isolated, checkpoints
+        self._gather, self._isolated = gather, isolated
+        self._weights_are_spoiled = False
+        self._pardoned: set[tuple[str, str]] = set()
+        self._began_at = 0
         self._had_last_look, self._decides = False, True
         self._between_steps: list[Finding] = []
 
@@ -58,7 +60,14 @@ class Monitor:
 
     def begin(self, step: int, planned_steps: int | None) -> None:
         """`step` steps are already done."""
-        self.step, self.facts.planned_steps = step, planned_steps
+        self.step = self._began_at = step
+        self.facts.planned_steps = planned_steps
+        sources = self.log.sources_of_open()
+        self._pardoned = {case for case, source in sources.items() if self._checklist.sums_over_steps(source)}
+
+    def recall(self, record: StepRecord) -> None:
+        """Take a step from before a resume, of which the checkpoint holds no memory of the guard's."""
+        self._checklist.recall(record)
 
     def observe(self, record: StepRecord) -> Decision:
         known = len(self.log.findings)
@@ -70,7 +79,7 @@ class Monitor:
         kl, settings = record.loss and record.loss.kl, self.facts.settings
         beta = next_beta(kl.beta, kl.value, settings) if kl and settings.adaptive_beta else None
         stop = self._decide_on_stopping(found)
-        return Decision(tuple(self.log.findings[known:]), stop, beta)
+        return Decision(tuple(self.log.findings[known:]), stop, beta, self._weights_are_spoiled)
 
     def evaluated(self, logged: Logged) -> Decision:
         """An evaluation is no step, so only the checks that sum over steps see it."""
@@ -104,8 +113,9 @@ class Monitor:
         in_trouble = any(finding.is_problem and finding.code.startswith("hacking.") for finding in self.log.open)
         return step if self.facts.settings.stop_on or in_trouble else None
 
-    def verdict(self, notes: Sequence[str] = ()) -> Verdict:
-        return form_verdict(self.step, self.log, self._checklist.notes_by_link(), notes)
+    def verdict(self, has_ended: bool, notes: Sequence[str] = ()) -> Verdict:
+        passing = {name: passing_link(name, found) for name, found in self._checklist.notes_by_link().items()}
+        return form_verdict(self.step, self.log.findings, self.log.open, passing, has_ended, notes)
 
     def state_dict(self) -> dict[str, Any]:
         return {"log": self.log.state_dict(), **self._checklist.state_dict()}
@@ -118,12 +128,24 @@ class Monitor:
 
     def _decide_on_stopping(self, found: list[Found]) -> Finding | None:
         found, self._between_steps = [*found, *self._between_steps, *self._own_troubles()], []
+        self._weights_are_spoiled = any(isinstance(each, Fatal) and each.spoils_weights for each in found)
+        # What was found before a resume may have been repaired, and gets some steps to show that.
+        if self._pardoned:
+            in_time = self.step - self._began_at < self.facts.settings.signal_steps
+            self._pardoned &= self.log.sources_of_open().keys() if in_time else set()
         stop_on = self.facts.settings.stop_on
-        causes = (each for each in found if isinstance(each, Fatal) or calls_for_stop(each, stop_on))
-        if self.stopped_by is not None or not self._decides or (cause := next(causes, None)) is None:
-            return self.stopped_by
-        self.stopped_by = finding_of(cause)
-        self.log.add(stop_notice(self.stopped_by, self.step, self.last_good_step() or 0, self._checkpoints), "guard")
+        causes = [
+            finding_of(each)
+            for each in found
+            if isinstance(each, Fatal)
+            or (calls_for_stop(each, stop_on) and (each.code, each.subject) not in self._pardoned)
+        ]
+        if causes and self.stopped_by is None and self._decides:
+            self.stopped_by = cause = lead_of(causes)
+            notice = stop_notice(
+                cause, self.step, self.last_good_step() or 0, self.facts.checkpoints, not self._weights_are_spoiled
+            )
+            self.log.add(notice, source="guard")
         return self.stopped_by
 
     def _own_troubles(self) -> list[Finding]:

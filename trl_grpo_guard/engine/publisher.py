@@ -42,14 +42,18 @@ class Publisher:
     ) -> None:
         self._monitor, self._is_main, self._listener = monitor, is_main, listener
         self._files = RunFiles(output_dir) if is_main and output_dir is not None else None
-        self._notes, self._details = notes, details
+        self._output_dir, self._notes, self._details = output_dir, notes, details
         self._announced = 0
         self._last_snapshot = -math.inf
         self._write_failed = self._snapshot_failed = self._has_stepped = self._has_ended = False
 
     @property
     def verdict(self) -> Verdict | None:
-        return self._monitor.verdict(self._notes(self._has_ended)) if self._has_stepped or self._has_ended else None
+        return (
+            self._monitor.verdict(self._has_ended, self._notes(self._has_ended))
+            if self._has_stepped or self._has_ended
+            else None
+        )
 
     def begin(self, restored: int = 0) -> None:
         """The first `restored` findings are from before a restart, and are not said again."""
@@ -95,9 +99,9 @@ class Publisher:
         self.announce()
         self._snapshot("stopped" if self._monitor.stopped_by else "finished")
         self.announce()
-        verdict = self._monitor.verdict(self._notes(True))
+        verdict = self._monitor.verdict(True, self._notes(True))
         if self._is_main:
-            console.show(verdict)
+            console.show(f"{verdict}\n  {console.how_to_open(self._output_dir)}" if self._output_dir else verdict)
         return verdict
 
     def _snapshot(self, state: RunState) -> None:

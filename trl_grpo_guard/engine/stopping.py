@@ -2,21 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Protocol
 
+from ..core.facts import Checkpoints
 from ..core.findings import CODES, SEVERITIES, Finding
 from ..core.settings import did_you_mean
 
 _LIKELY_TYPO = 0.85  # similarity, as difflib measures it
-
-
-class Checkpoints(Protocol):
-    def path_at(self, step: int) -> Path:
-        """Where the checkpoint of that step is saved."""
-
-    def newest_until(self, step: int) -> Path | None:
-        """The newest that exists of those saved at that step or before."""
 
 
 def validate_stop_on(stop_on: Sequence[str] | None, has_own_checks: bool) -> None:
@@ -41,13 +32,19 @@ def calls_for_stop(finding: Finding, stop_on: Sequence[str] | None) -> bool:
     return any(name in (finding.code, *at_least) for name in stop_on or ())
 
 
-def stop_notice(cause: Finding, step: int, last_good_step: int, checkpoints: Checkpoints | None) -> Finding:
+def stop_notice(
+    cause: Finding, step: int, last_good_step: int, checkpoints: Checkpoints | None, saves: bool
+) -> Finding:
     message, evidence = f"The run should stop, because of {cause.code}.", dict[str, object]()
     if checkpoints is not None:
-        saved, kept = checkpoints.path_at(step), checkpoints.newest_until(last_good_step)
-        message = f"The run saves {saved} and stops, because of {cause.code}. "
-        message += (
-            f"The last one from before the trouble is {kept}." if kept else "There is none from before the trouble."
+        saved, kept = checkpoints.path_at(step) if saves else None, checkpoints.newest_until(last_good_step)
+        before = (
+            f"The last checkpoint from before the trouble is {kept}."
+            if kept
+            else "There is no checkpoint from before the trouble."
+        )
+        message = (
+            f"The run {f'saves {saved} and stops' if saves else 'stops unsaved'}, because of {cause.code}. {before}"
         )
         evidence = {"checkpoint": saved, "last_good_checkpoint": kept}
     evidence = {"summary": cause.message, "cause": cause.code, **evidence}

@@ -1,48 +1,75 @@
-"""The run's health in a few lines, led by the earliest link that fails."""
+"""The run's health in a few lines, led by the likeliest cause of whatever is wrong."""
 
 from collections.abc import Mapping, Sequence
 
 from ..core.checks import NotChecked, Passed
-from ..core.findings import CODES_BY_LINK, Finding
-from ..core.snapshot import Link, Verdict
-from .log import FindingLog
+from ..core.findings import CODES_BY_LINK, Finding, link_of
+from ..core.snapshot import HEALTHY, PROGRESS, Link, Verdict
+from ..core.story import effects_of
 
-_LINK_OF_CODE = {code: link for link, codes in CODES_BY_LINK.items() for code in codes}
+# The order of `Verdict.links` is public, so a new link goes last.
+_LINKS = (*(name for name in CODES_BY_LINK if name != PROGRESS), "custom", PROGRESS)
 _SHOWN_ONLY_WHEN_FAILING = ("guard", "custom")
+_NOTHING_YET = "there has been nothing to check yet"
+
+
+def lead_of(findings: Sequence[Finding]) -> Finding:
+    """The one to fix first: it accounts for the most of the others, or else it is in the earliest link."""
+    ordered = sorted(findings, key=lambda finding: (_LINKS.index(link_of(finding.code)), finding.severity != "error"))
+    return max(ordered, key=lambda finding: len(_effects(finding, findings)))
+
+
+def _effects(cause: Finding, among: Sequence[Finding]) -> list[str]:
+    """What was found long before it does not follow from it. A stall has no start, so it may."""
+    earliest = cause.step - max(20, cause.step // 4)
+    return effects_of(cause.code, [f.code for f in among if f.step >= earliest or f.code == "progress.stalled"])
 
 
 def form_verdict(
-    step: int, log: FindingLog, notes: Mapping[str, Sequence[Passed | NotChecked]], remarks: Sequence[str]
+    step: int,
+    findings: Sequence[Finding],
+    still_open: Sequence[Finding],
+    passing: Mapping[str, Link],
+    has_ended: bool,
+    remarks: Sequence[str] = (),
 ) -> Verdict:
-    problems = sorted((f for f in log.open if f.is_problem), key=lambda finding: finding.severity != "error")
-    links, first = [], None
-    for name in (*CODES_BY_LINK, "custom"):
-        mine = [finding for finding in problems if _LINK_OF_CODE.get(finding.code, "custom") == name]
-        if mine:
-            first = first or mine[0]
-            links.append(_failing(name, mine))
+    """`passing` has the links as they stand where no finding is open."""
+    problems = sorted((f for f in still_open if f.is_problem), key=lambda finding: finding.severity != "error")
+    links = []
+    for name in _LINKS:
+        if mine := [finding for finding in problems if link_of(finding.code) == name]:
+            codes = ", ".join(dict.fromkeys(finding.code for finding in mine))
+            links.append(Link(name, "error" if mine[0].severity == "error" else "warning", codes))
         elif name not in _SHOWN_ONLY_WHEN_FAILING:
-            links.append(_passing(name, notes.get(name, [])))
+            links.append(passing.get(name) or Link(name, "not checked", _NOTHING_YET))
 
-    cleared = {finding.code for finding in log.findings if finding.is_problem} - {f.code for f in problems}
-    unchecked = [link.name for link in links if link.status == "not checked"]
-    if first is not None:
-        headline = f"fix {first.code} first. {first.message}"
+    notes, cleared = [], {finding.code for finding in findings if finding.is_problem} - {f.code for f in problems}
+    if problems:
+        lead = lead_of(problems)
+        headline = f"fix {lead.code} first. {lead.message}"
+        if effects := _effects(lead, problems):
+            notes.append(f"Likely effects of {lead.code}: {', '.join(effects)}.")
     else:
-        headline = f"no problem {'now' if cleared else 'found'}"
-        headline += f" (not checked: {', '.join(unchecked)})." if unchecked else "."
-    earlier = [f"Found earlier, and since cleared: {', '.join(sorted(cleared))}."] if cleared else []
-    return Verdict(step, headline, links, [*earlier, *remarks])
+        headline = _without_a_problem(step, links, bool(cleared), has_ended)
+    if cleared:
+        notes.append(f"Found earlier, and since cleared: {', '.join(sorted(cleared))}.")
+    return Verdict(step, headline, links, [*notes, *remarks])
 
 
-def _failing(name: str, problems: list[Finding]) -> Link:
-    codes = ", ".join(dict.fromkeys(finding.code for finding in problems))
-    return Link(name, "error" if problems[0].severity == "error" else "warning", codes)
-
-
-def _passing(name: str, notes: Sequence[Passed | NotChecked]) -> Link:
+def passing_link(name: str, notes: Sequence[Passed | NotChecked]) -> Link:
+    """A link is ok on evidence that it works, and not because nothing was found."""
     details = [note.detail for note in notes if isinstance(note, Passed) and note.detail]
-    reasons = [note.reason for note in notes if isinstance(note, NotChecked)]
+    reasons = list(dict.fromkeys(note.reason for note in notes if isinstance(note, NotChecked)))
     if not details:
-        return Link(name, "not checked", "; ".join(reasons) or "there has been nothing to check yet")
-    return Link(name, "ok", "; ".join(details + [f"not checked in full: {reason}" for reason in reasons]))
+        return Link(name, "not checked", reasons[0] if reasons else _NOTHING_YET)
+    return Link(name, "ok", "; ".join(details + [f"not checked in full: {reason}" for reason in reasons[:1]]))
+
+
+def _without_a_problem(step: int, links: list[Link], had_one: bool, has_ended: bool) -> str:
+    if not step:
+        return "no step was run, so nothing was checked."
+    progress, unchecked = links[-1], sum(link.status == "not checked" for link in links)
+    gaps = f" {unchecked} of {len(links)} links {'was' if unchecked == 1 else 'were'} not checked." if unchecked else ""
+    if progress.status != "ok":
+        return f"no problem {'now' if had_one else 'found'}, but no proof that it learns: {progress.detail}.{gaps}"
+    return f"{HEALTHY if has_ended else 'learning so far'}: {progress.detail}.{gaps}"

@@ -9,7 +9,7 @@ from ..audit.without_model import diagnose_logps
 from ..core.checks import Check, CheckFunc
 from ..core.decision import Decision
 from ..core.facts import Evidence, RunFacts
-from ..core.findings import Finding
+from ..core.findings import Findings
 from ..core.logged import Logged, numbers_in
 from ..core.records import StepRecord
 from ..core.settings import GuardSettings, RunSettings
@@ -49,9 +49,9 @@ class Watch:
         self._publisher = Publisher(self._monitor, None if output_dir is None else Path(output_dir))
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return list(self._monitor.log.findings)
+        return Findings(self._monitor.log.findings)
 
     @property
     def verdict(self) -> Verdict | None:

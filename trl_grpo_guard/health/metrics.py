@@ -7,7 +7,7 @@ import numpy as np
 from ..core.facts import RunFacts
 from ..core.logged import Logged
 from ..core.rollouts import ROUTES, Rollouts, tool_calls
-from ..core.scores import finite_mean, successes
+from ..core.scores import finite_mean, live_groups, successes
 
 
 def rollout_metrics(rollouts: Rollouts, run: RunFacts) -> dict[str, float]:
@@ -35,11 +35,14 @@ def rollout_means(rollouts: Rollouts, run: RunFacts) -> Logged:
     real = rollouts.present & (rollouts.kinds != "stage")[:, None]
     by_name = {name: finite_mean(rollouts.rewards[..., index][real]) for index, name in enumerate(run.reward_names)}
     totals, length = rollouts.total[real & np.isfinite(rollouts.total)], finite_mean(rollouts.lengths[real])
+    calls = sum(tool_choices(rollouts).values()) / rollouts.present.sum() if run.tool_names else None
     return Logged(
+        tool_calls=calls,
         steps=1,
         reward=float(totals.mean()) if totals.size else None,
         reward_std=float(totals.std()) if totals.size else None,
         rewards={name: mean for name, mean in by_name.items() if mean is not None},
+        tied=1 - float(live_groups(rollouts).mean()),
         length=length,
         truncated=finite_mean(rollouts.truncated[real]) if rollouts.knows_truncation else None,
     )

@@ -1,161 +1,235 @@
-"""The first two links of the diagnosis: does any rollout succeed, and do groups vary?"""
+"""Is it learning? This looks at outcomes alone, so it catches a bad run whatever the cause."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
-from ..core.checks import Check, NotChecked, Outcome, Passed
-from ..core.facts import Evidence
+from ..core.checks import LooksBack, NotChecked, Outcome, Passed
 from ..core.findings import Finding
-from ..core.records import StepRecord
-from ..core.scores import is_correct, moments
+from ..core.records import Course, StepRecord
+from ..core.story import cause_of
+from .changes import Change
+from .curve import Curve
+from .moves import History, describe_moves, note_moves
+from .score import Score
+from .trends import dataset_mean
+
+_NAMES = {"training": "the reward", "evaluation": "the evaluation reward", "shadow": "the shadow score"}
+_EVALUATION_GROUPS = 32  # Logs do not say how many there are.
+# A stall is a rise ruled out down to this share of the reward's scale, after so many steps.
+_STALL_AT_THE_END, _STALL_ON_THE_WAY = (0.35, 50), (0.15, 100)
+_LONGEST_WAIT = 300
+_STALL_GROUPS = 100
 
 
 @dataclass
-class PathToSuccess(Check):
-    link = "path"
-    needs = Evidence.ROLLOUTS
+class _Memory:
+    history: History = field(default_factory=list)
+    typical: dict[str, float] = field(default_factory=dict)  # for `dataset_mean`
+    moves: dict[str, tuple[list[str], bool]] = field(default_factory=dict)  # for each score that has fallen
+    has_updated: bool = False
+    is_stalled: bool = False
+    said_plateau: bool = False
+    tied: float | None = None  # lately
+
+
+class Progress(LooksBack):
+    link = "progress"
     periodic = True
-    rollouts: int = 0  # since the last look
-    successes: int = 0
-    ever_succeeded: bool = False
-    best: float | None = None
+
+    def __init__(self) -> None:
+        self._scores = {"training": Score(), "evaluation": Score(lasting=0), "shadow": Score(Curve(True), lasting=0)}
+        self._memory = _Memory()
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        settings = record.run.settings
-        if not settings.success_is_defined:
-            yield NotChecked("set success_threshold to say which reward is a success")
-            return
-        if record.rollouts is not None:
-            scores = record.rollouts.score[record.rollouts.kinds != "stage"]
-            scores = scores[np.isfinite(scores)]
-            self.rollouts += scores.size
-            self.successes += int(is_correct(scores, settings).sum())
-            self.best = max(scores.tolist() + ([] if self.best is None else [self.best]), default=None)
-        first_success = self.successes > 0 and not self.ever_succeeded
-        if not (record.is_due(settings.path_steps) or first_success) or not self.rollouts:
-            return
-        if self.successes:
-            self.ever_succeeded = True
-            yield Passed(f"{self.successes:,} of the latest {self.rollouts:,} rollouts succeeded")
-        elif self.rollouts < 64 and record.step == 1 and not record.final:
-            yield NotChecked(f"none of {self.rollouts} rollouts succeeded, which is too few to tell")
-            return
-        elif self.ever_succeeded and self.rollouts < 256:
-            yield Passed(f"rollouts have succeeded, though none of the latest {self.rollouts}")
-            return
+        self._take(record)
+        scores = {name: score for name, score in self._scores.items() if score.curve.end}
+        if record.final:
+            for score in scores.values():
+                score.settle()
+        fallen = {name: fall for name, score in scores.items() if (fall := score.reading.fall)}
+        risen = {name: rise for name, score in scores.items() if (rise := score.reading.rise)}
+        memory = self._memory
+        memory.moves = {
+            name: memory.moves.get(name) or describe_moves(memory.history, fall.since) for name, fall in fallen.items()
+        }
+        memory.is_stalled = not (fallen or risen or record.standing.solved) and (
+            memory.is_stalled or self._stalls(record)
+        )
+        level_since = self._scores["training"].reading.level_since
+        course: Course = "flat" if memory.is_stalled else "early" if not risen else "level" if level_since else "rising"
+        record.standing.course = "fallen" if fallen else course
+
+        yield Passed()
+        if fallen:
+            yield self._collapse(record, *next(iter(fallen.items())))
+        elif memory.is_stalled:
+            yield self._stall(record)
+        elif level_since and "training" in risen and not memory.said_plateau:
+            memory.said_plateau = True
+            yield _plateau(record, risen["training"], level_since)
+        yield self._proof(record, scores, risen)
+
+    def last_good_step(self) -> int | None:
+        # A step's rewards are earned by the weights of the step before.
+        steps = [
+            change.since - 1 - (name == "training")
+            for name, score in self._scores.items()
+            if (change := score.reading.fall or score.reading.dip)
+        ]
+        return min(steps, default=None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: score.state_dict() for name, score in self._scores.items()} | {"memory": asdict(self._memory)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, score in self._scores.items():
+            score.load_state_dict(state[name])
+        self._memory = _Memory(**state["memory"])
+
+    def _take(self, record: StepRecord) -> None:
+        logged, memory, reward = record.logged, self._memory, record.logged.reward
+        if logged.steps:
+            note_moves(memory.history, record.step, logged)
+            skipped = record.update is not None and record.update.skipped
+            memory.has_updated |= not skipped and logged.learning_rate != 0 and logged.grad_norm != 0
+        if logged.tied is not None:
+            memory.tied = logged.tied if memory.tied is None else 0.9 * memory.tied + 0.1 * logged.tied
+        if record.routing is not None and record.rollouts is not None:
+            reward = dataset_mean(record.rollouts.total, record, memory.typical)
+            record.metrics |= {} if reward is None else {"reward/dataset": reward}
+        self._add("training", record.step, reward, logged.reward_std, record.groups)
+        spread = logged.eval_reward_std or self._scores["training"].reading.scale / 2
+        self._add("evaluation", record.step, logged.eval_reward, spread, _EVALUATION_GROUPS)
+        if record.shadow is not None and (scores := record.shadow.scores[np.isfinite(record.shadow.scores)]).size:
+            spread = max(float(scores.std()), self._scores["shadow"].reading.scale / 4)
+            self._add("shadow", record.step, float(scores.mean()), spread, scores.size)
+
+    def _add(self, name: str, step: int, value: float | None, spread: float | None, groups: float) -> None:
+        score = self._scores[name]
+        before = int(score.curve.steps[-1]) if score.curve.end else -1
+        # Beyond this size, squares overflow.
+        if value is not None and abs(value) < 1e100 and step > before:
+            spread = spread if spread is not None and spread < 1e100 else 0.0
+            score.add(step, step - max(before, 0), value, spread, groups)
+
+    def _stalls(self, record: StepRecord) -> bool:
+        score = self._scores["training"]
+        bound, curve = score.reading.largest_rise, score.curve
+        if bound is None or curve.points < 8 or score.reading.recovered_at > record.step / 2:
+            return False
+        share, steps = _STALL_AT_THE_END if record.final else _STALL_ON_THE_WAY
+        if not record.final:  # A long run is expected to start slowly.
+            rates = [row[1] or 0.0 for row in self._memory.history[-2:]]
+            if rates[-1] > rates[0]:  # a warm-up
+                return False
+            planned = record.run.planned_steps or 2 * _LONGEST_WAIT
+            steps = max(steps, min(planned // 4, _LONGEST_WAIT))
+        has_enough = not bound or curve.points * curve.groups_per_point >= _STALL_GROUPS
+        is_small = bound <= max(share * score.reading.scale, share / 7 * abs(curve.mean(0, curve.end)))
+        return bool(score.steps >= steps and has_enough and is_small)
+
+    def _proof(self, record: StepRecord, scores: dict[str, Score], risen: dict[str, Change]) -> Passed | NotChecked:
+        if not scores:
+            return NotChecked("no reward was logged")
+        if not self._memory.has_updated:
+            return NotChecked("no update was made")
+        for name, score in scores.items():
+            if score.is_falling and (dip := score.reading.dip):
+                return NotChecked(f"{_NAMES[name]} went {_from_to(dip)} at step {dip.since}, and may yet recover")
+        if not risen:
+            if record.standing.solved:
+                return NotChecked("the reward has been near its top from the start, so there was little to learn")
+            return NotChecked(f"it is too early to tell after {record.step} step{'s' * (record.step != 1)}")
+        name, rise = next(iter(risen.items()))
+        said = f"{_NAMES[name]} rose {_from_to(rise)}, starting at step {rise.since}"
+        for other in sorted(scores.keys() - risen.keys() - {"training"}):
+            bound, scale = scores[other].reading.largest_rise, scores[other].reading.scale
+            if bound is not None and bound * scores[name].reading.scale <= rise.size * scale / 2:
+                return NotChecked(f"{said}, but {_NAMES[other]} has not followed")
+        level_since = scores[name].reading.level_since
+        return Passed(f"{said}, and has been level since step {level_since}" if level_since else said)
+
+    def _collapse(self, record: StepRecord, name: str, fall: Change) -> Finding:
+        moves, rate_moved = self._memory.moves[name]
+        last_good = fall.since - 1 - (name == "training")
+        kept = record.run.checkpoints and record.run.checkpoints.newest_until(last_good)
+        resume = f"resume from {kept}" if kept else f"go back to the weights of step {max(last_good, 0)} or earlier"
+        if cause := cause_of("progress.collapse", record.open_problems):
+            fix = f"this likely follows from {cause}. Mend that, then {resume}."
+        elif name != "training":
+            fix = f"the training reward has not fallen, so look for a gamed reward or memorised prompts. Then {resume}."
+        elif moves:
+            fix = f"{resume}, with a lower {'peak ' * rate_moved}learning rate."
         else:
-            yield Finding(
-                "path.none",
-                "warning",
-                record.step,
-                f"No rollout {'succeeds any more' if self.ever_succeeded else 'has succeeded'}, so training can only "
-                "favour the least bad failure.",
-                {
-                    "summary": f"0 of {self.rollouts:,} reached success_threshold={settings.success_threshold:g}; the "
-                    f"best reward so far is {self.best:.3g}.",
-                    "samples": [record.rollouts.sample(0)] if record.rollouts else [],
-                },
-                "try the verifier on a known good completion, and check tools and length limits. Then warm-start "
-                "the model, or use group_routing with stages or hints.",
+            fix = f"check that the reward still works and that the prompts have not grown harder. Then {resume}."
+        return Finding(
+            "progress.collapse",
+            "error",
+            record.step,
+            f"{_NAMES[name].capitalize()} fell {_from_to(fall)}, starting at step {fall.since}.",
+            {
+                "summary": f"{'; '.join(moves)}." if moves else "nothing else that is logged moved with it.",
+                "from": fall.before,
+                "to": fall.after,
+                "since_step": fall.since,
+                "last_good_checkpoint": kept or None,
+                "samples": [record.rollouts.sample(0)] if record.rollouts else [],
+            },
+            fix,
+            subject="" if name == "training" else name,
+        )
+
+    def _stall(self, record: StepRecord) -> Finding:
+        score, memory = self._scores["training"], self._memory
+        bound, kls = score.reading.largest_rise, [row[3] for row in memory.history[-10:] if row[3]]
+        if cause := cause_of("progress.stalled", record.open_problems):
+            fix = f"this likely follows from {cause}. Mend that first."
+        elif (memory.tied or 0) > 0.6:
+            fix = (
+                f"start with the signal: {memory.tied:.0%} of groups tie. Use prompts that the model sometimes solves."
             )
-        self.rollouts = self.successes = 0
-
-
-@dataclass
-class GroupSignal(Check):
-    """A group teaches something only when its rewards differ. Tied at the top, it is solved, which is no fault."""
-
-    link = "signal"
-    needs = Evidence.ROLLOUTS
-    periodic = True
-    groups: int = 0  # since the last look
-    live: int = 0
-    solved: int = 0
-    had_signal: bool = False
-    ranges: dict[str, list[float]] = field(default_factory=dict)
-
-    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        if record.rollouts is not None:
-            self._count(record)
-        if not record.is_due(record.run.settings.signal_steps) or not self.groups:
-            return
-        stuck = self.groups - self.live - self.solved
-        if self.live >= 0.05 * self.groups or stuck <= 0.25 * self.groups:
-            solved = f", and {self.solved:,} are solved" if self.solved else ""
-            yield Passed(f"rewards vary in {self.live:,} of the latest {self.groups:,} groups{solved}")
-        elif self.groups < (2 if record.final else 8 if record.step > 1 else 16):
-            yield NotChecked(f"rewards vary in none of {self.groups} groups, which is too few to tell")
-            return
-        elif not record.final or record.step == 1 or self.groups >= 16 or not self.had_signal:
-            yield Finding(
-                "signal.weak",
-                "warning",
-                record.step,
-                "Rewards hardly differ within groups, so there is almost nothing to learn from.",
-                {"summary": f"they vary in {self.live:,} of {self.groups:,} groups; {stuck:,} tie short of success."},
-                "check that the reward reads the completion and that sampling is not greedy. If the tasks are too "
-                "hard, raise num_generations, or use group_routing with stages.",
+        elif kls and max(kls) < 0.003:
+            fix = (
+                f"start with the updates: a KL under {max(kls):.1g} means that the policy has hardly moved. Raise "
+                "learning_rate."
             )
-        self.had_signal = self.live > 0
-        self.groups = self.live = self.solved = 0
-
-    def _count(self, record: StepRecord) -> None:
-        rollouts, settings = record.rollouts, record.run.settings
-        assert rollouts is not None
-        _, mean, std = moments(rollouts.total)
-        if settings.group_routing:
-            live = rollouts.routes == "train"
-        else:  # No scale is assumed, so only a tie counts as dead.
-            live = (std > 1e-6 * np.abs(mean)) | rollouts.steps_vary
-        solved = rollouts.routes == "mastered" if settings.success_is_defined else self._at_the_top(record)
-        self.groups += len(live)
-        self.live += int(live.sum())
-        self.solved += int((solved & ~live).sum())
-
-    def _at_the_top(self, record: StepRecord) -> np.ndarray:
-        """With no threshold, solved means the best total yet among groups that the same functions score."""
-        assert record.rollouts is not None
-        solved = []
-        for rewards, totals in zip(record.rollouts.rewards, record.rollouts.total, strict=True):
-            scored, task = totals[np.isfinite(totals)].tolist(), str(np.isfinite(rewards).any(axis=0))
-            if seen := self.ranges.get(task, []) + scored:
-                self.ranges[task] = [min(seen), max(seen)]
-            solved.append((task, min(scored, default=np.nan)))
-        settings, spans = record.run.settings, [self.ranges.get(task, [0, 0]) for task, _ in solved]
-        lows, highs = np.array(spans).T
-        worst = np.array([total for _, total in solved])
-        return np.where(highs > lows, worst >= highs - 0.05 * (highs - lows), is_correct(worst, settings))
-
-
-@dataclass
-class AmplifiedNoise(Check):
-    link = "signal"
-    needs = Evidence.MODEL
-    periodic = True
-    groups: int = 0
-    near_ties: int = 0
-
-    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        run = record.run
-        if run.settings.group_routing or not run.objective.scales_by_group:
-            return
-        if record.rollouts is not None:
-            std = np.nan_to_num(moments(record.rollouts.total)[2])
-            self.groups += len(std)
-            # Under 1e-4, TRL's epsilon keeps the advantages small.
-            self.near_ties += int(((std > 1e-4) & (std < 0.15 * std.max())).sum())
-        if not record.is_due(run.settings.signal_steps):
-            return
-        if self.near_ties >= max(2, 0.15 * self.groups):
-            yield Finding(
-                "signal.noise_amplified",
-                "info",
-                record.step,
-                "Nearly tied groups get advantages as large as those of groups that really differ.",
-                {"summary": f"{self.near_ties:,} of {self.groups:,} groups have under 15% of the batch's top std."},
-                "set group_routing=True to leave them out.",
+        else:
+            fix = (
+                "start with the updates, and try a learning_rate 10 times as high. If that changes nothing, read some "
+                "groups: does the reward rank the better completion higher?"
             )
-        if self.groups >= 16:
-            self.groups = self.near_ties = 0
+        ruled_out = (
+            "" if bound is None else f"; a rise of more than {bound:.2g} from the first half to the second is ruled out"
+        )
+        return Finding(
+            "progress.stalled",
+            "warning",
+            record.step,
+            f"The reward has not risen in {score.steps:,} steps.",
+            {
+                "summary": f"it has stayed near {score.curve.mean(0, score.curve.end):.3g}{ruled_out}.",
+                "largest_rise": bound,
+            },
+            fix,
+        )
+
+
+def _plateau(record: StepRecord, rise: Change, since: int) -> Finding:
+    return Finding(
+        "progress.plateau",
+        "info",
+        record.step,
+        f"The reward rose {_from_to(rise)}, and has been level since step {since}.",
+        {"summary": f"it has not risen in {record.step - since + 1:,} steps.", "since_step": since},
+        "none needed if this is good enough. More steps alone are unlikely to help, and harder prompts may.",
+    )
+
+
+def _from_to(change: Change) -> str:
+    """With enough decimals to show the change, whatever the scale."""
+    decimals = min(max(2, 1 - math.floor(math.log10(change.size or 1))), 12) if change.size < 100 else 0
+    return f"from {change.before:z.{decimals}f} to {change.after:z.{decimals}f}"

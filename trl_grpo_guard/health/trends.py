@@ -23,7 +23,7 @@ class Estimate:
         return Estimate(self.mean - other.mean, math.hypot(self.error, other.error))
 
     def __truediv__(self, scale: float) -> "Estimate":
-        return Estimate(self.mean / scale, self.error / scale)
+        return Estimate(self.mean / scale, self.error / abs(scale))
 
     def exceeds(self, size: float, errors: float) -> bool:
         """Whether it is above `size`, and that many standard errors above 0."""
@@ -53,16 +53,7 @@ class Trend:
             return
         seen = [*self.bounds, float(np.nanmin(values[real])), float(np.nanmax(values[real]))]
         self.bounds = [min(seen), max(seen)]
-        fresh = means[real & (rollouts.kinds == "fresh")]
-        rows, total = float(len(fresh)), float(fresh.sum())
-        for stratum, routes in _STRATA.items() if record.run.settings.group_routing else ():
-            alike = np.isin(rollouts.routes, routes) & (rollouts.kinds != "review")
-            alike |= (rollouts.kinds == "review") & (stratum == "mastered")
-            for value in means[real & alike].tolist():
-                self.typical[stratum] = 0.8 * self.typical.get(stratum, value) + 0.2 * value
-            if stratum in self.typical:
-                rows += record.passed_over.get(stratum, 0)
-                total += record.passed_over.get(stratum, 0) * self.typical[stratum]
+        rows, total = _over_the_dataset(means, record, self.typical)
         if not rows:
             return
         entry = [rows, total, float(real.sum()), float(means[real].sum()), float((means[real] ** 2).sum())]
@@ -97,6 +88,29 @@ class Trend:
         # A few equal groups do not prove that there is no spread, so the spread starts from a third of the range.
         variance = (max(squares - group_sum**2 / groups, 0.0) + (self.scale / 3) ** 2) / groups
         return Estimate(total / rows, math.sqrt(variance / groups))
+
+
+def dataset_mean(values: np.ndarray, record: StepRecord, typical: dict[str, float]) -> float | None:
+    """What the step's mean would be over rows taken as they come. `typical` is its memory, and is updated."""
+    rows, total = _over_the_dataset(moments(values)[1], record, typical)
+    return total / rows if rows else None
+
+
+def _over_the_dataset(means: np.ndarray, record: StepRecord, typical: dict[str, float]) -> tuple[float, float]:
+    rollouts = record.rollouts
+    assert rollouts is not None
+    real = (rollouts.kinds != "stage") & np.isfinite(means)
+    fresh = means[real & (rollouts.kinds == "fresh")]
+    rows, total = float(len(fresh)), float(fresh.sum())
+    for stratum, routes in _STRATA.items() if record.run.settings.group_routing else ():
+        alike = np.isin(rollouts.routes, routes) & (rollouts.kinds != "review")
+        alike |= (rollouts.kinds == "review") & (stratum == "mastered")
+        for value in means[real & alike].tolist():
+            typical[stratum] = 0.8 * typical.get(stratum, value) + 0.2 * value
+        if stratum in typical:
+            rows += record.passed_over.get(stratum, 0)
+            total += record.passed_over.get(stratum, 0) * typical[stratum]
+    return rows, total
 
 
 def _is_full(window: list[list[float]]) -> bool:

@@ -39,4 +39,5 @@ def loss_evidence(totals: dict[str, Any], beta: float, filler: tuple[int, float]
     if "correction/weights" in totals:
         correction = totals["correction/rows_by_length"], totals["correction/kept_by_length"]
     approx_kl, clipped = (totals.get(f"policy/{name}", 0.0) / tokens for name in ("approx_kl", "token/clipped"))
-    return LossEvidence(int(tokens), approx_kl, clipped, kl, correction, filler)
+    stops = int(totals["rows_with_stop"]), int(totals["rows_with_trained_stop"])
+    return LossEvidence(int(tokens), approx_kl, clipped, kl, correction, filler, totals["with_advantage"] > 0, stops)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.text import printable
 from .curves import Curve, key_pattern
 from .runs import Series
-from .text import printable
 
 # A longer curve is drawn as its means over a few buckets, in front of a faint line through the extremes of many.
 MEAN_BUCKETS, EXTREME_BUCKETS = 32, 200

@@ -43,6 +43,20 @@ def key_pattern(key: str) -> str:
     return "(.+)".join(map(re.escape, key.split("*")))
 
 
+_PROGRESS = (
+    Curve(
+        "Reward",
+        {
+            "guard/reward/dataset": "whole dataset",
+            "guard/reward/fresh": "fresh tasks",
+            "reward": "all rollouts",
+            "eval_reward": "evaluation",
+        },
+        "It should rise, and stay up. Compare runs on held-out prompts.",
+    ),
+    Curve("Each reward", {"rewards/*/mean": "*"}, "One that never moves teaches nothing."),
+    Curve("Learning rate", {"learning_rate": "rate"}, "A fall that follows a high rate calls for a lower one."),
+)
 _PATH = (
     Curve(
         "Success rate",
@@ -50,12 +64,6 @@ _PATH = (
         "Only fresh tasks count as success. Stages and reviews are easier.",
         "share",
     ),
-    Curve(
-        "Reward",
-        {"guard/reward/fresh": "fresh tasks", "reward": "all rollouts", "eval_reward": "evaluation"},
-        "Routing changes the mix of tasks, so compare runs on held-out prompts.",
-    ),
-    Curve("Each reward", {"rewards/*/mean": "*"}, "One that never moves teaches nothing."),
     Curve(
         "Tasks by status",
         {f"guard/tasks/{status}": status for status in TASK_STATUSES},
@@ -72,6 +80,7 @@ _SIGNAL = (
         stacked=True,
     ),
     Curve("Reward spread", {"reward_std": "std"}, "With no spread there is nothing to learn from."),
+    Curve("Tied groups", {"frac_reward_zero_std": "tied"}, "They teach nothing.", "share"),
     Curve(
         "Make-up of a batch",
         {
@@ -92,7 +101,7 @@ _TOKENS = (
     ),
     Curve(
         "Truncated and duplicates",
-        {"guard/completions/truncated": "truncated", "guard/completions/duplicates": "duplicates"},
+        {"completions/clipped_ratio": "truncated", "guard/completions/duplicates": "duplicates"},
         "Duplicates rise as the policy grows certain.",
         "share",
     ),
@@ -132,7 +141,7 @@ _UPDATES = (
         "A fall to 0 before the task is solved is a collapse.",
     ),
     Curve("Gradient norm", {"grad_norm": "norm"}, "Look for spikes, and for a flat 0."),
-    Curve("KL from the reference", {"guard/kl/value": "KL", "guard/kl/beta": "β"}, "It should settle near kl_target."),
+    Curve("KL from the reference", {"kl": "KL", "guard/kl/beta": "β"}, "It should settle near kl_target."),
     Curve("Largest KL of a token", {"guard/kl/max": "largest"}, "Spikes here call for kl_clamp.", "log"),
     Curve(
         "Policy shift on a batch",
@@ -166,6 +175,7 @@ _HACKING = (
 )
 
 SECTIONS = (
+    Section("Progress", "Is it learning?", ("progress",), _PROGRESS),
     Section("Path", "Does any rollout succeed?", ("path",), _PATH),
     Section("Signal", "Do rewards vary within groups?", ("signal",), _SIGNAL),
     Section("Tokens", "What is trained on?", ("tokens",), _TOKENS),

@@ -12,15 +12,14 @@ from typing import Any
 from markupsafe import Markup
 
 from ..core import storage
-from ..core.snapshot import Status
+from ..core.findings import link_of
+from ..core.snapshot import HEALTHY, Status, progress_first
 from .charts import Chart, build_chart, plain_chart
 from .curves import SECTIONS, Section
 from .heatmap import heat_rows
-from .overview import figures_of, headline_of, issues_of, link_of, progress_of, samples_of
+from .overview import figures_of, issues_of, progress_of, title_of
 from .rendering import asset, render
-from .runs import Run, load_run, worst_status
-
-REPORT_FILE = "report.html"
+from .runs import StoredRun, worst_status
 
 # These bound the page whatever the run logged. It says so when it leaves something out.
 LIMITS = {"findings": 60, "samples": 4, "tasks": 200, "worst_tokens": 30, "other_metrics": 100}
@@ -38,12 +37,10 @@ class DrawnSection:
     marks: list[tuple[int, str]]
 
 
-def write_report(run_dir: Path, other_dir: Path | None = None) -> Path:
-    """Write `run_dir/guard/report.html`, with the curves of `other_dir` laid over it, and return its path."""
-    run = load_run(Path(run_dir))
-    other = None if other_dir is None else load_run(Path(other_dir))
+def write_report(run: StoredRun, other: StoredRun | None, name: str) -> Path:
+    """Write the page into the run's `guard` folder, with the curves of `other` laid over it, and return its path."""
     page = render("report.html.jinja", **_context(run, other), **_scripts())
-    path = run.folder / storage.GUARD_DIR / REPORT_FILE
+    path = run.folder / storage.GUARD_DIR / name
     try:
         storage.write_atomically(path, page.encode())
     except OSError as error:
@@ -51,12 +48,13 @@ def write_report(run_dir: Path, other_dir: Path | None = None) -> Path:
     return path
 
 
-def _context(run: Run, other: Run | None) -> dict[str, Any]:
+def _context(run: StoredRun, other: StoredRun | None) -> dict[str, Any]:
     now = time.time()
     name, other_name = _names(run, other)
     other_metrics = other.metrics if other else {}
     issues = issues_of(run)
-    status, headline = headline_of(run, issues)
+    status, title = title_of(run)
+    headline = run.snapshot.verdict.headline.removeprefix(f"{HEALTHY}: ") if run.snapshot else ""
 
     sections, covered = [], {"epoch"}
     for section in SECTIONS:
@@ -73,11 +71,12 @@ def _context(run: Run, other: Run | None) -> dict[str, Any]:
         "other_name": other_name,
         "snapshot": run.snapshot,
         "status": status,
-        "headline": headline,
+        "title": title,
+        "headline": headline[:1].upper() + headline[1:],
+        "links": progress_first(run.snapshot.verdict.links) if run.snapshot else [],
         "progress": progress_of(run, now),
         "figures": figures_of(run, other),
         "issues": issues,
-        "samples_of": samples_of,
         "sections": sections,
         "rest": [plain_chart(key, run.metrics, other_metrics, other_name) for key in rest],
         "heat_rows": heat_rows(run.snapshot.token_rows, with_text=True) if run.snapshot else [],
@@ -86,7 +85,7 @@ def _context(run: Run, other: Run | None) -> dict[str, Any]:
     }
 
 
-def _drawn(section: Section, charts: list[Chart], run: Run) -> DrawnSection:
+def _drawn(section: Section, charts: list[Chart], run: StoredRun) -> DrawnSection:
     links = [link for link in run.snapshot.verdict.links if link.name in section.links] if run.snapshot else []
     marks = {(f.step, str(f.severity)) for f in run.findings if f.is_problem and link_of(f.code) in section.links}
     return DrawnSection(
@@ -98,10 +97,12 @@ def _drawn(section: Section, charts: list[Chart], run: Run) -> DrawnSection:
     )
 
 
-def _names(run: Run, other: Run | None) -> tuple[str, str]:
+def _names(run: StoredRun, other: StoredRun | None) -> tuple[str, str]:
     """The shortest endings of the two paths that tell them apart."""
     if other is None:
-        return run.folder.name, ""
+        return run.label or run.folder.name, ""
+    if run.label != other.label:
+        return run.label or run.folder.name, other.label or other.folder.name
     for depth in range(1, len(run.folder.parts)):
         ours, theirs = ("/".join(each.folder.parts[-depth:]) for each in (run, other))
         if ours != theirs:

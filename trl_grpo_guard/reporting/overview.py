@@ -3,20 +3,21 @@
 from dataclasses import dataclass
 from statistics import mean
 
-from ..core.findings import CODES_BY_LINK, SEVERITIES, Finding
-from ..core.snapshot import Status, Verdict
+from ..core.findings import CODES_BY_LINK, SEVERITIES, Finding, link_of
+from ..core.snapshot import Status
 from .rendering import number
-from .runs import Run, Series, worst_status
+from .runs import Series, StoredRun, has_cleared
 
-_LINK_OF = {code: link for link, codes in CODES_BY_LINK.items() for code in codes}
+_TITLES = {"ok": "Healthy", "warning": "Needs attention", "error": "Failing", "not checked": "Not proven"}
 _LINK_ORDER = {link: order for order, link in enumerate(CODES_BY_LINK)}
 
 # Title, keys in order of preference, and whether it is a share.
 _FIGURES = (
     ("Success on fresh tasks", ("guard/success/fresh",), True),
-    ("Reward", ("eval_reward", "guard/reward/fresh", "reward"), False),
+    ("Reward", ("eval_reward", "guard/reward/dataset", "guard/reward/fresh", "reward"), False),
     ("Groups with signal", ("guard/groups/train",), True),
-    ("Sampler gap", ("guard/ratio/sampler_gap",), False),
+    ("Cut off", ("completions/clipped_ratio",), True),
+    ("Sampler gap", ("guard/ratio/sampler_gap", "sampling/sampling_logp_difference/mean"), False),
     ("KL from the reference", ("guard/kl/value", "kl"), False),
     ("Entropy", ("entropy",), False),
 )
@@ -44,54 +45,37 @@ class Figure:
     other: str | None
 
 
-def link_of(code: str) -> str | None:
-    """`None` for the code of a user's own check."""
-    return _LINK_OF.get(code)
-
-
-def samples_of(finding: Finding) -> list[dict[str, object]]:
-    """A user's check may put anything under `samples`."""
-    samples = finding.evidence.get("samples") or []
-    samples = samples if isinstance(samples, list) else [samples]
-    return [sample if isinstance(sample, dict) else {"completion": sample} for sample in samples]
-
-
-def issues_of(run: Run) -> list[Issue]:
+def issues_of(run: StoredRun) -> list[Issue]:
     """Open problems in the order of diagnosis, then cleared ones, then notes."""
     repeats: dict[tuple[str, str], list[Finding]] = {}
     for finding in run.findings:
         repeats.setdefault((finding.code, finding.subject), []).append(finding)
     verdict = run.snapshot.verdict if run.snapshot else None
-    issues = [Issue(found[-1], [f.step for f in found], _has_cleared(found[-1], verdict)) for found in repeats.values()]
+    issues = [Issue(found[-1], [f.step for f in found], has_cleared(found[-1], verdict)) for found in repeats.values()]
     return sorted(issues, key=lambda issue: _urgency(issue, verdict.headline if verdict else ""))
 
 
-def headline_of(run: Run, issues: list[Issue]) -> tuple[Status, str]:
-    """A crash can leave findings that the stored verdict never saw. It must not then read as healthy."""
-    problems = [issue.finding for issue in issues if issue.is_open_problem]
-    verdict = run.snapshot.verdict if run.snapshot else None
-    judged = worst_status(link.status for link in verdict.links) if verdict else "not checked"
-    status = worst_status([judged, *(finding.severity for finding in problems)])
-    if verdict and (judged in ("warning", "error") or not problems):
-        return status, verdict.headline[:1].upper() + verdict.headline[1:]
-    if problems:
-        return status, f"Fix {problems[0].code} first. {problems[0].message}"
-    return status, "No verdict was saved for this run."
+def title_of(run: StoredRun) -> tuple[Status, str]:
+    """Only a run that has ended can be healthy."""
+    status = run.snapshot.verdict.status if run.snapshot else "not checked"
+    if status == "ok" and run.snapshot and run.snapshot.state == "running":
+        return "not checked", "Unfinished"
+    return status, _TITLES[status]
 
 
-def progress_of(run: Run, now: float) -> str:
+def progress_of(run: StoredRun, now: float) -> str:
     snapshot = run.snapshot
     if snapshot is None:
         return f"Logged up to step {run.last_step:,}"
     if snapshot.state == "finished":
         return f"Finished at step {run.last_step:,}"
-    where = f"step {run.last_step:,} of {snapshot.max_steps:,}"
+    where = f"step {run.last_step:,}" + (f" of {snapshot.max_steps:,}" if snapshot.max_steps else "")
     if snapshot.state == "stopped":
         return f"Stopped by the guard at {where}"
     return f"Running or crashed at {where}, last heard from {_duration(now - snapshot.written_at)} before this page"
 
 
-def figures_of(run: Run, other: Run | None) -> list[Figure]:
+def figures_of(run: StoredRun, other: StoredRun | None) -> list[Figure]:
     """Each is the mean over the first, and over the last, tenth of its logged values."""
     figures = []
     for title, keys, is_share in _FIGURES:
@@ -102,20 +86,13 @@ def figures_of(run: Run, other: Run | None) -> list[Figure]:
     return figures
 
 
-def _has_cleared(finding: Finding, verdict: Verdict | None) -> bool:
-    if verdict is None or not finding.is_problem or finding.step >= verdict.step:
-        return False
-    # A failing link's detail lists its open codes.
-    return not any(finding.code in link.detail for link in verdict.links if link.status in ("warning", "error"))
-
-
 def _urgency(issue: Issue, headline: str) -> tuple[int, ...]:
     finding = issue.finding
-    order = _LINK_ORDER.get(link_of(finding.code) or "", len(_LINK_ORDER))
+    order = _LINK_ORDER.get(link_of(finding.code), len(_LINK_ORDER))
     return (
         not finding.is_problem,
         issue.cleared,
-        finding.message not in headline,
+        not headline.startswith(f"fix {finding.code} first"),
         order,
         -SEVERITIES.index(finding.severity),
     )

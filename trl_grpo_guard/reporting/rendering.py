@@ -8,8 +8,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from ..core.text import printable
 from .heatmap import SHADE_EDGES
-from .text import printable
 
 
 def render(template: str, **context: Any) -> str:

@@ -1,11 +1,10 @@
-"""Reads what a run left on disk, whether it finished, crashed or is still going."""
+"""A run as the page shows it, and the guard's own files that it is read from."""
 
-import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..core import storage
 from ..core.findings import Finding
@@ -14,15 +13,15 @@ from ..core.snapshot import Snapshot, Status, Verdict
 T = TypeVar("T")
 Series = dict[int, float]
 
-_TRAINER_STATE = "trainer_state.json"
 _DAMAGE = (OSError, ValueError, TypeError, KeyError, RecursionError)
 
 
 @dataclass
-class Run:
+class StoredRun:
     """Attributes:
     metrics: For each key, its finite values by step, in order.
     damaged: The files that are there but could not be read.
+    label: Its name, where that is not its folder's.
     """
 
     folder: Path
@@ -30,6 +29,7 @@ class Run:
     findings: list[Finding] = field(default_factory=list)
     snapshot: Snapshot | None = None
     damaged: list[str] = field(default_factory=list)
+    label: str | None = None
 
     @property
     def last_step(self) -> int:
@@ -37,29 +37,28 @@ class Run:
         return max([*steps, self.snapshot.step if self.snapshot else 0])
 
 
-def load_run(folder: Path) -> Run:
-    """Read an output folder. One with none of the guard's metrics is read from transformers' own log."""
-    folder = folder.resolve()
-    if not folder.is_dir():
-        raise ValueError(f"{folder} is not a folder. Give the output_dir of a run.")
-    if folder.name == storage.GUARD_DIR and (folder / storage.METRICS_FILE).exists():
-        folder = folder.parent
-    run = Run(folder)
-    guard = folder / storage.GUARD_DIR
+def read_guard_files(folder: Path) -> StoredRun:
+    """The findings and the snapshot, whether the run finished, crashed or is still going."""
+    run, guard = StoredRun(folder), folder / storage.GUARD_DIR
     run.snapshot = _attempt(run, guard / storage.SNAPSHOT_FILE, lambda p: Snapshot.from_dict(storage.read_json(p)))
     run.findings = _attempt(run, guard / storage.FINDINGS_FILE, lambda _: read_findings(folder)) or []
-    run.metrics = _attempt(run, guard / storage.METRICS_FILE, lambda path: _by_key(storage.read_lines(path))) or {}
-    for path in [] if run.metrics else _trainer_states(folder):
-        run.metrics = _attempt(run, path, lambda path: _by_key(json.loads(path.read_bytes())["log_history"])) or {}
-        if run.metrics:
-            break
-    if not (run.metrics or run.findings or run.snapshot or guard.joinpath(storage.METRICS_FILE).exists()):
-        damage = f" Could not read {', '.join(run.damaged)}." if run.damaged else ""
-        raise ValueError(
-            f"{folder} holds no run: it has neither the guard's files in {storage.GUARD_DIR}/ nor a {_TRAINER_STATE} "
-            f"with logged metrics, there or in a checkpoint.{damage}"
-        )
     return run
+
+
+def has_cleared(finding: Finding, verdict: Verdict | None) -> bool:
+    if verdict is None or not finding.is_problem or finding.step > verdict.step:
+        return False
+    # A failing link's detail lists its open codes.
+    return not any(finding.code in link.detail for link in verdict.links if link.status in ("warning", "error"))
+
+
+def series_by_key(rows: Iterable[Mapping[str, float]]) -> dict[str, Series]:
+    metrics: dict[str, Series] = {}
+    for row in rows:
+        for key, value in row.items():
+            if key != "step" and math.isfinite(value):
+                metrics.setdefault(key, {})[int(row["step"])] = value
+    return metrics
 
 
 def read_findings(folder: Path) -> list[Finding]:
@@ -73,11 +72,7 @@ def worst_status(statuses: Iterable[str]) -> Status:
     return next((status for status in ranked if status in present), "not checked")
 
 
-def overall_status(verdict: Verdict) -> Status:
-    return worst_status(link.status for link in verdict.links)
-
-
-def _attempt(run: Run, path: Path, read: Callable[[Path], T]) -> T | None:
+def _attempt(run: StoredRun, path: Path, read: Callable[[Path], T]) -> T | None:
     try:
         return read(path)
     except FileNotFoundError:
@@ -87,29 +82,3 @@ def _attempt(run: Run, path: Path, read: Callable[[Path], T]) -> T | None:
     except _DAMAGE:
         run.damaged.append(path.relative_to(run.folder).as_posix())
         return None
-
-
-def _trainer_states(folder: Path) -> list[Path]:
-    """The folder's own, then those of its checkpoints, newest first."""
-    steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*") if path.is_dir()}
-    newest_first = sorted((path for path in steps if steps[path].isdecimal()), key=lambda path: -int(steps[path]))
-    return [place / _TRAINER_STATE for place in (folder, *newest_first)]
-
-
-def _by_key(lines: Iterable[dict[str, Any]]) -> dict[str, Series]:
-    kept: list[dict[str, Any]] = []
-    for line in lines:
-        # The closing line holds totals of the whole run, not values of its last step.
-        if "step" not in line or "train_runtime" in line:
-            continue
-        # A resumed run goes back to its checkpoint, and the steps after that never happened.
-        while kept and kept[-1]["step"] > line["step"]:
-            kept.pop()
-        kept.append(line)
-    metrics: dict[str, Series] = {}
-    for line in kept:
-        step = int(line["step"])
-        for key, value in line.items():
-            if key != "step" and isinstance(value, int | float) and math.isfinite(value):
-                metrics.setdefault(key, {})[step] = value
-    return metrics

@@ -12,10 +12,10 @@ from transformers.integrations import WandbCallback
 
 from ..core.findings import SEVERITIES, Finding
 from ..core.snapshot import Snapshot
+from ..core.text import printable
 from . import wandb_media as media
-from .runs import overall_status, read_findings
-from .text import printable
-from .wandb_shield import Shield
+from .runs import read_findings
+from .shield import Shield
 
 # Each table is a new artifact version and a request that blocks training, so routine ones go out seldom.
 TABLE_INTERVAL_SECONDS = 300
@@ -32,7 +32,7 @@ class GuardWandbCallback(TrainerCallback):
 
     def __init__(self, beside: Sequence[TrainerCallback] = ()) -> None:
         self._beside = beside
-        self._shield = Shield()
+        self._shield = Shield("W&B")
         self._findings: list[Finding] = []
         self._unalerted: list[Finding] = []
         self._alerted: dict[str, int] = {}
@@ -117,7 +117,7 @@ class GuardWandbCallback(TrainerCallback):
 
     def _send_snapshot(self, state: TrainerState, snapshot: Snapshot, with_text: bool) -> None:
         verdict = snapshot.verdict
-        self._run.summary.update({media.VERDICT: printable(verdict.headline), media.STATUS: overall_status(verdict)})
+        self._run.summary.update({media.VERDICT: printable(verdict.headline), media.STATUS: verdict.status})
         if histograms := media.histograms(snapshot):
             values = {key: wandb.Histogram(np_histogram=bins) for key, bins in histograms.items()}
             self._run.log({**values, media.STEP: state.global_step})

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 
 from ..core.findings import Finding
-from ..core.snapshot import Snapshot, TaskEntry
+from ..core.snapshot import Snapshot, TaskEntry, progress_first
+from ..core.text import printable
 from .heatmap import heat_rows
-from .overview import samples_of
 from .rendering import render, shorten
-from .text import printable
 
 STEP = "train/global_step"
 VERDICT = "guard/verdict"
@@ -38,7 +37,7 @@ def finding_tables(findings: Sequence[Finding]) -> dict[str, Table]:
     """The table of samples is there only if the findings still carry their text."""
     rows = [(f.step, f.severity, f.code, f.subject, f.message, f.summary, f.fix) for f in findings]
     tables = {FINDINGS: _table(["step", "severity", "code", "subject", "message", "evidence", "fix"], rows)}
-    samples = [_sample(finding, sample) for finding in findings for sample in samples_of(finding)]
+    samples = [_sample(finding, sample) for finding in findings for sample in finding.samples]
     if samples:
         tables[SAMPLES] = _table(["step", "code", "prompt", "completion", "scores"], samples)
     return tables
@@ -51,7 +50,7 @@ def snapshot_media(snapshot: Snapshot, with_text: bool) -> dict[str, Table | str
     worst_columns = ["row", "position", "sampler_logp", "trainer_logp", *(["context", "token"] if with_text else [])]
     worst = [[getattr(token, column) for column in worst_columns] for token in snapshot.worst_tokens]
     tables = {
-        LINKS: _table(["link", "status", "detail"], [astuple(link) for link in snapshot.verdict.links]),
+        LINKS: _table(["link", "status", "detail"], [astuple(link) for link in progress_first(snapshot.verdict.links)]),
         ROUTES: _table(["route", "groups", "share"], routes),
         LEDGER: _table([field.name for field in fields(TaskEntry)], [astuple(task) for task in snapshot.tasks]),
         WORST_TOKENS: _table(worst_columns, worst),

@@ -6,9 +6,9 @@ import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
+from ..core.text import printable
 from . import wandb_media as media
 from .curves import SECTIONS, Curve, key_pattern
-from .text import printable
 
 Panel: TypeAlias = panels.LinePlot | panels.MediaBrowser | panels.WeavePanelSummaryTable
 

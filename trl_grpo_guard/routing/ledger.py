@@ -1,13 +1,14 @@
 """One fixed-size entry for each task, in one array, so that a million tasks stay small and save quickly."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from enum import IntEnum
 from operator import attrgetter
 
 import numpy as np
 
 from ..core.snapshot import TaskEntry
+from ..core.tables import html_table
 
 NO_HINT = -1
 _NAME_BYTES = 40
@@ -102,6 +103,14 @@ class Ledger:
         """The number of tasks with each status."""
         return {status.name.lower(): self._counts[status] for status in Status}
 
+    def _repr_html_(self) -> str:
+        counts = ", ".join(f"{count:,} {status}" for status, count in self.counts().items() if count)
+        return html_table(
+            [item.name for item in fields(TaskEntry)],
+            map(_shown, self.most_urgent(50)),
+            f"Tasks: {counts or 'none yet'}",
+        )
+
     def most_urgent(self, most: int) -> list[TaskEntry]:
         slots = [slot for status in Status for slot in self._slots_with(status)[:most]]
         return [self._entry(slot) for slot in slots[:most]]
@@ -175,3 +184,7 @@ class Ledger:
             skipped=task.skipped,
             last_step=task.last_step,
         )
+
+
+def _shown(entry: TaskEntry) -> list[object]:
+    return [f"{value:.2f}" if isinstance(value, float) else value for value in astuple(entry)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from trl.trainer.utils import split_pixel_values_by_grid, split_tensor_dict, unsplit_pixel_values_by_grid
 
-from ...core.findings import Finding
+from ...core.findings import Findings
 from ...core.snapshot import Verdict
 from ...core.totals import Totals
 from ...engine.monitor import Monitor
@@ -18,10 +18,13 @@ from .session import standing_notes
 from .tapped import TappedTrainer
 
 
-class Diagnosis(list[Finding]):
+class Diagnosis(Findings):
     """The findings, and the verdict that they lead to."""
 
     verdict: Verdict
+
+    def _repr_html_(self) -> str:
+        return self.verdict._repr_html_() + super()._repr_html_()
 
 
 def diagnose(trainer: TappedTrainer, observer: Observer, monitor: Monitor) -> Diagnosis:
@@ -50,5 +53,5 @@ def diagnose(trainer: TappedTrainer, observer: Observer, monitor: Monitor) -> Di
         monitor.observe(record)
         monitor.note("shadow_overlap", observer.shadow.find_overlap(record.step))
     diagnosis = Diagnosis(finding for finding in monitor.log.findings if finding.code != "guard.stopped")
-    diagnosis.verdict = monitor.verdict(standing_notes(monitor.facts))
+    diagnosis.verdict = monitor.verdict(True, standing_notes(monitor.facts))
     return diagnosis

@@ -1,6 +1,6 @@
 """Runs controlled experiments when a gap calls for them. Weights, modes and random streams stay untouched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 
 class Experiments:
-    def __init__(self, trainer: TappedTrainer, sampler: str, ranks: Ranks, failures: Failures) -> None:
+    def __init__(
+        self, trainer: TappedTrainer, sampler: str, ranks: Ranks, failures: Failures, given_prompts: Mapping[int, Any]
+    ) -> None:
+        self._given_prompts = given_prompts
         self._trainer, self._ranks, self._failures = trainer, ranks, failures
         self._samples_itself = sampler == "generate"
         self._schedule, self._history = ExperimentSchedule(), History()
@@ -72,7 +75,7 @@ class Experiments:
     def _diagnose(self, batch: Batch) -> tuple[GapDiagnosis, History] | None:
         trainer = self._trainer
         capture = trainer._capture if self._samples_itself else None
-        trials = probe.run_trials(trainer, batch, self._anchor, capture)
+        trials = probe.run_trials(trainer, batch, self._anchor, capture, self._given_prompts)
         if trials is None:
             return None
         diagnosis, history = diagnose_gap(trials, self._history)

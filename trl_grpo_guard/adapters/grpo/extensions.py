@@ -1,7 +1,7 @@
 """The arguments that `GuardedGRPOTrainer` adds to TRL's, and what follows from them and the settings."""
 
 import warnings
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from datasets import Dataset, IterableDataset
@@ -17,6 +17,7 @@ from ...objective.steps import StepRewardFunc
 from ...routing.feeds import Feed, IndexedFeed, StreamFeed
 from ...routing.scheduler import LedgerScheduler, UniformScheduler
 from ...routing.stages import Ladder, StageFunc, hint_stages
+from ..checkpoints import RunCheckpoints
 from .functions import RewardShaped
 from .tapped import TappedTrainer
 
@@ -86,7 +87,7 @@ class Extensions:
             evidence=frozenset(Evidence),
             args=args,
             settings=settings,
-            objective=Objective(**{item.name: getattr(args, item.name) for item in fields(Objective)}),
+            objective=Objective.of(args),
             reward_names=list(trainer.reward_func_names),
             reward_weights=trainer.reward_weights.tolist(),
             behavior_names=[f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)],
@@ -94,6 +95,10 @@ class Extensions:
             has_shadow=bool(self.shadow_rows),
             max_completion_length=args.max_completion_length,
             group_size=trainer.num_generations,
+            context_length=_context_length(trainer),
+            tool_names=[tool.__name__ for tool in trainer.tools],
+            dropped_tokens=_dropped_tokens(trainer),
+            checkpoints=RunCheckpoints(trainer._run_folder),
         )
 
     def build_scheduler(self, trainer: TappedTrainer, settings: RunSettings) -> UniformScheduler:
@@ -107,6 +112,21 @@ class Extensions:
             return UniformScheduler(feed)
         ladder = Ladder(self.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)
         return LedgerScheduler(feed, ladder, settings, trainer._groups_per_generation)
+
+
+def _context_length(trainer: TappedTrainer) -> int | None:
+    config = trainer.model.config.get_text_config()
+    length, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    # Scaled rotary positions reach past the declared length, unless that already counts them.
+    stretched = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or length or 0)
+    return int(max(length, stretched)) if length else None
+
+
+def _dropped_tokens(trainer: TappedTrainer) -> dict[int, str]:
+    tokenizer = trainer._tokenizer
+    structural = {*trainer.eos_token_ids, tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
+    added = getattr(tokenizer, "added_tokens_decoder", {})
+    return {index: token.content for index, token in added.items() if token.special and index not in structural}
 
 
 def build_feed(trainer: TappedTrainer) -> Feed:

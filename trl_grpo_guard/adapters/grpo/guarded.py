@@ -3,15 +3,18 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset, IterableDataset
+from transformers import PrinterCallback, ProgressCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from ...core.checks import Check, CheckFunc
-from ...core.findings import Finding
+from ...core.findings import Finding, Findings
 from ...core.settings import RunSettings
 from ...core.snapshot import Verdict
 from ...engine import batches
@@ -20,6 +23,7 @@ from ...objective.steps import StepRewardFunc
 from ...reporting.files import keep_off_the_hub
 from ...routing.ledger import Ledger
 from ...routing.stages import StageFunc
+from ..trackers import trackers_for
 from . import mixing, seams
 from .diagnosis import Diagnosis, diagnose
 from .extensions import Extensions
@@ -93,15 +97,13 @@ class GuardedGRPOTrainer(TappedTrainer):
         self._session = GuardSession(self, self._extensions)
         self._observer = self._session.observer
         self.add_callback(self._session)
-        if "wandb" in (self.args.report_to or ()):
-            from ...reporting.wandb_callback import GuardWandbCallback
-
-            self.add_callback(GuardWandbCallback(self.callback_handler.callbacks))
+        for tracker in trackers_for(self.args, self.callback_handler.callbacks):
+            self.add_callback(tracker)
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return list(self._session.monitor.log.findings)
+        return Findings(self._session.monitor.log.findings)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -133,6 +135,13 @@ class GuardedGRPOTrainer(TappedTrainer):
         self._observer = self._session.observer
         checkpoint = self._session.resume(resume_from_checkpoint) if resume_from_checkpoint else None
         return super().train(checkpoint, *args, **kwargs)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        with ExitStack() as printers:
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, PrinterCallback | ProgressCallback):
+                    printers.enter_context(swapped(callback, on_log=partial(_without_guard_keys, callback.on_log)))
+            super().log(logs, start_time)
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():
@@ -179,6 +188,11 @@ def _with_trl_parameters(init: Callable[..., None]) -> inspect.Signature:
 
 # For `help()`, and for launchers that look at a trainer's signature to choose what to pass.
 GuardedGRPOTrainer.__init__.__signature__ = _with_trl_parameters(GuardedGRPOTrainer.__init__)  # type: ignore[attr-defined]
+
+
+def _without_guard_keys(on_log: Callable[..., Any], *event: Any, logs: dict[str, Any], **kwargs: Any) -> Any:
+    """They would double the printed line. `log_history` and the trackers still get them."""
+    return on_log(*event, logs={key: value for key, value in logs.items() if not key.startswith("guard/")}, **kwargs)
 
 
 def _require_grpo_config(args: object) -> None:

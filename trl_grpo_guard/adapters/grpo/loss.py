@@ -78,7 +78,15 @@ class ShapedLoss:
             inputs["advantages"] = inputs["advantages"][:, :width]
         advantages = inputs["advantages"].reshape(len(mask), -1)
 
-        self.totals += Totals({"tokens": mask.sum()})
+        is_stop = torch.isin(inputs["completion_ids"][:, :width], trainer._stop_ids.to(mask.device))
+        self.totals += Totals(
+            {
+                "tokens": mask.sum(),
+                "with_advantage": (mask & (advantages.abs() > 1e-6)).sum(),
+                "rows_with_stop": (is_stop.any(dim=1) & mask.any(dim=1)).sum(),
+                "rows_with_trained_stop": (is_stop & mask).any(dim=1).sum(),
+            }
+        )
         if old is not None:
             self.totals += Totals(
                 drift_totals(current - old, advantages, mask, trainer.epsilon_low, trainer.epsilon_high)

@@ -1,8 +1,6 @@
 """Turns each optimizer step into a record: tally, gather, experiment, and carry out the decision on the update."""
 
-import math
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,25 +9,23 @@ from ...audit.masks import foreign_filler
 from ...audit.tokens import ratio_metrics
 from ...core.containment import Failures
 from ...core.facts import RunFacts
-from ...core.records import RoutingEvidence, StepRecord, Update
+from ...core.records import RoutingEvidence, StepRecord
 from ...core.rollouts import ROUTES, Rollouts
-from ...core.storage import GUARD_DIR
 from ...core.totals import Totals
 from ...engine.assembly import Assembler, Round
 from ...engine.batches import SAMPLER_LOGPS, Batch
-from ...engine.updates import decide_on_update
 from ...health.metrics import rollout_means, rollout_metrics
 from ...objective.metrics import loss_evidence, objective_metrics
 from ..ranks import Ranks
 from . import trl_logs, updates
 from .experiments import Experiments
 from .extensions import Extensions
+from .optimizer_watch import OptimizerWatch
+from .recall import Recall
 from .rounds import TRLPolicy
 from .shadow import Shadow
 from .tally import StepTally, without_foreign_tokens
 from .tapped import TappedTrainer
-
-_MOST_SAVED_BATCHES = 10
 
 
 class Observer:
@@ -49,21 +45,21 @@ class Observer:
     ) -> None:
         self._trainer, self.facts, self._extensions = trainer, facts, extensions
         self._ranks = ranks = Ranks(trainer.accelerator)
-        policy = TRLPolicy(trainer, facts, extensions, ranks, failures)
+        self._policy = policy = TRLPolicy(trainer, facts, extensions, ranks, failures)
         routes = routes and facts.settings.group_routing
         self.scheduler = extensions.build_scheduler(trainer, facts.settings) if routes else None
         shape = trainer._groups_per_generation, trainer.num_generations
         self._assembler = Assembler(policy, ranks, facts, self.scheduler, *shape)
-        self._experiments = Experiments(trainer, facts.sampler, ranks, failures)
+        self._experiments = Experiments(trainer, facts.sampler, ranks, failures, policy.given_prompts)
         self.shadow = Shadow(trainer, facts, extensions, ranks, failures)
         self.has_updated = has_updated
         self.tally = StepTally()
         self.routes = dict.fromkeys(ROUTES, 0)
         self.audited: tuple[Batch, dict[str, Any]] | None = None  # the latest compared batch, and its sums
         self._latest_round: Round | None = None
-        self._weights: updates.WeightSample | None = None
-        self._effect_measured = False
-        self._generated_tokens = self._saved_batches = 0
+        self._optimizer = OptimizerWatch(trainer, facts.settings, ranks)
+        self._recall = Recall(trainer, ranks, failures)
+        self._generated_tokens, self._reference_changed = 0, False
 
     @property
     def _step(self) -> int:
@@ -92,6 +88,11 @@ class Observer:
         if fresh is not None:
             self._note_rollouts(record)
             self._audit(record, fresh, totals, obstacle)
+            generation, batch = tally.generations[-1], tally.latest_fresh
+            if record.loss is not None:
+                rewards = generation.rollouts.total.ravel()[generation.origins]
+                self._recall.keep(record.step, batch, rewards[: len(batch["prompt_ids"])])
+            self._policy.given_prompts.clear()
         kl, gap = record.metrics.get("kl/value"), record.metrics.get("ratio/sampler_gap")
         record.logged = replace(record.logged, steps=1, kl=kl, sampler_gap=gap)
         return record, totals
@@ -105,34 +106,28 @@ class Observer:
                 f"does not call it. Call super() in {type(trainer).__name__}'s compute_loss and _compute_loss, or "
                 "switch that off."
             )
-        parameters = [] if trainer.is_deepspeed_enabled else updates.with_gradients(trainer.optimizer)
-        record, totals = self.measure(Totals({"gradient": updates.gradient_norm(parameters)}), self._obstacle())
-        if trainer.is_deepspeed_enabled:
-            record.update = Update(gradient_not_checked="DeepSpeed updates inside its backward pass")
-        else:
-            has_scaler = trainer.accelerator.scaler is not None
-            update = decide_on_update(totals["gradient"], record.loss is not None, has_scaler, settings)
-            record.update = replace(update, saved_batch=self._save_batch()) if update.non_finite else update
-        if record.update.skipped:
-            trainer.optimizer.zero_grad(set_to_none=True)  # Zeros would still move Adam.
-            return record
-        self.has_updated = True
-        if self._should_measure_effect(totals["gradient"]):
-            self._weights = updates.WeightSample(parameters)
+        record, totals = self.measure(self._optimizer.gradient_totals(), self._obstacle())
+        self._optimizer.before_update(record, totals, self.tally.micro_batches)
+        self.has_updated |= not (record.update and record.update.skipped)
         return record
 
     def after_update(self, record: StepRecord) -> None:
-        assert record.update is not None
-        if self._weights is not None:
-            counts, self._weights = self._ranks.reduce(self._weights.totals()), None
-            if counts["pushed"] >= 32:
-                self._effect_measured = True
-                record.update = replace(record.update, changed_share=counts["changed"] / counts["pushed"])
-                record.metrics["update/changed_share"] = counts["changed"] / counts["pushed"]
-        record.metrics["update/skipped"] = float(record.update.skipped)
-        if self.facts.has_shadow and record.is_due(self.facts.settings.shadow_steps):
-            record.shadow = self.shadow.evaluate(record.step, self._latest_round)
+        self._optimizer.after_update(record)
+        if record.update is not None and not record.update.non_finite_weights:
+            record.recall = self._recall
+            if self.facts.has_shadow and record.is_due(self.facts.settings.shadow_steps):
+                record.shadow = self.shadow.evaluate(record.step, self._latest_round)
+        record.reference_changed, self._reference_changed = self._reference_changed, False
         self.tally = StepTally()
+
+    def note_resume(self, step: int, stored_reference: list[Any] | None) -> None:
+        """No checkpoint holds the reference. Where its weights cannot be compared, the settings tell."""
+        args, now = self._trainer.args, self._reference_fingerprint()
+        if stored_reference is not None and now is not None:
+            changed = now[0] == stored_reference[0] and now != stored_reference
+        else:
+            changed = self._trainer.ref_model is not None and args.sync_ref_model and step >= args.ref_model_sync_steps
+        self._reference_changed = any(self._ranks.objects(changed))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -140,8 +135,9 @@ class Observer:
             "experiments": self._experiments.state_dict(),
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "routes": self.routes,
+            "reference": self._reference_fingerprint(),
             "generated_tokens": self._generated_tokens,
-            "effect_measured": self._effect_measured,
+            "effect_measured": self._optimizer.effect_measured,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -152,7 +148,7 @@ class Observer:
         if self.scheduler and state["scheduler"]:
             self.scheduler.load_state_dict(state["scheduler"])
         self.routes |= state["routes"]
-        self._generated_tokens, self._effect_measured = state["generated_tokens"], state["effect_measured"]
+        self._generated_tokens, self._optimizer.effect_measured = state["generated_tokens"], state["effect_measured"]
 
     def _note_rollouts(self, record: StepRecord) -> None:
         generations = self.tally.generations
@@ -182,6 +178,11 @@ class Observer:
             gap = totals["reference_gap"] / totals["tokens"]
             record.reference_gap = self._experiments.compare_reference(record.step, fresh, gap, obstacle)
 
+    def _reference_fingerprint(self) -> list[Any] | None:
+        trainer = self._trainer
+        is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+        return None if trainer.ref_model is None or is_sharded else updates.fingerprint(trainer.ref_model)
+
     def _obstacle(self) -> str:
         """Why no experiment can run between the backward pass and the update."""
         if self._trainer.is_deepspeed_enabled:
@@ -189,19 +190,3 @@ class Observer:
         if self._trainer.is_fsdp_enabled and not self._trainer.accelerator.is_fsdp2:
             return "FSDP1 cannot take another forward pass between the backward pass and the update"
         return ""
-
-    def _should_measure_effect(self, gradient: float) -> bool:
-        # During warm-up and at the end of a decay, updates are meant to be tiny.
-        groups = self._trainer.optimizer.param_groups
-        rate = max(float(group["lr"]) for group in groups)
-        peak = max(float(group.get("initial_lr", group["lr"])) for group in groups)
-        due = not self._effect_measured or self._step % self.facts.settings.signal_steps == 0
-        return due and rate >= peak / 2 > 0 and 1e-4 < gradient < math.inf
-
-    def _save_batch(self) -> str | None:
-        self._saved_batches += 1
-        if self._saved_batches > _MOST_SAVED_BATCHES:
-            return None
-        folder = Path(self._trainer._run_folder, GUARD_DIR, "non_finite", f"step-{self._step}")
-        saved = updates.save_batches(folder / f"rank-{self._ranks.index}.safetensors", self.tally.micro_batches)
-        return str(folder) if any(self._ranks.objects(saved)) else None

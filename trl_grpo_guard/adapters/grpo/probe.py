@@ -1,20 +1,27 @@
 """The forward passes behind a diagnosis. Every rank makes the same number of them, as sharded models require."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
+from trl.trainer.utils import pad
 
 from ...audit.causes import Trials
+from ...audit.context import Contexts
 from ...audit.rounding import BF16_ROUNDING
 from ...audit.sampler_fit import Observations
 from ...audit.tokens import compared
 from ...engine import batches
 from ...engine.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from ...objective.levels import turn_numbers
 from . import scoring
 from .capture import SamplerCapture
+from .inspection import hash_of
 from .isolation import in_mode
 from .tapped import TappedTrainer
 
@@ -50,7 +57,11 @@ def telling_rows(batch: Batch) -> Batch:
 
 
 def run_trials(
-    trainer: TappedTrainer, batch: Batch, anchor: Batch | None, capture: SamplerCapture | None
+    trainer: TappedTrainer,
+    batch: Batch,
+    anchor: Batch | None,
+    capture: SamplerCapture | None,
+    given_prompts: Mapping[int, Any],
 ) -> Trials | None:
     """`anchor` is a batch from when the sampler last agreed. `capture` is `None` for a black box."""
     rows = telling_rows(batch)
@@ -61,6 +72,7 @@ def run_trials(
     with in_mode(trainer.model, training=False):
         in_eval = scoring.score(trainer, rows)
         drift = None if anchor is None else _drift(trainer, anchor)
+        places = _places(trainer, rows, chosen, given_prompts)
         bare = rows | {"prompt_mask": _without_leading_pads(rows, trainer._tokenizer)} if trainer.rollout_func else rows
         alone = [_score_alone(trainer, scoring.select(bare, [row]), chosen[row]) for row in range(len(chosen))]
     if not chosen.any():
@@ -91,8 +103,36 @@ def run_trials(
         neighbours={-1: padded[:, :-2][chosen], 1: padded[:, 2:][chosen]},
         misread={offset: torch.cat([misread[offset] for _, _, misread in alone]) for offset in (-1, 1)},
         drift=drift,
+        places=places,
         repeatable=_is_repeatable(batch),
     )
+
+
+def _places(trainer: TappedTrainer, rows: Batch, chosen: Tensor, given_prompts: Mapping[int, Any]) -> Contexts:
+    """`given_prompts` are the rows' own, by the hash of the ids that `rollout_func` returned in their place."""
+    lengths = rows["prompt_mask"].sum(dim=1, keepdim=True).expand_as(chosen)[chosen]
+    places = Contexts(turn_numbers(batches.loss_mask(rows))[chosen], lengths)
+    if trainer.rollout_func is None or trainer._is_vlm or trainer.environment_factories:
+        return places
+    returned = [ids[real.bool()].tolist() for ids, real in zip(rows["prompt_ids"], rows["prompt_mask"], strict=True)]
+    given = [_tokenized(trainer, given_prompts.get(hash_of(ids))) or ids for ids in returned]
+    ids = pad([torch.tensor(row) for row in given], trainer._pad_id, padding_side="left").to(chosen.device)
+    mask = pad([torch.ones(len(row), dtype=torch.long) for row in given], 0, padding_side="left").to(chosen.device)
+    logps = scoring.score(trainer, rows | {"prompt_ids": ids, "prompt_mask": mask})[chosen]
+    if not (common := [_shared_start(*pair) for pair in zip(given, returned, strict=True) if pair[0] != pair[1]]):
+        return places
+    return replace(places, given_lengths=mask.sum(dim=1), given_logps=logps, differs_from=min(common))
+
+
+def _shared_start(first: list[int], second: list[int]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
+
+
+def _tokenized(trainer: TappedTrainer, prompt: Any) -> list[int] | None:
+    try:
+        return None if prompt is None else list(trainer._tokenize_prompts([prompt])[0][0])
+    except Exception:  # Rollout code may take prompts that the chat template cannot render.
+        return None
 
 
 def _without_leading_pads(rows: Batch, tokenizer: PreTrainedTokenizerBase) -> Tensor:

@@ -48,6 +48,8 @@ class TRLPolicy:
 
     def __post_init__(self) -> None:
         self._success_column = success_column(self.facts.settings, self.facts.reward_names)
+        self._earlier: list[Any] = []
+        self.given_prompts: dict[int, Any] = {}  # by the hash of the ids that `rollout_func` returned for them
         wrapped = mixing.wrapped_classes(type(self.trainer))
         self._other_generator = next((owner.__name__ for owner in wrapped if _GENERATION in vars(owner)), None)
 
@@ -91,8 +93,14 @@ class TRLPolicy:
                 )
             raise missing_seam(f"it {problem}")
 
+        prompts = tape.arguments["prompts"]
         width = max(batch["completion_ids"].size(1), *map(len, tape.generated.completion_ids))
-        row_facts, masks, sampler_logps = inspect_rows(trainer, self.facts, tape.generated, width)
+        row_facts, masks, sampler_logps = inspect_rows(
+            trainer, self.facts, tape.generated, width, prompts, self._earlier
+        )
+        if self.facts.sampler == "rollout_func":
+            self._earlier = prompts[:: trainer.num_generations]
+            self.given_prompts |= {row.prompt_hash: prompt for row, prompt in zip(row_facts, prompts, strict=True)}
         steps = self._step_rewards(tape.arguments, masks)
         facts, behaviors, summaries = self._gather(row_facts, tape.arguments, steps)
         step_mean, step_std, steps_differ = group_step_statistics(summaries)
@@ -153,7 +161,7 @@ class TRLPolicy:
             steps_vary=steps_vary,
             prompt_hashes=facts["prompt_hash"],
             completion_hashes=facts["completion_hash"],
-            tokens=TokenFacts(*(facts[item.name].astype(int) for item in fields(TokenFacts))),
+            tokens=TokenFacts(*(facts[item.name] for item in fields(TokenFacts))),
         )
 
     def _holds_the_generated_rows(self, batch: Batch, generated: list[list[int]]) -> bool:

@@ -13,6 +13,7 @@ NEWEST_TRL = (1, 20)
 # Each method that is wrapped, with the parameters that the wrapper counts on.
 METHODS = {
     "_generate_single_turn": ("prompt_ids",),
+    "_tokenize_prompts": ("prompts",),
     "_generate": ("prompts",),
     "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
     "_generate_and_score_completions": ("inputs",),

@@ -9,17 +9,20 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...audit.tokens import GAP_EDGES, RATIO_EDGES
+from ...core.decision import Decision
 from ...core.facts import RunFacts
 from ...core.findings import Finding
+from ...core.logged import Logged, numbers_in
 from ...core.records import StepRecord
 from ...core.snapshot import Snapshot
 from ...core.state_files import load_state, save_state
 from ...engine.monitor import Monitor
 from ...engine.publisher import Publisher, finding_counts
 from ..callback import GuardCallback
-from ..checkpoints import RunCheckpoints
+from ..logs.replay import LogFeed
 from ..randomness import own_randomness
 from ..ranks import Ranks
+from ..resuming import check_resume
 from . import trl_logs
 from .extensions import Extensions
 from .loss import reshapes_kl
@@ -35,8 +38,7 @@ _EXPECTED_ZEROS = "Each batch gets one update, so a loss near 0 and a clip ratio
 def build_monitor(trainer: TappedTrainer, facts: RunFacts, extensions: Extensions) -> Monitor:
     ranks = Ranks(trainer.accelerator)
     gather = ranks.objects if ranks.count > 1 else None
-    checkpoints = RunCheckpoints(trainer._run_folder)
-    return Monitor(facts, extensions.checks, gather, partial(own_randomness, ranks.device), checkpoints)
+    return Monitor(facts, extensions.checks, gather, partial(own_randomness, ranks.device))
 
 
 def standing_notes(facts: RunFacts) -> list[str]:
@@ -67,11 +69,14 @@ class GuardSession(TrainerCallback):
         self._record: StepRecord | None = None
         self._restored_findings = 0
         self._found_on_resuming: list[Finding] = []
+        self._stored: dict[str, Any] = {}
+        self._weights_are_spoiled = False
 
     def resume(self, asked: bool | str | Path) -> str:
         """Choose a whole checkpoint, load the guard's part of it, and return its path."""
         checkpoint, self._found_on_resuming = self._saver.choose(asked)
         if (state := load_state(checkpoint)) is not None:
+            self._stored = state
             self.monitor.load_state_dict(state["monitor"])
             self._restored_findings = len(self.monitor.log.findings)
             if "experiments" in state:  # A `GuardCallback` stores the monitor alone.
@@ -82,6 +87,8 @@ class GuardSession(TrainerCallback):
         def save_own(checkpoint: Path) -> None:
             save_state(checkpoint, self.observer.state_dict() | {"monitor": self.monitor.state_dict()})
 
+        if self._weights_are_spoiled:
+            return
         self._saver.save(run_dir, save_checkpoint, save_own, self.monitor.last_good_step())
         if self.monitor.stopped_by is not None:
             self._saver.keep_all_until_the_end()
@@ -93,6 +100,14 @@ class GuardSession(TrainerCallback):
         for finding in self._found_on_resuming:  # These are already put right.
             monitor.log.add(replace(finding, step=state.global_step), source="resuming")
         monitor.log.replace("resuming", [])
+        if state.global_step:
+            self.observer.note_resume(state.global_step, self._stored.get("reference"))
+            if "progress" not in self._stored.get("monitor", {}).get("checks", {}):
+                LogFeed(monitor).recall(state.log_history)
+        self._stored = {}
+        monitor.note(
+            "resume", Ranks(self._trainer.accelerator).objects(check_resume(args, state, self._trainer.optimizer))[0]
+        )
         monitor.note("shadow_overlap", self.observer.shadow.find_overlap(state.global_step))
         self.publisher.begin(self._restored_findings)
 
@@ -106,23 +121,32 @@ class GuardSession(TrainerCallback):
         assert record is not None
         record.final = control.should_training_stop
         self.observer.after_update(record)
-        decision = self.monitor.observe(record)
-        if decision.beta is not None:
-            trainer.beta = decision.beta
-        if decision.stop is not None:
-            control.should_save = control.should_training_stop = control.should_log = True
+        self._carry_out(self.monitor.observe(record), control)
         trl_logs.log_metrics(trainer, record.metrics | finding_counts(self.monitor.log.findings))
         if "kl/value" in record.metrics and reshapes_kl(trainer.importance_sampling_level, record.run.settings):
             trl_logs.log_own_kl(trainer)
         self.publisher.step_ended(record.final, control.should_log)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if self._trainer.is_in_train:
-            self.publisher.logged(state.global_step, kwargs["logs"])
+        if not self._trainer.is_in_train:
+            return
+        self.publisher.logged(state.global_step, logs := kwargs["logs"])
+        if logs.get("eval_reward") is not None:
+            self._carry_out(self.monitor.evaluated(Logged.from_row(numbers_in(logs), 0).evaluation()), control)
+            self.publisher.announce()
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._saver.close()
         self.publisher.finish()
+
+    def _carry_out(self, decision: Decision, control: TrainerControl) -> None:
+        if decision.beta is not None:
+            self._trainer.beta = decision.beta
+        if decision.stop is not None:
+            control.should_training_stop = control.should_log = True
+            self._weights_are_spoiled |= decision.weights_are_spoiled
+            control.should_save = not self._weights_are_spoiled
+            control.should_evaluate &= not self._weights_are_spoiled
 
     def _notes(self, has_ended: bool) -> list[str]:
         scheduler = self.observer.scheduler

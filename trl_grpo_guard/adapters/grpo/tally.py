@@ -36,6 +36,10 @@ class StepTally:
             self._fresh[-1][TRAINER_LOGPS][inputs[batches.ROW], : loss.logps.size(1)] = loss.logps.float()
         self._totals += loss.totals
 
+    @property
+    def latest_fresh(self) -> Batch:
+        return self._fresh[-1]
+
     def fresh_batch(self, pad_id: int) -> Batch | None:
         """The rows that were sampled with this step's weights."""
         return batches.concatenate(self._fresh, pad_id) if self._fresh else None

@@ -30,6 +30,7 @@ class TappedTrainer(GRPOTrainer):
     _tokenizer: PreTrainedTokenizerBase
 
     _settings: RunSettings
+    _unclipped_norm: Tensor | float | None = None
     _tape: Tape | None = None
     _on_logps: Callable[[Tensor], None] | None = None
 
@@ -52,6 +53,16 @@ class TappedTrainer(GRPOTrainer):
     def _capture(self) -> SamplerCapture:
         policy: Any = self.model
         return SamplerCapture(policy.get_base_model() if is_peft_model(policy) else policy, self.args)
+
+    @cached_property
+    def _stop_ids(self) -> Tensor:
+        given = cast(dict[str, Any], self.args.generation_kwargs or {}).get("eos_token_id") or []
+        ids = {*self.eos_token_ids, *([given] if isinstance(given, int) else given)} - {None}
+        return torch.tensor(sorted(ids), dtype=torch.long, device=self.accelerator.device)
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        self._unclipped_norm = super()._get_grad_norm(*args, **kwargs)
+        return self._unclipped_norm
 
     def _roll_out(self, rows: list[dict[str, Any]], tape: Tape) -> Batch:
         # Wrapped on the instance, so that the tape sees what a subclass's overrides return.

@@ -1,5 +1,6 @@
 """Looks at gradients and weights around an optimizer step."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,40 @@ def with_gradients(optimizer: torch.optim.Optimizer) -> list[Any]:
 def gradient_norm(parameters: Iterable[Any]) -> Tensor:
     """Of this rank's shards, in one pass. It is finite exactly when they all are."""
     return torch.nn.utils.get_total_norm([_local(parameter.grad) for parameter in parameters])
+
+
+def as_total(norm: Tensor | float | None) -> Tensor:
+    """The trainer's own gradient norm, which an engine may not report."""
+    return torch.tensor(-1.0) if norm is None else _local(torch.as_tensor(norm)).detach().reshape(())
+
+
+def count_tensors(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> tuple[int, int]:
+    """Those that are trainable, and how many of them the optimizer holds."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return len(trainable), sum(id(parameter) in held for parameter in trainable)
+
+
+@torch.no_grad()
+def weights_norm(parameters: Iterable[Any]) -> Tensor:
+    """Of this rank's shards. It is not finite when a weight is not, and seldom otherwise."""
+    return torch.nn.utils.get_total_norm([_local(parameter) for parameter in parameters])
+
+
+@torch.no_grad()
+def count_non_finite(parameters: Sequence[Any], device: torch.device) -> Totals:
+    shards = [_local(parameter) for parameter in parameters]
+    spoiled = sum((shard.isfinite().logical_not().sum().to(device) for shard in shards), torch.zeros((), device=device))
+    return Totals({"spoiled": spoiled, "weights": torch.tensor(sum(shard.numel() for shard in shards))})
+
+
+@torch.no_grad()
+def fingerprint(model: torch.nn.Module) -> list[Any]:
+    """Equal for equal weights. It starts with their dtype, as weights that were cast cannot be compared."""
+    parameters = list(model.parameters())
+    chosen = parameters[:: len(parameters) // _SAMPLED_TENSORS + 1]
+    samples = [each.reshape(-1)[:: each.numel() // 256 | 1].cpu().float().numpy().tobytes() for each in chosen]
+    return [str(parameters[0].dtype), zlib.crc32(b"".join(samples))]
 
 
 class WeightSample:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...core.records import _text
+from ...core.rollouts import as_text
 from . import files
 from .advantages import find_groups, total_reward
 from .parquet import REQUIRED_COLUMNS, read_columns
@@ -42,9 +42,15 @@ def read_completions(path: Path) -> "pandas.DataFrame":
         with np.errstate(all="ignore"):
             frame = _arranged(pandas.concat(parts).sort_values("step", kind="stable", ignore_index=True), folder)
     else:
-        frame = pandas.DataFrame(columns=list(_COLUMNS)).astype(_COLUMNS)
+        frame = no_completions()
     frame.attrs["damaged"] = damaged
     return frame
+
+
+def no_completions() -> "pandas.DataFrame":
+    import pandas
+
+    return pandas.DataFrame(columns=list(_COLUMNS)).astype(_COLUMNS)
 
 
 def _read_folder(folder: Path) -> tuple[list[dict[str, list[Any]]], list[str]]:
@@ -65,7 +71,7 @@ def _with_plain_text(table: dict[str, list[Any]]) -> dict[str, list[Any]]:
 
 def _plain_text(turns: Any) -> str:
     try:
-        return _text(turns or "")
+        return as_text(turns or "")
     except (AttributeError, TypeError):
         return str(turns)
 

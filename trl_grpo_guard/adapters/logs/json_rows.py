@@ -37,7 +37,7 @@ def parse_lines(text: str, path: Path, only_the_guards: bool = False) -> Parsed:
         if not isinstance(record, dict):
             continue
         if isinstance(record.get("format_version"), int):
-            rows.append(to_row(storage._checked(record, path).items()))
+            rows.append(to_row(storage.checked_version(record, path).items()))
         elif not only_the_guards:
             rows.append(to_row(record.items()))
     return Parsed(rows)

@@ -1,11 +1,20 @@
 """Turns logged rows into records, as they are logged or long afterwards."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+from ...core.facts import Evidence, RunFacts
 from ...core.logged import Logged, numbers_in
 from ...core.records import StepRecord
+from ...core.rollouts import Rollouts
+from ...engine.grouping import rollouts_from_groups
 from ...engine.monitor import Monitor
+from ...health.metrics import rollout_means
+from .reading import StoredLog
+
+if TYPE_CHECKING:
+    import pandas
 
 _GUARD = "guard/"
 
@@ -15,20 +24,23 @@ class LogFeed:
         self._monitor = monitor
         self._last_step = 0  # of the latest training row
 
-    def take(self, step: int, row: Mapping[str, float], final: bool = False) -> dict[str, float]:
+    def take(
+        self, step: int, row: Mapping[str, float], final: bool = False, rollouts: Rollouts | None = None
+    ) -> dict[str, float]:
         """Return the metrics that the checks added."""
         monitor, logged = self._monitor, Logged.from_row(row, step - self._last_step)
         added: dict[str, float] = {}
         if logged.steps > 0 and not _is_evaluation(row):
             self._last_step = step
             given = self._metrics_of(row, logged) if monitor.has_own_checks else {}
-            monitor.facts.reward_names += [name for name in logged.rewards if name not in monitor.facts.reward_names]
-            record = StepRecord(step, final, dict(given), None, monitor.facts, logged)
+            if monitor.has_own_checks:
+                monitor.facts.reward_names = list(dict.fromkeys([*monitor.facts.reward_names, *logged.rewards]))
+            record = StepRecord(step, final, dict(given), rollouts, monitor.facts, logged)
             monitor.observe(record)
             added = {name: value for name, value in record.metrics.items() if name not in given}
         elif logged.eval_reward is not None:
             monitor.step = step
-            monitor.evaluated(Logged(eval_reward=logged.eval_reward))
+            monitor.evaluated(logged.evaluation())
         return added
 
     def catch_up(self, history: Iterable[Mapping[str, Any]]) -> None:
@@ -37,6 +49,15 @@ class LogFeed:
             for row in history:
                 if "train_runtime" not in row:
                     self.take(int(row["step"]), numbers_in(row))
+
+    def recall(self, history: Iterable[Mapping[str, Any]]) -> None:
+        """Only remind the checks that need the whole run of how it has gone."""
+        facts = replace(self._monitor.facts, evidence=frozenset({Evidence.LOGS}))
+        for row in history:
+            step, numbers = int(row["step"]), numbers_in(row)
+            logged = Logged.from_row(numbers, step - self._last_step if "loss" in row else 0)
+            self._last_step += logged.steps
+            self._monitor.recall(StepRecord(step, False, {}, None, facts, logged))
 
     def go_on_after(self, history: Iterable[Mapping[str, Any]]) -> None:
         self._last_step = max((int(row["step"]) for row in history if "loss" in row), default=0)
@@ -48,6 +69,38 @@ class LogFeed:
         known["ratio/sampler_gap"] = logged.sampler_gap
         own = {name: value for name, value in known.items() if value is not None}
         return own | {key.removeprefix(_GUARD): value for key, value in row.items()}
+
+
+def replay(log: StoredLog, completions: "pandas.DataFrame | None") -> Monitor:
+    tables = {} if completions is None else dict(iter(completions.groupby("step")))
+    rows = log.rows or [{"step": step} for step in tables]
+    # A few stray files say too little of the run to stand in for its logs.
+    if 2 * sum(row["step"] in tables for row in rows) <= sum("reward" in row for row in rows):
+        tables = {}
+    facts = RunFacts(evidence=frozenset({Evidence.LOGS, *([Evidence.ROLLOUTS] if tables else [])}))
+    if tables:
+        facts.reward_names, facts.reward_weights = ["reward"], [1.0]
+    monitor = Monitor(facts)
+    monitor.begin(0, log.max_steps or (int(rows[-1]["step"]) if rows else None))
+    feed = LogFeed(monitor)
+    for row in rows:
+        step = int(row["step"])
+        rollouts = _as_rollouts(tables[step], facts) if step in tables else None
+        if rollouts is not None and not log.rows:
+            row = rollout_means(rollouts, facts).as_row()
+        feed.take(step, row, final=False, rollouts=rollouts)
+    monitor.finish()
+    return monitor
+
+
+def _as_rollouts(table: "pandas.DataFrame", facts: RunFacts) -> Rollouts:
+    groups: dict[int, list[tuple[str, str, float | None]]] = {}
+    for group, prompt, completion, reward in zip(
+        *(table[name].tolist() for name in ("group", "prompt", "completion", "reward")), strict=True
+    ):
+        groups.setdefault(group, []).append((prompt, completion, None if reward != reward else reward))
+    texts, rewards = ([[row[column] for row in rows] for rows in groups.values()] for column in (1, 2))
+    return rollouts_from_groups(rewards, [rows[0][0] for rows in groups.values()], texts, None, None, facts.settings)
 
 
 def _is_evaluation(row: Mapping[str, float]) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps a failure in W&B from reaching the training loop, whoever made the call."""
+"""Keeps a failure in a tracker from reaching the training loop, whoever made the call."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
-from .text import printable
+from ..core.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -14,7 +14,8 @@ logger = logging.getLogger(__name__)
 class Shield:
     """Swallows exceptions, and reports the first. Later calls are still tried, since a full disk can clear."""
 
-    def __init__(self) -> None:
+    def __init__(self, tracker: str) -> None:
+        self._tracker = tracker
         self._reported = False
         self._covered: dict[tuple[int, str], tuple[object, Callable[..., Any], Callable[..., Any]]] = {}
 
@@ -26,8 +27,9 @@ class Shield:
             if not self._reported:
                 self._reported = True
                 logger.warning(
-                    "Logging to W&B failed (%s). Training goes on, and further failures will not be reported. "
+                    "Logging to %s failed (%s). Training goes on, and further failures will not be reported. "
                     "The guard's metrics and findings are still written to the output folder.",
+                    self._tracker,
                     printable(f"{type(error).__name__}: {error}"),
                 )
 

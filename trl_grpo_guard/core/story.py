@@ -1,0 +1,49 @@
+"""Which findings follow from which, so that several of them tell one story."""
+
+from collections.abc import Collection
+
+from .findings import CODES_BY_LINK
+
+_NO_SIGNAL = ("signal.weak", "path.none", "path.blocked", "reward.constant")
+_BROKEN_POLICY = ("completion.truncated", "completion.degenerate", "entropy.collapse", "kl.drift", "kl.spike")
+_WRONG_GRADIENT = (
+    *("ratio.stale_sampler", "ratio.token_shift", "ratio.context", "ratio.unexplained", "ratio.dropout"),
+    *("ratio.padding", "mask.foreign_tokens", "mask.padding", "group.mixed_prompts", "reward.inconsistent"),
+    *("reference.mismatch", "policy.off_policy", "update.non_finite", "entropy.explosion"),
+    *("hacking.shadow_gap", "hacking.behavior_drift"),
+)
+_DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_WRONG_GRADIENT, ("progress.collapse",)),
+    **dict.fromkeys(("completion.truncated", "completion.degenerate", "entropy.collapse"), _NO_SIGNAL),
+    **dict.fromkeys(("reward.unscored", "reward.hidden_tokens", "group.duplicates", "tool.unused"), _NO_SIGNAL),
+    "routing.scale": _NO_SIGNAL,
+    "prompt.too_long": (*_NO_SIGNAL, "completion.truncated", "completion.degenerate"),
+    "progress.collapse": (*_NO_SIGNAL, *_BROKEN_POLICY, "tool.unused", "kl.beta_saturated", "update.no_gradient"),
+    "reward.outage": ("progress.collapse", "reward.unscored", "hacking.behavior_drift"),
+    "tool.failing": ("progress.collapse", "reward.outage"),
+    "group.wrong_rows": ("progress.collapse",),
+    "mask.eos": ("progress.collapse", "completion.truncated"),
+    "mask.empty": ("update.no_gradient", "completion.truncated"),
+    "correction.starved": ("update.no_gradient",),
+    "path.none": ("signal.weak", "path.blocked"),
+}
+# Whatever is wrong with the training itself can keep the reward from rising.
+_MAY_STALL = {code for link, codes in CODES_BY_LINK.items() if link not in ("guard", "progress") for code in codes}
+
+
+def effects_of(code: str, among: Collection[str]) -> list[str]:
+    """Those of the codes that `code` can account for, by itself or through others."""
+    reached, waiting = set[str](), [code]
+    while waiting:
+        new = set(_DIRECT_EFFECTS.get(waiting.pop(), ())) - reached
+        reached |= new
+        waiting += new
+    if code in _MAY_STALL or code == "progress.collapse":
+        reached.add("progress.stalled")
+    return [other for other in dict.fromkeys(among) if other in reached and other != code]
+
+
+def cause_of(code: str, among: Collection[str]) -> str | None:
+    """Of the codes that can account for `code`, the one that accounts for the most of the rest."""
+    causes = [other for other in sorted(among) if effects_of(other, [code])]
+    return max(causes, key=lambda cause: len(effects_of(cause, causes)), default=None)

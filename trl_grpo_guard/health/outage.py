@@ -1,0 +1,145 @@
+"""Tells a reward that broke from a policy that broke. Going back to a checkpoint cures only the second."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from statistics import fmean, pstdev
+from typing import Any
+
+import numpy as np
+
+from ..core.checks import LooksBack, Outcome, Passed
+from ..core.facts import Evidence
+from ..core.findings import Finding
+from ..core.records import StepRecord
+from .score import LASTING_STEPS
+
+_CALM_STEPS = 12
+
+
+@dataclass
+class _Reward:
+    calm: list[list[float]] = field(default_factory=list)  # for each step: the mean, the std, the mean length
+    low: list[list[float]] = field(default_factory=list)  # the same, since it changed
+    calm_until: int = 0
+    since: int = 0
+    bounds: list[float] = field(default_factory=list)
+    retained: float | None = None  # how likely the policy still finds its well-rewarded rollouts, as a share
+    explains: bool | None = None  # whether the policy accounts for the change; None until that was tried
+    saw_review: bool = False
+
+    @property
+    def before(self) -> float:
+        return fmean(row[0] for row in self.calm)
+
+    @property
+    def after(self) -> float:
+        return fmean(row[0] for row in self.low)
+
+    @property
+    def spread(self) -> float:
+        return fmean(row[1] for row in self.calm)
+
+    def noise(self, rollouts: int) -> float:
+        return max(pstdev(row[0] for row in self.calm), self.spread / math.sqrt(rollouts), 1e-9 * abs(self.before))
+
+    def has_changed(self, mean: float, std: float, rollouts: int) -> bool:
+        low, high = self.bounds
+        if std == 0 and mean < high:
+            always_varied = min(row[1] for row in self.calm) > 0 and self.spread > 0.15 * (high - low)
+            if always_varied or (mean == low and mean < self.before):
+                return True
+        return self.before - mean > max(2 * self.noise(rollouts), 0.6 * self.spread, 0.3 * (self.before - low))
+
+    def is_sure(self, rollouts: int) -> bool:
+        if max(row[1] for row in self.low) == 0 < min(row[1] for row in self.calm):
+            return len(self.low) >= 3
+        error = self.noise(rollouts) * math.sqrt(1 / len(self.low) + 1 / len(self.calm))
+        return len(self.low) >= 2 and self.before - self.after > 4.5 * error
+
+
+class RewardOutage(LooksBack):
+    """A reward changes at once, while the policy finds its earlier, well-rewarded rollouts as likely as before."""
+
+    link = "signal"
+    needs = Evidence.MODEL
+
+    def __init__(self) -> None:
+        self._rewards: dict[str, _Reward] = {}
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if (rollouts := record.rollouts) is None:
+            return
+        yield Passed()
+        for index, (name, weight) in enumerate(zip(record.run.reward_names, record.run.reward_weights, strict=True)):
+            scores = np.sign(weight) * rollouts.rewards[rollouts.kinds != "stage", :, index]
+            reward = self._rewards.setdefault(f"{index}", _Reward())
+            if weight and (scores := scores[np.isfinite(scores)]).size > 1:
+                self._follow(reward, scores, record)
+            if reward.explains is False and record.step - reward.calm_until >= LASTING_STEPS:
+                yield _finding(record, name, reward, math.copysign(1, weight))
+
+    def last_good_step(self) -> int | None:
+        return min((reward.since - 1 for reward in self._rewards.values() if reward.low), default=None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: asdict(reward) for name, reward in self._rewards.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rewards = {name: _Reward(**reward) for name, reward in state.items()}
+
+    def _follow(self, reward: _Reward, scores: np.ndarray, record: StepRecord) -> None:
+        assert record.rollouts is not None
+        lowest, highest = float(scores.min()), float(scores.max())
+        row = [float(scores.mean()), float(scores.std()) if highest > lowest else 0.0, record.logged.length or 0.0]
+        reward.bounds = [min([*reward.bounds, lowest]), max([*reward.bounds, highest])]
+        if len(reward.calm) < 3 or not reward.has_changed(row[0], row[1], scores.size):
+            reward.calm, reward.calm_until = [*reward.calm[1 - _CALM_STEPS :], row], record.step
+            reward.low, reward.retained, reward.explains, reward.saw_review = [], None, None, False
+            return
+        reward.since = reward.since if reward.low else record.step
+        reward.low = [*reward.low[1 - 2 * _CALM_STEPS :], row]
+        # Routing passes over mastered rows, which lowers the reward too, unless their reviews fail as well.
+        reward.saw_review |= "review" in record.rollouts.kinds or not record.passed_over.get("mastered")
+        is_routed_mix = record.routing is not None and not (reward.saw_review and row[1] == 0)
+        if reward.explains is None and not is_routed_mix and reward.is_sure(scores.size) and record.recall:
+            reward.retained = record.recall(reward.calm_until)
+            reward.explains = _policy_explains(reward)
+        if reward.explains is not False and len(reward.low) >= _CALM_STEPS + 4:  # This is its new level.
+            reward.calm, reward.low, reward.calm_until, reward.explains = (
+                reward.low[-_CALM_STEPS:],
+                [],
+                record.step,
+                None,
+            )
+
+
+def _policy_explains(reward: _Reward) -> bool:
+    if reward.retained is None:
+        return True
+    room = reward.before - reward.bounds[0]
+    lost = (reward.before - reward.after) / room if room and reward.after < reward.before else 1.0
+    length_before, length_after = (fmean(row[2] for row in rows) for rows in (reward.calm, reward.low))
+    writes_the_same = length_before / 1.5 <= length_after <= length_before * 1.5
+    return not writes_the_same or max(lost, 0.5 if reward.low[-1][1] == 0 else 0.0) < 2 * (1 - reward.retained) + 0.2
+
+
+def _finding(record: StepRecord, name: str, reward: _Reward, sign: float) -> Finding:
+    kept = record.run.checkpoints and record.run.checkpoints.newest_until(reward.since - 1)
+    return Finding(
+        "reward.outage",
+        "error",
+        record.step,
+        f"The reward {name!r} went from {sign * reward.before:z.3g} to {sign * reward.after:z.3g} at step "
+        f"{reward.since}, and the policy did not change.",
+        {
+            "summary": f"the policy finds its earlier, well-rewarded rollouts {min(reward.retained or 0, 1):.0%} as "
+            "likely as before, and its completions are about as long.",
+            "since_step": reward.since,
+            "last_good_checkpoint": kept or None,
+            "samples": [record.rollouts.sample(0)] if record.rollouts else [],
+        },
+        "check the judge, sandbox or service behind this reward, and that the data did not change there. Let it "
+        f"return None when it fails. Then resume from {kept or f'step {reward.since - 1} or earlier'}.",
+        subject=name,
+    )
