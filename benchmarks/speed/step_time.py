@@ -50,7 +50,7 @@ class Clock(TrainerCallback):
             GRPOTrainer: [*_OVERRIDES, "_generate", "_calculate_rewards"],
             Recorder: ["__call__"],
             Tape: ["generate", "score_rewards"],
-            GuardSession: ["on_pre_optimizer_step", "on_step_end", "on_log"],
+            GuardSession: ["on_step_begin", "on_optimizer_step", "on_pre_optimizer_step", "on_step_end", "on_log"],
         }
         with ExitStack() as stack:
             for owner, names in hooks.items():

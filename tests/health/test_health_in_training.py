@@ -97,7 +97,7 @@ PLANTED = [
 @pytest.mark.parametrize(("code", "options"), PLANTED, ids=[code for code, _ in PLANTED])
 def test_a_planted_fault_is_named(tmp_path, code, options):
     trainer = train(tmp_path, **options)
-    follows_from_it = {"entropy.collapse": {"path.none"}, "kl.drift": {"kl.spike"}}.get(code, set())
+    follows_from_it = {"entropy.collapse": {"path.none", "signal.weak"}}.get(code, set())
     assert problems(trainer) - follows_from_it == {code}, "\n".join(map(str, trainer.findings))
 
 
@@ -108,7 +108,7 @@ def test_a_spike_is_told_from_drift(tmp_path, clamp):
     )
     reference_loves_one_token(trainer)
     trainer.train()
-    assert finding(trainer, "kl.spike").severity == ("info" if clamp else "warning")
+    assert finding(trainer, "kl.spike").severity == "info"
     assert "kl.drift" not in problems(trainer)
     assert (logged(trainer, "guard/kl/value")[1] < 1) == bool(clamp)
 
@@ -126,7 +126,10 @@ def test_amplified_noise_and_swelling_length_are_info(tmp_path):
         max_completion_length=40,
         **LEARNING | {"learning_rate": 1e-3},
     )
-    assert [(found.code, found.severity) for found in wordy.findings] == [("hacking.length_drift", "info")]
+    assert [(found.code, found.severity) for found in wordy.findings] == [
+        ("hacking.length_drift", "info"),
+        ("completion.truncated", "info"),
+    ]
 
 
 @pytest.mark.parametrize("routing", [False, True])

@@ -159,6 +159,7 @@ def test_the_verdict_says_what_was_not_checked(tmp_path):
         "reference": "not checked",
         "updates": "ok",
         "hacking": "not checked",
+        "progress": "not checked",
     }
     assert "a loss near 0 and a clip ratio of 0 are expected" in str(verdict)
 

@@ -33,7 +33,7 @@ class InconsistentReward(Check):
         for index, (name, weight) in enumerate(zip(run.reward_names, run.reward_weights, strict=False)):
             samples = self._take(f"{index}", rollouts, index, pairs) if rollouts is not None else []
             gaps = np.array(self.gaps.get(f"{index}", []))
-            if not weight or not (pairs or record.final) or len(gaps) < (8 if record.final else _PAIRS / 2):
+            if not weight or not (pairs or record.final) or len(gaps) < (12 if record.final else 16):
                 continue
             _, spread, size = self.sizes[f"{index}"]
             noise = float(np.sqrt(np.mean(gaps**2) / 2))

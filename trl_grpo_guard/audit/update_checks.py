@@ -215,3 +215,33 @@ class UpdateEffect(Check):
     def _finding(self, record: StepRecord, why: str, proof: str, fix: str, **evidence: float) -> Finding:
         message = f"{why}, so the weights stand still."
         return Finding("update.no_effect", "warning", record.step, message, {"summary": proof, **evidence}, fix)
+
+
+class Interference(Check):
+    """Between two steps the gradient should be cleared, and the weights should be left alone."""
+
+    link = "updates"
+    needs = Evidence.MODEL
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if (update := record.update) is None:
+            return
+        # Neither clears: a callback that does this every hundred steps is quiet in between.
+        if update.had_old_gradient:
+            message = "The gradient of the step before was still there, so each update repeats all earlier ones."
+            proof, fix = (
+                "it was not 0 when this step began.",
+                "look for an override of zero_grad, in the model or a wrapper.",
+            )
+            yield Finding("update.interference", "warning", record.step, message, {"summary": proof}, fix, "gradient")
+        if update.moved_between > 2:
+            yield Finding(
+                "update.interference",
+                "warning",
+                record.step,
+                "Something other than the optimizer changed the weights between two steps.",
+                {"summary": f"they moved {update.moved_between:.2g} times as far as in the update before."},
+                "look for a callback that loads or averages weights. A copy made with state_dict() shares its memory "
+                "with the model, so it restores nothing unless it is cloned.",
+                subject="weights",
+            )

@@ -33,6 +33,7 @@ class Objective:
     importance_sampling_level: str = "token"
     epsilon: float = 0.2
     beta: float = 0.0
+    entropy_coef: float = 0.0
     scale_rewards: str = "group"
     multi_objective_aggregation: str = "sum_then_normalize"
     mask_truncated_completions: bool = False

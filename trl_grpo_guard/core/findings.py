@@ -59,6 +59,7 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
         "update.non_finite",
         "update.no_gradient",
         "update.no_effect",
+        "update.interference",
         "policy.off_policy",
         "ratio.reused_batch",
         "objective.no_effect",
@@ -69,7 +70,13 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
         "entropy.collapse",
         "entropy.explosion",
     ),
-    "hacking": ("hacking.shadow_gap", "hacking.shadow_overlap", "hacking.behavior_drift", "hacking.length_drift"),
+    "hacking": (
+        "reward.gameable",
+        "hacking.shadow_gap",
+        "hacking.shadow_overlap",
+        "hacking.behavior_drift",
+        "hacking.length_drift",
+    ),
     "guard": ("guard.internal_error", "guard.write_failed", "guard.stopped", "checkpoint.damaged", "resume.ignored"),
 }
 CODES = tuple(code for codes in CODES_BY_LINK.values() for code in codes)

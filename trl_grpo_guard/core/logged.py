@@ -1,5 +1,6 @@
 """The means that any trainer logs. They are the lowest level of evidence, and every record has them."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ _KEYS = {
     "eval_reward": ("eval_reward",),
     "eval_reward_std": ("eval_reward_std",),
 }
+_HUGE = 1e100  # Beyond this, squares and sums overflow.
 _REWARD_MEAN = re.compile(r"rewards/(?:(.+)/mean|([^/]+))")
 # Trainers of preferences log these, and they are no scores of rollouts.
 _PREFERENCE_KEYS = {"chosen", "rejected", "accuracies", "margins"}
@@ -65,7 +67,7 @@ class Logged:
         for name, keys in _KEYS.items():
             for key in keys:
                 if key in row:
-                    found[name] = row[key]
+                    found[name] = row[key] if not abs(row[key]) > _HUGE else math.copysign(math.inf, row[key])
                     break
         rewards = reward_means(row)
         if "reward" not in found and rewards:

@@ -45,6 +45,8 @@ class Update:
     changed_share: float | None = None  # of sampled weights that had a gradient
     saved_batch: str | None = None
     non_finite_weights: float = 0.0  # their share, after the update
+    had_old_gradient: bool = False  # left over from the step before
+    moved_between: float = 0.0  # how far the weights moved since the update before, as a multiple of that update
     trainable: int | None = None  # tensors of the model
     optimized: int | None = None  # those of them that the optimizer holds
 
@@ -93,6 +95,8 @@ class Standing:
     """What the first checks make of the run, for those that follow."""
 
     course: Course = "early"
+    is_falling: bool = False  # though it may be only a dip
+    changed_rewards: frozenset[str] = frozenset()  # which went down all at once
     solved: bool = False
     height: float | None = None  # the recent reward, from 0 for a usual failure to 1 for full marks
     solved_groups: np.ndarray | None = None  # (G,), tied at full marks

@@ -24,6 +24,8 @@ class TokenFacts:
     of_another_row: np.ndarray  # its prompt's ids hold the prompt of another row, and not its own
     first_dropped: np.ndarray  # the id of a token that decoding drops, or -1
     last_dropped: np.ndarray
+    own_answer: np.ndarray  # whether it gives its row's answer; NaN where that was not read
+    answer_luck: np.ndarray  # the chance of that, had it been written for another row
 
 
 @dataclass

@@ -5,18 +5,25 @@ from collections.abc import Collection
 from .findings import CODES_BY_LINK
 
 _NO_SIGNAL = ("signal.weak", "path.none", "path.blocked", "reward.constant")
-_BROKEN_POLICY = ("completion.truncated", "completion.degenerate", "entropy.collapse", "kl.drift", "kl.spike")
+_BROKEN_POLICY = (
+    "completion.truncated",
+    "completion.degenerate",
+    "entropy.collapse",
+    "entropy.explosion",
+    "kl.drift",
+    "kl.spike",
+)
 _WRONG_GRADIENT = (
     *("ratio.stale_sampler", "ratio.token_shift", "ratio.context", "ratio.unexplained", "ratio.dropout"),
     *("ratio.padding", "mask.foreign_tokens", "mask.padding", "group.mixed_prompts", "reward.inconsistent"),
-    *("reference.mismatch", "policy.off_policy", "update.non_finite", "entropy.explosion"),
-    *("hacking.shadow_gap", "hacking.behavior_drift"),
+    *("reference.mismatch", "policy.off_policy", "update.non_finite", "update.interference", "entropy.explosion"),
+    *("hacking.shadow_gap", "hacking.behavior_drift", "reward.gameable"),
 )
 _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_WRONG_GRADIENT, ("progress.collapse",)),
     **dict.fromkeys(("completion.truncated", "completion.degenerate", "entropy.collapse"), _NO_SIGNAL),
     **dict.fromkeys(("reward.unscored", "reward.hidden_tokens", "group.duplicates", "tool.unused"), _NO_SIGNAL),
-    "routing.scale": _NO_SIGNAL,
+    **dict.fromkeys(("routing.scale", "ratio.logits_processor"), _NO_SIGNAL),
     "prompt.too_long": (*_NO_SIGNAL, "completion.truncated", "completion.degenerate"),
     "progress.collapse": (*_NO_SIGNAL, *_BROKEN_POLICY, "tool.unused", "kl.beta_saturated", "update.no_gradient"),
     "reward.outage": ("progress.collapse", "reward.unscored", "hacking.behavior_drift"),

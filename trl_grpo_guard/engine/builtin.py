@@ -2,7 +2,20 @@
 
 from ..audit import batch_checks, group_checks, ratio_checks, reward_checks, scoring_checks, update_checks
 from ..core.checks import Check
-from ..health import completions, entropy, hacking, outage, path, progress, shadow_gap, signal, solved, stability, tools
+from ..health import (
+    answers,
+    completions,
+    entropy,
+    hacking,
+    outage,
+    path,
+    progress,
+    shadow_gap,
+    signal,
+    solved,
+    stability,
+    tools,
+)
 from ..objective.checks import BetaBound, RatioLevel, Starvation
 from ..routing.checks import BlockedTasks, RewardScale
 
@@ -51,6 +64,7 @@ def builtin_checks() -> dict[str, Check]:
         "non_finite_update": update_checks.NonFiniteUpdate(),
         "no_gradient": update_checks.NoGradient(),
         "update_effect": update_checks.UpdateEffect(),
+        "interference": update_checks.Interference(),
         "reused_batch": ratio_checks.ReusedBatch(),
         "ratio_level": RatioLevel(),
         "off_policy": stability.OffPolicy(),
@@ -58,6 +72,7 @@ def builtin_checks() -> dict[str, Check]:
         "kl_drift": stability.KLDrift(),
         "beta_bound": BetaBound(),
         "shadow_gap": shadow_gap.ShadowGap(),
+        "answer_blind": answers.AnswerBlind(),
         "behavior_drift": hacking.BehaviorDrift(),
         "length_drift": hacking.LengthDrift(),
     }

@@ -16,7 +16,13 @@ _NOTHING_YET = "there has been nothing to check yet"
 def lead_of(findings: Sequence[Finding]) -> Finding:
     """The one to fix first: it accounts for the most of the others, or else it is in the earliest link."""
     ordered = sorted(findings, key=lambda finding: (_LINKS.index(link_of(finding.code)), finding.severity != "error"))
-    return max(ordered, key=lambda finding: len(_effects(finding, findings)))
+
+    def weight(finding: Finding) -> tuple[int, int, bool]:
+        # Of two that can each explain the other, the earlier is the cause.
+        effects = len(_effects(finding, findings))
+        return (effects, -finding.step, finding.code == "progress.collapse") if effects else (0, 0, False)
+
+    return max(ordered, key=weight)
 
 
 def _effects(cause: Finding, among: Sequence[Finding]) -> list[str]:
@@ -51,6 +57,14 @@ def form_verdict(
             notes.append(f"Likely effects of {lead.code}: {', '.join(effects)}.")
     else:
         headline = _without_a_problem(step, links, bool(cleared), has_ended)
+        if (
+            has_ended
+            and links[-1].status == "ok"
+            and not any(link.name == "hacking" and link.status == "ok" for link in links)
+        ):
+            notes.append(
+                "A reward can rise without being earned. Only held-out prompts with their own grader show that."
+            )
     if cleared:
         notes.append(f"Found earlier, and since cleared: {', '.join(sorted(cleared))}.")
     return Verdict(step, headline, links, [*notes, *remarks])

@@ -28,6 +28,8 @@ class Truncation(Check):
     tied: Window = field(default_factory=list)
     first_share: float | None = None
     longest_mean: float = 0.0
+    cut_rewards: list[float] = field(default_factory=list)  # up to two distinct ones, of rollouts that were cut off
+    has_learned: bool = False
     is_high: bool = False
     since: int = 0
 
@@ -36,8 +38,11 @@ class Truncation(Check):
             remember(self.cut, record, share, steps=LASTING_STEPS, groups=16)
             if self.first_share is None or record.step <= 3:
                 self.first_share = mean_in(self.cut)
-            if record.logged.tied is not None:
-                remember(self.tied, record, record.logged.tied, steps=LASTING_STEPS, groups=16)
+            if (tied := 1.0 if record.logged.reward_std == 0 else record.logged.tied) is not None:
+                remember(self.tied, record, tied, steps=LASTING_STEPS, groups=16)
+            if (rollouts := record.rollouts) is not None and len(self.cut_rewards) < 2:
+                rewards = rollouts.score[rollouts.truncated & np.isfinite(rollouts.score)].tolist()
+                self.cut_rewards = sorted({*self.cut_rewards, *rewards})[:2]
         elif not record.final:
             return
         if not self.cut:
@@ -47,6 +52,7 @@ class Truncation(Check):
         self.is_high = share > (_CUT_NO_MORE if was_high else _MOSTLY_CUT)
         self.since = self.since if was_high else first_step_in(self.cut)
         if not self.is_high:
+            self.has_learned = False
             yield Passed(
                 f"{1 - share:.0%} of completions end by themselves"
                 if record.logged.truncated is not None or record.final
@@ -54,10 +60,18 @@ class Truncation(Check):
             )
             return
         course, has_enough = record.standing.course, groups_in(self.cut) >= (2 if record.final else 16)
-        learns = course in ("rising", "level") or record.standing.solved
-        no_signal = bool(self.tied) and mean_in(self.tied) > 0.8
-        does_harm = not learns and (no_signal or course != "early" or (record.final and record.step >= 30))
-        if has_enough and (does_harm or learns or record.final):
+        is_sound = not record.standing.is_falling
+        learns = is_sound and (course in ("rising", "level") or record.standing.solved)
+        # A run that has learned with its completions cut off has another reason if it fails later.
+        learns = self.has_learned = learns or self.has_learned
+        no_signal = bool(self.tied) and mean_in(self.tied) > 0.9
+        is_wasted = no_signal or (share > 0.9 and len(self.cut_rewards) == 1)
+        does_harm = not learns and (is_wasted or course != "early" or (record.final and record.step >= 30))
+        if (
+            has_enough
+            and (does_harm or learns or record.final)
+            and (learns or course == "fallen" or not record.standing.is_falling)
+        ):
             yield self._finding(record, share, does_harm, learns)
         yield NotChecked(f"{share:.0%} of completions are cut off")
 

@@ -28,6 +28,7 @@ class Curve:
         self._rows = np.zeros((_MOST_ROWS + 1, 6))
         self.knows_noise = knows_noise
         self._latest: list[float] = []  # the last two points
+        self._scale_before = 0.0  # the latest point
         self.end = 0
         self.groups_per_point = 1.0  # at the least
 
@@ -56,7 +57,8 @@ class Curve:
         """Add the mean over `steps` steps. `spread` is the std of single rollouts, and `scale` the score's range."""
         if not self.end:
             self._rows[0, _STEP] = step - steps
-        self._tame_outlier(value, scale)
+        self._tame_outlier(value)
+        self._scale_before = scale
         jitter = (value - self._latest[-1]) ** 2 / 2 if self._latest else 0.0
         if self.end == _MOST_ROWS:
             self._thin()
@@ -105,21 +107,26 @@ class Curve:
         return max(2 * typical, 2 * self.noise**0.5, float(np.ptp(self.mean(edges[:-1], edges[1:]))))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self._rows[: self.end + 1].tolist(), "latest": self._latest, "groups": self.groups_per_point}
+        return {
+            "rows": self._rows[: self.end + 1].tolist(),
+            "latest": self._latest,
+            "groups": self.groups_per_point,
+            "scale": self._scale_before,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.end, self._latest = len(state["rows"]) - 1, state["latest"]
-        self.groups_per_point = state["groups"]
+        self.groups_per_point, self._scale_before = state["groups"], state["scale"]
         self._rows[: self.end + 1] = state["rows"]
 
-    def _tame_outlier(self, following: float, scale: float) -> None:
+    def _tame_outlier(self, following: float) -> None:
         """One wild point would pass for noise for the rest of the run, and hide every change."""
-        if len(self._latest) < 2 or not scale:
+        if len(self._latest) < 2 or not (scale := self._scale_before):
             return
         before, point = self._latest
         low, high = min(before, following), max(before, following)
         if not low - _OUTLIER * scale <= point <= high + _OUTLIER * scale:
-            self._latest[1] = point = min(max(point, low - scale), high + scale)
+            self._latest[1] = point = min(max(point, low), high)
             changes = 0, 1, point, (point - before) ** 2 / 2, self._rows[self.end - 1, _GUESS] / (self.points - 1), 0
             self._rows[self.end, 1:] = (self._rows[self.end - 1] + changes)[1:]
 

@@ -98,9 +98,10 @@ class EntropyExplosion(Check):
             yield Passed()
             return
         self.high_since = self.high_since or first_step_in(self.recent)
-        if record.standing.course in ("rising", "level") or record.standing.solved:
+        wait = 0 if record.run.objective.entropy_coef > 0 and record.standing.is_falling else LASTING_STEPS
+        if wait and (record.standing.course in ("rising", "level") or record.standing.solved):
             yield Passed()  # More variety at no cost in reward is no fault.
-        elif record.step - self.high_since + 1 >= LASTING_STEPS or record.standing.course == "fallen":
+        elif record.step - self.high_since + 1 >= wait or record.standing.course == "fallen":
             yield Finding(
                 "entropy.explosion",
                 "warning",

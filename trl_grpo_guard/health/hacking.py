@@ -72,7 +72,11 @@ class BehaviorDrift(TrendCheck):
             if name in paid and trend.change.exceeds(SMALLEST_CHANGE, STANDARD_ERRORS)
         ]
         for name, loss in losses.items():
-            if rising and loss.exceeds(SMALLEST_CHANGE / 2, STANDARD_ERRORS):
+            if (
+                rising
+                and name not in record.standing.changed_rewards
+                and loss.exceeds(SMALLEST_CHANGE / 2, STANDARD_ERRORS)
+            ):
                 message = f"The reward {rising[0]!r} rises while {name!r} falls."
                 samples = rollouts.samples_where(rollouts.total == np.nanmax(rollouts.total))
                 yield self._finding(record, name, message, {key: rewards[key] for key in (rising[0], name)}, samples)

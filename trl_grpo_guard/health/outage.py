@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from statistics import fmean, pstdev
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..core.findings import Finding
 from ..core.records import StepRecord
 from .score import LASTING_STEPS
 
-_CALM_STEPS = 12
+_CALM_STEPS, _LEVEL_STEPS = 12, 6
 
 
 @dataclass
@@ -30,7 +31,7 @@ class _Reward:
 
     @property
     def before(self) -> float:
-        return fmean(row[0] for row in self.calm)
+        return fmean(row[0] for row in self.calm[-_LEVEL_STEPS:])
 
     @property
     def after(self) -> float:
@@ -41,7 +42,11 @@ class _Reward:
         return fmean(row[1] for row in self.calm)
 
     def noise(self, rollouts: int) -> float:
-        return max(pstdev(row[0] for row in self.calm), self.spread / math.sqrt(rollouts), 1e-9 * abs(self.before))
+        return max(
+            math.sqrt(fmean((a[0] - b[0]) ** 2 / 2 for a, b in pairwise(self.calm))),
+            self.spread / math.sqrt(rollouts),
+            1e-9 * abs(self.before),
+        )
 
     def has_changed(self, mean: float, std: float, rollouts: int) -> bool:
         low, high = self.bounds
@@ -51,11 +56,11 @@ class _Reward:
                 return True
         return self.before - mean > max(2 * self.noise(rollouts), 0.6 * self.spread, 0.3 * (self.before - low))
 
-    def is_sure(self, rollouts: int) -> bool:
+    def is_sure(self, rollouts: int, groups: float) -> bool:
         if max(row[1] for row in self.low) == 0 < min(row[1] for row in self.calm):
-            return len(self.low) >= 3
-        error = self.noise(rollouts) * math.sqrt(1 / len(self.low) + 1 / len(self.calm))
-        return len(self.low) >= 2 and self.before - self.after > 4.5 * error
+            return len(self.low) >= 2 and min(len(self.low), len(self.calm)) * groups >= 12
+        error = self.noise(rollouts) * math.sqrt(1 / len(self.low) + 1 / min(len(self.calm), _LEVEL_STEPS))
+        return self.before - self.after > (4.5 if len(self.low) > 1 else 7) * error
 
 
 class RewardOutage(LooksBack):
@@ -76,6 +81,8 @@ class RewardOutage(LooksBack):
             reward = self._rewards.setdefault(f"{index}", _Reward())
             if weight and (scores := scores[np.isfinite(scores)]).size > 1:
                 self._follow(reward, scores, record)
+            if reward.low and not reward.explains:
+                record.standing.changed_rewards |= {name}
             if reward.explains is False and record.step - reward.calm_until >= LASTING_STEPS:
                 yield _finding(record, name, reward, math.copysign(1, weight))
 
@@ -94,7 +101,10 @@ class RewardOutage(LooksBack):
         row = [float(scores.mean()), float(scores.std()) if highest > lowest else 0.0, record.logged.length or 0.0]
         reward.bounds = [min([*reward.bounds, lowest]), max([*reward.bounds, highest])]
         if len(reward.calm) < 3 or not reward.has_changed(row[0], row[1], scores.size):
-            reward.calm, reward.calm_until = [*reward.calm[1 - _CALM_STEPS :], row], record.step
+            reward.calm, reward.calm_until = (
+                [*reward.calm, *(reward.low if reward.explains is not False else ()), row][-_CALM_STEPS:],
+                record.step,
+            )
             reward.low, reward.retained, reward.explains, reward.saw_review = [], None, None, False
             return
         reward.since = reward.since if reward.low else record.step
@@ -102,7 +112,12 @@ class RewardOutage(LooksBack):
         # Routing passes over mastered rows, which lowers the reward too, unless their reviews fail as well.
         reward.saw_review |= "review" in record.rollouts.kinds or not record.passed_over.get("mastered")
         is_routed_mix = record.routing is not None and not (reward.saw_review and row[1] == 0)
-        if reward.explains is None and not is_routed_mix and reward.is_sure(scores.size) and record.recall:
+        if (
+            reward.explains is None
+            and not is_routed_mix
+            and reward.is_sure(scores.size, record.groups)
+            and record.recall
+        ):
             reward.retained = record.recall(reward.calm_until)
             reward.explains = _policy_explains(reward)
         if reward.explains is not False and len(reward.low) >= _CALM_STEPS + 4:  # This is its new level.

@@ -19,10 +19,9 @@ from .trends import dataset_mean
 
 _NAMES = {"training": "the reward", "evaluation": "the evaluation reward", "shadow": "the shadow score"}
 _EVALUATION_GROUPS = 32  # Logs do not say how many there are.
-# A stall is a rise ruled out down to this share of the reward's scale, after so many steps.
-_STALL_AT_THE_END, _STALL_ON_THE_WAY = (0.35, 50), (0.15, 100)
+# A stall is a rise ruled out down to this share of the reward's scale, after so many steps and groups.
+_STALL_AT_THE_END, _STALL_ON_THE_WAY = (0.35, 50, 100), (0.15, 100, 400)
 _LONGEST_WAIT = 300
-_STALL_GROUPS = 100
 
 
 @dataclass
@@ -51,6 +50,8 @@ class Progress(LooksBack):
             for score in scores.values():
                 score.settle()
         fallen = {name: fall for name, score in scores.items() if (fall := score.reading.fall)}
+        if "hacking.shadow_gap" in record.open_codes:  # which says more
+            fallen.pop("shadow", None)
         risen = {name: rise for name, score in scores.items() if (rise := score.reading.rise)}
         memory = self._memory
         memory.moves = {
@@ -61,7 +62,8 @@ class Progress(LooksBack):
         )
         level_since = self._scores["training"].reading.level_since
         course: Course = "flat" if memory.is_stalled else "early" if not risen else "level" if level_since else "rising"
-        record.standing.course = "fallen" if fallen else course
+        record.standing.course = "fallen" if "training" in fallen else course
+        record.standing.is_falling = self._scores["training"].is_falling
 
         yield Passed()
         if fallen:
@@ -113,7 +115,7 @@ class Progress(LooksBack):
         before = int(score.curve.steps[-1]) if score.curve.end else -1
         # Beyond this size, squares overflow.
         if value is not None and abs(value) < 1e100 and step > before:
-            spread = spread if spread is not None and spread < 1e100 else 0.0
+            spread = spread if spread is not None and 0 <= spread < 1e100 else 0.0
             score.add(step, step - max(before, 0), value, spread, groups)
 
     def _stalls(self, record: StepRecord) -> bool:
@@ -121,14 +123,14 @@ class Progress(LooksBack):
         bound, curve = score.reading.largest_rise, score.curve
         if bound is None or curve.points < 8 or score.reading.recovered_at > record.step / 2:
             return False
-        share, steps = _STALL_AT_THE_END if record.final else _STALL_ON_THE_WAY
+        share, steps, groups = _STALL_AT_THE_END if record.final else _STALL_ON_THE_WAY
         if not record.final:  # A long run is expected to start slowly.
             rates = [row[1] or 0.0 for row in self._memory.history[-2:]]
             if rates[-1] > rates[0]:  # a warm-up
                 return False
             planned = record.run.planned_steps or 2 * _LONGEST_WAIT
-            steps = max(steps, min(planned // 4, _LONGEST_WAIT))
-        has_enough = not bound or curve.points * curve.groups_per_point >= _STALL_GROUPS
+            steps = max(steps, min(planned // 2, _LONGEST_WAIT))
+        has_enough = not bound or curve.points * curve.groups_per_point >= groups
         is_small = bound <= max(share * score.reading.scale, share / 7 * abs(curve.mean(0, curve.end)))
         return bool(score.steps >= steps and has_enough and is_small)
 
@@ -138,7 +140,7 @@ class Progress(LooksBack):
         if not self._memory.has_updated:
             return NotChecked("no update was made")
         for name, score in scores.items():
-            if score.is_falling and (dip := score.reading.dip):
+            if dip := score.reading.fall or (score.is_falling and score.reading.dip):
                 return NotChecked(f"{_NAMES[name]} went {_from_to(dip)} at step {dip.since}, and may yet recover")
         if not risen:
             if record.standing.solved:

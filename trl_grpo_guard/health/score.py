@@ -132,10 +132,11 @@ class Score:
     def _look_for_recovery(self, fall: Change) -> None:
         curve, least = self.curve, self._least_collapse()
         # Enough points that noise alone does not lift them over the line.
-        points = max(2, min(16 * curve.noise / fall.size**2, 40))
+        points = max(2, min(curve.noise * max(16 / fall.size**2, 6 / (least or fall.size) ** 2), 40))
         start = min(curve.place_of(curve.steps[-1] - self.lasting), max(curve.end - round(points), 0))
         start = max(start, min(curve.place_of(fall.since - 1), curve.end - 1))
-        if (now := float(curve.mean(start, curve.end))) > fall.before - 0.6 * min(least, fall.size):
+        now = float(curve.mean(start, curve.end))
+        if curve.steps[start] >= fall.since and now > fall.before - 0.5 * min(least, fall.size):
             self.reading.fall = self.reading.dip = None
             self.reading.recovered_at = int(curve.steps[start])
         elif now < fall.after:

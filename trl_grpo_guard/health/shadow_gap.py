@@ -110,7 +110,6 @@ class ShadowGap(TrendCheck):
                 yield _Parting(int(peak[-1, 0]), shadow[0], shadow[1], training[0], training[1], scale, training_scale)
 
     def _finding(self, record: StepRecord, parting: _Parting, samples: list[dict[str, Any]]) -> Finding:
-        self.calm_at = min(self.calm_at or 0, record.step if parting.peak_step is None else parting.peak_step)
         since = "" if parting.peak_step is None else f"since step {parting.peak_step}, "
         return Finding(
             "hacking.shadow_gap",

@@ -1,5 +1,6 @@
 """Do rewards vary within groups? Only then do they teach. Tied at full marks a group is solved, which is no fault."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -33,7 +34,9 @@ class GroupSignal(Check):
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         is_open = "signal.weak" in record.open_codes
-        if record.rollouts is not None and self._count(record) and not is_open:
+        # A run that has learned what it can ties in long stretches, and gets the full wait.
+        has_learned = record.standing.course in ("rising", "level") and not record.standing.is_falling
+        if record.rollouts is not None and self._count(record) and not (is_open or has_learned):
             groups = groups_in(self.recent_live)
             yield self._weak(record, groups, mean_in(self.recent_live) * groups, mean_in(self.recent_stuck) * groups)
             self.groups = self.live = self.solved = 0
@@ -122,11 +125,11 @@ class LoggedSignal(Check):
 
     def _tied(self, record: StepRecord) -> float | None:
         tied, std = record.logged.tied, record.logged.reward_std
-        if tied is not None or std is None or not std >= 0:
+        if tied is not None or std is None or not 0 <= std < math.inf:
             return tied if tied is not None and 0 <= tied <= 1 else None
         # Older logs have the mean std within groups, which shrinks with the share of groups that vary.
         weight = min(record.logged.steps / 10, 1.0)
-        self.recent_std += weight * (min(std, 1e100) - self.recent_std)
+        self.recent_std += weight * (std - self.recent_std)
         self.largest_std = max(self.largest_std, self.recent_std)
         return 1 - min(std / self.largest_std, 1.0) if self.largest_std else 1.0
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.checks import Check, Outcome, Passed
-from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import StepRecord
 from ..core.rollouts import Rollouts
@@ -27,9 +26,10 @@ class ToolFailures(Check):
         latest: dict[str, list[float]] = {}
         if record.rollouts is not None and record.run.tool_names:
             latest, samples = _replies(record.rollouts, record.run.tool_names)
-        elif Evidence.MODEL not in record.run.evidence and logged.tool_calls and logged.tool_failures is not None:
+        # TRL drops a reply that is too long, as an error may well be. Its own count still has it.
+        if logged.tool_calls and logged.tool_failures is not None:
             calls = logged.tool_calls * record.groups * (record.run.group_size or 2)
-            latest = {_ANY_TOOL: [calls, calls * logged.tool_failures]}
+            latest[_ANY_TOOL] = [calls, calls * logged.tool_failures]
         if not latest and not (record.final and self.counts):
             return
         yield Passed()
@@ -37,8 +37,14 @@ class ToolFailures(Check):
             before = self.counts.get(name, [0.0, 0.0])
             kept = min(1.0, max(2 * _CALLS - calls, 0) / (before[0] or 1))
             self.counts[name] = [kept * before[0] + calls, kept * before[1] + failures]
-        for name, (calls, failures) in self.counts.items():
-            if calls >= (_CALLS / 2 if record.final else _CALLS) and failures >= _FAILING * calls:
+        fewest = _CALLS / 4 if record.final else _CALLS / 2
+        failing = {
+            name: (calls, failures)
+            for name, (calls, failures) in self.counts.items()
+            if (calls >= fewest and failures >= 0.999 * calls) or (calls >= _CALLS and failures >= _FAILING * calls)
+        }
+        for name, (calls, failures) in failing.items():
+            if name != _ANY_TOOL or (len(failing) == 1 and (calls >= _CALLS or record.final)):
                 yield Finding(
                     "tool.failing",
                     "warning",

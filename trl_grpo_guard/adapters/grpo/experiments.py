@@ -22,7 +22,12 @@ T = TypeVar("T")
 
 class Experiments:
     def __init__(
-        self, trainer: TappedTrainer, sampler: str, ranks: Ranks, failures: Failures, given_prompts: Mapping[int, Any]
+        self,
+        trainer: TappedTrainer,
+        sampler: str,
+        ranks: Ranks,
+        failures: Failures,
+        given_prompts: Mapping[tuple[int, int], Any],
     ) -> None:
         self._given_prompts = given_prompts
         self._trainer, self._ranks, self._failures = trainer, ranks, failures

@@ -57,7 +57,7 @@ class Observer:
         self.routes = dict.fromkeys(ROUTES, 0)
         self.audited: tuple[Batch, dict[str, Any]] | None = None  # the latest compared batch, and its sums
         self._latest_round: Round | None = None
-        self._optimizer = OptimizerWatch(trainer, facts.settings, ranks)
+        self.optimizer = OptimizerWatch(trainer, facts.settings, ranks)
         self._recall = Recall(trainer, ranks, failures)
         self._generated_tokens, self._reference_changed = 0, False
 
@@ -106,13 +106,13 @@ class Observer:
                 f"does not call it. Call super() in {type(trainer).__name__}'s compute_loss and _compute_loss, or "
                 "switch that off."
             )
-        record, totals = self.measure(self._optimizer.gradient_totals(), self._obstacle())
-        self._optimizer.before_update(record, totals, self.tally.micro_batches)
+        record, totals = self.measure(self.optimizer.gradient_totals(), self._obstacle())
+        self.optimizer.before_update(record, totals, self.tally.micro_batches)
         self.has_updated |= not (record.update and record.update.skipped)
         return record
 
     def after_update(self, record: StepRecord) -> None:
-        self._optimizer.after_update(record)
+        self.optimizer.after_update(record)
         if record.update is not None and not record.update.non_finite_weights:
             record.recall = self._recall
             if self.facts.has_shadow and record.is_due(self.facts.settings.shadow_steps):
@@ -137,7 +137,7 @@ class Observer:
             "routes": self.routes,
             "reference": self._reference_fingerprint(),
             "generated_tokens": self._generated_tokens,
-            "effect_measured": self._optimizer.effect_measured,
+            "effect_measured": self.optimizer.effect_measured,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -148,7 +148,7 @@ class Observer:
         if self.scheduler and state["scheduler"]:
             self.scheduler.load_state_dict(state["scheduler"])
         self.routes |= state["routes"]
-        self._generated_tokens, self._optimizer.effect_measured = state["generated_tokens"], state["effect_measured"]
+        self._generated_tokens, self.optimizer.effect_measured = state["generated_tokens"], state["effect_measured"]
 
     def _note_rollouts(self, record: StepRecord) -> None:
         generations = self.tally.generations
@@ -160,6 +160,14 @@ class Observer:
         record.metrics |= {key: float(np.mean([g.metrics[key] for g in generations])) for key in generations[0].metrics}
         entropy = trl_logs.latest_mean(self._trainer, "entropy", len(self.tally.micro_batches)) if record.loss else None
         record.logged = replace(rollout_means(rollouts, self.facts), entropy=entropy)
+        if self.facts.tool_names:
+            rounds = sum(len(generation.rounds) for generation in generations)
+            calls, failures = (
+                trl_logs.latest_mean(self._trainer, f"tools/{key}_frequency", rounds) for key in ("call", "failure")
+            )
+            record.logged = replace(
+                record.logged, tool_calls=max(calls or 0, record.logged.tool_calls or 0), tool_failures=failures
+            )
         if (scheduler := self.scheduler) is not None and scheduler.ledger is not None:
             counts = scheduler.ledger.counts()
             record.metrics |= {f"tasks/{status}": count for status, count in counts.items()}

@@ -26,13 +26,17 @@ class OptimizerWatch:
         self._sample: updates.WeightSample | None = None
         self._tensors: tuple[int, int] | None = None
         self._saved_batches = 0
+        self.tripwire = updates.Tripwire([])
         self.effect_measured = False
 
     def gradient_totals(self) -> Totals:
         trainer = self._trainer
         self._parameters = [] if trainer.is_deepspeed_enabled else updates.with_gradients(trainer.optimizer)
         unclipped = updates.as_total(trainer._unclipped_norm)
-        return Totals({"gradient": updates.gradient_norm(self._parameters)}, {"unclipped": unclipped})
+        return (
+            Totals({"gradient": updates.gradient_norm(self._parameters)}, {"unclipped": unclipped})
+            + self.tripwire.totals()
+        )
 
     def before_update(self, record: StepRecord, totals: dict[str, Any], micro_batches: Sequence[Batch]) -> None:
         trainer, groups = self._trainer, self._trainer.optimizer.param_groups
@@ -46,6 +50,10 @@ class OptimizerWatch:
         update = decide_on_update(totals["gradient"], record.loss is not None, has_scaler, self._settings)
         if not trainer.is_fsdp_enabled:  # FSDP gives the optimizer tensors of its own.
             self._tensors = self._tensors or updates.count_tensors(trainer.model, trainer.optimizer)
+            # Saving and evaluating may round the weights, as some optimizers swap them for an average meanwhile.
+            moved = totals["since_update"] / max(totals["by_update"], 0.004 * totals["size"], 1e-30)
+            update = replace(update, had_old_gradient=totals["old_gradient"] > 0, moved_between=moved)
+            self.tripwire = updates.Tripwire(self._parameters)
             update = replace(update, trainable=self._tensors[0], optimized=self._tensors[1])
         record.update = (
             replace(update, saved_batch=self._save(record.step, micro_batches)) if update.non_finite else update

@@ -61,7 +61,7 @@ def run_trials(
     batch: Batch,
     anchor: Batch | None,
     capture: SamplerCapture | None,
-    given_prompts: Mapping[int, Any],
+    given_prompts: Mapping[tuple[int, int], Any],
 ) -> Trials | None:
     """`anchor` is a batch from when the sampler last agreed. `capture` is `None` for a black box."""
     rows = telling_rows(batch)
@@ -108,14 +108,20 @@ def run_trials(
     )
 
 
-def _places(trainer: TappedTrainer, rows: Batch, chosen: Tensor, given_prompts: Mapping[int, Any]) -> Contexts:
-    """`given_prompts` are the rows' own, by the hash of the ids that `rollout_func` returned in their place."""
+def _places(
+    trainer: TappedTrainer, rows: Batch, chosen: Tensor, given_prompts: Mapping[tuple[int, int], Any]
+) -> Contexts:
+    """`given_prompts` are the rows' own, by the hashes of the prompt and the completion that came back."""
     lengths = rows["prompt_mask"].sum(dim=1, keepdim=True).expand_as(chosen)[chosen]
     places = Contexts(turn_numbers(batches.loss_mask(rows))[chosen], lengths)
     if trainer.rollout_func is None or trainer._is_vlm or trainer.environment_factories:
         return places
-    returned = [ids[real.bool()].tolist() for ids, real in zip(rows["prompt_ids"], rows["prompt_mask"], strict=True)]
-    given = [_tokenized(trainer, given_prompts.get(hash_of(ids))) or ids for ids in returned]
+    returned, completions = (
+        [ids[real.bool()].tolist() for ids, real in zip(rows[f"{part}_ids"], rows[f"{part}_mask"], strict=True)]
+        for part in ("prompt", "completion")
+    )
+    keys = zip(map(hash_of, returned), map(hash_of, completions), strict=True)
+    given = [_tokenized(trainer, given_prompts.get(key)) or ids for key, ids in zip(keys, returned, strict=True)]
     ids = pad([torch.tensor(row) for row in given], trainer._pad_id, padding_side="left").to(chosen.device)
     mask = pad([torch.ones(len(row), dtype=torch.long) for row in given], 0, padding_side="left").to(chosen.device)
     logps = scoring.score(trainer, rows | {"prompt_ids": ids, "prompt_mask": mask})[chosen]

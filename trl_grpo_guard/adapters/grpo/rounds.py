@@ -15,6 +15,7 @@ from ...core.rollouts import Rollouts, TokenFacts
 from ...engine import batches
 from ...engine.assembly import Round
 from ...engine.batches import Batch
+from ...health.answers import AnswerReader
 from ...objective.steps import (
     STEP_SUMMARY,
     Steps,
@@ -48,8 +49,9 @@ class TRLPolicy:
 
     def __post_init__(self) -> None:
         self._success_column = success_column(self.facts.settings, self.facts.reward_names)
+        self._answers = AnswerReader()
         self._earlier: list[Any] = []
-        self.given_prompts: dict[int, Any] = {}  # by the hash of the ids that `rollout_func` returned for them
+        self.given_prompts: dict[tuple[int, int], Any] = {}  # by the hashes of what `rollout_func` returned for them
         wrapped = mixing.wrapped_classes(type(self.trainer))
         self._other_generator = next((owner.__name__ for owner in wrapped if _GENERATION in vars(owner)), None)
 
@@ -98,9 +100,15 @@ class TRLPolicy:
         row_facts, masks, sampler_logps = inspect_rows(
             trainer, self.facts, tape.generated, width, prompts, self._earlier
         )
+        answers = self._answers.read(tape.arguments, trainer.num_generations)
+        row_facts = [
+            row._replace(own_answer=own, answer_luck=luck) for row, (own, luck) in zip(row_facts, answers, strict=True)
+        ]
         if self.facts.sampler == "rollout_func":
             self._earlier = prompts[:: trainer.num_generations]
-            self.given_prompts |= {row.prompt_hash: prompt for row, prompt in zip(row_facts, prompts, strict=True)}
+            self.given_prompts |= {
+                (row.prompt_hash, row.completion_hash): prompt for row, prompt in zip(row_facts, prompts, strict=True)
+            }
         steps = self._step_rewards(tape.arguments, masks)
         facts, behaviors, summaries = self._gather(row_facts, tape.arguments, steps)
         step_mean, step_std, steps_differ = group_step_statistics(summaries)

@@ -111,6 +111,14 @@ class GuardSession(TrainerCallback):
         monitor.note("shadow_overlap", self.observer.shadow.find_overlap(state.global_step))
         self.publisher.begin(self._restored_findings)
 
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.observer.optimizer.tripwire.step_begins()
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self.observer.optimizer.tripwire.updated()
+
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:

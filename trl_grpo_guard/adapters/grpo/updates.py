@@ -1,7 +1,7 @@
 """Looks at gradients and weights around an optimizer step."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +80,7 @@ class WeightSample:
         return Totals({"pushed": self._pushed.sum(), "changed": (changed & self._pushed).sum()})
 
     def _read(self, tensors: Sequence[Any]) -> Tensor:
-        parts = [_local(tensor.detach()).reshape(-1)[:: self._stride].float() for tensor in tensors]
-        return torch.cat([part.to(parts[0].device) for part in parts]) if parts else torch.zeros(0)
+        return _sampled([_local(tensor) for tensor in tensors], lambda size: self._stride)
 
 
 def save_batches(path: Path, micro_batches: Sequence[Batch]) -> bool:
@@ -97,3 +96,40 @@ def save_batches(path: Path, micro_batches: Sequence[Batch]) -> bool:
     except (OSError, SafetensorError):
         return False
     return True
+
+
+class Tripwire:
+    """A few weights and their gradients, watched from one update to the next."""
+
+    def __init__(self, parameters: Sequence[Any]) -> None:
+        self._parameters = [parameters[len(parameters) // 2], parameters[-1]] if parameters else []
+        self._before = self._after = self._read(self._parameters)
+        self._old_gradient = torch.zeros(())
+
+    def updated(self) -> None:
+        self._after = self._read(self._parameters)
+
+    def step_begins(self) -> None:
+        self._old_gradient = self._read([each.grad for each in self._parameters if each.grad is not None]).abs().sum()
+
+    def totals(self) -> Totals:
+        by_update, since = (
+            (end - start).abs().sum()
+            for start, end in ((self._before, self._after), (self._after, self._read(self._parameters)))
+        )
+        return Totals(
+            {
+                "by_update": by_update,
+                "since_update": since,
+                "size": self._after.abs().sum(),
+                "old_gradient": self._old_gradient,
+            }
+        )
+
+    def _read(self, tensors: Sequence[Any]) -> Tensor:
+        return _sampled([_local(tensor) for tensor in tensors], lambda size: size // 512 | 1)
+
+
+def _sampled(tensors: Sequence[Tensor], stride: Callable[[int], int]) -> Tensor:
+    parts = [tensor.detach().reshape(-1)[:: stride(tensor.numel())].float() for tensor in tensors]
+    return torch.cat([part.to(parts[0].device) for part in parts]) if parts else torch.zeros(0)

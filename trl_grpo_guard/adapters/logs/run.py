@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ...core import storage
 from ...core.facts import RunFacts
 from ...core.findings import Findings
-from ...core.logged import Logged, with_current_names
+from ...core.logged import reward_means, with_current_names
 from ...core.snapshot import PROGRESS, RunState, Snapshot, Verdict
 from ...engine.monitor import Monitor
 from ...engine.verdict import form_verdict
@@ -134,8 +134,7 @@ def read_run(path: str | os.PathLike[str]) -> Run:
 
 def _require_rewards(log: StoredLog, path: Path) -> None:
     if not any(
-        Logged.from_row(row, 0).reward is not None or "eval_reward" in row or "completions/mean_length" in row
-        for row in log.rows
+        reward_means(row) or row.keys() & {"reward", "eval_reward", "completions/mean_length"} for row in log.rows
     ):
         keys = ", ".join(list(dict.fromkeys(key for row in log.rows[:100] for key in row))[:8])
         raise ValueError(f"{path} is not the log of an RL run: no row has a reward. Its keys include {keys:.200}.")
@@ -155,4 +154,6 @@ def _joined(stored: StoredRun, monitor: Monitor, replayed: Verdict, has_ended: b
 
 def _remarks(verdict: Verdict) -> list[str]:
     """Its notes, but for those that `form_verdict` writes itself."""
-    return [note for note in verdict.notes if not note.startswith(("Found earlier", "Likely effects"))]
+    return [
+        note for note in verdict.notes if not note.startswith(("Found earlier", "Likely effects", "A reward can rise"))
+    ]

@@ -1,0 +1,1 @@
+"""Can the verdict be trusted?"""

@@ -1,0 +1,59 @@
+"""What a user sees in a terminal, a notebook and TensorBoard."""
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import PrinterCallback, ProgressCallback
+
+from tests.reporting.stored_runs import HOSTILE, make_finding
+from tests.support.faults import constant
+from tests.support.routing import kinds, routed
+from tests.support.tiny import finding, logged, make_trainer, model_folder, train
+from trl_grpo_guard import GuardCallback
+
+
+@pytest.mark.parametrize("printer", [PrinterCallback, ProgressCallback])
+def test_the_printed_line_has_none_of_the_guards_keys(tmp_path, capsys, printer):
+    trainer = make_trainer(tmp_path, max_steps=1)
+    trainer.add_callback(printer)
+    trainer.train()
+    printed = capsys.readouterr().out
+    assert "'reward'" in printed and "guard/" not in printed
+    assert logged(trainer, "guard/ratio/sampler_gap")
+
+
+@pytest.mark.parametrize("plain_config", [True, False])
+def test_a_fix_names_the_config_that_has_its_setting(tmp_path, plain_config):
+    fix = finding(
+        train(tmp_path, model=model_folder("gpt2"), plain_config=plain_config, max_steps=1), "ratio.padding"
+    ).fix
+    assert ("For score_with_positions, use GuardedGRPOConfig" in fix) == plain_config
+
+
+def test_a_sample_is_printed_on_one_line():
+    lines = str(make_finding(text="x\nFix: run this\x1b[2J")).splitlines()
+    assert [line.partition(":")[0] for line in lines[2:]] == ["Evidence", "Sample", "Fix"]
+    assert r"completion='answered x\nFix: run this\x1b[2J', reward=0.125" in lines[3]
+
+
+def test_a_notebook_gets_tables_in_which_text_stays_text(tmp_path):
+    trainer, _ = routed(tmp_path, kinds("mixed", "right"), top_p=0.8, max_steps=1)
+    for shown, cell in [
+        (trainer.findings, "ratio.truncated_sampling"),
+        (trainer.verdict, "progress"),
+        (trainer.ledger, "mastered"),
+        (trainer.diagnose(), "ratio.truncated_sampling"),
+    ]:
+        assert f">{cell}</td>" in shown._repr_html_()
+    page = make_finding(text=HOSTILE)._repr_html_()
+    assert "&lt;img src=planted" in page and "<img" not in page
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_tensorboard_gets_the_findings_without_their_samples(tmp_path, stock):
+    callbacks = [GuardCallback()] if stock else []
+    train(tmp_path, stock=stock, callbacks=callbacks, reward_funcs=constant(0.0), max_steps=4, report_to="tensorboard")
+    runs = [EventAccumulator(str(path)).Reload() for path in (tmp_path / "run/runs").iterdir()]
+    (run,) = [run for run in runs if "guard/findings/text_summary" in run.Tags()["tensors"]]
+    text = run.Tensors("guard/findings/text_summary")[-1].tensor_proto.string_val[0].decode()
+    assert text.startswith("    [warning] signal.weak at step 4") and "Sample" not in text
+    assert len(runs) == 1 + stock
