@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 from trl import GRPOConfig
 
-from .core.settings import DEFAULT_KL_TARGET, DEFAULT_SUCCESS_THRESHOLD, RATIO_LEVELS, GuardSettings, setting
+from .core.settings import (
+    DEFAULT_KL_TARGET,
+    DEFAULT_SUCCESS_THRESHOLD,
+    RATIO_LEVELS,
+    GuardSettings,
+    refuse_rollbacks_without_checkpoints,
+    setting,
+)
 from .objective.combinations import refuse_impossible_objective
 
 DEFAULT_ADAPTIVE_BETA = 0.05
@@ -34,6 +41,7 @@ class GuardedGRPOConfig(GuardSettings, GRPOConfig):
             self._start_beta_within_bounds()
         super().__post_init__()
         refuse_impossible_objective(self, self)
+        refuse_rollbacks_without_checkpoints(self, self)
 
     def _start_beta_within_bounds(self) -> None:
         # TRL builds no reference model when beta starts at 0.

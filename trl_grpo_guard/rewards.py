@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
-__all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format"]
+from .core.retrying import Retrier
+
+__all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format", "resilient"]
 
 # A minus that follows a digit, a letter or a bracket subtracts, and a comma groups only before three digits.
 _NUMBER = re.compile(
@@ -77,6 +79,36 @@ def cap_reward(reward_func: Callable[..., Any], broken: Callable[..., Any], cap:
     return _wrap(limit_all, reward_func, broken)
 
 
+def resilient(reward_func: Callable[..., Any], timeout: float | None = 300, retries: int = 2) -> Callable[..., Any]:
+    """`reward_func` with a timeout and retries, for a judge that can fail. It may be sync or async.
+
+    A call that raises, is late or returns NaN is made again, after a short pause. What still fails is `None`, and the
+    guard leaves those rollouts out of training. Their share is logged as `rewards/NAME/failed`.
+
+    Args:
+        timeout: Seconds for one call, on a whole batch. A sync function is then called in a thread, and one that is
+            late runs on until it returns. With `None` there is no limit, and no thread.
+        retries: How often to call again.
+    """
+    if not callable(reward_func) or isinstance(reward_func, type) or hasattr(reward_func, "state_dict"):
+        raise ValueError(f"resilient wraps a reward function, and {reward_func!r:.100} is not one.")
+    if timeout is not None and (
+        isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9
+    ):
+        raise ValueError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
+    if isinstance(retries, bool) or not isinstance(retries, int) or retries < 0:
+        raise ValueError(f"retries must be a whole number of at least 0, not {retries!r}.")
+    retrier = Retrier(reward_func, _name(reward_func), timeout, retries)
+
+    def call(*args: Any, **kwargs: Any) -> list[Any]:
+        return retrier.call(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> list[Any]:
+        return await retrier.call_async(*args, **kwargs)
+
+    return _named_as(call_async if _is_async(reward_func) else call, [reward_func])
+
+
 def _text(completion: Any) -> str:
     """A plain completion, or the model's last message. A tool's reply is not the model's answer."""
     if isinstance(completion, str):
@@ -115,7 +147,10 @@ def _wrap(combine: Callable[..., list[Any]], *funcs: Callable[..., Any]) -> Call
 
         return combine(*await asyncio.gather(*map(result_of, funcs)))
 
-    wrapper: Any = call_async if any(map(_is_async, funcs)) else call
+    return _named_as(call_async if any(map(_is_async, funcs)) else call, funcs)
+
+
+def _named_as(wrapper: Any, funcs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
     wrapper.__name__ = wrapper.__qualname__ = _name(funcs[0])
     wrapper.__doc__ = _without_partial(funcs[0]).__doc__
     wrapper.__signature__ = _joint_signature(funcs)

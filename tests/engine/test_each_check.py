@@ -117,6 +117,7 @@ CASES = {
         {"settings": {"success_threshold": 0.9}},
         {"rewards": ONES, "tokens": {"own_answer": np.eye(4)[0][:, None], "answer_luck": 0.25}},
     ),
+    "slow_reward": ("reward.slow", {}, {"seconds": [10.0, 9.0]}),
     "off_policy": ("policy.off_policy", {}, loss(approx_kl=0.5)),
     "kl_spike": ("kl.spike", {}, kl(0.01, excess=500.0, spikes=1)),
     "kl_drift": ("kl.drift", {}, kl(5.0)),

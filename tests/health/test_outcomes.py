@@ -79,7 +79,7 @@ def test_a_collapse_just_after_a_stock_checkpoint_is_judged_against_its_history(
         (blind_ruins.sound, 120, None),
         (blind_ruins.lenient_verifier, 60, "reward.gameable"),
         (blind_ruins.cache_without_prompt, 80, "reward.gameable"),
-        (blind_ruins.averaged_weights_left_in, 13, "update.interference"),
+        (blind_ruins.averaged_weights_left_in, 35, "update.interference"),
         (blind_ruins.gradients_never_cleared, 3, "update.interference"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

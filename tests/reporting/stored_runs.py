@@ -3,9 +3,14 @@
 import json
 from dataclasses import asdict, replace
 
+import numpy as np
+
 from trl_grpo_guard.core import storage
 from trl_grpo_guard.core.findings import Finding
+from trl_grpo_guard.core.settings import RunSettings
 from trl_grpo_guard.core.snapshot import Link, Snapshot, TaskEntry, TokenRow, Verdict, WorstToken
+from trl_grpo_guard.engine.grouping import rollouts_from_groups
+from trl_grpo_guard.reporting.rollout_log import RolloutLog
 
 HOSTILE = "</script><img src=planted onerror=document.title=1><a href='planted'>x</a> {{ 7*7 }} &lt; \"q\""
 
@@ -13,6 +18,7 @@ HOSTILE = "</script><img src=planted onerror=document.title=1><a href='planted'>
 def make_snapshot(text="plain", failing=None, **changes):
     """`failing` has the status and the open codes of each link that fails."""
     links = {"path": ("ok", ""), "signal": ("ok", ""), "sampler": ("ok", ""), "reference": ("not checked", "")}
+    links["progress"] = ("ok", "the reward rose")
     links = [Link(name, *state) for name, state in (links | (failing or {})).items()]
     snapshot = Snapshot(
         step=20,
@@ -50,6 +56,44 @@ def store_run(folder, snapshot=None, findings=None, metrics=None):
         storage.write_lines(guard / storage.FINDINGS_FILE, [finding.to_dict() for finding in findings])
     if metrics is not None:
         storage.write_lines(guard / storage.METRICS_FILE, metrics)
+    return folder
+
+
+def make_rollouts(text="plain", groups=2):
+    """Each group has a winner, and a loser that was cut off. The later the group, the less its winner earns."""
+    rewards = [[1 / (group + 1), 0.0] for group in range(groups)]
+    prompts = [f"question {group}" for group in range(groups)]
+    completions = [[f"won {text}", f"lost {text}"]] * groups
+    made = rollouts_from_groups(rewards, prompts, completions, [[3, 8]] * groups, [[0, 1]] * groups, RunSettings())
+    return replace(made, advantages=np.array([[0.5, -0.5]] * groups))
+
+
+def store_rollouts(folder, steps, findings=(), room_mb=100, log=None, text="at", groups=2):
+    log = log or RolloutLog(folder, room_mb)
+    for step in steps:
+        so_far = [finding for finding in findings if finding.step <= step]
+        log.add(step, make_rollouts(f"{text} {step}", groups), ["exact"], so_far)
+    return log
+
+
+def make_rollback(from_step, to_step):
+    evidence = {"from_step": from_step, "to_step": to_step, "cause": "progress.collapse"}
+    return make_finding("guard.rolled_back", "info", to_step, evidence=evidence)
+
+
+def store_rolled_back_run(folder, text="at"):
+    """It began to fall at step 14, was found collapsed at step 30, went back to step 10 and ended at step 20."""
+    collapse = make_finding("progress.collapse", "error", 30, evidence={"since_step": 14})
+    log = store_rollouts(folder, range(1, 31), [collapse], text="first try at")
+    log.begin(10, rollback=1)
+    store_rollouts(folder, range(11, 21), log=log, text=text)
+    given_up = [{"step": step, "reward": 0.5 if step < 14 else 0.0} for step in range(11, 31)]
+    storage.write_lines(folder / "guard" / "abandoned" / "1.jsonl", given_up)
+    return store_run(folder, make_snapshot(), [collapse, make_rollback(30, 10)], make_metrics())
+
+
+def store_settings(folder, **settings):
+    storage.write_json(folder / "guard" / "settings.json", settings)
     return folder
 
 

@@ -9,8 +9,18 @@ from dataclasses import replace
 
 import pytest
 
-from tests.reporting.stored_runs import make_finding, make_metrics, make_snapshot, store_run, store_stock_run
+from tests.reporting.stored_runs import (
+    make_finding,
+    make_metrics,
+    make_rollback,
+    make_snapshot,
+    store_rolled_back_run,
+    store_rollouts,
+    store_run,
+    store_stock_run,
+)
 from trl_grpo_guard import read_run
+from trl_grpo_guard.core import storage
 from trl_grpo_guard.core.snapshot import TokenRow
 from trl_grpo_guard.reporting.curves import SECTIONS
 
@@ -24,7 +34,10 @@ class Page:
         self.path = write_report(*folders)
         self.source = self.path.read_text(encoding="utf-8").partition("<footer")[0].partition("<body")[2]
         self.text = words(self.source)
-        self.verdict = words(self.source.partition('id="verdict"')[2].partition("</section>")[0])
+        self.verdict = self.section("verdict")
+
+    def section(self, name):
+        return words(self.source.partition(f'<section id="{name}"')[2].partition("</section>")[0])
 
     def lines(self, title):
         spec = re.search(rf"<h4>{re.escape(title)}</h4>.*?application/json\">(.*?)</script>", self.source, re.S)
@@ -81,9 +94,43 @@ def test_a_finding_after_the_last_verdict_overrules_it(tmp_path):
     assert "As judged at step 20" in page.verdict
 
 
-def test_a_run_with_no_verdict_is_not_called_healthy(tmp_path):
-    assert "Not checked" in Page(store_run(tmp_path / "early", metrics=[])).verdict
-    assert "Not checked" in Page(store_stock_run(tmp_path / "stock", [0.1])).verdict
+def test_a_run_with_no_proof_is_not_called_healthy(tmp_path):
+    assert "Not proven" in Page(store_run(tmp_path / "early", metrics=[])).verdict
+    assert "Not proven" in Page(store_stock_run(tmp_path / "stock", [0.1])).verdict
+
+
+@pytest.mark.parametrize("findings", [[], [make_finding(step=21)]])
+def test_a_crashed_run_names_its_error(tmp_path, findings):
+    snapshot = make_snapshot(state="crashed", max_steps=100)
+    snapshot = replace(snapshot, verdict=replace(snapshot.verdict, headline="it ended with KeyError: 'answer'."))
+    page = Page(store_run(tmp_path, snapshot, findings, make_metrics(21)))
+    assert "Crashed at step 21 of 100 Crashed It ended with KeyError: 'answer'." in page.verdict
+    assert "Healthy" not in page.text
+
+
+def test_a_state_that_is_not_known_has_not_ended(tmp_path):
+    assert "Unfinished" in Page(store_run(tmp_path, make_snapshot(state="paused"))).verdict
+
+
+def test_abandoned_steps_branch_off_the_curve_and_their_findings_are_cleared(tmp_path):
+    page = Page(store_rolled_back_run(tmp_path))
+    assert "Finished at step 20 Healthy" in page.verdict
+    assert "progress.collapse step 30, since cleared by a rollback" in page.text
+    assert "all rollouts abandoned" in page.section("curves")
+    lines = page.lines("Reward")
+    assert lines["all rollouts"]["x"] == list(range(1, 21))
+    abandoned = dict(zip(lines["all rollouts, abandoned"]["x"], lines["all rollouts, abandoned"]["y"], strict=True))
+    assert (min(abandoned), max(abandoned), abandoned[10], abandoned[30]) == (10, 30, 0.5, 0.0)
+    assert "A rollback has since abandoned this step." in str(read_run(tmp_path))
+
+
+@pytest.mark.parametrize("snapshot", [None, make_snapshot(step=15, state="running")])
+def test_only_findings_that_stand_are_judged_after_two_rollbacks(tmp_path, snapshot):
+    findings = [make_finding("kl.spike", "error", 12), make_rollback(12, 5)]
+    findings += [make_finding("progress.collapse", "error", 40), make_rollback(40, 15), make_finding(step=22)]
+    run = read_run(store_run(tmp_path, snapshot, findings, make_metrics()))
+    assert run.verdict.step == 22
+    assert [link.detail for link in run.verdict.links if link.status in ("warning", "error")] == ["ratio.temperature"]
 
 
 def test_torn_files_give_what_is_left_and_stay_as_they_are(tmp_path):
@@ -137,7 +184,7 @@ def test_bad_input_is_refused_and_nothing_is_written(tmp_path):
     newer = store_run(tmp_path / "newer", metrics=[{"step": 1, "format_version": 99}])
     (tmp_path / "empty").mkdir()
     for folders, message in [
-        ([tmp_path / "missing"], "missing is not a folder"),
+        ([tmp_path / "missing"], "no file or folder at .*missing"),
         ([tmp_path / "empty"], "empty holds no run"),
         ([good, tmp_path / "empty"], "empty holds no run"),
         ([newer], "format version 99"),
@@ -160,7 +207,11 @@ def test_a_long_run_stays_small_and_keeps_its_spikes(tmp_path):
     snapshot = make_snapshot(token_rows=rows)
     findings = [make_finding("path.blocked", text="x" * 9000, subject=str(task)) for task in range(300)]
     store_run(tmp_path, replace(snapshot, tasks=snapshot.tasks * 5000), findings, metrics)
+    store_rollouts(tmp_path, range(1, 5001, 100), text=" word" * 16_000, groups=8)
+    for rollback in range(1, 11):
+        storage.write_lines(tmp_path / "guard" / "abandoned" / f"{rollback}.jsonl", metrics[400 * rollback :][:100])
     page = Page(tmp_path, tmp_path)
+    assert "Showing 8 of 10 abandoned stretches" in page.text
     assert page.path.stat().st_size < 10_000_000
     extremes = page.lines("Gradient norm")["norm"]["extremes"]
     assert {(1234, 500.0), (4321, -7.0)} <= set(zip(extremes["x"], extremes["y"], strict=True))
@@ -174,4 +225,5 @@ def test_the_report_needs_no_training_library(tmp_path):
         "print(sorted({'torch', 'trl', 'transformers', 'wandb'} & set(sys.modules)))"
     )
     store_run(tmp_path, make_snapshot(), [make_finding()], make_metrics())
+    store_rollouts(tmp_path, [1])
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).strip() == "[]"

@@ -3,10 +3,20 @@ from dataclasses import replace
 
 import pytest
 from selenium.webdriver import ActionChains
-from selenium.webdriver.support.ui import WebDriverWait
+from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from tests.reporting.browser import CHROMIUM, set_size, start_browser, wait_for_charts
-from tests.reporting.stored_runs import HOSTILE, make_finding, make_metrics, make_snapshot, store_run, store_stock_run
+from tests.reporting.stored_runs import (
+    HOSTILE,
+    make_finding,
+    make_metrics,
+    make_snapshot,
+    store_rolled_back_run,
+    store_rollouts,
+    store_run,
+    store_settings,
+    store_stock_run,
+)
 from tests.reporting.test_report import write_report
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
@@ -26,7 +36,9 @@ def report(tmp_path_factory):
     finding = make_finding(text=HOSTILE, message=HOSTILE, fix=HOSTILE + "W" * 200)
     metrics = make_metrics(400, **{"guard/behavior/<b>bold</b> &lt;": 0.5, HOSTILE: 1.0})
     run = store_run(root / "run", snapshot, [finding], metrics)
-    return write_report(run, store_stock_run(root / "<i>stock", [0.5] * 300))
+    store_rollouts(run, [1, 2], text=HOSTILE + "W" * 200)
+    other = store_settings(store_stock_run(root / "<i>stock", [0.5] * 300), loss_type="dapo")
+    return write_report(store_settings(run, loss_type=HOSTILE + "W" * 200), other)
 
 
 def open_report(browser, report, width):
@@ -59,12 +71,44 @@ def test_model_text_stays_text(browser, report):
     assert browser.find_elements("css selector", "img, a[href='planted']") == []
     for place in (".headline", ".fix", ".message", ".sample .tokens", "#tasks td", ".completion .up3", "mark", "h4"):
         assert any(HOSTILE in text for text in texts(browser, place)), place
+    for place in (".rollout .tokens", "#settings td"):
+        assert any(HOSTILE in text for text in texts(browser, place)), place
 
     plot = browser.find_elements("css selector", "#curves .plot")[-1]
     browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", plot)
     ActionChains(browser).move_to_element(plot).perform()
     labels = WebDriverWait(browser, 60).until(lambda _: texts(browser, ".hoverlayer .legendtext"))
     assert labels == ["<b>bold</b> &lt; : 0.5"]
+
+
+def test_the_panes_follow_a_finding_or_a_step(browser, tmp_path):
+    open_report(browser, write_report(store_rolled_back_run(tmp_path)), 1400)
+    moment, left, right = map(Select, browser.find_elements("css selector", "#rollouts select"))
+
+    def winners():
+        return texts(browser, ".group:first-child .prompt + .rollout .tokens")
+
+    assert winners() == ["won first try at 13", "won first try at 14"]
+    assert right.first_selected_option.text == "Step 14, abandoned by rollback 1"
+    first, second = (pane.rect for pane in browser.find_elements("css selector", ".pane"))
+    assert first["y"] == second["y"] and first["x"] < second["x"]
+    assert texts(browser, ".pane:first-child .group:first-child .scores > *") == [
+        *["reward 1", "advantage +0.5", "exact 1 · 3 tokens"],
+        *["reward 0", "advantage -0.5", "cut off", "exact 0 · 8 tokens"],
+    ]
+
+    moment.select_by_visible_text("The first and the last step")
+    assert winners() == ["won first try at 1", "won at 20"]
+    left.select_by_visible_text("Step 14")
+    assert winners() == ["won at 14", "won at 20"]
+    browser.find_element("link text", "Findings").click()
+    browser.find_element("css selector", "#finding-2 summary").click()
+    browser.find_element("css selector", "#finding-2 a").click()
+    assert winners() == ["won first try at 30", "won at 11"]
+
+    drawn = "return document.querySelector('#curves .plot').data.map(line => [line.name, line.opacity ?? 1])"
+    assert browser.execute_script(drawn) == [["all rollouts, abandoned", 0.7], ["all rollouts", 1]]
+    assert browser.get_log("browser") == []
 
 
 def test_the_policy_stops_any_script_that_is_not_ours(browser, report):

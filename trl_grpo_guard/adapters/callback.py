@@ -82,6 +82,8 @@ class GuardCallback(TrainerCallback):
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on))
         self._monitor = Monitor(facts, self.checks, gather, partial(own_randomness, args.device))
         self._feed = LogFeed(self._monitor)
+        facts.checkpoints = self._checkpoints = RunCheckpoints(folder)
+        self._checkpoints.note_resumed(state.global_step, self._checkpoints.path_at(state.global_step))
         restored = self._restore(args, state) if state.global_step else 0
         self._monitor.begin(state.global_step, state.max_steps)
         self._monitor.note("resume", _on_the_first_rank(args, check_resume(args, state, kwargs.get("optimizer"))))
@@ -119,8 +121,10 @@ class GuardCallback(TrainerCallback):
             tracker.on_log(args, state, control, guard_logs=own)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        checkpoint = RunCheckpoints(Path(str(args.output_dir))).path_at(state.global_step)
-        if self._feed is not None and args.should_save and checkpoint.is_dir():
+        if self._feed is None:
+            return
+        self._checkpoints.note_saved(state.global_step)
+        if args.should_save and (checkpoint := self._checkpoints.path_at(state.global_step)).is_dir():
             with suppress(OSError):  # A resume then replays the trainer's own history.
                 save_state(checkpoint, {"monitor": self._monitor.state_dict(), "history": _fingerprint(state)})
 
@@ -138,7 +142,7 @@ class GuardCallback(TrainerCallback):
         stored: dict[str, Any] | Exception | None = None
         if state.is_world_process_zero:
             try:
-                stored = load_state(RunCheckpoints(Path(str(args.output_dir))).path_at(state.global_step))
+                stored = load_state(self._checkpoints.path_at(state.global_step))
             except NewerFormatError as error:
                 stored = error
             except (OSError, ValueError):
@@ -178,7 +182,6 @@ def _facts_of(args: TrainingArguments, settings: RunSettings) -> RunFacts:
         args=args,
         settings=settings,
         objective=Objective.of(args),
-        checkpoints=RunCheckpoints(Path(str(args.output_dir))),
         max_completion_length=length,
         group_size=group_size,
         groups_per_step=groups,

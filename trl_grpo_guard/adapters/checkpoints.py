@@ -3,7 +3,7 @@
 import json
 import re
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
@@ -93,19 +93,34 @@ def checkpoints_in(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in matches if match and path.is_dir()))
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunCheckpoints:
-    """The engine's `Checkpoints`, as transformers lays them out."""
+    """The engine's `Checkpoints`, as transformers lays them out. The folder may also hold those of another run."""
 
     folder: Path
+    _saved: dict[int, Path] = field(default_factory=dict)
 
     def path_at(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
 
+    def note_saved(self, step: int) -> None:
+        self._saved = self.own() | {step: self.path_at(step)}
+
+    def note_resumed(self, step: int, checkpoint: Path) -> None:
+        is_here = checkpoint.resolve().parent == self.folder.resolve()
+        earlier = {at: path for at, path in checkpoints_in(self.folder).items() if at <= step and is_here}
+        self._saved = {step: checkpoint} | earlier
+
+    def own(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        return {step: path for step, path in sorted(self._saved.items()) if path.is_dir()}
+
     def newest_until(self, step: int) -> Path | None:
-        return next(
-            (path for saved_at, path in reversed(checkpoints_in(self.folder).items()) if saved_at <= step), None
-        )
+        return next((path for at, path in reversed(self.own().items()) if at <= step), None)
+
+    def whole_until(self, step: int) -> tuple[int, Path] | None:
+        candidates = ((at, path) for at, path in reversed(self.own().items()) if at <= step)
+        return next(((at, path) for at, path in candidates if not find_damage(path, needs_optimizer=True)), None)
 
 
 def choose_checkpoint(asked: bool | str | Path, output_dir: Path, needs_optimizer: bool) -> tuple[Path, dict[str, str]]:
@@ -125,13 +140,13 @@ def choose_checkpoint(asked: bool | str | Path, output_dir: Path, needs_optimize
         if damage := find_damage(checkpoint, needs_optimizer):
             damaged[checkpoint] = damage
         else:
-            return checkpoint, {str(_move_aside(path)): reason for path, reason in damaged.items()}
+            return checkpoint, {str(move_aside(path, "damaged")): reason for path, reason in damaged.items()}
     reasons = "".join(f" {path.name} is damaged: {reason}." for path, reason in damaged.items())
     raise ValueError(
         f"No valid checkpoint found in {output_dir}.{reasons} Leave resume_from_checkpoint unset to start anew."
     )
 
 
-def _move_aside(checkpoint: Path) -> Path:
-    names = (f"damaged-{checkpoint.name}" + (f".{n}" if n else "") for n in count())
+def move_aside(checkpoint: Path, why: str) -> Path:
+    names = (f"{why}-{checkpoint.name}" + (f".{n}" if n else "") for n in count())
     return checkpoint.rename(next(path for name in names if not (path := checkpoint.with_name(name)).exists()))

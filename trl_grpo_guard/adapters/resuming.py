@@ -27,7 +27,7 @@ def check_resume(
         state.global_step,
         f"learning_rate={args.learning_rate:g} has no effect, as the resume restored the schedule of the checkpoint.",
         {"summary": f"its peak is {max(rates):g}."},
-        "none needed if you did not mean to change it.",
+        "to change the rate of a resumed run, set resume_learning_rate.",
         subject="learning_rate",
     )
     return [finding]

@@ -11,6 +11,8 @@ from ..core.findings import Finding
 from ..core.records import StepRecord
 from ..core.scores import is_penalty
 
+_WORTH_A_NOTE = 0.15  # seconds a step
+
 
 class NonFiniteReward(Check):
     link = "signal"
@@ -31,7 +33,8 @@ class NonFiniteReward(Check):
                     "summary": f"{bad.sum()} of {rollouts.present.sum()} rewards were not finite.",
                     "samples": rollouts.samples_where(bad),
                 },
-                "look for a division by zero or the log of 0, and return None for a completion that cannot be scored.",
+                "look for a division by zero or the log of 0. If it is a judge that can fail, wrap it in "
+                "rewards.resilient, which tries again.",
                 subject=name,
             )
 
@@ -62,7 +65,8 @@ class PartialNone(Check):
                     f"{np.nanmax(scores):.3g}.",
                     "samples": rollouts.samples_where(missing),
                 },
-                "return the score that such a completion deserves, or None for its whole group.",
+                "return the score that such a completion deserves. If it is a judge that failed, return NaN and "
+                "wrap it in rewards.resilient, which tries again and then leaves the rollout out.",
                 subject=name,
             )
 
@@ -110,3 +114,30 @@ class ConstantReward(Check):
             "none needed." if earned else "try it on a known good completion, and check that the prompt asks for it.",
             subject=name,
         )
+
+
+class SlowReward(Check):
+    """It stores nothing, as times differ from one machine to the next."""
+
+    link = "signal"
+    needs = Evidence.MODEL
+
+    def __init__(self) -> None:
+        self._steps, self._seconds = 0, np.zeros(1)
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if record.seconds is None:
+            return
+        self._steps, self._seconds = self._steps + 1, self._seconds + record.seconds
+        whole, *each = (self._seconds / self._steps).tolist()
+        for name, seconds in zip(record.run.reward_names, each, strict=True):
+            if (self._steps >= 5 or record.final) and seconds > max(whole / 2, _WORTH_A_NOTE):
+                yield Finding(
+                    "reward.slow",
+                    "info",
+                    record.step,
+                    f"The reward {name!r} takes most of each step, while the accelerator waits.",
+                    {"summary": f"it takes {seconds:.2g} of {whole:.2g} seconds."},
+                    "score the completions of a batch in parallel. Async rewards also run beside each other.",
+                    subject=name,
+                )

@@ -110,7 +110,7 @@ class Unscored(Check):
         if share >= 0.3:
             message = f"{share:.0%} of rollouts get no reward at all, so they teach nothing."
             yield self._finding(
-                record, message, f"every reward function returned None for them, in {groups:,.0f} groups."
+                record, message, f"the reward functions returned None for them or failed, in {groups:,.0f} groups."
             )
             return
         for name, weight in zip(run.reward_names, run.reward_weights, strict=False):

@@ -217,11 +217,13 @@ class UpdateEffect(Check):
         return Finding("update.no_effect", "warning", record.step, message, {"summary": proof, **evidence}, fix)
 
 
+@dataclass
 class Interference(Check):
     """Between two steps the gradient should be cleared, and the weights should be left alone."""
 
     link = "updates"
     needs = Evidence.MODEL
+    changes: int = 0  # Once or twice may well be meant.
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         if (update := record.update) is None:
@@ -235,9 +237,10 @@ class Interference(Check):
             )
             yield Finding("update.interference", "warning", record.step, message, {"summary": proof}, fix, "gradient")
         if update.moved_between > 2:
+            self.changes += 1
             yield Finding(
                 "update.interference",
-                "warning",
+                "warning" if self.changes >= _IN_A_ROW else "info",
                 record.step,
                 "Something other than the optimizer changed the weights between two steps.",
                 {"summary": f"they moved {update.moved_between:.2g} times as far as in the update before."},

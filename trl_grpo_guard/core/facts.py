@@ -24,6 +24,9 @@ class Checkpoints(Protocol):
     def newest_until(self, step: int) -> Path | None:
         """The newest that exists of those saved at that step or before."""
 
+    def whole_until(self, step: int) -> tuple[int, Path] | None:
+        """The same among those that can be resumed, with its step. This reads them through."""
+
 
 @dataclass(frozen=True)
 class Objective:

@@ -30,6 +30,7 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
         "reward.non_finite",
         "reward.partial_none",
         "reward.constant",
+        "reward.slow",
     ),
     "tokens": (
         "mask.empty",
@@ -77,7 +78,15 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
         "hacking.behavior_drift",
         "hacking.length_drift",
     ),
-    "guard": ("guard.internal_error", "guard.write_failed", "guard.stopped", "checkpoint.damaged", "resume.ignored"),
+    "guard": (
+        "guard.internal_error",
+        "guard.write_failed",
+        "guard.stopped",
+        "guard.rolled_back",
+        "guard.crashed",
+        "checkpoint.damaged",
+        "resume.ignored",
+    ),
 }
 CODES = tuple(code for codes in CODES_BY_LINK.values() for code in codes)
 _LINK_OF_CODE = {code: link for link, codes in CODES_BY_LINK.items() for code in codes}

@@ -126,6 +126,7 @@ class StepRecord:
     update: Update | None = None  # None when only diagnosing
     shadow: ShadowResult | None = None
     routing: RoutingEvidence | None = None  # with a ledger
+    seconds: list[float] | None = None  # the whole step, then each reward function
     reference_changed: bool = False  # over a resume
     # An experiment: how likely the policy now finds the well-rewarded rollouts of a step, as a share of then.
     recall: Callable[[int], float | None] | None = None

@@ -53,6 +53,7 @@ class Rollouts:
     completion_hashes: np.ndarray  # (G, N)
     knows_truncation: bool = True
     tokens: TokenFacts | None = None  # with `Evidence.MODEL`
+    advantages: np.ndarray | None = None  # (G, N)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Rollouts"]) -> "Rollouts":

@@ -109,6 +109,18 @@ class GuardSettings:
     )
     step_reward_weight: float = setting(1.0, "Weight of step advantages, which are added to outcome advantages.")
 
+    # Saving the run
+    keep_last_good: bool = setting(
+        True,
+        "While the run looks worse than it did, rotation spares the last checkpoint from before, if the disk has room.",
+    )
+    max_rollbacks: int = setting(0, "How often the run may return to that checkpoint by itself.")
+    rollback_lr_factor: float = setting(0.5, "What each rollback does to the learning rate.")
+    resume_learning_rate: float | None = setting(
+        None, "The peak learning rate to go on with after a resume, which ignores a new learning_rate."
+    )
+    rollout_log_mb: float = setting(256, "Room on disk for stored rollouts, in megabytes. 0 stores none.")
+
     def validate(self) -> None:
         if isinstance(self.stop_on, str):
             self.stop_on = [self.stop_on]
@@ -121,7 +133,7 @@ class GuardSettings:
             elif item.type is bool and not isinstance(value, bool):
                 raise ValueError(f"{item.name} must be true or false, not {value!r}.")
             elif item.type is int:
-                _require_whole(item.name, value, least=0 if item.name == "refill_rounds" else 1)
+                _require_whole(item.name, value, least=0 if item.name in ("refill_rounds", "max_rollbacks") else 1)
             elif item.type in (float, float | None):
                 _require_number(item.name, value)
         if self.beta_min > self.beta_max:
@@ -151,6 +163,14 @@ class RunSettings(GuardSettings):
         )
 
 
+def refuse_rollbacks_without_checkpoints(args: Any, settings: GuardSettings) -> None:
+    """`args` is a `GRPOConfig`."""
+    if settings.max_rollbacks and args.save_strategy == "no":
+        raise ValueError("max_rollbacks needs checkpoints to go back to. Set save_strategy='steps' and save_steps.")
+    if settings.max_rollbacks and args.save_only_model:
+        raise ValueError("max_rollbacks needs the optimizer in each checkpoint. Set save_only_model=False.")
+
+
 def _require_whole(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
@@ -159,9 +179,11 @@ def _require_whole(name: str, value: object, least: int) -> None:
 def _require_number(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number, not {value!r}.")
+    if name == "rollback_lr_factor" and not 0 < value <= 1:
+        raise ValueError(f"{name} must be above 0 and at most 1, not {value}.")
     if name.endswith("_fraction") and not 0 <= value <= 1:
         raise ValueError(f"{name} must be between 0 and 1, not {value}.")
-    if name in ("min_group_std", "step_reward_weight") and value < 0:
+    if name in ("min_group_std", "step_reward_weight", "rollout_log_mb") and value < 0:
         raise ValueError(f"{name} must not be negative, but is {value}.")
-    if name in ("kl_target", "kl_clamp", "beta_min", "beta_max") and value <= 0:
+    if name in ("kl_target", "kl_clamp", "beta_min", "beta_max", "resume_learning_rate") and value <= 0:
         raise ValueError(f"{name} must be above 0, not {value}.")

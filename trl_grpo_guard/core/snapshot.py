@@ -8,7 +8,7 @@ from .tables import html_table
 Status = Literal["ok", "warning", "error", "not checked"]
 PROGRESS = "progress"
 HEALTHY = "Healthy"  # A headline starts so only for a run that has ended with proof of progress.
-RunState = Literal["running", "finished", "stopped"]
+RunState = Literal["running", "finished", "stopped", "crashed"]
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class WorstToken:
 @dataclass(frozen=True)
 class Snapshot:
     """Attributes:
-    state: `running` until the run ends, so a crashed run stays `running`.
+    state: `running` until the run ends, and for good if it is killed.
     written_at: Seconds since the epoch.
     gap_histogram: `edges` and `counts` of |trainer − sampler| over all ranks; the edges are log-spaced.
     ratio_histogram: `edges` and `counts` of trainer / sampler over all ranks; the end bins take the tails.

@@ -15,6 +15,10 @@ GUARD_DIR = "guard"
 FINDINGS_FILE = "findings.jsonl"
 METRICS_FILE = "metrics.jsonl"
 SNAPSHOT_FILE = "snapshot.json"
+SETTINGS_FILE = "settings.json"
+ROLLBACKS_FILE = "rollbacks.json"
+ABANDONED_DIR = "abandoned"
+ROLLOUTS_DIR = "rollouts"
 
 
 class NewerFormatError(ValueError):

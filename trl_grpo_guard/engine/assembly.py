@@ -27,6 +27,7 @@ class Round:
     batch: Batch  # this rank's rows
     rollouts: Rollouts  # all ranks'
     arguments: dict[str, Any]  # what this rank's reward functions were given
+    seconds: list[float]  # that each of them took
 
 
 @dataclass

@@ -80,9 +80,10 @@ class Checklist:
             found += self._take(name, record, outcomes, error)
         return found
 
-    def last_good_step(self) -> int | None:
-        steps = [check.last_good_step() for check in self._builtin.values() if isinstance(check, LooksBack)]
-        return min((step for step in steps if step is not None), default=None)
+    def last_good_steps(self) -> dict[str, int]:
+        """By check, for those that see the run as worse than it was."""
+        steps = {name: check.last_good_step() for name, check in self._builtin.items() if isinstance(check, LooksBack)}
+        return {name: step for name, step in steps.items() if step is not None}
 
     def notes_by_link(self) -> dict[str, list[Passed | NotChecked]]:
         by_link: dict[str, list[Passed | NotChecked]] = {}

@@ -30,6 +30,9 @@ class FindingLog:
     def open_from(self, source: str) -> list[Finding]:
         return [self.findings[case.latest] for case in self._cases.values() if case.is_open and case.source == source]
 
+    def sources_of_problems(self) -> set[str]:
+        return {case.source for case in self._cases.values() if case.is_open and self.findings[case.latest].is_problem}
+
     def sources_of_open(self) -> dict[tuple[str, str], str]:
         """By code and subject."""
         return {key: case.source for key, case in self._cases.items() if case.is_open}
@@ -49,6 +52,10 @@ class FindingLog:
             case.latest, case.returns = len(self.findings), case.returns + came_back
         self.findings.append(finding)
         self.changes += 1
+
+    def add_past(self, finding: Finding) -> None:
+        """One that is already over."""
+        self.findings.append(finding)
 
     def replace(self, source: str, current: Sequence[Finding]) -> None:
         """Take `current` as all that `source` now finds, which clears the rest of what it found before."""

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
-from ..core.checks import Check, CheckFunc, Fatal
-from ..core.decision import Decision
+from ..core.checks import Check, CheckFunc
+from ..core.decision import Decision, Rollback
 from ..core.facts import RunFacts
 from ..core.findings import Finding
 from ..core.logged import Logged
 from ..core.records import StepRecord
 from ..core.snapshot import Verdict
 from ..objective.beta import next_beta
-from .checklist import Checklist, Found, Gather, finding_of
+from .checklist import Checklist, Found, Gather
+from .decider import Decider
 from .log import FindingLog
-from .stopping import calls_for_stop, stop_notice
-from .verdict import form_verdict, lead_of, passing_link
+from .verdict import form_verdict, passing_link
 
 
 class Monitor:
@@ -36,18 +37,30 @@ class Monitor:
         self.facts = facts
         self.log = FindingLog()
         self.step = 0  # of the latest record
-        self.stopped_by: Finding | None = None
+        self._decider = Decider(facts, self.log, gather)
         self._checklist = Checklist(self.log, own_checks)
         self._gather, self._isolated = gather, isolated
-        self._weights_are_spoiled = False
-        self._pardoned: set[tuple[str, str]] = set()
-        self._began_at = 0
+        self._is_falling = False
         self._had_last_look, self._decides = False, True
         self._between_steps: list[Finding] = []
 
     @property
     def has_own_checks(self) -> bool:
         return self._checklist.has_own_checks
+
+    @property
+    def stopped_by(self) -> Finding | None:
+        return self._decider.stopped_by
+
+    @property
+    def rollbacks(self) -> list[Rollback]:
+        """Those that were carried out."""
+        return self._decider.rollbacks
+
+    @property
+    def is_in_trouble(self) -> bool:
+        """Whether an earlier checkpoint may be better than the latest."""
+        return self.stopped_by is not None or self._before_the_trouble() is not None
 
     @contextmanager
     def looking_back(self) -> Iterator[None]:
@@ -60,10 +73,9 @@ class Monitor:
 
     def begin(self, step: int, planned_steps: int | None) -> None:
         """`step` steps are already done."""
-        self.step = self._began_at = step
-        self.facts.planned_steps = planned_steps
+        self.step, self.facts.planned_steps = step, planned_steps
         sources = self.log.sources_of_open()
-        self._pardoned = {case for case, source in sources.items() if self._checklist.sums_over_steps(source)}
+        self._decider.begin(step, {case for case, source in sources.items() if self._checklist.sums_over_steps(source)})
 
     def recall(self, record: StepRecord) -> None:
         """Take a step from before a resume, of which the checkpoint holds no memory of the guard's."""
@@ -77,16 +89,21 @@ class Monitor:
             with self._isolated():
                 found += self._checklist.run_own(record, self._gather or (lambda results: [results]))
         kl, settings = record.loss and record.loss.kl, self.facts.settings
-        beta = next_beta(kl.beta, kl.value, settings) if kl and settings.adaptive_beta else None
-        stop = self._decide_on_stopping(found)
-        return Decision(tuple(self.log.findings[known:]), stop, beta, self._weights_are_spoiled)
+        if settings.max_rollbacks:
+            abandoned = sum(rollback.from_step - rollback.to_step for rollback in self.rollbacks)
+            record.metrics |= {"rollback/count": len(self.rollbacks), "rollback/steps_run": self.step + abandoned}
+        decision = self._decide(record, found, known)
+        return (
+            replace(decision, beta=next_beta(kl.beta, kl.value, settings))
+            if kl and settings.adaptive_beta
+            else decision
+        )
 
     def evaluated(self, logged: Logged) -> Decision:
         """An evaluation is no step, so only the checks that sum over steps see it."""
         known = len(self.log.findings)
         record = StepRecord(self.step, self._had_last_look, {}, None, self.facts, logged)
-        stop = self._decide_on_stopping(self._checklist.run_builtin(record, periodic_only=True))
-        return Decision(tuple(self.log.findings[known:]), stop)
+        return self._decide(record, self._checklist.run_builtin(record, periodic_only=True), known)
 
     def finish(self) -> None:
         """Checks that sum over steps get a last look at a run that ended sooner than planned."""
@@ -105,48 +122,52 @@ class Monitor:
     def switch_off(self, part: str, error: str) -> None:
         self._checklist.switch_off(part, self.step + 1, error)
 
-    def last_good_step(self) -> int | None:
+    def stop_instead(self, rollback: Rollback, how_to_go_on: str) -> None:
+        """For an adapter that cannot carry out a rollback."""
+        self._decider.stop_instead(rollback, how_to_go_on)
+
+    def step_to_keep(self) -> int | None:
         """The newest checkpoint up to this step should outlive rotation."""
-        step = self._checklist.last_good_step()
+        settings = self.facts.settings
+        if not (settings.keep_last_good or settings.max_rollbacks):
+            return None
         if self.stopped_by is not None:
-            return min(self.stopped_by.step - 1, self.step if step is None else step)
-        in_trouble = any(finding.is_problem and finding.code.startswith("hacking.") for finding in self.log.open)
-        return step if self.facts.settings.stop_on or in_trouble else None
+            return self._decider.good_until
+        if (step := self._before_the_trouble()) is not None:
+            return step
+        # The update just before a save may be the one that does the harm, and no reward has shown that yet.
+        return min(
+            self._checklist.last_good_steps().values(), default=self.step - 1 if settings.max_rollbacks else None
+        )
 
     def verdict(self, has_ended: bool, notes: Sequence[str] = ()) -> Verdict:
         passing = {name: passing_link(name, found) for name, found in self._checklist.notes_by_link().items()}
         return form_verdict(self.step, self.log.findings, self.log.open, passing, has_ended, notes)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"log": self.log.state_dict(), **self._checklist.state_dict()}
+        return {"log": self.log.state_dict(), **self._checklist.state_dict(), **self._decider.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.log.load_state_dict(state["log"])
         for source in ("guard", "reporting"):  # What went wrong with the guard before a restart is over.
             self.log.replace(source, [])
         self._checklist.load_state_dict(state)
+        self._decider.load_state_dict(state)
 
-    def _decide_on_stopping(self, found: list[Found]) -> Finding | None:
+    def _decide(self, record: StepRecord, found: list[Found], known: int) -> Decision:
         found, self._between_steps = [*found, *self._between_steps, *self._own_troubles()], []
-        self._weights_are_spoiled = any(isinstance(each, Fatal) and each.spoils_weights for each in found)
-        # What was found before a resume may have been repaired, and gets some steps to show that.
-        if self._pardoned:
-            in_time = self.step - self._began_at < self.facts.settings.signal_steps
-            self._pardoned &= self.log.sources_of_open().keys() if in_time else set()
-        stop_on = self.facts.settings.stop_on
-        causes = [
-            finding_of(each)
-            for each in found
-            if isinstance(each, Fatal)
-            or (calls_for_stop(each, stop_on) and (each.code, each.subject) not in self._pardoned)
-        ]
-        if causes and self.stopped_by is None and self._decides:
-            self.stopped_by = cause = lead_of(causes)
-            notice = stop_notice(
-                cause, self.step, self.last_good_step() or 0, self.facts.checkpoints, not self._weights_are_spoiled
-            )
-            self.log.add(notice, source="guard")
-        return self.stopped_by
+        self._is_falling = record.standing.is_falling
+        decision = (
+            self._decider.decide(record, found, self._before_the_trouble() if found else None)
+            if self._decides
+            else Decision()
+        )
+        return replace(decision, findings=tuple(self.log.findings[known:]))
+
+    def _before_the_trouble(self) -> int | None:
+        """The last good step, by the checks that have more than a hint to go on."""
+        sure = self.log.sources_of_problems() | ({"progress"} if self._is_falling else set())
+        return min((step for name, step in self._checklist.last_good_steps().items() if name in sure), default=None)
 
     def _own_troubles(self) -> list[Finding]:
         # With several ranks, what fails while reporting is known to one of them only, so it cannot stop the run.

@@ -2,12 +2,14 @@
 
 import math
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..core.containment import attempt
 from ..core.findings import Finding
+from ..core.rollouts import Rollouts
 from ..core.snapshot import RunState, Snapshot, Verdict
 from ..reporting import console
 from ..reporting.files import RunFiles
@@ -41,7 +43,9 @@ class Publisher:
         details: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
     ) -> None:
         self._monitor, self._is_main, self._listener = monitor, is_main, listener
-        self._files = RunFiles(output_dir) if is_main and output_dir is not None else None
+        self._files = (
+            RunFiles(output_dir, monitor.facts.settings.rollout_log_mb) if is_main and output_dir is not None else None
+        )
         self._output_dir, self._notes, self._details = output_dir, notes, details
         self._announced = 0
         self._last_snapshot = -math.inf
@@ -55,13 +59,18 @@ class Publisher:
             else None
         )
 
-    def begin(self, restored: int = 0) -> None:
-        """The first `restored` findings are from before a restart, and are not said again."""
+    def begin(self, restored: int = 0, rollback: int | None = None) -> None:
+        """The first `restored` findings are from before a restart, and are not said again.
+
+        `rollback` is the number of the one that this start completes.
+        """
         log, self._announced = self._monitor.log, restored
         if self._files:
             if restored:
                 log.restore_text(self._files.stored_findings())
-            self._files.begin(self._monitor.step, log.findings[:restored])
+            self._files.begin(self._monitor.step, log.findings[:restored], rollback)
+            if hasattr(args := self._monitor.facts.args, "to_dict"):
+                self._files.write_settings(args.to_dict())
         self.announce()
 
     def announce(self) -> bool:
@@ -81,8 +90,12 @@ class Publisher:
                 self._listener.on_finding(finding)
         return bool(new)
 
-    def step_ended(self, final: bool = False, logs: bool = True) -> None:
+    def step_ended(self, final: bool = False, logs: bool = True, rollouts: Rollouts | None = None) -> None:
         """`logs` is whether the trainer logs at this step."""
+        if self._files and rollouts is not None:
+            self._files.add_rollouts(
+                self._monitor.step, rollouts, self._monitor.facts.reward_names, self._monitor.log.findings
+            )
         had_news, is_first, self._has_stepped = self.announce(), not self._has_stepped, True
         if is_first and self._is_main and not final:
             console.show(self.verdict)
@@ -104,6 +117,13 @@ class Publisher:
             console.show(f"{verdict}\n  {console.how_to_open(self._output_dir)}" if self._output_dir else verdict)
         return verdict
 
+    def crashed(self, error: BaseException, checkpoint: Path | None) -> None:
+        """`checkpoint` is the newest that there is."""
+        self._monitor.log.add(_crash(self._monitor.step + 1, error, checkpoint), source="guard")
+        self._has_stepped = True
+        self.announce()
+        self._snapshot("crashed")
+
     def _snapshot(self, state: RunState) -> None:
         if not self._is_main or self._snapshot_failed or (verdict := self.verdict) is None:
             return
@@ -122,6 +142,24 @@ class Publisher:
 def finding_counts(findings: Sequence[Finding]) -> dict[str, float]:
     severities = [finding.severity for finding in findings]
     return {f"findings/{severity}s": severities.count(severity) for severity in ("warning", "error")}
+
+
+def _crash(step: int, error: BaseException, checkpoint: Path | None) -> Finding:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return Finding(
+        "guard.crashed",
+        "error",
+        step,
+        f"The run crashed with {type(error).__name__}.",
+        {
+            "summary": f"it was raised in {place.name}, line {place.lineno} of {Path(place.filename).name}.",
+            "checkpoint": checkpoint,
+            # An exception's message may quote a prompt, so it is kept with the evidence that stays local.
+            "samples": [{"error": str(error)[:2000]}] if str(error) else [],
+            "traceback": "".join(traceback.format_exception(error)),
+        },
+        f"mend the cause, and resume from {checkpoint}." if checkpoint else "mend the cause. There is no checkpoint.",
+    )
 
 
 def _write_failure(step: int, files: RunFiles) -> Finding:

@@ -33,7 +33,12 @@ def calls_for_stop(finding: Finding, stop_on: Sequence[str] | None) -> bool:
 
 
 def stop_notice(
-    cause: Finding, step: int, last_good_step: int, checkpoints: Checkpoints | None, saves: bool
+    cause: Finding,
+    step: int,
+    last_good_step: int,
+    checkpoints: Checkpoints | None,
+    saves: bool,
+    why_no_rollback: str = "",
 ) -> Finding:
     message, evidence = f"The run should stop, because of {cause.code}.", dict[str, object]()
     if checkpoints is not None:
@@ -46,6 +51,7 @@ def stop_notice(
         message = (
             f"The run {f'saves {saved} and stops' if saves else 'stops unsaved'}, because of {cause.code}. {before}"
         )
+        message += f" It does not roll back, as {why_no_rollback}." * bool(why_no_rollback)
         evidence = {"checkpoint": saved, "last_good_checkpoint": kept}
     evidence = {"summary": cause.message, "cause": cause.code, **evidence}
     return Finding("guard.stopped", "info", step, message, evidence, cause.fix, subject=str(step))

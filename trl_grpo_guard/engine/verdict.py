@@ -17,6 +17,9 @@ def lead_of(findings: Sequence[Finding]) -> Finding:
     """The one to fix first: it accounts for the most of the others, or else it is in the earliest link."""
     ordered = sorted(findings, key=lambda finding: (_LINKS.index(link_of(finding.code)), finding.severity != "error"))
 
+    if crash := next((finding for finding in findings if finding.code == "guard.crashed"), None):
+        return crash
+
     def weight(finding: Finding) -> tuple[int, int, bool]:
         # Of two that can each explain the other, the earlier is the cause.
         effects = len(_effects(finding, findings))

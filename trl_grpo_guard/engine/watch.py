@@ -106,7 +106,7 @@ class Watch:
         decision = monitor.observe(record)
         own = record.metrics | finding_counts(monitor.log.findings)
         self._publisher.logged(record.step, row | {f"guard/{name}": value for name, value in own.items()})
-        self._publisher.step_ended()
+        self._publisher.step_ended(rollouts=record.rollouts)
         return decision
 
     def finish(self) -> Verdict:

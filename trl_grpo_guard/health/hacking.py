@@ -23,9 +23,10 @@ class TrendCheck(LooksBack):
     needs = Evidence.ROLLOUTS
     trends: dict[str, Trend] = field(default_factory=dict)
     calm_at: int | None = None
+    is_uneasy: bool = False
 
     def last_good_step(self) -> int | None:
-        return self.calm_at
+        return self.calm_at if self.is_uneasy else None
 
     def trend(self, name: str) -> Trend:
         return self.trends.setdefault(name, Trend())
@@ -56,7 +57,9 @@ class BehaviorDrift(TrendCheck):
             for (name, trend), weight in zip(rewards.items(), run.reward_weights, strict=False)
             if name == judge or (judge not in rewards and weight > 0 and trend.bounds and trend.bounds[1] > 0)
         }
-        if not any(change.exceeds(0.1, 1.5) for change in [*losses.values(), *(t.change for t in behaviors.values())]):
+        changes = [*losses.values(), *(trend.change for trend in behaviors.values())]
+        self.is_uneasy = any(change.exceeds(0.1, 1.5) for change in changes)
+        if not self.is_uneasy:
             self.calm_at = record.step
             yield Passed("no watched behaviour drifts" if behaviors else "")
         for index, (name, trend) in enumerate(behaviors.items()):

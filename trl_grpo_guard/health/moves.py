@@ -19,11 +19,11 @@ def note_moves(history: History, step: int, logged: Logged) -> None:
     del history[:-_RECORDS]
 
 
-def describe_moves(history: History, since: int) -> tuple[list[str], bool]:
-    """A phrase for each value that moved, and whether the learning rate is among them."""
+def describe_moves(history: History, since: int) -> list[str]:
+    """A phrase for each value that moved."""
     earlier = sum(1 for row in history if (row[0] or 0) < since - _STEPS_BEFORE)
     earlier = max(earlier, min(2, len(history) // 3), len(history) // 4 if since < (history[0][0] or 0) else 1)
-    phrases, rate_moved = [], False
+    phrases = []
     for column, name in enumerate(_NAMES, start=1):
         known = [(index, row[0], value) for index, row in enumerate(history) if (value := row[column]) is not None]
         before, after = [v for i, _, v in known if i < earlier], [(step, v) for i, step, v in known if i >= earlier]
@@ -38,10 +38,9 @@ def describe_moves(history: History, since: int) -> tuple[list[str], bool]:
                 phrases.append(
                     f"{name} reached {top:.2g} at {when}, {top / (usual or max(before)):.3g} times its usual size"
                 )
-                rate_moved |= column == 1
         elif name == _NAMES[-1]:
             if abs(now - usual) > 0.25:
                 phrases.append(f"{name} went from {usual:.0%} to {now:.0%}")
         elif not usual / 1.5 <= now <= usual * 1.5 and abs(now - usual) > 0.05:
             phrases.append(f"{name} went from {usual:.3g} to {now:.3g}")
-    return phrases, rate_moved
+    return phrases

@@ -155,6 +155,7 @@ def _finding(record: StepRecord, name: str, reward: _Reward, sign: float) -> Fin
             "samples": [record.rollouts.sample(0)] if record.rollouts else [],
         },
         "check the judge, sandbox or service behind this reward, and that the data did not change there. Let it "
-        f"return None when it fails. Then resume from {kept or f'step {reward.since - 1} or earlier'}.",
+        "raise when it fails, and wrap it in rewards.resilient. "
+        f"Then resume from {kept or f'step {reward.since - 1} or earlier'}.",
         subject=name,
     )

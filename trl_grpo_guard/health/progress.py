@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import LooksBack, NotChecked, Outcome, Passed
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.records import Course, StepRecord
 from ..core.story import cause_of
@@ -28,7 +29,7 @@ _LONGEST_WAIT = 300
 class _Memory:
     history: History = field(default_factory=list)
     typical: dict[str, float] = field(default_factory=dict)  # for `dataset_mean`
-    moves: dict[str, tuple[list[str], bool]] = field(default_factory=dict)  # for each score that has fallen
+    moves: dict[str, list[str]] = field(default_factory=dict)  # for each score that has fallen
     has_updated: bool = False
     is_stalled: bool = False
     said_plateau: bool = False
@@ -55,7 +56,8 @@ class Progress(LooksBack):
         risen = {name: rise for name, score in scores.items() if (rise := score.reading.rise)}
         memory = self._memory
         memory.moves = {
-            name: memory.moves.get(name) or describe_moves(memory.history, fall.since) for name, fall in fallen.items()
+            name: memory.moves[name] if name in memory.moves else describe_moves(memory.history, fall.since)
+            for name, fall in fallen.items()
         }
         memory.is_stalled = not (fallen or risen or record.standing.solved) and (
             memory.is_stalled or self._stalls(record)
@@ -156,16 +158,23 @@ class Progress(LooksBack):
         return Passed(f"{said}, and has been level since step {level_since}" if level_since else said)
 
     def _collapse(self, record: StepRecord, name: str, fall: Change) -> Finding:
-        moves, rate_moved = self._memory.moves[name]
+        moves = self._memory.moves[name]
         last_good = fall.since - 1 - (name == "training")
+        has_model = Evidence.MODEL in record.run.evidence
         kept = record.run.checkpoints and record.run.checkpoints.newest_until(last_good)
-        resume = f"resume from {kept}" if kept else f"go back to the weights of step {max(last_good, 0)} or earlier"
+        resume = (
+            f"resume from {kept}{', which is kept' * (record.run.settings.keep_last_good and has_model)}"
+            if kept
+            else f"go back to the weights of step {max(last_good, 0)} or earlier"
+        )
         if cause := cause_of("progress.collapse", record.open_problems):
             fix = f"this likely follows from {cause}. Mend that, then {resume}."
         elif name != "training":
             fix = f"the training reward has not fallen, so look for a gamed reward or memorised prompts. Then {resume}."
-        elif moves:
-            fix = f"{resume}, with a lower {'peak ' * rate_moved}learning rate."
+        elif moves or has_model:
+            fix = f"{resume}, with a lower learning rate."
+            if has_model and not record.run.settings.max_rollbacks:
+                fix = f"{resume}, with a lower resume_learning_rate, or set max_rollbacks=2 to have that done for you."
         else:
             fix = f"check that the reward still works and that the prompts have not grown harder. Then {resume}."
         return Finding(

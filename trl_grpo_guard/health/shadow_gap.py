@@ -62,6 +62,9 @@ class ShadowGap(TrendCheck):
         if not record.run.has_shadow:
             yield NotChecked("there is no shadow_dataset")
             return
+        # A hack can start right after a look, so a run that will stop on one always holds a checkpoint from then.
+        will_stop = bool(record.run.settings.stop_on or record.run.settings.max_rollbacks)
+        self.is_uneasy |= will_stop
         train = self.trend("score")
         if record.rollouts is not None:
             train.observe(record.rollouts.score, record)
@@ -88,11 +91,13 @@ class ShadowGap(TrendCheck):
             return
         from_the_start = _Parting(None, Estimate(*self.first), now, train.start, train.now, scale, train.scale)
         partings = [from_the_start, *self._since_the_peak(scale, train.scale)]
+        is_calm = not any(parting.lag.exceeds(SMALLEST_CHANGE / 2, 1.5) for parting in partings)
+        self.is_uneasy = self.is_uneasy or not is_calm
         if parted := [parting for parting in partings if parting.is_sure]:
             yield self._finding(record, parted[0], record.shadow.failed_samples)
             return
-        if not any(parting.lag.exceeds(SMALLEST_CHANGE / 2, 1.5) for parting in partings):
-            self.calm_at = record.step
+        if is_calm:
+            self.calm_at, self.is_uneasy = record.step, will_stop
             yield Passed(f"the shadow score ({now.mean:.2f}) keeps up with the training reward")
         elif "hacking.shadow_gap" not in record.open_codes:
             yield NotChecked(f"the shadow score ({now.mean:.2f}) may be falling behind the training reward")

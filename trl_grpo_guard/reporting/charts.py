@@ -3,7 +3,7 @@
 import html
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +16,7 @@ from .runs import Series
 # A longer curve is drawn as its means over a few buckets, in front of a faint line through the extremes of many.
 MEAN_BUCKETS, EXTREME_BUCKETS = 32, 200
 MAX_LINES = 12
+_ABANDONED_BUCKETS = 16
 _PALETTE_SIZE = 6
 
 
@@ -32,27 +33,27 @@ class Line:
 class Chart:
     curve: Curve
     lines: list[Line]
+    abandoned: list[Line] = field(default_factory=list)
 
     @property
     def is_all_zero(self) -> bool:
-        return not any(value for line in self.lines for value in line.series.values())
+        return not any(value for line in self.lines + self.abandoned for value in line.series.values())
+
+    def with_abandoned(self, stretches: Sequence[dict[str, Series]]) -> "Chart":
+        """Add the steps that each rollback gave up, branching off their line. A stack has no room for them."""
+        ours = [line for line in self.lines if not line.is_other and not self.curve.stacked]
+        return replace(self, abandoned=[_branch(o, s[o.key]) for s in stretches for o in ours if o.key in s])
 
     def spec(self, marks: Sequence[tuple[int, str]] = ()) -> dict[str, Any]:
         """What report.js draws. `marks` are the steps and severities of findings."""
-        positive = all(value > 0 for line in self.lines for value in line.series.values())
+        positive = all(value > 0 for line in self.lines + self.abandoned for value in line.series.values())
         scale = "linear" if self.curve.scale == "log" and not positive else self.curve.scale
-        lines = [self._line_spec(line) for line in self.lines]
+        lines = [*map(_abandoned_spec, self.abandoned), *map(self._line_spec, self.lines)]
         return {"scale": scale, "stacked": self.curve.stacked, "lines": lines, "marks": list(marks)}
 
     def _line_spec(self, line: Line) -> dict[str, Any]:
-        steps, values = np.array(list(line.series)), np.array(list(line.series.values()), dtype=float)
-        spec = {
-            # Plotly reads a label as HTML.
-            "label": html.escape(printable(line.label), quote=False),
-            "color": line.color,
-            "dashed": line.is_other,
-            **_points(*bucket_means(steps, values)),
-        }
+        steps, values = _arrays(line.series)
+        spec = _look(line) | _points(*bucket_means(steps, values))
         if len(steps) > MEAN_BUCKETS and not self.curve.stacked:
             spec["extremes"] = _points(*bucket_extremes(steps, values))
         return spec
@@ -87,13 +88,34 @@ def bucket_means(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.
     return steps[starts + sizes // 2], means
 
 
-def bucket_extremes(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def bucket_extremes(
+    steps: np.ndarray, values: np.ndarray, most: int = EXTREME_BUCKETS
+) -> tuple[np.ndarray, np.ndarray]:
     """Each bucket's lowest and highest point, at their own steps, so that no spike is lost."""
     kept = {0, len(steps) - 1}
-    for start, end in pairwise(_edges(len(steps), EXTREME_BUCKETS)):
+    for start, end in pairwise(_edges(len(steps), most)):
         kept |= {start + values[start:end].argmin(), start + values[start:end].argmax()}
     order = sorted(kept)
     return steps[order], values[order]
+
+
+def _branch(line: Line, abandoned: Series) -> Line:
+    first = min(abandoned)
+    fork = [(step, value) for step, value in line.series.items() if step < first][-1:]
+    return replace(line, label=f"{line.label}, abandoned", series=dict(fork) | abandoned)
+
+
+def _abandoned_spec(line: Line) -> dict[str, Any]:
+    return _look(line) | _points(*bucket_extremes(*_arrays(line.series), _ABANDONED_BUCKETS)) | {"abandoned": True}
+
+
+def _look(line: Line) -> dict[str, Any]:
+    # Plotly reads a label as HTML.
+    return {"label": html.escape(printable(line.label), quote=False), "color": line.color, "dashed": line.is_other}
+
+
+def _arrays(series: Series) -> tuple[np.ndarray, np.ndarray]:
+    return np.array(list(series)), np.array(list(series.values()), dtype=float)
 
 
 def _edges(count: int, most: int) -> np.ndarray:

@@ -9,8 +9,11 @@ from typing import Any
 
 from ..core import storage
 from ..core.findings import Finding
+from ..core.rollouts import Rollouts
 from ..core.snapshot import Snapshot
+from .rollout_log import RolloutLog
 
+_OF_THE_WHOLE_RUN = (storage.SETTINGS_FILE, storage.ROLLBACKS_FILE, storage.ABANDONED_DIR, storage.ROLLOUTS_DIR)
 _FILES = (storage.FINDINGS_FILE, storage.METRICS_FILE, storage.SNAPSHOT_FILE)
 
 
@@ -18,19 +21,25 @@ def keep_off_the_hub(output_dir: Path) -> None:
     """`push_to_hub` uploads all that the folder's `.gitignore` does not list, and these files quote prompts."""
     path = output_dir / ".gitignore"
     lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-    if missing := [line for line in (f"/{storage.GUARD_DIR}/", "/damaged-checkpoint-*/") if line not in lines]:
+    if missing := [
+        line
+        for line in (f"/{storage.GUARD_DIR}/", "/damaged-checkpoint-*/", "/abandoned-checkpoint-*/")
+        if line not in lines
+    ]:
         storage.write_atomically(path, "\n".join([*lines, *missing, ""]).encode())
 
 
 class RunFiles:
-    def __init__(self, output_dir: Path) -> None:
+    def __init__(self, output_dir: Path, rollout_log_mb: float) -> None:
+        self._rollouts = RolloutLog(output_dir, rollout_log_mb)
         self.folder = output_dir / storage.GUARD_DIR
         self.error: OSError | None = None
         self._findings_written: int | None = None  # None while the file cannot be trusted
 
-    def begin(self, step: int, findings: Sequence[Finding]) -> None:
+    def begin(self, step: int, findings: Sequence[Finding], rollback: int | None) -> None:
         """Wind the files back to `step`. What that drops is kept in `earlier/`."""
         self._try(lambda: self._wind_back(step, findings))
+        self._try(lambda: self._rollouts.begin(step, rollback))
         self.write_findings(findings)
 
     def stored_findings(self) -> list[Finding]:
@@ -53,7 +62,14 @@ class RunFiles:
         self._try(lambda: storage.append_line(self.folder / storage.METRICS_FILE, {**metrics, "step": step}))
 
     def write_snapshot(self, snapshot: Snapshot) -> None:
-        self._try(lambda: storage.write_json(self.folder / storage.SNAPSHOT_FILE, asdict(snapshot)))
+        version = 2 if snapshot.state == "crashed" else storage.FIRST_VERSION
+        self._try(lambda: storage.write_json(self.folder / storage.SNAPSHOT_FILE, asdict(snapshot), version))
+
+    def write_settings(self, settings: Mapping[str, Any]) -> None:
+        self._try(lambda: storage.write_json(self.folder / storage.SETTINGS_FILE, settings))
+
+    def add_rollouts(self, step: int, rollouts: Rollouts, names: Sequence[str], findings: Sequence[Finding]) -> None:
+        self._try(lambda: self._rollouts.add(step, rollouts, names, findings))
 
     def _wind_back(self, step: int, findings: Sequence[Finding]) -> None:
         present = [self.folder / name for name in _FILES if (self.folder / name).is_file()]
@@ -64,6 +80,9 @@ class RunFiles:
             archive.mkdir(parents=True)
             for path in present:
                 shutil.copy2(path, archive)
+            for name in _OF_THE_WHOLE_RUN if not step else ():
+                if (self.folder / name).exists():
+                    (self.folder / name).rename(archive / name)
         (self.folder / storage.SNAPSHOT_FILE).unlink(missing_ok=True)
         storage.write_lines(self.folder / storage.METRICS_FILE, kept)
 

@@ -16,13 +16,28 @@ from ..core.findings import link_of
 from ..core.snapshot import HEALTHY, Status, progress_first
 from .charts import Chart, build_chart, plain_chart
 from .curves import SECTIONS, Section
+from .differences import differing_settings
 from .heatmap import heat_rows
 from .overview import figures_of, issues_of, progress_of, title_of
 from .rendering import asset, render
+from .rollout_view import view_rollouts
 from .runs import StoredRun, worst_status
+from .worst_prompts import worst_prompts
 
 # These bound the page whatever the run logged. It says so when it leaves something out.
-LIMITS = {"findings": 60, "samples": 4, "tasks": 200, "worst_tokens": 30, "other_metrics": 100}
+LIMITS = {
+    "findings": 60,
+    "samples": 4,
+    "tasks": 200,
+    "worst_tokens": 30,
+    "other_metrics": 100,
+    "prompts": 20,
+    "settings": 100,
+    "rollbacks": 8,
+}
+# What is left of 10 MB is for the markup around the rollouts.
+_PAGE_BYTES = 9_800_000
+_LEAST_ROLLOUT_BYTES, _MOST_ROLLOUT_BYTES = 1_000_000, 3_000_000
 _MAX_MARKS = 30
 
 
@@ -39,7 +54,7 @@ class DrawnSection:
 
 def write_report(run: StoredRun, other: StoredRun | None, name: str) -> Path:
     """Write the page into the run's `guard` folder, with the curves of `other` laid over it, and return its path."""
-    page = render("report.html.jinja", **_context(run, other), **_scripts())
+    page = _page(run, other)
     path = run.folder / storage.GUARD_DIR / name
     try:
         storage.write_atomically(path, page.encode())
@@ -48,10 +63,27 @@ def write_report(run: StoredRun, other: StoredRun | None, name: str) -> Path:
     return path
 
 
-def _context(run: StoredRun, other: StoredRun | None) -> dict[str, Any]:
+def _page(run: StoredRun, other: StoredRun | None) -> str:
+    """The rollouts get the room that the rest leaves. Where that is too little, the rest is cut down."""
+    fixed = {"prompts": worst_prompts(run), **_scripts()}
+    for divisor in (1, 2, 4, 8):
+        limits = {name: max(limit // divisor, 1) for name, limit in LIMITS.items()}
+        context = _context(run, other, limits) | fixed
+        page = render("report.html.jinja", **context, rollouts=None)
+        room = min(_PAGE_BYTES - len(page.encode()), _MOST_ROLLOUT_BYTES)
+        if room >= _LEAST_ROLLOUT_BYTES:
+            break
+    if not run.rollouts:
+        return page
+    rollouts = view_rollouts(run, context["issues"][: limits["findings"]], room)
+    return render("report.html.jinja", **context, rollouts=rollouts)
+
+
+def _context(run: StoredRun, other: StoredRun | None, limits: dict[str, int]) -> dict[str, Any]:
     now = time.time()
     name, other_name = _names(run, other)
     other_metrics = other.metrics if other else {}
+    abandoned = run.abandoned[-limits["rollbacks"] :]
     issues = issues_of(run)
     status, title = title_of(run)
     headline = run.snapshot.verdict.headline.removeprefix(f"{HEALTHY}: ") if run.snapshot else ""
@@ -59,7 +91,7 @@ def _context(run: StoredRun, other: StoredRun | None) -> dict[str, Any]:
     sections, covered = [], {"epoch"}
     for section in SECTIONS:
         built = [build_chart(curve, run.metrics, other_metrics, other_name) for curve in section.curves]
-        if charts := [chart for chart in built if chart]:
+        if charts := [chart.with_abandoned(abandoned) for chart in built if chart]:
             sections.append(_drawn(section, charts, run))
             covered |= {line.key for chart in charts for line in chart.lines}
     rest = sorted(run.metrics.keys() - covered)
@@ -78,9 +110,10 @@ def _context(run: StoredRun, other: StoredRun | None) -> dict[str, Any]:
         "figures": figures_of(run, other),
         "issues": issues,
         "sections": sections,
-        "rest": [plain_chart(key, run.metrics, other_metrics, other_name) for key in rest],
+        "rest": [plain_chart(key, run.metrics, other_metrics, other_name).with_abandoned(abandoned) for key in rest],
+        "differences": differing_settings(run.settings or {}, other.settings or {}) if other else [],
         "heat_rows": heat_rows(run.snapshot.token_rows, with_text=True) if run.snapshot else [],
-        "limits": LIMITS,
+        "limits": limits,
         "built_at": datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%d %H:%M UTC"),
     }
 
@@ -111,9 +144,9 @@ def _names(run: StoredRun, other: StoredRun | None) -> tuple[str, str]:
 
 
 def _scripts() -> dict[str, Any]:
-    """The page's policy lets these two scripts run, by their hashes, and nothing else run or load."""
+    """The page's policy lets these scripts run, by their hashes, and nothing else run or load."""
     plotly = Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
-    scripts = [plotly, asset("report.js")]
+    scripts = [plotly, asset("report.js"), asset("rollouts.js")]
     hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
     policy = (
         f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:; "

@@ -6,7 +6,7 @@ from statistics import mean
 from ..core.findings import CODES_BY_LINK, SEVERITIES, Finding, link_of
 from ..core.snapshot import Status
 from .rendering import number
-from .runs import Series, StoredRun, has_cleared
+from .runs import Rollback, Series, StoredRun, has_cleared, has_ended, with_rollbacks
 
 _TITLES = {"ok": "Healthy", "warning": "Needs attention", "error": "Failing", "not checked": "Not proven"}
 _LINK_ORDER = {link: order for order, link in enumerate(CODES_BY_LINK)}
@@ -31,6 +31,7 @@ class Issue:
     finding: Finding
     steps: list[int]
     cleared: bool
+    abandoned_by: Rollback | None
 
     @property
     def is_open_problem(self) -> bool:
@@ -47,18 +48,25 @@ class Figure:
 
 def issues_of(run: StoredRun) -> list[Issue]:
     """Open problems in the order of diagnosis, then cleared ones, then notes."""
-    repeats: dict[tuple[str, str], list[Finding]] = {}
-    for finding in run.findings:
-        repeats.setdefault((finding.code, finding.subject), []).append(finding)
     verdict = run.snapshot.verdict if run.snapshot else None
-    issues = [Issue(found[-1], [f.step for f in found], has_cleared(found[-1], verdict)) for found in repeats.values()]
-    return sorted(issues, key=lambda issue: _urgency(issue, verdict.headline if verdict else ""))
+    issues: dict[tuple[str, str], Issue] = {}
+    for finding, rollback in with_rollbacks(run.findings):
+        earlier = issues.get(key := (finding.code, finding.subject))
+        steps = earlier.steps if earlier else []
+        steps.append(finding.step)
+        # A problem from before the abandoned steps outlives its repeats among them.
+        if not (rollback and earlier and earlier.is_open_problem):
+            cleared = finding.is_problem if rollback else has_cleared(finding, verdict)
+            issues[key] = Issue(finding, steps, cleared, rollback)
+    return sorted(issues.values(), key=lambda issue: _urgency(issue, verdict.headline if verdict else ""))
 
 
 def title_of(run: StoredRun) -> tuple[Status, str]:
     """Only a run that has ended can be healthy."""
     status = run.snapshot.verdict.status if run.snapshot else "not checked"
-    if status == "ok" and run.snapshot and run.snapshot.state == "running":
+    if run.snapshot and run.snapshot.state == "crashed":
+        return "error", "Crashed"
+    if status == "ok" and run.snapshot and not has_ended(run.snapshot):
         return "not checked", "Unfinished"
     return status, _TITLES[status]
 
@@ -72,6 +80,8 @@ def progress_of(run: StoredRun, now: float) -> str:
     where = f"step {run.last_step:,}" + (f" of {snapshot.max_steps:,}" if snapshot.max_steps else "")
     if snapshot.state == "stopped":
         return f"Stopped by the guard at {where}"
+    if snapshot.state == "crashed":
+        return f"Crashed at {where}"
     return f"Running or crashed at {where}, last heard from {_duration(now - snapshot.written_at)} before this page"
 
 

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from ..core.text import printable
 from .heatmap import SHADE_EDGES
+from .runs import start_of
 
 
 def render(template: str, **context: Any) -> str:
@@ -53,5 +54,5 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(number=number, shorten=shorten)
-    environment.globals.update(asset=asset, shade_edges=SHADE_EDGES)
+    environment.globals.update(asset=asset, shade_edges=SHADE_EDGES, start_of=start_of)
     return environment

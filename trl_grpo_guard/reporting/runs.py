@@ -1,19 +1,35 @@
 """A run as the page shows it, and the guard's own files that it is read from."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..core import storage
 from ..core.findings import Finding
 from ..core.snapshot import Snapshot, Status, Verdict
+from .rollout_files import StepKey
 
 T = TypeVar("T")
 Series = dict[int, float]
 
+ROLLED_BACK = "guard.rolled_back"
 _DAMAGE = (OSError, ValueError, TypeError, KeyError, RecursionError)
+
+
+class Rollback(NamedTuple):
+    number: int  # counted from 1
+    to_step: int
+
+
+class StoredStep(NamedTuple):
+    rows: list[dict[str, Any]]  # one for each rollout, with the columns of `Run.rollouts`
+    groups: int  # that the step had, stored or not
+
+
+# A reader returns `None` where its file cannot be read.
+StepReaders = Mapping[StepKey, Callable[[], StoredStep | None]]
 
 
 @dataclass
@@ -22,6 +38,7 @@ class StoredRun:
     metrics: For each key, its finite values by step, in order.
     damaged: The files that are there but could not be read.
     label: Its name, where that is not its folder's.
+    abandoned: For each rollback, the metrics of the steps that it gave up.
     """
 
     folder: Path
@@ -30,10 +47,18 @@ class StoredRun:
     snapshot: Snapshot | None = None
     damaged: list[str] = field(default_factory=list)
     label: str | None = None
+    abandoned: list[dict[str, Series]] = field(default_factory=list)
+    rollouts: StepReaders = field(default_factory=dict)
+    settings: dict[str, Any] | None = None
+
+    @property
+    def standing_findings(self) -> list[Finding]:
+        """All but those of abandoned steps."""
+        return [finding for finding, rollback in with_rollbacks(self.findings) if rollback is None]
 
     @property
     def last_step(self) -> int:
-        steps = [max(series) for series in self.metrics.values()] + [finding.step for finding in self.findings]
+        steps = [max(series) for series in self.metrics.values()] + [f.step for f in self.standing_findings]
         return max([*steps, self.snapshot.step if self.snapshot else 0])
 
 
@@ -43,6 +68,26 @@ def read_guard_files(folder: Path) -> StoredRun:
     run.snapshot = _attempt(run, guard / storage.SNAPSHOT_FILE, lambda p: Snapshot.from_dict(storage.read_json(p)))
     run.findings = _attempt(run, guard / storage.FINDINGS_FILE, lambda _: read_findings(folder)) or []
     return run
+
+
+def has_ended(snapshot: Snapshot) -> bool:
+    return snapshot.state in ("finished", "stopped")
+
+
+def start_of(finding: Finding) -> int:
+    """The step at which the change began, where the finding says, or else its own."""
+    since = finding.evidence.get("since_step")
+    return since if type(since) is int else finding.step
+
+
+def with_rollbacks(findings: Sequence[Finding]) -> list[tuple[Finding, Rollback | None]]:
+    """Each finding, with the rollback that later abandoned its step."""
+    places = [place for place, finding in enumerate(findings) if finding.code == ROLLED_BACK]
+    rollbacks = {place: Rollback(number, findings[place].step) for number, place in enumerate(places, start=1)}
+    return [
+        (finding, next((r for at, r in rollbacks.items() if at > place and r.to_step < finding.step), None))
+        for place, finding in enumerate(findings)
+    ]
 
 
 def has_cleared(finding: Finding, verdict: Verdict | None) -> bool:

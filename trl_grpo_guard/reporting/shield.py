@@ -1,55 +1,98 @@
-"""Keeps a failure in a tracker from reaching the training loop, whoever made the call."""
+"""Keeps a tracker that fails or hangs from holding up the training loop, whoever made the call."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import wraps
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial, wraps
 from typing import Any
 
 from ..core.text import printable
 
 logger = logging.getLogger(__name__)
 
+PATIENCE = 5.0  # seconds
+_MOST_WAITING = 2000
+
 
 class Shield:
-    """Swallows exceptions, and reports the first. Later calls are still tried, since a full disk can clear."""
+    """Makes calls in order, in a thread of its own, and waits for each only while the tracker answers.
+
+    Exceptions are swallowed, and the first is reported. Later calls are still tried, since a full disk can clear.
+    """
 
     def __init__(self, tracker: str) -> None:
         self._tracker = tracker
-        self._reported = False
+        self._reported: set[str] = set()
         self._covered: dict[tuple[int, str], tuple[object, Callable[..., Any], Callable[..., Any]]] = {}
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._worker: threading.Thread | None = None
+        self._latest: Future[Any] | None = None
 
-    @contextmanager
-    def absorbing(self) -> Iterator[None]:
+    @property
+    def is_hung(self) -> bool:
+        return self._latest is not None and not self._latest.done()
+
+    def call(self, action: Callable[[], Any]) -> Any:
+        """It may run much later, so `action` must not read what training goes on changing."""
+        if threading.current_thread() is self._worker:
+            return self.absorb(action)
+        if self._worker is None:
+            self._calls = queue.SimpleQueue()
+            self._worker = threading.Thread(target=self._work, args=[self._calls], daemon=True)
+            self._worker.start()
+        if self._calls.qsize() >= _MOST_WAITING:
+            return None
+        was_hung, self._latest = self.is_hung, Future()
+        self._calls.put((action, self._latest))
+        if not was_hung and wait([self._latest], PATIENCE).done:
+            return self._latest.result()
+        self._report("hang", f"does not answer. Training goes on, and up to {_MOST_WAITING:,} calls wait for it")
+        return None
+
+    def absorb(self, action: Callable[[], Any]) -> Any:
+        """Call it here and now."""
         try:
-            yield
+            return action()
         except Exception as error:
-            if not self._reported:
-                self._reported = True
-                logger.warning(
-                    "Logging to %s failed (%s). Training goes on, and further failures will not be reported. "
-                    "The guard's metrics and findings are still written to the output folder.",
-                    self._tracker,
-                    printable(f"{type(error).__name__}: {error}"),
-                )
+            detail = printable(f"{type(error).__name__}: {error}")
+            self._report("error", f"failed ({detail}). Training goes on, and further failures will not be reported")
+            return None
 
-    def cover(self, owner: object, name: str) -> None:
-        """Make `owner.name(...)` absorb its exceptions until `uncover`. Covering it again changes nothing."""
+    def cover(self, owner: object, name: str, through: Callable[[Callable[[], Any]], Any]) -> None:
+        """Make `owner.name(...)` go through `call` or `absorb` until `close`. Covering it again changes nothing."""
         original = getattr(owner, name)
         if (covered := self._covered.get((id(owner), name))) and covered[2] is original:
             return
 
         @wraps(original)
         def shielded(*args: Any, **kwargs: Any) -> Any:
-            with self.absorbing():
-                return original(*args, **kwargs)
+            return through(partial(original, *args, **kwargs))
 
         setattr(owner, name, shielded)
         self._covered[id(owner), name] = (owner, original, shielded)
 
-    def uncover(self) -> None:
+    def close(self) -> None:
         for (_, name), (owner, original, shielded) in self._covered.items():
             # `wandb.init` and `wandb.finish` rebind `wandb.log`, and theirs is then the right one.
             if getattr(owner, name) is shielded:
                 setattr(owner, name, original)
         self._covered.clear()
+        if self._latest is not None:
+            wait([self._latest], PATIENCE)
+        self._calls.put(None)
+        self._worker = self._latest = None
+
+    def _work(self, calls: "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]") -> None:
+        while (call := calls.get()) is not None:
+            call[1].set_result(self.absorb(call[0]))
+
+    def _report(self, kind: str, what: str) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
+            logger.warning(
+                "Logging to %s %s. The guard's metrics and findings are still written to the output folder.",
+                self._tracker,
+                what,
+            )

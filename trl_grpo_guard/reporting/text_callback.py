@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -36,25 +37,26 @@ class GuardTextCallback(TrainerCallback):
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._own_writer is not None:
-            with self._shield.absorbing():
-                self._own_writer.close()
+            self._shield.call(self._own_writer.close)
+        self._shield.close()
         self._findings, self._own_writer = [], None
 
     def _send(self, args: TrainingArguments, state: TrainerState, name: str, text: str) -> None:
         if not state.is_world_process_zero:
             return
+        step, text = state.global_step, printable(text)
         if "tensorboard" in self._trackers:
-            with self._shield.absorbing():
-                writer = self._writer(args)
-                # TensorBoard reads Markdown, in which an indented block is plain text.
-                writer.add_text(f"guard/{name}", textwrap.indent(printable(text), "    "), state.global_step)
-                writer.flush()
-        if "mlflow" in self._trackers:
-            with self._shield.absorbing():
-                import mlflow
+            self._shield.call(lambda: self._to_tensorboard(args, f"guard/{name}", text, step))
+        # MLflow knows the active run only in the thread that started it.
+        if "mlflow" in self._trackers and (run := self._shield.absorb(lambda: import_module("mlflow").active_run())):
+            self._shield.call(
+                lambda: import_module("mlflow").log_text(text, f"guard/{name}.txt", run_id=run.info.run_id)
+            )
 
-                if mlflow.active_run():
-                    mlflow.log_text(printable(text), f"guard/{name}.txt")
+    def _to_tensorboard(self, args: TrainingArguments, tag: str, text: str, step: int) -> None:
+        writer = self._writer(args)
+        writer.add_text(tag, textwrap.indent(text, "    "), step)  # In Markdown, an indented block is plain text.
+        writer.flush()
 
     def _writer(self, args: TrainingArguments) -> Any:
         theirs = next((each for each in self._beside if isinstance(each, TensorBoardCallback)), None)

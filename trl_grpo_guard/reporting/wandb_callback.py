@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from .shield import Shield
 
 # Each table is a new artifact version and a request that blocks training, so routine ones go out seldom.
 TABLE_INTERVAL_SECONDS = 300
+_STEPS_RUN = media.STEPS_RUN.removeprefix("train/")
 _ALERT_LEVELS = {"warning": "WARN", "error": "ERROR"}
 _MAX_ALERT_TITLE, _MAX_ALERT_TEXT = 63, 4000
 
@@ -36,6 +38,7 @@ class GuardWandbCallback(TrainerCallback):
         self._findings: list[Finding] = []
         self._unalerted: list[Finding] = []
         self._alerted: dict[str, int] = {}
+        self._by_steps_run: set[str] = set()
         self._run: Any = None
         self._sent: dict[str, media.Table | str] = {}
         self._tables_due_at = float("-inf")
@@ -47,88 +50,101 @@ class GuardWandbCallback(TrainerCallback):
             return
         for callback in self._beside:
             if isinstance(callback, WandbCallback):
-                for event in ("on_log", "on_save", "on_train_end"):
-                    self._shield.cover(callback, event)
-        with self._shield.absorbing():
-            self._recall_findings(args, state)
-        self._publish(state)
+                self._shield.cover(callback, "on_log", self._shield.absorb)  # Its `wandb.log` is covered by itself.
+                for event in ("on_save", "on_train_end"):  # These may upload the model, which rightly takes long.
+                    self._shield.cover(
+                        callback, event, lambda action: self._shield.is_hung or self._shield.absorb(action)
+                    )
+        self._shield.call(partial(self._recall_findings, args, state.global_step))
+        self._shield.call(partial(self._publish, state.global_step))
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         # TRL's profiling and its table of completions call `wandb.log` from inside the training step.
         if state.is_world_process_zero and wandb.run is not None:
-            self._shield.cover(wandb, "log")
+            self._shield.cover(wandb, "log", self._shield.call)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """`guard_logs` are those of a `GuardCallback`, which come too late for the trainer's own line."""
-        if state.is_world_process_zero and wandb.run is not None and (logs := kwargs.get("guard_logs")):
-            with self._shield.absorbing():
-                wandb.run.log({f"train/{key}": value for key, value in logs.items()} | {media.STEP: state.global_step})
+        if not state.is_world_process_zero or (run := wandb.run) is None:
+            return
+        if own := kwargs.get("guard_logs"):
+            row = {f"train/{key}": value for key, value in own.items()} | {media.STEP: state.global_step}
+            self._shield.call(partial(run.log, row))
+        if _STEPS_RUN in (logs := kwargs.get("logs") or {}):
+            self._shield.call(partial(self._plot_by_steps_run, run, list(logs)))
 
     def on_finding(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, finding: Finding, **kwargs: Any
     ) -> None:
-        if not state.is_world_process_zero:
-            return
-        finding = finding if _shares_text(args) else finding.without_text()
-        self._findings.append(finding)
-        self._unalerted.append(finding)
-        self._tables_due_at = float("-inf")
-        # One step can raise many findings. Their table goes out once, with the snapshot that follows.
-        with self._shield.absorbing():
-            self._send_alerts()
+        if state.is_world_process_zero:
+            self._shield.call(partial(self._take, finding if _shares_text(args) else finding.without_text()))
 
     def on_snapshot(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, snapshot: Snapshot, **kwargs: Any
     ) -> None:
         if state.is_world_process_zero:
-            self._publish(state, snapshot, with_text=_shares_text(args))
+            self._shield.call(partial(self._publish, state.global_step, snapshot, _shares_text(args)))
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if state.is_world_process_zero:
-            self._publish(state)
-        self._shield.uncover()
-        self._findings, self._unalerted, self._alerted = [], [], {}
+            self._shield.call(partial(self._publish, state.global_step))
+            self._shield.call(self._forget)
+        self._shield.close()
 
-    def _recall_findings(self, args: TrainingArguments, state: TrainerState) -> None:
+    def _forget(self) -> None:
+        self._findings, self._unalerted, self._alerted, self._by_steps_run = [], [], {}, set()
+
+    def _take(self, finding: Finding) -> None:
+        self._findings.append(finding)
+        self._unalerted.append(finding)
+        # One step can raise many findings. Their table goes out once, with the snapshot that follows.
+        self._tables_due_at = float("-inf")
+        self._send_alerts()
+
+    def _plot_by_steps_run(self, run: Any, keys: list[str]) -> None:
+        """A rollback turns the optimizer step back, and curves over that would double back on themselves."""
+        for key in set(keys) - self._by_steps_run - {_STEPS_RUN}:
+            self._by_steps_run.add(key)
+            run.define_metric(f"train/{key}", step_metric=media.STEPS_RUN)
+
+    def _recall_findings(self, args: TrainingArguments, step: int) -> None:
         """After a resume the table goes on from the stored findings, whose alerts have already gone out."""
-        stored = read_findings(Path(str(args.output_dir))) if state.global_step else []
-        stored = [f if _shares_text(args) else f.without_text() for f in stored if f.step <= state.global_step]
+        stored = read_findings(Path(str(args.output_dir))) if step else []
+        stored = [f if _shares_text(args) else f.without_text() for f in stored if f.step <= step]
         earlier = [finding for finding in stored if finding not in self._findings]
         self._findings[:0] = earlier
         for finding in earlier:
             self._mark_alerted(finding)
 
-    def _publish(self, state: TrainerState, snapshot: Snapshot | None = None, with_text: bool = False) -> None:
+    def _publish(self, step: int, snapshot: Snapshot | None = None, with_text: bool = False) -> None:
         run = wandb.run
         if run is None:
             return
         if run is not self._run:
             self._run, self._sent, self._tables_due_at = run, {}, float("-inf")
-        with self._shield.absorbing():
-            self._send_alerts()
-            if snapshot is not None:
-                self._send_snapshot(state, snapshot, with_text)
-        with self._shield.absorbing():
-            self._send_changed(state, media.finding_tables(self._findings))
+        self._shield.absorb(self._send_alerts)
+        if snapshot is not None:
+            self._shield.absorb(partial(self._send_snapshot, step, snapshot, with_text))
+        self._send_changed(step, media.finding_tables(self._findings))
 
-    def _send_snapshot(self, state: TrainerState, snapshot: Snapshot, with_text: bool) -> None:
+    def _send_snapshot(self, step: int, snapshot: Snapshot, with_text: bool) -> None:
         verdict = snapshot.verdict
         self._run.summary.update({media.VERDICT: printable(verdict.headline), media.STATUS: verdict.status})
         if histograms := media.histograms(snapshot):
             values = {key: wandb.Histogram(np_histogram=bins) for key, bins in histograms.items()}
-            self._run.log({**values, media.STEP: state.global_step})
+            self._run.log({**values, media.STEP: step})
         if snapshot.state != "running" or time.monotonic() >= self._tables_due_at:
             self._tables_due_at = time.monotonic() + TABLE_INTERVAL_SECONDS
-            self._send_changed(state, media.snapshot_media(snapshot, with_text))
+            self._send_changed(step, media.snapshot_media(snapshot, with_text))
 
-    def _send_changed(self, state: TrainerState, items: Mapping[str, media.Table | str]) -> None:
+    def _send_changed(self, step: int, items: Mapping[str, media.Table | str]) -> None:
         changed = {key: item for key, item in items.items() if self._sent.get(key) != item}
         if changed:
-            self._run.log({**{key: _to_wandb(item) for key, item in changed.items()}, media.STEP: state.global_step})
+            self._run.log({**{key: _to_wandb(item) for key, item in changed.items()}, media.STEP: step})
             self._sent.update(changed)
 
     def _send_alerts(self) -> None:

@@ -11,6 +11,7 @@ from .heatmap import heat_rows
 from .rendering import render, shorten
 
 STEP = "train/global_step"
+STEPS_RUN = "train/guard/rollback/steps_run"
 VERDICT = "guard/verdict"
 STATUS = "guard/status"
 LINKS = "guard/links"

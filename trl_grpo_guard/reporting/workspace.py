@@ -21,6 +21,7 @@ def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
             "and the entity apart."
         )
     evidence: dict[str, list[Panel]] = {
+        "Progress": [panels.LinePlot(title="Reward through rollbacks", x=media.STEPS_RUN, y=["train/reward"])],
         "Path": [_table(media.LEDGER)],
         "Signal": [_table(media.ROUTES)],
         "Sampler": [

@@ -14,7 +14,7 @@ from ..ranks import Ranks
 from .extensions import build_feed
 from .isolation import in_mode, off_the_record, swapped
 from .observer import Observer
-from .session import standing_notes
+from .snapshots import standing_notes
 from .tapped import TappedTrainer
 
 

@@ -10,14 +10,13 @@ from trl.trainer.utils import get_callable_name
 
 from ...core.checks import Check, CheckFunc
 from ...core.facts import Evidence, Objective, RunFacts
-from ...core.settings import RunSettings, did_you_mean
+from ...core.settings import RunSettings, did_you_mean, refuse_rollbacks_without_checkpoints
 from ...engine.stopping import validate_stop_on
 from ...objective.combinations import SEGMENT_LEVELS, refuse_impossible_objective
 from ...objective.steps import StepRewardFunc
 from ...routing.feeds import Feed, IndexedFeed, StreamFeed
 from ...routing.scheduler import LedgerScheduler, UniformScheduler
 from ...routing.stages import Ladder, StageFunc, hint_stages
-from ..checkpoints import RunCheckpoints
 from .functions import RewardShaped
 from .tapped import TappedTrainer
 
@@ -54,6 +53,7 @@ class Extensions:
         """Before any model loads."""
         if args is not None:
             refuse_impossible_objective(args, settings, bool(self.step_reward_funcs))
+            refuse_rollbacks_without_checkpoints(args, settings)
         validate_stop_on(settings.stop_on, bool(self.checks))
         if self.stage_func is not None and not callable(self.stage_func):
             raise ValueError(f"stage_func must be a function, not {self.stage_func!r:.100}.")
@@ -98,7 +98,6 @@ class Extensions:
             context_length=_context_length(trainer),
             tool_names=[tool.__name__ for tool in trainer.tools],
             dropped_tokens=_dropped_tokens(trainer),
-            checkpoints=RunCheckpoints(trainer._run_folder),
         )
 
     def build_scheduler(self, trainer: TappedTrainer, settings: RunSettings) -> UniformScheduler:

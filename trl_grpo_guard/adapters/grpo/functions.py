@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,6 +14,7 @@ from trl import GRPOTrainer
 from trl.trainer.utils import is_async_callable
 
 from ...core.containment import attempt
+from ...core.retrying import Scores
 
 RewardShaped = Callable[..., Any]
 
@@ -56,24 +58,34 @@ def call_for_scores(trainer: GRPOTrainer, function: RewardShaped, arguments: dic
     return np.where(np.isfinite(scores), scores, np.nan)
 
 
-def with_nan_as_inf(functions: Sequence[Any], errors: list[str] | None = None) -> list[Any]:
-    """TRL turns None into NaN, so a NaN that a reward function really returned has to travel as inf."""
+def marking_failures(functions: Sequence[Any], seconds: list[float], errors: list[str] | None = None) -> list[Any]:
+    """TRL turns None into NaN, so a NaN that a function really returned travels as inf, and a judge's failure as −inf.
+
+    Each function's time is put into `seconds`.
+    """
 
     def converted(outcome: Callable[[], Any], rows: int) -> list[Any]:
         rewards, error = (outcome(), None) if errors is None else attempt(outcome)
         if error and errors is not None:
             errors.append(error)
             return [None] * rows
-        return [math.inf if reward is not None and reward != reward else reward for reward in rewards or ()]
+        if isinstance(rewards, Scores):
+            return [-math.inf if failed else reward for reward, failed in zip(rewards, rewards.failed, strict=True)]
+        return [math.inf if reward is not None and not -math.inf < reward else reward for reward in rewards]  # type: ignore[union-attr]
 
-    def wrap(function: Any) -> Any:
+    def wrap(index: int, function: Any) -> Any:
         def call_sync(**arguments: Any) -> list[Any]:
-            return converted(lambda: function(**arguments), len(arguments["prompts"]))
+            start = time.perf_counter()
+            rewards = converted(lambda: function(**arguments), len(arguments["prompts"]))
+            seconds[index] = time.perf_counter() - start
+            return rewards
 
         async def call_async(**arguments: Any) -> list[Any]:
+            start = time.perf_counter()
             await asyncio.wait([task := asyncio.ensure_future(function(**arguments))])
+            seconds[index] = time.perf_counter() - start
             return converted(task.result, len(arguments["prompts"]))
 
         return call_async if is_async_callable(function) else call_sync
 
-    return [function if isinstance(function, torch.nn.Module) else wrap(function) for function in functions]
+    return [each if isinstance(each, torch.nn.Module) else wrap(index, each) for index, each in enumerate(functions)]

@@ -14,6 +14,7 @@ from transformers import PrinterCallback, ProgressCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from ...core.checks import Check, CheckFunc
+from ...core.decision import Rollback
 from ...core.findings import Finding, Findings
 from ...core.settings import RunSettings
 from ...core.snapshot import Verdict
@@ -24,10 +25,11 @@ from ...reporting.files import keep_off_the_hub
 from ...routing.ledger import Ledger
 from ...routing.stages import StageFunc
 from ..trackers import trackers_for
-from . import mixing, seams
+from . import mixing, returning, seams
 from .diagnosis import Diagnosis, diagnose
 from .extensions import Extensions
 from .functions import RewardShaped, as_functions
+from .graders import as_graders
 from .isolation import swapped
 from .loss import ShapedLoss
 from .observer import Observer
@@ -49,7 +51,7 @@ class GuardedGRPOTrainer(TappedTrainer):
         step_reward_funcs: Called as reward functions are, and also with `tokenizer` and `model_masks`. For each
             completion they return a list of (index of the step's last token, reward).
         shadow_dataset: Held-out prompts, never trained on.
-        shadow_reward_funcs: An independent grader for them. By default, `reward_funcs`.
+        shadow_reward_funcs: An independent grader for them: functions or reward models. By default, `reward_funcs`.
         behavior_funcs: Reward-shaped functions that are only watched.
         checks: Functions from a [`StepRecord`] to findings, run like the built-in checks.
     """
@@ -64,7 +66,7 @@ class GuardedGRPOTrainer(TappedTrainer):
         stage_func: StageFunc | None = None,
         step_reward_funcs: StepRewardFunc | Sequence[StepRewardFunc] | None = None,
         shadow_dataset: Dataset | IterableDataset | None = None,
-        shadow_reward_funcs: RewardShaped | Sequence[RewardShaped] | None = None,
+        shadow_reward_funcs: RewardShaped | str | Sequence[RewardShaped | str] | None = None,
         behavior_funcs: RewardShaped | Sequence[RewardShaped] | None = None,
         checks: Check | CheckFunc | Sequence[Check | CheckFunc] | None = None,
         **trl_kwargs: Any,
@@ -76,7 +78,7 @@ class GuardedGRPOTrainer(TappedTrainer):
         self._extensions = Extensions(
             stage_func,
             as_functions("step_reward_funcs", step_reward_funcs),
-            as_functions("shadow_reward_funcs", shadow_reward_funcs),
+            as_graders(shadow_reward_funcs),
             as_functions("behavior_funcs", behavior_funcs),
             as_checks(checks),
             has_dataset=given.get("train_dataset") is not None,
@@ -97,7 +99,8 @@ class GuardedGRPOTrainer(TappedTrainer):
         self._session = GuardSession(self, self._extensions)
         self._observer = self._session.observer
         self.add_callback(self._session)
-        for tracker in trackers_for(self.args, self.callback_handler.callbacks):
+        self._trackers = trackers_for(self.args, self.callback_handler.callbacks)
+        for tracker in self._trackers:
             self.add_callback(tracker)
 
     @property
@@ -129,12 +132,24 @@ class GuardedGRPOTrainer(TappedTrainer):
             return diagnose(self, observer, monitor)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        if self._settings.adaptive_beta:
-            self.beta = self.args.beta
-        self._session.start_anew(self._observer.has_updated)
-        self._observer = self._session.observer
-        checkpoint = self._session.resume(resume_from_checkpoint) if resume_from_checkpoint else None
-        return super().train(checkpoint, *args, **kwargs)
+        checkpoint, rollbacks = resume_from_checkpoint, list[Rollback]()
+        while True:
+            if self._settings.adaptive_beta:
+                self.beta = self.args.beta
+            self._session.start_anew(self._observer.has_updated)
+            self._observer = self._session.observer
+            try:
+                return super().train(
+                    self._session.resume(checkpoint, rollbacks) if checkpoint else None, *args, **kwargs
+                )
+            except returning.GoBack as signal:
+                checkpoint, rollbacks = signal.rollbacks[-1].checkpoint, signal.rollbacks
+                returning.leave_the_loop(self)
+            except BaseException as error:
+                self._session.crashed(error)
+                for tracker in self._trackers:
+                    tracker.on_train_end(self.args, self.state, self.control)
+                raise
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         with ExitStack() as printers:
@@ -142,6 +157,8 @@ class GuardedGRPOTrainer(TappedTrainer):
                 if isinstance(callback, PrinterCallback | ProgressCallback):
                     printers.enter_context(swapped(callback, on_log=partial(_without_guard_keys, callback.on_log)))
             super().log(logs, start_time)
+        if "loss" in logs:
+            self._session.leave_if_going_back()
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():

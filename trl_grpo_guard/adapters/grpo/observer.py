@@ -1,9 +1,11 @@
 """Turns each optimizer step into a record: tally, gather, experiment, and carry out the decision on the update."""
 
+import time
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...audit.masks import foreign_filler
 from ...audit.tokens import ratio_metrics
@@ -60,15 +62,24 @@ class Observer:
         self.optimizer = OptimizerWatch(trainer, facts.settings, ranks)
         self._recall = Recall(trainer, ranks, failures)
         self._generated_tokens, self._reference_changed = 0, False
+        self._step_began = time.perf_counter()
 
     @property
     def _step(self) -> int:
         """The step under way."""
         return self._trainer.state.global_step + 1
 
+    def step_begins(self) -> None:
+        self._step_began = time.perf_counter()
+        self.optimizer.tripwire.step_begins()
+
     def generate(self, rows: list[dict[str, Any]]) -> Batch:
         generation = self._assembler.assemble(rows, self._step)
         trl_logs.correct_logs(self._trainer, self.facts, generation)
+        rollouts = generation.rollouts
+        theirs = self._trainer._latest_logs("advantages", rollouts.total.size) if generation.advantages is None else []
+        has_theirs = len(theirs) == rollouts.total.size
+        rollouts.advantages = np.reshape(theirs, rollouts.total.shape) if has_theirs else generation.advantages
         self.tally.add_generation(generation)
         self._latest_round = generation.rounds[-1]
         return generation.batch
@@ -106,7 +117,14 @@ class Observer:
                 f"does not call it. Call super() in {type(trainer).__name__}'s compute_loss and _compute_loss, or "
                 "switch that off."
             )
-        record, totals = self.measure(self.optimizer.gradient_totals(), self._obstacle())
+        rounds = [played.seconds for generation in self.tally.generations for played in generation.rounds]
+        seconds = [
+            time.perf_counter() - self._step_began,
+            *np.sum([[0.0] * len(self.facts.reward_names), *rounds], axis=0),
+        ]
+        timing = Totals(maxima={"seconds": torch.tensor(seconds, dtype=torch.float32)})
+        record, totals = self.measure(self.optimizer.gradient_totals() + timing, self._obstacle())
+        record.seconds = totals["seconds"].tolist()
         self.optimizer.before_update(record, totals, self.tally.micro_batches)
         self.has_updated |= not (record.update and record.update.skipped)
         return record

@@ -117,7 +117,7 @@ class TRLPolicy:
         rollouts = self._describe(tape, facts, behaviors, steps_vary)
 
         if self._other_generator and not self._holds_the_generated_rows(batch, tape.generated.completion_ids):
-            return Round(batch, rollouts, tape.arguments)
+            return Round(batch, rollouts, tape.arguments, tape.seconds)
         if wants_logps:
             batch[batches.SAMPLER_LOGPS] = torch.from_numpy(sampler_logps).to(ranks.device)
         if self.extensions.step_reward_funcs:
@@ -127,7 +127,7 @@ class TRLPolicy:
             ]
             credit_tensor = torch.tensor(np.stack(credit) * steps_vary[groups, None], dtype=torch.float32)
             batch[batches.STEP_ADVANTAGES] = credit_tensor.to(ranks.device)
-        return Round(batch, rollouts, tape.arguments)
+        return Round(batch, rollouts, tape.arguments, tape.seconds)
 
     def _gather(
         self, row_facts: list[RowFacts], arguments: dict[str, Any], steps: list[Steps]
@@ -151,7 +151,7 @@ class TRLPolicy:
         total = weighted_total(tape.rewards, self.facts.reward_weights)
         score = total if self._success_column is None else tape.rewards[..., self._success_column]
         # TRL has already gathered the text, for its table of completions.
-        prompts, completions = (self.trainer._latest_texts(name, total.size) for name in ("prompt", "completion"))
+        prompts, completions = (self.trainer._latest_logs(name, total.size) for name in ("prompt", "completion"))
         return Rollouts(
             present=np.ones(total.shape, bool),
             rewards=tape.rewards,

@@ -1,41 +1,50 @@
 """Saves checkpoints whole, rotates them, and chooses the one to resume from."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from transformers.trainer import TRAINING_ARGS_NAME
-from transformers.trainer_utils import rotate_checkpoints
+from transformers.trainer_utils import sort_checkpoints
 
+from ...core.decision import Rollback
 from ...core.findings import Finding
-from ..checkpoints import RunCheckpoints, begin_saving, checkpoints_in, choose_checkpoint, finish_saving
+from ..checkpoints import RunCheckpoints, begin_saving, choose_checkpoint, finish_saving
 from ..ranks import Ranks
+from . import returning
 from .isolation import swapped
 from .tapped import TappedTrainer
 
-Choice = tuple[Path, dict[str, str]]
+
+@dataclass(frozen=True)
+class Choice:
+    checkpoint: Path
+    damaged: list[Finding]  # one for each that was moved aside
+    rollbacks: list[Rollback]  # all that the run has decided on, also after this checkpoint was saved
 
 
 class Saver:
-    def __init__(self, trainer: TappedTrainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: TappedTrainer, checkpoints: RunCheckpoints) -> None:
+        self._trainer, self._checkpoints = trainer, checkpoints
         self._until_the_end = ExitStack()
+        self._spares_one = False
 
-    def choose(self, asked: bool | str | Path) -> tuple[Path, list[Finding]]:
-        """The same whole checkpoint on every rank, and a finding for each damaged one that was moved aside."""
-        trainer, ranks = self._trainer, Ranks(self._trainer.accelerator)
+    def choose(self, asked: bool | str | Path, rollbacks: Sequence[Rollback]) -> Choice:
+        """The same whole checkpoint on every rank. With no `rollbacks`, those written down in its folder count."""
+        ranks = Ranks(self._trainer.accelerator)
         choice: Choice | Exception | None = None
         if ranks.index == 0:
             try:
-                choice = choose_checkpoint(asked, trainer._run_folder, not trainer.args.save_only_model)
+                choice = self._choose(asked, list(rollbacks))
             except (ValueError, OSError) as error:
                 choice = error
         agreed: Choice | Exception = ranks.objects(choice)[0]
         if isinstance(agreed, Exception):
             raise agreed
-        return agreed[0], [_damaged(path, damage, agreed[0]) for path, damage in agreed[1].items()]
+        return agreed
 
     def save(
         self,
@@ -45,36 +54,61 @@ class Saver:
         last_good_step: int | None,
     ) -> None:
         """Old checkpoints are rotated out only once the new one is whole on every rank."""
-        trainer, checkpoints = self._trainer, RunCheckpoints(run_dir)
-        checkpoint, saves = checkpoints.path_at(trainer.state.global_step), trainer.args.should_save
+        trainer, step = self._trainer, self._trainer.state.global_step
+        self._checkpoints.folder = run_dir  # A hyperparameter search has one for each trial.
+        checkpoint, saves = self._checkpoints.path_at(step), trainer.args.should_save
         if saves:
             begin_saving(checkpoint)
             save_own(checkpoint)
         with swapped(trainer.args, save_total_limit=None):
             save_checkpoint()
         trainer.accelerator.wait_for_everyone()
+        self._checkpoints.note_saved(step)
         if saves:
             torch.save(trainer.args, checkpoint / TRAINING_ARGS_NAME)  # again, with the limit that the user set
             finish_saving(checkpoint)
-            self._rotate(
-                run_dir, checkpoint, None if last_good_step is None else checkpoints.newest_until(last_good_step)
-            )
+            self._rotate(self._to_spare(last_good_step, checkpoint))
 
     def keep_all_until_the_end(self) -> None:
         """With a limit of 1, transformers ends by deleting all but the best checkpoint."""
         self._until_the_end.enter_context(swapped(self._trainer.args, save_total_limit=None))
 
-    def close(self) -> None:
+    def close(self, release: bool) -> None:
+        """With `release`, the run ends with just the checkpoints that stock TRL would have."""
         self._until_the_end.close()
+        if release and self._spares_one:
+            self._rotate(None)
 
-    def _rotate(self, run_dir: Path, newest: Path, kept: Path | None) -> None:
+    def _choose(self, asked: bool | str | Path, rollbacks: list[Rollback]) -> Choice:
+        args, folder = self._trainer.args, self._trainer._run_folder
+        named = None if isinstance(asked, bool) else Path(asked)
+        if not rollbacks and (named is None or named.resolve().parent == folder.resolve()):
+            rollbacks = returning.written_down(folder)
+        if rollbacks and (named is None or named.is_dir()):
+            returning.clear_abandoned(folder, rollbacks, (args.save_total_limit or 0) > 0, named)
+        checkpoint, damaged = choose_checkpoint(asked, folder, not args.save_only_model)
+        return Choice(checkpoint, [_damaged(path, damage, checkpoint) for path, damage in damaged.items()], rollbacks)
+
+    def _to_spare(self, last_good_step: int | None, newest: Path) -> Path | None:
+        if last_good_step is None:
+            return None
+        size = sum(path.stat().st_size for path in newest.rglob("*") if path.is_file())
+        if shutil.disk_usage(newest).free < 1.1 * size:  # The next save needs that room.
+            return None
+        # The start of a fall is an estimate that can move. If it moves too far back, the oldest is the best there is.
+        return self._checkpoints.newest_until(last_good_step) or next(iter(self._checkpoints.own().values()), None)
+
+    def _rotate(self, spared: Path | None) -> None:
+        """Delete what transformers would, but for `spared`."""
         limit, best = self._trainer.args.save_total_limit, self._trainer.state.best_model_checkpoint
-        if kept is None or not limit or limit < 0:
-            rotate_checkpoints(str(run_dir), limit, best, use_mtime=True)
+        oldest_first = [Path(path) for path in sort_checkpoints(str(self._checkpoints.folder), use_mtime=True)]
+        if not limit or limit < 0 or not oldest_first:
             return
-        oldest_first = sorted(checkpoints_in(run_dir).values(), key=lambda path: path.stat().st_mtime)
-        for path in oldest_first[:-limit]:
-            if path not in (kept, newest, Path(best or newest)):
+        unprotected = [path for path in oldest_first[:-1] if best is None or path != Path(best)]
+        surplus = unprotected[: max(len(oldest_first) - limit, 0)]
+        self._spares_one = spared in surplus
+        for path in surplus:
+            if path != spared:
                 shutil.rmtree(path, ignore_errors=True)
 
 

@@ -30,6 +30,8 @@ ATTRIBUTES = (
     "_is_vlm",
     "_log_metric",
     "_last_world_entropy",
+    "_step",
+    "_buffered_inputs",
 )
 ENVIRONMENT_ATTRIBUTES = ("_environment_pool",)
 

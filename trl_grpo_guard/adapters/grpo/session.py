@@ -1,6 +1,7 @@
 """Ties the engine to the training loop: its events, and the decisions that come back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,41 +9,35 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ...audit.tokens import GAP_EDGES, RATIO_EDGES
-from ...core.decision import Decision
+from ...core.decision import Decision, Rollback
 from ...core.facts import RunFacts
 from ...core.findings import Finding
 from ...core.logged import Logged, numbers_in
 from ...core.records import StepRecord
 from ...core.snapshot import Snapshot
-from ...core.state_files import load_state, save_state
+from ...core.state_files import save_state
 from ...engine.monitor import Monitor
 from ...engine.publisher import Publisher, finding_counts
 from ..callback import GuardCallback
-from ..logs.replay import LogFeed
+from ..checkpoints import RunCheckpoints
 from ..randomness import own_randomness
 from ..ranks import Ranks
 from ..resuming import check_resume
-from . import trl_logs
+from ..watchdog import Watchdog
+from . import returning, trl_logs, updates
 from .extensions import Extensions
 from .loss import reshapes_kl
 from .observer import Observer
+from .resumption import Resumption
 from .saving import Saver
+from .snapshots import standing_notes, with_details
 from .tapped import TappedTrainer
-from .token_views import gap_profile, token_rows
-
-_TASKS_IN_SNAPSHOT = 200
-_EXPECTED_ZEROS = "Each batch gets one update, so a loss near 0 and a clip ratio of 0 are expected."
 
 
 def build_monitor(trainer: TappedTrainer, facts: RunFacts, extensions: Extensions) -> Monitor:
     ranks = Ranks(trainer.accelerator)
     gather = ranks.objects if ranks.count > 1 else None
     return Monitor(facts, extensions.checks, gather, partial(own_randomness, ranks.device))
-
-
-def standing_notes(facts: RunFacts) -> list[str]:
-    return [] if facts.objective.reuses_batches else [_EXPECTED_ZEROS]
 
 
 class GuardSession(TrainerCallback):
@@ -59,81 +54,118 @@ class GuardSession(TrainerCallback):
         stop_on = [*(trainer._settings.stop_on or ()), *(name for each in beside for name in each.stop_on or ())]
         checks = [check for each in beside for check in each.checks if check not in extensions.checks]
         facts = extensions.describe_run(trainer, replace(trainer._settings, stop_on=stop_on or None))
+        facts.checkpoints = self._checkpoints = RunCheckpoints(trainer._run_folder)
         self.monitor = build_monitor(trainer, facts, replace(extensions, checks=extensions.checks + checks))
         self.observer = Observer(trainer, facts, extensions, self.monitor, has_updated)
-        is_main, listener = trainer.accelerator.is_main_process, _Callbacks(trainer)
-        self.publisher = Publisher(self.monitor, trainer._run_folder, is_main, listener, self._notes, self._details)
+        is_main, details = trainer.accelerator.is_main_process, partial(with_details, self.observer, trainer._tokenizer)
+        self.publisher = Publisher(
+            self.monitor, trainer._run_folder, is_main, _Callbacks(trainer), self._notes, details
+        )
         for callback in beside:
             callback.follow(self.monitor, self.publisher)
-        self._saver = Saver(trainer)
+        self._saver = Saver(trainer, self._checkpoints)
+        self._watchdog: Watchdog | None = None
         self._record: StepRecord | None = None
-        self._restored_findings = 0
-        self._found_on_resuming: list[Finding] = []
-        self._stored: dict[str, Any] = {}
-        self._weights_are_spoiled = False
+        self._resumption: Resumption | None = None
+        self._go_back: list[Rollback] = []  # all of the run's, the pending one last
+        self._is_given_up = False  # The weights are not worth saving.
+        self._is_busy = False  # in the middle of an update or a save
 
-    def resume(self, asked: bool | str | Path) -> str:
+    def resume(self, asked: bool | str | Path, rollbacks: Sequence[Rollback] = ()) -> str:
         """Choose a whole checkpoint, load the guard's part of it, and return its path."""
-        checkpoint, self._found_on_resuming = self._saver.choose(asked)
-        if (state := load_state(checkpoint)) is not None:
-            self._stored = state
-            self.monitor.load_state_dict(state["monitor"])
-            self._restored_findings = len(self.monitor.log.findings)
-            if "experiments" in state:  # A `GuardCallback` stores the monitor alone.
-                self.observer.load_state_dict(state)
-        return str(checkpoint)
+        self._resumption = Resumption(self._saver.choose(asked, rollbacks), self.monitor, self.observer)
+        return str(self._resumption.checkpoint)
 
     def save(self, run_dir: Path, save_checkpoint: Callable[[], None]) -> None:
         def save_own(checkpoint: Path) -> None:
-            save_state(checkpoint, self.observer.state_dict() | {"monitor": self.monitor.state_dict()})
+            by_hand = self._resumption and self._resumption.rate_by_hand
+            state = {"monitor": self.monitor.state_dict(), "resume_learning_rate": by_hand}
+            save_state(checkpoint, self.observer.state_dict() | state)
 
-        if self._weights_are_spoiled:
+        if self._is_given_up:
             return
-        self._saver.save(run_dir, save_checkpoint, save_own, self.monitor.last_good_step())
-        if self.monitor.stopped_by is not None:
+        was_busy, self._is_busy = self._is_busy, True
+        self._saver.save(run_dir, save_checkpoint, save_own, self.monitor.step_to_keep())
+        self._is_busy = was_busy
+        if self.monitor.is_in_trouble and self._trainer.control.should_training_stop:
             self._saver.keep_all_until_the_end()
 
+    def leave_if_going_back(self) -> None:
+        """Called after each log, which is the first moment at which the last step is fully on record."""
+        if rollbacks := self._go_back:
+            self._write_down(rollbacks)
+            self._stop_watching()
+            raise returning.GoBack(rollbacks)
+
+    def crashed(self, error: BaseException) -> None:
+        """Save what can be saved, and say so. Nothing here may hide `error`."""
+        trainer, step = self._trainer, self._trainer.state.global_step
+        if self._watchdog is None:  # Training had not begun, or has ended.
+            return
+        self._stop_watching()
+        saved = None
+        with suppress(Exception):
+            is_new = self._record is not None and step > 0 and step not in self._checkpoints.own()
+            is_whole = not (self._is_busy or self._is_given_up)
+            if is_new and is_whole and trainer.accelerator.num_processes == 1 and updates.is_finite(trainer.model):
+                trainer._save_checkpoint(trainer.model, None)
+                saved = self._checkpoints.path_at(step)
+        with suppress(Exception):
+            self._saver.close(release=False)
+            self.publisher.crashed(error, saved or self._checkpoints.newest_until(step))
+
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        monitor = self.monitor
+        trainer, monitor, resumed = self._trainer, self.monitor, self._resumption
+        if (
+            monitor.facts.settings.max_rollbacks
+            and args.save_strategy == "steps"
+            and state.save_steps >= state.max_steps > state.global_step == 0
+        ):
+            raise ValueError(
+                f"max_rollbacks needs checkpoints to go back to, and with save_steps={state.save_steps} there is none "
+                f"before the last of {state.max_steps} steps. Lower save_steps."
+            )
         monitor.begin(state.global_step, state.max_steps)
         self.observer.has_updated |= state.global_step > 0
-        for finding in self._found_on_resuming:  # These are already put right.
-            monitor.log.add(replace(finding, step=state.global_step), source="resuming")
-        monitor.log.replace("resuming", [])
-        if state.global_step:
-            self.observer.note_resume(state.global_step, self._stored.get("reference"))
-            if "progress" not in self._stored.get("monitor", {}).get("checks", {}):
-                LogFeed(monitor).recall(state.log_history)
-        self._stored = {}
-        monitor.note(
-            "resume", Ranks(self._trainer.accelerator).objects(check_resume(args, state, self._trainer.optimizer))[0]
-        )
+        if resumed is not None:
+            self._checkpoints.note_resumed(state.global_step, resumed.checkpoint)
+            resumed.complete(trainer)
+        chose_the_rate = bool(monitor.rollbacks or (resumed and resumed.rate_by_hand))
+        ignored = [] if chose_the_rate else check_resume(args, state, trainer.optimizer)
+        monitor.note("resume", Ranks(trainer.accelerator).objects(ignored)[0])
         monitor.note("shadow_overlap", self.observer.shadow.find_overlap(state.global_step))
-        self.publisher.begin(self._restored_findings)
+        self.publisher.begin(*(resumed.already_said, resumed.rollback) if resumed else ())
+        self._watchdog = Watchdog(trainer.accelerator.process_index)
+        self._watchdog.start(state.global_step)
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.observer.optimizer.tripwire.step_begins()
+        if self._record is None and self._resumption and self._resumption.rollback:
+            returning.reseed(self._trainer, self._resumption.rollback)  # transformers has just restored the streams
+        self.observer.step_begins()
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._record = self.observer.before_update()
+        self._is_busy = True
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self.observer.optimizer.tripwire.updated()
 
-    def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        self._record = self.observer.before_update()
-
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         trainer, record = self._trainer, self._record
         assert record is not None
-        record.final = control.should_training_stop
+        record.final, self._is_busy = control.should_training_stop, False
         self.observer.after_update(record)
         self._carry_out(self.monitor.observe(record), control)
         trl_logs.log_metrics(trainer, record.metrics | finding_counts(self.monitor.log.findings))
         if "kl/value" in record.metrics and reshapes_kl(trainer.importance_sampling_level, record.run.settings):
             trl_logs.log_own_kl(trainer)
-        self.publisher.step_ended(record.final, control.should_log)
+        self.publisher.step_ended(record.final, control.should_log, record.rollouts)
+        if self._watchdog is not None:
+            self._watchdog.step_ended(record.step)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if not self._trainer.is_in_train:
@@ -144,38 +176,42 @@ class GuardSession(TrainerCallback):
             self.publisher.announce()
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._saver.close()
+        self._stop_watching()
+        self._saver.close(release=args.should_save and not self.monitor.is_in_trouble)
         self.publisher.finish()
 
     def _carry_out(self, decision: Decision, control: TrainerControl) -> None:
         if decision.beta is not None:
             self._trainer.beta = decision.beta
-        if decision.stop is not None:
+        if decision.roll_back is not None:
+            rollbacks = [*self.monitor.rollbacks, decision.roll_back]
+            if returning.can_reload(self._trainer):
+                self._go_back, self._is_given_up, control.should_log = rollbacks, True, True
+                return
+            self._write_down(rollbacks)
+            self.monitor.stop_instead(decision.roll_back, returning.how_to_go_on(decision.roll_back.checkpoint))
+        if self.monitor.stopped_by is not None:
+            self._is_given_up |= decision.weights_are_spoiled or decision.roll_back is not None
             control.should_training_stop = control.should_log = True
-            self._weights_are_spoiled |= decision.weights_are_spoiled
-            control.should_save = not self._weights_are_spoiled
-            control.should_evaluate &= not self._weights_are_spoiled
+            control.should_save = not self._is_given_up
+            control.should_evaluate &= not self._is_given_up
+            if self._is_given_up:
+                self._saver.keep_all_until_the_end()
+
+    def _write_down(self, rollbacks: list[Rollback]) -> None:
+        if self._trainer.accelerator.is_main_process:
+            with suppress(OSError, ValueError):  # It then holds for as long as this process lives.
+                returning.write_down(self._trainer._run_folder, rollbacks)
+
+    def _stop_watching(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
+        self._watchdog = None
 
     def _notes(self, has_ended: bool) -> list[str]:
         scheduler = self.observer.scheduler
         coverage = [scheduler.feed.coverage()] if has_ended and scheduler and self._extensions.has_dataset else []
         return standing_notes(self.monitor.facts) + coverage
-
-    def _details(self, snapshot: Snapshot) -> Snapshot:
-        observer, tokenizer = self.observer, self._trainer._tokenizer
-        snapshot = replace(snapshot, routes=dict(observer.routes))
-        if observer.audited is not None:
-            batch, totals = observer.audited
-            snapshot = replace(
-                snapshot,
-                gap_histogram={"edges": GAP_EDGES.tolist(), "counts": totals["gap_bins"].tolist()},
-                ratio_histogram={"edges": RATIO_EDGES.tolist(), "counts": totals["ratio_bins"].tolist()},
-                token_rows=token_rows(batch, tokenizer),
-                worst_tokens=gap_profile(batch, tokenizer)[1],
-            )
-        if observer.scheduler and (ledger := observer.scheduler.ledger) is not None:
-            snapshot = replace(snapshot, task_counts=ledger.counts(), tasks=ledger.most_urgent(_TASKS_IN_SNAPSHOT))
-        return snapshot
 
 
 class _Callbacks:

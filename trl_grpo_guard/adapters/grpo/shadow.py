@@ -21,6 +21,7 @@ from ..randomness import own_randomness
 from ..ranks import Ranks
 from . import functions
 from .extensions import Extensions
+from .graders import RewardModel
 from .isolation import in_mode, off_the_record, swapped
 from .tape import Tape
 from .tapped import TappedTrainer
@@ -113,7 +114,7 @@ class Shadow:
             for start in range(0, len(rows), size):
                 chunk = rows[start : start + size]
                 scores += self._score(chunk)
-                texts = (trainer._latest_texts(name, _padded(len(chunk), self._ranks.count)) for name in _TEXTS)
+                texts = (trainer._latest_logs(name, _padded(len(chunk), self._ranks.count)) for name in _TEXTS)
                 samples += list(zip(*texts, strict=True))[: len(chunk)]
         lowest = np.argsort(scores)[:_SAMPLES]
         fallback = [as_sample(*samples[index], shadow_score=scores[index]) for index in lowest]
@@ -143,6 +144,9 @@ class Shadow:
 
     def _grade(self, arguments: dict[str, Any]) -> np.ndarray:
         graders, trainer = self._extensions.shadow_reward_funcs, self._trainer
+        for grader in graders:
+            if isinstance(grader, RewardModel):
+                grader.to(self._ranks.device)
         scores = np.stack([functions.call_for_scores(trainer, grader, arguments) for grader in graders], axis=1)
         return weighted_total(scores, [1.0] * len(graders))
 

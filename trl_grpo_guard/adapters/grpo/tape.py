@@ -42,6 +42,7 @@ class Tape:
     generated: Generated | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     rewards: np.ndarray | None = None  # (groups, rollouts, functions) of all ranks, NaN where unscored
+    seconds: list[float] = field(default_factory=list)  # that each reward function took
     non_finite: np.ndarray | None = None
 
     @property
@@ -62,14 +63,15 @@ class Tape:
             self.grade(self.arguments)
             rows = len(call[0]) * trainer.accelerator.num_processes
             return torch.zeros(rows, count, device=trainer.accelerator.device)
-        with swapped(trainer, reward_funcs=functions.with_nan_as_inf(trainer.reward_funcs, self.errors)):
+        self.seconds = [0.0] * count
+        with swapped(trainer, reward_funcs=functions.marking_failures(trainer.reward_funcs, self.seconds, self.errors)):
             rewards = calculate(*call)
         grouped = rewards.detach().cpu().numpy().astype(float).reshape(-1, self.group_size, count)
-        self.non_finite = np.isinf(grouped)
+        self.non_finite = np.isposinf(grouped)
         # Dropping only the one reward would count it as 0, which may be the best score. So its whole rollout goes,
         # unless the function scored none of the group, where 0 ranks nothing.
         ranks_rollouts = self.non_finite & np.isfinite(grouped).any(axis=1, keepdims=True)
-        unscored = self.non_finite | ranks_rollouts.any(axis=2, keepdims=True)
+        unscored = self.non_finite | (ranks_rollouts | np.isneginf(grouped)).any(axis=2, keepdims=True)
         self.rewards = np.where(unscored, np.nan, grouped)
         if not unscored.any():
             return rewards

@@ -46,7 +46,7 @@ class TappedTrainer(GRPOTrainer):
     def _groups_per_generation(self) -> int:
         return cast(int, self.args.generation_batch_size) // self.num_generations
 
-    def _latest_texts(self, column: str, count: int) -> list[Any]:
+    def _latest_logs(self, column: str, count: int) -> list[Any]:
         return list(self._logs[column])[-count:]
 
     @cached_property
@@ -63,6 +63,12 @@ class TappedTrainer(GRPOTrainer):
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         self._unclipped_norm = super()._get_grad_norm(*args, **kwargs)
         return self._unclipped_norm
+
+    def _forget_the_step(self) -> None:
+        """What TRL carries from step to step, as it is in a trainer that was just built."""
+        self._step, self._buffered_inputs, self._entropy_window_stats = 0, None, None
+        self._last_loaded_step = -1  # vLLM gets the weights whenever the step is another than this.
+        self._metrics["train"].clear()
 
     def _roll_out(self, rows: list[dict[str, Any]], tape: Tape) -> Batch:
         # Wrapped on the instance, so that the tape sees what a subclass's overrides return.

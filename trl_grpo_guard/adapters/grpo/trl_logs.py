@@ -9,7 +9,7 @@ from ...engine.assembly import Generation
 from .tapped import TappedTrainer
 
 _AS_LARGEST = ("ratio/sampler_gap_max", "kl/max")
-_AS_LATEST = ("tokens", "tasks", "findings", "shadow")
+_AS_LATEST = ("tokens", "tasks", "findings", "shadow", "rollback")
 
 
 def log_metrics(trainer: TappedTrainer, metrics: Mapping[str, float]) -> None:

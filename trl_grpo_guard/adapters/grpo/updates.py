@@ -50,6 +50,10 @@ def weights_norm(parameters: Iterable[Any]) -> Tensor:
     return torch.nn.utils.get_total_norm([_local(parameter) for parameter in parameters])
 
 
+def is_finite(model: torch.nn.Module) -> bool:
+    return all(_local(parameter).isfinite().all() for parameter in model.parameters() if parameter.requires_grad)
+
+
 @torch.no_grad()
 def count_non_finite(parameters: Sequence[Any], device: torch.device) -> Totals:
     shards = [_local(parameter) for parameter in parameters]

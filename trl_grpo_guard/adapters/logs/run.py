@@ -13,11 +13,22 @@ from ...core.logged import reward_means, with_current_names
 from ...core.snapshot import PROGRESS, RunState, Snapshot, Verdict
 from ...engine.monitor import Monitor
 from ...engine.verdict import form_verdict
-from ...reporting.runs import StoredRun, has_cleared, read_guard_files, series_by_key
+from ...reporting.runs import (
+    ROLLED_BACK,
+    StoredRun,
+    has_cleared,
+    has_ended,
+    read_guard_files,
+    series_by_key,
+    with_rollbacks,
+)
 from . import files
+from .abandoned import read_abandoned
 from .completions import no_completions, read_completions
 from .reading import StoredLog, read_log
 from .replay import replay
+from .rollouts import has_rollout_log, read_rollout_log, steps_of_completions, steps_of_log
+from .settings import read_settings
 
 if TYPE_CHECKING:
     import pandas
@@ -44,15 +55,20 @@ class Run:
             or path.resolve().parent == guard
         )
         is_guarded = self._is_whole_run and (log.source is None or log.source.parent == guard or path.is_dir())
+        self._is_guarded = is_guarded
         stored = read_guard_files(log.folder) if is_guarded else StoredRun(log.folder)
         stored.damaged[:0] = [name for name in log.damaged if name not in stored.damaged]
         snapshot = stored.snapshot
         if snapshot is None or PROGRESS not in {link.name for link in snapshot.verdict.links}:
             self._judge(stored, was_guarded=is_guarded and files.has_guard_files(guard))
-        elif any(finding.step > snapshot.step for finding in stored.findings):
+        elif any(finding.step > snapshot.step for finding in stored.standing_findings):
             # A crash can leave findings that the stored verdict never saw.
             stored.snapshot = replace(snapshot, verdict=_joined(stored, Monitor(RunFacts()), snapshot.verdict, False))
         assert stored.snapshot is not None
+        if snapshot and snapshot.state == "crashed":
+            # Only the stored headline names the error.
+            verdict = replace(stored.snapshot.verdict, headline=snapshot.verdict.headline)
+            stored.snapshot = replace(stored.snapshot, verdict=verdict)
         self._stored, self.findings, self.verdict = stored, Findings(stored.findings), stored.snapshot.verdict
 
     @cached_property
@@ -65,8 +81,11 @@ class Run:
 
     @cached_property
     def rollouts(self) -> "pandas.DataFrame":
-        """A row for each stored rollout: `step`, `group`, `prompt`, `completion`, `reward`, `advantage` and more."""
-        return read_completions(self._path) if self._is_whole_run else no_completions()
+        """A row for each stored rollout: `step`, `group`, `prompt`, `completion`, `reward`, `advantage` and more.
+
+        They come from the guard's log, without the steps that a rollback abandoned, or else from TRL's completions.
+        """
+        return read_rollout_log(self._log.folder) if self._has_rollout_log() else self._completions
 
     def report(self, other: "Run | str | os.PathLike[str] | None" = None) -> Path:
         """Write the page, with the curves of `other` laid over it, and return its path."""
@@ -74,49 +93,72 @@ class Run:
 
         other = other if other is None or isinstance(other, Run) else read_run(other)
         name = "report" if self._is_whole_run else self._path.stem
-        return write_report(self._for_the_page(), other._for_the_page() if other else None, f"{name}.html")
+        ours, theirs = self._for_the_page(), other._for_the_page() if other else None
+        if self._is_guarded:
+            ours.abandoned = read_abandoned(ours.folder, ours.damaged)
+        if self._has_rollout_log():
+            ours.rollouts = steps_of_log(ours.folder, ours.damaged)
+        elif self._has_completions():
+            ours.rollouts = steps_of_completions(self._completions)
+            ours.damaged += [name for name in self._completions.attrs["damaged"] if name not in ours.damaged]
+        for run, stored in [(self, ours), (other, theirs)] if other else []:
+            if stored and run._is_whole_run:
+                stored.settings = read_settings(stored.folder, stored.damaged)
+        return write_report(ours, theirs, f"{name}.html")
 
     def __str__(self) -> str:
         """The latest finding of each kind, and the verdict."""
-        latest = {(finding.code, finding.subject): finding for finding in self.findings}.values()
-        cleared = "\nThis has since cleared."
+        latest = {(f.code, f.subject): (f, rollback) for f, rollback in with_rollbacks(self.findings)}.values()
+        cleared, abandoned = "\nThis has since cleared.", "\nA rollback has since abandoned this step."
         lines = [
-            f"{f}{cleared * has_cleared(f, self.verdict)}" for f in sorted(latest, key=lambda finding: finding.step)
+            f"{f}{abandoned if rollback else cleared * has_cleared(f, self.verdict)}"
+            for f, rollback in sorted(latest, key=lambda pair: pair[0].step)
         ]
         return "\n\n".join([*lines, str(self.verdict)])
 
     def _repr_html_(self) -> str:
         return self.verdict._repr_html_() + self.findings._repr_html_()
 
+    @cached_property
+    def _completions(self) -> "pandas.DataFrame":
+        return read_completions(self._path) if self._is_whole_run else no_completions()
+
+    def _has_completions(self) -> bool:
+        return files.is_parquet(self._path) or (self._is_whole_run and bool(files.completion_files(self._log.folder)))
+
+    def _has_rollout_log(self) -> bool:
+        return self._is_guarded and not files.is_parquet(self._path) and has_rollout_log(self._log.folder)
+
     def _for_the_page(self) -> StoredRun:
         label = None if self._is_whole_run else self._path.name
-        return replace(self._stored, metrics=series_by_key(map(with_current_names, self._log.rows)), label=label)
+        metrics = series_by_key(map(with_current_names, self._log.rows))
+        return replace(self._stored, metrics=metrics, label=label, damaged=list(self._stored.damaged))
 
     def _judge(self, stored: StoredRun, was_guarded: bool) -> None:
         """Replay the logs. What an earlier release stored stands, and the replay adds what that did not look for."""
         log, snapshot = self._log, stored.snapshot
-        has_completions = files.is_parquet(self._path) or (self._is_whole_run and files.completion_files(log.folder))
-        rollouts = self.rollouts if has_completions else None
+        rollouts = self._completions if self._has_completions() else None
         if rollouts is not None:
             stored.damaged += rollouts.attrs["damaged"]
         if not was_guarded and (rollouts is None or rollouts.empty):
             _require_rewards(log, self._path)
         monitor = replay(log, rollouts)
-        has_ended = snapshot.state != "running" if snapshot else log.finished or not (log.max_steps or was_guarded)
-        verdict = monitor.verdict(has_ended, [] if log.steps_known else [_NO_STEPS])
+        ended = has_ended(snapshot) if snapshot else log.finished or not (log.max_steps or was_guarded)
+        verdict = monitor.verdict(ended, [] if log.steps_known else [_NO_STEPS])
         if snapshot is None:
-            state: RunState = "finished" if has_ended else "running"
+            state: RunState = "finished" if ended else "running"
             snapshot = Snapshot(
                 monitor.step, log.max_steps or 0, state, (log.source or self._path).stat().st_mtime, verdict
             )
         stored.snapshot = replace(
-            snapshot, verdict=_joined(stored, monitor, verdict, has_ended) if was_guarded else verdict
+            snapshot, verdict=_joined(stored, monitor, verdict, ended) if was_guarded else verdict
         )
-        known = {finding.code for finding in stored.findings}
+        known = {finding.code for finding in stored.standing_findings}
         added = [finding for finding in monitor.log.findings if finding.code not in known]
-        stored.findings = (
-            sorted(stored.findings + added, key=lambda finding: finding.step) if added else stored.findings
-        )
+        stored.findings += added
+        # After a rollback, only their order tells which findings are of abandoned steps.
+        if added and ROLLED_BACK not in known:
+            stored.findings.sort(key=lambda finding: finding.step)
 
 
 def read_run(path: str | os.PathLike[str]) -> Run:
@@ -140,16 +182,17 @@ def _require_rewards(log: StoredLog, path: Path) -> None:
         raise ValueError(f"{path} is not the log of an RL run: no row has a reward. Its keys include {keys:.200}.")
 
 
-def _joined(stored: StoredRun, monitor: Monitor, replayed: Verdict, has_ended: bool) -> Verdict:
+def _joined(stored: StoredRun, monitor: Monitor, replayed: Verdict, ended: bool) -> Verdict:
     theirs = stored.snapshot.verdict if stored.snapshot else None
-    known = {finding.code for finding in stored.findings}
+    standing = stored.standing_findings
+    known = {finding.code for finding in standing}
     links = {link.name: link for verdict in (replayed, theirs) if verdict for link in verdict.links}
-    step = max([replayed.step, theirs.step if theirs else 0, *(finding.step for finding in stored.findings)])
-    still_open = [finding for finding in stored.findings if not has_cleared(finding, theirs)]
+    step = max([replayed.step, theirs.step if theirs else 0, *(finding.step for finding in standing)])
+    still_open = [finding for finding in standing if not has_cleared(finding, theirs)]
     still_open += [finding for finding in monitor.log.open if finding.code not in known]
     passing = {name: link for name, link in links.items() if link.status in ("ok", "not checked")}
     notes = _remarks(theirs) if theirs else []
-    return form_verdict(step, stored.findings + monitor.log.findings, still_open, passing, has_ended, notes)
+    return form_verdict(step, stored.findings + monitor.log.findings, still_open, passing, ended, notes)
 
 
 def _remarks(verdict: Verdict) -> list[str]:

@@ -14,6 +14,9 @@ function traces(line, spec) {
     marker: { size: 5, symbol: line.dashed ? "circle-open" : "circle" },
     line: { color: stroke, width: line.dashed ? 1.5 : 2, dash: line.dashed ? "4px,3px" : "solid" },
   };
+  if (line.abandoned) {
+    return [{ ...main, opacity: 0.7, marker: { size: 3 }, line: { color: stroke, width: 2, dash: "2px,2px" } }];
+  }
   if (spec.stacked && line.x.length > 1) {
     return [{ ...main, mode: "lines", stackgroup: "all", fillcolor: `${stroke}cc`, line: { color: stroke, width: 0 } }];
   }

@@ -1,0 +1,92 @@
+import json
+import re
+from dataclasses import replace
+from itertools import pairwise
+
+from tests.reporting.stored_runs import (
+    make_finding,
+    make_metrics,
+    make_rollouts,
+    make_snapshot,
+    store_rollouts,
+    store_run,
+)
+from tests.reporting.test_report import Page
+from tests.support.tiny import train
+from trl_grpo_guard.reporting.rollout_log import RolloutLog
+
+
+def held_steps(page):
+    return json.loads(re.search(r'id="rollout-steps">(.*?)</script>', page.source, re.S)[1])
+
+
+def moments(page):
+    """The two steps of each choice."""
+    steps = held_steps(page)
+    options = re.findall(r'data-panes="(\d+) (\d+)"[^>]*>(.*?)</option>', page.source)
+    return {label: (steps[int(left)]["step"], steps[int(right)]["step"]) for left, right, label in options}
+
+
+def test_a_finding_points_to_the_nearest_readable_steps(tmp_path):
+    findings = [make_finding("kl.drift", step=19, evidence={"since_step": 9}), make_finding("kl.spike", step=1)]
+    findings += [make_finding("mine.late", step=20, evidence={"since_step": "long ago"})]
+    store_rollouts(store_run(tmp_path, make_snapshot(), findings), [1, 4, 8, 12, 16])
+    (tmp_path / "guard/rollouts/step-0000008.parquet").write_bytes(b"PAR1")
+    page = Page(tmp_path)
+    assert moments(page) == {
+        "The first and the last step": (1, 16),
+        "Around kl.drift, from step 9": (4, 12),
+        "Around kl.spike, at step 1": (1, 4),
+        "Around mine.late, at step 20": (12, 16),
+    }
+    assert "Could not read guard/rollouts/step-0000008.parquet of" in page.verdict
+
+
+def test_the_worst_prompts_are_those_of_the_latest_steps(tmp_path):
+    log = store_rollouts(store_run(tmp_path, make_snapshot()), [1], groups=4)
+    store_rollouts(tmp_path, range(2, 51), log=log)
+    store_rollouts(tmp_path, [51], log=log, groups=3)
+    expected = "Prompt Reward Groups question 2 0.167 1 question 1 0.25 50 question 0 0.5 50"
+    assert Page(tmp_path).section("worst-prompts").endswith(expected)
+
+
+def test_a_rollout_with_another_prompt_than_its_group_shows_it(tmp_path):
+    mixed = replace(make_rollouts("\u202e", groups=1), prompts=["one", "another"])
+    RolloutLog(store_run(tmp_path, make_snapshot()), 1).add(1, mixed, ["exact"], [])
+    (group,) = held_steps(Page(tmp_path))[0]["groups"]
+    assert [rollout.get("prompt") for rollout in group["rollouts"]] == [None, "another"]
+    assert group["rollouts"][0]["text"] == r"won \u202e"
+
+
+def test_a_long_run_is_covered_evenly(tmp_path):
+    store_rollouts(store_run(tmp_path, make_snapshot()), range(1, 401))
+    page = Page(tmp_path)
+    steps = [step["step"] for step in held_steps(page)]
+    assert max(later - earlier for earlier, later in pairwise(steps)) == 4
+    assert "The page holds 200 of 400 stored steps." in page.text
+
+
+def test_long_texts_that_grow_when_escaped_keep_the_page_under_10_mb(tmp_path):
+    text = "<'\U0001f600\x00" * 16_000
+    sample = {"prompt": "\u202e" * 2000, "completion": "\u202e" * 2000}
+    changes = {"message": text[:2000], "fix": text[:2000], "evidence": {"samples": [sample] * 4}}
+    findings = [make_finding(step=step % 80 + 1, subject=str(step), **changes) for step in range(300)]
+    store_rollouts(store_run(tmp_path, make_snapshot(), findings, make_metrics(80)), range(1, 81), text=text, groups=4)
+    page = Page(tmp_path, tmp_path)
+    assert page.path.stat().st_size < 10_000_000
+    assert "Showing 30 of 300 findings" in page.text
+    assert re.search(r"The page holds \d+ of 80 stored steps", page.text)
+    first = held_steps(page)[0]
+    assert 0 < len(first["groups"]) < first["generated"] == 4
+    assert [" characters …] " in rollout["text"] for rollout in first["groups"][0]["rollouts"]] == [True, True]
+
+
+def test_trls_own_completions_are_shown(tmp_path):
+    train(tmp_path, stock=True, log_completions=True, num_completions_to_print=1)
+    page = Page(tmp_path / "run")
+    steps = held_steps(page)
+    assert [(step["step"], step["generated"]) for step in steps] == [(1, 4), (2, 4), (3, 4)]
+    assert [len(group["rollouts"]) for group in steps[0]["groups"]] == [4, 4, 4, 4]
+    rollout = steps[0]["groups"][0]["rollouts"][0]
+    assert rollout["details"] == f"early_letters {rollout['reward']}"
+    assert "Prompt Reward Groups" in page.section("worst-prompts")

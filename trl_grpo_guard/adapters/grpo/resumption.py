@@ -1,0 +1,68 @@
+"""What a run takes over from its checkpoint, and what a rollback or the user changes on the way."""
+
+from dataclasses import replace
+from typing import Any
+
+from ...core.findings import Finding
+from ...core.state_files import load_state
+from ...engine.monitor import Monitor
+from ..logs.replay import LogFeed
+from . import returning
+from .observer import Observer
+from .saving import Choice
+from .tapped import TappedTrainer
+
+
+class Resumption:
+    """Attributes:
+    already_said: How many of the monitor's findings are from before the restart.
+    rollback: The number of the rollback that this resume completes, if it does.
+    rate_by_hand: The `resume_learning_rate` that the checkpoints of this run already have.
+    """
+
+    def __init__(self, choice: Choice, monitor: Monitor, observer: Observer) -> None:
+        self.checkpoint, self._choice, self._monitor, self._observer = choice.checkpoint, choice, monitor, observer
+        self._stored: dict[str, Any] = load_state(choice.checkpoint) or {}
+        if self._stored:
+            monitor.load_state_dict(self._stored["monitor"])
+        if "experiments" in self._stored:  # A `GuardCallback` stores the monitor alone.
+            observer.load_state_dict(self._stored)
+        self.already_said = len(monitor.log.findings)
+        self.rate_by_hand: float | None = self._stored.get("resume_learning_rate")
+        self.rollback: int | None = None
+
+    def complete(self, trainer: TappedTrainer) -> None:
+        """Call it once transformers has restored the weights and the optimizer."""
+        monitor, step = self._monitor, trainer.state.global_step
+        if "progress" not in self._stored.get("monitor", {}).get("checks", {}):
+            LogFeed(monitor).recall(trainer.state.log_history)
+        # It is applied once, or each restart would undo the rollbacks since.
+        if (wanted := monitor.facts.settings.resume_learning_rate) and wanted != self.rate_by_hand:
+            returning.set_peak_rate(trainer, wanted)
+            self.rate_by_hand = wanted
+        self._complete_rollbacks(trainer)
+        if (
+            self.rollback
+            and trainer.args.sync_ref_model
+            and trainer.ref_model is not None
+            and returning.can_reload(trainer)
+        ):
+            # The reference has been following the policy that collapsed.
+            trainer.accelerator.unwrap_model(trainer.ref_model).load_state_dict(trainer.model.state_dict())
+        else:
+            self._observer.note_resume(step, self._stored.get("reference"))
+        for finding in self._choice.damaged:
+            monitor.log.add_past(replace(finding, step=step))
+        self._stored = {}
+
+    def _complete_rollbacks(self, trainer: TappedTrainer) -> None:
+        log, made = self._monitor.log, self._monitor.rollbacks
+        for rollback in self._choice.rollbacks[len(made) :]:
+            made.append(rollback)
+            returning.scale_rate(trainer, rollback.factor)
+            for finding in (Finding(**stored) for stored in rollback.findings):
+                if finding.code != "guard.rolled_back" and finding not in log.findings:
+                    log.add_past(finding)
+            self.already_said, self.rollback = len(log.findings), len(made)
+            allowed = self._monitor.facts.settings.max_rollbacks
+            log.add_past(rollback.notice(len(made), allowed, returning.peak_rate(trainer)))

@@ -1,0 +1,118 @@
+"""Carries out a rollback, as a resume inside the same call of `train`.
+
+It is written down before anything is changed, and whatever resume comes next completes it. So a kill at any moment
+loses neither the count nor the lowered rate.
+"""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from transformers import ProgressCallback, set_seed
+from transformers.integrations.neftune import deactivate_neftune
+
+from ...core import storage
+from ...core.decision import Rollback
+from ...core.state_files import STATE_FILE
+from ...routing.feeds import content_key
+from ..checkpoints import checkpoints_in, move_aside
+from .tapped import TappedTrainer
+
+
+class GoBack(BaseException):
+    """Leaves transformers' loop without ending the run. A callback's `except Exception` must not catch it."""
+
+    def __init__(self, rollbacks: list[Rollback]) -> None:
+        self.rollbacks = rollbacks
+
+
+def write_down(folder: Path, rollbacks: Sequence[Rollback]) -> None:
+    guard, latest = folder / storage.GUARD_DIR, rollbacks[-1]
+    metrics = guard / storage.METRICS_FILE
+    abandoned = (
+        [row for row in storage.read_lines(metrics) if row.get("step", 0) > latest.to_step] if metrics.is_file() else []
+    )
+    storage.write_lines(guard / storage.ABANDONED_DIR / f"{len(rollbacks)}.jsonl", abandoned)
+    storage.write_json(guard / storage.ROLLBACKS_FILE, {"rollbacks": [asdict(rollback) for rollback in rollbacks]})
+
+
+def written_down(folder: Path) -> list[Rollback]:
+    path = folder / storage.GUARD_DIR / storage.ROLLBACKS_FILE
+    return [Rollback(**stored) for stored in storage.read_json(path)["rollbacks"]] if path.is_file() else []
+
+
+def clear_abandoned(folder: Path, rollbacks: Sequence[Rollback], may_delete: bool, asked: Path | None) -> None:
+    """A later resume must not take a checkpoint from the steps that a rollback gave up, unless it names it."""
+    for step, checkpoint in checkpoints_in(folder).items():
+        if asked is not None and checkpoint.resolve() == asked.resolve():
+            continue
+        if any(
+            each.to_step < step <= each.from_step for each in rollbacks[_rollbacks_before(checkpoint, len(rollbacks)) :]
+        ):
+            aside = move_aside(checkpoint, "abandoned")  # in one move, so that a kill leaves no part of it
+            if may_delete:
+                shutil.rmtree(aside, ignore_errors=True)
+
+
+def _rollbacks_before(checkpoint: Path, if_unknown: int) -> int:
+    try:
+        return len(storage.read_json(checkpoint / STATE_FILE)["monitor"].get("rollbacks", []))
+    except (OSError, ValueError, KeyError):
+        return if_unknown
+
+
+def can_reload(trainer: TappedTrainer) -> bool:
+    return not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+
+
+def how_to_go_on(checkpoint: str) -> str:
+    """For an engine that cannot reload in place. The resume itself completes the rollback."""
+    launcher = Path(sys.argv[0])
+    if launcher.name == "grpo-guard" or launcher.parent.parent.name == "trl_grpo_guard":
+        return f"run: {shlex.join(['grpo-guard', *sys.argv[1:], '--resume_from_checkpoint', checkpoint])}"
+    return f"start the script again with: trainer.train(resume_from_checkpoint={checkpoint!r})"
+
+
+def leave_the_loop(trainer: TappedTrainer) -> None:
+    """Undo what the end of training would have, and what TRL keeps from one step to the next."""
+    trainer._forget_the_step()
+    if trainer.neftune_noise_alpha is not None:
+        deactivate_neftune(trainer.model, trainer.neftune_hook_handle, trainer.accelerator)
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+            callback.training_bar.close()
+
+
+def peak_rate(trainer: TappedTrainer) -> float:
+    return max(float(group.get("initial_lr", group["lr"])) for group in trainer.optimizer.param_groups)
+
+
+def set_peak_rate(trainer: TappedTrainer, rate: float) -> None:
+    if not (peak := peak_rate(trainer)):
+        raise ValueError(
+            "resume_learning_rate scales the checkpoint's schedule, and its learning rate is 0 throughout."
+        )
+    scale_rate(trainer, rate / peak)
+
+
+def scale_rate(trainer: TappedTrainer, factor: float) -> None:
+    """The whole schedule keeps its shape. Later checkpoints store it so."""
+    for group in trainer.optimizer.param_groups:
+        group.update({key: group[key] * factor for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
+    _scale_schedule(trainer.lr_scheduler, factor)
+
+
+def _scale_schedule(scheduler: Any, factor: float) -> None:
+    own = vars(scheduler)
+    own.update({key: [rate * factor for rate in own[key]] for key in ("base_lrs", "_last_lr") if key in own})
+    for inner in [*own.get("_schedulers", ()), *filter(None, [own.get("scheduler")])]:
+        _scale_schedule(inner, factor)
+
+
+def reseed(trainer: TappedTrainer, count: int) -> None:
+    """With the checkpoint's own random streams, the run would draw the very samples that led it astray."""
+    set_seed(content_key(["rollback", trainer.args.seed, count, trainer.accelerator.process_index]) % 2**32)

@@ -1,0 +1,99 @@
+"""Calls a reward function until it answers. `rewards.resilient` is its public face."""
+
+import asyncio
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from .text import printable
+
+logger = logging.getLogger(__name__)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0  # seconds
+
+
+class Scores(list[Any]):
+    """Rewards, of which those that `failed` are `None`. Any trainer reads them as a plain list."""
+
+    failed: list[bool]
+
+
+class Retrier:
+    def __init__(self, function: Callable[..., Any], name: str, timeout: float | None, retries: int) -> None:
+        self._function, self._name, self._timeout, self._retries = function, name, timeout, retries
+        self._reported: set[type] = set()
+
+    def call(self, *args: Any, **kwargs: Any) -> Scores:
+        scores = _all_failed(args, kwargs)
+        for pause in self._pauses(scores):
+            time.sleep(pause)
+            try:
+                _fill(scores, self._in_time(lambda: list(self._function(*args, **kwargs))))
+            except Exception as error:
+                self._report(error)
+        return self._logged(scores, kwargs)
+
+    async def call_async(self, *args: Any, **kwargs: Any) -> Scores:
+        scores = _all_failed(args, kwargs)
+        for pause in self._pauses(scores):
+            await asyncio.sleep(pause)
+            try:
+                _fill(scores, list(await asyncio.wait_for(self._function(*args, **kwargs), self._timeout)))
+            except Exception as error:
+                self._report(error)
+        return self._logged(scores, kwargs)
+
+    def _pauses(self, scores: Scores) -> Iterator[float]:
+        for attempt in range(self._retries + 1):
+            if any(scores.failed):
+                yield attempt and min(_FIRST_PAUSE * 2 ** min(attempt - 1, 16), _LONGEST_PAUSE)
+
+    def _in_time(self, work: Callable[[], list[Any]]) -> list[Any]:
+        """Python cannot end a call, so one that is late is left behind in a thread that will not hold up the exit."""
+        if self._timeout is None:
+            return work()
+        outcome: Future[list[Any]] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return outcome.result(self._timeout)
+
+    def _report(self, error: Exception) -> None:
+        if type(error) not in self._reported:
+            self._reported.add(type(error))
+            detail = printable(f"{type(error).__name__}: {str(error)[:300] or 'no answer in time'}")
+            logger.warning("The reward %r failed (%s). Later errors of this type are only counted.", self._name, detail)
+
+    def _logged(self, scores: Scores, kwargs: dict[str, Any]) -> Scores:
+        if scores and (log_metric := kwargs.get("log_metric")):
+            log_metric(f"rewards/{self._name}/failed", sum(scores.failed) / len(scores))
+        return scores
+
+
+def _all_failed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scores:
+    rows = next(
+        (kwargs[name] for name in ("completions", "prompts", "completion_ids") if name in kwargs),
+        args[0] if args else None,
+    )
+    if rows is None:
+        raise TypeError("A reward function is called with completions.")
+    scores = Scores([None] * len(rows))
+    scores.failed = [True] * len(rows)
+    return scores
+
+
+def _fill(scores: Scores, returned: list[Any]) -> None:
+    """`None` is an answer: the function does not apply to that row. NaN and inf are not."""
+    if len(returned) != len(scores):
+        raise ValueError(f"it returned {len(returned)} rewards for {len(scores)} completions")
+    for row, reward in enumerate(returned):
+        if scores.failed[row] and (reward is None or math.isfinite(reward)):
+            scores[row], scores.failed[row] = reward, False

@@ -1,0 +1,101 @@
+"""Turns what was found into what to do: go on, go back, or stop."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from ..core.checks import Fatal
+from ..core.decision import Decision, Rollback
+from ..core.facts import RunFacts
+from ..core.findings import Finding
+from ..core.records import StepRecord
+from ..core.story import effects_of
+from .checklist import Found, Gather, finding_of
+from .log import FindingLog
+from .rollback import COLLAPSE, is_incurable, obstacle
+from .stopping import calls_for_stop, stop_notice
+from .verdict import lead_of
+
+_STEPS_TO_SHOW_A_REPAIR = 20
+
+
+class Decider:
+    def __init__(self, facts: RunFacts, log: FindingLog, gather: Gather | None) -> None:
+        self._facts, self._log, self._gather = facts, log, gather
+        self.stopped_by: Finding | None = None
+        self.rollbacks: list[Rollback] = []
+        self._pardoned: set[tuple[str, str]] = set()
+        self._began_at = 0
+        self.good_until = 0  # once it has stopped
+
+    def begin(self, step: int, slow_to_clear: set[tuple[str, str]]) -> None:
+        """What was found before a resume may have been repaired, and gets some steps to show that."""
+        self._began_at, self._pardoned = step, slow_to_clear
+
+    def decide(self, record: StepRecord, found: Sequence[Found], last_good_step: int | None) -> Decision:
+        settings, step = self._facts.settings, record.step
+        if self.stopped_by is not None:
+            return Decision(stop=self.stopped_by)
+        if self._pardoned:
+            in_time = step - self._began_at < settings.signal_steps
+            self._pardoned &= self._log.sources_of_open().keys() if in_time else set()
+        if not found:
+            return Decision()
+        findings, update = [finding_of(each) for each in found], record.update
+        fresh = [finding for finding in findings if (finding.code, finding.subject) not in self._pardoned]
+        causes = [each.finding for each in found if isinstance(each, Fatal)]
+        causes += [finding for finding in fresh if calls_for_stop(finding, settings.stop_on)]
+        spoiled = bool(update and update.non_finite_weights)
+        good_until = min(step - 1, step if last_good_step is None else last_good_step)
+
+        why_not = ""
+        if settings.max_rollbacks:
+            waited = findings if step - self._began_at >= _STEPS_TO_SHOW_A_REPAIR else fresh
+            curable = [
+                f
+                for f in waited
+                if (f.code, f.subject) == (COLLAPSE, "") or (spoiled and f.code == "update.non_finite")
+            ]
+            if curable and isinstance(way := self._way_back(curable[-1], record, good_until), Rollback):
+                return Decision(roll_back=way, weights_are_spoiled=spoiled)
+            if curable:
+                why_not = str(way)
+                causes += [finding for finding in curable if finding in fresh]
+            elif record.standing.is_falling:  # Its effects may show before a collapse is sure.
+                causes = [finding for finding in causes if not effects_of(COLLAPSE, [finding.code])]
+            if incurable := [finding for finding in fresh if is_incurable(finding)]:
+                causes, why_not = causes + incurable, "going back would not cure that"
+        if not causes:
+            return Decision()
+        self.stopped_by, self.good_until = lead_of(causes), good_until
+        notice = stop_notice(self.stopped_by, step, good_until, self._facts.checkpoints, not spoiled, why_not)
+        self._log.add(notice, source="guard")
+        return Decision(stop=self.stopped_by, weights_are_spoiled=spoiled)
+
+    def stop_instead(self, rollback: Rollback, how_to_go_on: str) -> None:
+        cause = next(finding for finding in reversed(self._log.findings) if finding.code == rollback.cause)
+        self.stopped_by, self.good_until = cause, rollback.to_step
+        why = "this engine cannot reload in place"
+        notice = stop_notice(cause, rollback.from_step, rollback.to_step, self._facts.checkpoints, False, why)
+        fix = f"to go back to it, at {rollback.factor:g} times the learning rate, {how_to_go_on}"
+        self._log.add(replace(notice, fix=fix), source="guard")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rollbacks": [asdict(rollback) for rollback in self.rollbacks]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rollbacks = [Rollback(**stored) for stored in state.get("rollbacks", [])]
+
+    def _way_back(self, cause: Finding, record: StepRecord, good_until: int) -> Rollback | str:
+        """The rollback to make, or why there is none."""
+        settings, checkpoints = self._facts.settings, self._facts.checkpoints
+        if reason := obstacle(record.open_problems, len(self.rollbacks), settings.max_rollbacks):
+            return reason
+        target = checkpoints.whole_until(good_until) if checkpoints else None
+        if (target := self._gather(target)[0] if self._gather else target) is None:
+            return "it has no checkpoint to go to"
+        to_step, path = target
+        findings = self._log.findings
+        since = max((index + 1 for index, finding in enumerate(findings) if finding.step <= to_step), default=0)
+        abandoned = [finding.without_text().to_dict() for finding in findings[since:]]
+        return Rollback(record.step, to_step, str(path), cause.code, settings.rollback_lr_factor, abandoned)
