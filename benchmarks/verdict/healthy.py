@@ -22,6 +22,7 @@ from ..routing.tasks import AdditionTask, DeskTask
 
 LENGTHS = [40] * 30 + [100] * 40 + [300] * 22 + [1000] * 8
 LEAST_GAIN = 0.05
+FIRST_SEED = 200  # The checks were tuned on runs from seed 0 on.
 SCALES = ((1, 0), (1, 0), (1000, 0), (0.001, 0), (5, -20))
 _addition, _desk = cache(lambda: AdditionTask(MODELS)), cache(lambda: DeskTask(MODELS))
 
@@ -70,8 +71,8 @@ TASKS: dict[str, Callable[[], dict[str, Any]]] = {"letters": _letters, "quiz": _
 
 
 def plan() -> Iterator[dict[str, Any]]:
-    chance = random.Random(0)
-    for seed in count():
+    chance = random.Random(FIRST_SEED)
+    for seed in count(FIRST_SEED):
         steps = chance.choice(LENGTHS)
         # The desk is ten times as slow as the rest.
         task = chance.choice(["letters", "quiz", "sums", "sums"] + ["desk"] * (steps == 40))

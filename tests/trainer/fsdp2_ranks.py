@@ -12,9 +12,11 @@ import torch
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 
+from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.routing import Script, kinds
-from tests.support.tiny import logged, make_trainer, problems, prompts
+from tests.support.tiny import finding, logged, make_trainer, problems, prompts
 
+SHARDING = {"fsdp": True, "fsdp_config": {"version": 2}, "ddp_backend": "gloo", "per_device_train_batch_size": 8}
 set_up_state = AcceleratorState.__init__
 
 
@@ -25,14 +27,25 @@ def set_up_sharded_state(self, *args, fsdp_plugin=None, **kwargs):
 
 
 def run(folder, then=None, resume=None, **options):
-    sharding = {"fsdp": True, "fsdp_config": {"version": 2}, "ddp_backend": "gloo", "per_device_train_batch_size": 8}
-    trainer = make_trainer(folder, max_steps=4, **sharding | options)
+    trainer = make_trainer(folder, max_steps=4, **SHARDING | options)
     if then:
         then(trainer)
     trainer.train(resume)
     gathered = torch.cat([parameter.full_tensor().flatten() for parameter in trainer.model.parameters()])
     seen = {"weights": gathered[::50].tolist(), "problems": sorted(problems(getattr(trainer, "findings", [])))}
     return seen | {key: logged(trainer, f"guard/{key}") for key in ("update/skipped", "shadow/score", "groups/train")}
+
+
+def roll_back_by_hand(folder):
+    def ruin(model, optimizer):
+        model.lm_head.weight.data.to_local().neg_()
+
+    options = SAVING | SHARDING | {"max_rollbacks": 1, "per_device_train_batch_size": 16}
+    stopped = make_trainer(folder, callbacks=[Accidents(23, action=ruin)], **options)
+    stopped.train()
+    resumed = make_trainer(folder, **options | {"max_steps": 22})
+    resumed.train(str(folder / "run/checkpoint-20"))
+    return [finding(stopped, "guard.stopped").fix, len(rollbacks(resumed)), logged(resumed, "learning_rate")[-1]]
 
 
 def spoil_one_shard(trainer):
@@ -58,6 +71,7 @@ if __name__ == "__main__":
         "routed": run(root / "routed", **routed),
         "resumed": run(root / "routed", resume=str(root / "routed/run/checkpoint-2"), **routed),
         "nan": run(root / "nan", then=spoil_one_shard),
+        "rollback": roll_back_by_hand(root / "rollback"),
     }
     if os.environ["RANK"] == "0":
         (root / "results.json").write_text(json.dumps(results))

@@ -85,6 +85,21 @@ def test_an_exception_on_one_rank_hangs_neither(two, scenario):
     assert (two[scenario]["problems"], two[scenario]["weights"]) == (["guard.internal_error"], two["stock"])
 
 
+def test_the_callback_stops_both_ranks_for_a_finding_on_one(two):
+    assert two["callback"] == [2, ["mine.alarm", "guard.stopped"]]
+
+
+def test_both_ranks_roll_back(two):
+    assert (two["rollback"]["to"], two["rollback"]["steps"], two["rollback"]["rate"]) == ([20], 40, 1.5e-3)
+    assert two["rollback"]["reward"] > 0.5
+
+
+def test_a_kill_at_any_stage_of_a_rollback_changes_nothing(tmp_path):
+    results = json.loads(launch("tests.trainer.killed_rollback", tmp_path).splitlines()[-1])
+    assert len(results["whole"]["rollbacks"]) == 1
+    assert results == dict.fromkeys(results, results["whole"])
+
+
 def test_restarts_with_the_same_and_another_number_of_ranks(one, two, root):
     assert two["resumed"] == two["two"]
     assert (one["from two"]["steps"], one["from two"]["kl/beta"][:5]) == (8, two["two"]["kl/beta"][:5])
@@ -105,3 +120,5 @@ def test_fsdp2(tmp_path):
     assert (results["watched"]["problems"], len(results["watched"]["shadow/score"])) == (["ratio.temperature"], 3)
     assert results["resumed"] == results["routed"] and min(results["routed"]["groups/train"]) < 1
     assert results["nan"]["update/skipped"] == [0, 1, 0, 0] and all(map(math.isfinite, results["nan"]["weights"]))
+    fix, rollbacks, rate = results["rollback"]
+    assert f"resume_from_checkpoint='{tmp_path}/rollback/run/checkpoint-20'" in fix and (rollbacks, rate) == (1, 1.5e-3)

@@ -6,12 +6,13 @@ import random
 import sys
 from pathlib import Path
 
+from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import everything, fingerprint
 from tests.support.faults import nan_gradient
 from tests.support.routing import GROUPS, kinds
 from tests.support.samplers import Rollout
 from tests.support.tiny import EOS, WORDS, logged, make_trainer, model_folder, problems, prompts, weights
-from trl_grpo_guard import Finding
+from trl_grpo_guard import Finding, GuardCallback
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 BACKEND = {"ddp_backend": "gloo"} if RANKS > 1 else {}
@@ -118,6 +119,17 @@ def faults(root):
     stock.train()
     results["stock"] = fingerprint(stock)
     results["stop"] = summary(half("stop", checks=check_on_one_rank, stop_on="mine.alarm", max_steps=9))
+    callback = GuardCallback(checks=check_on_one_rank, stop_on="mine.alarm")
+    (stock := half("callback", stock=True, callbacks=[callback], max_steps=9)).train()
+    results["callback"] = [stock.state.global_step, [found.code for found in callback.findings]]
+    rolled = make_trainer(
+        root / "rollback", callbacks=[Accidents(23)], max_rollbacks=1, **SAVING | BACKEND | {"per_device_train_batch_size": 16}
+    )
+    results["rollback"] = summary(rolled) | {
+        "to": [made["to_step"] for made in rollbacks(rolled)],
+        "rate": logged(rolled, "learning_rate")[-1],
+        "reward": logged(rolled, "reward")[-1],
+    }
     os.environ["TRL_GRPO_GUARD_STRICT"] = "0"
     results["errors"] = summary(half("errors", checks=failing_on_one_rank, behavior_funcs=failing_on_one_rank))
     results["grader error"] = summary(half("grader", shadow_dataset=shadow, shadow_reward_funcs=failing_on_one_rank))

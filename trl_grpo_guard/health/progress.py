@@ -216,9 +216,12 @@ class Progress(LooksBack):
         ruled_out = (
             "" if bound is None else f"; a rise of more than {bound:.2g} from the first half to the second is ruled out"
         )
+        # With a group or two a step, a slow rise hides in the noise for hundreds of steps.
+        per_step = record.run.groups_per_step or (record.rollouts is not None and score.curve.groups_per_point)
+        is_unsure = bool(bound and not cause and per_step and per_step <= 2 and per_step * score.steps < 400)
         return Finding(
             "progress.stalled",
-            "warning",
+            "info" if is_unsure else "warning",
             record.step,
             f"The reward has not risen in {score.steps:,} steps.",
             {

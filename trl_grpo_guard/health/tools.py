@@ -1,5 +1,6 @@
 """Are the tools called, and do they work?"""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ _FAILING = 0.9  # A model that is still learning a tool's arguments fails less o
 _CALLS = 16
 _ERROR = "{'error': "  # how TRL's reply to a call that raised begins
 _ANY_TOOL = ""
+_WRONG_ARGUMENTS = re.compile(r"\(\) (got an unexpected keyword|missing \d+ required)")
 
 
 @dataclass
@@ -20,6 +22,7 @@ class ToolFailures(Check):
     link = "path"
     periodic = True
     counts: dict[str, list[float]] = field(default_factory=dict)  # the latest calls of each tool, and failures
+    miscalled: dict[str, bool] = field(default_factory=dict)  # whether its latest error was the model's own mistake
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         logged, samples = record.logged, dict[str, Any]()
@@ -37,6 +40,7 @@ class ToolFailures(Check):
             before = self.counts.get(name, [0.0, 0.0])
             kept = min(1.0, max(2 * _CALLS - calls, 0) / (before[0] or 1))
             self.counts[name] = [kept * before[0] + calls, kept * before[1] + failures]
+        self.miscalled |= {name: bool(_WRONG_ARGUMENTS.search(sample["error"])) for name, sample in samples.items()}
         fewest = _CALLS / 4 if record.final else _CALLS / 2
         failing = {
             name: (calls, failures)
@@ -45,9 +49,11 @@ class ToolFailures(Check):
         }
         for name, (calls, failures) in failing.items():
             if name != _ANY_TOOL or (len(failing) == 1 and (calls >= _CALLS or record.final)):
+                # Training can teach a tool's arguments, as long as other calls work.
+                can_be_learned = self.miscalled.get(name) and _ANY_TOOL not in failing and record.standing.course != "flat"
                 yield Finding(
                     "tool.failing",
-                    "warning",
+                    "info" if can_be_learned else "warning",
                     record.step,
                     f"{f'Calls of the tool {name!r}' if name else 'Tool calls'} fail, and the model reads only errors.",
                     {

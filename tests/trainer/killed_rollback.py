@@ -1,0 +1,50 @@
+"""Kills a run with SIGKILL at each stage of a rollback, resumes it, and prints how it ended."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from tests.support.collapse import SAVING, Accidents, rollbacks
+from tests.support.everything import fingerprint
+from tests.support.tiny import logged, make_trainer, model_folder
+from trl_grpo_guard.adapters.grpo import returning
+from trl_grpo_guard.core import storage
+
+# It dies just after each of these has been called for the first time.
+STAGES = ("write_down", "move_aside", "clear_abandoned", "scale_rate", "reseed")
+OPTIONS = SAVING | {"max_rollbacks": 2, "max_steps": 32, "save_steps": 2, "per_device_train_batch_size": 32}
+
+
+def run(folder, dies_after=None, resume=None):
+    if pid := os.fork():
+        return os.waitpid(pid, 0)[1]
+    try:
+        if dies_after:
+            stage = getattr(returning, dies_after)
+            setattr(returning, dies_after, lambda *args: (stage(*args), os.kill(os.getpid(), signal.SIGKILL)))
+        trainer = make_trainer(folder, callbacks=[] if resume else [Accidents(20)], **OPTIONS)
+        trainer.train(resume)
+        result = {
+            "weights": fingerprint(trainer),
+            "rates": logged(trainer, "learning_rate"),
+            "rollbacks": [(made["from_step"], made["to_step"]) for made in rollbacks(trainer)],
+            "findings": [line["code"] for line in storage.read_lines(folder / "run/guard/findings.jsonl")],
+            "abandoned": len(storage.read_lines(folder / "run/guard/abandoned/1.jsonl")),
+        }
+        (folder / "result.json").write_text(json.dumps(result))
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1])
+    model_folder()
+    run(root / "whole")
+    for name in STAGES:
+        assert run(root / name, dies_after=name) == signal.SIGKILL, name
+        run(root / name, resume=True)
+    print(json.dumps({name: json.loads((root / name / "result.json").read_text()) for name in ("whole", *STAGES)}))
