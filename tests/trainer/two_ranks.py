@@ -123,7 +123,10 @@ def faults(root):
     (stock := half("callback", stock=True, callbacks=[callback], max_steps=9)).train()
     results["callback"] = [stock.state.global_step, [found.code for found in callback.findings]]
     rolled = make_trainer(
-        root / "rollback", callbacks=[Accidents(23)], max_rollbacks=1, **SAVING | BACKEND | {"per_device_train_batch_size": 16}
+        root / "rollback",
+        callbacks=[Accidents(23)],
+        max_rollbacks=1,
+        **SAVING | BACKEND | {"per_device_train_batch_size": 16},
     )
     results["rollback"] = summary(rolled) | {
         "to": [made["to_step"] for made in rollbacks(rolled)],

@@ -19,7 +19,7 @@ _RECIPE_EPILOG = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit with 0, with 1 when the guard found a problem or stopped the run, and with 2 for bad input."""
+    """Exit with 0, with 1 when `doctor` found a problem or the guard stopped `train`, and with 2 for bad input."""
     argv = list(sys.argv[1:] if argv is None else argv)
     console.escape_what_cannot_be_encoded()
     parser, commands = _parser()

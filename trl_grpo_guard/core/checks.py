@@ -41,7 +41,7 @@ class Check:
     """
 
     link: ClassVar[str] = "custom"
-    needs: ClassVar[Evidence] = Evidence.LOGS  # Without it a built-in check does not run, and is "not checked".
+    needs: ClassVar[Evidence] = Evidence.LOGS  # Without it the check does not run.
     periodic: ClassVar[bool] = False  # It sums over steps, and needs a last look when a run ends early.
 
     def __call__(self, record: StepRecord) -> Iterable[Outcome]:

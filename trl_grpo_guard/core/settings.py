@@ -31,13 +31,15 @@ def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
 class GuardSettings:
     # Watching
     ratio_audit: bool = setting(True, "Compare the sampler's log-probs with the trainer's, token by token.")
-    skip_non_finite: bool = setting(True, "Drop an update whose gradient is not finite.")
+    skip_non_finite: bool = setting(
+        True, "Drop an update whose gradient is not finite, and stop if the weights are not."
+    )
     max_skipped_updates: int = setting(5, "Save a checkpoint and stop after this many non-finite updates in a row.")
     stop_on: list[str] | None = setting(
         None, "Finding codes or severities that save a checkpoint and stop the run. 'warning' covers errors too."
     )
-    path_steps: int = setting(50, "Check every this many steps that some rollout succeeds.")
-    signal_steps: int = setting(100, "Check every this many steps that rewards vary within groups.")
+    path_steps: int = setting(50, "The longest wait, in steps, before saying that no rollout succeeds.")
+    signal_steps: int = setting(100, "The longest wait, in steps, before saying that groups tie.")
     shadow_steps: int = setting(50, "Evaluate on the shadow dataset every this many steps.")
     shadow_size: int = setting(256, "Most shadow prompts in one evaluation. Each gets one rollout.")
 

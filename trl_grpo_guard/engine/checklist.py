@@ -70,7 +70,11 @@ class Checklist:
 
     def run_own(self, record: StepRecord, gather: Gather) -> list[Found]:
         """Users' checks may differ between ranks, so their results are pooled before anything is decided."""
-        running = {name: check for name, check in self._own.items() if name not in self.switched_off}
+        running = {
+            name: check
+            for name, check in self._own.items()
+            if name not in self.switched_off and (not isinstance(check, Check) or check.needs in self._evidence)
+        }
         results = {name: attempt(lambda: _own_outcomes(check, record)) for name, check in running.items()}  # noqa: B023
         ranks = gather(results)
         found = []

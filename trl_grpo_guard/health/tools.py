@@ -50,7 +50,9 @@ class ToolFailures(Check):
         for name, (calls, failures) in failing.items():
             if name != _ANY_TOOL or (len(failing) == 1 and (calls >= _CALLS or record.final)):
                 # Training can teach a tool's arguments, as long as other calls work.
-                can_be_learned = self.miscalled.get(name) and _ANY_TOOL not in failing and record.standing.course != "flat"
+                can_be_learned = (
+                    self.miscalled.get(name) and _ANY_TOOL not in failing and record.standing.course != "flat"
+                )
                 yield Finding(
                     "tool.failing",
                     "info" if can_be_learned else "warning",

@@ -1,0 +1,64 @@
+"""The guard and rldoctor on the logs of public runs, against labels that a model gave them from plots.
+
+The folder has `RUN/trainer_state.json` for each run, and `labels.json`. It needs `pip install rldoctor==0.2.0`.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trl_grpo_guard import read_run
+
+# For each label, our code and the nearest of rldoctor's detectors. It has none for a collapse, so `plateau` counts.
+NAMES = {
+    "collapse": ("progress.collapse", "plateau"),
+    "flat": ("progress.stalled", "plateau"),
+    "no_signal": ("signal.weak", "advantage_collapse"),
+    "truncated": ("completion.truncated", "length_pathology"),
+}
+
+
+def _judged(log: Path) -> dict[str, Any]:
+    from rl_doctor import diagnose, load_run
+
+    run, theirs = read_run(log), diagnose(load_run(str(log))).findings
+    progress = next(link for link in run.verdict.links if link.name == "progress")
+    return {
+        "guard": {
+            "named": sorted({found.code for found in run.findings}),
+            "warned": sorted({found.code for found in run.findings if found.is_problem}),
+            "open": ["progress"] * (progress.status in ("warning", "error")),
+        },
+        "rldoctor": {
+            "named": sorted(found.detector for found in theirs if found.severity.name not in ("OK", "SKIPPED")),
+            "warned": sorted(found.detector for found in theirs if found.severity.name in ("WARNING", "CRITICAL")),
+        },
+    }
+
+
+def measure(folder: Path) -> Iterator[dict[str, Any]]:
+    """One row for each run, and then the totals."""
+    runs = []
+    for run in json.loads((folder / "labels.json").read_text()):
+        labels = [each["label"] for each in run["clear"]] + ["healthy"] * run["healthy"]
+        runs.append({"run": run["id"], "labels": labels} | _judged(folder / run["id"] / "trainer_state.json"))
+    yield from runs
+
+    def count(label: str, *tests: Any, unless: str = "") -> dict[str, Any]:
+        chosen = [run for run in runs if label in run["labels"] and unless not in run["labels"]]
+        tools = zip(("guard", "rldoctor"), tests, strict=True)
+        return {"label": label, "runs": len(chosen)} | {
+            tool: sum(test(run[tool]) for run in chosen) for tool, test in tools
+        }
+
+    def has(kind: str, *names: str) -> Any:
+        return lambda said: not set(names).isdisjoint(said[kind])
+
+    for label, names in NAMES.items():
+        for kind in ("named", "warned"):
+            yield {"counts": kind} | count(label, *(has(kind, name) for name in names))
+    yield {"counts": "any warning"} | count("healthy", *[lambda said: bool(said["warned"])] * 2)
+    yield {"counts": "a collapse"} | count("steady_high", has("named", "progress.collapse"), has("warned", "plateau"))
+    left_open = has("open", "progress"), has("warned", "plateau")
+    yield {"counts": "a collapse or stall left open"} | count("learning", *left_open, unless="collapse")
