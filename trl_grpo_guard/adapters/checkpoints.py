@@ -16,6 +16,7 @@ MANIFEST_FILE = "guard_manifest.json"
 _WEIGHTS = ("*.safetensors", "pytorch_model*", "adapter_model.bin", "global_step*")
 _OPTIMIZER = ("optimizer*", "global_step*")
 _ZIPPED = (".pt", ".pth", ".bin", ".npz")
+_MOST_CHECKSUMMED = 2**28  # bytes
 # transformers removes the last of these after a save on SIGTERM.
 _NOT_NEEDED = ("README.md", "training_args.bin", MANIFEST_FILE, "checkpoint-is-incomplete.txt")
 
@@ -77,7 +78,9 @@ def _is_whole(path: Path, size: int | None) -> bool:
                 return True
         if path.suffix in _ZIPPED:
             with zipfile.ZipFile(path) as archive:
-                return archive.testzip() is None
+                # The other ranks wait meanwhile. A file that was cut short has no index, and does not open.
+                if path.stat().st_size <= _MOST_CHECKSUMMED and archive.testzip() is not None:
+                    return False
     except OSError as error:
         if isinstance(error, PermissionError):
             raise

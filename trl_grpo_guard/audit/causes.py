@@ -14,6 +14,7 @@ from .sampler_fit import Observations, SamplerModel, fit_sampler, fit_temperatur
 
 _SMALLEST_EFFECT = EXACT_FLOOR / 4
 _EXACT_FIT = 1e-5
+_CLEAR_PATTERN = 0.25
 _CODE_OF_SETTING = {
     "temperature": "ratio.temperature",
     "repetition_penalty": "ratio.logits_processor",
@@ -197,8 +198,17 @@ def _explain_black_box(
     before = data.error(plain)
     if before <= max(noise, _SMALLEST_EFFECT):
         return plain
+    if not noise and data.is_rounding(plain, tolerance):
+        return plain
     fitted = fit_sampler(data, temperature, tolerance)
     after = data.error(fitted)
+    if (
+        not noise
+        and after <= 0.8 * before
+        and data.is_rounding(fitted, tolerance)
+        and data.pattern(plain) > _CLEAR_PATTERN
+    ):
+        return fitted  # A fault no larger than rounding, which its pattern gives away.
     closes = after <= tolerance and after <= (0.8 if noise else 0.5) * before
     if before < tolerance / 2 and after > _EXACT_FIT:  # On a few distinct tokens, some setting fits any rounding.
         return plain

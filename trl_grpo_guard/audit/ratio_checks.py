@@ -18,6 +18,7 @@ class SamplerGap(Check):
     needs = Evidence.LOG_PROBS
     agreements: int = 0  # in a row
     examined: bool = False  # whether experiments have run since the gap last appeared
+    said_rounding: bool = False
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         gap, diagnosis = record.logged.sampler_gap, record.diagnosis
@@ -34,7 +35,8 @@ class SamplerGap(Check):
                 yield NotChecked(f"{record.run.sampler} gave no log-probs of the sampled tokens")
         elif diagnosis is not None:
             findings = [_finding(record, diagnosis, cause) for cause in diagnosis.causes]
-            yield from findings
+            yield from (found for found in findings if not (found.code == "ratio.precision" and self.said_rounding))
+            self.said_rounding |= any(found.code == "ratio.precision" for found in findings)
             if any(finding.is_problem for finding in findings):
                 return
             if diagnosis.not_run:

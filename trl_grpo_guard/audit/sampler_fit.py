@@ -16,6 +16,7 @@ _TOP_PS = [1.0, 0.99, 0.98, 0.97, 0.92, *(step / 20 for step in range(19, 1, -1)
 _MIN_PS = [0.0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5]
 _MOST_BANS = 32
 _SEARCH_LOGITS = 2_000_000
+_PATTERN, _FEWEST_FOR_A_PATTERN = 0.1, 48
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,35 @@ class Observations:
             return logps
         ordered, rank = self._ordered(scores)
         return logps - _kept_mass(ordered, rank, [model.top_k], [model.top_p], [model.min_p]).log().flatten()
+
+    def pattern(self, model: SamplerModel) -> float:
+        """The share of the squared error that follows a setting's footprint, beyond what chance would give.
+
+        Rounding is as often up as down, whatever the token. A cut tail raises every log-prob, the more so the flatter
+        the distribution, and a temperature or a penalty moves each in step with its logit.
+        """
+        logits = self._adjusted(model)
+        logps = (logits / model.temperature).log_softmax(dim=1)
+        probabilities = logps.exp()
+
+        def beside_the_mean(values: Tensor) -> Tensor:
+            return values.gather(1, self.tokens[:, None])[:, 0] - (probabilities * values).sum(dim=1)
+
+        tail = 1 - probabilities.topk(min(20, logits.size(1) // 2), dim=1).values.sum(dim=1)
+        shapes = [torch.ones_like(tail), tail, probabilities.max(dim=1).values]
+        shapes += [beside_the_mean(logits), beside_the_mean(logits.abs() * self.seen)]
+        footprints, errors = (
+            torch.stack(shapes, dim=1).cpu().double(),
+            (self.predict(model) - self.logps).cpu().double(),
+        )
+        explained = footprints @ (footprints.pinverse(1e-6) @ errors)
+        return float(explained.square().sum() / errors.square().sum().clamp(min=1e-30)) - 3 * len(shapes) / len(errors)
+
+    def is_rounding(self, model: SamplerModel, floor: float) -> bool:
+        """Whether what `model` leaves unexplained is small and has no pattern. A few tokens cannot show that."""
+        return (
+            len(self.tokens) >= _FEWEST_FOR_A_PATTERN and self.error(model) <= floor and self.pattern(model) < _PATTERN
+        )
 
     def best_truncation(
         self, model: SamplerModel, temperatures: Sequence[float], ks: list[int], ps: list[float], min_ps: list[float]
@@ -151,6 +181,7 @@ def _candidates(data: Observations, temperature: float) -> Iterator[SamplerModel
 
 def fit_sampler(data: Observations, temperature: float, good_enough: float) -> SamplerModel:
     """The simplest settings that reproduce the log-probs best. They are searched on some tokens and judged on all."""
+    is_exact = data.logits.numel() <= _SEARCH_LOGITS  # Where the search is cheap, it goes on for a closer fit.
     best = SamplerModel(temperature)
     best_error = data.error(best)
     for candidate in _candidates(_thinned(data), temperature):
@@ -158,6 +189,8 @@ def fit_sampler(data: Observations, temperature: float, good_enough: float) -> S
         # A ban has a free parameter for each id, and would soak up any noise, so it must close the gap.
         if error < 0.8 * best_error and (error <= good_enough or not candidate.banned):
             best, best_error = candidate, error
+            if not is_exact and data.is_rounding(best, good_enough):
+                break
         if best_error <= 1e-4:
             break
     for name, _ in best.simplifications(temperature):

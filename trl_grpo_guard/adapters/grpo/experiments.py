@@ -47,6 +47,7 @@ class Experiments:
             else:
                 rounding = probe.rounding_of(self._trainer) if self._samples_itself else BF16_ROUNDING
                 diagnosis = judge_by_size(gap, obstacle or "the experiments failed", rounding)
+            self._schedule.note(diagnosis)
         elif gap <= EXACT_FLOOR:
             self._history = History(gap if self._history.baseline is None else self._history.baseline)
         if not self._samples_itself and self._schedule.is_at_its_best(gap):

@@ -38,8 +38,14 @@ def rounding_of(trainer: TappedTrainer) -> float:
     }
     if precision & {"torch.bfloat16", "bf16"}:
         return BF16_ROUNDING
-    tf32 = trainer.accelerator.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tf32 = trainer.accelerator.device.type == "cuda" and _uses_tf32()
     return 2.0**-11 if tf32 or precision & {"torch.float16", "fp16"} else 2.0**-24
+
+
+def _uses_tf32() -> bool:
+    """torch 2.9 brought `fp32_precision`, and refuses to read the older flag once that is set."""
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
 
 
 def compared_mask(batch: Batch) -> Tensor:
@@ -160,7 +166,8 @@ def _score_alone(trainer: TappedTrainer, row: Batch, chosen: Tensor) -> tuple[Te
     real = torch.cat([row["prompt_mask"], row["completion_mask"]], dim=1)[0].bool()
     ids = torch.cat([row["prompt_ids"], row["completion_ids"]], dim=1)[:, real]
     places = chosen.nonzero()[:, 0] + row["prompt_mask"].sum()
-    wanted = torch.cat([places - 1, (places - 2).clamp(min=0), places, places.new_zeros(1)])
+    # The last layers may be on another device than the ids, and only an index on the CPU suits any.
+    wanted = torch.cat([places - 1, (places - 2).clamp(min=0), places, places.new_zeros(1)]).cpu()
     extra = {key: value for key, value in scoring.extra_inputs(row).items() if key not in _NOT_MODEL_INPUTS}
     extra = {key: value[:, real] if key.endswith("token_type_ids") else value for key, value in extra.items()}
     with trainer.accelerator.autocast():

@@ -1,11 +1,15 @@
 """The opt-in repairs that findings point to, applied once when the trainer is built."""
 
+import re
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ...core.settings import RunSettings
 from .tapped import TappedTrainer
+
+_RATE = re.compile("dropout|layerdrop|jitter")
 
 
 def apply_repairs(trainer: TappedTrainer, settings: RunSettings) -> None:
@@ -35,7 +39,23 @@ def _disable_dropout(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-        # Attention layers keep their rate as a plain number, and pass it to a function.
-        for name, value in list(vars(module).items()):
-            if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
-                setattr(module, name, 0.0)
+        # Other layers keep a rate as a plain number, or read it from their config at each pass.
+        for name in _rates_in(module):
+            setattr(module, name, 0.0)
+        if not isinstance(module, PreTrainedModel) and _rates_in(config := vars(module).get("config")):
+            vars(module)["config"] = _WithoutRates(config)
+
+
+def _rates_in(owner: object) -> list[str]:
+    numbers = {name: value for name, value in getattr(owner, "__dict__", {}).items() if isinstance(value, float)}
+    return [name for name, value in numbers.items() if value and _RATE.search(name)]
+
+
+class _WithoutRates:
+    """A layer's view of the config. The config itself is saved with the model, so it stays as it was."""
+
+    def __init__(self, config: Any) -> None:
+        vars(self).update(dict.fromkeys(_rates_in(config), 0.0), _config=config)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_config"), name)
