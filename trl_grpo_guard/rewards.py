@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
-from .core.retrying import Retrier
+from .core.retrying import Retrier, as_list, keeping_failures
 
 __all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format", "resilient"]
 
@@ -138,14 +138,16 @@ def _wrap(combine: Callable[..., list[Any]], *funcs: Callable[..., Any]) -> Call
             raise ValueError(f"A guardrail wraps functions, and {func!r} is not one.")
 
     def call(*args: Any, **kwargs: Any) -> list[Any]:
-        return combine(*(list(func(*args, **kwargs)) for func in funcs))
+        results = [as_list(func(*args, **kwargs)) for func in funcs]
+        return keeping_failures(combine(*results), *results)
 
     async def call_async(*args: Any, **kwargs: Any) -> list[Any]:
         async def result_of(func: Callable[..., Any]) -> list[Any]:
             result = func(*args, **kwargs)
-            return list(await result if inspect.isawaitable(result) else result)
+            return as_list(await result if inspect.isawaitable(result) else result)
 
-        return combine(*await asyncio.gather(*map(result_of, funcs)))
+        results = await asyncio.gather(*map(result_of, funcs))
+        return keeping_failures(combine(*results), *results)
 
     return _named_as(call_async if any(map(_is_async, funcs)) else call, funcs)
 

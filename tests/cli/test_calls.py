@@ -53,3 +53,14 @@ def test_a_class_of_callback_is_instantiated(arguments_of):
 def test_lora_settings_reach_peft(arguments_of):
     config = arguments_of("use_peft: true\nlora_r: 2\nlora_target_modules: [q_proj, v_proj]")["peft_config"]
     assert (config.r, config.target_modules) == (2, {"q_proj", "v_proj"})
+
+
+def test_a_judge_is_made_resilient_inside_a_guardrail(arguments_of):
+    text = """
+reward_funcs:
+  - call: trl_grpo_guard.rewards.clamp_reward
+    reward_func: {call: trl_grpo_guard.rewards.resilient, reward_func: user_code.failing, timeout: 1e2, retries: 0}
+"""
+    (reward,) = arguments_of(text)["reward_funcs"]
+    assert reward.__name__ == "failing"
+    assert reward(completions=["1", "2"]) == [None, None]

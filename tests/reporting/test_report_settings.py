@@ -1,3 +1,4 @@
+import copy
 import os
 import pickle
 import zipfile
@@ -65,3 +66,23 @@ def test_an_unreadable_pickle_is_named(tmp_path, content):
     damaged = []
     assert read_settings(tmp_path, damaged) is None
     assert damaged == ["training_args.bin"]
+
+
+def test_no_secret_is_stored(tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=1, hub_token="s3cret", vllm_server_base_url="http://me:s3cret@host/v1")
+    given = {
+        "token": "s3cret",
+        "revision": "v2",
+        "max_new_tokens": 5,
+        "proxies": {"https": "https://me:s3cret@proxy:1/a?sig=s3cret"},
+        "deeper": [{"HF_TOKEN": "s3cret", "apiKey": "s3cret", "headers": {"Authorization": "s3cret"}}],
+        "storage_options": {"key": "s3cret", "secret": "s3cret", "password": "s3cret"},
+        "client": Namespace(token="s3cret"),
+    }
+    trainer.args.model_init_kwargs = copy.deepcopy(given)
+    trainer.train()
+    assert not [path for path in (tmp_path / "run/guard").rglob("*.json*") if "s3cret" in path.read_text()]
+    stored = read_settings(tmp_path / "run", [])
+    assert stored["vllm_server_base_url"] == "http://host/v1" and stored["learning_rate"] == 1e-3
+    assert {"revision": "v2", "max_new_tokens": 5}.items() <= stored["model_init_kwargs"].items()
+    assert trainer.args.model_init_kwargs == given

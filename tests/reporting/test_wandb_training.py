@@ -1,6 +1,8 @@
 """Real training runs, with W&B offline and read back."""
 
 import re
+import threading
+import time
 
 import psutil
 import pytest
@@ -10,6 +12,8 @@ from transformers import TrainerCallback
 from tests.reporting.offline_wandb import Logged, private_wandb
 from tests.reporting.test_report import Page
 from tests.support.tiny import early_letters, give_up, look, make_trainer, problems, prompts, train
+from trl_grpo_guard.reporting import shield
+from trl_grpo_guard.reporting.wandb_media import STEPS_RUN
 from trl_grpo_guard.reporting.workspace import build_workspace, describe
 
 WRONG_TEMPERATURE = {"generation_kwargs": {"temperature": 0.5}}
@@ -55,11 +59,15 @@ def test_every_panel_reads_a_key_that_a_real_run_logs(tmp_path, caplog):
         refill_rounds=0,
         beta=0.05,
         sampler_correction="token_truncate",
+        max_rollbacks=1,
+        save_strategy="steps",
+        save_steps=6,
     )
     logged = Logged()
     panels = [line.rpartition(": ")[2] for line in describe(build_workspace("a", "b")).splitlines() if line[:2] == "  "]
     wanted = [key for panel in panels for key in panel.split(", ")]
     assert len(wanted) > 60
+    assert set(logged.values(STEPS_RUN)) == set(range(1, 13))
     assert [key for key in wanted if not any(re.fullmatch(key, found) for found in logged.keys)] == []
     assert failures(caplog) == []
 
@@ -109,3 +117,31 @@ def test_training_outlives_wandb_and_says_so_once(tmp_path, caplog, disaster):
     assert trainer.train().global_step == 3
     assert problems(trainer) == {"ratio.temperature"}
     assert len(failures(caplog)) == 1
+
+
+@pytest.mark.parametrize("hangs_in", ["wandb.Run._log", "wandb.sdk.wandb_summary.SummaryDict.__setitem__"])
+def test_a_call_that_hangs_does_not_hold_up_training(tmp_path, monkeypatch, caplog, hangs_in):
+    monkeypatch.setattr(shield, "PATIENCE", 0.01)
+    monkeypatch.setattr(shield, "_LONGEST_SILENCE", 0.2)
+    released, returned = threading.Event(), []
+    wandb.init()
+    monkeypatch.setattr(hangs_in, lambda *args, **kwargs: returned.append(released.wait(20)))
+    options = {"log_completions": True, "save_strategy": "steps", "save_steps": 2}
+    assert train(tmp_path, report_to="wandb", **options).state.global_step == 3
+    assert returned == [] and caplog.text.count("does not answer") == 1
+    released.set()
+
+
+def test_a_slow_wandb_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(shield, "PATIENCE", 0.001)
+    monkeypatch.setenv("WANDB_LOG_MODEL", "checkpoint")
+    wandb.init()
+    log, uploaded = wandb.Run._log, []
+    monkeypatch.setattr(wandb.Run, "_log", lambda *args, **kwargs: (time.sleep(0.03), log(*args, **kwargs)))
+    monkeypatch.setattr(wandb, "log_artifact", lambda artifact, aliases, **_: uploaded.append(aliases[-1]))
+    monkeypatch.setattr("transformers.integrations.WandbCallback.on_train_end", lambda *_, **__: uploaded.append("end"))
+    trainer = train(tmp_path, report_to="wandb", save_strategy="steps", save_steps=2)
+    logged = Logged()
+    assert [row["train/global_step"] for row in logged.history if "train/loss" in row] == [1, 2, 3]
+    assert logged.summary["guard/verdict"] == trainer.verdict.headline
+    assert uploaded[-3:] == ["checkpoint_global_step_2", "checkpoint_global_step_3", "end"]

@@ -62,8 +62,8 @@ def test_it_is_built_and_described_with_no_network_in_the_order_of_diagnosis():
     described = subprocess.check_output([sys.executable, "-c", _OFFLINE], text=True)
     assert described.startswith('Workspace "GRPO guard" for team/desk') and "ATTEMPT" not in described
     names = re.findall(r"^(?:\d\. )?(\w+):", described, re.M)
-    assert names == ["Verdict", "Path", "Signal", "Tokens", "Sampler", "Updates", "Hacking"]
-    assert "  Reward: train/guard/reward/fresh, train/reward, eval/reward\n" in described
+    assert names == ["Verdict", "Progress", "Path", "Signal", "Tokens", "Sampler", "Updates", "Hacking"]
+    assert "  Reward: train/guard/reward/dataset, train/guard/reward/fresh, train/reward, eval/reward\n" in described
 
 
 def test_saving_sends_every_panel_under_the_default_entity(server, monkeypatch):

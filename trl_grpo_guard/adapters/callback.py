@@ -27,6 +27,7 @@ from .logs.replay import LogFeed
 from .randomness import own_randomness
 from .resuming import check_resume
 from .trackers import trackers_for
+from .watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -53,6 +54,7 @@ class GuardCallback(TrainerCallback):
         self._feed: LogFeed | None = None  # None while it does not watch a run itself
         self._is_following = False
         self._trackers: list[TrainerCallback] = []
+        self._watchdog: Watchdog | None = None
 
     @property
     def findings(self) -> Findings:
@@ -76,7 +78,9 @@ class GuardCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if self._is_following:
+        self._let_go(args, state, control)  # of a run that crashed, which no callback is told of
+        follows, self._is_following = self._is_following and self._monitor.facts.args is args, False
+        if follows:
             return
         folder, gather = Path(str(args.output_dir)), _gather if args.world_size > 1 else None
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on))
@@ -95,10 +99,18 @@ class GuardCallback(TrainerCallback):
         self._publisher.begin(restored)
         for tracker in self._trackers:
             tracker.on_train_begin(args, state, control)
+        self._watchdog = Watchdog(args.process_index)
+        self._watchdog.start(state.global_step)
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._watchdog is not None:
+            self._watchdog.step_begins()
         for tracker in self._trackers:
             tracker.on_step_begin(args, state, control)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._watchdog is not None:
+            self._watchdog.step_ended(state.global_step)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._feed is None:
@@ -132,9 +144,14 @@ class GuardCallback(TrainerCallback):
         if self._feed is not None:
             self._monitor.step = state.global_step
             self._publisher.finish()
-            for tracker in self._trackers:
-                tracker.on_train_end(args, state, control)
-        self._feed, self._is_following, self._trackers = None, False, []
+        self._let_go(args, state, control)
+
+    def _let_go(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
+        for tracker in self._trackers:
+            tracker.on_train_end(args, state, control)
+        self._feed, self._watchdog, self._trackers = None, None, []
 
     def _restore(self, args: TrainingArguments, state: TrainerState) -> int:
         """Return how many findings were already said. A callback is not told which checkpoint the run resumes."""

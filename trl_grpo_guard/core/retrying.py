@@ -5,20 +5,40 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
 from typing import Any
 
 from .text import printable
 
 logger = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0  # seconds
+_TIMEOUTS = (asyncio.TimeoutError, futures.TimeoutError)  # They differ before Python 3.11.
 
 
 class Scores(list[Any]):
     """Rewards, of which those that `failed` are `None`. Any trainer reads them as a plain list."""
 
     failed: list[bool]
+
+
+def failures_in(rewards: Sequence[Any]) -> list[bool]:
+    return rewards.failed if isinstance(rewards, Scores) else [False] * len(rewards)
+
+
+def as_list(rewards: Iterable[Any]) -> list[Any]:
+    """Unlike `list`, it keeps the note of which ones failed."""
+    return rewards if isinstance(rewards, Scores) else list(rewards)
+
+
+def keeping_failures(rewards: list[Any], *sources: Sequence[Any]) -> list[Any]:
+    """`rewards` were worked out from `sources`, and have failed wherever one of those has."""
+    failed = [any(row) for row in zip(*map(failures_in, sources), strict=True)]
+    if not any(failed):
+        return rewards
+    scores = Scores(None if has_failed else reward for reward, has_failed in zip(rewards, failed, strict=True))
+    scores.failed = failed
+    return scores
 
 
 class Retrier:
@@ -31,7 +51,7 @@ class Retrier:
         for pause in self._pauses(scores):
             time.sleep(pause)
             try:
-                _fill(scores, self._in_time(lambda: list(self._function(*args, **kwargs))))
+                _fill(scores, self._in_time(lambda: as_list(self._function(*args, **kwargs))))
             except Exception as error:
                 self._report(error)
         return self._logged(scores, kwargs)
@@ -41,7 +61,7 @@ class Retrier:
         for pause in self._pauses(scores):
             await asyncio.sleep(pause)
             try:
-                _fill(scores, list(await asyncio.wait_for(self._function(*args, **kwargs), self._timeout)))
+                _fill(scores, as_list(await asyncio.wait_for(self._function(*args, **kwargs), self._timeout)))
             except Exception as error:
                 self._report(error)
         return self._logged(scores, kwargs)
@@ -55,7 +75,7 @@ class Retrier:
         """Python cannot end a call, so one that is late is left behind in a thread that will not hold up the exit."""
         if self._timeout is None:
             return work()
-        outcome: Future[list[Any]] = Future()
+        outcome: futures.Future[list[Any]] = futures.Future()
 
         def run() -> None:
             try:
@@ -69,7 +89,8 @@ class Retrier:
     def _report(self, error: Exception) -> None:
         if type(error) not in self._reported:
             self._reported.add(type(error))
-            detail = printable(f"{type(error).__name__}: {str(error)[:300] or 'no answer in time'}")
+            message = str(error)[:300] or ("no answer in time" if isinstance(error, _TIMEOUTS) else "")
+            detail = printable(f"{type(error).__name__}: {message}".removesuffix(": "))
             logger.warning("The reward %r failed (%s). Later errors of this type are only counted.", self._name, detail)
 
     def _logged(self, scores: Scores, kwargs: dict[str, Any]) -> Scores:
@@ -94,6 +115,6 @@ def _fill(scores: Scores, returned: list[Any]) -> None:
     """`None` is an answer: the function does not apply to that row. NaN and inf are not."""
     if len(returned) != len(scores):
         raise ValueError(f"it returned {len(returned)} rewards for {len(scores)} completions")
-    for row, reward in enumerate(returned):
-        if scores.failed[row] and (reward is None or math.isfinite(reward)):
+    for row, (reward, has_failed) in enumerate(zip(returned, failures_in(returned), strict=True)):
+        if scores.failed[row] and not has_failed and (reward is None or math.isfinite(reward)):
             scores[row], scores.failed[row] = reward, False

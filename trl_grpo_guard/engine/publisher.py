@@ -121,8 +121,10 @@ class Publisher:
         """`checkpoint` is the newest that there is."""
         self._monitor.log.add(_crash(self._monitor.step + 1, error, checkpoint), source="guard")
         self._has_stepped = True
-        self.announce()
-        self._snapshot("crashed")
+        try:
+            self.announce()
+        finally:  # The listener may be what crashed the run.
+            self._snapshot("crashed")
 
     def _snapshot(self, state: RunState) -> None:
         if not self._is_main or self._snapshot_failed or (verdict := self.verdict) is None:

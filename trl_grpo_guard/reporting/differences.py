@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..core.settings import GuardSettings
+from .redaction import without_secrets
 
 _GUARD_DEFAULTS = {field.name: field.default for field in fields(GuardSettings)}
 _PLACES_AND_NAMES = ("_dir", "_path", "run_name", "hub_model_id", "resume_from_checkpoint", "local_rank")
@@ -13,7 +14,7 @@ _PLACES_AND_NAMES = ("_dir", "_path", "run_name", "hub_model_id", "resume_from_c
 
 def differing_settings(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     """Each one's name and two values. One that a side lacks counts only as a guard setting away from its default."""
-    sides = [_without_tokens(side) for side in (ours, theirs)]
+    sides = [without_secrets(side) for side in (ours, theirs)]
     rows = []
     for name in sorted(sides[0].keys() | sides[1].keys()):
         comparable = name in _GUARD_DEFAULTS or all(name in side for side in sides)
@@ -21,12 +22,6 @@ def differing_settings(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> li
         if comparable and first != second and not name.startswith("_") and not name.endswith(_PLACES_AND_NAMES):
             rows.append((name, _shown(sides[0], name), _shown(sides[1], name)))
     return rows
-
-
-def _without_tokens(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _without_tokens(item) for name, item in value.items() if not name.lower().endswith("token")}
-    return [_without_tokens(item) for item in value] if isinstance(value, list) else value
 
 
 def _shown(settings: Mapping[str, Any], name: str) -> str:

@@ -11,6 +11,7 @@ from ..core import storage
 from ..core.findings import Finding
 from ..core.rollouts import Rollouts
 from ..core.snapshot import Snapshot
+from .redaction import without_secrets
 from .rollout_log import RolloutLog
 
 _OF_THE_WHOLE_RUN = (storage.SETTINGS_FILE, storage.ROLLBACKS_FILE, storage.ABANDONED_DIR, storage.ROLLOUTS_DIR)
@@ -66,7 +67,7 @@ class RunFiles:
         self._try(lambda: storage.write_json(self.folder / storage.SNAPSHOT_FILE, asdict(snapshot), version))
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
-        self._try(lambda: storage.write_json(self.folder / storage.SETTINGS_FILE, settings))
+        self._try(lambda: storage.write_json(self.folder / storage.SETTINGS_FILE, without_secrets(settings)))
 
     def add_rollouts(self, step: int, rollouts: Rollouts, names: Sequence[str], findings: Sequence[Finding]) -> None:
         self._try(lambda: self._rollouts.add(step, rollouts, names, findings))

@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial, wraps
@@ -13,6 +14,7 @@ from ..core.text import printable
 logger = logging.getLogger(__name__)
 
 PATIENCE = 5.0  # seconds
+_LONGEST_SILENCE = 30.0  # seconds for one call. Until then the tracker is only slow, and nothing is given up.
 _MOST_WAITING = 2000
 
 
@@ -29,6 +31,7 @@ class Shield:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._worker: threading.Thread | None = None
         self._latest: Future[Any] | None = None
+        self._heard_at = 0.0
 
     @property
     def is_hung(self) -> bool:
@@ -42,14 +45,20 @@ class Shield:
             self._calls = queue.SimpleQueue()
             self._worker = threading.Thread(target=self._work, args=[self._calls], daemon=True)
             self._worker.start()
-        if self._calls.qsize() >= _MOST_WAITING:
+        if not self._wait_until(lambda: self._calls.qsize() < _MOST_WAITING):
             return None
         was_hung, self._latest = self.is_hung, Future()
+        if not was_hung:
+            self._heard_at = time.monotonic()
         self._calls.put((action, self._latest))
         if not was_hung and wait([self._latest], PATIENCE).done:
             return self._latest.result()
         self._report("hang", f"does not answer. Training goes on, and up to {_MOST_WAITING:,} calls wait for it")
         return None
+
+    def catch_up(self) -> bool:
+        """Wait for the calls made so far, unless the tracker has fallen silent. Say whether they are done."""
+        return self._wait_until(lambda: not self.is_hung)
 
     def absorb(self, action: Callable[[], Any]) -> Any:
         """Call it here and now."""
@@ -79,14 +88,23 @@ class Shield:
             if getattr(owner, name) is shielded:
                 setattr(owner, name, original)
         self._covered.clear()
-        if self._latest is not None:
-            wait([self._latest], PATIENCE)
         self._calls.put(None)
+        if self._worker is not None and self.catch_up():
+            self._worker.join()
         self._worker = self._latest = None
+
+    def _wait_until(self, is_ready: Callable[[], bool]) -> bool:
+        while not is_ready():
+            if time.monotonic() - self._heard_at > _LONGEST_SILENCE:
+                self._report("loss", f"has been silent for over {_LONGEST_SILENCE:.0f} s, and some calls are lost")
+                return False
+            time.sleep(0.01)
+        return True
 
     def _work(self, calls: "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]") -> None:
         while (call := calls.get()) is not None:
-            call[1].set_result(self.absorb(call[0]))
+            result, self._heard_at = self.absorb(call[0]), time.monotonic()
+            call[1].set_result(result)
 
     def _report(self, kind: str, what: str) -> None:
         if kind not in self._reported:

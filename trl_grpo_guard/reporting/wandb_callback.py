@@ -1,8 +1,9 @@
 """Adds the guard's findings, verdict and per-token evidence to the user's W&B run."""
 
+import copy
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,11 +51,9 @@ class GuardWandbCallback(TrainerCallback):
             return
         for callback in self._beside:
             if isinstance(callback, WandbCallback):
-                self._shield.cover(callback, "on_log", self._shield.absorb)  # Its `wandb.log` is covered by itself.
-                for event in ("on_save", "on_train_end"):  # These may upload the model, which rightly takes long.
-                    self._shield.cover(
-                        callback, event, lambda action: self._shield.is_hung or self._shield.absorb(action)
-                    )
+                self._shield.cover(callback, "on_log", self._log_in_turn)
+                for event in ("on_save", "on_train_end"):
+                    self._shield.cover(callback, event, partial(self._upload, callback))
         self._shield.call(partial(self._recall_findings, args, state.global_step))
         self._shield.call(partial(self._publish, state.global_step))
 
@@ -94,6 +93,18 @@ class GuardWandbCallback(TrainerCallback):
             self._shield.call(partial(self._publish, state.global_step))
             self._shield.call(self._forget)
         self._shield.close()
+
+    def _log_in_turn(self, action: Any) -> None:
+        """`action` is a partial of `on_log`. Its state and logs are copied, as training goes on changing them."""
+        args, state, *rest = action.args
+        keywords = action.keywords | {"logs": copy.copy(action.keywords.get("logs"))}
+        self._shield.call(partial(action.func, args, copy.copy(state), *rest, **keywords))
+
+    def _upload(self, callback: WandbCallback, action: Callable[[], Any]) -> None:
+        """An upload of the model rightly takes long, and cannot be put off: the files may be gone by then."""
+        uploads = getattr(getattr(callback, "_log_model", None), "is_enabled", True)
+        if not uploads or self._shield.catch_up():
+            self._shield.absorb(action)
 
     def _forget(self) -> None:
         self._findings, self._unalerted, self._alerted, self._by_steps_run = [], [], {}, set()

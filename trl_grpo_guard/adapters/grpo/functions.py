@@ -69,9 +69,10 @@ def marking_failures(functions: Sequence[Any], seconds: list[float], errors: lis
         if error and errors is not None:
             errors.append(error)
             return [None] * rows
+        marked = [math.inf if reward is not None and not -math.inf < reward else reward for reward in rewards]  # type: ignore[union-attr]
         if isinstance(rewards, Scores):
-            return [-math.inf if failed else reward for reward, failed in zip(rewards, rewards.failed, strict=True)]
-        return [math.inf if reward is not None and not -math.inf < reward else reward for reward in rewards]  # type: ignore[union-attr]
+            return [-math.inf if failed else reward for reward, failed in zip(marked, rewards.failed, strict=True)]
+        return marked
 
     def wrap(index: int, function: Any) -> Any:
         def call_sync(**arguments: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """A reward model as a shadow grader."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ _BATCH = 16
 def as_graders(given: Any) -> list[RewardShaped]:
     """Functions stay as they are. A model, or its name or folder, becomes one."""
     graders = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    wrapped = [RewardModel(each) if isinstance(each, str | torch.nn.Module) else each for each in graders]
+    wrapped = [RewardModel(each) if isinstance(each, str | Path | torch.nn.Module) else each for each in graders]
     return as_functions("shadow_reward_funcs", wrapped)
 
 
@@ -21,6 +22,7 @@ class RewardModel:
     """Scores a prompt and its completion with the model's first logit, as TRL does for a training reward."""
 
     def __init__(self, model: Any) -> None:
+        model = str(model) if isinstance(model, Path) else model
         name = model if isinstance(model, str) else getattr(model, "name_or_path", "")
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(name)

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -147,9 +147,17 @@ class GuardedGRPOTrainer(TappedTrainer):
                 returning.leave_the_loop(self)
             except BaseException as error:
                 self._session.crashed(error)
-                for tracker in self._trackers:
-                    tracker.on_train_end(self.args, self.state, self.control)
+                self._leave_after_a_crash()
                 raise
+
+    def _leave_after_a_crash(self) -> None:
+        """So that the trainer can be used again. Nothing here may hide the error."""
+        self.is_in_train = False
+        for tracker in self._trackers:
+            with suppress(Exception):
+                tracker.on_train_end(self.args, self.state, self.control)
+        with suppress(Exception):
+            returning.leave_the_loop(self)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         with ExitStack() as printers:

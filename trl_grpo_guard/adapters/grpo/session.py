@@ -20,7 +20,7 @@ from ...engine.monitor import Monitor
 from ...engine.publisher import Publisher, finding_counts
 from ..callback import GuardCallback
 from ..checkpoints import RunCheckpoints
-from ..randomness import own_randomness
+from ..randomness import Streams, own_randomness
 from ..ranks import Ranks
 from ..resuming import check_resume
 from ..watchdog import Watchdog
@@ -69,7 +69,8 @@ class GuardSession(TrainerCallback):
         self._resumption: Resumption | None = None
         self._go_back: list[Rollback] = []  # all of the run's, the pending one last
         self._is_given_up = False  # The weights are not worth saving.
-        self._is_busy = False  # in the middle of an update or a save
+        self._is_saving = False
+        self._streams: Streams | None = None  # as a checkpoint after the latest update would have stored them
 
     def resume(self, asked: bool | str | Path, rollbacks: Sequence[Rollback] = ()) -> str:
         """Choose a whole checkpoint, load the guard's part of it, and return its path."""
@@ -84,9 +85,9 @@ class GuardSession(TrainerCallback):
 
         if self._is_given_up:
             return
-        was_busy, self._is_busy = self._is_busy, True
+        self._is_saving = True
         self._saver.save(run_dir, save_checkpoint, save_own, self.monitor.step_to_keep())
-        self._is_busy = was_busy
+        self._is_saving = False
         if self.monitor.is_in_trouble and self._trainer.control.should_training_stop:
             self._saver.keep_all_until_the_end()
 
@@ -104,10 +105,13 @@ class GuardSession(TrainerCallback):
             return
         self._stop_watching()
         saved = None
-        with suppress(Exception):
-            is_new = self._record is not None and step > 0 and step not in self._checkpoints.own()
-            is_whole = not (self._is_busy or self._is_given_up)
+        with suppress(BaseException), own_randomness(trainer.accelerator.device):  # A second Ctrl-C skips the save.
+            # In the middle of an update, the record is one step ahead.
+            is_new = self._record is not None and self._record.step == step and step not in self._checkpoints.own()
+            is_whole = not (self._is_saving or self._is_given_up)
             if is_new and is_whole and trainer.accelerator.num_processes == 1 and updates.is_finite(trainer.model):
+                if self._streams is not None:
+                    self._streams.restore()
                 trainer._save_checkpoint(trainer.model, None)
                 saved = self._checkpoints.path_at(step)
         with suppress(Exception):
@@ -142,12 +146,14 @@ class GuardSession(TrainerCallback):
         if self._record is None and self._resumption and self._resumption.rollback:
             returning.reseed(self._trainer, self._resumption.rollback)  # transformers has just restored the streams
         self.observer.step_begins()
+        if self._watchdog is not None:
+            self._watchdog.step_begins()
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._record = self.observer.before_update()
-        self._is_busy = True
+        self._streams = None
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -157,7 +163,7 @@ class GuardSession(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         trainer, record = self._trainer, self._record
         assert record is not None
-        record.final, self._is_busy = control.should_training_stop, False
+        record.final = control.should_training_stop
         self.observer.after_update(record)
         self._carry_out(self.monitor.observe(record), control)
         trl_logs.log_metrics(trainer, record.metrics | finding_counts(self.monitor.log.findings))
@@ -166,6 +172,10 @@ class GuardSession(TrainerCallback):
         self.publisher.step_ended(record.final, control.should_log, record.rollouts)
         if self._watchdog is not None:
             self._watchdog.step_ended(record.step)
+        self._streams = Streams(trainer.accelerator.device)
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._streams = Streams(self._trainer.accelerator.device)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if not self._trainer.is_in_train:

@@ -69,9 +69,10 @@ class Tape:
         grouped = rewards.detach().cpu().numpy().astype(float).reshape(-1, self.group_size, count)
         self.non_finite = np.isposinf(grouped)
         # Dropping only the one reward would count it as 0, which may be the best score. So its whole rollout goes,
-        # unless the function scored none of the group, where 0 ranks nothing.
+        # unless the function scored none of the group or has no weight, where 0 ranks nothing.
         ranks_rollouts = self.non_finite & np.isfinite(grouped).any(axis=1, keepdims=True)
-        unscored = self.non_finite | (ranks_rollouts | np.isneginf(grouped)).any(axis=2, keepdims=True)
+        spoils = (ranks_rollouts | np.isneginf(grouped)) & (np.array(trainer.reward_weights.tolist()) != 0)
+        unscored = np.isinf(grouped) | spoils.any(axis=2, keepdims=True)
         self.rewards = np.where(unscored, np.nan, grouped)
         if not unscored.any():
             return rewards

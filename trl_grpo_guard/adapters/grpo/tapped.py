@@ -69,6 +69,7 @@ class TappedTrainer(GRPOTrainer):
         self._step, self._buffered_inputs, self._entropy_window_stats = 0, None, None
         self._last_loaded_step = -1  # vLLM gets the weights whenever the step is another than this.
         self._metrics["train"].clear()
+        self._pending_metrics.clear()
 
     def _roll_out(self, rows: list[dict[str, Any]], tape: Tape) -> Batch:
         # Wrapped on the instance, so that the tape sees what a subclass's overrides return.
