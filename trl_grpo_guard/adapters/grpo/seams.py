@@ -25,6 +25,7 @@ METHODS = {
 }
 ATTRIBUTES = (
     "_metrics",
+    "_pending_metrics",
     "_logs",
     "_tokenizer",
     "_is_vlm",
