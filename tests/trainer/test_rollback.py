@@ -44,6 +44,13 @@ def test_the_abandoned_steps_stay_on_record_and_the_samples_are_fresh(saved):
     assert "progress.collapse" in [found.code for found in run.findings] and run.verdict.status == "ok"
 
 
+def test_one_more_checkpoint_is_held_for_a_fall_that_has_not_shown_yet(tmp_path):
+    held = []
+    options = {"save_total_limit": 2, "max_steps": 21, "checks": lambda record: held.append(checkpoints(tmp_path))}
+    train(tmp_path, **ROLLING | options)
+    assert (held[-1], checkpoints(tmp_path)) == ([10, 15, 20], [20, 21])
+
+
 def test_non_finite_weights_are_undone(tmp_path):
     trainer = train(tmp_path, callbacks=[Accidents(7, action=poison)], **ROLLING | {"max_steps": 10})
     assert [(made["cause"], made["to_step"]) for made in rollbacks(trainer)] == [("update.non_finite", 5)]

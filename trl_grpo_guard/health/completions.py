@@ -66,8 +66,8 @@ class Truncation(Check):
         learns = self.has_learned = learns or self.has_learned
         no_signal = bool(self.tied) and mean_in(self.tied) > 0.9
         is_wasted = no_signal or (share > 0.9 and len(self.cut_rewards) == 1)
-        # Where some end, and those that are cut off still differ in reward, the cap leaves something to learn from.
-        still_teaches = share < 0.9 and len(self.cut_rewards) > 1
+        # Where those that are cut off still differ in reward, the cap leaves something to learn from.
+        still_teaches = len(self.cut_rewards) > 1 and (share < 0.9 or course == "early")
         is_stuck = course == "flat" or (record.final and record.step >= 30)
         does_harm = not learns and (is_wasted or course not in ("early", "flat") or (is_stuck and not still_teaches))
         if (

@@ -106,6 +106,9 @@ class Saver:
             return
         unprotected = [path for path in oldest_first[:-1] if best is None or path != Path(best)]
         surplus = unprotected[: max(len(oldest_first) - limit, 0)]
+        if spared is not None and spared not in surplus and self._trainer._settings.max_rollbacks:
+            # A slow fall may have begun already, so the one extra place goes to the next older of this run's own.
+            spared = next((path for path in reversed(surplus) if path in self._checkpoints.own().values()), None)
         self._spares_one = spared in surplus
         for path in surplus:
             if path != spared:
