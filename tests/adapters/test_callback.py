@@ -154,3 +154,11 @@ def test_bad_arguments_are_refused(tmp_path):
         GuardCallback(checks="none")
     with pytest.raises(ValueError, match=r"not RLOOConfig.*GuardCallback"):
         GuardedGRPOTrainer(model_folder(), early_letters, rloo_config(tmp_path))
+
+
+@pytest.mark.parametrize(("limit", "count"), [(1, 1), (2, 2)])
+def test_a_stop_does_not_rotate_out_the_checkpoint_that_it_names(tmp_path, limit, count):
+    callback = GuardCallback(stop_on="error")
+    grpo(tmp_path, [callback], **COLLAPSE | SAVING | {"save_steps": 18, "save_total_limit": limit}).train()
+    assert Path(finding(callback, "guard.stopped").evidence["last_good_checkpoint"]).is_dir()
+    assert len(list(tmp_path.glob("run/checkpoint-*"))) == count

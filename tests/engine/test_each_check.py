@@ -99,6 +99,7 @@ CASES = {
         after(10, {"logged": {"entropy": 2.5}}, {"logged": {"entropy": 1.0}}),
     ),
     "signal": ("signal.weak", {}, {"rewards": ZEROS}),
+    "never_earned": ("reward.constant", TWO | {"evidence": [Evidence.LOGS]}, {"rewards": beside(0)}),
     "logged_signal": ("signal.weak", {"evidence": [Evidence.LOGS]}, {"rewards": ZEROS}),
     "amplified_noise": ("signal.noise_amplified", {}, {"rewards": np.array(MIXED) * [[1], [1], [0.01], [0.01]]}),
     "path": ("path.none", {"settings": {"success_threshold": 0.9}}, {"rewards": np.array(MIXED) / 2}),

@@ -79,8 +79,17 @@ def test_a_dip_of_a_few_steps_raises_nothing(seed):
     assert headline(monitor).startswith("Healthy: the reward rose from 0.")
 
 
+def test_a_wipe_out_in_the_last_steps_is_a_collapse():
+    assert said(from_logs(sampled(GOOD + [0.0] * 3, groups=8), groups_per_step=8)) == ["progress.collapse"]
+
+
+def test_a_steep_rise_shows_in_a_few_rows():
+    rows = [{"reward": reward, "reward_std": 0.3} for reward in (0.28, 0.59, 0.85, 0.96, 0.98, 0.99, 0.995, 1.0)]
+    assert headline(from_logs(rows, every=5)).startswith("Healthy")
+
+
 def test_a_run_that_ends_in_a_dip_is_not_healthy():
-    monitor = from_logs(sampled(GOOD + [0.0] * 3, groups=8), groups_per_step=8)
+    monitor = from_logs(sampled([*GOOD, 0.0], groups=8), groups_per_step=8)
     assert said(monitor) == []
     assert headline(monitor).startswith(
         "no problem found, but no proof that it learns: the reward went from 0.70 to 0.00"

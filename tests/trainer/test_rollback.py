@@ -7,7 +7,7 @@ from tests.support.collapse import SAVING, Accidents, checkpoints, rollbacks
 from tests.support.faults import constant
 from tests.support.outcomes import from_step, poison
 from tests.support.samplers import vllm_trainer
-from tests.support.tiny import early_letters, finding, logged, make_trainer, prompts, train, weights
+from tests.support.tiny import early_letters, finding, load_model, logged, make_trainer, prompts, train, weights
 from trl_grpo_guard import read_run
 from trl_grpo_guard.core import storage
 
@@ -128,3 +128,32 @@ def test_it_works_beside_other_features(tmp_path, options):
     trainer = train(tmp_path, callbacks=[Accidents(7, action=poison)], **ROLLING | options | {"max_steps": 12})
     assert (len(rollbacks(trainer)), trainer.state.global_step) == (1, 12)
     assert [found.code for found in trainer.findings if found.is_problem] == ["update.non_finite"]
+
+
+def test_an_outage_while_the_policy_learns_fast_is_not_rolled_back(tmp_path):
+    trainer = train(tmp_path, reward_funcs=from_step(22, constant(0.0)), **ROLLING)
+    assert (trainer.stopped_by.code, rollbacks(trainer)) == ("reward.outage", [])
+
+
+def test_a_collapse_in_the_last_steps_is_undone(tmp_path):
+    trainer = train(tmp_path, callbacks=[Accidents(37)], **ROLLING)
+    assert [made["to_step"] for made in rollbacks(trainer)] == [35] and logged(trainer, "reward")[-1] > 0.5
+
+
+def test_a_rate_given_by_hand_comes_after_earlier_rollbacks_and_before_later_ones(tmp_path):
+    options = ROLLING | {"max_steps": 9, "save_total_limit": None}
+    train(tmp_path, callbacks=[Accidents(7, action=poison)], **options)
+    checkpoint = str(tmp_path / "run/checkpoint-5")
+    (ignored := make_trainer(tmp_path, **options | {"learning_rate": 1e-5})).train(checkpoint)
+    assert finding(ignored, "resume.ignored").summary == f"its peak is {RATE / 2}."
+    for accidents, rate in [((), 1e-4), ((7,), 5e-5)]:
+        callbacks = [Accidents(*accidents, action=poison)]
+        (resumed := make_trainer(tmp_path, resume_learning_rate=1e-4, callbacks=callbacks, **options)).train(checkpoint)
+        assert logged(resumed, "learning_rate")[-1] == pytest.approx(rate)
+
+
+def test_the_floor_of_a_users_own_schedule_is_lowered_too(tmp_path):
+    optimizer = torch.optim.AdamW((model := load_model()).parameters(), lr=3e-3)
+    own = {"model": model, "optimizers": (optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10, 2e-3))}
+    trainer = train(tmp_path, callbacks=[Accidents(7, action=poison)], **ROLLING | own | {"max_steps": 11})
+    assert logged(trainer, "learning_rate")[-1] == pytest.approx(1e-3)

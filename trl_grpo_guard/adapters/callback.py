@@ -86,7 +86,7 @@ class GuardCallback(TrainerCallback):
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on))
         self._monitor = Monitor(facts, self.checks, gather, partial(own_randomness, args.device))
         self._feed = LogFeed(self._monitor)
-        facts.checkpoints = self._checkpoints = RunCheckpoints(folder)
+        facts.checkpoints = self._checkpoints = RunCheckpoints(folder, args.save_total_limit)
         self._checkpoints.note_resumed(state.global_step, self._checkpoints.path_at(state.global_step))
         restored = self._restore(args, state) if state.global_step else 0
         self._monitor.begin(state.global_step, state.max_steps)
@@ -122,7 +122,7 @@ class GuardCallback(TrainerCallback):
             final = control.should_training_stop
             added = self._feed.take(step, row, final)
             if self._monitor.stopped_by is not None:
-                control.should_save = control.should_training_stop = True
+                control.should_save, control.should_training_stop = self._monitor.saves_as_it_stops, True
             if "loss" in logs:
                 self._publisher.step_ended(final)
                 added |= finding_counts(self._monitor.log.findings)

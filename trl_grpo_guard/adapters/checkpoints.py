@@ -101,6 +101,7 @@ class RunCheckpoints:
     """The engine's `Checkpoints`, as transformers lays them out. The folder may also hold those of another run."""
 
     folder: Path
+    limit: int | None = None  # the trainer's `save_total_limit`, where the guard cannot spare a checkpoint from it
     _saved: dict[int, Path] = field(default_factory=dict)
 
     def path_at(self, step: int) -> Path:
@@ -120,6 +121,11 @@ class RunCheckpoints:
 
     def newest_until(self, step: int) -> Path | None:
         return next((path for at, path in reversed(self.own().items()) if at <= step), None)
+
+    def save_would_cost(self, step: int) -> bool:
+        kept = self.newest_until(step)
+        newest_first = list(reversed(self.own().values()))
+        return kept is not None and 0 < (self.limit or 0) <= newest_first.index(kept) + 1
 
     def whole_until(self, step: int) -> tuple[int, Path] | None:
         candidates = ((at, path) for at, path in reversed(self.own().items()) if at <= step)

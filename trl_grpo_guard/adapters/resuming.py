@@ -11,15 +11,15 @@ from .checkpoints import checkpoints_in
 
 
 def check_resume(
-    args: TrainingArguments, state: TrainerState, optimizer: torch.optim.Optimizer | None
+    args: TrainingArguments, state: TrainerState, optimizer: torch.optim.Optimizer | None, lowered: float = 1.0
 ) -> list[Finding]:
-    """For the start of training, before anything is saved."""
+    """For the start of training, before anything is saved. `lowered` is what rollbacks have done to the rate."""
     if not state.global_step:
         return _not_resumed(args)
     rates = [
         float(group["initial_lr"]) for group in (optimizer.param_groups if optimizer else ()) if "initial_lr" in group
     ]
-    if not rates or any(math.isclose(rate, args.learning_rate) for rate in rates):
+    if not rates or any(math.isclose(rate, args.learning_rate * share) for share in (1, lowered) for rate in rates):
         return []
     finding = Finding(
         "resume.ignored",

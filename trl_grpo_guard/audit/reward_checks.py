@@ -1,5 +1,6 @@
 """Checks on what the reward functions return."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from ..core.findings import Finding
 from ..core.records import StepRecord
 from ..core.scores import is_penalty
 
+_CORRECTNESS = re.compile("accura|correct|success|solve", re.IGNORECASE)
 _WORTH_A_NOTE = 0.15  # seconds a step
 
 
@@ -114,6 +116,37 @@ class ConstantReward(Check):
             "none needed." if earned else "try it on a known good completion, and check that the prompt asks for it.",
             subject=name,
         )
+
+
+@dataclass
+class NeverEarned(Check):
+    """The same from logs, which show only that a reward's mean has always been 0."""
+
+    link = "signal"
+    periodic = True
+    steps: int = 0
+    has_moved: dict[str, bool] = field(default_factory=dict)
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if Evidence.MODEL in record.run.evidence:
+            return
+        self.steps += record.logged.steps
+        for name, mean in record.logged.rewards.items():
+            self.has_moved[name] = self.has_moved.get(name, False) or abs(mean) > 0
+        if self.steps < 30 or not any(self.has_moved.values()):
+            return
+        yield Passed()
+        for name in (name for name, moved in self.has_moved.items() if not (moved or is_penalty(name))):
+            # Logs do not say which reward matters, and many sound runs have a strict format that is never met.
+            yield Finding(
+                "reward.constant",
+                "warning" if _CORRECTNESS.search(name) and "format" not in name.lower() else "info",
+                record.step,
+                f"The reward {name!r} is never earned, so it teaches nothing.",
+                {"summary": f"its mean has been 0 in all of {self.steps:,} steps.", "value": 0.0},
+                "try it on a known good completion, and check that the prompt asks for it.",
+                subject=name,
+            )
 
 
 class SlowReward(Check):

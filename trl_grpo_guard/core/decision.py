@@ -11,6 +11,7 @@ class Rollback:
     """Attributes:
     factor: What it does to the learning rate.
     findings: Those of the abandoned steps, as stored, with no quoted text.
+    rate_by_hand: The `resume_learning_rate` that the abandoned steps had.
     """
 
     from_step: int
@@ -19,6 +20,7 @@ class Rollback:
     cause: str
     factor: float
     findings: list[dict[str, Any]]
+    rate_by_hand: float | None = None
 
     def notice(self, count: int, allowed: int, rate: float) -> Finding:
         """`rate` is the peak learning rate from here on."""

@@ -27,6 +27,9 @@ class Checkpoints(Protocol):
     def whole_until(self, step: int) -> tuple[int, Path] | None:
         """The same among those that can be resumed, with its step. This reads them through."""
 
+    def save_would_cost(self, step: int) -> bool:
+        """Whether one more save would rotate out `newest_until(step)`."""
+
 
 @dataclass(frozen=True)
 class Objective:

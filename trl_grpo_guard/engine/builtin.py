@@ -53,6 +53,7 @@ def builtin_checks() -> dict[str, Check]:
         "hidden_tokens": scoring_checks.HiddenTokens(),
         "inconsistent_reward": scoring_checks.InconsistentReward(),
         "constant_reward": reward_checks.ConstantReward(),
+        "never_earned": reward_checks.NeverEarned(),
         "slow_reward": reward_checks.SlowReward(),
         "entropy": entropy.EntropyCollapse(),
         "entropy_explosion": entropy.EntropyExplosion(),

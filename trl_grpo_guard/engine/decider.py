@@ -26,7 +26,7 @@ class Decider:
         self.rollbacks: list[Rollback] = []
         self._pardoned: set[tuple[str, str]] = set()
         self._began_at = 0
-        self.good_until = 0  # once it has stopped
+        self.good_until, self.saves = 0, True  # once it has stopped
 
     def begin(self, step: int, slow_to_clear: set[tuple[str, str]]) -> None:
         """What was found before a resume may have been repaired, and gets some steps to show that."""
@@ -68,7 +68,11 @@ class Decider:
         if not causes:
             return Decision()
         self.stopped_by, self.good_until = lead_of(causes), good_until
-        notice = stop_notice(self.stopped_by, step, good_until, self._facts.checkpoints, not spoiled, why_not)
+        checkpoints = self._facts.checkpoints
+        # The weights from after a fall are worth less than the checkpoint from before it.
+        costs_more = bool(checkpoints and good_until < step - 1 and checkpoints.save_would_cost(good_until))
+        self.saves = not (spoiled or costs_more)
+        notice = stop_notice(self.stopped_by, step, good_until, checkpoints, self.saves, why_not)
         self._log.add(notice, source="guard")
         return Decision(stop=self.stopped_by, weights_are_spoiled=spoiled)
 

@@ -126,6 +126,10 @@ class Monitor:
         """For an adapter that cannot carry out a rollback."""
         self._decider.stop_instead(rollback, how_to_go_on)
 
+    @property
+    def saves_as_it_stops(self) -> bool:
+        return self._decider.saves
+
     def step_to_keep(self) -> int | None:
         """The newest checkpoint up to this step should outlive rotation."""
         settings = self.facts.settings

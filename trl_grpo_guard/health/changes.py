@@ -103,11 +103,22 @@ def rise_of(curve: Curve) -> Change | None:
     first = level_of(curve, 0, min(max(place_at_share(curve, 0.1), 5), split))
     lately = level_of(curve, min(max(place_at_share(curve, 0.8), split), end - 1), end)
     gain = lately.mean - first.mean
-    if gain <= max(gains[split - 1] / 2, 2 * math.hypot(first.error, lately.error)):
+    climb = _steady_climb(curve)
+    if gain <= max(gains[split - 1] / 2, 2 * math.hypot(first.error, lately.error) * (climb < 3.5)):
         return None
     places = np.arange(split + 1)
     ahead = (curve.mean(places, end) - first.mean - gain / 5) * curve.size(places, end)
-    return Change(first.mean, lately.mean, float(errors[split - 1]), int(curve.steps[ahead.argmax()]) + 1)
+    return Change(first.mean, lately.mean, max(float(errors[split - 1]), climb), int(curve.steps[ahead.argmax()]) + 1)
+
+
+def _steady_climb(curve: Curve) -> float:
+    """In standard errors, by Kendall's test. In a short curve a steep rise inflates the noise, but the order tells."""
+    if not 7 <= (count := curve.end) <= 14:
+        return 0.0
+    values = curve.mean(np.arange(count), np.arange(count) + 1)
+    ordered = np.triu(np.sign(np.round(values[None] - values[:, None], 12))).sum()
+    # For so few points, the normal approximation understates a surprise by at least this much.
+    return float(ordered / math.sqrt(count * (count - 1) * (2 * count + 5) / 18)) + 0.3
 
 
 def gain_between_halves(curve: Curve, start: int) -> tuple[float, float]:

@@ -136,6 +136,8 @@ def _policy_explains(reward: _Reward) -> bool:
     lost = (reward.before - reward.after) / room if room and reward.after < reward.before else 1.0
     length_before, length_after = (fmean(row[2] for row in rows) for rows in (reward.calm, reward.low))
     writes_the_same = length_before / 1.5 <= length_after <= length_before * 1.5
+    if writes_the_same and reward.retained > 0.25 and max(row[1] for row in reward.low) == 0 < reward.spread:
+        return False  # A policy that still writes those rollouts now and then would not get one value every time.
     return not writes_the_same or max(lost, 0.5 if reward.low[-1][1] == 0 else 0.0) < 2 * (1 - reward.retained) + 0.2
 
 

@@ -23,6 +23,7 @@ _EVALUATION_GROUPS = 32  # Logs do not say how many there are.
 # A stall is a rise ruled out down to this share of the reward's scale, after so many steps and groups.
 _STALL_AT_THE_END, _STALL_ON_THE_WAY = (0.35, 50, 100), (0.15, 100, 400)
 _LONGEST_WAIT = 300
+_MOST_SETS = 8
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Progress(LooksBack):
             yield self._collapse(record, *next(iter(fallen.items())))
         elif memory.is_stalled:
             yield self._stall(record)
-        elif level_since and "training" in risen and not memory.said_plateau:
+        elif level_since and "training" in risen and not (memory.said_plateau or record.standing.is_falling):
             memory.said_plateau = True
             yield _plateau(record, risen["training"], level_since)
         yield self._proof(record, scores, risen)
@@ -90,8 +91,8 @@ class Progress(LooksBack):
         return {name: score.state_dict() for name, score in self._scores.items()} | {"memory": asdict(self._memory)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, score in self._scores.items():
-            score.load_state_dict(state[name])
+        for name in (name for name in state if name != "memory"):
+            self._scores.setdefault(name, Score(lasting=0)).load_state_dict(state[name])
         self._memory = _Memory(**state["memory"])
 
     def _take(self, record: StepRecord) -> None:
@@ -107,10 +108,21 @@ class Progress(LooksBack):
             record.metrics |= {} if reward is None else {"reward/dataset": reward}
         self._add("training", record.step, reward, logged.reward_std, record.groups)
         spread = logged.eval_reward_std or self._scores["training"].reading.scale / 2
-        self._add("evaluation", record.step, logged.eval_reward, spread, _EVALUATION_GROUPS)
+        if logged.eval_reward is not None:
+            self._add(
+                self._next_evaluation_set(record.step), record.step, logged.eval_reward, spread, _EVALUATION_GROUPS
+            )
         if record.shadow is not None and (scores := record.shadow.scores[np.isfinite(record.shadow.scores)]).size:
             spread = max(float(scores.std()), self._scores["shadow"].reading.scale / 4)
             self._add("shadow", record.step, float(scores.mean()), spread, scores.size)
+
+    def _next_evaluation_set(self, step: int) -> str:
+        """TRL logs several sets under one key, so only their order within a step tells them apart."""
+        for name in ("evaluation", *(f"evaluation set {number}" for number in range(2, _MOST_SETS + 1))):
+            curve = self._scores.setdefault(name, Score(lasting=0)).curve
+            if not curve.end or curve.steps[-1] < step:
+                break
+        return name
 
     def _add(self, name: str, step: int, value: float | None, spread: float | None, groups: float) -> None:
         score = self._scores[name]
@@ -141,19 +153,23 @@ class Progress(LooksBack):
             return NotChecked("no reward was logged")
         if not self._memory.has_updated:
             return NotChecked("no update was made")
+        if (curve := self._scores["training"].curve).end:
+            latest = int(curve.steps[-1])
+            if record.step - latest > max(30, 3 * latest / curve.points):
+                return NotChecked(f"no finite reward has been logged since step {latest}")
         for name, score in scores.items():
             if dip := score.reading.fall or (score.is_falling and score.reading.dip):
-                return NotChecked(f"{_NAMES[name]} went {_from_to(dip)} at step {dip.since}, and may yet recover")
+                return NotChecked(f"{_named(name)} went {_from_to(dip)} at step {dip.since}, and may yet recover")
         if not risen:
             if record.standing.solved:
                 return NotChecked("the reward has been near its top from the start, so there was little to learn")
             return NotChecked(f"it is too early to tell after {record.step} step{'s' * (record.step != 1)}")
         name, rise = next(iter(risen.items()))
-        said = f"{_NAMES[name]} rose {_from_to(rise)}, starting at step {rise.since}"
+        said = f"{_named(name)} rose {_from_to(rise)}, starting at step {rise.since}"
         for other in sorted(scores.keys() - risen.keys() - {"training"}):
             bound, scale = scores[other].reading.largest_rise, scores[other].reading.scale
             if bound is not None and bound * scores[name].reading.scale <= rise.size * scale / 2:
-                return NotChecked(f"{said}, but {_NAMES[other]} has not followed")
+                return NotChecked(f"{said}, but {_named(other)} has not followed")
         level_since = scores[name].reading.level_since
         return Passed(f"{said}, and has been level since step {level_since}" if level_since else said)
 
@@ -172,7 +188,7 @@ class Progress(LooksBack):
         elif name != "training":
             fix = f"the training reward has not fallen, so look for a gamed reward or memorised prompts. Then {resume}."
         elif moves or has_model:
-            fix = f"{resume}, with a lower learning rate."
+            fix = f"{resume}, with a lower {'resume_learning_rate' if has_model else 'learning rate'}."
             if has_model and not record.run.settings.max_rollbacks:
                 fix = f"{resume}, with a lower resume_learning_rate, or set max_rollbacks=2 to have that done for you."
         else:
@@ -181,7 +197,7 @@ class Progress(LooksBack):
             "progress.collapse",
             "error",
             record.step,
-            f"{_NAMES[name].capitalize()} fell {_from_to(fall)}, starting at step {fall.since}.",
+            f"{_named(name).capitalize()} fell {_from_to(fall)}, starting at step {fall.since}.",
             {
                 "summary": f"{'; '.join(moves)}." if moves else "nothing else that is logged moved with it.",
                 "from": fall.before,
@@ -230,6 +246,10 @@ class Progress(LooksBack):
             },
             fix,
         )
+
+
+def _named(score: str) -> str:
+    return _NAMES.get(score, f"the reward on {score}")
 
 
 def _plateau(record: StepRecord, rise: Change, since: int) -> Finding:

@@ -90,8 +90,10 @@ class Score:
     def settle(self) -> None:
         """At the end of a run there is no next point to wait for."""
         dip = self.reading.dip
-        if dip and self.is_falling and dip.errors >= self._sure_fall() and dip.lasted >= self.lasting:
-            self.reading.fall = self.reading.fall or dip
+        if dip and self.is_falling and dip.errors >= self._sure_fall():
+            is_wiped_out = dip.lasted >= 2 and dip.size >= 2 * self._least_collapse()
+            if is_wiped_out or dip.lasted >= self.lasting:
+                self.reading.fall = self.reading.fall or dip
         self.look_back()
 
     def state_dict(self) -> dict[str, Any]:

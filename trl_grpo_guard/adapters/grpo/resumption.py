@@ -20,7 +20,8 @@ class Resumption:
     rate_by_hand: The `resume_learning_rate` that the checkpoints of this run already have.
     """
 
-    def __init__(self, choice: Choice, monitor: Monitor, observer: Observer) -> None:
+    def __init__(self, choice: Choice, monitor: Monitor, observer: Observer, is_by_hand: bool) -> None:
+        self._wanted_rate = monitor.facts.settings.resume_learning_rate if is_by_hand else None
         self.checkpoint, self._choice, self._monitor, self._observer = choice.checkpoint, choice, monitor, observer
         self._stored: dict[str, Any] = load_state(choice.checkpoint) or {}
         if self._stored:
@@ -36,11 +37,8 @@ class Resumption:
         monitor, step = self._monitor, trainer.state.global_step
         if "progress" not in self._stored.get("monitor", {}).get("checks", {}):
             LogFeed(monitor).recall(trainer.state.log_history)
-        # It is applied once, or each restart would undo the rollbacks since.
-        if (wanted := monitor.facts.settings.resume_learning_rate) and wanted != self.rate_by_hand:
-            returning.set_peak_rate(trainer, wanted)
-            self.rate_by_hand = wanted
         self._complete_rollbacks(trainer)
+        self._set_rate(trainer, self._wanted_rate)
         if (
             self.rollback
             and trainer.args.sync_ref_model
@@ -55,10 +53,17 @@ class Resumption:
             monitor.log.add_past(replace(finding, step=step))
         self._stored = {}
 
+    def _set_rate(self, trainer: TappedTrainer, rate: float | None) -> None:
+        """Each value is applied once, or a restart would undo the rollbacks since."""
+        if rate and rate != self.rate_by_hand:
+            returning.set_peak_rate(trainer, rate)
+            self.rate_by_hand = rate
+
     def _complete_rollbacks(self, trainer: TappedTrainer) -> None:
         log, made = self._monitor.log, self._monitor.rollbacks
         for rollback in self._choice.rollbacks[len(made) :]:
             made.append(rollback)
+            self._set_rate(trainer, rollback.rate_by_hand)
             returning.scale_rate(trainer, rollback.factor)
             for finding in (Finding(**stored) for stored in rollback.findings):
                 if finding.code != "guard.rolled_back" and finding not in log.findings:

@@ -22,6 +22,8 @@ from ...routing.feeds import content_key
 from ..checkpoints import checkpoints_in, move_aside
 from .tapped import TappedTrainer
 
+_LISTS_OF_RATES = ("base_lrs", "_last_lr", "min_lrs", "max_lrs")
+
 
 class GoBack(BaseException):
     """Leaves transformers' loop without ending the run. A callback's `except Exception` must not catch it."""
@@ -108,7 +110,8 @@ def scale_rate(trainer: TappedTrainer, factor: float) -> None:
 
 def _scale_schedule(scheduler: Any, factor: float) -> None:
     own = vars(scheduler)
-    own.update({key: [rate * factor for rate in own[key]] for key in ("base_lrs", "_last_lr") if key in own})
+    own.update({key: [rate * factor for rate in own[key]] for key in _LISTS_OF_RATES if key in own})
+    own.update({key: own[key] * factor for key in ("eta_min",) if key in own})
     for inner in [*own.get("_schedulers", ()), *filter(None, [own.get("scheduler")])]:
         _scale_schedule(inner, factor)
 

@@ -1,5 +1,6 @@
 """Ties the engine to the training loop: its events, and the decisions that come back."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -74,7 +75,7 @@ class GuardSession(TrainerCallback):
 
     def resume(self, asked: bool | str | Path, rollbacks: Sequence[Rollback] = ()) -> str:
         """Choose a whole checkpoint, load the guard's part of it, and return its path."""
-        self._resumption = Resumption(self._saver.choose(asked, rollbacks), self.monitor, self.observer)
+        self._resumption = Resumption(self._saver.choose(asked, rollbacks), self.monitor, self.observer, not rollbacks)
         return str(self._resumption.checkpoint)
 
     def save(self, run_dir: Path, save_checkpoint: Callable[[], None]) -> None:
@@ -134,8 +135,8 @@ class GuardSession(TrainerCallback):
         if resumed is not None:
             self._checkpoints.note_resumed(state.global_step, resumed.checkpoint)
             resumed.complete(trainer)
-        chose_the_rate = bool(monitor.rollbacks or (resumed and resumed.rate_by_hand))
-        ignored = [] if chose_the_rate else check_resume(args, state, trainer.optimizer)
+        lowered = math.prod(rollback.factor for rollback in monitor.rollbacks)
+        ignored = [] if resumed and resumed.rate_by_hand else check_resume(args, state, trainer.optimizer, lowered)
         monitor.note("resume", Ranks(trainer.accelerator).objects(ignored)[0])
         monitor.note("shadow_overlap", self.observer.shadow.find_overlap(state.global_step))
         self.publisher.begin(*(resumed.already_said, resumed.rollback) if resumed else ())
@@ -194,7 +195,8 @@ class GuardSession(TrainerCallback):
         if decision.beta is not None:
             self._trainer.beta = decision.beta
         if decision.roll_back is not None:
-            rollbacks = [*self.monitor.rollbacks, decision.roll_back]
+            by_hand = self._resumption.rate_by_hand if self._resumption else None
+            rollbacks = [*self.monitor.rollbacks, replace(decision.roll_back, rate_by_hand=by_hand)]
             if returning.can_reload(self._trainer):
                 self._go_back, self._is_given_up, control.should_log = rollbacks, True, True
                 return

@@ -47,6 +47,19 @@ def read_completions(path: Path) -> "pandas.DataFrame":
     return frame
 
 
+def without_evaluations(table: "pandas.DataFrame", rows: list[dict[str, float]]) -> "pandas.DataFrame":
+    """TRL writes an evaluation's completions over those of the training step at which it ran."""
+    means = table.groupby("step")["reward"].mean().to_dict()
+    evaluated = [
+        row["step"]
+        for row in rows
+        if "eval_reward" in row
+        and (mean := means.get(row["step"])) is not None
+        and not abs(mean - row.get("reward", np.inf)) < 1e-4 * (1 + abs(mean))
+    ]
+    return table[~table["step"].isin(evaluated)].reset_index(drop=True) if evaluated else table
+
+
 def no_completions() -> "pandas.DataFrame":
     import pandas
 

@@ -17,6 +17,8 @@ _PIECE = re.compile(
 )
 _INNER_DICT = re.compile(r"\{[^{}]*+\}")
 _CELL = re.compile(r""", *+['"]([^'"]*+)['"]: *+(?:[a-z][a-z0-9.]*+\(|)('[^']*+'|"[^"]*+"|[^,]*+)""")
+_TRACEBACK = "Traceback (most recent call last):"
+_ERROR = re.compile(r"^(?:\[rank\d++\]: )?+([A-Za-z_][\w.]{0,100}+)(?::|\r?$)", re.MULTILINE)
 _LINE_BREAKS_AFTER_WIPE = 4
 _TRAINERS_KEYS = frozenset({"loss", "eval_loss", "epoch", "train_runtime"})
 
@@ -48,7 +50,14 @@ def parse_console(text: str) -> Parsed:
     if _bars_keep_pace([(row, bar) for row, bar in placed if is_training(row)]):
         for row, bar in placed:
             row.setdefault("step", bar.count)
-    return Parsed([line.row for line in printed], placed[-1][1].total if placed else None)
+    return Parsed([line.row for line in printed], placed[-1][1].total if placed else None, error=_last_error(text))
+
+
+def _last_error(text: str) -> str:
+    """The type of an exception whose traceback follows the last logged step."""
+    _, traceback, rest = text[max(text.rfind("'loss'"), text.rfind('"loss"'), 0) :].rpartition(_TRACEBACK)
+    named = _ERROR.search(rest[:100_000]) if traceback else None
+    return named[1] if named else ""
 
 
 def _scan(text: str) -> tuple[list[_Printed], list[_Bar]]:

@@ -1,5 +1,6 @@
 """Finds the log of a stored run and reads it, whether the run finished, crashed or is still going."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from .tables import is_table, parse_table, refuse_several_runs
 T = TypeVar("T")
 _Found = tuple[Path, History]
 
+_COPIED_WITHIN = 0.5  # seconds
 _LOG_SUFFIXES = (".log", ".out", ".err", ".txt", ".json", ".jsonl", ".csv")
 
 
@@ -30,6 +32,8 @@ class StoredLog:
     finished: Whether the log shows that training ended.
     steps_known: False where the rows had no step, and were numbered from 1.
     damaged: The files that are there but could not be read, relative to `folder`.
+    error: The type of the exception that ended the run, where the log shows one.
+    guard_is_outdated: Whether a run without the guard has used the folder since.
     """
 
     folder: Path
@@ -39,6 +43,8 @@ class StoredLog:
     finished: bool
     steps_known: bool
     damaged: list[str]
+    error: str = ""
+    guard_is_outdated: bool = False
 
 
 def read_log(path: Path) -> StoredLog:
@@ -56,7 +62,17 @@ def read_log(path: Path) -> StoredLog:
         source, log = reader.read(path) or (None, History())
     except OSError as error:
         raise ValueError(f"{path} could not be read: {error.strerror}.") from error
-    return StoredLog(reader.folder, source, log.rows, log.max_steps, log.finished, log.steps_known, reader.damaged)
+    return StoredLog(
+        reader.folder,
+        source,
+        log.rows,
+        log.max_steps,
+        log.finished,
+        log.steps_known,
+        reader.damaged,
+        log.error,
+        reader.guard_is_outdated,
+    )
 
 
 class _Reader:
@@ -64,6 +80,7 @@ class _Reader:
         self.folder = folder
         self.guard = folder / storage.GUARD_DIR
         self.damaged: list[str] = []
+        self.guard_is_outdated = False
 
     def read(self, path: Path) -> _Found | None:
         if path.is_dir():
@@ -77,7 +94,10 @@ class _Reader:
         return path, _read_file(path)
 
     def _whole_folder(self) -> _Found | None:
-        found = self._guards_metrics() or self._first_state(files.trainer_states(self.folder))
+        found = self._guards_metrics()
+        if found and (later := self._later_run(found)):
+            found, self.guard_is_outdated = later, True
+        found = found or self._first_state(files.trainer_states(self.folder))
         found = found or self._event_files() or self._only_log_file()
         if found or files.has_guard_files(self.guard) or files.completion_files(self.folder):
             return found
@@ -94,6 +114,17 @@ class _Reader:
             return None
         max_steps = self._attempt(self.guard / storage.SNAPSHOT_FILE, _planned_steps)
         return _if_any_rows(path, replace(parsed, max_steps=max_steps))
+
+    def _later_run(self, guarded: _Found) -> _Found | None:
+        """A state that was saved after the guard's last line, and whose last step the guard did not see."""
+        written = {path: path.stat().st_mtime for path in files.trainer_states(self.folder) if path.is_file()}
+        # Files that were copied together have much the same time, in no order.
+        later = [path for path, time in written.items() if time > guarded[0].stat().st_mtime + _COPIED_WITHIN]
+        if not (found := self._first_state(sorted(later, key=lambda path: -written[path]))):
+            return None
+        last = next((row for row in reversed(found[1].rows) if math.isfinite(row.get("reward", math.nan))), None)
+        seen = next((row for row in guarded[1].rows if last and row["step"] == last["step"]), {})
+        return found if last and not math.isclose(seen.get("reward", math.inf), last["reward"], rel_tol=1e-3) else None
 
     def _first_state(self, paths: list[Path]) -> _Found | None:
         states = ((path, self._attempt(path, _parse_state)) for path in paths)

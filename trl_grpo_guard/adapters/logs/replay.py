@@ -12,6 +12,7 @@ from ...engine.grouping import rollouts_from_groups
 from ...engine.monitor import Monitor
 from ...health.metrics import rollout_means
 from .reading import StoredLog
+from .rows import EVALUATION_SET
 
 if TYPE_CHECKING:
     import pandas
@@ -41,6 +42,9 @@ class LogFeed:
         elif logged.eval_reward is not None:
             monitor.step = step
             monitor.evaluated(logged.evaluation())
+        if logged.eval_reward is not None:
+            for reward in (value for key, value in row.items() if key.startswith(EVALUATION_SET)):
+                monitor.evaluated(Logged(eval_reward=reward))
         return added
 
     def catch_up(self, history: Iterable[Mapping[str, Any]]) -> None:

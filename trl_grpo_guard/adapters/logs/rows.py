@@ -4,10 +4,12 @@ import functools
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 Row = dict[str, float]
 
+EVALUATION_SET = "eval_reward/set_"  # TRL logs several sets under one key, one after the other.
 _MAX_STEP = 2**53
 _PREFIXES = {"train": "", "eval": "eval_", "test": "test_"}
 _STEP_OF_TOTAL = "global_step/max_steps"  # ms-swift logs "35/500"
@@ -22,6 +24,7 @@ class Parsed:
     rows: list[Row] = field(default_factory=list)
     max_steps: int | None = None
     global_step: int | None = None
+    error: str = ""  # that ended the run
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class History:
     max_steps: int | None = None
     finished: bool = False
     steps_known: bool = True
+    error: str = ""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,9 +92,14 @@ def to_history(parsed: Parsed) -> History:
         return History()
     telling = [row for row in rows if is_training(row)] or rows
     steps_known = 2 * sum("step" in row for row in telling) >= len(telling)
+    steps = [row["step"] for row in telling if "step" in row]
+    # A resume goes back now and then. A table that does so all the time is sorted in another way.
+    if steps_known and sum(later < earlier for earlier, later in pairwise(steps)) > max(len(steps) / 4, 2):
+        rows.sort(key=lambda row: row.get("step", 0))
     rows = _by_step(row for row in rows if "step" in row) if steps_known else _by_step(_numbered(rows))
     reached = max(parsed.global_step or 0, rows[-1]["step"] if steps_known else 0)
-    return History(rows, max_steps or None, closed or 0 < (max_steps or 0) <= reached, steps_known)
+    finished = closed or 0 < (max_steps or 0) <= reached
+    return History(rows, max_steps or None, finished, steps_known, "" if finished else parsed.error)
 
 
 def _numbered(rows: list[Row]) -> Iterable[Row]:
@@ -118,7 +127,11 @@ def _by_step(rows: Iterable[Row]) -> list[Row]:
             while step < trained_to and latest_first and -latest_first[0] >= step:
                 del by_step[-heapq.heappop(latest_first)]
             trained_to = step
-        if step in by_step:
+        if "eval_reward" in row and "eval_reward" in by_step.get(step, ()) and not is_training(row):
+            sets = [value for key, value in by_step[step].items() if key.startswith(EVALUATION_SET)]
+            if row["eval_reward"] not in [by_step[step]["eval_reward"], *sets]:  # Other ranks may echo it.
+                by_step[step][f"{EVALUATION_SET}{len(sets) + 2}"] = row["eval_reward"]
+        elif step in by_step:
             by_step[step].update(row)
         else:
             by_step[step] = row

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from ...core import storage
 from ...core.facts import RunFacts
-from ...core.findings import Findings
+from ...core.findings import Finding, Findings
 from ...core.logged import reward_means, with_current_names
-from ...core.snapshot import PROGRESS, RunState, Snapshot, Verdict
+from ...core.snapshot import PROGRESS, Link, RunState, Snapshot, Verdict
 from ...engine.monitor import Monitor
 from ...engine.verdict import form_verdict
 from ...reporting.runs import (
@@ -24,7 +24,7 @@ from ...reporting.runs import (
 )
 from . import files
 from .abandoned import read_abandoned
-from .completions import no_completions, read_completions
+from .completions import no_completions, read_completions, without_evaluations
 from .reading import StoredLog, read_log
 from .replay import replay
 from .rollouts import has_rollout_log, read_rollout_log, steps_of_completions, steps_of_log
@@ -55,12 +55,14 @@ class Run:
             or path.resolve().parent == guard
         )
         is_guarded = self._is_whole_run and (log.source is None or log.source.parent == guard or path.is_dir())
-        self._is_guarded = is_guarded
+        self._is_guarded = is_guarded = is_guarded and not log.guard_is_outdated
         stored = read_guard_files(log.folder) if is_guarded else StoredRun(log.folder)
         stored.damaged[:0] = [name for name in log.damaged if name not in stored.damaged]
         snapshot = stored.snapshot
         if snapshot is None or PROGRESS not in {link.name for link in snapshot.verdict.links}:
             self._judge(stored, was_guarded=is_guarded and files.has_guard_files(guard))
+        elif snapshot.state == "running" and log.rows and log.rows[-1]["step"] > snapshot.step:
+            self._catch_up(stored, snapshot)
         elif any(finding.step > snapshot.step for finding in stored.standing_findings):
             # A crash can leave findings that the stored verdict never saw.
             stored.snapshot = replace(snapshot, verdict=_joined(stored, Monitor(RunFacts()), snapshot.verdict, False))
@@ -121,7 +123,11 @@ class Run:
 
     @cached_property
     def _completions(self) -> "pandas.DataFrame":
-        return read_completions(self._path) if self._is_whole_run else no_completions()
+        return (
+            without_evaluations(read_completions(self._path), self._log.rows)
+            if self._is_whole_run
+            else no_completions()
+        )
 
     def _has_completions(self) -> bool:
         return files.is_parquet(self._path) or (self._is_whole_run and bool(files.completion_files(self._log.folder)))
@@ -134,6 +140,16 @@ class Run:
         metrics = series_by_key(map(with_current_names, self._log.rows))
         return replace(self._stored, metrics=metrics, label=label, damaged=list(self._stored.damaged))
 
+    def _catch_up(self, stored: StoredRun, snapshot: Snapshot) -> None:
+        """The verdict is stored only now and then, and the reward may have fallen since."""
+        latest = replay(self._log, None).verdict(False)
+        progress = next(link for link in latest.links if link.name == PROGRESS)
+        doubt = Link(PROGRESS, "not checked", "the reward has changed since the last stored verdict")
+        newer = progress if progress.status in ("ok", "not checked") else doubt
+        links = [newer if link.name == PROGRESS and link.status == "ok" else link for link in snapshot.verdict.links]
+        stored.snapshot = replace(snapshot, verdict=replace(snapshot.verdict, links=links))
+        stored.snapshot = replace(snapshot, verdict=_joined(stored, Monitor(RunFacts()), latest, False))
+
     def _judge(self, stored: StoredRun, was_guarded: bool) -> None:
         """Replay the logs. What an earlier release stored stands, and the replay adds what that did not look for."""
         log, snapshot = self._log, stored.snapshot
@@ -143,10 +159,12 @@ class Run:
         if not was_guarded and (rollouts is None or rollouts.empty):
             _require_rewards(log, self._path)
         monitor = replay(log, rollouts)
+        if log.error:
+            monitor.log.add(_crash(monitor.step + 1, log.error), source="guard")
         ended = has_ended(snapshot) if snapshot else log.finished or not (log.max_steps or was_guarded)
         verdict = monitor.verdict(ended, [] if log.steps_known else [_NO_STEPS])
         if snapshot is None:
-            state: RunState = "finished" if ended else "running"
+            state: RunState = "crashed" if log.error else "finished" if ended else "running"
             snapshot = Snapshot(
                 monitor.step, log.max_steps or 0, state, (log.source or self._path).stat().st_mtime, verdict
             )
@@ -172,6 +190,11 @@ def read_run(path: str | os.PathLike[str]) -> Run:
         ValueError: There is no log of an RL run there, or it is too large.
     """
     return Run(Path(path).expanduser())
+
+
+def _crash(step: int, error: str) -> Finding:
+    evidence = {"summary": "the log ends in a traceback."}
+    return Finding("guard.crashed", "error", step, f"The run ended with {error}.", evidence, "read that traceback.")
 
 
 def _require_rewards(log: StoredLog, path: Path) -> None:

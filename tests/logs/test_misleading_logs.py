@@ -1,0 +1,90 @@
+"""Stored runs that have failed, or not, though a first look says otherwise."""
+
+import json
+import math
+import os
+
+import pytest
+
+from tests.support.collapse import SAVING, Accidents
+from tests.support.outcomes import from_step
+from tests.support.records import ramp, sampled
+from tests.support.tiny import early_letters, make_trainer, problems, prompts, train
+from trl_grpo_guard import GuardCallback, read_run
+
+RISE = ramp(0.2, 0.8, 100)
+TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9\ntorch.OutOfMemoryError: CUDA\n'
+
+
+def rows(chances, **more):
+    return [{"step": step, "loss": 0.1, **row, **more} for step, row in enumerate(sampled(chances, groups=8), 1)]
+
+
+def judged(tmp_path, lines, name="log.jsonl"):
+    (tmp_path / name).write_text("\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines))
+    return read_run(tmp_path / name)
+
+
+def test_a_console_log_that_ends_in_a_traceback_crashed(tmp_path):
+    printed = list(map(str, rows(RISE)))
+    crashed = judged(tmp_path, [*printed, TRACEBACK], "out.log").verdict
+    assert crashed.headline == "fix guard.crashed first. The run ended with torch.OutOfMemoryError."
+    for survived in ([*printed[:50], TRACEBACK, *printed[50:]], [*printed, "{'train_runtime': 9}", TRACEBACK]):
+        assert judged(tmp_path, survived, "out.log").verdict.status == "ok"
+
+
+def test_rows_may_come_newest_first(tmp_path):
+    assert "progress.collapse" in problems(judged(tmp_path, rows(RISE + [0.1] * 30)[::-1]))
+
+
+@pytest.mark.parametrize("lost", [math.nan, None, -math.inf])
+def test_a_rise_is_no_proof_once_the_reward_is_lost(tmp_path, lost):
+    log = [row | ({"reward": lost} if row["step"] > 100 else {}) for row in rows(RISE + [0.8] * 50)]
+    assert "no finite reward has been logged since step 100" in judged(tmp_path, log).verdict.headline
+
+
+@pytest.mark.parametrize("falling", [0, 1])
+def test_each_evaluation_set_is_followed_by_itself(tmp_path, falling):
+    log = []
+    for row in rows(RISE):
+        scores = [0.9 * (number != falling or row["step"] < 60) + number / 20 for number in range(2)]
+        log += [row, *({"step": row["step"], "eval_reward": score} for score in scores if row["step"] % 10 == 0)]
+    (collapse,) = [found for found in judged(tmp_path, log).findings if found.is_problem]
+    assert (collapse.code, collapse.subject) == ("progress.collapse", ["evaluation", "evaluation set 2"][falling])
+
+
+@pytest.mark.parametrize(("name", "severity"), [("accuracy", "warning"), ("strict_format", "info")])
+def test_a_reward_that_is_never_earned_is_named(tmp_path, name, severity):
+    found = judged(tmp_path, rows(RISE, **{f"rewards/{name}/mean": 0, "rewards/length/mean": 0.5})).findings
+    assert [(each.code, each.subject, each.severity) for each in found] == [("reward.constant", name, severity)]
+
+
+@pytest.mark.parametrize("resume", [None, True])
+def test_a_later_run_without_the_guard_outdates_its_files(tmp_path, resume):
+    train(tmp_path, **SAVING | {"max_steps": 20})
+    os.utime(tmp_path / "run/guard/metrics.jsonl", (0, 0))
+    assert read_run(tmp_path / "run").verdict.status == "ok"
+    make_trainer(tmp_path, stock=True, callbacks=[Accidents(22)], **SAVING).train(resume)
+    assert "progress.collapse" in problems(read_run(tmp_path / "run"))
+
+
+def test_rows_after_the_last_stored_verdict_count(tmp_path):
+    judge = from_step(29, lambda **_: 1 / 0)
+    trainer = make_trainer(
+        tmp_path, stock=True, reward_funcs=judge, callbacks=[GuardCallback(), Accidents(23)], **SAVING
+    )
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    verdict = read_run(tmp_path / "run").verdict
+    assert verdict.step == 28 and verdict.status != "ok"
+
+
+def test_an_evaluations_completions_are_not_taken_for_training(tmp_path):
+    def judge(held_out, **columns):
+        return [score * (not held) for score, held in zip(early_letters(**columns), held_out, strict=True)]
+
+    data = {"train_dataset": prompts(held_out=lambda row: False), "eval_dataset": prompts(8, held_out=lambda row: True)}
+    options = {"eval_strategy": "steps", "eval_steps": 10, "logging_steps": 5, "log_completions": True}
+    train(tmp_path, stock=True, reward_funcs=judge, **SAVING | data | options)
+    run = read_run(tmp_path / "run")
+    assert not problems(run) and sorted(set(run.rollouts["step"])) == [5, 15, 25, 35]
