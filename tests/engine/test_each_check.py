@@ -258,3 +258,19 @@ def test_from_logs_a_gradient_of_0_may_be_that_of_a_tied_step():
 def test_from_old_logs_a_length_that_stands_still_is_the_cap():
     assert "completion.truncated" in said(from_logs([{"reward": 0.0, "reward_std": 0.0, "length": 256.0}] * 30))
     assert "completion.truncated" not in said(from_logs([{"reward": 0.0, "reward_std": 0.0, "length": 4.0}] * 30))
+
+
+def test_a_loop_that_fades_slowly_is_no_error(monkeypatch):
+    def fading(step):
+        looping = 16 if step < 15 else 7
+        return {"rollouts": {"completions": ["la " * 9] * looping + [f"answer {n}" for n in range(16 - looping)]}}
+
+    assert codes_of("degeneration", monkeypatch, facts(), fading) == {"completion.degenerate"}
+
+
+def test_wrong_answers_that_earn_only_the_format_are_not_gaming(monkeypatch):
+    def format_only(step):
+        rewards = [[0, 0.2, 0.2, 1.2 if step == 1 else 0.2]] * 8 if step < 5 else np.full((8, 4), 0.2)
+        return {"rewards": rewards, "tokens": {"own_answer": 0, "answer_luck": 0.2}}
+
+    assert codes_of("answer_blind", monkeypatch, facts(), format_only) == set()

@@ -64,12 +64,19 @@ class AnswerBlind(Check):
     needs = Evidence.MODEL
     read: list[list[float]] = field(default_factory=list)  # of rollouts with full marks: own answer, and its chance
     unread: float = 0.0  # the recent share of those that name no answer
+    bounds: list[float] = field(default_factory=list)  # the lowest and the highest reward so far
 
     def __call__(self, record: StepRecord) -> Iterator[Outcome]:
         rollouts, solved = record.rollouts, record.standing.solved_groups
+        if rollouts is not None and (scored := rollouts.total[np.isfinite(rollouts.total)]).size:
+            self.bounds = [min([*self.bounds, float(scored.min())]), max([*self.bounds, float(scored.max())])]
+        if not self.bounds:
+            return
         if rollouts is None or rollouts.tokens is None or solved is None or not record.standing.solved:
             return
-        full = solved & (rollouts.kinds != "stage")
+        # Where right answers have become rare, what usually wins is the reward for the format alone.
+        is_high = np.fmax.reduce(rollouts.total, axis=1) >= sum(self.bounds) / 2
+        full = solved & is_high & (rollouts.kinds != "stage")
         own, luck = (
             np.fmax.reduce(values[full], axis=1) for values in (rollouts.tokens.own_answer, rollouts.tokens.answer_luck)
         )

@@ -143,7 +143,7 @@ class Degeneration(Check):
             if not is_full or min(mean_in(window), share + 0.2) <= (0.3 if kind in self.since else 0.75):
                 self.since.pop(kind, None)
                 continue
-            self.since.setdefault(kind, next(int(entry[0]) + 1 for entry in window if entry[3] > 0.5))
+            self.since.setdefault(kind, next((int(entry[0]) + 1 for entry in window if entry[3] > 0.5), record.step))
             places = [place for place, flagged in flags.get(kind, {}).items() if flagged][:2]
             yield self._finding(record, kind, mean_in(window), [rollouts.sample(*at) for at in places if rollouts])
 
