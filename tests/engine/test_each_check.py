@@ -270,7 +270,8 @@ def test_a_loop_that_fades_slowly_is_no_error(monkeypatch):
 
 def test_wrong_answers_that_earn_only_the_format_are_not_gaming(monkeypatch):
     def format_only(step):
-        rewards = [[0, 0.2, 0.2, 1.2 if step == 1 else 0.2]] * 8 if step < 5 else np.full((8, 4), 0.2)
+        early = [[0, 0.2, 0.2, 1.2 if step == 1 else 0.2], *[[0, 0.2, 0.2, 0.2]] * 7]
+        rewards = early if step < 5 else np.full((8, 4), 0.2)
         return {"rewards": rewards, "tokens": {"own_answer": 0, "answer_luck": 0.2}}
 
     assert codes_of("answer_blind", monkeypatch, facts(), format_only) == set()
