@@ -4,6 +4,7 @@ import json
 import random
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ def measure() -> Iterator[dict[str, Any]]:
         log = Path(folder) / "trainer_state.json"
         for count in (1_000, 10_000, 100_000):
             log.write_text(json.dumps({"log_history": list(_rows(count))}))
-            began = time.process_time()
-            run = read_run(log)
-            seconds = round(time.process_time() - began, 2)
-            yield {"rows": count, "seconds": seconds, "found": [found.code for found in run.findings]}
+            seconds = timeit.repeat(
+                lambda: read_run(log), "import gc; gc.enable()", time.process_time, 3 if count < 1e5 else 1, 1
+            )
+            yield {"rows": count, "seconds": [round(each, 2) for each in seconds]}

@@ -152,14 +152,17 @@ class Checklist:
             self.switch_off(name, record.step, error)
         if error is not None or not outcomes:
             return []
-        found = [outcome for outcome in outcomes if isinstance(outcome, Found)]
-        notes = [outcome for outcome in outcomes if not isinstance(outcome, Found)]
+        found: list[Found] = []
+        has_passed = False
+        for outcome in outcomes:
+            if isinstance(outcome, Found):
+                found.append(outcome)
+            else:
+                self._notes[name], has_passed = outcome, has_passed or isinstance(outcome, Passed)
         if found and name in self._builtin:
             found = [say_where_settings_are(each, record.run) if isinstance(each, Finding) else each for each in found]
-        if found or any(isinstance(note, Passed) for note in notes):
-            self._log.replace(name, [finding_of(each) for each in found])
-        if notes:
-            self._notes[name] = notes[-1]
+        if found or has_passed:
+            self._log.replace(name, list(map(finding_of, found)))
         return found
 
 

@@ -59,9 +59,8 @@ class FindingLog:
 
     def replace(self, source: str, current: Sequence[Finding]) -> None:
         """Take `current` as all that `source` now finds, which clears the rest of what it found before."""
-        still_found = {(finding.code, finding.subject) for finding in current}
         for key, case in self._cases.items():
-            if case.is_open and case.source == source and key not in still_found:
+            if case.is_open and case.source == source and all((each.code, each.subject) != key for each in current):
                 case.is_open, self.changes = False, self.changes + 1
         for finding in current:
             self.add(finding, source)

@@ -166,7 +166,7 @@ class Monitor:
             if self._decides
             else Decision()
         )
-        return replace(decision, findings=tuple(self.log.findings[known:]))
+        return replace(decision, findings=tuple(new)) if (new := self.log.findings[known:]) else decision
 
     def _before_the_trouble(self) -> int | None:
         """The last good step, by the checks that have more than a hint to go on."""

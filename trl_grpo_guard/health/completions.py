@@ -140,7 +140,8 @@ class Degeneration(Check):
         for kind, share in shares.items():
             window = self.empty if kind == "empty" else self.loops
             is_full = remember(window, record, share, steps=LASTING_STEPS * self.was_sound, groups=16)
-            if not is_full or min(mean_in(window), share + 0.2) <= (0.3 if kind in self.since else 0.75):
+            least = 0.3 if kind in self.since else 0.75
+            if not is_full or share + 0.2 <= least or mean_in(window) <= least:
                 self.since.pop(kind, None)
                 continue
             self.since.setdefault(kind, next((int(entry[0]) + 1 for entry in window if entry[3] > 0.5), record.step))

@@ -107,8 +107,9 @@ class LoggedSignal(Check):
         if not self.tied:
             yield NotChecked("the logs do not say how many groups tie")
             return
-        share, groups = mean_in(self.tied), groups_in(self.tied)
-        has_enough = is_full or (groups >= _FEWEST_GROUPS and (not self.had_signal or (record.final and share > 0.95)))
+        share = mean_in(self.tied)
+        is_early = not self.had_signal or (record.final and share > 0.95)
+        has_enough = is_full or (is_early and groups_in(self.tied) >= _FEWEST_GROUPS)
         if record.standing.solved and share > 0.5:
             yield Passed(f"{share:.0%} of the latest groups tie, at what looks like full marks")
         elif share < 0.8 and record.run.objective.scales_by_batch:

@@ -1,8 +1,11 @@
 """Shares over the latest steps, in plain lists that a check can store."""
 
+from operator import itemgetter
+
 from ..core.records import StepRecord
 
 Window = list[list[float]]  # for each record: the step before it, its step, its groups, and its value
+_groups_of = itemgetter(2)
 
 
 def remember(window: Window, record: StepRecord, value: float, steps: int, groups: int) -> bool:
@@ -15,11 +18,14 @@ def remember(window: Window, record: StepRecord, value: float, steps: int, group
 
 
 def groups_in(window: Window) -> float:
-    return sum([entry[2] for entry in window])
+    return sum(map(_groups_of, window))
 
 
 def mean_in(window: Window) -> float:
-    return sum([entry[2] * entry[3] for entry in window]) / groups_in(window)
+    total = groups = 0.0
+    for _, _, count, value in window:
+        total, groups = total + count * value, groups + count
+    return total / groups
 
 
 def first_step_in(window: Window) -> int:
