@@ -109,7 +109,7 @@ class NonFiniteUpdate(Check):
             "keep the weights in float32 or bf16: in fp16, Adam's epsilon rounds to 0. Otherwise lower learning_rate.",
             subject="weights",
         )
-        return Fatal(finding, spoils_weights=True) if record.run.settings.skip_non_finite else finding
+        return Fatal(finding) if record.run.settings.skip_non_finite else finding
 
     def _spoiled_gradient(self, record: StepRecord, update: Update) -> Outcome:
         self.in_a_row += 1

@@ -26,7 +26,6 @@ class Fatal:
     """A finding after which the run cannot go on, whatever `stop_on` says."""
 
     finding: Finding
-    spoils_weights: bool = False  # so that they are not worth saving
 
 
 Outcome = Finding | Fatal | Passed | NotChecked
