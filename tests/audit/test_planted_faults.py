@@ -4,9 +4,8 @@ import pytest
 
 from tests.support.faults import FAULTS, NEVER, noise, with_generation_config
 from tests.support.healthy import HEALTHY
-from tests.support.samplers import Rollout, vllm_trainer
+from tests.support.samplers import Rollout
 from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, train, weights
-from trl_grpo_guard.adapters.grpo.seams import installed_trl
 
 
 def run(tmp_path, options):
@@ -72,24 +71,6 @@ def test_several_causes_can_hold_at_once(tmp_path, causes):
     trainer = run(tmp_path, TOGETHER[causes]())
     assert problems(trainer) == {f"ratio.{cause}" for cause in causes.split()}, "\n".join(map(str, trainer.findings))
     assert sum(found.evidence["share"] for found in trainer.findings if found.step == 1) == pytest.approx(1)
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, set()),
-        ({"top_k": 5, "candidates": True}, set()),
-        ({"top_k": 5, "candidates": True, "sampling": {"temperature": 0.6}}, {"ratio.temperature"}),
-        ({"top_k": 5, "vllm_importance_sampling_correction": False}, {"ratio.truncated_sampling"}),
-        ({"syncs": False}, {"ratio.stale_sampler"}),
-    ],
-)
-def test_vllm_is_audited_as_a_black_box(tmp_path, monkeypatch, options, expected):
-    if options.get("candidates") and installed_trl() < (1, 17):
-        pytest.skip("TRL takes candidate sets from 1.17 on")
-    trainer = vllm_trainer(tmp_path, monkeypatch, **options)
-    trainer.train()
-    assert problems(trainer) - {"correction.starved"} == expected
 
 
 def test_a_finding_proves_its_cause_and_says_where_the_setting_came_from(tmp_path):

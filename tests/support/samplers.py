@@ -1,18 +1,19 @@
 """Samplers outside the trainer: a `rollout_func` that can be given faults, and a stand-in for vLLM."""
 
 import copy
+import re
 from types import SimpleNamespace
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LogitsProcessorList
 
 from .tiny import EOS, PAD, WORDS, make_trainer
 
 REPLY = [WORDS.index(word) for word in ("<tool>", "j", "i", "<agent>")]
 
 
-def sample(model, prompt_ids, max_new_tokens=8, **sampling):
-    """Completions, and the log-probs that they were sampled with."""
+def sample(model, prompt_ids, max_new_tokens=8, raw=False, **sampling):
+    """Completions, and the log-probs that they were sampled with or, if `raw`, the model's own."""
     width = max(map(len, prompt_ids))
     ids = torch.tensor([[PAD] * (width - len(row)) + row for row in prompt_ids])
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompt_ids])
@@ -22,12 +23,17 @@ def sample(model, prompt_ids, max_new_tokens=8, **sampling):
         attention_mask=mask,
         max_new_tokens=max_new_tokens,
         output_scores=True,
+        output_logits=raw,
         return_dict_in_generate=True,
         **{"do_sample": True, "top_k": 0, "use_cache": True} | sampling,
     )
     model.train(was_training)
     tokens = output.sequences[:, width:]
-    logps = torch.stack(output.scores, dim=1).log_softmax(dim=2).gather(2, tokens[..., None])[..., 0]
+    logps = (
+        torch.stack(output.logits if raw else output.scores, dim=1)
+        .log_softmax(dim=2)
+        .gather(2, tokens[..., None])[..., 0]
+    )
     lengths = [row.index(EOS) + 1 if EOS in row else len(row) for row in tokens.tolist()]
     return tuple([row[:n] for row, n in zip(rows.tolist(), lengths, strict=True)] for rows in (tokens, logps))
 
@@ -71,40 +77,74 @@ class Rollout:
         return self.copy
 
 
-def vllm_trainer(tmp_path, monkeypatch, noise=0.0, syncs=True, candidates=False, sampling=None, **options):
-    """vLLM needs a GPU. This keeps TRL's own vLLM code path, and replaces only the engine behind it."""
+def as_generate_takes_them(asked, prompt_width):
+    """vLLM's sampling parameters, by the processors of transformers. A regex stands for the letters in it."""
+
+    def penalties(ids, scores):
+        counts = torch.nn.functional.one_hot(ids[:, prompt_width:], scores.size(1)).sum(dim=1)
+        return scores - asked.get("frequency_penalty", 0) * counts - asked.get("presence_penalty", 0) * (counts > 0)
+
+    allowed = asked.get("allowed_token_ids")
+    if regex := asked["structured_outputs_regex"]:
+        allowed = [EOS, *(index for index, word in enumerate(WORDS) if re.fullmatch(regex, word))]
+    return {name: asked[name] for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")} | {
+        "min_new_tokens": asked.get("min_tokens"),
+        "sequence_bias": [[[token], bias] for token, bias in asked.get("logit_bias", {}).items()] or None,
+        "suppress_tokens": allowed and [token for token in range(len(WORDS)) if token not in allowed],
+        "logits_processor": LogitsProcessorList([penalties]),
+    }
+
+
+def vllm_trainer(
+    tmp_path,
+    monkeypatch,
+    noise=0.0,
+    syncs=True,
+    candidates=False,
+    sampling=None,
+    dtype=None,
+    server=None,
+    tells=True,
+    **options,
+):
+    """TRL's own vLLM code path, with a stand-in for the engine behind it. `tests/vllm` has the real one.
+
+    `sampling` is what the engine does unasked. `server` is a server's log-probs mode, which it `tells` or not.
+    """
     from trl_grpo_guard.adapters.grpo.seams import installed_trl
 
     class Engine:
         llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=SimpleNamespace(max_model_len=256)))
         return_sampling_mask = candidates
+        info = {"model_config": {"logprobs_mode": server, "return_sampling_mask": candidates}} if tells else {}
+        vllm_client = SimpleNamespace(get_server_info=info.copy)
 
         def __init__(self, model, **settings):
-            self.policy, self.model = model, AutoModelForCausalLM.from_config(copy.deepcopy(model.config))
+            self.policy, self.model = model, AutoModelForCausalLM.from_config(copy.deepcopy(model.config)).to(dtype)
             self.model.load_state_dict(model.state_dict())
-            self.sampling = {name: settings[name] for name in ("temperature", "top_k", "top_p")} | (sampling or {})
-            self.length = settings["max_completion_length"]
+            self.asked = settings | (settings["generation_kwargs"] or {}) | (sampling or {})
 
         def sync_weights(self):
             if syncs:
                 self.model.load_state_dict(self.policy.state_dict())
 
         def generate(self, prompts, **_):
-            ids, logps = sample(self.model, prompts, self.length, **self.sampling)
-            logps = [[[logp + noise * torch.randn(()).item()] for logp in row] for row in logps]
-            if installed_trl() < (1, 17):
-                return prompts, ids, logps, None
-            return (
+            settings = as_generate_takes_them(self.asked, max(map(len, prompts)))
+            length = self.asked["max_completion_length"]
+            ids, logps = sample(self.model, prompts, length, raw=server == "raw_logprobs", **settings)
+            sets = [self._top(p, c) for p, c in zip(prompts, ids, strict=True)] if candidates else None
+            output = (
                 prompts,
                 ids,
-                logps,
+                [[[logp + noise * torch.randn(()).item()] for logp in row] for row in logps],
                 None,
-                [self._top(p, c) for p, c in zip(prompts, ids, strict=True)] if candidates else None,
+                sets,
             )
+            return output[:4] if installed_trl() < (1, 17) else output
 
         def _top(self, prompt, completion):
             logits = self.model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-            return logits.topk(self.sampling["top_k"]).indices.tolist()
+            return logits.topk(self.asked["top_k"]).indices.tolist()
 
     monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", Engine)
-    return make_trainer(tmp_path, use_vllm=True, **options)
+    return make_trainer(tmp_path, use_vllm=True, vllm_mode="server" if server else "colocate", **options)

@@ -76,7 +76,7 @@ def test_a_missing_or_changed_seam_is_a_clear_error(tmp_path, monkeypatch, name)
     with pytest.raises(RuntimeError, match=f"GRPOTrainer.{name} does not take"):
         make_trainer(tmp_path)
     monkeypatch.delattr(GRPOTrainer, name)
-    with pytest.raises(RuntimeError, match=f"has no method {name}. Install a TRL from 1.16 to 1.20"):
+    with pytest.raises(RuntimeError, match=f"has no method {name}. Install a TRL from 1.15 to 1.20"):
         make_trainer(tmp_path)
 
 

@@ -1,6 +1,5 @@
 """Names the causes of a gap by undoing each candidate on a few tokens. Tensors are (N,), one value for each token."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,10 +8,11 @@ from torch import Tensor
 
 from ..core.records import Cause, GapDiagnosis
 from .context import Contexts, find_other_context
+from .processors import SMALLEST_EFFECT, Processor, distance, replay, temperature_of
+from .requested import Explained, Request, explain_request, with_fitted
 from .rounding import BF16_ROUNDING, EXACT_FLOOR, noise_floor
 from .sampler_fit import Observations, SamplerModel, fit_sampler, fit_temperature
 
-_SMALLEST_EFFECT = EXACT_FLOOR / 4
 _EXACT_FIT = 1e-5
 _CLEAR_PATTERN = 0.25
 _CODE_OF_SETTING = {
@@ -32,16 +32,6 @@ _CANDIDATES = {
 
 
 @dataclass(frozen=True)
-class Processor:
-    """One logits processor of the sampler."""
-
-    code: str  # empty for one that is not worth a finding
-    setting: str  # such as "top_p=0.8"
-    source: str  # where that was set
-    apply: Callable[[Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
 class Trials:
     """The same tokens, scored in several ways with the weights that sampled them."""
 
@@ -53,7 +43,8 @@ class Trials:
     left_padded: Tensor
     contexts: list[Tensor]
     rounding: float  # the relative precision of the forward pass
-    processors: list[list[Processor]] | None = None  # for each token; None when the sampler is a black box
+    processors: list[list[Processor]] | None = None  # for each token; None for a sampler outside the trainer
+    request: Request | None = None  # what such a sampler was asked to do, where that is known
     neighbours: dict[int, Tensor] = field(default_factory=dict)  # the sampler's log-prob this many places on
     misread: dict[int, Tensor] = field(default_factory=dict)  # the token's log-prob under the logits this far on
     pads_in_prompts: bool = False  # rollout_func returned its prompts padded
@@ -70,54 +61,57 @@ class History:
     model: dict[str, Any] | None = None  # the settings last confirmed for a black box
 
 
-def _distance(first: Tensor, second: Tensor) -> float:
-    return float((first - second).abs().nanmean().nan_to_num())
-
-
 def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, History]:
     data, black_box = trials.data, trials.processors is None
-    logit_size = float(data.logits.max(dim=1).values.abs().mean()) / trials.temperature
+    coldest = min(trials.temperature, temperature_of(trials.request.chains[0]) if trials.request else torch.inf)
+    logit_size = float(data.logits.amax(dim=1).abs().mean()) / coldest
     own_floor = noise_floor(trials.rounding, logit_size)
     plain = data.predict(SamplerModel(trials.temperature))
     causes = []
 
     # What dropout did to the sampler cannot be undone afterwards, so that much of the gap stays, as noise.
     noise = 0.0
-    if (twice := _distance(*trials.train_mode)) > max(_SMALLEST_EFFECT, own_floor / 4):
-        noise = max(_distance(scores, trials.eval_mode) for scores in trials.train_mode)
+    if (twice := distance(*trials.train_mode)) > max(SMALLEST_EFFECT, own_floor / 4):
+        noise = max(distance(scores, trials.eval_mode) for scores in trials.train_mode)
         causes.append(Cause("ratio.dropout", twice, {"scored_twice": twice}))
     floor = own_floor + 1.75 * noise
     # A sampler outside the trainer may round more coarsely than it, unless it has been seen not to.
     outer_floor = max(floor, noise_floor(BF16_ROUNDING, logit_size)) if black_box else floor
     tolerance = floor if history.baseline is not None and history.baseline < EXACT_FLOOR / 10 else outer_floor
 
-    model = None
+    known = Explained(data, [], trials.temperature)
+    if trials.request is not None:
+        known = explain_request(data, trials.contexts, trials.request, trials.temperature, outer_floor)
+    elif trials.processors is not None:
+        known = Explained(*replay(data, trials.contexts, trials.processors, trials.temperature), trials.temperature)
+    data, model, found = known.data.summary(), None, known.causes
+    predicted = data.predict(SamplerModel(trials.temperature))
+    may_fit = black_box and known.is_exact
     other_text = (
-        trials.places and black_box and not noise and find_other_context(plain, data.logps, trials.places, tolerance)
+        trials.places and may_fit and not noise and find_other_context(predicted, data.logps, trials.places, tolerance)
     )
     if other_text:
-        predicted, found = data.logps, [other_text[0]]
-    elif trials.processors is not None:
-        predicted, found = _replay_processors(trials, trials.processors)
-    else:
-        data, shift = _undo_shift(trials, plain)
+        predicted, found = data.logps, [*found, other_text[0]]
+    elif may_fit and distance(predicted, data.logps) > SMALLEST_EFFECT:
+        data, shift = _undo_shift(trials, data, plain, tolerance)
         model = _explain_black_box(data, trials.temperature, history, tolerance, 1.75 * noise)
-        predicted, found = data.predict(model), shift + _fitted_causes(data, model, trials.temperature)
+        fitted = _fitted_causes(data, model, trials.temperature)
+        predicted, found = data.predict(model), shift + with_fitted(known, fitted, trials.temperature)
     causes += found
 
     padding = trials.eval_mode - plain
-    effect, padded = _distance(trials.eval_mode, plain), trials.left_padded
+    effect, padded = distance(trials.eval_mode, plain), trials.left_padded
     if effect > own_floor and not other_text:
-        only_padded_rows = _distance(trials.eval_mode[~padded], plain[~padded]) < effect / 2
-        gain = _distance(predicted + padding, data.logps) - _distance(predicted, data.logps)
+        only_padded_rows = distance(trials.eval_mode[~padded], plain[~padded]) < effect / 2
+        gain = distance(predicted + padding, data.logps) - distance(predicted, data.logps)
         if only_padded_rows and padded.any() and (gain > effect / 4 or not black_box):
             causes.append(Cause("ratio.padding", effect, {"in_prompt_ids": trials.pads_in_prompts}))
         else:
             predicted = predicted + padding
 
-    remaining = other_text[1] if other_text else _distance(predicted, data.logps)
+    remaining = other_text[1] if other_text else distance(predicted, data.logps)
     if not noise:  # The experiments must reproduce the loss's own scores, or they have explained something else.
-        remaining = max(remaining, _distance(trials.in_loss, trials.eval_mode))
+        remaining = max(remaining, distance(trials.in_loss, trials.eval_mode))
     # The drift is unknown only just after a restart.
     followed_updates = history.baseline is not None and (trials.drift is None or remaining < 4 * trials.drift)
     stale = (
@@ -132,50 +126,16 @@ def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, Histor
 
     codes = {cause.code for cause in causes}
     ruled_out = [name for code, name in _CANDIDATES.items() if code not in codes]
-    if black_box and history.baseline is None:
+    if black_box and not stale and (history.baseline is None or not known.is_exact):
         ruled_out.remove(_CANDIDATES["ratio.stale_sampler"])  # That takes a step on which the two agreed.
     baseline = remaining if history.baseline is None and remaining <= outer_floor else history.baseline
-    diagnosis = GapDiagnosis(_distance(trials.in_loss, trials.data.logps), remaining, outer_floor, causes, ruled_out)
+    diagnosis = GapDiagnosis(distance(trials.in_loss, trials.data.logps), remaining, outer_floor, causes, ruled_out)
     return diagnosis, History(baseline, vars(model) if model else None)
 
 
-def _replay_processors(trials: Trials, processors: list[list[Processor]]) -> tuple[Tensor, list[Cause]]:
-    """Run the sampler's own processors on the trainer's logits, and measure what each one changes."""
-    data, count = trials.data, len(processors)
-    changes: dict[tuple[str, str, str], Tensor] = {}
-    predicted = torch.zeros_like(data.logps)
-    for index, (chain, token) in enumerate(zip(processors, data.tokens.tolist(), strict=True)):
-        scores = data.logits[index : index + 1]
-        predicted[index] = scores.log_softmax(dim=1)[0, token]
-        for processor in chain:
-            after = processor.apply(trials.contexts[index][None], scores.clone())
-            if after[0, token] < -1e8:  # Rounding or dropout moved the sampled token just past a cut-off.
-                after[0, token] = scores[0, token]
-            scores, logp = after, after.log_softmax(dim=1)[0, token]
-            key = (processor.code, processor.setting, processor.source)
-            changes.setdefault(key, predicted.new_zeros(count))[index] = logp - predicted[index]
-            predicted[index] = logp
-
-    causes = []
-    for code in dict.fromkeys(key[0] for key in changes if key[0]):
-        mine = {key: change for key, change in changes.items() if key[0] == code}
-        change = torch.stack(list(mine.values())).sum(dim=0)
-        active = [key for key in mine if mine[key].abs().mean() > _SMALLEST_EFFECT]
-        details: dict[str, Any] = {"settings": {setting: source for _, setting, source in active or mine}}
-        effect = float(change.abs().mean())
-        if code == "ratio.truncated_sampling":
-            details["kept_mass"] = float((-change).exp().mean())
-        elif code == "ratio.temperature":
-            sampled = float(next(iter(mine))[1].partition("=")[2])
-            effect = _distance(data.predict(SamplerModel(sampled)), data.predict(SamplerModel(trials.temperature)))
-            details |= {"sampled_at": sampled, "scored_at": trials.temperature}
-        if effect > _SMALLEST_EFFECT:
-            causes.append(Cause(code, effect, details))
-    return predicted, causes
-
-
-def _undo_shift(trials: Trials, plain: Tensor) -> tuple[Observations, list[Cause]]:
-    data = trials.data
+def _undo_shift(trials: Trials, data: Observations, plain: Tensor, floor: float) -> tuple[Observations, list[Cause]]:
+    if data.is_rounding(SamplerModel(trials.temperature), floor):
+        return data, []
 
     def error(candidate: Observations) -> float:
         known = candidate.take(candidate.logps.isfinite())
@@ -188,7 +148,7 @@ def _undo_shift(trials: Trials, plain: Tensor) -> tuple[Observations, list[Cause
     if best is None or errors[best] > 0.4 * error(data):
         return data, []
     details = {"offset": best[0], "wrong_logits": best[1]}
-    return options[best], [Cause("ratio.token_shift", _distance(options[best].logps, data.logps), details)]
+    return options[best], [Cause("ratio.token_shift", distance(options[best].logps, data.logps), details)]
 
 
 def _explain_black_box(
@@ -196,7 +156,7 @@ def _explain_black_box(
 ) -> SamplerModel:
     data, plain = data.take(data.logps.isfinite()), SamplerModel(temperature)
     before = data.error(plain)
-    if before <= max(noise, _SMALLEST_EFFECT):
+    if before <= max(noise, SMALLEST_EFFECT):
         return plain
     if not noise and data.is_rounding(plain, tolerance):
         return plain
@@ -233,5 +193,5 @@ def _fitted_causes(data: Observations, model: SamplerModel, temperature: float) 
             details |= {"sampled_at": model.temperature, "scored_at": temperature}
         elif code == "ratio.truncated_sampling":
             details["kept_mass"] = float((without - predicted).exp().mean())
-        causes.append(Cause(code, _distance(predicted, without), details))
+        causes.append(Cause(code, distance(predicted, without), details))
     return causes

@@ -7,6 +7,7 @@ from ..core.checks import Check, NotChecked, Outcome, Passed
 from ..core.facts import Evidence
 from ..core.findings import Finding, Severity
 from ..core.records import Cause, GapDiagnosis, StepRecord
+from .ratio_words import words
 from .rounding import BF16_ROUNDING, EXACT_FLOOR, judge_by_size, noise_floor
 
 LARGE_GAP = 0.25
@@ -30,6 +31,8 @@ class SamplerGap(Check):
             yield NotChecked("ratio_audit is off")
         elif self.agreements == 1 and "ratio.stale_sampler" in record.open_codes:
             return  # A lagging sampler agrees once after each sync, and that is no cure.
+        elif gap is None and record.run.blind_spot:
+            yield NotChecked(record.run.blind_spot)
         elif gap is None:
             if record.loss is not None and record.rollouts is not None:
                 yield NotChecked(f"{record.run.sampler} gave no log-probs of the sampled tokens")
@@ -98,7 +101,7 @@ class ReusedBatch(Check):
 
 def _finding(record: StepRecord, diagnosis: GapDiagnosis, cause: Cause) -> Finding:
     share = cause.effect / sum(other.effect for other in diagnosis.causes)
-    message, proof, fix = _words(cause, diagnosis, record.run.sampler)
+    message, proof, fix = words(cause, diagnosis, record.run)
     if cause.code == "ratio.unexplained" and Evidence.MODEL not in record.run.evidence:
         fix = "check that the sampler has the trainer's weights, temperature and prompt, and cuts off no tail."
     severity: Severity = "info" if cause.code == "ratio.precision" else "warning"
@@ -107,7 +110,7 @@ def _finding(record: StepRecord, diagnosis: GapDiagnosis, cause: Cause) -> Findi
     summary = f"log-probs differ by {diagnosis.gap:.2g} on average; {proof}."
     if cause.code == "ratio.unexplained":
         severity = "error" if cause.effect > LARGE_GAP and not diagnosis.not_run else "warning"
-    elif cause.code != "ratio.precision":
+    elif cause.code != "ratio.precision" and not diagnosis.not_run and "logprobs_mode" not in cause.details:
         summary += f" This explains {share:.0%} of the gap."
     evidence = {
         "summary": summary,
@@ -122,111 +125,4 @@ def _finding(record: StepRecord, diagnosis: GapDiagnosis, cause: Cause) -> Findi
     said_once = cause.code in ("ratio.truncated_sampling", "ratio.precision")
     return Finding(
         cause.code, severity, record.step, message, evidence, fix, magnitude=None if said_once else cause.effect
-    )
-
-
-def _words(cause: Cause, diagnosis: GapDiagnosis, sampler: str) -> tuple[str, str, str]:
-    """The message, the proof and the fix."""
-    details = cause.details
-    sources = details.get("settings", {})
-    settings = ", ".join(f"{setting} (from {source})" for setting, source in sources.items())
-    after = f"by {diagnosis.remaining:.2g}" + (" once every cause is undone" if len(diagnosis.causes) > 1 else "")
-    match cause.code:
-        case "ratio.dropout":
-            return (
-                "Dropout is on while rollouts are sampled or scored.",
-                f"two scorings of the same tokens differ by {cause.effect:.2g}, and in eval mode the noise is gone",
-                "set disable_all_dropout=True (TRL's disable_dropout=True misses attention dropout), and leave "
-                "neftune_noise_alpha unset.",
-            )
-        case "ratio.padding" if details["in_prompt_ids"]:
-            return (
-                "The prompt_ids from rollout_func hold left padding, which the trainer reads as real tokens.",
-                f"scored again without it, {after}",
-                "return each prompt's ids with no padding.",
-            )
-        case "ratio.padding":
-            return (
-                "Left padding shifts the positions at which rollouts are scored.",
-                f"scored again with no padding, {after}",
-                "set score_with_positions=True.",
-            )
-        case "ratio.temperature":
-            sampled, source = details["sampled_at"], next(iter(sources.values()))
-            own = source == "the sampler"
-            return (
-                f"Rollouts were sampled at temperature {sampled:g} but are scored at {details['scored_at']:g}.",
-                f"scored again at {sampled:g}, {after}",
-                f"set temperature={sampled:g}"
-                + (
-                    f", or make {sampler} sample and report at trainer.temperature."
-                    if own
-                    else f" and remove it from {source}."
-                ),
-            )
-        case "ratio.truncated_sampling":
-            return (
-                f"The sampler cuts off the tail with {settings}, and the trainer scores over the whole vocabulary.",
-                f"the sampler keeps {details['kept_mass']:.0%} of the probability mass; cut in the same way, {after}",
-                "if this bias is not one that you chose, remove that setting.",
-            )
-        case "ratio.logits_processor":
-            return (
-                f"The sampler changes the logits with {settings}, and the trainer does not.",
-                f"with the same change applied, {after}",
-                "remove that setting, and put the preference into a reward.",
-            )
-        case "ratio.token_shift":
-            fault = "read from the logits of a neighbouring position" if details["wrong_logits"] else "off by one token"
-            return (
-                f"The log-probs from {sampler} are {fault}.",
-                f"shifted by {details['offset']:+d}, {after}",
-                "return in logprobs[i] the log-prob of completion_ids[i], from the logits that come before it.",
-            )
-        case "ratio.context" if details["where"] == "prompt":
-            returned, given = details["prompt_lengths"]
-            return (
-                "The sampler read the row's own prompt, and the trainer reads another, from token "
-                f"{details['from_token']} on.",
-                f"prompt_ids have up to {returned} tokens against {given}; scored after the row's own prompt, {after}",
-                "return in prompt_ids exactly the tokens that the sampler was given.",
-            )
-        case "ratio.context" if details["where"] == "turn":
-            return (
-                f"Sampler and trainer read different text from turn {details['from_turn']} on.",
-                f"in earlier turns they differ by {diagnosis.remaining:.2g}",
-                "sample each turn from the very ids that are returned. A chat template that is applied again may drop "
-                "earlier thoughts or split the text in another way.",
-            )
-        case "ratio.context":
-            return (
-                f"Sampler and trainer read different text when a prompt has {details['from_length']} tokens or more.",
-                f"after shorter prompts they differ by {diagnosis.remaining:.2g}",
-                "one of the two cuts long prompts. Return in prompt_ids exactly the tokens that the sampler read.",
-            )
-        case "ratio.stale_sampler":
-            return (
-                "The sampler runs on older weights than the trainer.",
-                f"it was {details['earlier'] or 0:.2g} before the latest updates, and has followed them since",
-                "load the policy's weights into the sampler after each update, or set "
-                "sampler_correction='token_truncate' if it lags by design.",
-            )
-        case "ratio.precision":
-            return (
-                f"Sampler and trainer differ by rounding{' in the sampler' if details['in_sampler'] else ''}.",
-                f"16-bit arithmetic accounts for up to {diagnosis.noise_floor:.2g} with logits of this size",
-                "none needed.",
-            )
-    if diagnosis.not_run:
-        return (
-            "Sampler and trainer disagree, and the cause was not checked.",
-            diagnosis.not_run,
-            "run grpo-guard doctor or trainer.diagnose(), which make no update and can run the experiments.",
-        )
-    return (
-        "Sampler and trainer disagree, and no known cause accounts for it.",
-        f"{cause.effect:.2g} remains, over a noise floor of {diagnosis.noise_floor:.2g}. Ruled out: "
-        + ", ".join(diagnosis.ruled_out),
-        "look at worst_tokens and gap_by_position in the evidence. Check that the sampler has the trainer's weights, "
-        "tokenizer and chat template, and that it reports the log-probs that it sampled with.",
     )

@@ -1,13 +1,15 @@
 """Works out the settings of a sampler that can only be seen through its log-probs.
 
-Shapes: N tokens, each with the V logits that it was sampled from.
+Shapes: N tokens, each with the V logits that it was sampled from, or with fewer columns that sum them up.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _TEMPERATURES = [step / 20 for step in range(2, 41)]
 _PENALTIES = [step / 20 for step in range(16, 41)] + [2.5, 3.0]
@@ -15,7 +17,7 @@ _TOP_KS = [0, *range(1, 13), 15, 16, 20, 25, 30, 32, 40, 50, 64, 100, 128, 200, 
 _TOP_PS = [1.0, 0.99, 0.98, 0.97, 0.92, *(step / 20 for step in range(19, 1, -1))]
 _MIN_PS = [0.0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5]
 _MOST_BANS = 32
-_SEARCH_LOGITS = 2_000_000
+_HEAD, _BINS, _DEPTH = 1024, 512, 32.0
 _PATTERN, _FEWEST_FOR_A_PATTERN = 0.1, 48
 
 
@@ -41,20 +43,44 @@ class Observations:
     seen: Tensor  # (N, V), true for ids in the token's context
     tokens: Tensor  # (N,)
     logps: Tensor  # (N,), as the sampler reported them
+    # In a summary, `tokens` are columns too:
+    ids: Tensor | None = None  # (N, V), -1 for a column that stands for many
+    log_counts: Tensor | None = None  # (N, V), of the ids that each column stands for
 
     def take(self, index: Tensor | slice) -> "Observations":
-        return Observations(self.logits[index], self.seen[index], self.tokens[index], self.logps[index])
+        return replace(self, **{name: value[index] for name, value in vars(self).items() if value is not None})
+
+    def summary(self) -> "Observations":
+        """The likeliest ids as they are and the rest as a histogram, so that a fit costs the same at any vocabulary."""
+        if self.ids is not None or self.logits.size(1) <= _HEAD + _BINS:
+            return self
+        tokens = self.tokens[:, None]
+        ids = torch.cat([tokens, self.logits.scatter(1, tokens, -torch.inf).topk(_HEAD, dim=1).indices], dim=1)
+        head = self.logits.gather(1, ids)
+        top = head[:, -1:]
+        width = (top - self.logits.amin(dim=1, keepdim=True)).clamp(1e-6, _DEPTH) / (_BINS - 1)
+        bins = ((top - self.logits) / width).clamp(0, _BINS - 1).long().scatter(1, ids, _BINS)
+        empty = head.new_zeros(len(head), _BINS + 1)
+        counts = empty.scatter_add(1, bins, head.new_ones(()).expand_as(bins))[:, :-1]
+        means = torch.where(counts > 0, empty.scatter_add(1, bins, self.logits)[:, :-1] / counts, -1e4)
+        return Observations(
+            logits=torch.cat([head, means], dim=1),
+            seen=pad(self.seen.gather(1, ids), (0, _BINS)),
+            tokens=torch.zeros_like(self.tokens),
+            logps=self.logps,
+            ids=pad(ids, (0, _BINS), value=-1),
+            log_counts=pad(counts.clamp(min=1).log(), (_HEAD + 1, 0)),
+        )
 
     def error(self, model: SamplerModel) -> float:
         return float((self.predict(model) - self.logps).abs().mean())
 
     def predict(self, model: SamplerModel) -> Tensor:
         scores = self._adjusted(model) / model.temperature
-        logps = scores.log_softmax(dim=1).gather(1, self.tokens[:, None])[:, 0]
+        logps = self._log_masses(scores).gather(1, self.tokens[:, None])[:, 0]
         if (model.top_k, model.top_p, model.min_p) == (0, 1.0, 0.0):
             return logps
-        ordered, rank = self._ordered(scores)
-        return logps - _kept_mass(ordered, rank, [model.top_k], [model.top_p], [model.min_p]).log().flatten()
+        return logps - _kept_mass(*self._ordered(scores), [model.top_k], [model.top_p], [model.min_p]).log().flatten()
 
     def pattern(self, model: SamplerModel) -> float:
         """The share of the squared error that follows a setting's footprint, beyond what chance would give.
@@ -63,14 +89,13 @@ class Observations:
         the distribution, and a temperature or a penalty moves each in step with its logit.
         """
         logits = self._adjusted(model)
-        logps = (logits / model.temperature).log_softmax(dim=1)
-        probabilities = logps.exp()
+        probabilities = self._log_masses(logits / model.temperature).exp()
 
         def beside_the_mean(values: Tensor) -> Tensor:
             return values.gather(1, self.tokens[:, None])[:, 0] - (probabilities * values).sum(dim=1)
 
-        tail = 1 - probabilities.topk(min(20, logits.size(1) // 2), dim=1).values.sum(dim=1)
-        shapes = [torch.ones_like(tail), tail, probabilities.max(dim=1).values]
+        likeliest = probabilities.gather(1, logits.topk(min(20, logits.size(1) // 2), dim=1).indices)
+        shapes = [torch.ones_like(self.logps), 1 - likeliest.sum(dim=1), likeliest[:, 0]]
         shapes += [beside_the_mean(logits), beside_the_mean(logits.abs() * self.seen)]
         footprints, errors = (
             torch.stack(shapes, dim=1).cpu().double(),
@@ -89,11 +114,11 @@ class Observations:
         self, model: SamplerModel, temperatures: Sequence[float], ks: list[int], ps: list[float], min_ps: list[float]
     ) -> SamplerModel:
         """Search the settings jointly, since a lower temperature and a truncation can pass for one another."""
-        ordered, rank = self._ordered(self._adjusted(model))
+        ordered, log_counts, rank = self._ordered(self._adjusted(model))
         found = []
         for temperature in temperatures:
-            logps = (ordered / temperature).log_softmax(dim=1).gather(1, rank[:, None])
-            kept = _kept_mass(ordered / temperature, rank, ks, ps, min_ps)
+            logps = (ordered / temperature + log_counts).log_softmax(dim=1).gather(1, rank[:, None])
+            kept = _kept_mass(ordered / temperature, log_counts, rank, ks, ps, min_ps)
             errors = ((logps[:, 0] - self.logps)[:, None, None, None] - kept.log()).abs().mean(dim=0)
             k, p, m = torch.unravel_index(errors.argmin(), errors.shape)
             best = replace(model, temperature=temperature, top_k=ks[k], top_p=ps[p], min_p=min_ps[m])
@@ -102,9 +127,15 @@ class Observations:
 
     def with_bans(self, model: SamplerModel) -> SamplerModel:
         """Banned ids hand their mass to the rest, so pick ids one by one until they add up to the missing mass."""
-        probabilities = (self._adjusted(model) / model.temperature).softmax(dim=1)
+        ids = self._ids()
+        masses = self._log_masses(self._adjusted(model) / model.temperature).exp()
+        candidates = ids.gather(1, masses.topk(min(2 * _MOST_BANS, ids.size(1)), dim=1).indices).unique()
+        columns = torch.searchsorted(candidates, ids.contiguous()).clamp(max=len(candidates) - 1)
+        may_be_banned = (
+            (candidates[columns] == ids) & (ids >= 0) & ~torch.isin(ids, ids.gather(1, self.tokens[:, None]))
+        )
+        probabilities = masses.new_zeros(len(ids), len(candidates)).scatter_add(1, columns, masses * may_be_banned)
         missing = 1 - (self.predict(model) - self.logps).exp()
-        probabilities[:, self.tokens] = 0
         banned: list[int] = []
         for _ in range(_MOST_BANS):
             errors = (missing[:, None] - probabilities).abs().mean(dim=0)
@@ -113,31 +144,44 @@ class Observations:
             banned.append(int(errors.argmin()))
             missing = missing - probabilities[:, banned[-1]]
             probabilities[:, banned[-1]] = 0
-        return replace(model, banned=tuple(sorted(banned)))
+        return replace(model, banned=tuple(candidates[sorted(banned)].tolist()))
 
     def _adjusted(self, model: SamplerModel) -> Tensor:
         logits, penalty = self.logits, model.repetition_penalty
         if penalty != 1.0:
             logits = torch.where(self.seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
         if model.banned:
-            logits = logits.index_fill(1, torch.tensor(model.banned, device=logits.device), -1e4)
+            logits = logits.masked_fill(torch.isin(self._ids(), self.tokens.new_tensor(model.banned)), -1e4)
         return logits
 
-    def _ordered(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+    def _ids(self) -> Tensor:
+        if self.ids is not None:
+            return self.ids
+        return torch.arange(self.logits.size(1), device=self.logits.device).expand_as(self.logits)
+
+    def _log_masses(self, scores: Tensor) -> Tensor:
+        return (scores if self.log_counts is None else scores + self.log_counts).log_softmax(dim=1)
+
+    def _ordered(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The scores from the highest down, their log-counts, and the sampled token's place among them."""
         rank = (scores > scores.gather(1, self.tokens[:, None])).sum(dim=1)
-        return scores.sort(dim=1, descending=True).values, rank
+        ordered, order = scores.sort(dim=1, descending=True)
+        return ordered, torch.zeros_like(ordered) if self.log_counts is None else self.log_counts.gather(1, order), rank
 
 
-def _kept_mass(ordered: Tensor, rank: Tensor, ks: list[int], ps: list[float], min_ps: list[float]) -> Tensor:
+def _kept_mass(
+    ordered: Tensor, log_counts: Tensor, rank: Tensor, ks: list[int], ps: list[float], min_ps: list[float]
+) -> Tensor:
     """(N, ks, ps, min_ps): the probability left by top-k, then top-p, then min-p. The sampled token always stays."""
-    probabilities = ordered.softmax(dim=1)
-    mass, (count, vocabulary) = probabilities.cumsum(dim=1), ordered.shape
-    by_k = rank.new_tensor([min(k or vocabulary, vocabulary) for k in ks])
-    targets = mass[:, by_k - 1, None] * mass.new_tensor([p if p < 1 else 2.0 for p in ps])
-    by_p = torch.searchsorted(mass, targets.flatten(1)).view(count, len(ks), len(ps), 1) + 1
-    by_min_p = torch.searchsorted(-probabilities, -probabilities[:, :1] * mass.new_tensor(min_ps), right=True)
-    kept = by_p.minimum(by_k[:, None, None]).minimum(by_min_p[:, None, None]).maximum(rank.view(-1, 1, 1, 1) + 1)
-    return mass.gather(1, kept.flatten(1) - 1).view(kept.shape)
+    mass, columns = (ordered + log_counts).softmax(dim=1).cumsum(dim=1), ordered.size(1)
+    by_k = mass[:, rank.new_tensor([min(k or columns, columns) - 1 for k in ks]), None]
+    targets = (by_k * mass.new_tensor([p if p < 1 else 2.0 for p in ps])).flatten(1)
+    cuts = torch.searchsorted(mass, targets).clamp(max=columns - 1)
+    # A cut inside a column of many ids lands on its target.
+    by_p = torch.where(log_counts.gather(1, cuts) > 0, targets, mass.gather(1, cuts)).view(len(mass), len(ks), len(ps))
+    above = torch.searchsorted(-ordered, -ordered[:, :1] - mass.new_tensor(min_ps).log(), right=True)
+    kept = by_p.minimum(by_k)[..., None].minimum(mass.gather(1, above - 1)[:, None, None])
+    return kept.maximum(mass.gather(1, rank[:, None])[..., None, None])
 
 
 def _tuned(data: Observations, model: SamplerModel, name: str, grid: Sequence[float]) -> SamplerModel:
@@ -155,8 +199,7 @@ def fit_temperature(data: Observations, temperature: float) -> SamplerModel:
 
 
 def _thinned(data: Observations) -> Observations:
-    count, vocabulary = data.logits.shape
-    return data.take(slice(None, None, max(count // min(max(_SEARCH_LOGITS // vocabulary, 24), 128), 1)))
+    return data.take(slice(None, None, max(len(data.tokens) // (128 if data.ids is None else 48), 1)))
 
 
 def _candidates(data: Observations, temperature: float) -> Iterator[SamplerModel]:
@@ -181,7 +224,8 @@ def _candidates(data: Observations, temperature: float) -> Iterator[SamplerModel
 
 def fit_sampler(data: Observations, temperature: float, good_enough: float) -> SamplerModel:
     """The simplest settings that reproduce the log-probs best. They are searched on some tokens and judged on all."""
-    is_exact = data.logits.numel() <= _SEARCH_LOGITS  # Where the search is cheap, it goes on for a closer fit.
+    data = data.summary()
+    is_exact = data.ids is None  # Where the search is cheap, it goes on for a closer fit.
     best = SamplerModel(temperature)
     best_error = data.error(best)
     for candidate in _candidates(_thinned(data), temperature):
@@ -197,4 +241,17 @@ def fit_sampler(data: Observations, temperature: float, good_enough: float) -> S
         simpler = dict(best.simplifications(temperature))[name]
         if data.error(simpler) <= 1.25 * best_error + 1e-4:
             best = simpler
-    return best
+    return _rounded(data, best)
+
+
+def _rounded(data: Observations, model: SamplerModel) -> SamplerModel:
+    """People set 0.9 and not 0.895, so a round value that fits as well is the likelier one."""
+    allowed = 1.1 * data.error(model) + 1e-5
+    usual = {"temperature": _TEMPERATURES, "repetition_penalty": _PENALTIES, "top_p": _TOP_PS, "top_k": _TOP_KS}
+    for name, values in usual.items():
+        fitted = getattr(model, name)
+        nearest = min((abs(value - fitted), value) for value in values)[1]
+        changes: list[dict[str, Any]] = [{name: nearest}, {name: round(fitted, 2)}]
+        options = (replace(model, **change) for change in changes)
+        model = next((option for option in options if data.error(option) <= allowed), model)
+    return model

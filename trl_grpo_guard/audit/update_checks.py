@@ -41,7 +41,7 @@ class ReferenceMatch(Check):
         if record.reference_gap is None:
             if not self.judged:
                 why = "it can only be compared before the first update" if record.run.objective.beta else "beta is 0"
-                yield NotChecked(why)
+                yield NotChecked(record.run.blind_spot if record.run.objective.beta and record.run.blind_spot else why)
             return
         self.judged = True
         gap, floor = record.reference_gap

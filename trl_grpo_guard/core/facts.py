@@ -44,6 +44,8 @@ class Objective:
     multi_objective_aggregation: str = "sum_then_normalize"
     mask_truncated_completions: bool = False
     vllm_importance_sampling_mode: str = "sequence_mask"
+    use_vllm: bool = False
+    vllm_importance_sampling_correction: bool = True
     num_iterations: int = 1
     steps_per_generation: int = 1
     gradient_accumulation_steps: int = 1
@@ -58,6 +60,10 @@ class Objective:
     def reuses_batches(self) -> bool:
         """Whether any rollout is trained on after the policy that sampled it was updated."""
         return self.gradient_accumulation_steps % (self.steps_per_generation * self.num_iterations) != 0
+
+    @property
+    def corrects_vllm(self) -> bool:
+        return self.use_vllm and self.vllm_importance_sampling_correction
 
     @property
     def scales_by_batch(self) -> bool:
@@ -75,6 +81,7 @@ class RunFacts:
     objective: What the config says of it, and else the defaults.
     sampler: `generate`, `rollout_func`, `vLLM`, `continuous batching`, or `the sampler` where that is not known.
     dropped_tokens: By id, the special tokens that a model may mean as text, and that reward functions never see.
+    blind_spot: Why the loss cannot be seen, where the adapter otherwise sees it.
     """
 
     evidence: frozenset[Evidence] = frozenset({Evidence.LOGS})
@@ -94,3 +101,4 @@ class RunFacts:
     tool_names: list[str] = field(default_factory=list)
     dropped_tokens: dict[int, str] = field(default_factory=dict)
     checkpoints: Checkpoints | None = None
+    blind_spot: str = ""

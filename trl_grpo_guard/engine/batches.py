@@ -17,6 +17,9 @@ TRAINER_LOGPS = "guard_trainer_logps"
 STEP_ADVANTAGES = "guard_step_advantages"
 LOSS_WEIGHT = "guard_loss_weight"
 
+# All that it takes to compare a sampler with a trainer.
+TEXT = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", SAMPLER_LOGPS, TRAINER_LOGPS)
+
 _WHOLE_SEQUENCE = ("token_type_ids", "mm_token_type_ids")
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from trl import GRPOConfig
 
-from ...audit.causes import Processor
+from ...audit.processors import Processor
 from .isolation import swapped
 
 _TRUNCATIONS = {
@@ -80,7 +80,9 @@ class SamplerCapture:
 
         def build_with_recorder(generation_config: Any, **request: Any) -> Any:
             processors = build(generation_config, **request)
-            self._request = {**request, "generation_config": generation_config, "model_kwargs": {}}
+            # Without the batch's tensors, which would stay on the device.
+            self._request = request | {"generation_config": generation_config, "model_kwargs": {}}
+            self._request["encoder_input_ids"] = None
             # Beams and drafts score tokens that are not kept, and greedy decoding has no distribution to compare.
             recorder.usable = generation_config.get_generation_mode() == "sample"
             return type(processors)([*processors, recorder])

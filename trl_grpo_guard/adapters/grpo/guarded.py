@@ -89,7 +89,7 @@ class GuardedGRPOTrainer(TappedTrainer):
         self._extensions.validate(given.get("args"), self._settings, given.get("train_dataset"))
         level = getattr(given.get("args"), "importance_sampling_level", "token")
         reshaping = self._extensions.reshaping_the_loss(self._settings, level)
-        if reshaping and (owner := mixing.replaced_by(type(self), "_compute_loss")):
+        if reshaping and (owner := seams.replacement() or mixing.replaced_by(type(self), "_compute_loss")):
             raise mixing.cannot_work(reshaping, owner, "has a loss of its own")
 
         super().__init__(*trl_args, **trl_kwargs)

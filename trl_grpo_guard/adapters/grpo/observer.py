@@ -19,7 +19,7 @@ from ...engine.batches import SAMPLER_LOGPS, Batch
 from ...health.metrics import rollout_means, rollout_metrics
 from ...objective.metrics import loss_evidence, objective_metrics
 from ..ranks import Ranks
-from . import trl_logs, updates
+from . import seams, trl_logs, updates
 from .experiments import Experiments
 from .extensions import Extensions
 from .optimizer_watch import OptimizerWatch
@@ -28,6 +28,7 @@ from .rounds import TRLPolicy
 from .shadow import Shadow
 from .tally import StepTally, without_foreign_tokens
 from .tapped import TappedTrainer
+from .token_views import Audited
 
 
 class Observer:
@@ -54,10 +55,10 @@ class Observer:
         self._assembler = Assembler(policy, ranks, facts, self.scheduler, *shape)
         self._experiments = Experiments(trainer, facts.sampler, ranks, failures, policy.given_prompts)
         self.shadow = Shadow(trainer, facts, extensions, ranks, failures)
-        self.has_updated = has_updated
+        self.has_updated, self._is_patched = has_updated, seams.replacement() is not None
         self.tally = StepTally()
         self.routes = dict.fromkeys(ROUTES, 0)
-        self.audited: tuple[Batch, dict[str, Any]] | None = None  # the latest compared batch, and its sums
+        self.audited: Audited | None = None  # the latest compared batch
         self._latest_round: Round | None = None
         self.optimizer = OptimizerWatch(trainer, facts.settings, ranks)
         self._recall = Recall(trainer, ranks, failures)
@@ -80,8 +81,15 @@ class Observer:
         theirs = self._trainer._latest_logs("advantages", rollouts.total.size) if generation.advantages is None else []
         has_theirs = len(theirs) == rollouts.total.size
         rollouts.advantages = np.reshape(theirs, rollouts.total.shape) if has_theirs else generation.advantages
+        if self._is_patched:  # Its batches may be laid out in another way, as Unsloth's are.
+            generation.batch.pop(SAMPLER_LOGPS, None)
         self.tally.add_generation(generation)
-        self._latest_round = generation.rounds[-1]
+        self._latest_round = self.tally.generations[-1].rounds[-1]
+        played = generation.rounds[-1].batch
+        is_empty = self.scheduler is not None and not (rollouts.routes == "train").any()
+        is_audited = self.facts.settings.ratio_audit and SAMPLER_LOGPS in played
+        if is_empty and is_audited and (dropped := self._experiments.score_dropped(self._step, played)):
+            self.tally.add_dropped(dropped)
         return generation.batch
 
     def environments_were_reset(self) -> None:
@@ -90,6 +98,8 @@ class Observer:
     def measure(self, extra: Totals, obstacle: str = "") -> tuple[StepRecord, dict[str, Any]]:
         """Read the step's sums from all ranks, and look into what they show while the weights are still the same."""
         trainer, tally = self._trainer, self.tally
+        if not tally.micro_batches and not self.facts.blind_spot:
+            self.facts.blind_spot = seams.note_unseen_loss(trainer)
         fresh = tally.fresh_batch(trainer._pad_id)
         totals = self._ranks.reduce(tally.totals(fresh, self.facts.sampler == "rollout_func") + extra)
         record = StepRecord(self._step, False, objective_metrics(totals), None, self.facts)
@@ -115,7 +125,7 @@ class Observer:
             raise RuntimeError(
                 f"{', '.join(reshaping) or 'adaptive_beta'} works through GRPOTrainer's own loss, and this subclass "
                 f"does not call it. Call super() in {type(trainer).__name__}'s compute_loss and _compute_loss, or "
-                "switch that off."
+                "switch that off: the guard can still watch."
             )
         rounds = [played.seconds for generation in self.tally.generations for played in generation.rounds]
         seconds = [
@@ -197,9 +207,9 @@ class Observer:
         if SAMPLER_LOGPS in fresh:
             fresh, ratio_totals = without_foreign_tokens(fresh, totals)
             if ratio_totals["count"] and self.facts.settings.ratio_audit:
-                self.audited, metrics = (fresh, ratio_totals), ratio_metrics(ratio_totals)
+                self.audited, metrics = Audited.of(fresh, ratio_totals), ratio_metrics(ratio_totals)
                 record.metrics |= {f"ratio/{name}": value for name, value in metrics.items()}
-                record.diagnosis = self._experiments.explain_gap(record.step, fresh, metrics["sampler_gap"], obstacle)
+                record.diagnosis = self._experiments.explain_gap(record.step, fresh, ratio_totals, obstacle)
         if "reference_gap" in totals and totals["tokens"] and not self.has_updated:
             gap = totals["reference_gap"] / totals["tokens"]
             record.reference_gap = self._experiments.compare_reference(record.step, fresh, gap, obstacle)

@@ -13,6 +13,7 @@ from trl.trainer.utils import pad
 
 from ...audit.causes import Trials
 from ...audit.context import Contexts
+from ...audit.requested import Request
 from ...audit.rounding import BF16_ROUNDING
 from ...audit.sampler_fit import Observations
 from ...audit.tokens import compared
@@ -24,6 +25,7 @@ from .capture import SamplerCapture
 from .inspection import hash_of
 from .isolation import in_mode
 from .tapped import TappedTrainer
+from .vllm_settings import VllmSettings
 
 ROWS = 8
 _MOST_TOKENS = 512
@@ -53,24 +55,29 @@ def compared_mask(batch: Batch) -> Tensor:
 
 
 def telling_rows(batch: Batch) -> Batch:
+    return scoring.select(batch, telling_numbers(batch))
+
+
+def telling_numbers(batch: Batch) -> list[int]:
     """A few rows, spread from the largest gap to the smallest, so that a fault in only some rows shows by contrast."""
     mask = compared_mask(batch)
     gaps = torch.where(mask, batch[TRAINER_LOGPS] - batch[SAMPLER_LOGPS], 0.0).abs().sum(dim=1) / mask.sum(dim=1)
-    order = gaps.nan_to_num(nan=-1.0).argsort(descending=True).tolist()
+    sizes = gaps.nan_to_num(nan=-1.0).tolist()
+    order = sorted(range(len(sizes)), key=lambda row: -sizes[row])
     count = min(ROWS, len(order))
-    usable = max(int(mask.any(dim=1).sum()), count)
-    return scoring.select(batch, [order[index * usable // count] for index in range(count)])
+    usable = max(sum(size >= 0 for size in sizes), count)
+    return [order[index * usable // count] for index in range(count)]
 
 
 def run_trials(
     trainer: TappedTrainer,
     batch: Batch,
     anchor: Batch | None,
-    capture: SamplerCapture | None,
+    settings: SamplerCapture | VllmSettings | None,
     given_prompts: Mapping[tuple[int, int], Any],
 ) -> Trials | None:
-    """`anchor` is a batch from when the sampler last agreed. `capture` is `None` for a black box."""
-    rows = telling_rows(batch)
+    """`anchor` has rows from when the sampler last agreed. `settings` are the sampler's, where they are known."""
+    rows = batches.moved_to(telling_rows(batch), trainer.accelerator.device)
     vocabulary = trainer.model.config.get_text_config().vocab_size
     chosen = _thinned(compared_mask(rows), max(min(_MOST_TOKENS, _MOST_LOGITS // vocabulary) // ROWS, 4))
     with in_mode(trainer.model, training=True):
@@ -95,6 +102,10 @@ def run_trials(
         logits = logits.masked_fill(~candidates[:, 1:], -1e4)
     sampler = rows[SAMPLER_LOGPS].masked_fill(~compared_mask(rows), math.nan)
     padded = torch.nn.functional.pad(sampler, (1, 1), value=math.nan)
+    chains = None if settings is None else _processors(settings, rows, chosen, contexts)
+    request = None
+    if chains is not None and isinstance(settings, VllmSettings):
+        request = Request(chains, settings.logprobs_mode, was_sent=trainer.rollout_func is None)
     return Trials(
         data=Observations(logits, seen, rows["completion_ids"][chosen], sampler[chosen]),
         temperature=trainer.args.temperature,
@@ -105,7 +116,8 @@ def run_trials(
         pads_in_prompts=not torch.equal(bare["prompt_mask"], rows["prompt_mask"]),
         contexts=contexts,
         rounding=rounding_of(trainer),
-        processors=None if capture is None else _processors(capture, rows, chosen, contexts),
+        processors=None if request else chains,
+        request=request,
         neighbours={-1: padded[:, :-2][chosen], 1: padded[:, 2:][chosen]},
         misread={offset: torch.cat([misread[offset] for _, _, misread in alone]) for offset in (-1, 1)},
         drift=drift,
@@ -185,8 +197,10 @@ def _score_alone(trainer: TappedTrainer, row: Batch, chosen: Tensor) -> tuple[Te
     return own.clone(), [ids[0, :place] for place in places.tolist()], misread
 
 
-def _processors(capture: SamplerCapture, rows: Batch, chosen: Tensor, contexts: list[Tensor]) -> list[Any]:
-    """Each turn was one call of `generate`, and some processors count from where that call began."""
+def _processors(
+    settings: SamplerCapture | VllmSettings, rows: Batch, chosen: Tensor, contexts: list[Tensor]
+) -> list[Any]:
+    """Each turn was one call of the sampler, and some processors count from where that call began."""
     mask = batches.loss_mask(rows).tolist()
     chains: dict[tuple[int, int], Any] = {}
     by_token = []
@@ -195,13 +209,13 @@ def _processors(capture: SamplerCapture, rows: Batch, chosen: Tensor, contexts: 
         while start and mask[row][start - 1]:
             start -= 1
         if (row, start) not in chains:
-            chains[row, start] = capture.processors_after(context[: len(context) - (position - start)])
+            chains[row, start] = settings.processors_after(context[: len(context) - (position - start)])
         by_token.append(chains[row, start])
     return by_token
 
 
 def _drift(trainer: TappedTrainer, anchor: Batch) -> float:
-    rows = telling_rows(anchor)
+    rows = batches.moved_to(anchor, trainer.accelerator.device)
     return float((scoring.score(trainer, rows) - rows[TRAINER_LOGPS]).abs()[compared_mask(rows)].mean().nan_to_num())
 
 

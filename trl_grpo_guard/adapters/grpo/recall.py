@@ -15,7 +15,6 @@ from .isolation import in_mode
 from .tapped import TappedTrainer
 
 _ROWS, _STEPS = 4, 16
-_NEEDED = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", TRAINER_LOGPS)
 _DRIFT_PER_TOKEN = 0.005  # Ordinary updates and rounding move a long completion's log-prob by this much.
 
 
@@ -26,9 +25,8 @@ class Recall:
 
     def keep(self, step: int, batch: Batch, rewards: np.ndarray) -> None:
         """`rewards` has one for each row of this rank's batch."""
-        needed = {key: batch[key] for key in _NEEDED if key in batch} | scoring.extra_inputs(batch)
         best = np.argsort(-np.nan_to_num(rewards, nan=-np.inf), kind="stable")[:_ROWS].tolist()
-        self._kept.append((step, batches.moved_to(scoring.select(needed, best), "cpu")))
+        self._kept.append((step, batches.moved_to(scoring.select(batch, best), "cpu")))
 
     def __call__(self, step: int) -> float | None:
         """Every rank calls this at the same step, and gets the same answer."""

@@ -6,8 +6,9 @@ import warnings
 
 import trl
 from packaging.version import Version
+from trl import GRPOTrainer
 
-OLDEST_TRL = (1, 16)
+OLDEST_TRL = (1, 15)
 NEWEST_TRL = (1, 20)
 
 # Each method that is wrapped, with the parameters that the wrapper counts on.
@@ -35,6 +36,7 @@ ATTRIBUTES = (
     "_buffered_inputs",
 )
 ENVIRONMENT_ATTRIBUTES = ("_environment_pool",)
+_USE_THE_CALLBACK = "use that trainer itself, with callbacks=[trl_grpo_guard.GuardCallback()]."
 
 
 def installed_trl() -> tuple[int, ...]:
@@ -45,7 +47,7 @@ def check_trl() -> None:
     if installed_trl() < OLDEST_TRL:
         raise missing_seam("it is too old")
     for name, parameters in METHODS.items():
-        method = getattr(trl.GRPOTrainer, name, None)
+        method = getattr(GRPOTrainer, name, None)
         if not callable(method):
             raise missing_seam(f"GRPOTrainer has no method {name}")
         present = inspect.signature(method).parameters
@@ -54,9 +56,40 @@ def check_trl() -> None:
             raise missing_seam(f"GRPOTrainer.{name} does not take ({', '.join(parameters)})")
     if installed_trl() > NEWEST_TRL:
         _warn_untested(trl.__version__)
+    if trl.GRPOTrainer is not GRPOTrainer:
+        warnings.warn(
+            f"trl.GRPOTrainer was replaced by {trl.GRPOTrainer.__name__} after the guard was imported, so "
+            f"GuardedGRPOTrainer trains without it. To keep it, {_USE_THE_CALLBACK}",
+            stacklevel=3,
+        )
 
 
-def check_trainer(trainer: trl.GRPOTrainer) -> None:
+def replacement() -> str | None:
+    """The name of the class that a library such as Unsloth has put in the place of TRL's."""
+    return None if GRPOTrainer.__module__.startswith("trl.") else GRPOTrainer.__name__
+
+
+def note_unseen_loss(trainer: GRPOTrainer) -> str:
+    """Warn that a step went by without a call of TRL's loss, and return the reason in short."""
+    overriding = [owner for owner in type(trainer).__mro__ if {"compute_loss", "_compute_loss"} & vars(owner).keys()]
+    foreign = (each.__name__ for each in overriding if not each.__module__.startswith("trl_grpo_guard."))
+    name = replacement() or next(foreign)
+    reason = (
+        f"{'a patch of ' * (name == 'GRPOTrainer')}{name} computes the loss in its own way, which the guard cannot see"
+    )
+    if trainer.accelerator.is_main_process:
+        warnings.warn(what_is_lost(reason), stacklevel=2)
+    return reason
+
+
+def what_is_lost(reason: str) -> str:
+    return (
+        f"As {reason}, the ratio, the KL, the reference and the loss's mask are not checked. Rewards, completions and "
+        f"updates still are. Under a patched trainer such as Unsloth's, {_USE_THE_CALLBACK}"
+    )
+
+
+def check_trainer(trainer: GRPOTrainer) -> None:
     for name in ATTRIBUTES + (ENVIRONMENT_ATTRIBUTES if trainer.environment_factories else ()):
         if not hasattr(trainer, name):
             raise missing_seam(f"GRPOTrainer has no attribute {name}")
@@ -65,6 +98,11 @@ def check_trainer(trainer: trl.GRPOTrainer) -> None:
 
 
 def missing_seam(problem: str) -> RuntimeError:
+    if name := replacement():
+        return RuntimeError(
+            f"GuardedGRPOTrainer cannot wrap {name}, which has replaced TRL's trainer: {problem}. Instead, "
+            f"{_USE_THE_CALLBACK}"
+        )
     oldest, newest = (".".join(map(str, release)) for release in (OLDEST_TRL, NEWEST_TRL))
     return RuntimeError(
         f"trl-grpo-guard cannot work with TRL {trl.__version__}: {problem}. Install a TRL from {oldest} to {newest}, "

@@ -107,12 +107,14 @@ class Shadow:
             own_randomness(self._ranks.device, seed),
             off_the_record(trainer, size, self._environments),
             in_mode(trainer.model, training=False),
-            swapped(trainer, num_generations_eval=1),
+            # Continuous batching puts the model back into training mode, by which TRL chooses the size of a group.
+            swapped(trainer, num_generations_eval=1, num_generations=1),
         ):
             failed = self._rewarded_but_failed(latest) if latest and self._extensions.shadow_reward_funcs else []
             scores, samples = [], []
             for start in range(0, len(rows), size):
                 chunk = rows[start : start + size]
+                trainer.model.eval()
                 scores += self._score(chunk)
                 texts = (trainer._latest_logs(name, _padded(len(chunk), self._ranks.count)) for name in _TEXTS)
                 samples += list(zip(*texts, strict=True))[: len(chunk)]

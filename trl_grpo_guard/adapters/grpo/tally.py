@@ -1,6 +1,7 @@
 """Adds up one optimizer step on the device, so that it can be read in one go."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ...core.totals import Totals
 from ...engine import batches
 from ...engine.assembly import Generation
 from ...engine.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from . import scoring
 from .loss import ShapedLoss
 
 
@@ -19,6 +21,7 @@ class StepTally:
         self.generations: list[Generation] = []
         self.micro_batches: list[Batch] = []
         self._fresh: list[Batch] = []
+        self._dropped: list[Batch] = []
         self._totals = Totals()
 
     def add_generation(self, generation: Generation) -> None:
@@ -26,8 +29,13 @@ class StepTally:
         batch = generation.batch
         old = batch.get("old_per_token_logps")
         unknown = torch.full_like(batch["completion_ids"], math.nan, dtype=torch.float32)
-        self.generations.append(generation)
-        self._fresh.append(batch | {TRAINER_LOGPS: unknown if old is None else old})
+        rounds = [replace(played, batch={}) for played in generation.rounds]
+        self.generations.append(replace(generation, batch={}, rounds=rounds))
+        self._fresh.append(_parked(batch | {TRAINER_LOGPS: unknown if old is None else old}))
+
+    def add_dropped(self, rows: Batch) -> None:
+        """Rows that are only compared, with the trainer's log-probs."""
+        self._dropped.append(_parked(rows))
 
     def add_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
         assert loss.logps is not None
@@ -41,8 +49,8 @@ class StepTally:
         return self._fresh[-1]
 
     def fresh_batch(self, pad_id: int) -> Batch | None:
-        """The rows that were sampled with this step's weights."""
-        return batches.concatenate(self._fresh, pad_id) if self._fresh else None
+        """The rows that were sampled with this step's weights. Only their log-probs and masks are on the device."""
+        return batches.concatenate(self._fresh + self._dropped, pad_id) if self._fresh else None
 
     def totals(self, fresh: Batch | None, may_have_filler: bool) -> Totals:
         totals = self._totals
@@ -55,6 +63,14 @@ class StepTally:
             totals += Totals(filler_totals(trainer, filler))
             totals += ratio_totals(trainer, sampler, mask & ~filler).prefixed("sampled/")
         return totals
+
+
+def _parked(batch: Batch) -> Batch:
+    """The trainer shuffles a batch into a copy, so to hold on to the original would take as much memory again."""
+    on_device = {key: batch[key] for key in (SAMPLER_LOGPS, TRAINER_LOGPS) if key in batch}
+    on_device |= {key: batch[key].bool() for key in ("completion_mask", "tool_mask") if key in batch}
+    rest = {key: batch[key] for key in batches.TEXT if key in batch and key not in on_device}
+    return batches.moved_to(rest | scoring.extra_inputs(batch), "cpu") | on_device
 
 
 def without_foreign_tokens(fresh: Batch, totals: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:

@@ -1,42 +1,79 @@
 """An audited batch as text, for findings and reporters."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ...audit.tokens import audit_ratio
 from ...core.snapshot import TokenRow, WorstToken
 from ...engine import batches
 from ...engine.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
-from .probe import compared_mask, telling_rows
+from .probe import compared_mask, telling_numbers
 
+_WORST_TOKENS = 8
+_PROFILED_TOKENS = 250_000
 _CONTEXT_TOKENS = 12
 _SHOWN_TOKENS = 1024
 _SHOWN_PROMPT_TOKENS = 256
 
 
-def gap_profile(batch: Batch, tokenizer: PreTrainedTokenizerBase) -> tuple[dict[str, Any], list[WorstToken]]:
-    """The gap by position, probability and turn, and the worst tokens."""
-    if not compared_mask(batch).any():
-        return {}, []
-    audit = audit_ratio(batch[TRAINER_LOGPS], batch[SAMPLER_LOGPS], batches.loss_mask(batch))
-    worst = []
-    for row, position in audit.worst:
-        ids = _prompt_ids(batch, row) + batch["completion_ids"][row, : position + 1].tolist()
-        context, token = tokenizer.batch_decode([ids[-_CONTEXT_TOKENS - 1 : -1], ids[-1:]])
-        sampler, trainer = (float(batch[key][row, position]) for key in (SAMPLER_LOGPS, TRAINER_LOGPS))
-        worst.append(WorstToken(row, position, context, token, sampler, trainer))
-    profile = {
+@dataclass(frozen=True)
+class WorstRows:
+    """The rows that hold the tokens with the largest gaps, on the CPU."""
+
+    rows: Batch
+    numbers: list[int]  # in their batch
+
+    @classmethod
+    def of(cls, batch: Batch) -> "WorstRows":
+        largest = _gaps(batch).amax(dim=1)
+        numbers = largest.topk(min(_WORST_TOKENS, len(largest))).indices.tolist()
+        return cls(_text_rows(batch, numbers), numbers)
+
+    def tokens(self, tokenizer: PreTrainedTokenizerBase) -> list[WorstToken]:
+        rows, gaps, worst = self.rows, _gaps(self.rows), []
+        for place in gaps.flatten().topk(min(_WORST_TOKENS, int((gaps >= 0).sum()))).indices.tolist():
+            row, position = divmod(place, gaps.size(1))
+            ids = _prompt_ids(rows, row) + rows["completion_ids"][row, : position + 1].tolist()
+            context, token = tokenizer.batch_decode([ids[-_CONTEXT_TOKENS - 1 : -1], ids[-1:]])
+            sampler, trainer = (float(rows[key][row, position]) for key in (SAMPLER_LOGPS, TRAINER_LOGPS))
+            worst.append(WorstToken(self.numbers[row], position, context, token, sampler, trainer))
+        return worst
+
+
+@dataclass(frozen=True)
+class Audited:
+    """As much of a compared batch as a snapshot shows. None of it is on the device."""
+
+    shown: Batch
+    worst: WorstRows
+    totals: dict[str, Any]  # the ratio's sums over all ranks
+
+    @classmethod
+    def of(cls, batch: Batch, totals: dict[str, Any]) -> "Audited":
+        return cls(_text_rows(batch, telling_numbers(batch)), WorstRows.of(batch), totals)
+
+
+def gap_profile(batch: Batch) -> dict[str, Any]:
+    """The gap by position, probability and turn. Other ranks wait, so a large batch gives only some of its rows."""
+    count, width = batch[SAMPLER_LOGPS].shape
+    rows = _text_rows(batch, range(0, count, math.ceil(count / max(_PROFILED_TOKENS // width, 1))))
+    if not compared_mask(rows).any():
+        return {}
+    audit = audit_ratio(rows[TRAINER_LOGPS], rows[SAMPLER_LOGPS], batches.loss_mask(rows))
+    return {
         "gap_by_position": audit.by_position,
         "gap_by_probability": audit.by_probability,
         "gap_by_turn": audit.by_turn,
     }
-    return profile, worst
 
 
 def token_rows(batch: Batch, tokenizer: PreTrainedTokenizerBase) -> list[TokenRow]:
-    batch = batches.moved_to(telling_rows(batch), "cpu")
     trained = batches.loss_mask(batch)
     log_ratios = (batch[TRAINER_LOGPS] - batch[SAMPLER_LOGPS]).masked_fill(~compared_mask(batch), math.nan)
     rows = []
@@ -52,6 +89,16 @@ def token_rows(batch: Batch, tokenizer: PreTrainedTokenizerBase) -> list[TokenRo
             )
         )
     return rows
+
+
+def _gaps(batch: Batch) -> Tensor:
+    """Below 0 for a token that is not compared."""
+    return torch.where(compared_mask(batch), (batch[TRAINER_LOGPS] - batch[SAMPLER_LOGPS]).abs(), -1.0)
+
+
+def _text_rows(batch: Batch, rows: Sequence[int]) -> Batch:
+    index = torch.tensor(rows, dtype=torch.long)
+    return {key: batch[key][index].cpu() for key in batches.TEXT if key in batch}
 
 
 def _prompt_ids(batch: Batch, row: int) -> list[int]:
