@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import io
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -14,12 +15,14 @@ from trl_grpo_guard.demo.budget import cpu_settings
 
 SCRATCH = Path("runs/benchmarks")
 MODELS = SCRATCH / "models"
+ON_CUDA = os.environ.get("BENCH_DEVICE") == "cuda"
 
 
 def build(stock: bool = False, **options: Any) -> Any:
     """Options that are config fields go to the config, and the rest to the trainer."""
     config_class, trainer_class = (GRPOConfig, GRPOTrainer) if stock else (GuardedGRPOConfig, GuardedGRPOTrainer)
     settings = cpu_settings() | {"output_dir": str(SCRATCH / "latest")}
+    settings |= {"use_cpu": False, "bf16": True} if ON_CUDA else {}
     settings |= {name: options.pop(name) for name in list(options) if name in config_class.__dataclass_fields__}
     return trainer_class(args=config_class(**settings), **options)
 

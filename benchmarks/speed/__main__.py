@@ -12,6 +12,7 @@ from ..routing.figures import mean_curve, share_of_cost
 from ..routing.plan import CASES
 from ..routing.store import Store
 from . import cases
+from .diagnosis import diagnosis_cost, snapshot_cost
 from .growth import ledger, long_run
 from .step_time import peak_memory, step_time
 
@@ -59,6 +60,8 @@ ROWS = {
         "≤ 1.05×",
         partial(peak_memory, cases.wide_vocabulary, 1),
     ),
+    "diagnosis": ("A diagnosis, with a bf16 sampler outside SmolLM2-135M", "≤ 1× a step", diagnosis_cost),
+    "snapshot": ("A snapshot of 256 rollouts of 16k tokens", "≤ 1 s", snapshot_cost),
     "half-dead": ("Routing, half the groups dead, `refill_rounds=0`: step time", "≤ 0.75×", half_dead),
     "desk-time": ("Desk: time to DAPO-style sampling's final accuracy", "≤ 0.6×", partial(time_to_accuracy, "desk")),
     "addition-time": ("Addition over many passes: the same", "≤ 0.6×", partial(time_to_accuracy, "epochs")),

@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from transformers import TrainerCallback
 from trl import GRPOTrainer
 
@@ -19,7 +20,7 @@ from trl_grpo_guard.adapters.grpo.capture import Recorder
 from trl_grpo_guard.adapters.grpo.session import GuardSession
 from trl_grpo_guard.adapters.grpo.tape import Tape
 
-from ..common import build, train_quietly
+from ..common import ON_CUDA, build, train_quietly
 
 Case = Callable[[], dict[str, Any]]
 _OVERRIDES = [
@@ -30,8 +31,13 @@ _OVERRIDES = [
 ]
 
 
+def now() -> float:
+    """Processor time, which other work on the machine disturbs less than it does wall time. A GPU needs wall time."""
+    return time.perf_counter() if ON_CUDA else time.process_time()
+
+
 class Clock(TrainerCallback):
-    """Processor time, which other work on the machine disturbs less than it does wall time. Step 1 is warm-up."""
+    """Step 1 is warm-up."""
 
     def __init__(self) -> None:
         self.marks: list[tuple[float, float]] = []
@@ -40,7 +46,7 @@ class Clock(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
         if "loss" in logs:
-            self.marks.append((time.process_time(), self.own))
+            self.marks.append((now(), self.own))
 
     @contextmanager
     def attributing(self) -> Iterator[None]:
@@ -72,8 +78,8 @@ class Clock(TrainerCallback):
         return timed
 
     def _settle(self) -> None:
-        now = time.process_time()
-        self.own, self._since = self.own + (now - self._since) * self._in_guard[-1], now
+        moment = now()
+        self.own, self._since = self.own + (moment - self._since) * self._in_guard[-1], moment
 
 
 def _timed_run(case: Case, steps: int, **options: Any) -> tuple[float, float]:
@@ -105,11 +111,12 @@ def step_time(case: Case, pairs: int, steps: int, **guard_options: Any) -> str:
 def _report_peak(case: Case, steps: int, stock: bool, pipe: Any) -> None:
     train_quietly(build(stock=stock, max_steps=steps, **case()))
     # Not ru_maxrss, which starts from the parent's peak.
-    pipe.send(int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]))
+    resident = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    pipe.send(torch.cuda.max_memory_allocated() / 1024 if ON_CUDA else resident)
 
 
 def peak_memory(case: Case, steps: int) -> str:
-    """Peak resident memory of a process of its own for each run."""
+    """Peak memory, resident or on the GPU, of a process of its own for each run."""
     context, peaks = multiprocessing.get_context("spawn"), []
     for stock in (True, False, True):
         ours, theirs = context.Pipe()

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.faults import FAULTS, NEVER, noise, with_generation_config
+from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.healthy import HEALTHY
 from tests.support.samplers import Rollout
 from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, train, weights
@@ -22,6 +23,7 @@ def test_a_fault_gets_its_name_and_no_other(tmp_path, code, route):
     assert problems(trainer) == {code}, "\n".join(map(str, trainer.findings))
     assert finding(trainer, code).summary and finding(trainer, code).fix
     assert weights(trainer).isfinite().all()
+    assert_fixes_are_accepted(trainer)
 
 
 @pytest.mark.parametrize("name", HEALTHY)

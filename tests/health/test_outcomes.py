@@ -5,6 +5,7 @@ import pytest
 from benchmarks.verdict import blind_ruins
 from tests.audit.test_planted_faults import run
 from tests.support.faults import constant
+from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.outcomes import LEARNING, RUINS, from_step
 from tests.support.tiny import finding, make_trainer, problems, train
 from trl_grpo_guard.core.story import effects_of
@@ -19,6 +20,7 @@ def test_a_ruin_is_named_and_all_else_is_its_effect(tmp_path, code, route):
     assert trainer.verdict.headline.startswith(f"fix {code} first."), story
     assert problems(trainer) == {code, *effects_of(code, problems(trainer))}, story
     assert finding(trainer, code).summary and finding(trainer, code).fix
+    assert_fixes_are_accepted(trainer)
 
 
 def test_a_run_that_learns_is_healthy_and_a_dip_does_not_change_that(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support import tiny
-from tests.support.collapse import COLLAPSE, SAVING
+from tests.support.collapse import SAVING, Accidents
 from tests.support.tiny import finding, logged, make_trainer, problems
 from tests.support.vllm_cases import (
     BY_TOKEN,
@@ -106,7 +106,7 @@ def test_a_broken_engine_is_named_although_routing_drops_every_group(build):
 
 
 def test_the_engine_gets_the_old_weights_after_a_rollback(build):
-    trainer = trained(build(**COLLAPSE | SAVING | BY_TOKEN | {"max_rollbacks": 2}))
+    trainer = trained(build(callbacks=[Accidents(23)], max_rollbacks=2, **SAVING | BY_TOKEN))
     assert finding(trainer, "guard.rolled_back") and trainer.state.global_step == trainer.args.max_steps
     assert not {code for code in problems(trainer) if code.startswith("ratio.")}
     assert logged(trainer, "reward")[-1] > logged(trainer, "reward")[0] + 0.2

@@ -19,8 +19,8 @@ def sample(model, prompt_ids, max_new_tokens=8, raw=False, **sampling):
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompt_ids])
     was_training = model.training
     output = model.eval().generate(
-        input_ids=ids,
-        attention_mask=mask,
+        input_ids=ids.to(model.device),
+        attention_mask=mask.to(model.device),
         max_new_tokens=max_new_tokens,
         output_scores=True,
         output_logits=raw,

@@ -98,3 +98,16 @@ def test_continuous_batching_is_reported_as_not_checked(tmp_path):
     sampler = next(link for link in trainer.verdict.links if link.name == "sampler")
     assert (sampler.status, logged(trainer, "guard/ratio/sampler_gap")) == ("not checked", [])
     assert "continuous batching" in sampler.detail
+
+
+def test_under_continuous_batching_each_shadow_row_gets_a_score(tmp_path):
+    scores = []
+    train(
+        tmp_path,
+        use_transformers_continuous_batching=True,
+        transformers_continuous_batching_config={"num_blocks": 64, "block_size": 16, "max_batch_tokens": 256},
+        shadow_dataset=prompts(54).select(range(32, 54)),
+        checks=lambda record: scores.extend(record.shadow.scores),
+        max_steps=1,
+    )
+    assert len(scores) == 22

@@ -40,15 +40,16 @@ def _of_a_server(cause: Cause, diagnosis: GapDiagnosis, own_fix: str) -> tuple[s
 
 
 def _for_a_stale_sampler(run: RunFacts) -> str:
-    correct = "sampler_correction='token_truncate'"
-    if run.objective.corrects_vllm:
-        correct += " with vllm_importance_sampling_correction=False"
+    sync = "load the policy's weights into the sampler after each update."
     if run.sampler == "vLLM":
-        return (
+        sync = (
             "TRL sends the weights after each update, so see that trainer.vllm_generation.sync_weights() runs, and "
-            f"reaches every engine that samples. If it lags by design, set {correct}."
+            "reaches every engine that samples."
         )
-    return f"load the policy's weights into the sampler after each update, or set {correct} if it lags by design."
+    if run.objective.loss_type == "vespo":  # It takes no correction of the guard's.
+        return sync
+    instead = " with vllm_importance_sampling_correction=False" if run.objective.corrects_vllm else ""
+    return f"{sync} If it lags by design, set sampler_correction='token_truncate'{instead}."
 
 
 def _words(cause: Cause, diagnosis: GapDiagnosis, run: RunFacts) -> tuple[str, str, str]:

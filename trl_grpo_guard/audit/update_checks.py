@@ -11,6 +11,12 @@ from ..core.records import StepRecord, Update
 
 _FEW_WEIGHTS_CHANGED = 0.05
 _IN_A_ROW = 3
+_TO_MATCH_THE_REFERENCE = {
+    "model": "TRL loads the reference from disk, so set reference_from_policy=True.",
+    "sharded model": "TRL loads the reference from disk, so save the policy, and pass its folder as the model.",
+    "adapter off": "the adapter changes the model from the start, and the reference is the model without it. Call "
+    "peft.get_peft_model yourself and pass the result in place of peft_config: TRL then keeps a copy as the reference.",
+}
 
 
 @dataclass
@@ -54,8 +60,7 @@ class ReferenceMatch(Check):
             record.step,
             "The reference model differs from the policy before any update, so the KL term pulls toward another model.",
             {"summary": f"in eval mode their log-probs differ by {gap:.2g} on average.", "gap": gap},
-            "TRL loads the reference from disk, so set reference_from_policy=True. With an adapter that does not start "
-            "at zero, pass a PeftModel in place of peft_config.",
+            _TO_MATCH_THE_REFERENCE[record.run.reference],
         )
 
 

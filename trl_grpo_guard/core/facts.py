@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from .settings import RunSettings
 
@@ -102,3 +102,4 @@ class RunFacts:
     dropped_tokens: dict[int, str] = field(default_factory=dict)
     checkpoints: Checkpoints | None = None
     blind_spot: str = ""
+    reference: Literal["model", "sharded model", "adapter off"] = "model"

@@ -83,6 +83,7 @@ class Extensions:
             "generate": True,
         }
         args, names = trainer.args, [get_callable_name(function) for function in self.behavior_funcs]
+        is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
         return RunFacts(
             evidence=frozenset(Evidence),
             args=args,
@@ -98,6 +99,7 @@ class Extensions:
             context_length=_context_length(trainer),
             tool_names=[tool.__name__ for tool in trainer.tools],
             dropped_tokens=_dropped_tokens(trainer),
+            reference="adapter off" if trainer.ref_model is None else "sharded model" if is_sharded else "model",
         )
 
     def build_scheduler(self, trainer: TappedTrainer, settings: RunSettings) -> UniformScheduler:

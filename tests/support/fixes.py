@@ -1,0 +1,27 @@
+"""Reads from a finding's own words the settings that it tells the user to make."""
+
+import ast
+import copy
+import re
+
+from trl_grpo_guard import GuardedGRPOConfig
+from trl_grpo_guard.core.settings import RunSettings, refuse_rollbacks_without_checkpoints
+from trl_grpo_guard.objective.combinations import refuse_impossible_objective
+
+_SETTING = r"(\w+)=('\w+'|True|False|\d+(?:\.\d+)?(?:e-?\d+)?)"
+
+
+def settings_in(fix):
+    """One dict for each "set a=1 with b=2" in the text."""
+    choices = [match[0] for match in re.finditer(rf"\b(?:[Ss]et|or) {_SETTING}(?: (?:with|and) {_SETTING})*", fix)]
+    return [{name: ast.literal_eval(value) for name, value in re.findall(_SETTING, choice)} for choice in choices]
+
+
+def assert_fixes_are_accepted(trainer):
+    for settings in (choice for found in trainer.findings for choice in settings_in(found.fix)):
+        assert settings.keys() <= GuardedGRPOConfig.__dataclass_fields__.keys()
+        args = copy.copy(trainer.args)
+        vars(args).update(settings)
+        args.beta = args.beta or 0.05 * settings.get("adaptive_beta", 0)
+        refuse_impossible_objective(args, RunSettings.of(args))
+        refuse_rollbacks_without_checkpoints(args, RunSettings.of(args))
