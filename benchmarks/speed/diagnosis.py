@@ -1,13 +1,12 @@
 """What it costs to explain a gap and to take a snapshot. Other ranks wait for both."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from datasets import Dataset
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trl_grpo_guard.adapters.grpo.experiments import Experiments
 from trl_grpo_guard.adapters.grpo.token_views import Audited, gap_profile, token_rows
@@ -32,15 +31,16 @@ SAMPLERS: dict[str, dict[str, Any]] = {
 
 
 class Outside:
-    """A `rollout_func` with its own bf16 copy of the weights, as vLLM has. Its prompts are all of one length."""
+    """A `rollout_func` with its own bf16 copy of the first weights, as vLLM has. Its prompts are all of one length."""
 
     def __init__(self, noise: float = 0.0, **sampling: Any) -> None:
-        self._noise, self._sampling = noise, {"do_sample": True, "top_k": 0, "eos_token_id": -1} | sampling
+        self._model = AutoModelForCausalLM.from_pretrained(cases.smol_lora()["model"], dtype=torch.bfloat16)
+        gains = self._model.model.norm.weight.data
+        gains *= 1 + noise * torch.randn(gains.shape, generator=torch.Generator().manual_seed(0))
+        self._sampling = {"do_sample": True, "top_k": 0, "eos_token_id": -1} | sampling
 
     def __call__(self, prompts: list[str], trainer: Any) -> dict[str, Any]:
-        model = copy.deepcopy(trainer.model).bfloat16().eval()
-        gains = model.get_decoder().norm.weight.data
-        gains *= 1 + self._noise * torch.randn_like(gains)
+        model = self._model.to(trainer.model.device)
         ids = torch.tensor([row[:12] for row in trainer.processing_class(prompts)["input_ids"]], device=model.device)
         output = model.generate(
             input_ids=ids,

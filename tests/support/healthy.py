@@ -4,7 +4,7 @@ import torch
 
 from .faults import constant, edited, lora
 from .samplers import Rollout
-from .tiny import PAD, early_letters, give_up, load_model, look, make_tokenizer, model_folder, prompts
+from .tiny import CHECKPOINTING, PAD, early_letters, give_up, load_model, look, make_tokenizer, model_folder, prompts
 
 
 def scaled(factor, offset=0.0):
@@ -52,7 +52,7 @@ HEALTHY = {
         for name in ("llama", "qwen2", "qwen3", "mistral", "gemma2")
     },
     "mixture of experts": lambda: {"model": model_folder("mixtral"), "beta": 0.04},
-    "gpt_neox": lambda: {"model": model_folder("gpt_neox"), "activation_checkpointing": True},
+    "gpt_neox": lambda: {"model": model_folder("gpt_neox"), CHECKPOINTING: True},
     "gpt2, repaired": lambda: {
         "model": model_folder("gpt2", resid_pdrop=0.1),
         "disable_all_dropout": True,

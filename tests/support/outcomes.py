@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from .faults import constant, lora
 from .samplers import REPLY, Rollout, sample
-from .tiny import EOS, WORDS, early_letters, give_up, load_model, look, make_tokenizer, prompts
+from .tiny import CHECKPOINTING, EOS, WORDS, early_letters, give_up, load_model, look, make_tokenizer, prompts
 
 LEARNING = {"learning_rate": 3e-3, "max_steps": 45, "per_device_train_batch_size": 32}
 CHAT = {"train_dataset": prompts(chat=True), "max_completion_length": 16, "max_tool_calling_iterations": 1}
@@ -273,7 +273,7 @@ RUINS = {
         "entropy_coef": lambda: LEARNING | {"model": sharp(), "entropy_coef": 1.0, "learning_rate": 3e-2},
     },
     "update.no_gradient": {
-        "a frozen adapter": lambda: {"model": frozen_adapter(), "activation_checkpointing": True},
+        "a frozen adapter": lambda: {"model": frozen_adapter(), CHECKPOINTING: True},
         "a cut graph": lambda: {"then": detached},
     },
     "update.no_effect": {

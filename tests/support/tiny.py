@@ -17,6 +17,10 @@ from trl import GRPOConfig, GRPOTrainer
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
 
 PAD, EOS, BOS = 0, 1, 2
+# transformers renamed it.
+CHECKPOINTING = (
+    "activation_checkpointing" if hasattr(GRPOConfig, "activation_checkpointing") else "gradient_checkpointing"
+)
 LETTERS = list("abcdefghij")
 WORDS = ["<pad>", "<eos>", "<bos>", "<unk>", "<user>", "<agent>", "<tool>", "look", "give_up", *LETTERS]
 
@@ -133,7 +137,7 @@ def make_trainer(tmp_path, stock=False, plain_config=False, **options):
         "report_to": "none",
         "use_cpu": True,
         "bf16": False,
-        "activation_checkpointing": False,
+        CHECKPOINTING: False,
         "disable_tqdm": True,
     }
     settings |= {name: options.pop(name) for name in list(options) if name in config_class.__dataclass_fields__}

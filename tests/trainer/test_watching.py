@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 
 from tests.support.samplers import Rollout, vllm_trainer
 from tests.support.tiny import (
+    CHECKPOINTING,
     early_letters,
     give_up,
     logged,
@@ -37,7 +38,7 @@ def lora(dropout=0.0):
 
 
 CASES = {
-    "defaults": lambda: {"activation_checkpointing": True},
+    "defaults": lambda: {CHECKPOINTING: True},
     "kl": lambda: {"beta": 0.1},
     "accumulation": lambda: {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4},
     "two generations a step": lambda: {"gradient_accumulation_steps": 2, "steps_per_generation": 1},
