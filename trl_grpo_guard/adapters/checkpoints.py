@@ -4,7 +4,7 @@ import json
 import re
 import zipfile
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import accumulate, count
 from pathlib import Path
 
 from safetensors import safe_open
@@ -16,7 +16,7 @@ MANIFEST_FILE = "guard_manifest.json"
 _WEIGHTS = ("*.safetensors", "pytorch_model*", "adapter_model.bin", "global_step*")
 _OPTIMIZER = ("optimizer*", "global_step*")
 _ZIPPED = (".pt", ".pth", ".bin", ".npz")
-_MOST_CHECKSUMMED = 2**28  # bytes
+_MOST_CHECKSUMMED = 2**28  # bytes of one checkpoint, which take about a second
 # transformers removes the last of these after a save on SIGTERM.
 _NOT_NEEDED = ("README.md", "training_args.bin", MANIFEST_FILE, "checkpoint-is-incomplete.txt")
 
@@ -55,9 +55,14 @@ def find_damage(checkpoint: Path, needs_optimizer: bool) -> str | None:
     for name in listed:
         if not (checkpoint / name).is_file():
             return f"it lacks {name}"
-    for path in _files(checkpoint):
-        name = path.relative_to(checkpoint).as_posix()
-        if not _is_whole(path, listed.get(name)):
+    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in _files(checkpoint)}
+    for name in sizes:
+        if not _is_whole(checkpoint / name, listed.get(name)):
+            return f"{name} is cut short or corrupt"
+    # The other ranks wait meanwhile. Smallest first, so that as many as can be are covered.
+    archives = sorted((name for name in sizes if name.endswith(_ZIPPED)), key=sizes.__getitem__)
+    for name, so_far in zip(archives, accumulate(sizes[name] for name in archives), strict=True):
+        if so_far <= _MOST_CHECKSUMMED and not _passes_checksums(checkpoint / name):
             return f"{name} is cut short or corrupt"
     return None
 
@@ -77,10 +82,7 @@ def _is_whole(path: Path, size: int | None) -> bool:
             with safe_open(path, framework="pt"):
                 return True
         if path.suffix in _ZIPPED:
-            with zipfile.ZipFile(path) as archive:
-                # The other ranks wait meanwhile. A file that was cut short has no index, and does not open.
-                if path.stat().st_size <= _MOST_CHECKSUMMED and archive.testzip() is not None:
-                    return False
+            zipfile.ZipFile(path).close()  # One that was cut short has no index.
     except OSError as error:
         if isinstance(error, PermissionError):
             raise
@@ -88,6 +90,14 @@ def _is_whole(path: Path, size: int | None) -> bool:
     except Exception:  # Each format has its own family of errors.
         return False
     return size is None or path.stat().st_size == size
+
+
+def _passes_checksums(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:
+        return False
 
 
 def checkpoints_in(output_dir: Path) -> dict[int, Path]:
