@@ -53,6 +53,7 @@ class GuardCallback(TrainerCallback):
         self._publisher = Publisher(self._monitor, None)
         self._feed: LogFeed | None = None  # None while it does not watch a run itself
         self._is_following = False
+        self._stored_at: int | None = None
         self._trackers: list[TrainerCallback] = []
         self._watchdog: Watchdog | None = None
 
@@ -85,7 +86,7 @@ class GuardCallback(TrainerCallback):
         folder, gather = Path(str(args.output_dir)), _gather if args.world_size > 1 else None
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on))
         self._monitor = Monitor(facts, self.checks, gather, partial(own_randomness, args.device))
-        self._feed = LogFeed(self._monitor)
+        self._feed, self._stored_at = LogFeed(self._monitor), None
         facts.checkpoints = self._checkpoints = RunCheckpoints(folder, args.save_total_limit)
         self._checkpoints.note_resumed(state.global_step, self._checkpoints.path_at(state.global_step))
         restored = self._restore(args, state) if state.global_step else 0
@@ -133,8 +134,16 @@ class GuardCallback(TrainerCallback):
             tracker.on_log(args, state, control, guard_logs=own)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._feed is None:
-            return
+        if self._feed is not None and self._stored_at != state.global_step:
+            self._store(args, state)
+
+    def on_push_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """The upload of a checkpoint is queued before `on_save`, and must not find the folder changing."""
+        if control.should_save:
+            self.on_save(args, state, control)
+
+    def _store(self, args: TrainingArguments, state: TrainerState) -> None:
+        self._stored_at = state.global_step
         self._checkpoints.note_saved(state.global_step)
         if args.should_save and (checkpoint := self._checkpoints.path_at(state.global_step)).is_dir():
             with suppress(OSError):  # A resume then replays the trainer's own history.

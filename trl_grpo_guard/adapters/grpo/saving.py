@@ -53,20 +53,24 @@ class Saver:
         save_own: Callable[[Path], None],
         last_good_step: int | None,
     ) -> None:
-        """Old checkpoints are rotated out only once the new one is whole on every rank."""
+        """It is uploaded, and old checkpoints are rotated out, only once it is whole on every rank."""
         trainer, step = self._trainer, self._trainer.state.global_step
         self._checkpoints.folder = run_dir  # A hyperparameter search has one for each trial.
         checkpoint, saves = self._checkpoints.path_at(step), trainer.args.should_save
         if saves:
             begin_saving(checkpoint)
             save_own(checkpoint)
-        with swapped(trainer.args, save_total_limit=None):
+        uploads: list[str] = []
+        with swapped(trainer.args, save_total_limit=None), swapped(trainer, _push_from_checkpoint=uploads.append):
             save_checkpoint()
         trainer.accelerator.wait_for_everyone()
         self._checkpoints.note_saved(step)
         if saves:
             torch.save(trainer.args, checkpoint / TRAINING_ARGS_NAME)  # again, with the limit that the user set
             finish_saving(checkpoint)
+        for folder in uploads:
+            trainer._push_from_checkpoint(folder)
+        if saves:
             self._rotate(self._to_spare(last_good_step, checkpoint))
 
     def keep_all_until_the_end(self) -> None:
