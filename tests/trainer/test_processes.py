@@ -107,6 +107,14 @@ def test_restarts_with_the_same_and_another_number_of_ranks(one, two, root):
     assert (two["from one"]["steps"], two["from one"]["kl/beta"][4]) == (6, saved_beta)
 
 
+def test_a_checkpoint_must_be_whole_on_each_node(two, root):
+    assert two["two nodes"] == {
+        "same": True,
+        "damage": ["it is missing on node 1.", "optimizer.pt is cut short or corrupt on node 1."],
+    }
+    assert all((root / f"node-{node}/run/damaged-checkpoint-3").is_dir() for node in (0, 1))
+
+
 def test_twenty_killed_runs_resume_from_their_newest_whole_checkpoint(tmp_path):
     trials = json.loads(launch("tests.trainer.kill_trials", tmp_path).splitlines()[-1])
     assert [trial["same"] for trial in trials] == [True] * 20

@@ -3,8 +3,13 @@
 import json
 import os
 import random
+import shutil
 import sys
 from pathlib import Path
+from unittest.mock import patch
+
+from peft import LoraConfig
+from transformers import TrainingArguments, set_seed
 
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import everything, fingerprint
@@ -140,6 +145,29 @@ def faults(root):
     return results
 
 
+def two_nodes(root):
+    """Each rank plays a node with a disk of its own: the same relative path leads to another folder."""
+    before = Path.cwd()
+    (disk := root / f"node-{RANK}").mkdir()
+    os.chdir(disk)
+
+    def build(**options):
+        saving = {"save_strategy": "steps", "save_steps": 1, "save_on_each_node": True, "max_steps": 4}
+        # transformers writes the weights of a whole model on rank 0 alone, and those of an adapter on each node.
+        lora = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+        set_seed(0)
+        return make_trainer(".", per_device_train_batch_size=8, peft_config=lora, **saving | options | BACKEND)
+
+    with patch.object(TrainingArguments, "local_process_index", 0):
+        whole = summary(build())
+        if RANK == 1:
+            shutil.rmtree("run/checkpoint-4")
+            Path("run/checkpoint-3/optimizer.pt").write_bytes(b"torn")
+        resumed = summary(trainer := build(resume_from_checkpoint=True))
+    os.chdir(before)
+    return {"same": resumed["weights"] == whole["weights"], "damage": [found.summary for found in trainer.findings]}
+
+
 def restarts(root):
     def run(name, resume=None, **options):
         options |= {"per_device_train_batch_size": 16 // RANKS, "resume_from_checkpoint": resume and str(root / resume)}
@@ -161,5 +189,6 @@ if __name__ == "__main__":
             "max_steps": 6,
             "resume_from_checkpoint": str(root / "single/run/checkpoint-4"),
         }
+        results["two nodes"] = two_nodes(root)
         results["from one"] = summary(everything(root / "onward", **options | BACKEND))
     (root / f"{RANK}-of-{RANKS}.json").write_text(json.dumps(results))

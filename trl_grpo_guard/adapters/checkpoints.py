@@ -3,9 +3,13 @@
 import json
 import re
 import zipfile
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, count
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 
@@ -19,6 +23,9 @@ _ZIPPED = (".pt", ".pth", ".bin", ".npz")
 _MOST_CHECKSUMMED = 2**28  # bytes of one checkpoint, which take about a second
 # transformers removes the last of these after a save on SIGTERM.
 _NOT_NEEDED = ("README.md", "training_args.bin", MANIFEST_FILE, "checkpoint-is-incomplete.txt")
+
+# Runs a function once on each node that holds checkpoints, and gives every rank all the results.
+EachNode = Callable[[Callable[[], Any]], list[Any]]
 
 
 def begin_saving(checkpoint: Path) -> None:
@@ -112,6 +119,7 @@ class RunCheckpoints:
 
     folder: Path
     limit: int | None = None  # the trainer's `save_total_limit`, where the guard cannot spare a checkpoint from it
+    on_each_node: EachNode = lambda action: [action()]
     _saved: dict[int, Path] = field(default_factory=dict)
 
     def path_at(self, step: int) -> Path:
@@ -138,34 +146,49 @@ class RunCheckpoints:
         return kept is not None and 0 < (self.limit or 0) <= newest_first.index(kept) + 1
 
     def whole_until(self, step: int) -> tuple[int, Path] | None:
-        candidates = ((at, path) for at, path in reversed(self.own().items()) if at <= step)
-        return next(((at, path) for at, path in candidates if not find_damage(path, needs_optimizer=True)), None)
+        candidates = ((at, path) for at, path in reversed(self.on_each_node(self.own)[0].items()) if at <= step)
+        judge = partial(find_damage, needs_optimizer=True)
+        return next(((at, path) for at, path in candidates if not self._damage_anywhere(path, judge)), None)
+
+    def choose(self, asked: bool | str | Path, judge: Callable[[Path], str | None]) -> tuple[Path, dict[str, str]]:
+        """The checkpoint to resume from, and the damaged ones that were moved aside, with what was wrong with them."""
+        if not isinstance(asked, bool):
+            if not any(self.on_each_node(Path(asked).is_dir)):
+                raise ValueError(f"resume_from_checkpoint: there is no folder {asked}.")
+            if damage := self._damage_anywhere(Path(asked), judge):
+                raise ValueError(
+                    f"The checkpoint {asked} is damaged: {damage}. It was left as it is. With "
+                    "resume_from_checkpoint=True, the newest whole checkpoint is taken."
+                )
+            return Path(asked), {}
+
+        by_step = dict(
+            item for found in self.on_each_node(lambda: checkpoints_in(self.folder)) for item in found.items()
+        )
+        damaged: dict[Path, str] = {}
+        for _, checkpoint in sorted(by_step.items(), reverse=True):
+            if damage := self._damage_anywhere(checkpoint, judge):
+                damaged[checkpoint] = damage
+            else:
+                return checkpoint, {self._move_aside_everywhere(path): reason for path, reason in damaged.items()}
+        reasons = "".join(f" {path.name} is damaged: {reason}." for path, reason in damaged.items())
+        raise ValueError(
+            f"No valid checkpoint found in {self.folder}.{reasons} Leave resume_from_checkpoint unset to start anew."
+        )
+
+    def _damage_anywhere(self, checkpoint: Path, judge: Callable[[Path], str | None]) -> str | None:
+        found = self.on_each_node(lambda: judge(checkpoint) if checkpoint.is_dir() else "it is missing")
+        places = [f" on node {node}" if len(found) > 1 else "" for node in range(len(found))]
+        return next((damage + place for damage, place in zip(found, places, strict=True) if damage), None)
+
+    def _move_aside_everywhere(self, checkpoint: Path) -> str:
+        moved = self.on_each_node(partial(move_aside, checkpoint, "damaged"))
+        return str(next(filter(None, moved), checkpoint))
 
 
-def choose_checkpoint(asked: bool | str | Path, output_dir: Path, needs_optimizer: bool) -> tuple[Path, dict[str, str]]:
-    """The checkpoint to resume from, and the damaged ones that were moved aside, with what was wrong with them."""
-    if not isinstance(asked, bool):
-        if not Path(asked).is_dir():
-            raise ValueError(f"resume_from_checkpoint: there is no folder {asked}.")
-        if damage := find_damage(Path(asked), needs_optimizer):
-            raise ValueError(
-                f"The checkpoint {asked} is damaged: {damage}. It was left as it is. With "
-                "resume_from_checkpoint=True, the newest whole checkpoint is taken."
-            )
-        return Path(asked), {}
-
-    damaged: dict[Path, str] = {}
-    for checkpoint in reversed(checkpoints_in(output_dir).values()):
-        if damage := find_damage(checkpoint, needs_optimizer):
-            damaged[checkpoint] = damage
-        else:
-            return checkpoint, {str(move_aside(path, "damaged")): reason for path, reason in damaged.items()}
-    reasons = "".join(f" {path.name} is damaged: {reason}." for path, reason in damaged.items())
-    raise ValueError(
-        f"No valid checkpoint found in {output_dir}.{reasons} Leave resume_from_checkpoint unset to start anew."
-    )
-
-
-def move_aside(checkpoint: Path, why: str) -> Path:
+def move_aside(checkpoint: Path, why: str) -> Path | None:
+    """`None` if it is gone already, as when two nodes share the folder."""
     names = (f"{why}-{checkpoint.name}" + (f".{n}" if n else "") for n in count())
-    return checkpoint.rename(next(path for name in names if not (path := checkpoint.with_name(name)).exists()))
+    with suppress(FileNotFoundError):
+        return checkpoint.rename(next(path for name in names if not (path := checkpoint.with_name(name)).exists()))
+    return None

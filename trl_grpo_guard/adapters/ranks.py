@@ -1,6 +1,7 @@
 """What the guard sends between ranks. With one process, nothing is sent."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from ..core.totals import Totals
+
+T = TypeVar("T")
 
 
 class Ranks:
@@ -30,6 +33,18 @@ class Ranks:
     def objects(self, value: Any) -> list[Any]:
         """One value from each rank."""
         return [value] if self.count == 1 else gather_object([value])
+
+    def ask(self, is_asked: bool, action: Callable[[], T]) -> list[T]:
+        """What `action` gives on each rank that is asked, on all ranks. Its error is raised on all of them too."""
+        answers: list[Any] = []
+        try:
+            answers = [action()] if is_asked else []
+        except (ValueError, OSError) as error:
+            answers = [error]
+        answers = [answer for given in self.objects(answers) for answer in given]
+        if failure := next((answer for answer in answers if isinstance(answer, Exception)), None):
+            raise failure
+        return answers
 
     def reduce(self, totals: Totals) -> dict[str, Any]:
         """Over all ranks, with one collective and one read."""

@@ -56,7 +56,7 @@ def clear_abandoned(folder: Path, rollbacks: Sequence[Rollback], may_delete: boo
             each.to_step < step <= each.from_step for each in rollbacks[_rollbacks_before(checkpoint, len(rollbacks)) :]
         ):
             aside = move_aside(checkpoint, "abandoned")  # in one move, so that a kill leaves no part of it
-            if may_delete:
+            if may_delete and aside:
                 shutil.rmtree(aside, ignore_errors=True)
 
 

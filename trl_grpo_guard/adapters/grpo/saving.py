@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,8 +13,7 @@ from transformers.trainer_utils import sort_checkpoints
 
 from ...core.decision import Rollback
 from ...core.findings import Finding
-from ..checkpoints import RunCheckpoints, begin_saving, choose_checkpoint, finish_saving
-from ..ranks import Ranks
+from ..checkpoints import RunCheckpoints, begin_saving, find_damage, finish_saving
 from . import returning
 from .isolation import swapped
 from .tapped import TappedTrainer
@@ -34,17 +34,22 @@ class Saver:
 
     def choose(self, asked: bool | str | Path, rollbacks: Sequence[Rollback]) -> Choice:
         """The same whole checkpoint on every rank. With no `rollbacks`, those written down in its folder count."""
-        ranks = Ranks(self._trainer.accelerator)
-        choice: Choice | Exception | None = None
-        if ranks.index == 0:
-            try:
-                choice = self._choose(asked, list(rollbacks))
-            except (ValueError, OSError) as error:
-                choice = error
-        agreed: Choice | Exception = ranks.objects(choice)[0]
-        if isinstance(agreed, Exception):
-            raise agreed
-        return agreed
+        args, folder, on_each_node = self._trainer.args, self._checkpoints.folder, self._checkpoints.on_each_node
+        named = None if isinstance(asked, bool) else Path(asked)
+
+        def written_down() -> list[Rollback]:
+            return returning.written_down(folder) if named is None or named.resolve().parent == folder.resolve() else []
+
+        def clear_abandoned() -> None:
+            if named is None or named.is_dir():
+                returning.clear_abandoned(folder, rollbacks, (args.save_total_limit or 0) > 0, named)
+
+        if rollbacks := rollbacks or on_each_node(written_down)[0]:
+            on_each_node(clear_abandoned)
+        judge = partial(find_damage, needs_optimizer=not args.save_only_model)
+        checkpoint, damaged = self._checkpoints.choose(asked, judge)
+        findings = [_damaged(path, damage, checkpoint) for path, damage in damaged.items()]
+        return Choice(checkpoint, findings, list(rollbacks))
 
     def save(
         self,
@@ -82,16 +87,6 @@ class Saver:
         self._until_the_end.close()
         if release and self._spares_one:
             self._rotate(None)
-
-    def _choose(self, asked: bool | str | Path, rollbacks: list[Rollback]) -> Choice:
-        args, folder = self._trainer.args, self._trainer._run_folder
-        named = None if isinstance(asked, bool) else Path(asked)
-        if not rollbacks and (named is None or named.resolve().parent == folder.resolve()):
-            rollbacks = returning.written_down(folder)
-        if rollbacks and (named is None or named.is_dir()):
-            returning.clear_abandoned(folder, rollbacks, (args.save_total_limit or 0) > 0, named)
-        checkpoint, damaged = choose_checkpoint(asked, folder, not args.save_only_model)
-        return Choice(checkpoint, [_damaged(path, damage, checkpoint) for path, damage in damaged.items()], rollbacks)
 
     def _to_spare(self, last_good_step: int | None, newest: Path) -> Path | None:
         if last_good_step is None:

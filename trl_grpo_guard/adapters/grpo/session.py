@@ -55,7 +55,8 @@ class GuardSession(TrainerCallback):
         stop_on = [*(trainer._settings.stop_on or ()), *(name for each in beside for name in each.stop_on or ())]
         checks = [check for each in beside for check in each.checks if check not in extensions.checks]
         facts = extensions.describe_run(trainer, replace(trainer._settings, stop_on=stop_on or None))
-        facts.checkpoints = self._checkpoints = RunCheckpoints(trainer._run_folder)
+        on_each_node = partial(Ranks(trainer.accelerator).ask, trainer.args.should_save)
+        facts.checkpoints = self._checkpoints = RunCheckpoints(trainer._run_folder, on_each_node=on_each_node)
         self.monitor = build_monitor(trainer, facts, replace(extensions, checks=extensions.checks + checks))
         self.observer = Observer(trainer, facts, extensions, self.monitor, has_updated)
         is_main, details = trainer.accelerator.is_main_process, partial(with_details, self.observer, trainer._tokenizer)
