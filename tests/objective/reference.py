@@ -43,8 +43,9 @@ def set_advantages(groups, args, beta):
                     for own, column in zip(row["rewards"], columns, strict=True)
                 )
             if args.kl_mode == "reward":
-                kls = [float(k3(row["old"][t], row["reference"][t])) for t in segments(row["mask"], "sequence")[0]]
-                row["shaped"] -= beta * statistics.mean(min(kl, args.kl_clamp or math.inf) for kl in kls)
+                ratios = [float(row["old"][t] - row["reference"][t]) for t in segments(row["mask"], "sequence")[0]]
+                bound = args.kl_clamp or math.inf
+                row["shaped"] -= beta * sum(max(min(ratio, bound), -bound) for ratio in ratios)
     for group in groups:
         shaped = [row["shaped"] for row in group]
         by_batch = args.scale_rewards == "batch" or args.multi_objective_aggregation == "normalize_then_sum"

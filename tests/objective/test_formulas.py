@@ -12,7 +12,7 @@ from trl_grpo_guard.core.settings import RunSettings
 from trl_grpo_guard.objective.advantages import outcome_advantages
 from trl_grpo_guard.objective.beta import next_beta
 from trl_grpo_guard.objective.correction import correction_totals, correction_weights
-from trl_grpo_guard.objective.kl import kl_totals, mean_kl_by_row, token_kl
+from trl_grpo_guard.objective.kl import kl_totals, log_ratio_by_row, token_kl
 from trl_grpo_guard.objective.levels import drift_totals, segment_mean
 from trl_grpo_guard.objective.metrics import kept_by_half
 from trl_grpo_guard.objective.steps import checked_steps, step_advantages
@@ -90,7 +90,7 @@ def test_padding_and_masked_tokens_never_change_a_result(seed, padding, junk):
     def results(first, second, mask):
         values = [segment_mean(first - second, mask, level)[mask] for level in ("token", "turn", "sequence")]
         values += [
-            mean_kl_by_row(first, second, mask, 1.0),
+            log_ratio_by_row(first, second, mask, 1.0),
             *map(torch.tensor, kl_totals(token_kl(first, second), mask, 1.0).read().values()),
         ]
         values += drift_totals(first - second, torch.tensor([[1.0], [-1.0], [0.5]]), mask, 0.2, 0.2).values()

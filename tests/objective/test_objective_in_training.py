@@ -22,6 +22,15 @@ def test_beta_follows_the_kl_of_each_step(tmp_path, kl_mode, adapter):
     assert finding(trainer, "kl.beta_saturated").step == 7
 
 
+def test_kl_in_the_reward_holds_the_policy_near_the_reference(tmp_path):
+    def late_kl(**options):
+        trainer = train(tmp_path, kl_mode="reward", kl_target=0.05, max_steps=50, **options)
+        return sum(logged(trainer, "guard/kl/value")[-15:]) / 15
+
+    held, free = late_kl(adaptive_beta=True), late_kl(beta=1e-9)
+    assert held < 0.15 and free > 0.3, (held, free)
+
+
 def test_the_kl_of_a_step_is_weighted_by_tokens_whatever_the_accumulation(tmp_path):
     whole = train(tmp_path, beta=0.1, max_steps=2)
     split = train(tmp_path, beta=0.1, max_steps=2, per_device_train_batch_size=2, gradient_accumulation_steps=8)

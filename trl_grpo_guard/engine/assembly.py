@@ -14,7 +14,7 @@ from ..core.facts import RunFacts
 from ..core.rollouts import Rollouts
 from ..core.totals import Totals
 from ..objective.advantages import outcome_advantages
-from ..objective.kl import mean_kl_by_row
+from ..objective.kl import log_ratio_by_row
 from ..routing.scheduler import Draw, UniformScheduler
 from . import batches
 from .batches import Batch
@@ -186,7 +186,9 @@ class Assembler:
         penalty = np.zeros(rollouts.total.shape)
         if facts.settings.kl_mode == "reward":
             logps = batch["old_per_token_logps"] if "old_per_token_logps" in batch else self.policy.score(batch)
-            kl = mean_kl_by_row(logps, batch["ref_per_token_logps"], batches.loss_mask(batch), facts.settings.kl_clamp)
+            kl = log_ratio_by_row(
+                logps, batch["ref_per_token_logps"], batches.loss_mask(batch), facts.settings.kl_clamp
+            )
             by_rollout = kl.new_zeros(penalty.size).index_add(0, batch[batches.ROW], kl)
             penalty = self.policy.beta * self.ranks.reduce(Totals({"kl": by_rollout}))["kl"].reshape(penalty.shape)
         generation.advantages = advantages = np.zeros(penalty.shape, np.float32)

@@ -23,9 +23,13 @@ def token_kl(logps: Tensor, ref_logps: Tensor, old_logps: Tensor | None = None, 
     return kl if clamp is None else kl.clamp(max=clamp)
 
 
-def mean_kl_by_row(logps: Tensor, ref_logps: Tensor, mask: Tensor, clamp: float | None) -> Tensor:
-    kl = torch.where(mask, token_kl(logps, ref_logps, clamp=clamp), 0.0)
-    return kl.sum(dim=1) / mask.sum(dim=1).clamp(min=1)
+def log_ratio_by_row(logps: Tensor, ref_logps: Tensor, mask: Tensor, clamp: float | None) -> Tensor:
+    """k1 = log(π/ref), summed over a row's tokens as in RLOO (arXiv 2402.14740). `clamp` bounds each on both sides.
+
+    As a reward, its policy gradient is the gradient of the KL. That of k3 is not, and leaves the KL uncontrolled.
+    """
+    log_ratio = logps - ref_logps
+    return torch.where(mask, log_ratio if clamp is None else log_ratio.clamp(-clamp, clamp), 0.0).sum(dim=1)
 
 
 def kl_totals(kl: Tensor, mask: Tensor, clamp: float | None) -> Totals:
