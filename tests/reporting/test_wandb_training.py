@@ -132,6 +132,27 @@ def test_a_call_that_hangs_does_not_hold_up_training(tmp_path, monkeypatch, capl
     released.set()
 
 
+@pytest.mark.parametrize("uploads", ["checkpoint", "end"])
+def test_an_upload_of_the_model_that_hangs_does_not_hold_up_training(tmp_path, monkeypatch, uploads):
+    class Hang(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            monkeypatch.setattr(wandb.Run, "_log_artifact", hang)
+
+    def hang(run, artifact, *args, **kwargs):
+        if artifact.type == "model":
+            begun.append(len(artifact.manifest.entries))
+            returned.append(released.wait(20))
+
+    monkeypatch.setattr(shield, "PATIENCE", 0.2)
+    monkeypatch.setattr(shield, "_LONGEST_SILENCE", 2)
+    monkeypatch.setenv("WANDB_LOG_MODEL", uploads)
+    released, begun, returned = threading.Event(), [], []
+    wandb.init()
+    trainer = train(tmp_path, report_to="wandb", save_strategy="steps", save_steps=2, callbacks=[Hang()])
+    assert (trainer.state.global_step, returned) == (3, []) and begun[0] > 1
+    released.set()
+
+
 def test_a_slow_wandb_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(shield, "PATIENCE", 0.001)
     monkeypatch.setenv("WANDB_LOG_MODEL", "checkpoint")

@@ -101,10 +101,15 @@ class GuardWandbCallback(TrainerCallback):
         self._shield.call(partial(action.func, args, copy.copy(state), *rest, **keywords))
 
     def _upload(self, callback: WandbCallback, action: Callable[[], Any]) -> None:
-        """An upload of the model rightly takes long, and cannot be put off: the files may be gone by then."""
+        """The files may soon be gone, so W&B copies them here and now. Only handing them over can be put off."""
         uploads = getattr(getattr(callback, "_log_model", None), "is_enabled", True)
         if not uploads or self._shield.catch_up():
+            owners = [wandb, wandb.run] if uploads and wandb.run is not None else []
+            for owner in owners:
+                self._shield.cover(owner, "log_artifact", self._shield.call)
             self._shield.absorb(action)
+            for owner in owners:
+                self._shield.uncover(owner, "log_artifact")
 
     def _forget(self) -> None:
         self._findings, self._unalerted, self._alerted, self._by_steps_run = [], [], {}, set()
