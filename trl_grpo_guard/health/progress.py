@@ -79,9 +79,8 @@ class Progress(LooksBack):
         yield self._proof(record, scores, risen)
 
     def last_good_step(self) -> int | None:
-        # A step's rewards are earned by the weights of the step before.
         steps = [
-            change.since - 1 - (name == "training")
+            _last_good_step(name, change)
             for name, score in self._scores.items()
             if (change := score.reading.fall or score.reading.dip)
         ]
@@ -175,7 +174,7 @@ class Progress(LooksBack):
 
     def _collapse(self, record: StepRecord, name: str, fall: Change) -> Finding:
         moves = self._memory.moves[name]
-        last_good = fall.since - 1 - (name == "training")
+        last_good = _last_good_step(name, fall)
         has_model = Evidence.MODEL in record.run.evidence
         kept = record.run.checkpoints and record.run.checkpoints.newest_until(last_good)
         resume = (
@@ -267,3 +266,8 @@ def _from_to(change: Change) -> str:
     """With enough decimals to show the change, whatever the scale."""
     decimals = min(max(2, 1 - math.floor(math.log10(change.size or 1))), 12) if change.size < 100 else 0
     return f"from {change.before:z.{decimals}f} to {change.after:z.{decimals}f}"
+
+
+def _last_good_step(score: str, change: Change) -> int:
+    """A step's training rewards are earned by the weights of the step before."""
+    return change.since - 1 - (score == "training")
