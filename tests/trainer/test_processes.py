@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.everything import everything
-from tests.trainer.two_ranks import SAME_ROLLOUTS
+from tests.trainer.two_ranks import PARTS, SAME_ROLLOUTS
 from trl_grpo_guard.core import storage
 
 TWO_RANKS = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", "-m")
@@ -83,6 +83,11 @@ def test_a_finding_on_one_rank_stops_both(two, root):
 @pytest.mark.parametrize("scenario", ["errors", "grader error"])
 def test_an_exception_on_one_rank_hangs_neither(two, scenario):
     assert (two[scenario]["problems"], two[scenario]["weights"]) == (["guard.internal_error"], two["stock"])
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_an_error_in_the_guard_on_one_rank_is_a_finding_on_both(two, part):
+    assert two["broken parts"][part] == [["guard.internal_error"], two["stock"]]
 
 
 def test_the_callback_stops_both_ranks_for_a_finding_on_one(two):

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -141,8 +142,24 @@ def faults(root):
     os.environ["TRL_GRPO_GUARD_STRICT"] = "0"
     results["errors"] = summary(half("errors", checks=failing_on_one_rank, behavior_funcs=failing_on_one_rank))
     results["grader error"] = summary(half("grader", shadow_dataset=shadow, shadow_reward_funcs=failing_on_one_rank))
+    results["broken parts"] = {part: broken_on_one_rank(half("broken"), part) for part in PARTS}
     os.environ["TRL_GRPO_GUARD_STRICT"] = "1"
     return results
+
+
+PARTS = [
+    "capture.Recorder.logps",
+    "rounds.inspect_rows",
+    "tally.StepTally.add_loss",
+    "recall.Recall.keep",
+    "updates.weights_norm",
+]
+
+
+def broken_on_one_rank(trainer, part):
+    with patch(f"trl_grpo_guard.adapters.grpo.{part}", side_effect=ZeroDivisionError) if RANK == 1 else nullcontext():
+        seen = summary(trainer)
+    return [seen["problems"], seen["weights"]]
 
 
 def two_nodes(root):

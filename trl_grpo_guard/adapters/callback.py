@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..core.checks import Check, CheckFunc
@@ -14,6 +13,7 @@ from ..core.facts import Objective, RunFacts
 from ..core.findings import Finding, Findings
 from ..core.logged import numbers_in
 from ..core.settings import RunSettings
+from ..core.shapes import WRONG_SHAPE
 from ..core.snapshot import Snapshot, Verdict
 from ..core.state_files import load_state, save_state
 from ..core.storage import NewerFormatError
@@ -21,10 +21,12 @@ from ..engine.checklist import as_checks
 from ..engine.monitor import Monitor
 from ..engine.publisher import Publisher, finding_counts
 from ..engine.stopping import as_stops
+from ..reporting import console
 from ..reporting.files import keep_off_the_hub
 from .checkpoints import RunCheckpoints
 from .logs.replay import LogFeed
 from .randomness import own_randomness
+from .ranks import attempt_together, exchange
 from .resuming import check_resume
 from .trackers import trackers_for
 from .watchdog import Watchdog
@@ -83,59 +85,72 @@ class GuardCallback(TrainerCallback):
         follows, self._is_following = self._is_following and self._monitor.facts.args is args, False
         if follows:
             return
-        folder, gather = Path(str(args.output_dir)), _gather if args.world_size > 1 else None
+        start = partial(self._start, args, state, control, kwargs.get("optimizer"))
+        if error := attempt_together(start, args.world_size)[1]:
+            self._let_go(args, state, control)
+            self._monitor.part_failed("starting", error, state.global_step, True, "It does not watch this run.")
+            if state.is_world_process_zero:
+                self._monitor.contain("printing", partial(console.show, self._monitor.log.findings[-1]))
+
+    def _start(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, optimizer: Any) -> None:
+        folder, gather = (
+            Path(str(args.output_dir)),
+            partial(exchange, ranks=args.world_size) if args.world_size > 1 else None,
+        )
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on))
         self._monitor = Monitor(facts, self.checks, gather, partial(own_randomness, args.device))
         self._feed, self._stored_at = LogFeed(self._monitor), None
         facts.checkpoints = self._checkpoints = RunCheckpoints(folder, args.save_total_limit)
         self._checkpoints.note_resumed(state.global_step, self._checkpoints.path_at(state.global_step))
+        contain = self._monitor.contain
         restored = self._restore(args, state) if state.global_step else 0
-        self._monitor.begin(state.global_step, state.max_steps)
-        self._monitor.note("resume", _on_the_first_rank(args, check_resume(args, state, kwargs.get("optimizer"))))
-        self._trackers = trackers_for(args)
+        contain("starting", partial(self._monitor.begin, state.global_step, state.max_steps), on_all_ranks=True)
+        ignored = contain("checking the resume", partial(check_resume, args, state, optimizer))
+        self._monitor.note("resume", _on_the_first_rank(args, ignored or []))
+        self._trackers = trackers_for(args, contain)
         listener = _Trackers(self._trackers, args, state, control)
         self._publisher = Publisher(self._monitor, folder, state.is_world_process_zero, listener)
         if state.is_world_process_zero and args.push_to_hub:
             keep_off_the_hub(folder)
-        self._publisher.begin(restored)
+        contain("reporting", partial(self._publisher.begin, restored))
         for tracker in self._trackers:
             tracker.on_train_begin(args, state, control)
         self._watchdog = Watchdog(args.process_index)
-        self._watchdog.start(state.global_step)
+        contain("timing the steps", partial(self._watchdog.start, state.global_step))
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._watchdog is not None:
-            self._watchdog.step_begins()
+            self._monitor.contain("timing the steps", self._watchdog.step_begins)
         for tracker in self._trackers:
             tracker.on_step_begin(args, state, control)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._watchdog is not None:
-            self._watchdog.step_ended(state.global_step)
+            self._monitor.contain("timing the steps", partial(self._watchdog.step_ended, state.global_step))
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._feed is None:
             return
-        logs, step, added = kwargs["logs"], state.global_step, dict[str, float]()
+        logs, step, added, contain = kwargs["logs"], state.global_step, dict[str, float](), self._monitor.contain
         # Only the trainer's own lines are sure to be logged on every rank. All ranks judge those of the first.
         if "loss" in logs or "eval_loss" in logs:
-            row = _on_the_first_rank(args, numbers_in(logs))
+            row = _on_the_first_rank(args, contain("reading the logs", partial(numbers_in, logs)) or {})
             final = control.should_training_stop
-            added = self._feed.take(step, row, final)
+            added = contain("judging the logs", partial(self._feed.take, step, row, final), on_all_ranks=True) or {}
             if self._monitor.stopped_by is not None:
                 control.should_save, control.should_training_stop = self._monitor.saves_as_it_stops, True
             if "loss" in logs:
-                self._publisher.step_ended(final)
+                contain("reporting", partial(self._publisher.step_ended, final))
                 added |= finding_counts(self._monitor.log.findings)
-            self._publisher.announce()
+            contain("reporting", self._publisher.announce)
         own = {f"guard/{name}": value for name, value in added.items()}
-        self._publisher.logged(step, logs | own)
+        contain("reporting", partial(self._publisher.logged, step, logs | own))
         for tracker in self._trackers:
             tracker.on_log(args, state, control, guard_logs=own)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._feed is not None and self._stored_at != state.global_step:
-            self._store(args, state)
+            self._monitor.contain("saving its state", partial(self._store, args, state))
 
     def on_push_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """The upload of a checkpoint is queued before `on_save`, and must not find the folder changing."""
@@ -152,12 +167,12 @@ class GuardCallback(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._feed is not None:
             self._monitor.step = state.global_step
-            self._publisher.finish()
+            self._monitor.contain("reporting", self._publisher.finish)
         self._let_go(args, state, control)
 
     def _let_go(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
         if self._watchdog is not None:
-            self._watchdog.stop()
+            self._monitor.contain("timing the steps", self._watchdog.stop)
         for tracker in self._trackers:
             tracker.on_train_end(args, state, control)
         self._feed, self._watchdog, self._trackers = None, None, []
@@ -168,19 +183,21 @@ class GuardCallback(TrainerCallback):
         stored: dict[str, Any] | Exception | None = None
         if state.is_world_process_zero:
             try:
-                stored = load_state(self._checkpoints.path_at(state.global_step))
+                if (stored := load_state(self._checkpoints.path_at(state.global_step))) is not None:
+                    Monitor(RunFacts()).load_state_dict(stored["monitor"])  # A trial, which may fail halfway.
             except NewerFormatError as error:
                 stored = error
-            except (OSError, ValueError):
+            except (OSError, *WRONG_SHAPE):
                 stored = None
         stored = _on_the_first_rank(args, stored)
         if isinstance(stored, Exception):
             raise stored
         if stored is not None and stored.get("history", _fingerprint(state)) == _fingerprint(state):
-            self._monitor.load_state_dict(stored["monitor"])
+            said = len(stored["monitor"]["log"]["findings"])
+            self._monitor.contain("loading its state", partial(self._monitor.load_state_dict, stored["monitor"]), True)
             self._feed.go_on_after(state.log_history)
-            return len(self._monitor.log.findings)
-        self._feed.catch_up(state.log_history)
+            return said
+        self._monitor.contain("reading the earlier logs", partial(self._feed.catch_up, state.log_history), True)
         return 0
 
 
@@ -221,8 +238,4 @@ def _fingerprint(state: TrainerState) -> str:
 
 
 def _on_the_first_rank(args: TrainingArguments, value: T) -> T:
-    return _gather(value)[0] if args.world_size > 1 else value
-
-
-def _gather(value: Any) -> list[Any]:
-    return gather_object([value])
+    return exchange(value, args.world_size)[0]

@@ -14,18 +14,29 @@ from typing import Any
 from safetensors import safe_open
 
 from ..core import storage
-from ..core.state_files import STATE_FILE
+from ..core.errors import InputError
+from ..core.state_files import ARRAYS_FILE, STATE_FILE
 
 MANIFEST_FILE = "guard_manifest.json"
-_WEIGHTS = ("*.safetensors", "pytorch_model*", "adapter_model.bin", "global_step*")
-_OPTIMIZER = ("optimizer*", "global_step*")
+# Only what a resume reads is judged. Callbacks, other tools and macOS put files of their own beside these.
+_WEIGHTS = (
+    r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|([^/]+/)?adapter_model\.(safetensors|bin)"
+    r"|pytorch_model_fsdp(_\d+)?(_rank\d+)?(\.bin|/(\.metadata|\w+\.distcp))"
+)
+_OPTIMIZER = r"optimizer(_\d+)?(_rank\d+)?(\.pt|\.bin|/(\.metadata|\w+\.distcp))"
+_DEEPSPEED = r"global_step\d+/\w+_states\.pt"
+_RANDOM_STATE = r"rng_state(_\d+)?\.pth"
+_TRAINER_STATE = "trainer_state.json"
+_NEEDED = re.compile(
+    "|".join([_WEIGHTS, _OPTIMIZER, _DEEPSPEED, _RANDOM_STATE, _TRAINER_STATE, STATE_FILE, ARRAYS_FILE])
+    + r"|(scheduler|scaler)\.pt|latest|(config|([^/]+/)?adapter_config|entropy_ctrl_state)\.json"
+)
 _ZIPPED = (".pt", ".pth", ".bin", ".npz")
 _MOST_CHECKSUMMED = 2**28  # bytes of one checkpoint, which take about a second
-# transformers removes the last of these after a save on SIGTERM.
-_NOT_NEEDED = ("README.md", "training_args.bin", MANIFEST_FILE, "checkpoint-is-incomplete.txt")
 
 # Runs a function once on each node that holds checkpoints, and gives every rank all the results.
 EachNode = Callable[[Callable[[], Any]], list[Any]]
+Judge = Callable[[Path], str | None]
 
 
 def begin_saving(checkpoint: Path) -> None:
@@ -34,35 +45,39 @@ def begin_saving(checkpoint: Path) -> None:
 
 
 def finish_saving(checkpoint: Path) -> None:
-    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in _files(checkpoint)}
-    storage.write_json(checkpoint / MANIFEST_FILE, {"complete": True, "files": sizes})
+    try:
+        if sizes := _needed_files(checkpoint):  # Another run in the same folder may have rotated it out.
+            storage.write_json(checkpoint / MANIFEST_FILE, {"complete": True, "files": sizes})
+    except Exception:
+        (checkpoint / MANIFEST_FILE).unlink(missing_ok=True)  # With none, it is judged as one of stock TRL is.
+        raise
 
 
 def find_damage(checkpoint: Path, needs_optimizer: bool) -> str | None:
     """What is wrong with the checkpoint, or `None`. State from a later release raises `NewerFormatError`."""
-    listed: dict[str, int] = {}
     for name in (STATE_FILE, MANIFEST_FILE):
         try:
             stored = storage.read_json(checkpoint / name) if (checkpoint / name).exists() else {}
         except storage.NewerFormatError:
             raise
-        except ValueError:
+        except (ValueError, RecursionError):
             return f"{name} cannot be read"
-        if stored.get("complete") is False:
-            return "its save was cut short"
-        listed = stored.get("files", {})
+    if stored.get("complete") is False:
+        return "its save was cut short"
+    if not isinstance(listed := stored.get("files", {}), dict):
+        return f"{MANIFEST_FILE} cannot be read"
 
-    required = {"trainer_state.json": ("trainer_state.json",), "the weights": _WEIGHTS}
+    sizes = _needed_files(checkpoint)
+    required = {_TRAINER_STATE: _TRAINER_STATE, "the weights": f"{_WEIGHTS}|{_DEEPSPEED}"}
     if needs_optimizer and not listed:
-        required |= {"the optimizer state": _OPTIMIZER, "the scheduler state": ("scheduler.pt", "global_step*")}
-        required |= {"the random state": ("rng_state*.pth",)}
-    for what, patterns in required.items():
-        if not any(next(checkpoint.glob(pattern), None) for pattern in patterns):
+        required["the optimizer state"] = f"{_OPTIMIZER}|{_DEEPSPEED}"
+        required |= {"the scheduler state": f"scheduler.pt|{_DEEPSPEED}", "the random state": _RANDOM_STATE}
+    for what, pattern in required.items():
+        if not any(re.fullmatch(pattern, name) for name in sizes):
             return f"it lacks {what}"
-    for name in listed:
-        if not (checkpoint / name).is_file():
+    for name in filter(_NEEDED.fullmatch, listed):
+        if name not in sizes:
             return f"it lacks {name}"
-    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in _files(checkpoint)}
     for name in sizes:
         if not _is_whole(checkpoint / name, listed.get(name)):
             return f"{name} is cut short or corrupt"
@@ -74,9 +89,12 @@ def find_damage(checkpoint: Path, needs_optimizer: bool) -> str | None:
     return None
 
 
-def _files(checkpoint: Path) -> list[Path]:
-    paths = sorted(checkpoint.rglob("*"))
-    return [path for path in paths if path.is_file() and path.name not in _NOT_NEEDED and path.suffix != ".partial"]
+def _needed_files(checkpoint: Path) -> dict[str, int]:
+    """Their sizes, by name."""
+    paths = {path.relative_to(checkpoint).as_posix(): path for depth in ("*", "*/*") for path in checkpoint.glob(depth)}
+    return {
+        name: path.stat().st_size for name, path in sorted(paths.items()) if _NEEDED.fullmatch(name) and path.is_file()
+    }
 
 
 def _is_whole(path: Path, size: int | None) -> bool:
@@ -84,7 +102,8 @@ def _is_whole(path: Path, size: int | None) -> bool:
         if path.suffix == ".json":
             content = json.loads(path.read_bytes())
             shards = content.get("weight_map", {}).values() if path.name.endswith(".index.json") else ()
-            return all((path.parent / shard).is_file() for shard in shards)
+            keys = {"global_step"} if path.name == _TRAINER_STATE else set()
+            return keys <= content.keys() and all((path.parent / shard).is_file() for shard in shards)
         if path.suffix == ".safetensors":
             with safe_open(path, framework="pt"):
                 return True
@@ -111,6 +130,14 @@ def checkpoints_in(output_dir: Path) -> dict[int, Path]:
     """By step, oldest first."""
     matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in output_dir.glob("checkpoint-*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match and path.is_dir()))
+
+
+def nothing_to_resume(asked: bool | str | Path, output_dir: Path) -> str | None:
+    """The message, if so."""
+    if not isinstance(asked, bool):
+        return None if Path(asked).is_dir() else f"resume_from_checkpoint: there is no folder {asked}."
+    lack = f"No valid checkpoint found for resume_from_checkpoint: there is no checkpoint in {output_dir}."
+    return None if checkpoints_in(output_dir) else f"{lack} Leave it unset to start anew."
 
 
 @dataclass
@@ -147,16 +174,18 @@ class RunCheckpoints:
 
     def whole_until(self, step: int) -> tuple[int, Path] | None:
         candidates = ((at, path) for at, path in reversed(self.on_each_node(self.own)[0].items()) if at <= step)
-        judge = partial(find_damage, needs_optimizer=True)
-        return next(((at, path) for at, path in candidates if not self._damage_anywhere(path, judge)), None)
+        return next(((at, path) for at, path in candidates if not self._damage_anywhere(path, True)), None)
 
-    def choose(self, asked: bool | str | Path, judge: Callable[[Path], str | None]) -> tuple[Path, dict[str, str]]:
-        """The checkpoint to resume from, and the damaged ones that were moved aside, with what was wrong with them."""
+    def choose(self, asked: bool | str | Path, needs_optimizer: bool, load: Judge) -> tuple[Path, dict[str, str]]:
+        """The checkpoint to resume from, and the damaged ones that were moved aside, with what was wrong with them.
+
+        All ranks call `load` with each one whose files are whole, until it finds nothing wrong.
+        """
+        if all(lacks := self.on_each_node(partial(nothing_to_resume, asked, self.folder))):
+            raise InputError(lacks[0])
         if not isinstance(asked, bool):
-            if not any(self.on_each_node(Path(asked).is_dir)):
-                raise ValueError(f"resume_from_checkpoint: there is no folder {asked}.")
-            if damage := self._damage_anywhere(Path(asked), judge):
-                raise ValueError(
+            if damage := self._damage_anywhere(Path(asked), needs_optimizer) or load(Path(asked)):
+                raise InputError(
                     f"The checkpoint {asked} is damaged: {damage}. It was left as it is. With "
                     "resume_from_checkpoint=True, the newest whole checkpoint is taken."
                 )
@@ -167,17 +196,19 @@ class RunCheckpoints:
         )
         damaged: dict[Path, str] = {}
         for _, checkpoint in sorted(by_step.items(), reverse=True):
-            if damage := self._damage_anywhere(checkpoint, judge):
+            if damage := self._damage_anywhere(checkpoint, needs_optimizer) or load(checkpoint):
                 damaged[checkpoint] = damage
             else:
                 return checkpoint, {self._move_aside_everywhere(path): reason for path, reason in damaged.items()}
         reasons = "".join(f" {path.name} is damaged: {reason}." for path, reason in damaged.items())
-        raise ValueError(
+        raise InputError(
             f"No valid checkpoint found in {self.folder}.{reasons} Leave resume_from_checkpoint unset to start anew."
         )
 
-    def _damage_anywhere(self, checkpoint: Path, judge: Callable[[Path], str | None]) -> str | None:
-        found = self.on_each_node(lambda: judge(checkpoint) if checkpoint.is_dir() else "it is missing")
+    def _damage_anywhere(self, checkpoint: Path, needs_optimizer: bool) -> str | None:
+        found = self.on_each_node(
+            lambda: find_damage(checkpoint, needs_optimizer) if checkpoint.is_dir() else "it is missing"
+        )
         places = [f" on node {node}" if len(found) > 1 else "" for node in range(len(found))]
         return next((damage + place for damage, place in zip(found, places, strict=True) if damage), None)
 

@@ -1,6 +1,11 @@
-"""What the guard sends between ranks. With one process, nothing is sent."""
+"""What the guard sends between ranks. With one process, nothing is sent.
+
+All of it goes through one kind of collective. So a rank that has failed can answer whichever exchange the others have
+reached, and tell them, where it would otherwise leave them waiting.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,14 +13,44 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
+from ..core.containment import attempt
+from ..core.errors import InputError
 from ..core.totals import Totals
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class _Failure:
+    traceback: str
+
+
+class _FailedOnARank(BaseException):
+    """Takes every rank to the end of `attempt_together`, past any `except Exception` on the way."""
+
+
+def exchange(value: Any, ranks: int) -> list[Any]:
+    """One value from each rank."""
+    values = [value] if ranks == 1 else gather_object([value])
+    if failure := next((each for each in values if isinstance(each, _Failure)), None):
+        raise _FailedOnARank(failure.traceback)
+    return values
+
+
+def attempt_together(
+    action: Callable[[], T], ranks: int, lets_through: Callable[[Exception], bool] = lambda error: False
+) -> tuple[T | None, str | None]:
+    """As `attempt`, for an action that all ranks take. If it raises on any, all get that traceback."""
+    try:
+        result, error = attempt(action, lambda error: isinstance(error, InputError) or lets_through(error))
+        exchange(error and _Failure(error), ranks)
+    except _FailedOnARank as failure:
+        return None, str(failure)
+    return result, None
+
+
 class Ranks:
     def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
         self.count: int = accelerator.num_processes
         self.index: int = accelerator.process_index
         self.device: torch.device = accelerator.device
@@ -25,14 +60,12 @@ class Ranks:
         return slice(self.index * share, (self.index + 1) * share)
 
     def stack(self, rows: np.ndarray) -> np.ndarray:
-        """Every rank's rows, in order of rank. All must have the same shape."""
-        if self.count == 1:
-            return rows
-        return self._accelerator.gather(torch.from_numpy(rows).to(self.device)).cpu().numpy()
+        """Every rank's rows, in order of rank."""
+        return rows if self.count == 1 else np.concatenate(self.objects(rows))
 
     def objects(self, value: Any) -> list[Any]:
         """One value from each rank."""
-        return [value] if self.count == 1 else gather_object([value])
+        return exchange(value, self.count)
 
     def ask(self, is_asked: bool, action: Callable[[], T]) -> list[T]:
         """What `action` gives on each rank that is asked, on all ranks. Its error is raised on all of them too."""
@@ -47,5 +80,5 @@ class Ranks:
         return answers
 
     def reduce(self, totals: Totals) -> dict[str, Any]:
-        """Over all ranks, with one collective and one read."""
-        return totals.read(self.device, self._accelerator.gather if self.count > 1 else None)
+        """Over all ranks, with one read and one exchange."""
+        return totals.read(self.device, lambda packed: torch.from_numpy(self.stack(packed.cpu().numpy())))

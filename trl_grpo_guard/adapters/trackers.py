@@ -1,11 +1,18 @@
 """The guard's callbacks for the trackers that `report_to` names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from transformers import TrainerCallback, TrainingArguments
 
+Contain = Callable[[str, Callable[[], Any]], Any]
+_EVENTS = ("on_train_begin", "on_step_begin", "on_log", "on_finding", "on_snapshot", "on_train_end")
 
-def trackers_for(args: TrainingArguments, beside: Sequence[TrainerCallback] = ()) -> list[TrainerCallback]:
+
+def trackers_for(
+    args: TrainingArguments, contain: Contain, beside: Sequence[TrainerCallback] = ()
+) -> list[TrainerCallback]:
     """`beside` are the trainer's callbacks, where they are known. Each library is imported only when it is named."""
     named, trackers = list(args.report_to or ()), list[TrainerCallback]()
     if "wandb" in named:
@@ -16,4 +23,10 @@ def trackers_for(args: TrainingArguments, beside: Sequence[TrainerCallback] = ()
         from ..reporting.text_callback import GuardTextCallback
 
         trackers.append(GuardTextCallback(named, beside))
+    for tracker in trackers:
+        vars(tracker).update({event: partial(_handle, contain, getattr(tracker, event)) for event in _EVENTS})
     return trackers
+
+
+def _handle(contain: Contain, handler: Callable[..., Any], *event: Any, **details: Any) -> None:
+    contain("reporting to a tracker", partial(handler, *event, **details))

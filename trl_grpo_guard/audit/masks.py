@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.errors import InputError
+
 _IMPROBABLE_LOGP = -2.3  # a probability of 0.1
 _NAMES_FOR_ENV_MASK = {
     f"{word}_mask{plural}"
@@ -21,13 +23,13 @@ _NAMES_FOR_ENV_MASK = {
 def validate_rollout(output: Any, rows: int) -> None:
     """Raise `ValueError`, naming the field and the row, when `rollout_func` returned the wrong shape."""
     if not isinstance(output, Mapping):
-        raise ValueError(f"rollout_func must return a dict, not {type(output).__name__}.")
+        raise InputError(f"rollout_func must return a dict, not {type(output).__name__}.")
     for field in ("prompt_ids", "completion_ids", "logprobs", "env_mask"):
         if field not in output or (output[field] is None and field in ("logprobs", "env_mask")):
             continue  # TRL names a missing key itself.
         values = output[field]
         if _length(values) != rows:
-            raise ValueError(
+            raise InputError(
                 f"rollout_func returned {field} with {_describe(values, 'rows')}, for {rows} prompts. It needs one "
                 "row for each prompt that it was given, repeats included."
             )
@@ -35,10 +37,10 @@ def validate_rollout(output: Any, rows: int) -> None:
             completions = output.get("completion_ids")
             expected = None if field.endswith("_ids") or completions is None else len(completions[row])
             if problem := _row_problem(field, entries, expected):
-                raise ValueError(f"rollout_func returned a bad {field} in row {row}: {problem}.")
+                raise InputError(f"rollout_func returned a bad {field} in row {row}: {problem}.")
     for field, values in output.items():
         if isinstance(values, list) and len(values) != rows:
-            raise ValueError(f"rollout_func returned {field} with {len(values)} rows, for {rows} prompts.")
+            raise InputError(f"rollout_func returned {field} with {len(values)} rows, for {rows} prompts.")
 
 
 def _length(values: Any) -> int | None:

@@ -17,11 +17,13 @@ class Failures(Protocol):
     def switch_off(self, part: str, error: str) -> None: ...
 
 
-def attempt(action: Callable[[], T]) -> tuple[T | None, str | None]:
+def attempt(
+    action: Callable[[], T], lets_through: Callable[[Exception], bool] = lambda error: False
+) -> tuple[T | None, str | None]:
     """The result of `action`, or its traceback. With `TRL_GRPO_GUARD_STRICT=1` the exception is raised instead."""
     try:
         return action(), None
-    except Exception:
-        if os.environ.get(STRICT_VARIABLE) == "1":
+    except Exception as error:
+        if os.environ.get(STRICT_VARIABLE) == "1" or lets_through(error):
             raise
         return None, traceback.format_exc()

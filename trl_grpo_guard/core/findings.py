@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from .shapes import from_stored
 from .storage import to_plain
 from .tables import html_table
 
@@ -151,7 +152,7 @@ class Finding:
         return to_plain(asdict(self))
 
     def __str__(self) -> str:
-        lines = [f"[{self.severity}] {self.code} at step {self.step}", self.message]
+        lines = [f"[{self.severity}] {self.code} at step {self.step}", str(self.message)]
         if self.summary:
             lines.append(f"Evidence: {self.summary}")
         lines += [f"Sample: {sample}" for sample in self._quoted_samples()]
@@ -180,6 +181,13 @@ class Findings(list[Finding]):
         return html_table(
             ["step", "severity", "code", "what happened", "evidence", "fix"], rows, "" if self else "No findings."
         )
+
+
+def stored_finding(stored: dict[str, Any]) -> Finding:
+    """Raises `ValueError` for what is no finding. A user's check may have given a number or `None` for a text."""
+    texts = [key for key in ("message", "fix", "subject") if isinstance(stored.get(key, []), int | float | None)]
+    from_stored(Finding, stored | dict.fromkeys(texts, ""))
+    return Finding(**stored)
 
 
 def _quoted(value: object) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from typing import Any
 
+from .terminal import warn
 from .text import printable
 
 logger = logging.getLogger(__name__)
@@ -91,7 +92,7 @@ class Retrier:
             self._reported.add(type(error))
             message = str(error)[:300] or ("no answer in time" if isinstance(error, _TIMEOUTS) else "")
             detail = printable(f"{type(error).__name__}: {message}".removesuffix(": "))
-            logger.warning("The reward %r failed (%s). Later errors of this type are only counted.", self._name, detail)
+            warn(logger, "The reward %r failed (%s). Later errors of this type are only counted.", self._name, detail)
 
     def _logged(self, scores: Scores, kwargs: dict[str, Any]) -> Scores:
         if scores and (log_metric := kwargs.get("log_metric")):

@@ -3,6 +3,7 @@
 from dataclasses import astuple, dataclass, field
 from typing import Any, Literal
 
+from .shapes import from_stored
 from .tables import html_table
 
 Status = Literal["ok", "warning", "error", "not checked"]
@@ -127,11 +128,4 @@ class Snapshot:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Snapshot":
-        verdict = stored["verdict"]
-        nested: dict[str, Any] = {
-            "verdict": Verdict(**{**verdict, "links": [Link(**link) for link in verdict["links"]]}),
-            "tasks": [TaskEntry(**task) for task in stored["tasks"]],
-            "token_rows": [TokenRow(**row) for row in stored["token_rows"]],
-            "worst_tokens": [WorstToken(**token) for token in stored["worst_tokens"]],
-        }
-        return cls(**{**stored, **nested})
+        return from_stored(cls, stored)

@@ -31,6 +31,11 @@ def save_state(checkpoint: Path, state: dict[str, Any]) -> None:
     storage.write_json(checkpoint / STATE_FILE, plain, version=2)
 
 
+def discard_state(checkpoint: Path) -> None:
+    for name in (STATE_FILE, ARRAYS_FILE):
+        (checkpoint / name).unlink(missing_ok=True)
+
+
 def load_state(checkpoint: Path) -> dict[str, Any] | None:
     """`None` for a checkpoint of stock TRL."""
     if not (checkpoint / STATE_FILE).exists():

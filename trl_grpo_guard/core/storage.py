@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from .errors import InputError
+
 # The newest that this release reads. A file carries the version in which its own shape last changed.
 FORMAT_VERSION = 2
 FIRST_VERSION = 1
@@ -21,7 +23,7 @@ ABANDONED_DIR = "abandoned"
 ROLLOUTS_DIR = "rollouts"
 
 
-class NewerFormatError(ValueError):
+class NewerFormatError(InputError):
     """The file was written by a later release, and must be left as it is."""
 
 
@@ -43,12 +45,15 @@ def to_plain(value: Any) -> Any:
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` in one move, so that a reader or a crash finds the old content or the new, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")  # Another run may be writing it too.
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, record: Mapping[str, Any], version: int = FIRST_VERSION) -> None:
@@ -60,8 +65,10 @@ def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 
 
 def append_line(path: Path, record: Mapping[str, Any]) -> None:
-    with path.open("ab") as file:
-        file.write(_encode(record))
+    with path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        is_unfinished = file.read(1) not in (b"", b"\n")  # The record would be lost with the line that it joined.
+        file.write(b"\n" * is_unfinished + _encode(record))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -69,15 +76,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """Read a JSONL file, passing over any line that a crash or a full disk cut short."""
+    """Read a JSONL file, passing over any line that was cut short, or that another program wrote."""
     records = []
     for line in path.read_bytes().splitlines():
         try:
-            record = json.loads(line)
-        except ValueError:
+            records.append(checked_version(json.loads(line), path))
+        except NewerFormatError:
+            raise
+        except (ValueError, RecursionError):
             continue
-        records.append(checked_version(record, path))
     return records
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The lines that are of a step. There are none where there is no file."""
+    return [line for line in read_lines(path) if isinstance(line.get("step"), int)] if path.is_file() else []
 
 
 def _encode(record: Mapping[str, Any], version: int = FIRST_VERSION) -> bytes:

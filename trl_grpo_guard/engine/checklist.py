@@ -166,12 +166,12 @@ class Checklist:
         return found
 
 
-def internal_error(name: str, step: int, error: str) -> Finding:
+def internal_error(name: str, step: int, error: str, message: str = "") -> Finding:
     return Finding(
         "guard.internal_error",
         "warning",
         step,
-        f"The check {name} raised an exception, and is switched off. Training goes on.",
+        message or f"The check {name} raised an exception, and is switched off. Training goes on.",
         # An exception's message may quote a prompt, so it is kept with the evidence that stays local.
         {"summary": error.strip().splitlines()[-1].partition(":")[0][:80] + ".", "traceback": error},
         "see the traceback in findings.jsonl. If it is not in your own code, please report it.",

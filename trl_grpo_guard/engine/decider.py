@@ -9,6 +9,7 @@ from ..core.decision import Decision, Rollback
 from ..core.facts import RunFacts
 from ..core.findings import Finding
 from ..core.records import StepRecord
+from ..core.shapes import from_stored
 from ..core.story import effects_of
 from .checklist import Found, Gather, finding_of
 from .log import FindingLog
@@ -88,7 +89,7 @@ class Decider:
         return {"rollbacks": [asdict(rollback) for rollback in self.rollbacks]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rollbacks = [Rollback(**stored) for stored in state.get("rollbacks", [])]
+        self.rollbacks = [from_stored(Rollback, stored) for stored in state.get("rollbacks", [])]
 
     def _way_back(self, cause: Finding, record: StepRecord, good_until: int) -> Rollback | str:
         """The rollback to make, or why there is none."""

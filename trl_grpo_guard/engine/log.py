@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..core.findings import SEVERITIES, Finding
+from ..core.findings import SEVERITIES, Finding, stored_finding
+from ..core.shapes import from_stored
 
 _FREE_RETURNS = 3
 
@@ -73,8 +74,8 @@ class FindingLog:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.findings = [Finding(**finding) for finding in state["findings"]]
-        cases = [_Case(**case) for case in state["cases"]]
+        self.findings = [stored_finding(finding) for finding in state["findings"]]
+        cases = [from_stored(_Case, case) for case in state["cases"]]
         self._cases = {(self.findings[case.latest].code, self.findings[case.latest].subject): case for case in cases}
 
     def restore_text(self, stored: Sequence[Finding]) -> None:

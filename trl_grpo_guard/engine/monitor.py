@@ -3,20 +3,24 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core.checks import Check, CheckFunc
+from ..core.containment import attempt
 from ..core.decision import Decision, Rollback
+from ..core.errors import InputError
 from ..core.facts import RunFacts
 from ..core.findings import Finding
 from ..core.logged import Logged
 from ..core.records import StepRecord
-from ..core.snapshot import Verdict
+from ..core.snapshot import Link, Verdict
 from ..objective.beta import next_beta
-from .checklist import Checklist, Found, Gather
+from .checklist import Checklist, Found, Gather, internal_error
 from .decider import Decider
 from .log import FindingLog
 from .verdict import form_verdict, passing_link
+
+T = TypeVar("T")
 
 
 class Monitor:
@@ -84,10 +88,9 @@ class Monitor:
     def observe(self, record: StepRecord) -> Decision:
         known = len(self.log.findings)
         self.step, self._had_last_look = record.step, record.final
-        found = self._checklist.run_builtin(record)
+        found = self._run_checks(lambda: self._checklist.run_builtin(record))
         if self.has_own_checks:
-            with self._isolated():
-                found += self._checklist.run_own(record, self._gather or (lambda results: [results]))
+            found += self._run_checks(lambda: self._run_own(record))
         kl, settings = record.loss and record.loss.kl, self.facts.settings
         if settings.max_rollbacks:
             abandoned = sum(rollback.from_step - rollback.to_step for rollback in self.rollbacks)
@@ -103,13 +106,14 @@ class Monitor:
         """An evaluation is no step, so only the checks that sum over steps see it."""
         known = len(self.log.findings)
         record = StepRecord(self.step, self._had_last_look, {}, None, self.facts, logged)
-        return self._decide(record, self._checklist.run_builtin(record, periodic_only=True), known)
+        return self._decide(record, self._run_checks(lambda: self._checklist.run_builtin(record, True)), known)
 
     def finish(self) -> None:
         """Checks that sum over steps get a last look at a run that ended sooner than planned."""
         if self.step and not self._had_last_look:
             self._had_last_look = True
-            self._checklist.run_builtin(StepRecord(self.step, True, {}, None, self.facts), periodic_only=True)
+            last = StepRecord(self.step, True, {}, None, self.facts)
+            self._run_checks(lambda: self._checklist.run_builtin(last, periodic_only=True))
 
     def note(self, source: str, findings: Sequence[Finding]) -> None:
         """Take what every rank has found outside of a step as all that `source` now finds."""
@@ -121,6 +125,23 @@ class Monitor:
 
     def switch_off(self, part: str, error: str) -> None:
         self._checklist.switch_off(part, self.step + 1, error)
+
+    def contain(
+        self,
+        part: str,
+        action: Callable[[], T],
+        on_all_ranks: bool = False,
+        lets_through: Callable[[Exception], bool] = lambda error: False,
+    ) -> T | None:
+        """The result of `action`, or `None` and a finding. `part` ends the sentence "The guard failed while ..."."""
+        result, error = attempt(action, lambda error: isinstance(error, InputError) or lets_through(error))
+        if error:
+            self.part_failed(part, error, self.step, on_all_ranks)
+        return result
+
+    def part_failed(self, part: str, error: str, step: int, on_all_ranks: bool, consequence: str = "") -> None:
+        message = f"The guard failed while {part}. Training goes on. {consequence}".strip()
+        self.log.add(internal_error(part, step, error, message), source="guard" if on_all_ranks else "reporting")
 
     def stop_instead(self, rollback: Rollback, how_to_go_on: str) -> None:
         """For an adapter that cannot carry out a rollback."""
@@ -140,13 +161,15 @@ class Monitor:
         if (step := self._before_the_trouble()) is not None:
             return step
         # The update just before a save may be the one that does the harm, and no reward has shown that yet.
-        return min(
-            self._checklist.last_good_steps().values(), default=self.step - 1 if settings.max_rollbacks else None
-        )
+        return min(self._last_good_steps().values(), default=self.step - 1 if settings.max_rollbacks else None)
 
     def verdict(self, has_ended: bool, notes: Sequence[str] = ()) -> Verdict:
-        passing = {name: passing_link(name, found) for name, found in self._checklist.notes_by_link().items()}
-        return form_verdict(self.step, self.log.findings, self.log.open, passing, has_ended, notes)
+        def form() -> Verdict:
+            passing = {name: passing_link(name, found) for name, found in self._checklist.notes_by_link().items()}
+            return form_verdict(self.step, self.log.findings, self.log.open, passing, has_ended, notes)
+
+        failed = Link("guard", "warning", "guard.internal_error")
+        return self.contain("forming the verdict", form) or Verdict(self.step, "none could be formed.", [failed])
 
     def state_dict(self) -> dict[str, Any]:
         return {"log": self.log.state_dict(), **self._checklist.state_dict(), **self._decider.state_dict()}
@@ -158,20 +181,31 @@ class Monitor:
         self._checklist.load_state_dict(state)
         self._decider.load_state_dict(state)
 
+    def _run_checks(self, run: Callable[[], list[Found]]) -> list[Found]:
+        return self.contain("running the checks", run, on_all_ranks=True) or []
+
+    def _run_own(self, record: StepRecord) -> list[Found]:
+        with self._isolated():
+            return self._checklist.run_own(record, self._gather or (lambda results: [results]))
+
+    def _last_good_steps(self) -> dict[str, int]:
+        return self.contain("finding the last good step", self._checklist.last_good_steps, True) or {}
+
     def _decide(self, record: StepRecord, found: list[Found], known: int) -> Decision:
         found, self._between_steps = [*found, *self._between_steps, *self._own_troubles()], []
         self._is_falling = record.standing.is_falling
-        decision = (
-            self._decider.decide(record, found, self._before_the_trouble() if found else None)
-            if self._decides
-            else Decision()
-        )
+
+        def decide() -> Decision:
+            return self._decider.decide(record, found, self._before_the_trouble() if found else None)
+
+        decided = self.contain("deciding whether to go on", decide, on_all_ranks=True) if self._decides else None
+        decision = decided or Decision()
         return replace(decision, findings=tuple(new)) if (new := self.log.findings[known:]) else decision
 
     def _before_the_trouble(self) -> int | None:
         """The last good step, by the checks that have more than a hint to go on."""
         sure = self.log.sources_of_problems() | ({"progress"} if self._is_falling else set())
-        return min((step for name, step in self._checklist.last_good_steps().items() if name in sure), default=None)
+        return min((step for name, step in self._last_good_steps().items() if name in sure), default=None)
 
     def _own_troubles(self) -> list[Finding]:
         # With several ranks, what fails while reporting is known to one of them only, so it cannot stop the run.

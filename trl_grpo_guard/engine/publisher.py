@@ -4,16 +4,15 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..core.containment import attempt
 from ..core.findings import Finding
 from ..core.rollouts import Rollouts
 from ..core.snapshot import RunState, Snapshot, Verdict
 from ..reporting import console
 from ..reporting.files import RunFiles
-from .checklist import internal_error
 from .monitor import Monitor
 
 _SECONDS_BETWEEN_SNAPSHOTS = 10
@@ -49,15 +48,11 @@ class Publisher:
         self._output_dir, self._notes, self._details = output_dir, notes, details
         self._announced = 0
         self._last_snapshot = -math.inf
-        self._write_failed = self._snapshot_failed = self._has_stepped = self._has_ended = False
+        self._write_failed = self._details_failed = self._has_stepped = self._has_ended = False
 
     @property
     def verdict(self) -> Verdict | None:
-        return (
-            self._monitor.verdict(self._has_ended, self._notes(self._has_ended))
-            if self._has_stepped or self._has_ended
-            else None
-        )
+        return self._verdict() if self._has_stepped or self._has_ended else None
 
     def begin(self, restored: int = 0, rollback: int | None = None) -> None:
         """The first `restored` findings are from before a restart, and are not said again.
@@ -65,12 +60,13 @@ class Publisher:
         `rollback` is the number of the one that this start completes.
         """
         log, self._announced = self._monitor.log, restored
-        if self._files:
-            if restored:
-                log.restore_text(self._files.stored_findings())
-            self._files.begin(self._monitor.step, log.findings[:restored], rollback)
-            if hasattr(args := self._monitor.facts.args, "to_dict"):
-                self._files.write_settings(args.to_dict())
+        if restored:
+            self._write("reading earlier findings", lambda files: log.restore_text(files.stored_findings()))
+        self._write(
+            "opening its files", lambda files: files.begin(self._monitor.step, log.findings[:restored], rollback)
+        )
+        if hasattr(args := self._monitor.facts.args, "to_dict"):
+            self._write("storing the settings", lambda files: files.write_settings(args.to_dict()))
         self.announce()
 
     def announce(self) -> bool:
@@ -82,29 +78,26 @@ class Publisher:
         new, self._announced = log.findings[self._announced :], len(log.findings)
         if self._files and (new or self._files.error):
             self._files.error = None
-            self._files.write_findings(log.findings)
+            self._write("storing the findings", lambda files: files.write_findings(log.findings))
         for finding in new:
-            if self._is_main:
-                console.show(finding)
+            self._show(finding)
             if self._listener:
                 self._listener.on_finding(finding)
         return bool(new)
 
     def step_ended(self, final: bool = False, logs: bool = True, rollouts: Rollouts | None = None) -> None:
         """`logs` is whether the trainer logs at this step."""
-        if self._files and rollouts is not None:
-            self._files.add_rollouts(
-                self._monitor.step, rollouts, self._monitor.facts.reward_names, self._monitor.log.findings
-            )
+        if rollouts is not None:
+            step, names, findings = self._monitor.step, self._monitor.facts.reward_names, self._monitor.log.findings
+            self._write("storing the rollouts", lambda files: files.add_rollouts(step, rollouts, names, findings))
         had_news, is_first, self._has_stepped = self.announce(), not self._has_stepped, True
         if is_first and self._is_main and not final:
-            console.show(self.verdict)
+            self._show(self.verdict)
         if had_news or is_first or (logs and time.monotonic() - self._last_snapshot > _SECONDS_BETWEEN_SNAPSHOTS):
             self._snapshot("running")
 
     def logged(self, step: int, logs: Mapping[str, Any]) -> None:
-        if self._files:
-            self._files.add_metrics(step, logs)
+        self._write("storing the metrics", lambda files: files.add_metrics(step, logs))
 
     def finish(self) -> Verdict:
         self._monitor.finish()
@@ -112,9 +105,9 @@ class Publisher:
         self.announce()
         self._snapshot("stopped" if self._monitor.stopped_by else "finished")
         self.announce()
-        verdict = self._monitor.verdict(True, self._notes(True))
-        if self._is_main:
-            console.show(f"{verdict}\n  {console.how_to_open(self._output_dir)}" if self._output_dir else verdict)
+        verdict = self._verdict()
+        self._show(f"{verdict}\n  {console.how_to_open(self._output_dir)}" if self._output_dir else verdict)
+        self.announce()
         return verdict
 
     def crashed(self, error: BaseException, checkpoint: Path | None) -> None:
@@ -127,18 +120,27 @@ class Publisher:
             self._snapshot("crashed")
 
     def _snapshot(self, state: RunState) -> None:
-        if not self._is_main or self._snapshot_failed or (verdict := self.verdict) is None:
+        if not self._is_main or (verdict := self.verdict) is None:
             return
         self._last_snapshot, monitor = time.monotonic(), self._monitor
         plain = Snapshot(monitor.step, monitor.facts.planned_steps or 0, state, time.time(), verdict)
-        snapshot, error = attempt(lambda: self._details(plain))
-        if error:
-            self._snapshot_failed = True
-            monitor.log.add(internal_error("snapshot", monitor.step, error), source="reporting")
-        if snapshot and self._files:
-            self._files.write_snapshot(snapshot)
-        if snapshot and self._listener:
+        detailed = None if self._details_failed else monitor.contain("taking a snapshot", partial(self._details, plain))
+        snapshot, self._details_failed = detailed or plain, detailed is None
+        self._write("storing a snapshot", lambda files: files.write_snapshot(snapshot))
+        if self._listener:
             self._listener.on_snapshot(snapshot)
+
+    def _verdict(self) -> Verdict:
+        notes = self._monitor.contain("noting what to expect", partial(self._notes, self._has_ended))
+        return self._monitor.verdict(self._has_ended, notes or ())
+
+    def _show(self, message: object) -> None:
+        if self._is_main:
+            self._monitor.contain("printing", lambda: console.show(message))
+
+    def _write(self, part: str, write: Callable[[RunFiles], None]) -> None:
+        if self._files:
+            self._monitor.contain(part, partial(write, self._files))
 
 
 def finding_counts(findings: Sequence[Finding]) -> dict[str, float]:

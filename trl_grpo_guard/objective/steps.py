@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.errors import InputError
 from .advantages import STD_EPSILON
 
 Steps = list[tuple[int, float]]
@@ -22,7 +23,7 @@ def checked_steps(output: Any, name: str, masks: Sequence[Sequence[int]]) -> lis
     """Validate what a step reward function returned, and drop unscored steps. `masks` marks the model's tokens."""
     if not isinstance(output, list | tuple) or len(output) != len(masks):
         got = f"{len(output)} items" if isinstance(output, list | tuple) else type(output).__name__
-        raise ValueError(
+        raise InputError(
             f"Step reward function {name!r} must return one list for each of {len(masks)} rows, not {got}."
         )
     checked = []
@@ -30,26 +31,26 @@ def checked_steps(output: Any, name: str, masks: Sequence[Sequence[int]]) -> lis
         try:
             checked.append(_checked_row([] if steps is None else steps, mask))
         except ValueError as error:
-            raise ValueError(f"Step reward function {name!r}, row {row}: {error}") from None
+            raise InputError(f"Step reward function {name!r}, row {row}: {error}") from None
     return checked
 
 
 def _checked_row(steps: Any, mask: Sequence[int]) -> Steps:
     if not isinstance(steps, list | tuple):
-        raise ValueError(f"expected a list of (index, reward) pairs, got {steps!r:.100}.")
+        raise InputError(f"expected a list of (index, reward) pairs, got {steps!r:.100}.")
     scored: Steps = []
     for step in steps:
         if not isinstance(step, list | tuple) or len(step) != 2:
-            raise ValueError(f"expected an (index, reward) pair, got {step!r:.100}.")
+            raise InputError(f"expected an (index, reward) pair, got {step!r:.100}.")
         index, reward = step
         if isinstance(index, bool) or not isinstance(index, numbers.Integral) or not 0 <= int(index) < len(mask):
-            raise ValueError(f"index {index!r} is not a token of this completion, which has {len(mask)} tokens.")
+            raise InputError(f"index {index!r} is not a token of this completion, which has {len(mask)} tokens.")
         if reward is None:
             continue
         if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
-            raise ValueError(f"the reward at index {index} must be a finite number or None, not {reward!r:.100}.")
+            raise InputError(f"the reward at index {index} must be a finite number or None, not {reward!r:.100}.")
         if not mask[int(index)]:
-            raise ValueError(f"index {index} is in a tool reply. A step ends on one of the model's own tokens.")
+            raise InputError(f"index {index} is in a tool reply. A step ends on one of the model's own tokens.")
         scored.append((int(index), float(reward)))
     return scored
 
@@ -88,7 +89,7 @@ def steps_by_turn(score_step: StepScorer) -> StepRewardFunc:
 def steps_by_delimiter(score_step: StepScorer, delimiter: str = "\n") -> StepRewardFunc:
     """As `steps_by_turn`, but a step also ends on each token that completes `delimiter`."""
     if not delimiter:
-        raise ValueError("steps_by_delimiter needs a delimiter that is not empty.")
+        raise InputError("steps_by_delimiter needs a delimiter that is not empty.")
 
     def ends(ids: list[int], tokenizer: Any) -> list[int]:
         # Tokens need not decode one by one to the pieces of the text, so search over decoded prefixes.

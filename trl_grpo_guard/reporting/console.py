@@ -2,18 +2,19 @@
 
 import shlex
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from ..core.terminal import whatever_stderr_is
 from ..core.text import printable
 
 
 def show(message: object) -> None:
-    """Print above any progress bar. A closed stream or a full disk must not end the run."""
-    with suppress(OSError, ValueError):
-        tqdm.write(printable(f"\n{message}"), file=sys.stderr)
+    """Print above any progress bar."""
+    text = printable(f"\n{message}")
+    with whatever_stderr_is():
+        tqdm.write(text, file=sys.stderr)
 
 
 def how_to_open(output_dir: Path) -> str:

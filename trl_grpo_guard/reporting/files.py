@@ -13,6 +13,7 @@ from ..core.rollouts import Rollouts
 from ..core.snapshot import Snapshot
 from .redaction import without_secrets
 from .rollout_log import RolloutLog
+from .runs import read_findings
 
 _OF_THE_WHOLE_RUN = (storage.SETTINGS_FILE, storage.ROLLBACKS_FILE, storage.ABANDONED_DIR, storage.ROLLOUTS_DIR)
 _FILES = (storage.FINDINGS_FILE, storage.METRICS_FILE, storage.SNAPSHOT_FILE)
@@ -21,13 +22,13 @@ _FILES = (storage.FINDINGS_FILE, storage.METRICS_FILE, storage.SNAPSHOT_FILE)
 def keep_off_the_hub(output_dir: Path) -> None:
     """`push_to_hub` uploads all that the folder's `.gitignore` does not list, and these files quote prompts."""
     path = output_dir / ".gitignore"
-    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    lines = path.read_text("utf-8", "surrogateescape").splitlines() if path.exists() else []
     if missing := [
         line
         for line in (f"/{storage.GUARD_DIR}/", "/damaged-checkpoint-*/", "/abandoned-checkpoint-*/")
         if line not in lines
     ]:
-        storage.write_atomically(path, "\n".join([*lines, *missing, ""]).encode())
+        storage.write_atomically(path, "\n".join([*lines, *missing, ""]).encode("utf-8", "surrogateescape"))
 
 
 class RunFiles:
@@ -44,7 +45,10 @@ class RunFiles:
         self.write_findings(findings)
 
     def stored_findings(self) -> list[Finding]:
-        return [Finding(**line) for line in self._lines(storage.FINDINGS_FILE)]
+        try:
+            return read_findings(self.folder.parent)
+        except OSError:
+            return []
 
     def write_findings(self, findings: Sequence[Finding]) -> None:
         """Append the new ones. After a failed write the whole file is written again, so none is lost."""
@@ -74,11 +78,13 @@ class RunFiles:
 
     def _wind_back(self, step: int, findings: Sequence[Finding]) -> None:
         present = [self.folder / name for name in _FILES if (self.folder / name).is_file()]
-        metrics, old_findings = (self._lines(name) for name in (storage.METRICS_FILE, storage.FINDINGS_FILE))
-        kept = [line for line in metrics if step and line.get("step", 0) <= step]
-        if present and (not step or len(kept) < len(metrics) or len(old_findings) > len(findings)):
+        kept = [line for line in storage.read_metrics(self.folder / storage.METRICS_FILE) if 0 < step >= line["step"]]
+        stored = self.stored_findings()
+        loses_metrics = self._count_lines(storage.METRICS_FILE) > len(kept)
+        loses_findings = self._count_lines(storage.FINDINGS_FILE) > min(len(findings), len(stored))
+        if present and (not step or loses_metrics or loses_findings):
             archive = next(path for n in count(1) if not (path := self.folder / "earlier" / str(n)).exists())
-            archive.mkdir(parents=True)
+            archive.mkdir(parents=True, exist_ok=True)
             for path in present:
                 shutil.copy2(path, archive)
             for name in _OF_THE_WHOLE_RUN if not step else ():
@@ -87,9 +93,9 @@ class RunFiles:
         (self.folder / storage.SNAPSHOT_FILE).unlink(missing_ok=True)
         storage.write_lines(self.folder / storage.METRICS_FILE, kept)
 
-    def _lines(self, name: str) -> list[dict[str, Any]]:
+    def _count_lines(self, name: str) -> int:
         path = self.folder / name
-        return storage.read_lines(path) if path.is_file() else []
+        return len(path.read_bytes().splitlines()) if path.is_file() else 0
 
     def _try(self, write: Callable[[], None]) -> bool:
         try:

@@ -1,13 +1,16 @@
 """A run as the page shows it, and the guard's own files that it is read from."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..core import storage
-from ..core.findings import Finding
+from ..core.findings import Finding, stored_finding
+from ..core.shapes import WRONG_SHAPE
 from ..core.snapshot import Snapshot, Status, Verdict
 from .rollout_files import StepKey
 
@@ -15,7 +18,6 @@ T = TypeVar("T")
 Series = dict[int, float]
 
 ROLLED_BACK = "guard.rolled_back"
-_DAMAGE = (OSError, ValueError, TypeError, KeyError, RecursionError)
 
 
 class Rollback(NamedTuple):
@@ -66,7 +68,7 @@ def read_guard_files(folder: Path) -> StoredRun:
     """The findings and the snapshot, whether the run finished, crashed or is still going."""
     run, guard = StoredRun(folder), folder / storage.GUARD_DIR
     run.snapshot = _attempt(run, guard / storage.SNAPSHOT_FILE, lambda p: Snapshot.from_dict(storage.read_json(p)))
-    run.findings = _attempt(run, guard / storage.FINDINGS_FILE, lambda _: read_findings(folder)) or []
+    run.findings = _attempt(run, guard / storage.FINDINGS_FILE, lambda _: read_findings(folder, run.damaged)) or []
     return run
 
 
@@ -106,9 +108,26 @@ def series_by_key(rows: Iterable[Mapping[str, float]]) -> dict[str, Series]:
     return metrics
 
 
-def read_findings(folder: Path) -> list[Finding]:
-    path = folder / storage.GUARD_DIR / storage.FINDINGS_FILE
-    return [Finding(**record) for record in storage.read_lines(path)] if path.exists() else []
+def read_findings(folder: Path, damaged: list[str] | None = None) -> list[Finding]:
+    """Those that can be read. If any whole line cannot, the file is added to `damaged`."""
+    path, findings = folder / storage.GUARD_DIR / storage.FINDINGS_FILE, []
+    if not path.exists():
+        return []
+    for record in storage.read_lines(path):
+        with suppress(ValueError):
+            findings.append(stored_finding(record))
+    if damaged is not None and len(findings) < sum(map(_parses, path.read_bytes().splitlines())):
+        damaged.append(path.relative_to(folder).as_posix())
+    return findings
+
+
+def _parses(line: bytes) -> bool:
+    """A line that a kill cut short does not, and is no damage."""
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def worst_status(statuses: Iterable[str]) -> Status:
@@ -124,6 +143,6 @@ def _attempt(run: StoredRun, path: Path, read: Callable[[Path], T]) -> T | None:
         return None
     except storage.NewerFormatError:
         raise
-    except _DAMAGE:
+    except (OSError, *WRONG_SHAPE):
         run.damaged.append(path.relative_to(run.folder).as_posix())
         return None

@@ -9,6 +9,7 @@ from concurrent.futures import Future, wait
 from functools import partial, wraps
 from typing import Any
 
+from ..core.terminal import warn
 from ..core.text import printable
 
 logger = logging.getLogger(__name__)
@@ -82,12 +83,15 @@ class Shield:
         setattr(owner, name, shielded)
         self._covered[id(owner), name] = (owner, original, shielded)
 
+    def uncover(self, owner: object, name: str) -> None:
+        _, original, shielded = self._covered.pop((id(owner), name))
+        # `wandb.init` and `wandb.finish` rebind `wandb.log`, and theirs is then the right one.
+        if getattr(owner, name) is shielded:
+            setattr(owner, name, original)
+
     def close(self) -> None:
-        for (_, name), (owner, original, shielded) in self._covered.items():
-            # `wandb.init` and `wandb.finish` rebind `wandb.log`, and theirs is then the right one.
-            if getattr(owner, name) is shielded:
-                setattr(owner, name, original)
-        self._covered.clear()
+        for (_, name), (owner, *_) in list(self._covered.items()):
+            self.uncover(owner, name)
         self._calls.put(None)
         if self._worker is not None and self.catch_up():
             self._worker.join()
@@ -109,7 +113,8 @@ class Shield:
     def _report(self, kind: str, what: str) -> None:
         if kind not in self._reported:
             self._reported.add(kind)
-            logger.warning(
+            warn(
+                logger,
                 "Logging to %s %s. The guard's metrics and findings are still written to the output folder.",
                 self._tracker,
                 what,

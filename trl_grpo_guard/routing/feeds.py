@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.errors import InputError
 from .stages import Row
 
 
@@ -105,7 +106,7 @@ class StreamFeed:
         row = next(self._rows, None)
         if row is None:
             if self._cursor == 0:
-                raise ValueError("The training stream has no rows.")
+                raise InputError("The training stream has no rows.")
             self._rows, self._cursor, self._passes = None, 0, self._passes + 1
             return self.advance()
         self._held[self._cursor] = row

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..core.errors import InputError
 from ..core.scores import is_correct, moments
 from ..core.settings import RunSettings, did_you_mean
 
@@ -12,14 +13,14 @@ def success_column(settings: RunSettings, reward_names: Sequence[str]) -> int | 
     """The index of the reward function that decides success, or `None` for the weighted sum."""
     name, choices = settings.success_reward, [*reward_names, "total"]
     if name is None and settings.group_routing and len(reward_names) > 1:
-        raise ValueError(
+        raise InputError(
             f"With several reward functions, routing needs success_reward: one of {', '.join(choices)}. Otherwise "
             "a well-formatted wrong answer could pass as correct."
         )
     if name is not None and name not in choices:
-        raise ValueError(f"success_reward={name!r} is none of {', '.join(choices)}.{did_you_mean(name, choices)}")
+        raise InputError(f"success_reward={name!r} is none of {', '.join(choices)}.{did_you_mean(name, choices)}")
     if reward_names.count(name or "") > 1:
-        raise ValueError(f"success_reward={name!r} names several reward functions. Give them distinct names.")
+        raise InputError(f"success_reward={name!r} names several reward functions. Give them distinct names.")
     return reward_names.index(name) if name in reward_names else None
 
 

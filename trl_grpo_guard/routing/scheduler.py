@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.errors import InputError
 from ..core.rollouts import Rollouts, as_sample
 from ..core.scores import moments, successes
 from ..core.settings import RunSettings, did_you_mean
@@ -241,7 +242,7 @@ class LedgerScheduler(UniformScheduler):
             return key
         row, column = self._row(position), self._task_column
         if column is not None and column not in row:
-            raise ValueError(f"task_column={column!r} is not in the dataset.{did_you_mean(column, list(row))}")
+            raise InputError(f"task_column={column!r} is not in the dataset.{did_you_mean(column, list(row))}")
         key = content_key(row if column is None else row[column])
         self.feed.remember_key(position, key)
         return key

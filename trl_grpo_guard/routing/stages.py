@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.errors import InputError
 from ..core.settings import did_you_mean
 
 Row = dict[str, Any]
@@ -24,13 +25,13 @@ def hint_stages(column: str, fractions: Sequence[float] = (0.75, 0.5, 0.25), tem
             default a plain prompt gets the bare prefix, for the model to continue.
     """
     if not fractions or not all(0 < fraction < 1 for fraction in fractions):
-        raise ValueError(f"hint_stages needs fractions between 0 and 1, both excluded, not {fractions!r}.")
+        raise InputError(f"hint_stages needs fractions between 0 and 1, both excluded, not {fractions!r}.")
     if template is not None and "{hint}" not in template:
-        raise ValueError(f"The template of hint_stages must contain {{hint}}, but is {template!r}.")
+        raise InputError(f"The template of hint_stages must contain {{hint}}, but is {template!r}.")
 
     def stages(row: Row) -> list[Row]:
         if column not in row:
-            raise ValueError(f"Hints need the column {column!r}, which is missing.{did_you_mean(column, list(row))}")
+            raise InputError(f"Hints need the column {column!r}, which is missing.{did_you_mean(column, list(row))}")
         solution = "" if row[column] is None else str(row[column])
         pieces = re.findall(r"\s*\S+", solution)
         pieces = pieces if len(pieces) > 1 else list(solution)
@@ -67,7 +68,7 @@ class Ladder:
             source, overrides = "The stages column", _stages_column(row, position)
         overrides = [] if overrides is None else overrides
         if not isinstance(overrides, list | tuple) or not all(isinstance(stage, Mapping) for stage in overrides):
-            raise ValueError(
+            raise InputError(
                 f"{source} must give a list of dicts of column overrides, but gave {overrides!r:.200} for row "
                 f"{position}."
             )
@@ -83,7 +84,7 @@ def _stages_column(row: Row, position: int) -> Any:
         try:
             stages = json.loads(stages or "[]")
         except ValueError as error:
-            raise ValueError(f"The stages column of row {position} is not JSON: {error}.") from None
+            raise InputError(f"The stages column of row {position} is not JSON: {error}.") from None
     if isinstance(stages, list) and all(isinstance(stage, Mapping) for stage in stages):
         # Arrow gives every stage the keys of all the others, filled with None.
         return [{key: value for key, value in stage.items() if value is not None} for stage in stages]

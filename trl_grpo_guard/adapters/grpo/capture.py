@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -75,8 +75,13 @@ class SamplerCapture:
         self._request: dict[str, Any] = {}
 
     @contextmanager
-    def recording(self) -> Iterator[Recorder]:
+    def recording(self, note: Callable[[Callable[[], Any]], Any]) -> Iterator[Recorder]:
+        """`note` runs what is done from inside `generate`, and may keep its errors from ending that."""
         recorder, build = Recorder(), self._model._get_logits_processor
+
+        def record(input_ids: Tensor, scores: Tensor) -> Tensor:
+            note(lambda: recorder(input_ids, scores))
+            return scores
 
         def build_with_recorder(generation_config: Any, **request: Any) -> Any:
             processors = build(generation_config, **request)
@@ -84,8 +89,8 @@ class SamplerCapture:
             self._request = request | {"generation_config": generation_config, "model_kwargs": {}}
             self._request["encoder_input_ids"] = None
             # Beams and drafts score tokens that are not kept, and greedy decoding has no distribution to compare.
-            recorder.usable = generation_config.get_generation_mode() == "sample"
-            return type(processors)([*processors, recorder])
+            recorder.usable = note(generation_config.get_generation_mode) == "sample"
+            return type(processors)([*processors, record])
 
         with swapped(self._model, _get_logits_processor=build_with_recorder):
             yield recorder

@@ -1,6 +1,7 @@
 """Calls users' reward-shaped functions, sync or async, with the arguments that TRL gives a reward function."""
 
 import asyncio
+import copy
 import inspect
 import math
 import time
@@ -28,13 +29,14 @@ def as_functions(name: str, given: Any) -> list[Any]:
 
 
 def reward_arguments(trainer: GRPOTrainer, rows: list[Any], prompts: Any, completions: Any, ids: Any) -> dict[str, Any]:
+    """Taken before the reward functions run, which may change their lists in place."""
     arguments = {column: [row[column] for row in rows] for column in rows[0] if column not in ("prompt", "completion")}
     if trainer.environments is not None:
         arguments["environments"] = trainer.environments
     return arguments | {
-        "prompts": prompts,
-        "completions": completions,
-        "completion_ids": ids,
+        "prompts": list(prompts),
+        "completions": list(completions),
+        "completion_ids": [copy.copy(row) for row in ids],
         "trainer_state": trainer.state,
         "log_extra": lambda *_, **__: None,  # TRL has closed this batch's table by the time that these run.
         "log_metric": trainer._log_metric,

@@ -99,7 +99,7 @@ class GuardedGRPOTrainer(TappedTrainer):
         self._session = GuardSession(self, self._extensions)
         self._observer = self._session.observer
         self.add_callback(self._session)
-        self._trackers = trackers_for(self.args, self.callback_handler.callbacks)
+        self._trackers = trackers_for(self.args, self._session.contain, self.callback_handler.callbacks)
         for tracker in self._trackers:
             self.add_callback(tracker)
 
@@ -137,11 +137,10 @@ class GuardedGRPOTrainer(TappedTrainer):
             if self._settings.adaptive_beta:
                 self.beta = self.args.beta
             self._session.start_anew(self._observer.has_updated)
-            self._observer = self._session.observer
             try:
-                return super().train(
-                    self._session.resume(checkpoint, rollbacks) if checkpoint else None, *args, **kwargs
-                )
+                chosen = self._session.resume(checkpoint, rollbacks) if checkpoint else None
+                self._observer = self._session.observer
+                return super().train(chosen, *args, **kwargs)
             except returning.GoBack as signal:
                 checkpoint, rollbacks = signal.rollbacks[-1].checkpoint, signal.rollbacks
                 returning.leave_the_loop(self)
@@ -189,7 +188,7 @@ class GuardedGRPOTrainer(TappedTrainer):
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> batches.Batch:
         if self.model.training:
-            return self._observer.generate(inputs)
+            return self._session.contained.generate(inputs, super()._generate_and_score_completions)
         self._observer.environments_were_reset()
         return super()._generate_and_score_completions(inputs)
 
@@ -197,7 +196,9 @@ class GuardedGRPOTrainer(TappedTrainer):
         shaped = ShapedLoss(self, self._settings, inputs)
         loss = shaped.compute(super()._compute_loss, model)
         if batches.ROW in inputs and shaped.logps is not None:
-            self._observer.tally.add_loss(inputs, shaped)
+            # `diagnose` has an observer of its own, and no run to protect from its errors.
+            is_the_runs = self._observer is self._session.observer
+            (self._session.contained if is_the_runs else self._observer.tally).add_loss(inputs, shaped)
         return loss
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...audit.masks import trailing_padding, unmasked_replies
 from ...audit.rows import is_of_another_row, question_of
+from ...core.errors import InputError
 from ...core.facts import RunFacts
 from .tape import Generated
 from .tapped import TappedTrainer
@@ -58,7 +59,7 @@ def inspect_rows(
     if logps is not None and is_users and not any(any(row) for row in logps):
         logps = None
     if logps is None and facts.settings.sampler_correction:
-        raise ValueError("sampler_correction needs the sampler's log-probs, and rollout_func returned none.")
+        raise InputError("sampler_correction needs the sampler's log-probs, and rollout_func returned none.")
 
     unmasked = generated.masks is None and is_users
     replies = unmasked_replies(generated.extra_fields, generated.completion_ids, logps) if unmasked else None

@@ -4,6 +4,7 @@ TRL runs the policy first and reads the rest of its inputs afterwards, so they c
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -42,17 +43,16 @@ class OwnKL(float):
 
 
 class ShapedLoss:
-    """The loss of one micro-batch. Afterwards `logps` and `totals` hold what it measured."""
+    """The loss of one micro-batch. Afterwards it has `logps`, and can work out `totals`."""
 
     def __init__(self, trainer: TappedTrainer, settings: RunSettings, inputs: batches.Batch) -> None:
         self._trainer, self._settings = trainer, settings
-        self._inputs = dict(inputs)  # TRL keeps the original for the next pass over the batch.
+        self._given, self._inputs = inputs, dict(inputs)  # TRL keeps the original for the next pass over the batch.
         self._level = trainer.importance_sampling_level
         self._weight = float(inputs.get(batches.LOSS_WEIGHT, 1.0))
         beta = trainer.beta * self._weight if settings.kl_mode == "loss" else 0.0
         self._beta = OwnKL(beta) if beta and reshapes_kl(self._level, settings) else beta
         self.logps: Tensor | None = None
-        self.totals = Totals()
 
     def compute(self, trl_loss: Callable[[Any, batches.Batch], Tensor], model: Any) -> Tensor:
         level = "token" if self._level in SEGMENT_LEVELS else self._level
@@ -67,19 +67,14 @@ class ShapedLoss:
             raise missing_seam("its loss no longer multiplies beta by a per-token KL")
         return loss
 
-    def _shape(self, logps: Tensor) -> None:
-        if self.logps is not None:
-            return
-        inputs, trainer, width = self._inputs, self._trainer, logps.size(1)
-        self.logps = current = logps.detach()
-        mask = batches.loss_mask(inputs)
-        old = inputs.get("old_per_token_logps")
-        if inputs["advantages"].dim() == 2:
-            inputs["advantages"] = inputs["advantages"][:, :width]
-        advantages = inputs["advantages"].reshape(len(mask), -1)
-
-        is_stop = torch.isin(inputs["completion_ids"][:, :width], trainer._stop_ids.to(mask.device))
-        self.totals += Totals(
+    @cached_property
+    def totals(self) -> Totals:
+        """Worked out apart from the loss, which therefore does not depend on it."""
+        inputs, trainer, logps = self._given, self._trainer, self.logps
+        assert logps is not None
+        mask, old, advantages = batches.loss_mask(inputs), inputs.get("old_per_token_logps"), self._advantages(logps)
+        is_stop = torch.isin(inputs["completion_ids"][:, : logps.size(1)], trainer._stop_ids.to(mask.device))
+        totals = Totals(
             {
                 "tokens": mask.sum(),
                 "with_advantage": (mask & (advantages.abs() > 1e-6)).sum(),
@@ -88,41 +83,56 @@ class ShapedLoss:
             }
         )
         if old is not None:
-            self.totals += Totals(
-                drift_totals(current - old, advantages, mask, trainer.epsilon_low, trainer.epsilon_high)
-            )
-        if "ref_per_token_logps" in inputs:
-            self._shape_kl(logps, current if old is None else old, mask)
+            totals += Totals(drift_totals(logps - old, advantages, mask, trainer.epsilon_low, trainer.epsilon_high))
+        if (reference := inputs.get("ref_per_token_logps")) is not None:
+            totals += kl_totals(token_kl(logps, reference, self._corrected_by(logps)), mask, self._settings.kl_clamp)
+            totals += Totals({"reference_gap": torch.where(mask, reference - logps, 0.0).abs().sum()})
+        mode = trainer.vllm_importance_sampling_mode if self._trl_corrects else self._settings.sampler_correction
+        if (weights := self._correction(logps, mode)) is not None:
+            totals += Totals(correction_totals(weights, mask))
+        return totals
+
+    @property
+    def _trl_corrects(self) -> bool:
+        return bool(self._trainer.use_vllm and self._trainer.vllm_importance_sampling_correction)
+
+    def _shape(self, logps: Tensor) -> None:
+        if self.logps is not None:
+            return
+        inputs, old = self._inputs, self._given.get("old_per_token_logps")
+        self.logps = current = logps.detach()
+        if inputs["advantages"].dim() == 2:
+            inputs["advantages"] = self._advantages(current)
+        if isinstance(self._beta, OwnKL):
+            # Outside the mask the estimate could overflow, and 0 × inf would be NaN.
+            reference = torch.where(batches.loss_mask(inputs), inputs["ref_per_token_logps"], current)
+            self._beta.estimate = token_kl(logps, reference, self._corrected_by(current), self._settings.kl_clamp)
         # A weight that is not negative can be folded into the advantage, as clipping only looks at its sign.
-        if (weights := self._correction(current if old is None else old, mask)) is not None:
-            inputs["advantages"] = advantages * weights
+        if (weights := self._correction(current, self._settings.sampler_correction)) is not None:
+            inputs["advantages"] = self._advantages(current) * weights
         if self._weight != 1:
             inputs["advantages"] = inputs["advantages"] * self._weight
         if old is not None and self._level in SEGMENT_LEVELS:
-            inputs["old_per_token_logps"] = old_logps_for_level(current, old, mask, self._level)
-            if trainer.use_vllm and trainer.vllm_importance_sampling_correction:
-                # vLLM's weights are old / sampler, and must stay so for each token.
+            inputs["old_per_token_logps"] = old_logps_for_level(current, old, batches.loss_mask(inputs), self._level)
+            if self._trl_corrects:  # vLLM's weights are old / sampler, and must stay so for each token.
                 moved = inputs["old_per_token_logps"] - old
                 inputs["sampling_per_token_logps"] = inputs["sampling_per_token_logps"] + moved
 
-    def _shape_kl(self, logps: Tensor, old: Tensor, mask: Tensor) -> None:
-        reference, clamp = self._inputs["ref_per_token_logps"], self._settings.kl_clamp
-        corrected_by = old if self._trainer.args.use_bias_correction_kl else None
-        self.totals += kl_totals(token_kl(logps.detach(), reference, corrected_by), mask, clamp)
-        self.totals += Totals({"reference_gap": torch.where(mask, reference - logps.detach(), 0.0).abs().sum()})
-        if isinstance(self._beta, OwnKL):
-            # Outside the mask the estimate could overflow, and 0 × inf would be NaN.
-            self._beta.estimate = token_kl(logps, torch.where(mask, reference, logps.detach()), corrected_by, clamp)
+    def _advantages(self, logps: Tensor) -> Tensor:
+        """(rows, 1), or one for each token of this micro-batch."""
+        return self._given["advantages"].reshape(len(logps), -1)[:, : logps.size(1)]
 
-    def _correction(self, old: Tensor, mask: Tensor) -> Tensor | None:
-        """The weights to apply. Those of TRL's own correction for vLLM are only measured."""
-        trainer, mode = self._trainer, self._settings.sampler_correction
-        by_trl = trainer.use_vllm and trainer.vllm_importance_sampling_correction
-        sampler = self._inputs.get(batches.SAMPLER_LOGPS, self._inputs.get("sampling_per_token_logps"))
-        if sampler is None or not (mode or by_trl):
+    def _old(self, logps: Tensor) -> Tensor:
+        return self._given.get("old_per_token_logps", logps)
+
+    def _corrected_by(self, logps: Tensor) -> Tensor | None:
+        return self._old(logps) if self._trainer.args.use_bias_correction_kl else None
+
+    def _correction(self, logps: Tensor, mode: str | None) -> Tensor | None:
+        trainer, inputs = self._trainer, self._given
+        sampler = inputs.get(batches.SAMPLER_LOGPS, inputs.get("sampling_per_token_logps"))
+        if sampler is None or mode is None:
             return None
         bounds = trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
-        sampler = sampler[:, : mask.size(1)]
-        weights = correction_weights(old, sampler, mask, mode or trainer.vllm_importance_sampling_mode, *bounds)
-        self.totals += Totals(correction_totals(weights, mask))
-        return None if by_trl else weights
+        mask = batches.loss_mask(inputs)
+        return correction_weights(self._old(logps), sampler[:, : mask.size(1)], mask, mode, *bounds)

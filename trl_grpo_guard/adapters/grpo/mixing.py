@@ -4,6 +4,7 @@ import inspect
 
 from trl import GRPOTrainer
 
+from ...core.errors import InputError
 from .tapped import TappedTrainer
 
 
@@ -31,7 +32,7 @@ def replaced_by(mixed: type, method: str) -> str | None:
     return None
 
 
-def cannot_work(settings: list[str], owner: str, what: str) -> ValueError:
-    return ValueError(
+def cannot_work(settings: list[str], owner: str, what: str) -> InputError:
+    return InputError(
         f"{', '.join(settings)} cannot work with {owner}, which {what}. Switch that off: the guard can still watch."
     )

@@ -10,11 +10,12 @@ import torch
 from ...audit.masks import foreign_filler
 from ...audit.tokens import ratio_metrics
 from ...core.containment import Failures
+from ...core.errors import UnsupportedTrainerError
 from ...core.facts import RunFacts
 from ...core.records import RoutingEvidence, StepRecord
 from ...core.rollouts import ROUTES, Rollouts
 from ...core.totals import Totals
-from ...engine.assembly import Assembler, Round
+from ...engine.assembly import Assembler, Generation, Round
 from ...engine.batches import SAMPLER_LOGPS, Batch
 from ...health.metrics import rollout_means, rollout_metrics
 from ...objective.metrics import loss_evidence, objective_metrics
@@ -75,7 +76,12 @@ class Observer:
         self.optimizer.tripwire.step_begins()
 
     def generate(self, rows: list[dict[str, Any]]) -> Batch:
-        generation = self._assembler.assemble(rows, self._step)
+        return self.note_generation(self.assemble(rows))
+
+    def assemble(self, rows: list[dict[str, Any]]) -> Generation:
+        return self._assembler.assemble(rows, self._step)
+
+    def note_generation(self, generation: Generation) -> Batch:
         trl_logs.correct_logs(self._trainer, self.facts, generation)
         rollouts = generation.rollouts
         theirs = self._trainer._latest_logs("advantages", rollouts.total.size) if generation.advantages is None else []
@@ -122,7 +128,7 @@ class Observer:
         trainer, settings = self._trainer, self.facts.settings
         reshaping = self._extensions.reshaping_the_loss(settings, trainer.importance_sampling_level)
         if not self.tally.micro_batches and (reshaping or settings.adaptive_beta):
-            raise RuntimeError(
+            raise UnsupportedTrainerError(
                 f"{', '.join(reshaping) or 'adaptive_beta'} works through GRPOTrainer's own loss, and this subclass "
                 f"does not call it. Call super() in {type(trainer).__name__}'s compute_loss and _compute_loss, or "
                 "switch that off: the guard can still watch."

@@ -1,16 +1,31 @@
 """What a run takes over from its checkpoint, and what a rollback or the user changes on the way."""
 
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ...core.findings import Finding
 from ...core.state_files import load_state
 from ...engine.monitor import Monitor
 from ..logs.replay import LogFeed
+from ..ranks import attempt_together
 from . import returning
 from .observer import Observer
 from .saving import Choice
 from .tapped import TappedTrainer
+
+
+def restore(checkpoint: Path, monitor: Monitor, observer: Observer) -> dict[str, Any]:
+    """Load the guard's part of a checkpoint, and return it. One of stock TRL has none."""
+    if (stored := load_state(checkpoint)) is None:
+        return {}
+    monitor.load_state_dict(stored["monitor"])
+    if "experiments" in stored:  # A `GuardCallback` stores the monitor alone.
+        observer.load_state_dict(stored)
+    if not isinstance(stored.get("resume_learning_rate"), float | int | None):
+        raise TypeError("resume_learning_rate is no number")
+    return stored
 
 
 class Resumption:
@@ -20,14 +35,13 @@ class Resumption:
     rate_by_hand: The `resume_learning_rate` that the checkpoints of this run already have.
     """
 
-    def __init__(self, choice: Choice, monitor: Monitor, observer: Observer, is_by_hand: bool) -> None:
+    def __init__(
+        self, choice: Choice, stored: dict[str, Any], monitor: Monitor, observer: Observer, is_by_hand: bool
+    ) -> None:
+        """`stored` is what `restore` returned."""
         self._wanted_rate = monitor.facts.settings.resume_learning_rate if is_by_hand else None
         self.checkpoint, self._choice, self._monitor, self._observer = choice.checkpoint, choice, monitor, observer
-        self._stored: dict[str, Any] = load_state(choice.checkpoint) or {}
-        if self._stored:
-            monitor.load_state_dict(self._stored["monitor"])
-        if "experiments" in self._stored:  # A `GuardCallback` stores the monitor alone.
-            observer.load_state_dict(self._stored)
+        self._stored = stored
         self.already_said = len(monitor.log.findings)
         self.rate_by_hand: float | None = self._stored.get("resume_learning_rate")
         self.rollback: int | None = None
@@ -36,7 +50,9 @@ class Resumption:
         """Call it once transformers has restored the weights and the optimizer."""
         monitor, step = self._monitor, trainer.state.global_step
         if "progress" not in self._stored.get("monitor", {}).get("checks", {}):
-            LogFeed(monitor).recall(trainer.state.log_history)
+            monitor.contain(
+                "reading the earlier logs", lambda: LogFeed(monitor).recall(trainer.state.log_history), True
+            )
         self._complete_rollbacks(trainer)
         self._set_rate(trainer, self._wanted_rate)
         if (
@@ -48,7 +64,9 @@ class Resumption:
             # The reference has been following the policy that collapsed.
             trainer.accelerator.unwrap_model(trainer.ref_model).load_state_dict(trainer.model.state_dict())
         else:
-            self._observer.note_resume(step, self._stored.get("reference"))
+            compare = partial(self._observer.note_resume, step, self._stored.get("reference"))
+            if error := attempt_together(compare, trainer.accelerator.num_processes)[1]:
+                monitor.part_failed("comparing the reference", error, step, on_all_ranks=True)
         for finding in self._choice.damaged:
             monitor.log.add_past(replace(finding, step=step))
         self._stored = {}

@@ -17,6 +17,9 @@ from transformers.integrations.neftune import deactivate_neftune
 
 from ...core import storage
 from ...core.decision import Rollback
+from ...core.errors import InputError
+from ...core.findings import stored_finding
+from ...core.shapes import WRONG_SHAPE, from_stored
 from ...core.state_files import STATE_FILE
 from ...routing.feeds import content_key
 from ..checkpoints import checkpoints_in, move_aside
@@ -34,17 +37,25 @@ class GoBack(BaseException):
 
 def write_down(folder: Path, rollbacks: Sequence[Rollback]) -> None:
     guard, latest = folder / storage.GUARD_DIR, rollbacks[-1]
-    metrics = guard / storage.METRICS_FILE
-    abandoned = (
-        [row for row in storage.read_lines(metrics) if row.get("step", 0) > latest.to_step] if metrics.is_file() else []
-    )
+    abandoned = [row for row in storage.read_metrics(guard / storage.METRICS_FILE) if row["step"] > latest.to_step]
     storage.write_lines(guard / storage.ABANDONED_DIR / f"{len(rollbacks)}.jsonl", abandoned)
     storage.write_json(guard / storage.ROLLBACKS_FILE, {"rollbacks": [asdict(rollback) for rollback in rollbacks]})
 
 
-def written_down(folder: Path) -> list[Rollback]:
+def written_down(folder: Path) -> list[Rollback] | Path:
+    """A file that cannot be read is moved aside, and its new path returned."""
     path = folder / storage.GUARD_DIR / storage.ROLLBACKS_FILE
-    return [Rollback(**stored) for stored in storage.read_json(path)["rollbacks"]] if path.is_file() else []
+    try:
+        rollbacks = [from_stored(Rollback, stored) for stored in storage.read_json(path)["rollbacks"]]
+        for stored in (stored for rollback in rollbacks for stored in rollback.findings):
+            stored_finding(stored)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except storage.NewerFormatError:
+        raise
+    except WRONG_SHAPE:
+        return move_aside(path, "damaged") or path
+    return rollbacks
 
 
 def clear_abandoned(folder: Path, rollbacks: Sequence[Rollback], may_delete: bool, asked: Path | None) -> None:
@@ -63,7 +74,7 @@ def clear_abandoned(folder: Path, rollbacks: Sequence[Rollback], may_delete: boo
 def _rollbacks_before(checkpoint: Path, if_unknown: int) -> int:
     try:
         return len(storage.read_json(checkpoint / STATE_FILE)["monitor"].get("rollbacks", []))
-    except (OSError, ValueError, KeyError):
+    except (OSError, *WRONG_SHAPE):
         return if_unknown
 
 
@@ -95,7 +106,7 @@ def peak_rate(trainer: TappedTrainer) -> float:
 
 def set_peak_rate(trainer: TappedTrainer, rate: float) -> None:
     if not (peak := peak_rate(trainer)):
-        raise ValueError(
+        raise InputError(
             "resume_learning_rate scales the checkpoint's schedule, and its learning rate is 0 throughout."
         )
     scale_rate(trainer, rate / peak)

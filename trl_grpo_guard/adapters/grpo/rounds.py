@@ -10,6 +10,7 @@ from torch import Tensor
 from trl.trainer.utils import get_callable_name
 
 from ...core.containment import Failures, attempt
+from ...core.errors import InputError
 from ...core.facts import RunFacts
 from ...core.rollouts import Rollouts, TokenFacts
 from ...engine import batches
@@ -90,7 +91,7 @@ class TRLPolicy:
         if tape.generated is None or tape.rewards is None:
             problem = "generates without _generate and _calculate_rewards"
             if self._other_generator:
-                raise ValueError(
+                raise InputError(
                     f"{self._other_generator} {problem}, so it cannot be guarded. Give it a GuardCallback."
                 )
             raise missing_seam(f"it {problem}")

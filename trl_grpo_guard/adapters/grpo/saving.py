@@ -2,18 +2,20 @@
 
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.trainer import TRAINING_ARGS_NAME
-from transformers.trainer_utils import sort_checkpoints
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from ...core.decision import Rollback
 from ...core.findings import Finding
-from ..checkpoints import RunCheckpoints, begin_saving, find_damage, finish_saving
+from ..checkpoints import Judge, RunCheckpoints, begin_saving, finish_saving
+from ..trackers import Contain
 from . import returning
 from .isolation import swapped
 from .tapped import TappedTrainer
@@ -27,28 +29,31 @@ class Choice:
 
 
 class Saver:
-    def __init__(self, trainer: TappedTrainer, checkpoints: RunCheckpoints) -> None:
-        self._trainer, self._checkpoints = trainer, checkpoints
+    def __init__(self, trainer: TappedTrainer, checkpoints: RunCheckpoints, contain: Contain) -> None:
+        self._trainer, self._checkpoints, self._contain = trainer, checkpoints, contain
         self._until_the_end = ExitStack()
         self._spares_one = False
 
-    def choose(self, asked: bool | str | Path, rollbacks: Sequence[Rollback]) -> Choice:
+    def choose(self, asked: bool | str | Path, rollbacks: Sequence[Rollback], load: Judge) -> Choice:
         """The same whole checkpoint on every rank. With no `rollbacks`, those written down in its folder count."""
         args, folder, on_each_node = self._trainer.args, self._checkpoints.folder, self._checkpoints.on_each_node
         named = None if isinstance(asked, bool) else Path(asked)
 
-        def written_down() -> list[Rollback]:
+        def written_down() -> list[Rollback] | Path:
             return returning.written_down(folder) if named is None or named.resolve().parent == folder.resolve() else []
 
         def clear_abandoned() -> None:
             if named is None or named.is_dir():
                 returning.clear_abandoned(folder, rollbacks, (args.save_total_limit or 0) > 0, named)
 
-        if rollbacks := rollbacks or on_each_node(written_down)[0]:
+        stored = rollbacks or on_each_node(written_down)[0]
+        if rollbacks := [] if isinstance(stored, Path) else stored:
             on_each_node(clear_abandoned)
-        judge = partial(find_damage, needs_optimizer=not args.save_only_model)
-        checkpoint, damaged = self._checkpoints.choose(asked, judge)
-        findings = [_damaged(path, damage, checkpoint) for path, damage in damaged.items()]
+        checkpoint, damaged = self._checkpoints.choose(asked, not args.save_only_model, load)
+        findings = [_damaged("checkpoint", path, damage, checkpoint) for path, damage in damaged.items()]
+        if isinstance(stored, Path):
+            lost = "it cannot be read, so only the rollbacks from before that checkpoint count"
+            findings.append(_damaged("record of rollbacks", str(stored), lost, checkpoint))
         return Choice(checkpoint, findings, list(rollbacks))
 
     def save(
@@ -61,22 +66,23 @@ class Saver:
         """It is uploaded, and old checkpoints are rotated out, only once it is whole on every rank."""
         trainer, step = self._trainer, self._trainer.state.global_step
         self._checkpoints.folder = run_dir  # A hyperparameter search has one for each trial.
-        checkpoint, saves = self._checkpoints.path_at(step), trainer.args.should_save
+        checkpoint, saves = run_dir / f"{PREFIX_CHECKPOINT_DIR}-{step}", trainer.args.should_save
         if saves:
-            begin_saving(checkpoint)
-            save_own(checkpoint)
+            self._in_the_folder("marking a checkpoint", partial(begin_saving, checkpoint))
+            self._in_the_folder("saving its state", partial(save_own, checkpoint))
         uploads: list[str] = []
         with swapped(trainer.args, save_total_limit=None), swapped(trainer, _push_from_checkpoint=uploads.append):
             save_checkpoint()
         trainer.accelerator.wait_for_everyone()
-        self._checkpoints.note_saved(step)
+        self._contain("listing checkpoints", partial(self._checkpoints.note_saved, step))
         if saves:
-            torch.save(trainer.args, checkpoint / TRAINING_ARGS_NAME)  # again, with the limit that the user set
-            finish_saving(checkpoint)
+            self._in_the_folder("saving the config", partial(self._save_config_again, checkpoint))
+            self._in_the_folder("marking a checkpoint", partial(finish_saving, checkpoint))
         for folder in uploads:
             trainer._push_from_checkpoint(folder)
         if saves:
-            self._rotate(self._to_spare(last_good_step, checkpoint))
+            spared = self._in_the_folder("sparing a checkpoint", partial(self._to_spare, last_good_step, checkpoint))
+            self._in_the_folder("rotating checkpoints", partial(self._rotate, spared))
 
     def keep_all_until_the_end(self) -> None:
         """With a limit of 1, transformers ends by deleting all but the best checkpoint."""
@@ -86,7 +92,19 @@ class Saver:
         """With `release`, the run ends with just the checkpoints that stock TRL would have."""
         self._until_the_end.close()
         if release and self._spares_one:
-            self._rotate(None)
+            self._in_the_folder("rotating checkpoints", partial(self._rotate, None))
+
+    def _in_the_folder(self, part: str, action: Callable[[], Any]) -> Any:
+        def unless_it_is_gone() -> Any:
+            with suppress(FileNotFoundError):  # Another run that saves here may have rotated it out.
+                return action()
+
+        return self._contain(part, unless_it_is_gone)
+
+    def _save_config_again(self, checkpoint: Path) -> None:
+        """This time with the limit that the user set."""
+        with (checkpoint / TRAINING_ARGS_NAME).open("wb") as file:
+            torch.save(self._trainer.args, file)
 
     def _to_spare(self, last_good_step: int | None, newest: Path) -> Path | None:
         if last_good_step is None:
@@ -114,12 +132,12 @@ class Saver:
                 shutil.rmtree(path, ignore_errors=True)
 
 
-def _damaged(path: str, damage: str, instead: Path) -> Finding:
+def _damaged(what: str, path: str, damage: str, instead: Path) -> Finding:
     return Finding(
         "checkpoint.damaged",
         "warning",
         0,
-        f"A damaged checkpoint was moved aside to {path}, and the run resumes from {instead.name}.",
+        f"A damaged {what} was moved aside to {path}, and the run resumes from {instead.name}.",
         {"summary": f"{damage}."},
         "delete it once you no longer need it.",
         subject=path,

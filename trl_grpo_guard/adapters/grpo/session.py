@@ -6,33 +6,39 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...core.decision import Decision, Rollback
+from ...core.errors import InputError
 from ...core.facts import RunFacts
 from ...core.findings import Finding
 from ...core.logged import Logged, numbers_in
 from ...core.records import StepRecord
+from ...core.shapes import WRONG_SHAPE
 from ...core.snapshot import Snapshot
-from ...core.state_files import save_state
+from ...core.state_files import STATE_FILE, discard_state, save_state
 from ...engine.monitor import Monitor
 from ...engine.publisher import Publisher, finding_counts
 from ..callback import GuardCallback
 from ..checkpoints import RunCheckpoints
+from ..logs.replay import LogFeed
 from ..randomness import Streams, own_randomness
 from ..ranks import Ranks
 from ..resuming import check_resume
 from ..watchdog import Watchdog
 from . import returning, trl_logs, updates
+from .contained import ContainedObserver
 from .extensions import Extensions
 from .loss import reshapes_kl
 from .observer import Observer
-from .resumption import Resumption
+from .resumption import Resumption, restore
 from .saving import Saver
 from .snapshots import standing_notes, with_details
 from .tapped import TappedTrainer
+
+T = TypeVar("T")
 
 
 def build_monitor(trainer: TappedTrainer, facts: RunFacts, extensions: Extensions) -> Monitor:
@@ -46,6 +52,7 @@ class GuardSession(TrainerCallback):
 
     def __init__(self, trainer: TappedTrainer, extensions: Extensions) -> None:
         self._trainer, self._extensions = trainer, extensions
+        self._listeners = _Callbacks(trainer)
         self.start_anew(has_updated=False)
 
     def start_anew(self, has_updated: bool) -> None:
@@ -59,28 +66,53 @@ class GuardSession(TrainerCallback):
         facts.checkpoints = self._checkpoints = RunCheckpoints(trainer._run_folder, on_each_node=on_each_node)
         self.monitor = build_monitor(trainer, facts, replace(extensions, checks=extensions.checks + checks))
         self.observer = Observer(trainer, facts, extensions, self.monitor, has_updated)
+        builds_the_batch = {*extensions.reshaping_the_loss(facts.settings, "token")} - {"kl_clamp"}
+        self.contained = ContainedObserver(trainer, self.observer, self.monitor, bool(builds_the_batch))
         is_main, details = trainer.accelerator.is_main_process, partial(with_details, self.observer, trainer._tokenizer)
-        self.publisher = Publisher(
-            self.monitor, trainer._run_folder, is_main, _Callbacks(trainer), self._notes, details
-        )
+        self.publisher = Publisher(self.monitor, trainer._run_folder, is_main, self._listeners, self._notes, details)
         for callback in beside:
             callback.follow(self.monitor, self.publisher)
-        self._saver = Saver(trainer, self._checkpoints)
+        self._saver = Saver(trainer, self._checkpoints, self.contain)
         self._watchdog: Watchdog | None = None
         self._record: StepRecord | None = None
+        self._latest_update: int | None = None  # its step, from the moment that it begins
+        self._log_feed: LogFeed | None = None  # once the observer has failed
         self._resumption: Resumption | None = None
         self._go_back: list[Rollback] = []  # all of the run's, the pending one last
         self._is_given_up = False  # The weights are not worth saving.
-        self._is_saving = False
+        self._is_training = self._is_saving = False
         self._streams: Streams | None = None  # as a checkpoint after the latest update would have stored them
 
     def resume(self, asked: bool | str | Path, rollbacks: Sequence[Rollback] = ()) -> str:
         """Choose a whole checkpoint, load the guard's part of it, and return its path."""
-        self._resumption = Resumption(self._saver.choose(asked, rollbacks), self.monitor, self.observer, not rollbacks)
-        return str(self._resumption.checkpoint)
+        trainer, stored = self._trainer, dict[str, Any]()
+        has_updated, beta = self.observer.has_updated, trainer.beta
+
+        def load(checkpoint: Path) -> str | None:
+            damage = None
+            try:
+                stored.update(restore(checkpoint, self.monitor, self.observer))
+            except InputError:
+                raise
+            except WRONG_SHAPE as error:
+                damage = f"{STATE_FILE} does not hold what it should ({type(error).__name__}: {error!s:.80})"
+            if damage := next(filter(None, Ranks(trainer.accelerator).objects(damage)), None):
+                stored.clear()
+                trainer.beta = beta
+                self.start_anew(has_updated)
+            return damage
+
+        choice = self._saver.choose(asked, rollbacks, load)
+        self._resumption = Resumption(choice, stored, self.monitor, self.observer, not rollbacks)
+        return str(choice.checkpoint)
+
+    def contain(self, part: str, action: Callable[[], T]) -> T | None:
+        """For what each rank does by itself."""
+        return self.monitor.contain(part, action, lets_through=lambda error: error is self._listeners.error)
 
     def save(self, run_dir: Path, save_checkpoint: Callable[[], None]) -> None:
         def save_own(checkpoint: Path) -> None:
+            discard_state(checkpoint)  # Should this fail, that of an earlier save must not pass for it.
             by_hand = self._resumption and self._resumption.rate_by_hand
             state = {"monitor": self.monitor.state_dict(), "resume_learning_rate": by_hand}
             save_state(checkpoint, self.observer.state_dict() | state)
@@ -88,7 +120,9 @@ class GuardSession(TrainerCallback):
         if self._is_given_up:
             return
         self._is_saving = True
-        self._saver.save(run_dir, save_checkpoint, save_own, self.monitor.step_to_keep())
+        self._saver.save(
+            run_dir, save_checkpoint, save_own, self.contain("sparing a checkpoint", self.monitor.step_to_keep)
+        )
         self._is_saving = False
         if self.monitor.is_in_trouble and self._trainer.control.should_training_stop:
             self._saver.keep_all_until_the_end()
@@ -103,13 +137,12 @@ class GuardSession(TrainerCallback):
     def crashed(self, error: BaseException) -> None:
         """Save what can be saved, and say so. Nothing here may hide `error`."""
         trainer, step = self._trainer, self._trainer.state.global_step
-        if self._watchdog is None:  # Training had not begun, or has ended.
+        if not self._is_training:
             return
         self._stop_watching()
         saved = None
         with suppress(BaseException), own_randomness(trainer.accelerator.device):  # A second Ctrl-C skips the save.
-            # In the middle of an update, the record is one step ahead.
-            is_new = self._record is not None and self._record.step == step and step not in self._checkpoints.own()
+            is_new = self._latest_update == step and step not in self._checkpoints.own()
             is_whole = not (self._is_saving or self._is_given_up)
             if is_new and is_whole and trainer.accelerator.num_processes == 1 and updates.is_finite(trainer.model):
                 if self._streams is not None:
@@ -127,72 +160,97 @@ class GuardSession(TrainerCallback):
             and args.save_strategy == "steps"
             and state.save_steps >= state.max_steps > state.global_step == 0
         ):
-            raise ValueError(
+            raise InputError(
                 f"max_rollbacks needs checkpoints to go back to, and with save_steps={state.save_steps} there is none "
                 f"before the last of {state.max_steps} steps. Lower save_steps."
             )
-        monitor.begin(state.global_step, state.max_steps)
+        monitor.contain("starting", partial(monitor.begin, state.global_step, state.max_steps), on_all_ranks=True)
         self.observer.has_updated |= state.global_step > 0
         if resumed is not None:
-            self._checkpoints.note_resumed(state.global_step, resumed.checkpoint)
+            self.contain(
+                "listing checkpoints", partial(self._checkpoints.note_resumed, state.global_step, resumed.checkpoint)
+            )
             resumed.complete(trainer)
         lowered = math.prod(rollback.factor for rollback in monitor.rollbacks)
-        ignored = [] if resumed and resumed.rate_by_hand else check_resume(args, state, trainer.optimizer, lowered)
+        look = partial(check_resume, args, state, trainer.optimizer, lowered)
+        ignored = [] if resumed and resumed.rate_by_hand else self.contain("checking the resume", look) or []
         monitor.note("resume", Ranks(trainer.accelerator).objects(ignored)[0])
-        monitor.note("shadow_overlap", self.observer.shadow.find_overlap(state.global_step))
-        self.publisher.begin(*(resumed.already_said, resumed.rollback) if resumed else ())
-        self._watchdog = Watchdog(trainer.accelerator.process_index)
-        self._watchdog.start(state.global_step)
+        overlap = self.contain("comparing the datasets", partial(self.observer.shadow.find_overlap, state.global_step))
+        monitor.note("shadow_overlap", overlap or [])
+        self._publish(partial(self.publisher.begin, *(resumed.already_said, resumed.rollback) if resumed else ()))
+        self._is_training = True
+        self.contain("timing the steps", self._start_watchdog)
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._record is None and self._resumption and self._resumption.rollback:
+        if self._latest_update is None and self._resumption and self._resumption.rollback:
             returning.reseed(self._trainer, self._resumption.rollback)  # transformers has just restored the streams
-        self.observer.step_begins()
+        self.contained.step_begins()
         if self._watchdog is not None:
-            self._watchdog.step_begins()
+            self.contain("timing the steps", self._watchdog.step_begins)
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self._record = self.observer.before_update()
-        self._streams = None
+        self._record = self.contained.before_update()
+        self._latest_update, self._streams = state.global_step + 1, None
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self.observer.optimizer.tripwire.updated()
+        self.contained.updated()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        trainer, record = self._trainer, self._record
-        assert record is not None
-        record.final = control.should_training_stop
-        self.observer.after_update(record)
-        self._carry_out(self.monitor.observe(record), control)
-        trl_logs.log_metrics(trainer, record.metrics | finding_counts(self.monitor.log.findings))
-        if "kl/value" in record.metrics and reshapes_kl(trainer.importance_sampling_level, record.run.settings):
-            trl_logs.log_own_kl(trainer)
-        self.publisher.step_ended(record.final, control.should_log, record.rollouts)
+        if (record := self.contained.after_update(self._record, control.should_training_stop)) is not None:
+            judge = partial(self.monitor.observe, record)
+            self._carry_out(control, self.monitor.contain("judging a step", judge, on_all_ranks=True) or Decision())
+            self.contain("logging its metrics", partial(self._log_metrics, record))
+            self._publish(partial(self.publisher.step_ended, record.final, control.should_log, record.rollouts))
+        else:
+            self._log_feed = self._log_feed or LogFeed(
+                self.monitor, self.monitor.step, partial(self._carry_out, control)
+            )
+            self.monitor.step = state.global_step
+            self._publish(partial(self.publisher.step_ended, control.should_training_stop, control.should_log))
         if self._watchdog is not None:
-            self._watchdog.step_ended(record.step)
-        self._streams = Streams(trainer.accelerator.device)
+            self.contain("timing the steps", partial(self._watchdog.step_ended, state.global_step))
+        self._note_streams()
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._streams = Streams(self._trainer.accelerator.device)
+        self._note_streams()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if not self._trainer.is_in_train:
             return
-        self.publisher.logged(state.global_step, logs := kwargs["logs"])
-        if logs.get("eval_reward") is not None:
-            self._carry_out(self.monitor.evaluated(Logged.from_row(numbers_in(logs), 0).evaluation()), control)
-            self.publisher.announce()
+        self._publish(partial(self.publisher.logged, state.global_step, logs := kwargs["logs"]))
+        if logs.get("eval_reward") is not None or (self._log_feed and "loss" in logs):
+            self.monitor.contain("judging the logs", partial(self._judge_logs, logs, control), on_all_ranks=True)
+            self._publish(self.publisher.announce)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._stop_watching()
         self._saver.close(release=args.should_save and not self.monitor.is_in_trouble)
-        self.publisher.finish()
+        self._publish(self.publisher.finish)
 
-    def _carry_out(self, decision: Decision, control: TrainerControl) -> None:
+    def _judge_logs(self, logs: dict[str, Any], control: TrainerControl) -> None:
+        trainer = self._trainer
+        if self._log_feed and "loss" in logs:
+            row = numbers_in(Ranks(trainer.accelerator).objects(logs)[0])
+            self._log_feed.take(trainer.state.global_step, row, control.should_training_stop)
+        else:
+            self._carry_out(control, self.monitor.evaluated(Logged.from_row(numbers_in(logs), 0).evaluation()))
+
+    def _log_metrics(self, record: StepRecord) -> None:
+        trl_logs.log_metrics(self._trainer, record.metrics | finding_counts(self.monitor.log.findings))
+        if "kl/value" in record.metrics and reshapes_kl(self._trainer.importance_sampling_level, record.run.settings):
+            trl_logs.log_own_kl(self._trainer)
+
+    def _note_streams(self) -> None:
+        self._streams = self.contain("noting the random state", partial(Streams, self._trainer.accelerator.device))
+
+    def _publish(self, action: Callable[[], object]) -> None:
+        self.contain("reporting", action)
+
+    def _carry_out(self, control: TrainerControl, decision: Decision) -> None:
         if decision.beta is not None:
             self._trainer.beta = decision.beta
         if decision.roll_back is not None:
@@ -216,10 +274,14 @@ class GuardSession(TrainerCallback):
             with suppress(OSError, ValueError):  # It then holds for as long as this process lives.
                 returning.write_down(self._trainer._run_folder, rollbacks)
 
+    def _start_watchdog(self) -> None:
+        self._watchdog = Watchdog(self._trainer.accelerator.process_index)
+        self._watchdog.start(self._trainer.state.global_step)
+
     def _stop_watching(self) -> None:
         if self._watchdog is not None:
-            self._watchdog.stop()
-        self._watchdog = None
+            self.contain("timing the steps", self._watchdog.stop)
+        self._watchdog, self._is_training = None, False
 
     def _notes(self, has_ended: bool) -> list[str]:
         scheduler = self.observer.scheduler
@@ -232,6 +294,7 @@ class _Callbacks:
 
     def __init__(self, trainer: TappedTrainer) -> None:
         self._trainer = trainer
+        self.error: Exception | None = None  # A user's callback that raises ends the run, as at any other event.
 
     def on_finding(self, finding: Finding) -> None:
         self._call("on_finding", finding=finding)
@@ -243,4 +306,8 @@ class _Callbacks:
         trainer = self._trainer
         for callback in trainer.callback_handler.callbacks:
             if handler := getattr(callback, event, None):
-                handler(trainer.args, trainer.state, trainer.control, **payload)
+                try:
+                    handler(trainer.args, trainer.state, trainer.control, **payload)
+                except Exception as error:
+                    self.error = error
+                    raise

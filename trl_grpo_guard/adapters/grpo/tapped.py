@@ -1,7 +1,7 @@
 """`GRPOTrainer` with taps: what passes through it can be noted. It decides nothing."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -85,11 +85,13 @@ class TappedTrainer(GRPOTrainer):
         return swapped(self, _on_logps=look)
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        if self._tape is None or not self._tape.capture:
+        if (tape := self._tape) is None or not tape.capture:
             return super()._generate_single_turn(*args, **kwargs)
-        with self._capture.recording() as recorder:
+        with ExitStack() as recording:
+            recorder = tape.note(lambda: recording.enter_context(self._capture.recording(tape.note)))
             completion_ids, _, *rest = super()._generate_single_turn(*args, **kwargs)
-        return completion_ids, recorder.logps(completion_ids), *rest  # TRL's tool loop joins the turns.
+        logps = (recorder and tape.note(lambda: recorder.logps(completion_ids))) or _unknown(completion_ids)
+        return completion_ids, logps, *rest  # TRL's tool loop joins the turns.
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
@@ -103,6 +105,10 @@ class TappedTrainer(GRPOTrainer):
         if self._on_logps is not None:
             self._on_logps(scores[0])
         return scores
+
+
+def _unknown(completion_ids: list[list[int]]) -> list[list[float]]:
+    return [[torch.nan] * len(ids) for ids in completion_ids]
 
 
 def _validated(rollout_func: Callable[..., Any]) -> Callable[..., Any]:

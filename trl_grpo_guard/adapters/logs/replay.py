@@ -1,9 +1,10 @@
 """Turns logged rows into records, as they are logged or long afterwards."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ...core.decision import Decision
 from ...core.facts import Evidence, RunFacts
 from ...core.logged import Logged, numbers_in
 from ...core.records import StepRecord
@@ -21,9 +22,11 @@ _GUARD = "guard/"
 
 
 class LogFeed:
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
-        self._last_step = 0  # of the latest training row
+    def __init__(
+        self, monitor: Monitor, last_step: int = 0, carry_out: Callable[[Decision], None] = lambda decision: None
+    ) -> None:
+        self._monitor, self._carry_out = monitor, carry_out
+        self._last_step = last_step  # of the latest training row
 
     def take(
         self, step: int, row: Mapping[str, float], final: bool = False, rollouts: Rollouts | None = None
@@ -37,7 +40,7 @@ class LogFeed:
             if monitor.has_own_checks:
                 monitor.facts.reward_names = list(dict.fromkeys([*monitor.facts.reward_names, *logged.rewards]))
             record = StepRecord(step, final, dict(given), rollouts, monitor.facts, logged)
-            monitor.observe(record)
+            self._carry_out(monitor.observe(record))
             added = {name: value for name, value in record.metrics.items() if name not in given}
         elif logged.eval_reward is not None:
             monitor.step = step

@@ -1,0 +1,198 @@
+"""What others do to a run's folder, streams and arguments. Stock TRL finishes through all of it."""
+
+import io
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from tests.support.routing import Script, kinds
+from tests.support.tiny import EOS, early_letters, finding, logged, make_trainer, problems, train, weights
+from trl_grpo_guard import GuardCallback, read_run, steps_by_delimiter
+from trl_grpo_guard.adapters.checkpoints import find_damage
+from trl_grpo_guard.core import storage
+from trl_grpo_guard.rewards import resilient
+
+SAVING = {"save_strategy": "steps", "save_steps": 1, "top_p": 0.8, "max_steps": 3}
+FOREIGN_FILES = {
+    "curriculum.bin": pickle.dumps({"level": 2}),
+    "samples.json": b'{"a": 1}\n{"a": 2}\n',
+    "._config.json": b"\x00\x05\x16\x07",
+    "._model.safetensors": b"\x00\x05\x16\x07",
+    "ema.safetensors": b"",
+    "optimizer_notes.pt": b"notes",
+    "eval/scores.npz": b"",
+    "eval/config.json": b"",
+}
+FOREIGN_LINES = [b'{"note": "restarted"}', b"[1]", b"7", b'{"format_version": 1, "step": "two"}', b"\xff", b"[" * 10**5]
+
+
+@pytest.fixture(scope="module")
+def saved_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    return folder / "run", weights(train(folder, **SAVING))
+
+
+@pytest.fixture
+def run(tmp_path, saved_run):
+    """It was cut off after its second checkpoint."""
+    return shutil.copytree(saved_run[0], tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-3"))
+
+
+def resume(run, asked=True, **options):
+    trainer = make_trainer(run.parent, **SAVING | options)
+    trainer.train(asked)
+    return trainer
+
+
+def edit(path, change):
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+def test_files_that_others_add_change_or_remove_do_not_damage_a_checkpoint(run, saved_run):
+    checkpoint = run / "checkpoint-2"
+    (checkpoint / "eval").mkdir()
+    for name, content in FOREIGN_FILES.items():
+        (checkpoint / name).write_bytes(content)
+    (checkpoint / "tokenizer.json").unlink()
+    # Earlier releases listed all that was there.
+    edit(checkpoint / "guard_manifest.json", lambda m: m | {"files": m["files"] | {"samples.json": 1, "gone.txt": 1}})
+    trainer = resume(run)
+    assert problems(trainer) == {"ratio.truncated_sampling"} and torch.equal(weights(trainer), saved_run[1])
+    (checkpoint / "model.safetensors").unlink()
+    assert find_damage(checkpoint, True) == "it lacks the weights"
+
+
+@pytest.mark.parametrize("asked", [None, True], ids=["anew", "resumed"])
+def test_foreign_lines_are_passed_over_and_kept(run, asked):
+    for name in ("metrics.jsonl", "findings.jsonl"):
+        with (run / "guard" / name).open("ab") as file:
+            file.write(b"\n".join([*FOREIGN_LINES, b'{"format_version": 1, "code": "x", "step": []}']))
+    assert [found.code for found in read_run(run).findings] == ["ratio.truncated_sampling"]
+    trainer = resume(run, asked)
+    assert problems(trainer) == {"ratio.truncated_sampling"}
+    assert read_run(run).metrics.step.tolist() == [1, 2, 3]
+    assert all(
+        FOREIGN_LINES[0] in (run / "guard/earlier/1" / name).read_bytes()
+        for name in ("metrics.jsonl", "findings.jsonl")
+    )
+
+
+WRONG_STATES = {
+    "empty": lambda state: {"format_version": 2},
+    "monitor": lambda state: state | {"monitor": []},
+    "findings": lambda state: state | {"monitor": state["monitor"] | {"log": {"findings": [{"code": 1}], "cases": []}}},
+    "experiments": lambda state: state | {"experiments": {"schedule": {"other": 1}}},
+}
+
+
+@pytest.mark.parametrize("wrong", WRONG_STATES)
+def test_state_of_the_wrong_shape_is_damage(run, saved_run, wrong):
+    edit(run / "checkpoint-2/guard_state.json", WRONG_STATES[wrong])
+    with pytest.raises(ValueError, match=r"checkpoint-2 is damaged: guard_state\.json does not hold"):
+        resume(run, str(run / "checkpoint-2"))
+    callback = GuardCallback()
+    assert (
+        resume(shutil.copytree(run, run.parent / "copy/run"), stock=True, callbacks=[callback]).state.global_step == 3
+    )
+    assert "guard.internal_error" not in problems(callback)
+    trainer = resume(run)
+    assert [found.code for found in trainer.findings] == ["ratio.truncated_sampling", "checkpoint.damaged"]
+    assert torch.equal(weights(trainer), saved_run[1])
+
+
+def test_a_manifest_rollbacks_and_a_snapshot_of_the_wrong_shape(run, saved_run):
+    edit(run / "checkpoint-2/guard_manifest.json", lambda manifest: manifest | {"files": 3})
+    storage.write_json(run / "guard/rollbacks.json", {"rollbacks": [{"to_step": "one"}]})
+    edit(run / "guard/snapshot.json", lambda snapshot: snapshot | {"step": "three"})
+    assert "snapshot.json" in read_run(run).report().read_text()
+    trainer = resume(run)
+    assert [found.code for found in trainer.findings].count("checkpoint.damaged") == 2
+    assert (run / "guard/damaged-rollbacks.json").is_file() and torch.equal(weights(trainer), saved_run[1])
+
+
+def test_a_reward_that_leaves_the_model_in_eval_mode(tmp_path):
+    def trained(score=early_letters, **options):
+        def judge(**kwargs):
+            trainer.model.eval()
+            return score(**kwargs)
+
+        trainer = make_trainer(tmp_path, reward_funcs=judge, **{"num_generations_eval": 2, "beta": 0.1} | options)
+        trainer.train()
+        return trainer
+
+    guarded = trained()
+    assert torch.equal(weights(guarded), weights(trained(stock=True))) and not problems(guarded)
+    rows = kinds("mixed", "mixed", "mixed", "right", count=64)  # A refill of one group is no multiple of 3 rows.
+    routed = trained(Script(), train_dataset=rows, group_routing=True, kl_mode="reward", num_generations_eval=3)
+    assert max(logged(routed, "guard/routing/refill_rounds")) > 0 and len(logged(routed, "reward")) == 3
+
+
+def test_a_reward_that_changes_its_arguments_in_place(tmp_path):
+    def strips(completion_ids, completions, **kwargs):
+        scores = early_letters(completion_ids)
+        for ids in completion_ids:
+            if ids[-1] == EOS:
+                ids.pop()
+        completions[:] = [text.upper() for text in completions]
+        return scores
+
+    guarded = train(tmp_path, reward_funcs=strips)
+    assert torch.equal(weights(guarded), weights(train(tmp_path, stock=True, reward_funcs=strips)))
+    assert not problems(guarded)
+    steps = {"step_reward_funcs": steps_by_delimiter(lambda step, earlier, **row: len(step), "j")}
+    assert torch.equal(weights(train(tmp_path, reward_funcs=strips, **steps)), weights(train(tmp_path, **steps)))
+
+
+@pytest.mark.parametrize("is_closed", [True, False], ids=["closed", "missing"])
+def test_a_stderr_that_cannot_be_written(tmp_path, monkeypatch, is_closed):
+    def flaky(**kwargs):
+        calls.append(None)
+        return early_letters(**kwargs) if len(calls) > 1 else 1 / 0
+
+    calls, trainer = [], make_trainer(tmp_path, top_p=0.8, reward_funcs=resilient(flaky), max_steps=1)
+    (closed := io.StringIO()).close()
+    with monkeypatch.context() as patch:
+        patch.setattr("trl_grpo_guard.core.retrying.logger.propagate", False)  # pytest's handler would take the line
+        patch.setattr(sys, "stderr", closed if is_closed else None)
+        trainer.train()
+    assert problems(trainer) == problems(read_run(tmp_path / "run")) == {"ratio.truncated_sampling"}
+
+
+def test_a_pipe_whose_reader_has_left_does_not_change_the_exit_code():
+    reading, writing = os.pipe()
+    os.close(reading)
+    script = "from trl_grpo_guard.reporting.console import show; show('a'); show('b')"
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    assert subprocess.run([sys.executable, "-c", script], stderr=writing, env=environment).returncode == 0
+    os.close(writing)
+
+
+def test_two_writers_of_one_file_never_meet(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: storage.write_json(tmp_path / "shared.json", {"n": [n] * n}), range(100)))
+    assert [path.name for path in tmp_path.iterdir()] == ["shared.json"] and storage.read_json(tmp_path / "shared.json")
+
+
+def test_another_run_that_starts_and_rotates_in_the_same_folder(tmp_path, monkeypatch):
+    class Neighbour(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                train(tmp_path, **SAVING | {"max_steps": 1, "save_total_limit": 1})
+
+    trainer = make_trainer(tmp_path, callbacks=[Neighbour()], save_total_limit=1, **SAVING | {"max_steps": 4})
+    wait = trainer.accelerator.wait_for_everyone  # It comes just after transformers has written a checkpoint.
+    monkeypatch.setattr(
+        trainer.accelerator, "wait_for_everyone", lambda: shutil.rmtree(tmp_path / "run/checkpoint-3", True) or wait()
+    )
+    trainer.train()
+    assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-4"]
+    assert find_damage(tmp_path / "run/checkpoint-4", True) is None
+    assert finding(trainer, "ratio.truncated_sampling") and len(problems(trainer)) == 1
