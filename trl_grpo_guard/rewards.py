@@ -4,38 +4,31 @@ import asyncio
 import functools
 import inspect
 import math
-import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
+from .core.errors import InputError
+from .core.final_numbers import NUMBER, final_number
 from .core.retrying import Retrier, as_list, keeping_failures
 
 __all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format", "resilient"]
-
-# A minus that follows a digit, a letter or a bracket subtracts, and a comma groups only before three digits.
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-−]\\?\$?)?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:/(?P<divisor>\d+))?"
-)
-_ANSWER_MARKS = ("####", "\\boxed{")
 
 
 def gsm8k_accuracy(completions: Sequence[Any], answer: Sequence[Any], **kwargs: Any) -> list[float | None]:
     """1 when the completion's final number equals that of the `answer` column, else 0.
 
-    The final number is the first after the last `####` or `\\boxed{`, or else the last in the text. A row whose
-    answer holds no number is left unscored.
+    The final number is that of the last `#### NUMBER` or `\\boxed{...}`, or else the last in the text. A row whose
+    answer is not one number is left unscored. For symbolic answers, use `trl.rewards.accuracy_reward`.
     """
-    pairs = zip(completions, (_final_number(str(item)) for item in answer), strict=True)
-    return [None if wanted is None else float(_final_number(_text(given)) == wanted) for given, wanted in pairs]
+    pairs = zip(completions, map(_wanted, answer), strict=True)
+    return [None if wanted is None else float(final_number(_text(given)) == wanted) for given, wanted in pairs]
 
 
 def gsm8k_format(completions: Sequence[Any], **kwargs: Any) -> list[float]:
     """1 when the completion has one `####`, and only a number after it, else 0."""
     parts = [_text(completion).split("####") for completion in completions]
-    return [float(len(part) == 2 and _NUMBER.fullmatch(part[1].strip()) is not None) for part in parts]
+    return [float(len(part) == 2 and NUMBER.fullmatch(part[1].strip()) is not None) for part in parts]
 
 
 def clamp_reward(reward_func: Callable[..., Any], low: float = 0.0, high: float = 1.0) -> Callable[..., Any]:
@@ -44,7 +37,7 @@ def clamp_reward(reward_func: Callable[..., Any], low: float = 0.0, high: float 
     `None` and non-finite rewards pass unchanged, so that a broken verifier is reported rather than paid in full.
     """
     if not low <= high:
-        raise ValueError(f"clamp_reward needs low <= high, but got low={low} and high={high}.")
+        raise InputError(f"clamp_reward needs low <= high, but got low={low} and high={high}.")
 
     def clamp(rewards: Sequence[Any]) -> list[Any]:
         return [min(max(float(reward), low), high) if _is_scored(reward) else reward for reward in rewards]
@@ -59,7 +52,7 @@ def cap_reward(reward_func: Callable[..., Any], broken: Callable[..., Any], cap:
     `None` and non-finite rewards pass unchanged, and a NaN from `broken` makes the reward NaN.
     """
     if not math.isfinite(cap):
-        raise ValueError(f"cap_reward needs a finite cap, not {cap}.")
+        raise InputError(f"cap_reward needs a finite cap, not {cap}.")
 
     def limit(reward: Any, verdict: Any) -> Any:
         if not _is_scored(reward):
@@ -70,7 +63,7 @@ def cap_reward(reward_func: Callable[..., Any], broken: Callable[..., Any], cap:
 
     def limit_all(rewards: Sequence[Any], verdicts: Sequence[Any]) -> list[Any]:
         if len(verdicts) != len(rewards):
-            raise ValueError(
+            raise InputError(
                 f"The rule {_name(broken)!r} returned {len(verdicts)} values for the {len(rewards)} rewards of "
                 f"{_name(reward_func)!r}. It must return one for each completion."
             )
@@ -91,13 +84,13 @@ def resilient(reward_func: Callable[..., Any], timeout: float | None = 300, retr
         retries: How often to call again.
     """
     if not callable(reward_func) or isinstance(reward_func, type) or hasattr(reward_func, "state_dict"):
-        raise ValueError(f"resilient wraps a reward function, and {reward_func!r:.100} is not one.")
+        raise InputError(f"resilient wraps a reward function, and {reward_func!r:.100} is not one.")
     if timeout is not None and (
         isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9
     ):
-        raise ValueError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
+        raise InputError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
     if isinstance(retries, bool) or not isinstance(retries, int) or retries < 0:
-        raise ValueError(f"retries must be a whole number of at least 0, not {retries!r}.")
+        raise InputError(f"retries must be a whole number of at least 0, not {retries!r}.")
     retrier = Retrier(reward_func, _name(reward_func), timeout, retries)
 
     def call(*args: Any, **kwargs: Any) -> list[Any]:
@@ -118,13 +111,8 @@ def _text(completion: Any) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def _final_number(text: str) -> Decimal | None:
-    marked = (_NUMBER.search(text.rpartition(mark)[2]) for mark in _ANSWER_MARKS if mark in text)
-    match = next(filter(None, marked), None) or next(reversed(list(_NUMBER.finditer(text))), None)
-    if match is None or not (divisor := Decimal(match["divisor"] or 1)):
-        return None
-    value = Decimal(("-" if match["minus"] else "") + match["digits"].replace(",", ""))
-    return value if divisor == 1 else value / divisor
+def _wanted(answer: Any) -> Decimal | None:
+    return final_number(f"{Decimal(str(answer)):f}" if isinstance(answer, float) else str(answer))  # 1e-05 in full
 
 
 def _is_scored(reward: Any) -> bool:
@@ -135,7 +123,7 @@ def _wrap(combine: Callable[..., list[Any]], *funcs: Callable[..., Any]) -> Call
     """A reward function with the name of the first of `funcs`, which is async when any of them is."""
     for func in funcs:
         if not callable(func):
-            raise ValueError(f"A guardrail wraps functions, and {func!r} is not one.")
+            raise InputError(f"A guardrail wraps functions, and {func!r} is not one.")
 
     def call(*args: Any, **kwargs: Any) -> list[Any]:
         results = [as_list(func(*args, **kwargs)) for func in funcs]
