@@ -84,6 +84,26 @@ def test_a_chat_with_a_tool_call_survives_a_system_prompt(arguments_of):
     assert list(dataset["prompt"]) == [[{"role": "system", "content": "s"}, *chat] for chat in chats]
 
 
+PARTS = [{"type": "text", "text": "4"}]
+UNEVEN = [
+    {
+        "prompt": [{"role": "user", "content": "123"}],
+        "answer": {"value": "12", "cases": ["1", 1, "true", True, "null"]},
+    },
+    {"prompt": [{"role": "user", "content": PARTS}], "answer": {"value": 12, "cases": [[1], "[1]", {}, 0.5, None]}},
+]
+
+
+@pytest.mark.parametrize("text", ["", "dataset_streaming: true", "datasets: [{path: a.jsonl}]"])
+@pytest.mark.parametrize("system", [False, True])
+def test_nested_values_of_mixed_types_stay_as_they_were_written(arguments_of, text, system):
+    text += f"\ndataset_name: {write('a.jsonl', UNEVEN)}" + "\nsystem_prompt: '4'" * system
+    added = [[{"role": "system", "content": content}] * system for content in ("4", PARTS)]
+    expected = [row | {"prompt": first + row["prompt"]} for row, first in zip(UNEVEN, added, strict=True)]
+    rows = list(arguments_of(text, without=["dataset_factory"])["train_dataset"])
+    assert json.dumps(rows, sort_keys=True) == json.dumps(expected, sort_keys=True)
+
+
 def test_stages_with_different_keys_get_no_filler(arguments_of):
     rows = [{"prompt": "a", "answer": "1", "stages": [{"prompt": "b"}, {"answer": "007"}]}]
     assert list(arguments_of("", "--dataset_name", write("a.jsonl", rows))["train_dataset"]) == rows
@@ -112,6 +132,7 @@ def test_a_shadow_dataset_in_each_form(arguments_of, spec, first, rows):
         ("a.jsonl", '{"prompt": "a", "answer": 1}\n\n{"answer": 2}', "a.jsonl: line 3 has no prompt"),
         ("a.jsonl", '{"prompt": ["a"], "answer": 1}', "a list of messages"),
         ("a.jsonl", '{"prompt": "\\ud83d", "answer": 1}', "values that a dataset cannot hold"),
+        ("a.jsonl", '{"prompt": "a", "answer": ["b", 99999999999999999999999]}', "line 1, 'answer'"),
         ("a.csv", "question,answer\na,1", "The columns are .'question', 'answer'.. Set prompt_column"),
         ("a.parquet", "not Parquet", "cannot be read as Parquet"),
     ],

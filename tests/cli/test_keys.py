@@ -1,10 +1,12 @@
 import dataclasses
+import re
 
 import pytest
 from trl import GRPOConfig
 from trl.scripts.grpo import make_parser
 
 from trl_grpo_guard.cli.main import main
+from trl_grpo_guard.cli.recipe.former_keys import WHAT_BECAME_OF
 from trl_grpo_guard.cli.recipe.keys import recipe_keys
 from trl_grpo_guard.cli.recipe.load import load_recipe
 from trl_grpo_guard.cli.recipe.source import read_source
@@ -83,6 +85,47 @@ def test_flags_win_and_replace_the_other_sources(write_recipe):
     assert (recipe.arguments.dataset_name, recipe.arguments.dataset_factory) == ("a.csv", None)
 
 
+@pytest.mark.parametrize(
+    ("line", "flags"),
+    [
+        ("max_steps: TODO", "--max_steps 2"),
+        ("max_steps:", "--max-steps=2"),
+        ("ratio_audit: <ask>", "--no_ratio_audit"),
+        ("loss_type: [pick, one]", "--loss_type grpo"),
+        ("nproc_per_node: [TODO]", "--nproc_per_node 1"),
+        ("datasets: TODO", "--dataset_name a.csv"),
+    ],
+)
+def test_a_placeholder_that_a_flag_replaces_is_never_read(write_recipe, line, flags):
+    expected = load_recipe(read_source(write_recipe(), flags.split()))
+    assert load_recipe(read_source(write_recipe(line), flags.split())) == expected
+    with pytest.raises(ValueError, match=line.partition(":")[0]):
+        load_recipe(read_source(write_recipe(line)))
+
+
+def test_an_old_recipe_hears_at_once_what_became_of_each_key(write_recipe, capsys):
+    text = "torch_dtype: bfloat16\nmax_prompt_length: 512\noverwrite_output_dir: true\nwarmup_ratio: 0.1\nbeta: low"
+    assert main(["train", "--config", str(write_recipe(f"{text}\ncosine_max_len: 9")), "--max_stepz", "1"]) == 2
+    message = capsys.readouterr().err
+    for expected in (
+        "7 mistakes",
+        "'torch_dtype'. It was renamed to 'dtype'",
+        "'max_prompt_length'. It was removed. Prompts are no longer cut",
+        "'overwrite_output_dir'. It was removed",
+        "Give its value to warmup_steps",
+        "beta: expected a number",
+        "'cosine_max_len'. `grpo-guard train --keys`",
+    ):
+        assert expected in message
+    assert message.count("Did you mean") == 1 and "'max_steps'" in message
+
+
+def test_a_renamed_key_is_gone_and_its_new_name_exists():
+    assert not WHAT_BECAME_OF.keys() & recipe_keys().keys()
+    new_names = re.findall(r"renamed to '(\w+)'", "".join(WHAT_BECAME_OF.values()))
+    assert new_names and set(new_names) <= recipe_keys().keys()
+
+
 def test_own_checks_may_bring_own_codes(write_recipe):
     recipe = load_recipe(read_source(write_recipe("checks: [mine.Check]\nstop_on: [mine.code]")))
     assert recipe.config["stop_on"] == ["mine.code"]
@@ -111,7 +154,7 @@ MISTAKES = {
     "report_to: [wanbd]": "Did you mean 'wandb'?",
     "dtype: bf16": "dtype: expected one of",
     "kl_mode: reward": "kl_mode='reward' needs a reference model",
-    "stop_on: [kl.spyke]": "stop_on: 'kl.spyke' is no finding code or severity. Did you mean 'kl.spike'?",
+    "stop_on: [kl.spyke]": "stop_on has 'kl.spyke', which is no finding code or severity. Did you mean 'kl.spike'?",
     "model_name_or_path: a/b": "model_name_or_path and model_factory are both set",
     "model_factory:": "model_name_or_path is missing",
     "dataset_factory:": "dataset_name is missing",

@@ -56,6 +56,22 @@ def test_a_space_that_ends_every_prompt_is_meant(tmp_path):
     assert read(tmp_path, "a.csv", "prompt,n\n1+1= ,2\n1+2= ,3").columns["prompt"] == ["1+1= ", "1+2= "]
 
 
+@pytest.mark.parametrize("between", [",", ";", ", "])
+def test_spaces_in_quotes_are_kept(tmp_path, between):
+    rows = [("prompt", "answer"), ('" a"', '"    return x"'), ('5" nail ', '" "'), ('" say ""b"" "', '""')]
+    table = read(tmp_path, "a.csv", 'A "title\n' + "\n".join(map(between.join, rows)), ["prompt", "answer"])
+    assert table.columns == {"prompt": [" a", '5" nail', ' say "b" '], "answer": ["    return x", " ", ""]}
+
+
+def test_an_indent_is_kept_without_quotes_unless_it_only_lines_up_a_column(tmp_path):
+    assert read(tmp_path, "a.csv", "prompt,answer\na,    return x\nb,    7\nc,y").columns["answer"] == [
+        "    return x",
+        "7",
+        "y",
+    ]
+    assert read(tmp_path, "a.csv", "prompt,  answer\na,       x\nbb,      y").columns["answer"] == ["x", "y"]
+
+
 def test_a_column_takes_the_spelling_that_is_asked_for(tmp_path):
     assert list(read(tmp_path, "a.csv", "QUESTION,Kind\na,b", expected=["Question"]).columns) == ["Question", "kind"]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from trl import get_peft_config, get_quantization_config
 
+from ..adapters.checkpoints import nothing_to_resume
 from ..config import GuardedGRPOConfig
 from .data import build_datasets, require_a_full_batch
 from .errors import InputError, naming
@@ -80,9 +81,14 @@ def build_trainer(recipe: Recipe) -> Any:
 
 
 def _arguments_for(recipe: Recipe, args: GuardedGRPOConfig) -> dict[str, Any]:
-    _require_checkpoint(args)
+    if isinstance(args.resume_from_checkpoint, str):
+        args.resume_from_checkpoint = os.path.expanduser(args.resume_from_checkpoint)
+    if args.resume_from_checkpoint and (
+        lack := nothing_to_resume(args.resume_from_checkpoint, Path(str(args.output_dir)))
+    ):
+        raise InputError(lack)
     parts = build_parts(recipe.arguments)
-    check_reward_settings(parts, recipe.config)
+    check_reward_settings(parts, args)
     with naming("use_peft", ValueError):
         peft_config = get_peft_config(recipe.model)
     with naming("load_in_4bit or load_in_8bit", ValueError, ImportError):
@@ -100,13 +106,3 @@ def _prepare_outputs(args: GuardedGRPOConfig) -> None:
         # The run would log in anyway, but only once the model is loaded, and from deep inside a callback.
         with naming("report_to has wandb, which needs a login or WANDB_MODE=offline", wandb.Error):
             wandb.login()
-
-
-def _require_checkpoint(args: GuardedGRPOConfig) -> None:
-    resume = args.resume_from_checkpoint
-    if resume is True and not any(Path(str(args.output_dir)).glob("checkpoint-*")):
-        raise InputError(f"resume_from_checkpoint: there is no checkpoint in {args.output_dir}.")
-    if isinstance(resume, str):
-        resume = args.resume_from_checkpoint = os.path.expanduser(resume)
-        if not Path(resume).is_dir():
-            raise InputError(f"resume_from_checkpoint: there is no folder {resume}. Give a checkpoint, or true.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from datasets import Dataset, IterableDataset
+from datasets import Dataset, Features, IterableDataset, Json
 
 from ..core.settings import did_you_mean
 from .errors import InputError, shown
@@ -79,12 +79,15 @@ def prepare(dataset: Any, needs: Needs, arguments: RecipeArguments, places: Sequ
     as_chat = arguments.prompt_as_chat or bool(arguments.system_prompt)
     if column == "prompt" and not as_chat:
         return dataset
+    # Left to itself, `datasets` would store such chats in parts, and read the text "12" back as a number.
+    is_json = isinstance(dataset, Dataset) and isinstance(dataset.features[column], Json)
     # Removing the old column first lets the new one have another type.
     return dataset.map(
         _with_prompt,
         input_columns=column,
         fn_kwargs={"as_chat": as_chat, "system_prompt": arguments.system_prompt},
         remove_columns=["prompt"] if "prompt" in present else None,
+        features=Features(dataset.features | {"prompt": Json()}) if is_json else None,
     )
 
 

@@ -3,16 +3,11 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+
+from ..core.errors import InputError as InputError
 
 EXIT_PROBLEM_FOUND = 1
 EXIT_BAD_INPUT = 2
-
-_PACKAGE = Path(__file__).parent.parent
-
-
-class InputError(ValueError):
-    """The message names the key, or the file and the line, and says what to change."""
 
 
 @contextmanager
@@ -35,20 +30,8 @@ def running(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        in_source = not frame.filename.startswith("<") and not is_refusal(error)
-        place = f" ({frame.filename}, line {frame.lineno})" if in_source else ""
+        place = "" if frame.filename.startswith("<") else f" ({frame.filename}, line {frame.lineno})"
         raise InputError(f"{name} raised {type(error).__name__}: {error}{place}") from error
-
-
-def is_refusal(error: BaseException) -> bool:
-    """Whether this package raised `error` about the user's input. Any other error needs its traceback."""
-    frames = traceback.extract_tb(error.__traceback__)
-    # One that a built-in raises on our line, as `zip` may, is a bug of ours.
-    raised_here = any(
-        Path(frame.filename).is_relative_to(_PACKAGE) and (frame.line or "").startswith("raise")
-        for frame in frames[-1:]
-    )
-    return isinstance(error, InputError) or (isinstance(error, ValueError) and raised_here)
 
 
 def shown(value: object, limit: int = 60) -> str:

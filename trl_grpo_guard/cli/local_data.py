@@ -4,16 +4,19 @@ import dataclasses
 import glob
 import hashlib
 import io
+import json
+import math
 import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets import Dataset
+import pyarrow
+from datasets import Dataset, Json
 
 from .errors import InputError, naming
-from .files.rows import CSV_SUFFIXES, JSON_SUFFIXES, read_table
+from .files.rows import CSV_SUFFIXES, JSON_SUFFIXES, Table, read_table
 from .files.text import require_file
 
 TEXT_SUFFIXES = (*CSV_SUFFIXES, *JSON_SUFFIXES)
@@ -41,7 +44,45 @@ def load_file(name: str, expected: Collection[str], as_written: bool = False) ->
     table = read_table(path, expected, as_written)
     # Arrow has no one class for values that it cannot store.
     with naming(f"{path} has values that a dataset cannot hold", Exception):
-        return Dataset.from_dict(table.columns, on_mixed_types="use_json"), table.places
+        return _as_dataset(table), table.places
+
+
+def _as_dataset(table: Table) -> Dataset:
+    """A column that Arrow would change is stored whole as JSON. In parts, the text "12" would become a number."""
+    uneven = {name: _as_json(name, table) for name, values in table.columns.items() if not _fits_arrow(values)}
+    dataset = Dataset.from_dict(table.columns | uneven)
+    for name in uneven:
+        dataset = dataset.cast_column(name, Json())
+    return dataset
+
+
+def _fits_arrow(values: list[Any]) -> bool:
+    if not any(isinstance(value, list | dict) for value in values):
+        return True
+    try:
+        stored = pyarrow.array(values)
+    except (pyarrow.ArrowException, OverflowError):
+        return False
+    return "struct<>" not in str(stored.type) and _is_same(values, stored.to_pylist())  # Parquet has no empty struct.
+
+
+def _as_json(name: str, table: Table) -> list[str | None]:
+    texts = [None if value is None else json.dumps(value) for value in table.columns[name]]
+    for place, value, text in zip(table.places, table.columns[name], texts, strict=True):
+        with naming(f"{place}, {name!r}", ValueError):
+            if not _is_same(value, Json().decode_example(text)):
+                raise InputError("it would come back changed. Put its long numbers in quotes.")
+    return texts
+
+
+def _is_same(given: Any, stored: Any) -> bool:
+    if isinstance(given, dict) and isinstance(stored, dict):
+        return given.keys() == stored.keys() and all(_is_same(item, stored[key]) for key, item in given.items())
+    if isinstance(given, list) and isinstance(stored, list):
+        return len(given) == len(stored) and all(map(_is_same, given, stored))
+    if isinstance(given, float) and isinstance(stored, float):  # The JSON reader of `datasets` may miss the last digit.
+        return math.isclose(given, stored, rel_tol=1e-14, abs_tol=1e-15) or (math.isnan(given) and math.isnan(stored))
+    return given == stored and isinstance(given, bool) == isinstance(stored, bool)
 
 
 def through_our_reader(entry: Any, expected: Collection[str]) -> Any:

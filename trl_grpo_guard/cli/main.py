@@ -9,7 +9,7 @@ from pathlib import Path
 from ..core.settings import did_you_mean
 from ..core.text import printable
 from . import console
-from .errors import EXIT_BAD_INPUT, InputError, is_refusal, naming, shown
+from .errors import EXIT_BAD_INPUT, InputError, naming, shown
 
 _EXIT_INTERRUPTED = 130
 _RECIPE_EPILOG = (
@@ -38,9 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED
-    except ValueError as error:
-        if not is_refusal(error):
-            raise
+    except InputError as error:
         console.print_error(error)
         return EXIT_BAD_INPUT
 

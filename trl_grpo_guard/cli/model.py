@@ -8,6 +8,7 @@ from accelerate.utils import broadcast_object_list
 from transformers import set_seed
 
 from ..core.settings import did_you_mean
+from ..core.shapes import WRONG_SHAPE
 from ..core.storage import read_json, write_json
 from .errors import InputError, naming, shown
 from .ranks import only_where
@@ -48,7 +49,8 @@ def _build(factory: Any, spec: Any, args: Any, folder: Path | None = None) -> st
     record = folder / _BUILT_FILE
     # The reference model and a LoRA's base are read from here again, so a resumed run must find the same weights.
     if args.resume_from_checkpoint and record.is_file():
-        return os.path.normpath(folder / read_json(record)["location"])
+        with naming(f"{record} cannot be read. Delete it to build the model again", *WRONG_SHAPE):
+            return os.path.normpath(folder / read_json(record)["location"])
     record.unlink(missing_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
     set_seed(args.seed)

@@ -4,8 +4,10 @@ import inspect
 from typing import Any
 
 import trl.rewards
+from trl.trainer.utils import get_callable_name
 
-from ..core.settings import did_you_mean
+from ..core.settings import RunSettings, did_you_mean
+from ..routing.groups import success_column
 from .errors import InputError, naming, shown
 from .recipe.calls import call, is_call, path_of, require_callable, resolve
 from .recipe.keys import RecipeArguments
@@ -41,29 +43,18 @@ def build_parts(arguments: RecipeArguments) -> dict[str, Any]:
     return parts
 
 
-def check_reward_settings(parts: dict[str, Any], config: dict[str, Any]) -> None:
-    names = [name_of(func) for func in parts.get("reward_funcs", [])]
-    weights, decider = config.get("reward_weights"), config.get("success_reward")
+def check_reward_settings(parts: dict[str, Any], args: Any) -> None:
+    """The trainer would find these only once the model is loaded. `args` is its config."""
+    names, weights = [name_of(func) for func in parts.get("reward_funcs", [])], args.reward_weights
     if weights is not None and len(weights) != len(names):
         raise InputError(f"reward_weights has {len(weights)} values for {len(names)} rewards ({', '.join(names)}).")
-    if "environment_factory" in parts:
-        return  # It may bring a reward of its own, whose name only the trainer learns.
-    known = [*names, "total"]
-    if decider is not None and decider not in known:
-        raise InputError(
-            f"success_reward: expected one of {', '.join(known)}, not {shown(decider)}.{did_you_mean(decider, known)}"
-        )
-    if decider is None and len(names) > 1 and config.get("group_routing"):
-        raise InputError(f"success_reward is missing. With several rewards, routing needs one of {', '.join(known)}.")
+    if "environment_factory" not in parts:  # It may bring a reward of its own, whose name only the trainer learns.
+        success_column(RunSettings.of(args), names)
 
 
 def name_of(func: Any) -> str:
     """The name under which TRL logs a reward."""
-    if isinstance(func, str):
-        return func.split("/")[-1]
-    while not hasattr(func, "__name__") and hasattr(func, "func"):
-        func = func.func
-    return getattr(func, "__name__", type(func).__name__)
+    return func.split("/")[-1] if isinstance(func, str) else get_callable_name(func)
 
 
 def _function(spec: Any) -> Any:

@@ -46,7 +46,12 @@ def parse_csv_rows(text: str, expected: Collection[str], as_written: bool = Fals
     header = _find_header(text, delimiters, {comparable(name) for name in expected})
     names = _column_names(header, as_written)
     table = _body(text, header, names)
-    columns = {name: _trimmed([cells[i] for cells in table.values()], header.cells[i]) for i, name in names.items()}
+    # The reader does not say which cells had quotes. With each quote tripled, just those come back starting with one.
+    marked = dict(_from_the_header(text.replace('"', '"""'), header))
+    columns = {}
+    for index, name in names.items():
+        quoted = [marked[line][index].startswith('"') for line in table]
+        columns[name] = _trimmed([cells[index] for cells in table.values()], quoted, header.cells[index])
     if as_written:
         columns = {name: _typed(cells) for name, cells in columns.items()}
     return {f"line {line}": {name: cells[i] for name, cells in columns.items()} for i, line in enumerate(table)}
@@ -96,12 +101,16 @@ def _column_names(header: _Header, as_written: bool) -> dict[int, str]:
     return names
 
 
+def _from_the_header(text: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """A title may hold stray quotes, so strict reading starts at the header."""
+    rest = "\n" * (header.line - 1) + text.split("\n", header.line - 1)[-1]
+    return _records(rest, header.delimiter, header.spaced, strict=True)
+
+
 def _body(text: str, header: _Header, names: dict[int, str]) -> dict[int, list[str]]:
-    # A title may hold stray quotes, so strict reading starts at the header.
-    from_header = "\n" * (header.line - 1) + text.split("\n", header.line - 1)[-1]
     header_names = [comparable(header.cells[index]) for index in names]
     table = {}
-    for line, cells in _records(from_header, header.delimiter, header.spaced, strict=True):
+    for line, cells in _from_the_header(text, header):
         # A first column with no name is the index that pandas writes.
         stray = [cell for index, cell in enumerate(cells) if index and index not in names and cell.strip()]
         if stray:
@@ -122,13 +131,17 @@ def _body(text: str, header: _Header, names: dict[int, str]) -> dict[int, list[s
     return table
 
 
-def _trimmed(cells: list[str], heading: str) -> list[Any]:
-    """Drop stray spaces. Those that the whole column has and its heading lacks are meant, as in `2 + 3 = `."""
+def _trimmed(cells: list[str], quoted: list[bool], heading: str) -> list[Any]:
+    """Drop stray spaces. Those in quotes are meant, as are those that the whole column has and its heading lacks."""
     filled = [cell for cell in cells if cell.strip()]
     if heading.startswith(" ") or not all(cell.startswith(" ") for cell in filled):
-        cells = [cell if "\n" in cell else cell.lstrip(" ") for cell in cells]
+        # Excel and pandas put no quotes around an indented line of code.
+        indented = [
+            cell.startswith("  ") and not heading.startswith(" ") and as_number(cell.strip()) is None for cell in cells
+        ]
+        cells = [cell if any(meant) else cell.lstrip(" ") for cell, *meant in zip(cells, quoted, indented, strict=True)]
     if heading.endswith(" ") or not all(cell.endswith(" ") for cell in filled):
-        cells = [cell if "\n" in cell else cell.rstrip(" ") for cell in cells]
+        cells = [cell if is_quoted else cell.rstrip(" ") for cell, is_quoted in zip(cells, quoted, strict=True)]
     return cells
 
 

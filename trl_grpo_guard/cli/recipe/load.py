@@ -1,5 +1,7 @@
 """A recipe with each key known, of its type and within its range."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,10 +9,11 @@ from typing import Any
 from trl import DatasetMixtureConfig, ModelConfig
 
 from ...config import GuardedGRPOConfig
-from ...core.findings import CODES, SEVERITIES
 from ...core.settings import GuardSettings, did_you_mean
+from ...engine.stopping import validate_stop_on
 from ..errors import InputError, naming, shown
 from ..launch import launcher_keys
+from .former_keys import WHAT_BECAME_OF
 from .keys import OWNERS, RecipeArguments, recipe_keys
 from .source import Source
 from .values import convert, from_words
@@ -35,6 +38,7 @@ _ABOVE_ZERO = (
 )
 _NOT_NEGATIVE = ("learning_rate", "beta", "epsilon", "epsilon_high", "top_k", "num_train_epochs")
 _SHARES = ("top_p", "min_p", "lora_dropout", "top_entropy_quantile")
+_A_SLIP = 0.8  # similarity. Below it, the nearest key is mostly one with another meaning.
 
 
 @dataclass(frozen=True)
@@ -53,21 +57,24 @@ class Recipe:
 
 
 def load_recipe(source: Source) -> Recipe:
-    with naming(source.path):
-        from_file, launcher = _read_entries(source.entries)
-    from_flags, launcher_flags = _read_flags(source)
+    mistakes: list[str] = []
+    from_flags, launcher_flags = _read_flags(source, mistakes)
+    # What a flag replaces is never read, so it may be a placeholder.
+    replaced = {*source.flags, *from_flags}
     for sources in (_MODEL_SOURCES, _DATASET_SOURCES):
-        if any(from_flags.get(name) for name in sources):
-            from_file = {name: value for name, value in from_file.items() if name not in sources}
+        replaced |= set(sources) if any(from_flags.get(name) for name in sources) else set()
+    from_file, launcher = _read_entries(source, replaced, mistakes)
+    if mistakes:
+        raise InputError(mistakes[0] if len(mistakes) == 1 else "\n  ".join([f"{len(mistakes)} mistakes:", *mistakes]))
     values = from_file | from_flags
     if "report_to" in values and values["report_to"] is None:
         values["report_to"] = "none"
     _require_sources(values)
-    _require_known_stops(values)
     owned = {owner: {k: v for k, v in values.items() if recipe_keys()[k].owner is owner} for owner in OWNERS}
     config = owned[GuardedGRPOConfig]
     try:
         GuardSettings(**{k: v for k, v in config.items() if k in GuardSettings.__dataclass_fields__}).validate()
+        validate_stop_on(config.get("stop_on"), has_own_checks=bool(values.get("checks")))
         model = ModelConfig(**owned[ModelConfig])
     except ValueError as error:
         raise InputError(str(error)) from error
@@ -75,42 +82,54 @@ def load_recipe(source: Source) -> Recipe:
     return Recipe(source.path, arguments, config, model, mixture, launcher | launcher_flags)
 
 
-def _read_entries(entries: dict[str, Any]) -> tuple[dict[str, Any], dict[str, list[str]]]:
+def _read_entries(
+    source: Source, replaced: set[str], mistakes: list[str]
+) -> tuple[dict[str, Any], dict[str, list[str]]]:
     values, launcher = {}, {}
-    for name, value in entries.items():
-        if name in recipe_keys():
+    for name, value in source.entries.items():
+        if name in replaced:
+            continue
+        with _noting(mistakes), naming(source.path):
+            if name not in recipe_keys() and name not in launcher_keys():
+                raise InputError(f"unknown key {shown(name)}.{_suggestion(name)}")
             with naming(name):
-                values[name] = _checked(name, value)
-        elif name in launcher_keys():
-            with naming(name):
-                launcher[name] = [convert(value, str)]
-        else:
-            raise InputError(f"unknown key {shown(name)}.{_suggestion(name)}")
+                if name in recipe_keys():
+                    values[name] = _checked(name, value)
+                else:
+                    launcher[name] = [convert(value, str)]
     return values, launcher
 
 
-def _read_flags(source: Source) -> tuple[dict[str, Any], dict[str, list[str]]]:
+def _read_flags(source: Source, mistakes: list[str]) -> tuple[dict[str, Any], dict[str, list[str]]]:
     values, launcher = {}, {}
     keys = recipe_keys()
     for name, words in source.flags.items():
         negated = name.removeprefix("no_")
         if name in keys:
-            with naming(f"--{name}"):
+            with _noting(mistakes), naming(f"--{name}"):
                 values[name] = _checked(name, from_words(words, keys[name].hint))
         elif negated in keys and keys[negated].hint in (bool, bool | None) and not words:
             values[negated] = False
         elif name in launcher_keys():
             launcher[name] = [str(word) for word in words]
         else:
-            raise InputError(f"unknown flag {shown(f'--{name}')}.{_suggestion(name)}")
+            mistakes.append(f"unknown flag {shown(f'--{name}')}.{_suggestion(name)}")
     return values, launcher
 
 
+@contextmanager
+def _noting(mistakes: list[str]) -> Iterator[None]:
+    """Starting the command takes seconds, so one run reports them all."""
+    try:
+        yield
+    except InputError as error:
+        mistakes.append(str(error))
+
+
 def _suggestion(name: str) -> str:
-    own = [*recipe_keys(), "env", "format_version"]
-    return did_you_mean(name.lower(), [*own, "nproc_per_node", "accelerate_config", "num_processes"]) or (
-        did_you_mean(name.lower(), sorted(launcher_keys())) or " `grpo-guard train --keys` lists them all."
-    )
+    own = [*recipe_keys(), "env", "format_version", "nproc_per_node", "accelerate_config", "num_processes"]
+    guesses = (did_you_mean(name.lower(), known, _A_SLIP) for known in (own, sorted(launcher_keys())))
+    return WHAT_BECAME_OF.get(name) or next(filter(None, guesses), " `grpo-guard train --keys` lists them all.")
 
 
 def _checked(name: str, given: Any) -> Any:
@@ -142,12 +161,3 @@ def _require_sources(values: dict[str, Any]) -> None:
         raise InputError("dataset_name is missing. Set it to a Hub dataset or a file, or set dataset_factory.")
     if not given("reward_funcs", "reward_model_name_or_path", "environment_factory"):
         raise InputError("reward_funcs is missing. Set it, or reward_model_name_or_path.")
-
-
-def _require_known_stops(values: dict[str, Any]) -> None:
-    if values.get("checks"):
-        return  # The user's checks bring codes of their own.
-    known = [*SEVERITIES, *CODES]
-    for stop in values.get("stop_on") or []:
-        if stop not in known:
-            raise InputError(f"stop_on: {shown(stop)} is no finding code or severity.{did_you_mean(stop, known)}")

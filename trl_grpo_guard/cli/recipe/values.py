@@ -78,9 +78,9 @@ def build_dataclass(cls: Any, entries: Mapping[str, Any]) -> Any:
     hints = get_type_hints(cls)
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
     values = {}
+    if unknown := [key for key in entries if key not in fields]:
+        raise InputError(" ".join(f"unknown key {shown(key)}.{did_you_mean(key, [*fields])}" for key in unknown))
     for key, value in entries.items():
-        if key not in fields:
-            raise InputError(f"unknown key {shown(key)}.{did_you_mean(key, [*fields])}")
         with naming(key):
             values[str(key)] = convert(value, hints[key])
     for name, field in fields.items():
