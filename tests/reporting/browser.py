@@ -3,10 +3,10 @@
 import os
 import shutil
 
+import pytest
 from selenium import webdriver
 from selenium.webdriver.support.ui import WebDriverWait
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = (
     "--headless",
     "--disable-gpu",
@@ -22,10 +22,13 @@ FLAGS = (
 
 
 def start_browser(profile):
-    driver = shutil.which("chromedriver")
-    assert driver, "Chromium is installed without chromedriver (on Debian, the package chromium-driver)."
+    """Without one the test is skipped, but not in CI."""
+    chromium, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        lack = f"{'chromedriver' if chromium else 'Chromium'} is not installed (on Debian: chromium, chromium-driver)."
+        (pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip)(lack)
     options = webdriver.ChromeOptions()
-    options.binary_location = CHROMIUM
+    options.binary_location = chromium
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0
     for flag in (*FLAGS, f"--user-data-dir={profile}", *(["--no-sandbox"] if as_root else [])):
         options.add_argument(flag)

@@ -5,7 +5,7 @@ import pytest
 from selenium.webdriver import ActionChains
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
-from tests.reporting.browser import CHROMIUM, set_size, start_browser, wait_for_charts
+from tests.reporting.browser import set_size, start_browser, wait_for_charts
 from tests.reporting.stored_runs import (
     HOSTILE,
     make_finding,
@@ -18,8 +18,6 @@ from tests.reporting.stored_runs import (
     store_stock_run,
 )
 from tests.reporting.test_report import write_report
-
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
 
 
 @pytest.fixture(scope="module")
