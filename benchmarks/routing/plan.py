@@ -1,76 +1,67 @@
-"""The cases, the arms that are compared on each, and the grid on which every arm is tuned."""
+"""The cases, the arms that are compared on each, and the settings over which every arm is tuned."""
 
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
-SEEDS = (0, 1, 2, 3, 4)
-ABLATION_SEEDS = SEEDS[:3]
-TUNING_SEED = 100
+TUNING_SEED, FIRST_SEED = 100, 10  # Seeds under 10 and over 100 served to develop the life cycle.
+CURVE_POINTS = 12
 
-LEARNING_RATES = (1e-4, 3e-4, 1e-3)
-REFILL_ROUNDS = (2, 8)
-ORACLE_SHARPNESS = (1, 3)
 
-CURVE_POINTS = 20
-RESUME_TOKENS = 60_000
+@dataclass(frozen=True)
+class Arm:
+    """`settings` are those that make it what it is. With `group_routing` among them it is the guard, and else stock."""
 
-LABELS = {
-    "stock": "Stock TRL",
-    "dapo": "DAPO-style sampling",
-    "matched": "DAPO-style, with the guard's settings",
-    "oracle": "DAPO-style, with an oracle's prompts",
-    "filter": "Filter only",
-    "replay": "Filter and replay",
-    "guard": "Guard",
+    label: str
+    settings: dict[str, Any]
+    tuned_as: str | None = None  # An ablation takes the tuned settings of the arm that it differs from.
+
+
+_FILTER = {"group_routing": True, "prompt_selection": "uniform"}
+ARMS = {
+    "group": Arm('Stock TRL, `"group"`', {"scale_rewards": "group"}),
+    "batch": Arm('Stock TRL, `"batch"`', {"scale_rewards": "batch"}),
+    "none": Arm('Stock TRL, `"none"`', {"scale_rewards": "none"}),
+    "mixed": Arm("Stock TRL, stage rows mixed in", {}),
+    "dapo": Arm("DAPO-style sampling", _FILTER | {"min_group_std": 1e-6}),
+    "filter": Arm("The filter alone", _FILTER),
+    "guard": Arm("Full routing", {"group_routing": True}),
+    "no-kl": Arm("Full routing, β = 0", {"group_routing": True, "beta": 0.0}, tuned_as="guard"),
+    "drop": Arm("Full routing, no replay", {"group_routing": True, "replay_fraction": 0.0}, tuned_as="guard"),
 }
-MAIN_ARMS = ("stock", "dapo", "guard")
-ABLATIONS = ("filter", "replay")
+STOCK = ("group", "batch", "none")
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     title: str
-    task: str
-    rows: int
     tokens: int
-    arms: tuple[str, ...] = MAIN_ARMS
-    easy_rows: int = 0  # If set, exactly this many of the rows are sums with no carry.
+    arms: tuple[str, ...]
+    seeds: int
+    rates: tuple[float, ...]
+    betas: tuple[float, ...] = (0.0,)
+    rows: int | None = None
+
+    def search(self, arm: str) -> dict[str, tuple[Any, ...]]:
+        """Tuned one setting after the other, starting from the first value of each."""
+        scales = {"scale_rewards": ("batch", "none", "group")} if arm == "mixed" else {}
+        return {"learning_rate": self.rates, **scales, "beta": self.betas}
 
 
 CASES = {
     case.name: case
     for case in (
-        Case("desk", "Desk", "desk", rows=6000, tokens=150_000, arms=(*MAIN_ARMS, *ABLATIONS)),
-        Case("epochs", "Addition, many passes", "addition", rows=512, tokens=240_000, arms=(*MAIN_ARMS, "oracle")),
         Case(
-            "single-pass",
-            "Addition, single pass",
-            "addition",
-            rows=18_000,
-            tokens=100_000,
-            arms=(*MAIN_ARMS, "matched"),
+            "long-desk",
+            "Long desk",
+            tokens=120_000,
+            arms=("guard", "mixed", *STOCK, "filter", "dapo", "no-kl"),
+            seeds=5,
+            rates=(1e-3, 3e-4),
+            betas=(0.02, 0.1, 0.0),
         ),
-        Case("mostly-easy", "Addition, mostly easy rows", "addition", 512, 120_000, ("dapo", "guard"), easy_rows=384),
+        Case("forgetting", "Forgetting", 40_000, ("guard", "drop", "filter", *STOCK), seeds=3, rates=(1e-3, 3e-4)),
+        Case("desk", "Desk with tools", 50_000, ("guard", "filter", *STOCK), seeds=3, rates=(1e-3, 3e-4)),
+        Case("addition", "Addition", 60_000, ("guard", "filter", *STOCK), seeds=3, rates=(3e-4, 1e-3), rows=512),
     )
 }
-
-
-def tuned_as(arm: str) -> str:
-    """Arms that are to differ from the guard in their routing alone take its settings."""
-    return "guard" if arm in (*ABLATIONS, "matched") else arm
-
-
-def grid(arm: str) -> list[dict[str, Any]]:
-    if arm == "stock":
-        return [{"learning_rate": rate} for rate in LEARNING_RATES]
-    if arm == "oracle":
-        return [
-            {"learning_rate": rate, "sharpness": power} for rate, power in product(LEARNING_RATES, ORACLE_SHARPNESS)
-        ]
-    return [{"learning_rate": rate, "refill_rounds": rounds} for rate, rounds in product(LEARNING_RATES, REFILL_ROUNDS)]
-
-
-def seeds(arm: str) -> tuple[int, ...]:
-    return ABLATION_SEEDS if arm in ABLATIONS else SEEDS

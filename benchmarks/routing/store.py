@@ -1,43 +1,50 @@
 """One line of JSON for each finished run, so that an interrupted benchmark goes on where it stopped."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trl_grpo_guard.core import storage
 
-from .plan import TUNING_SEED, Case, grid, seeds, tuned_as
+from .figures import area
+from .plan import ARMS, FIRST_SEED, STOCK, TUNING_SEED, Case
 
 Run = dict[str, Any]
+Settings = dict[str, Any]
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """`train` makes a run that is missing."""
 
-    def add(self, case: Case, run: Run) -> None:
-        storage.write_lines(self._path(case), [*self._runs(case), run])
-
-    def find(self, case: Case, arm: str, settings: dict[str, Any], seed: int) -> Run | None:
-        wanted = (arm, settings, seed)
-        return next((run for run in self._runs(case) if (run["arm"], run["settings"], run["seed"]) == wanted), None)
+    def __init__(self, folder: Path, train: Callable[[Case, str, Settings, int], Run]) -> None:
+        self._folder, self._train = folder, train
 
     def tuning(self, case: Case, arm: str) -> list[Run]:
-        return [run for settings in grid(arm) if (run := self.find(case, arm, settings, TUNING_SEED))]
+        """The runs that were tried on the tuning seed, the one with the largest area under its curve first."""
+        search = case.search(arm)
+        best, tried = {name: values[0] for name, values in search.items()}, {}
+        for name, values in search.items():
+            runs = [self._run(case, arm, best | {name: value}, TUNING_SEED) for value in values]
+            tried |= {str(run["settings"]): run for run in runs}
+            best = max(runs, key=lambda run: area(run["curve"]))["settings"]
+        return sorted(tried.values(), key=lambda run: -area(run["curve"]))
 
-    def tuned_settings(self, case: Case, arm: str) -> dict[str, Any] | None:
-        """The point of the grid that ended best on the tuning seed, or `None` until all have been run."""
-        arm = tuned_as(arm)
-        runs = self.tuning(case, arm)
-        if len(runs) < len(grid(arm)):
-            return None
-        return max(runs, key=lambda run: run["curve"]["pass_at_1"][-1])["settings"]
+    def best_stock(self, case: Case) -> str:
+        return max(STOCK, key=lambda arm: area(self.tuning(case, arm)[0]["curve"]))
 
     def measured(self, case: Case, arm: str) -> list[Run]:
-        settings = self.tuned_settings(case, arm)
-        return [run for seed in seeds(arm) if settings and (run := self.find(case, arm, settings, seed))]
+        """One run for each seed. Of the stock arms, only the best is run on them."""
+        if arm in STOCK and arm != self.best_stock(case):
+            return []
+        settings = self.tuning(case, ARMS[arm].tuned_as or arm)[0]["settings"]
+        return [self._run(case, arm, settings, seed) for seed in range(FIRST_SEED, FIRST_SEED + case.seeds)]
 
-    def _path(self, case: Case) -> Path:
-        return self._folder / f"{case.name}.jsonl"
-
-    def _runs(self, case: Case) -> list[Run]:
-        return storage.read_lines(self._path(case)) if self._path(case).exists() else []
+    def _run(self, case: Case, arm: str, settings: Settings, seed: int) -> Run:
+        path = self._folder / f"{case.name}.jsonl"
+        runs = storage.read_lines(path) if path.exists() else []
+        for run in runs:
+            if (run["arm"], run["settings"], run["seed"]) == (arm, settings, seed):
+                return run
+        run = {"arm": arm, "settings": settings, "seed": seed} | self._train(case, arm, settings, seed)
+        storage.write_lines(path, [*runs, run])
+        return run

@@ -1,20 +1,22 @@
-"""The two tasks behind one interface: what a trainer needs, and the score on held-out prompts."""
+"""The tasks behind one interface: what a trainer needs, and the score on held-out prompts."""
 
 from pathlib import Path
+from statistics import fmean
 from typing import Any, ClassVar
 
 from transformers import AutoTokenizer
 
-from trl_grpo_guard.demo import addition, desk
+from trl_grpo_guard.demo import addition, desk, long_desk
 from trl_grpo_guard.demo.desk import settings
 from trl_grpo_guard.demo.desk.evaluation import evaluate
 from trl_grpo_guard.demo.desk.language import CachingTokenizer
 from trl_grpo_guard.demo.desk.tickets import MISSING_TOOL_KIND
+from trl_grpo_guard.demo.long_desk import evaluation, tickets
 
 
-def _built(module: Any, folder: Path) -> str:
+def _built(module: Any, folder: Path, *how: Any) -> str:
     # The tokenizer is saved last.
-    return str(folder) if (folder / "tokenizer.json").exists() else module.build_model(str(folder))
+    return str(folder) if (folder / "tokenizer.json").exists() else module.build_model(str(folder), *how)
 
 
 class AdditionTask:
@@ -45,8 +47,8 @@ class DeskTask:
         self.train, self._test = dataset["train"], dataset["test"].to_list()
 
     def score(self, model: Any, final: bool) -> dict[str, float]:
-        tickets = self._test if final else self._test[: len(self._test) // 2]
-        score = evaluate(model, self.tokenizer, tickets, self.trainer_arguments["environment_factory"])
+        some = self._test if final else self._test[: len(self._test) // 5]
+        score = evaluate(model, self.tokenizer, some, self.trainer_arguments["environment_factory"])
         return {
             "pass_at_1": score.pass_at_1,
             "hand_offs": score.hand_offs,
@@ -54,4 +56,40 @@ class DeskTask:
         }
 
 
-Task = AdditionTask | DeskTask
+class LongDeskTask:
+    rollout_settings: ClassVar = {"max_completion_length": tickets.MAX_COMPLETION_LENGTH}
+    trainer_arguments: ClassVar = {"reward_funcs": long_desk.settled}
+    task_column, hint_column = "kind", None
+    stage_func: Any = staticmethod(long_desk.ticket_stages)
+
+    def __init__(self, models: Path) -> None:
+        self.folder = self._warm_start(models)
+        self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        dataset = long_desk.build_dataset()
+        self.train, self._test = dataset["train"], dataset["test"].to_list()
+
+    def score(self, model: Any, final: bool) -> dict[str, float]:
+        score = evaluation.evaluate(model, self.tokenizer, self._test if final else self._test[: len(self._test) // 4])
+        return {"pass_at_1": score.pass_at_1, "hand_offs": score.hand_offs, **score.by_kind}
+
+    def _warm_start(self, models: Path) -> str:
+        return _built(long_desk, models / "long-desk")
+
+
+class ForgettingTask(LongDeskTask):
+    """A clerk who has mastered three kinds of ticket learns the other two, with no stages."""
+
+    OLD_KINDS = ("cancel", "damaged", "exchange")
+    stage_func = None
+
+    def score(self, model: Any, final: bool) -> dict[str, float]:
+        score = super().score(model, final)
+        return score | {"old_kinds": fmean(score[kind] for kind in self.OLD_KINDS)}
+
+    def _warm_start(self, models: Path) -> str:
+        skill = {kind: 0.999 if kind in self.OLD_KINDS else 0.65 for kind in tickets.REQUESTS}
+        return _built(long_desk, models / "forgetting", skill)
+
+
+Task = AdditionTask | DeskTask | LongDeskTask
+TASKS = {"addition": AdditionTask, "desk": DeskTask, "long-desk": LongDeskTask, "forgetting": ForgettingTask}

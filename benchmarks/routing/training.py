@@ -1,123 +1,86 @@
 """One run of one arm, to its budget of tokens, with held-out scores on the way."""
 
-import io
 import time
-from collections import defaultdict
-from contextlib import redirect_stderr, redirect_stdout
-from functools import cache
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import cache, partial, wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 from transformers import AutoModelForCausalLM, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
 
-import trl_grpo_guard
-from trl_grpo_guard.demo.addition import DIFFICULTIES
-from trl_grpo_guard.demo.budget import TokenBudget, cpu_settings
-from trl_grpo_guard.demo.desk import DeskWithAddressTool
+from trl_grpo_guard.demo.budget import TokenBudget
+from trl_grpo_guard.demo.long_desk.tickets import with_stage_rows
 
-from .oracle import Oracle
-from .plan import CURVE_POINTS, REFILL_ROUNDS, RESUME_TOKENS, SEEDS, Case
-from .store import Run
-from .tasks import AdditionTask, DeskTask, Task
+from ..common import build, train_quietly
+from .plan import ARMS, CURVE_POINTS, Case
+from .store import Run, Settings
+from .tasks import TASKS, ForgettingTask, Task
 
 
 class Curve(TrainerCallback):
     """Held-out scores at even shares of the budget, with the processor time of training alone."""
 
-    def __init__(self, task: Task, start: int, end: int, points: int) -> None:
+    def __init__(self, score: Callable[..., dict[str, float]], budget: int, points: int) -> None:
         self.columns: dict[str, list[float]] = defaultdict(list)
-        self._task, self._start, self._end, self._spacing = task, start, end, (end - start) / points
+        self._score, self._budget, self._spacing = score, budget, budget / points
         self._seconds = self._clock = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        self._model = model
-        self._add(self._start, state.global_step)
+        self._score = partial(self._score, model)
+        self._add(0, 0)
 
     def advance(self, tokens: int, step: int) -> None:
-        if tokens >= min(self._start + len(self.columns["tokens"]) * self._spacing, self._end):
+        if tokens >= min(len(self.columns["tokens"]) * self._spacing, self._budget):
             self._seconds += time.process_time() - self._clock
             self._add(tokens, step)
 
     def _add(self, tokens: int, step: int) -> None:
-        score = self._task.score(self._model, final=tokens >= self._end)
+        score = self._score(final=tokens >= self._budget)
         for name, value in {"tokens": tokens, "step": step, "seconds": round(self._seconds, 2), **score}.items():
             self.columns[name].append(round(value, 4))
         self._clock = time.process_time()
 
 
-class SaveAtStop(TrainerCallback):
-    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_save |= control.should_training_stop
-
-
-def run(case: Case, arm: str, settings: dict[str, Any], seed: int, models: Path) -> Run:
-    """Train one arm. On the desk, the guard's measured runs then resume with the missing tool added."""
-    task = _task(case.task, models)
-    resumes = case.task == "desk" and arm == "guard" and seed in SEEDS
-    with TemporaryDirectory() as output_dir:
-        config = {**settings, "seed": seed, "output_dir": output_dir}
-        result = _train(_trainer(task, case, arm, config), task, 0, case.tokens, CURVE_POINTS, save=resumes)
-        if resumes:
-            task, spent = DeskTask(models, DeskWithAddressTool), result["curve"]["tokens"][-1]
-            trainer = _trainer(task, case, arm, config)
-            result["resumed"] = _train(trainer, task, spent, spent + RESUME_TOKENS, CURVE_POINTS // 2, save=False)
-    return {"arm": arm, "settings": settings, "seed": seed, **result}
+def run(models: Path, case: Case, arm: str, settings: Settings, seed: int) -> Run:
+    task, tokens_by_kind = _task(case.name, models), Counter[str]()
+    options = task.rollout_settings | task.trainer_arguments | settings | ARMS[arm].settings
+    rows = task.train.select(range(case.rows)) if case.rows else task.train
+    is_stock = "group_routing" not in options
+    if not is_stock:  # Neither changes a weight, and both take time.
+        options |= {"ratio_audit": False, "rollout_log_mb": 0}
+    if not is_stock and "prompt_selection" not in options:
+        options |= {"task_column": task.task_column, "hint_column": task.hint_column, "stage_func": task.stage_func}
+    if arm == "mixed":
+        rows = with_stage_rows(rows)
+    if isinstance(task, ForgettingTask):
+        options["reward_funcs"] = _counting(options["reward_funcs"], tokens_by_kind)
+    curve = Curve(task.score, case.tokens, CURVE_POINTS)
+    with TemporaryDirectory() as folder:
+        options |= {"model": AutoModelForCausalLM.from_pretrained(task.folder), "processing_class": task.tokenizer}
+        options |= {"train_dataset": rows, "seed": seed, "output_dir": folder}
+        trainer = train_quietly(build(is_stock, callbacks=[curve, TokenBudget(case.tokens, curve.advance)], **options))
+    result: Run = {"curve": dict(curve.columns)}
+    if tokens_by_kind:
+        result["old_tokens"] = sum(tokens_by_kind[kind] for kind in ForgettingTask.OLD_KINDS)
+    if not is_stock:
+        result["findings"] = sorted({finding.code for finding in trainer.findings if finding.is_problem})
+    if not is_stock and options.get("task_column"):
+        result["statuses"] = {entry.task: entry.status for entry in trainer.ledger}
+    return result
 
 
 @cache
 def _task(name: str, models: Path) -> Task:
-    return DeskTask(models) if name == "desk" else AdditionTask(models)
+    return TASKS[name](models)
 
 
-def _positions(task: Task, case: Case) -> list[int]:
-    if not case.easy_rows:
-        return list(range(case.rows))
-    is_easy = np.array(list(task.train["difficulty"])) == DIFFICULTIES[0]
-    easy, others = np.flatnonzero(is_easy).tolist(), np.flatnonzero(~is_easy).tolist()
-    return easy[: case.easy_rows] + others[: case.rows - case.easy_rows]
+def _counting(reward: Callable[..., list[float]], tokens: Counter[str]) -> Callable[..., list[float]]:
+    @wraps(reward)
+    def counted(**columns: Any) -> list[float]:
+        for kind, ids in zip(columns["kind"], columns["completion_ids"], strict=True):
+            tokens[kind] += len(ids)
+        return reward(**columns)
 
-
-def _trainer(task: Task, case: Case, arm: str, config: dict[str, Any]) -> GRPOTrainer:
-    if arm == "oracle":
-        sharpness = config.pop("sharpness")
-        trainer = _trainer(task, case, "dapo", config | {"refill_rounds": max(REFILL_ROUNDS)})
-        trainer.add_callback(Oracle(trainer, sharpness))
-        return trainer
-    config = {**cpu_settings(), **task.rollout_settings, **config}
-    arguments = {
-        "model": AutoModelForCausalLM.from_pretrained(task.folder),
-        "processing_class": task.tokenizer,
-        "train_dataset": task.train.select(_positions(task, case)),
-        **task.trainer_arguments,
-    }
-    if arm == "stock":
-        return GRPOTrainer(args=GRPOConfig(**config), **arguments)
-    routing = {
-        "dapo": {"prompt_selection": "uniform", "min_group_std": 1e-6},
-        "filter": {"prompt_selection": "uniform"},
-        "replay": {"task_column": task.task_column},
-        "guard": {"task_column": task.task_column, "hint_column": task.hint_column},
-    }["dapo" if arm == "matched" else arm]
-    return trl_grpo_guard.GuardedGRPOTrainer(
-        args=trl_grpo_guard.GuardedGRPOConfig(group_routing=True, **routing, **config),
-        stage_func=task.stage_func if arm == "guard" else None,
-        **arguments,
-    )
-
-
-def _train(trainer: Any, task: Task, start: int, end: int, points: int, save: bool) -> dict[str, Any]:
-    curve = Curve(task, start, end, points)
-    for callback in (curve, TokenBudget(end, curve.advance), *[SaveAtStop()] * save):
-        trainer.add_callback(callback)
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        trainer.train(resume_from_checkpoint=start > 0)
-    result: dict[str, Any] = {"curve": dict(curve.columns)}
-    if getattr(trainer, "ledger", None) is not None:
-        result["task_counts"] = trainer.ledger.counts()
-        result["findings"] = sorted({finding.code for finding in trainer.findings if finding.severity != "info"})
-        if task.task_column:
-            result["statuses"] = {entry.task: entry.status for entry in trainer.ledger}
-    return result
+    return counted

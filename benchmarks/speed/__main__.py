@@ -1,5 +1,4 @@
 import json
-import math
 import subprocess
 import sys
 import time
@@ -8,9 +7,6 @@ from pathlib import Path
 from statistics import median
 
 from ..common import print_header, print_row
-from ..routing.figures import mean_curve, share_of_cost
-from ..routing.plan import CASES
-from ..routing.store import Store
 from . import cases
 from .diagnosis import diagnosis_cost, snapshot_cost
 from .growth import ledger, long_run
@@ -24,15 +20,6 @@ def help_time() -> str:
         subprocess.run([Path(sys.executable).with_name("grpo-guard"), "--help"], check=True, capture_output=True)
         seconds.append(time.perf_counter() - start)
     return f"{median(seconds):.2f} s"
-
-
-def time_to_accuracy(case: str) -> str:
-    """From the stored runs of `benchmarks.routing`, which take long to make."""
-    store = Store(Path(__file__).parents[1] / "routing/results")
-    guard, dapo = (mean_curve([run["curve"] for run in store.measured(CASES[case], arm)]) for arm in ("guard", "dapo"))
-    share, own = (share_of_cost(curve, dapo, "seconds") for curve in (guard, dapo))
-    reached = f"{share:.2f}×" if math.isfinite(share) else "not reached"
-    return f"{reached}; DAPO-style sampling itself first gets there at {own:.2f}×"
 
 
 def stalls() -> str:
@@ -63,8 +50,6 @@ ROWS = {
     "diagnosis": ("A diagnosis, with a bf16 sampler outside SmolLM2-135M", "≤ 1× a step", diagnosis_cost),
     "snapshot": ("A snapshot of 256 rollouts of 16k tokens", "≤ 1 s", snapshot_cost),
     "half-dead": ("Routing, half the groups dead, `refill_rounds=0`: step time", "≤ 0.75×", half_dead),
-    "desk-time": ("Desk: time to DAPO-style sampling's final accuracy", "≤ 0.6×", partial(time_to_accuracy, "desk")),
-    "addition-time": ("Addition over many passes: the same", "≤ 0.6×", partial(time_to_accuracy, "epochs")),
     "ledger-100k": ("A ledger of 100k tasks", "≤ 300 bytes; ≤ 5 s", partial(ledger, 100_000)),
     "ledger-1m": ("A ledger of 1M tasks", "the same, and flat", partial(ledger, 1_000_000)),
     "long-run": ("5,000 steps against 500", "flat; < 10 MB; ≤ 10 s", long_run),

@@ -9,22 +9,12 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from trl_grpo_guard.demo.accident import Accident
+
 from ..common import MODELS, build, train_quietly
 from ..routing.tasks import AdditionTask
 
 SEEDS, STEPS, SAVE_STEPS, RATE = range(5), 200, 10, 3e-4
-
-
-class Accident(TrainerCallback):
-    """Three updates at 100 times the rate. It happens once, as a bad batch or a hardware fault would."""
-
-    def __init__(self) -> None:
-        self.updates = 0
-
-    def on_pre_optimizer_step(self, *event: Any, optimizer: Any, **_: Any) -> None:
-        self.updates += 1
-        for group in optimizer.param_groups if 65 <= self.updates < 68 else ():
-            group["lr"] *= 100
 
 
 class BestCheckpoint(TrainerCallback):
@@ -40,7 +30,7 @@ def _case(name: str) -> dict[str, Any]:
     return {
         "undisturbed": {},
         "rate too high": {"learning_rate": 20 * RATE, "warmup_steps": 60},
-        "accident": {"callbacks": [Accident()]},
+        "accident": {"callbacks": [Accident(after=64)]},
     }[name]
 
 

@@ -5,12 +5,12 @@ from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
-from trl_grpo_guard.demo import desk
+from trl_grpo_guard.demo import desk, run
 from trl_grpo_guard.demo.budget import TokenBudget, cpu_settings
 from trl_grpo_guard.demo.desk import settings, warm_start
 from trl_grpo_guard.demo.desk.evaluation import evaluate
 from trl_grpo_guard.demo.desk.language import CachingTokenizer
-from trl_grpo_guard.demo.run import run_demo
+from trl_grpo_guard.demo.long_desk import clerk
 
 
 @pytest.fixture(scope="module")
@@ -77,13 +77,16 @@ def test_the_evaluation_agrees_with_trls_tool_loop(folder, tmp_path):
 
 
 def test_the_demo_runs_twice_in_one_folder(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(warm_start, "STEPS", 40)
+    monkeypatch.setattr(clerk, "STEPS", 20)
+    monkeypatch.setattr(run, "FEWEST_COLLAPSE_STEPS", 3)
+    monkeypatch.setitem(run.GOING_ON, "save_steps", 1)
     monkeypatch.delenv("WANDB_MODE")
-    for _ in range(2):
-        run_demo(tmp_path, steps=2, seed=0)
+    for steps in (3, 2):
+        run.run_demo(tmp_path, steps=steps, seed=0)
         printed = capsys.readouterr().out
         report = tmp_path / "guarded" / "guard" / "report.html"
-        assert "pass@1, solvable kinds" in printed and "ledger" in printed and str(report) in printed
+        assert "partial, 9 calls" in printed and "ledger" in printed and str(report) in printed
+        assert ("rolled-back" in printed, "is left out" in printed) == (steps == 3, steps == 2)
         assert "'loss'" not in printed
         assert report.stat().st_size
         report.unlink()

@@ -31,10 +31,10 @@ def live(successes, stages=1, hints=0, reward=lambda step: 0.0, **settings):
     return history
 
 
-def test_stages_unlock_in_order_step_back_and_end_with_the_real_task():
-    history = live([0, 0.5, 1, 0.5, 0, 0, 0, 1, 1, 0.5], stages=3)
-    assert [task.stage for task in history] == [0, 0, 1, 1, 1, 1, 0, 1, 2, 2]
-    assert [task.succeeded for task in history] == [False] * 9 + [True]
+def test_stages_unlock_in_order_and_end_with_the_real_task():
+    history = live([0, 0.25, 0.5, 0.75, 0, 0, 1, 0.5], stages=3)
+    assert [task.stage for task in history] == [0, 0, 0, 1, 1, 1, 2, 2]
+    assert [task.succeeded for task in history] == [False] * 7 + [True]
     assert history[-1].status == Status.LEARNING
 
 
@@ -49,6 +49,37 @@ def test_a_task_is_not_blocked_while_its_reward_rises_or_once_it_has_succeeded()
     assert live([0] * 12, reward=lambda step: 0.05 * step, blocked_after=4)[-1].status == Status.RESTING
     assert live([0.25] + [0] * 12, blocked_after=4)[-1].status == Status.RESTING
     assert live([0] * 4 + [0.25], blocked_after=4)[-1].status == Status.LEARNING
+
+
+@pytest.mark.parametrize(("has_kl", "tries"), [(False, 4), (True, 16)])
+def test_a_stuck_stage_is_given_longer_where_a_kl_term_can_free_it(has_kl, tries):
+    lifecycle, task = Lifecycle(RunSettings(blocked_after=4), has_kl), Task(1, b"task", 0, 3, 1, Status.STAGED)
+    attempts = (Attempt("unsolved", 0.0, 0.0, 0.0, 1, NO_HINT, 0, False, step) for step in range(1, 30))
+    assert [lifecycle.observe(task, attempt) for attempt in attempts].index("blocked") + 1 == tries
+
+
+def blocked_at(rise, seed, steps=36):
+    """A shared task beside one that succeeds: 4 groups of 4 a step, with a dense reward and no success."""
+    lifecycle, task = Lifecycle(RunSettings(task_column="kind")), Task(1, b"task", 0)
+    for step in range(1, steps + 1):
+        for group in np.random.default_rng([seed, step]).normal(0.18 + rise * step, 0.12, (4, 4)):
+            attempt = Attempt("train", 0.0, group.mean(), group.std(ddof=1) / 2, 0, NO_HINT, 0, True, step)
+            if lifecycle.observe(task, attempt) == "blocked":
+                return step
+    return None
+
+
+def test_all_of_a_steps_groups_tell_a_slow_rise_from_noise():
+    assert sum(blocked_at(0.0075, seed) is not None for seed in range(100)) <= 5
+    assert sum(blocked_at(0.0, seed) is not None for seed in range(100)) >= 90
+
+
+def test_a_ledger_with_the_fields_of_the_first_release_opens():
+    old = Ledger(1)
+    old.put(Task(1, b"task", 0, dry_tries=5, early_reward=0.25))
+    columns = {name: column for name, column in old.state_dict().items() if name not in ("early_groups", "tried_at")}
+    (ledger := Ledger(1)).load_state_dict(columns | {"misses": np.ones(1, "u4"), "climbed": np.ones(1, bool)})
+    assert ledger.get(1) == Task(1, b"task", 0, dry_tries=5, early_reward=0.25, early_groups=5)
 
 
 def test_reviews_and_rests_grow_longer():

@@ -1,6 +1,10 @@
 """Rewards that follow a script, so that a test knows each group's route."""
 
-from .tiny import make_trainer, prompts
+import random
+
+from datasets import Dataset
+
+from .tiny import LETTERS, make_trainer, prompts
 
 GROUPS = {
     "mixed": [0.92, 0.31, 0.68, 0.14],
@@ -16,6 +20,16 @@ def kinds(*cycle, count=4, chat=False):
     return prompts(count, chat, kind=lambda row: cycle[row % len(cycle)], id=lambda row: row)
 
 
+def foreseeable(count):
+    """Distinct prompts. The quarter of them that end in "a" have signal."""
+    chance, rows = random.Random(0), []
+    for row in range(count):
+        last = chance.choice("abcd")
+        prompt = " ".join([*(LETTERS[int(digit)] for digit in str(row)), last])
+        rows.append({"prompt": prompt, "kind": "mixed" if last == "a" else "wrong", "id": row})
+    return Dataset.from_list(rows)
+
+
 class Script:
     """A reward function. `batches` holds, for each call, the first row of each group."""
 
@@ -26,8 +40,9 @@ class Script:
         names = [name for name in ("id", "level") if name in columns]
         rows = [{"kind": kind[row]} | {name: columns[name][row] for name in names} for row in range(len(kind))]
         self.batches.append(rows[::4])
-        forgotten = "right" if trainer_state.global_step < 3 else "half"
-        return [GROUPS[forgotten if name == "forgotten" else name][row % 4] for row, name in enumerate(kind)]
+        early = trainer_state.global_step < 3
+        now = {"forgotten": "right" if early else "half", "learned": "half" if early else "right"}
+        return [GROUPS[now.get(name, name)][row % 4] for row, name in enumerate(kind)]
 
 
 def routed(tmp_path, dataset, **options):

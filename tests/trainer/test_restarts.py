@@ -209,6 +209,7 @@ def test_what_earlier_releases_stored_still_opens(tmp_path, stored):
     trainer = everything(tmp_path, max_steps=4)
     trainer.train()
     shutil.copytree(stored / "checkpoint", tmp_path / "run/checkpoint-4", dirs_exist_ok=True)
+    (tmp_path / "run/checkpoint-4/guard_manifest.json").unlink()  # It lists the sizes of the files just replaced.
     shutil.copytree(stored / "guard", tmp_path / "run/guard", dirs_exist_ok=True)
     resumed = everything(tmp_path, max_steps=4)
     resumed.train(True)

@@ -15,7 +15,7 @@ from transformers import TrainingArguments, set_seed
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import everything, fingerprint
 from tests.support.faults import nan_gradient
-from tests.support.routing import GROUPS, kinds
+from tests.support.routing import GROUPS, foreseeable, kinds
 from tests.support.samplers import Rollout
 from tests.support.tiny import EOS, WORDS, logged, make_trainer, model_folder, problems, prompts, weights
 from trl_grpo_guard import Finding, GuardCallback
@@ -61,6 +61,7 @@ def same_rollouts(folder, cycle, rows, **options):
         "guard/groups/train",
         "guard/groups/mastered",
         "guard/routing/refill_rounds",
+        "guard/routing/predicted_share",
         "guard/kl/beta",
         "guard/kl/value",
     )
@@ -81,6 +82,14 @@ SAME_ROLLOUTS = {
         "cycle": ["mixed", "half", "wrong", "wrong", "wrong", "wrong", "half", "mixed"],
         "rows": 16,
         "refill_rounds": 2,
+    },
+    "predicted": {
+        "cycle": ["mixed"],
+        "rows": 48,
+        "train_dataset": foreseeable(500),
+        "prompt_selection": "predicted",
+        "learning_rate": 0.001,
+        "max_steps": 9,
     },
     "no routing": {
         "cycle": ["mixed", "half"],

@@ -73,17 +73,18 @@ class GuardSettings:
     prompt_selection: str = setting(
         "ledger",
         "'ledger' passes over settled tasks and adds reviews and stages. 'uniform' takes rows as they come, and "
-        "only filters and refills, as DAPO does.",
-        choices=["ledger", "uniform"],
+        "only filters and refills, as DAPO does. 'predicted' adds to the ledger: it learns which new prompts will have "
+        "signal, from the policy's hidden states.",
+        choices=["ledger", "uniform", "predicted"],
     )
     refill_rounds: int = setting(
         2, "Most extra generation rounds to replace routed-out groups. 0 trains on what is left."
     )
     replay_fraction: float = setting(
-        0.1, "Most of a batch, on average, that goes to reviewing mastered tasks, unless reviews are failing."
+        0.1, "Most of a batch, on average, that goes to reviewing mastered tasks while other rows can use the room."
     )
     replay_capacity: int = setting(4096, "Most tasks that wait for a review, and most that wait to practise a stage.")
-    stage_fraction: float = setting(0.5, "Most of a batch that may go to stages while unseen rows remain.")
+    stage_fraction: float = setting(0.5, "Most of a batch that goes to stages while unseen rows can use the room.")
     hint_column: str | None = setting(None, "Column with a reference solution, for hints when a stage stalls.")
     blocked_after: int = setting(
         12, "Tries, at most one a step, with no success and no rise in reward before a task is blocked."

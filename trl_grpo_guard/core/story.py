@@ -33,6 +33,7 @@ _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
     "mask.empty": ("update.no_gradient", "completion.truncated"),
     "correction.starved": ("update.no_gradient",),
     "path.none": ("signal.weak", "path.blocked"),
+    **dict.fromkeys(("signal.weak", "path.blocked", "reward.saturated"), ("routing.idle",)),
 }
 # Whatever is wrong with the training itself can keep the reward from rising.
 _MAY_STALL = {code for link, codes in CODES_BY_LINK.items() if link not in ("guard", "progress") for code in codes}

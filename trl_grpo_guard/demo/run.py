@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,72 +10,122 @@ from typing import Any
 
 import wandb
 from rich.console import Console
-from transformers import AutoModelForCausalLM, PrinterCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 from transformers.utils.logging import disable_progress_bar
 from trl import GRPOConfig, GRPOTrainer
 
 from ..adapters.grpo.guarded import GuardedGRPOTrainer
 from ..adapters.logs.run import read_run
 from ..config import GuardedGRPOConfig
-from . import desk
+from . import display, long_desk
+from .accident import Accident
 from .budget import TokenBudget, cpu_settings
-from .desk import settings
-from .desk.evaluation import evaluate
-from .desk.language import CachingTokenizer
-from .display import INTRODUCTION, comparison, progress_bar
+from .desk.evaluation import Score
+from .long_desk.evaluation import evaluate
+from .long_desk.tickets import MAX_COMPLETION_LENGTH, with_stage_rows
 
-TOKENS = 150_000
-LEARNING_RATE = 3e-4
+TOKENS = 120_000
+# Each as `python -m benchmarks.routing` tuned it.
+STOCK = {"learning_rate": 1e-3, "beta": 0.02, "scale_rewards": "none"}
+MIXED = {"learning_rate": 1e-3, "beta": 0.02, "scale_rewards": "none"}
+GUARD = {"learning_rate": 1e-3, "beta": 0.02, "group_routing": True, "task_column": "kind"}
+
+COLLAPSE_STEPS, FEWEST_COLLAPSE_STEPS = 60, 40
+GOING_ON = {"learning_rate": 3e-4, "save_strategy": "steps", "save_steps": 10, "save_total_limit": 2}
 
 
 def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
     """Give each trainer the same number of generated tokens, or else `steps` steps."""
-    console = Console(markup=False, highlight=False)
-    console.print(INTRODUCTION)
     disable_progress_bar()
-    with console.status("Warm-starting a two-layer model"):
-        folder = desk.build_model(str(output_dir / "warm-start"))
-    tokenizer, tickets = CachingTokenizer.from_pretrained(folder), desk.build_dataset()
-    config: dict[str, Any] = {**cpu_settings(), **settings.ROLLOUTS, "learning_rate": LEARNING_RATE, "seed": seed}
-    config["max_steps"] = steps or config["max_steps"]
-    arguments = {"processing_class": tokenizer, "train_dataset": tickets["train"], "environment_factory": desk.Desk}
-    stock_dir, guard_dir = output_dir / "stock", output_dir / "guarded"
-
     with _default_environment(TRL_EXPERIMENTAL_SILENCE="1"):
-        stock_model = AutoModelForCausalLM.from_pretrained(folder)
-        stock = GRPOTrainer(stock_model, args=GRPOConfig(str(stock_dir), **config), **arguments)
-        held_out = tickets["test"].to_list()
-        scores = {"Warm start": evaluate(stock_model, tokenizer, held_out)}
-        tokens = {"Stock TRL": _train(stock, "Stock TRL", steps, console)}
-        stock.save_state()
+        demo = _Demo(output_dir, steps, seed)
+        trained = demo.show_stages()
+        if steps is None or steps >= FEWEST_COLLAPSE_STEPS:
+            demo.show_collapse(trained)
+        else:
+            demo.console.print(f"The collapse is left out, as it takes {FEWEST_COLLAPSE_STEPS} steps to show.")
 
-        guard_config: dict[str, Any] = config | settings.ROUTING | {"output_dir": str(guard_dir), "report_to": "wandb"}
-        with _wandb_run(output_dir) as wandb_dir:
+
+class _Demo:
+    def __init__(self, output_dir: Path, steps: int | None, seed: int) -> None:
+        self.console = Console(markup=False, highlight=False)
+        self._output_dir, self._steps, self._seed = output_dir, steps, seed
+        with self.console.status("Warm-starting a two-layer model"):
+            self._warm_start = long_desk.build_model(str(output_dir / "warm-start"))
+        self._tokenizer, tickets = AutoTokenizer.from_pretrained(self._warm_start), long_desk.build_dataset()
+        self._tickets, self._held_out = tickets["train"], tickets["test"].to_list()
+
+    def show_stages(self) -> str:
+        """Returns the folder of the model that the guard trained."""
+        self.console.print(display.STAGES)
+        start, stock_dir, guard_dir = self._warm_start, self._output_dir / "stock", self._output_dir / "guarded"
+        scores, tokens = {"Warm start": self._score(AutoModelForCausalLM.from_pretrained(start))}, {}
+        for name, folder, settings, rows in (
+            ("Stock TRL", stock_dir, STOCK, self._tickets),
+            ("Stock, stages mixed in", self._output_dir / "mixed", MIXED, with_stage_rows(self._tickets)),
+        ):
+            stock = GRPOTrainer(args=GRPOConfig(**self._config(folder, settings)), **self._parts(start, rows))
+            tokens[name], scores[name] = self._train(stock, name, self._steps), self._score(stock.model)
+            stock.save_state()
+        with _wandb_run(self._output_dir) as wandb_dir:
             guard = GuardedGRPOTrainer(
-                AutoModelForCausalLM.from_pretrained(folder),
-                args=GuardedGRPOConfig(**guard_config),
-                stage_func=desk.ticket_stages,
-                behavior_funcs=[desk.handed_off],
-                **arguments,
+                args=GuardedGRPOConfig(**self._config(guard_dir, GUARD | {"report_to": "wandb"})),
+                stage_func=long_desk.ticket_stages,
+                behavior_funcs=[long_desk.handed_off],
+                **self._parts(start, self._tickets),
             )
-            tokens["Guard"] = _train(guard, "Guard", steps, console)
+            tokens["Guard"], scores["Guard"] = self._train(guard, "Guard", self._steps), self._score(guard.model)
+        guard.save_model(trained := str(self._output_dir / "trained"))
+        self.console.print("", display.comparison(scores, len(self._held_out), tokens))
+        self.console.print(f"\nThe guard's ledger\n{guard.ledger}\n")
+        self.console.print(f"Report:  {read_run(guard_dir).report(stock_dir)}", soft_wrap=True)
+        self.console.print(f"W&B run: {wandb_dir}\n", soft_wrap=True)
+        return trained
 
-    scores["Stock TRL"] = evaluate(stock_model, tokenizer, held_out)
-    scores["Guard"] = evaluate(guard.model, tokenizer, held_out)
-    console.print("", comparison(scores, tokens, len(held_out)))
-    console.print(f"\nThe guard's ledger\n{guard.ledger}\n")
-    console.print(f"Report:  {read_run(guard_dir).report(stock_dir)}", soft_wrap=True)
-    console.print(f"W&B run: {wandb_dir}", soft_wrap=True)
+    def show_collapse(self, start: str) -> None:
+        self.console.print(display.COLLAPSE)
+        steps = self._steps or COLLAPSE_STEPS
+        stock_dir, guard_dir = self._output_dir / "collapsed", self._output_dir / "rolled-back"
+        for checkpoint in [*stock_dir.glob("checkpoint-*"), *guard_dir.glob("checkpoint-*")]:  # of an earlier demo
+            shutil.rmtree(checkpoint)
+        settings = GOING_ON | {"max_steps": steps}
+        stock = GRPOTrainer(args=GRPOConfig(**self._config(stock_dir, settings)), **self._parts(start, self._tickets))
+        config = GuardedGRPOConfig(**self._config(guard_dir, settings), max_rollbacks=2)
+        scores = {"Before": self._score(stock.model)}
+        for name, trainer in (
+            ("Stock TRL", stock),
+            ("Guard", GuardedGRPOTrainer(args=config, **self._parts(start, self._tickets))),
+        ):
+            trainer.add_callback(Accident(after=steps * 2 // 5))
+            self._train(trainer, name, steps)
+            scores[name] = self._score(trainer.model)
+        stock.save_state()
+        self.console.print("", display.comparison(scores, len(self._held_out)))
+        self.console.print(f"Report:  {read_run(guard_dir).report(stock_dir)}", soft_wrap=True)
 
+    def _config(self, folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+        own = {"output_dir": str(folder), "max_completion_length": MAX_COMPLETION_LENGTH, "seed": self._seed}
+        return cpu_settings() | own | ({"max_steps": self._steps} if self._steps else {}) | settings
 
-def _train(trainer: Any, name: str, steps: int | None, console: Console) -> int:
-    """Train with a progress bar in place of the log lines, and return the number of tokens generated."""
-    with progress_bar(name, steps or TOKENS, console) as show:
-        budget = TokenBudget(math.inf if steps else TOKENS, lambda tokens, step: show(step if steps else tokens))
-        trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(budget)
-        trainer.train()
-    return budget.tokens
+    def _parts(self, model: str, rows: Any) -> dict[str, Any]:
+        return {
+            "model": AutoModelForCausalLM.from_pretrained(model),
+            "reward_funcs": long_desk.settled,
+            "processing_class": self._tokenizer,
+            "train_dataset": rows,
+        }
+
+    def _score(self, model: Any) -> Score:
+        return evaluate(model, self._tokenizer, self._held_out)
+
+    def _train(self, trainer: Any, name: str, steps: int | None) -> int:
+        """Train with a progress bar in place of the log lines, and return the number of tokens generated."""
+        with display.progress_bar(name, steps or TOKENS, self.console) as show:
+            budget = TokenBudget(math.inf if steps else TOKENS, lambda tokens, step: show(step if steps else tokens))
+            trainer.remove_callback(PrinterCallback)
+            trainer.add_callback(budget)
+            trainer.train()
+        return budget.tokens
 
 
 @contextmanager

@@ -15,11 +15,13 @@ from ..core.rollouts import Rollouts
 from ..core.totals import Totals
 from ..objective.advantages import outcome_advantages
 from ..objective.kl import log_ratio_by_row
-from ..routing.scheduler import Draw, UniformScheduler
+from ..routing.choosing import Draw, Scheduler
 from . import batches
 from .batches import Batch
 
 _NORMALISED_BY_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
+# The loss is never normalised by less than this share of a batch, or a group or two would move the weights the most.
+_SMALLEST_BATCH = 0.5
 
 
 @dataclass
@@ -56,6 +58,9 @@ class Policy(Protocol):
     def can_score_later(self) -> bool:
         """Whether the passes through the policy and the reference can wait until the live rows are known."""
 
+    def collate(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """What the trainer's loader would make of these rows."""
+
     def roll_out(self, rows: list[dict[str, Any]], skip_scoring: bool) -> Round: ...
 
     def score(self, batch: Batch) -> Tensor: ...
@@ -82,7 +87,7 @@ class Assembler:
     policy: Policy
     ranks: Ranks
     facts: RunFacts
-    scheduler: UniformScheduler | None
+    scheduler: Scheduler | None
     groups: int  # in one generation, over all ranks
     group_size: int
 
@@ -105,12 +110,11 @@ class Assembler:
             self._set_advantages(generation, np.ones(len(played.rollouts.routes), bool))
         return generation
 
-    def _routed(self, scheduler: UniformScheduler, step: int) -> Generation:
+    def _routed(self, scheduler: Scheduler, step: int) -> Generation:
         policy, ranks, objective = self.policy, self.ranks, self.facts.objective
         scheduler.begin_batch(step, policy.tool_names)
-        rounds = self._play_until_full(scheduler)
+        rounds, kept = self._play_until_full(scheduler)
         rollouts = Rollouts.concatenate([played.rollouts for played in rounds])
-        kept = rollouts.routes == "train"
         kept &= kept.cumsum() <= self.groups
         batch = self._live_rows(rounds, kept)
         if policy.can_score_later and "old_per_token_logps" in batch:
@@ -120,19 +124,22 @@ class Assembler:
         metrics = {"routing/refill_rounds": len(rounds) - 1, "routing/filled": float(kept.sum() / self.groups)}
         metrics |= {f"routing/{kind}_share": float(np.mean(rollouts.kinds == kind)) for kind in ("stage", "review")}
         generation = Generation(batch, rollouts, rounds, batch[batches.ROW].cpu().numpy(), metrics=metrics)
-        self._set_advantages(generation, kept)
+        self._set_advantages(generation, kept & (rollouts.routes == "train"))
 
         assert rollouts.tokens is not None
         batch["num_items_in_batch"] = torch.tensor(int(rollouts.tokens.trained[kept].sum()), device=ranks.device)
         rows, loss_type = len(batch["prompt_ids"]), objective.loss_type
+        weight = min(kept.sum() / self.groups / _SMALLEST_BATCH, 1.0) or 1.0
         if loss_type in _NORMALISED_BY_ROWS or (loss_type == "bnpo" and rows == objective.steps_per_generation):
-            batch[batches.LOSS_WEIGHT] = torch.tensor(rows * ranks.count / max(kept.sum() * self.group_size, 1))
+            weight *= rows * ranks.count / max(kept.sum() * self.group_size, 1)
+        batch[batches.LOSS_WEIGHT] = torch.tensor(weight)
         return generation
 
-    def _play_until_full(self, scheduler: UniformScheduler) -> list[Round]:
+    def _play_until_full(self, scheduler: Scheduler) -> tuple[list[Round], np.ndarray]:
+        """The rounds, and which of their groups belong in the loss."""
         rounds: list[Round] = []
-        live, ranks = 0, self.ranks.count
-        while live < self.groups and len(rounds) <= self.facts.settings.refill_rounds:
+        kept, ranks = np.zeros(0, bool), self.ranks.count
+        while (live := kept.sum()) < self.groups and len(rounds) <= self.facts.settings.refill_rounds:
             # vLLM's server needs whole groups, as many on every rank.
             missing = min(self.groups, ranks * math.ceil((self.groups - live) / ranks))
             if not (draws := scheduler.draw(missing, ranks, refill=bool(rounds))):
@@ -141,15 +148,16 @@ class Assembler:
             played.rollouts.kinds[:] = [draw.kind for draw in draws]
             played.rollouts.tasks[:] = [draw.name for draw in draws]
             scheduler.observe(draws, played.rollouts)
-            live += int((played.rollouts.routes == "train").sum())
+            routes, keeps_kl = played.rollouts.routes, np.array([draw.keeps_kl for draw in draws])
+            kept = np.append(kept, (routes == "train") | (keeps_kl & (routes == "unsolved")))
             rounds.append(played)
-        return rounds
+        return rounds, kept
 
     def _my_rows(self, draws: Sequence[Draw]) -> list[dict[str, Any]]:
         # A stage may add a column, and the trainer expects all rows to have the same ones.
         columns = dict.fromkeys(column for draw in draws for column in draw.row)
         rows = [draw.row for draw in draws for _ in range(self.group_size)]
-        return [columns | copy.deepcopy(row) for row in rows[self.ranks.my_part(len(rows))]]
+        return self.policy.collate([columns | copy.deepcopy(row) for row in rows[self.ranks.my_part(len(rows))]])
 
     def _live_rows(self, rounds: list[Round], kept: np.ndarray) -> Batch:
         """The kept rows, spread evenly over ranks and micro-batches, with masked copies where some fall short."""

@@ -17,7 +17,7 @@ from ..health import (
     tools,
 )
 from ..objective.checks import BetaBound, RatioLevel, Starvation
-from ..routing.checks import BlockedTasks, RewardScale
+from ..routing.checks import BlockedTasks, IdleSteps, RewardScale, StagesWithoutKL, Unpredictable
 
 HISTORIANS = ("solved", "progress")  # These need the whole run, and can take it from the trainer's own history.
 SLOW_TO_FORGET = ("entropy", "entropy_explosion", "kl_drift", "beta_bound")
@@ -62,6 +62,9 @@ def builtin_checks() -> dict[str, Check]:
         "amplified_noise": signal.AmplifiedNoise(),
         "path": path.PathToSuccess(),
         "blocked_tasks": BlockedTasks(),
+        "stages_without_kl": StagesWithoutKL(),
+        "idle_steps": IdleSteps(),
+        "unpredictable": Unpredictable(),
         "reference": update_checks.ReferenceMatch(),
         "non_finite_update": update_checks.NonFiniteUpdate(),
         "no_gradient": update_checks.NoGradient(),

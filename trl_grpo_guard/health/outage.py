@@ -111,7 +111,9 @@ class RewardOutage(LooksBack):
         reward.low = [*reward.low[1 - 2 * _CALM_STEPS :], row]
         # Routing passes over mastered rows, which lowers the reward too, unless their reviews fail as well.
         reward.saw_review |= "review" in record.rollouts.kinds or not record.passed_over.get("mastered")
-        is_routed_mix = record.routing is not None and not (reward.saw_review and row[1] == 0)
+        # While stages are practised, the only real group of a step may be that of a task which always fails.
+        is_practising = (record.rollouts.routes[record.rollouts.kinds == "stage"] != "unsolved").any()
+        is_routed_mix = record.routing is not None and (is_practising or not (reward.saw_review and row[1] == 0))
         if (
             reward.explains is None
             and not is_routed_mix

@@ -102,10 +102,12 @@ class Progress(LooksBack):
             memory.has_updated |= not skipped and logged.learning_rate != 0 and logged.grad_norm != 0
         if logged.tied is not None:
             memory.tied = logged.tied if memory.tied is None else 0.9 * memory.tied + 0.1 * logged.tied
+        groups = record.groups
         if record.routing is not None and record.rollouts is not None:
             reward = dataset_mean(record.rollouts.total, record, memory.typical)
+            groups -= int((record.rollouts.kinds == "predicted").sum())
             record.metrics |= {} if reward is None else {"reward/dataset": reward}
-        self._add("training", record.step, reward, logged.reward_std, record.groups)
+        self._add("training", record.step, reward, logged.reward_std, groups)
         spread = logged.eval_reward_std or self._scores["training"].reading.scale / 2
         if logged.eval_reward is not None:
             self._add(

@@ -48,7 +48,7 @@ class Trend:
         rollouts = record.rollouts
         assert rollouts is not None
         means = moments(values)[1]
-        real = (rollouts.kinds != "stage") & np.isfinite(means)
+        real = ~np.isin(rollouts.kinds, ("stage", "predicted")) & np.isfinite(means)
         if not real.any():
             return
         seen = [*self.bounds, float(np.nanmin(values[real])), float(np.nanmax(values[real]))]

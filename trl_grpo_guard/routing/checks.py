@@ -1,7 +1,8 @@
 """Findings that only routing can make."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from ..core.findings import Finding
 from ..core.records import StepRecord
 
 _NAMED_ONE_BY_ONE = 8
+_IDLE_STEPS, _IDLE_GROUPS = 10, 32
+_GROUPS_TO_LEARN_FROM = 128
 
 
 class BlockedTasks(Check):
@@ -84,3 +87,95 @@ class RewardScale(Check):
             f"set success_threshold to the reward of a correct completion (about {high - 0.1 * (high - low):.3g} "
             f"if the best one seen is correct), and min_group_std to about {0.05 * (high - low):.3g}.",
         )
+
+
+@dataclass
+class IdleSteps(Check):
+    """Routing makes no update where it has nothing left, and a run can go on like that to its end."""
+
+    link = "signal"
+    needs = Evidence.MODEL
+    steps: int = 0  # in a row
+    routes: dict[str, int] = field(default_factory=dict)  # of their groups
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        update = record.update
+        if not record.run.settings.group_routing or update is None or update.non_finite:
+            return
+        if not update.skipped:
+            if self.steps:
+                yield Passed()
+            self.steps, self.routes = 0, {}
+            return
+        routes = Counter(self.routes) + Counter([] if record.rollouts is None else record.rollouts.routes.tolist())
+        self.steps, self.routes = self.steps + 1, dict(routes)
+        if self.steps < _IDLE_STEPS or (routes.total() < _IDLE_GROUPS and not record.final):
+            return
+        is_done = routes["mastered"] > routes.total() / 2
+        counts = ", ".join(f"{count:,} {route}" for route, count in routes.most_common())
+        yield Finding(
+            "routing.idle",
+            "info" if is_done else "warning",
+            record.step,
+            f"The weights have not been updated since step {record.step - self.steps}, as routing leaves no group.",
+            {"summary": f"the groups of those {self.steps:,} steps were {counts}."},
+            "the tasks are mastered, so stop the run or give it harder ones."
+            if is_done
+            else "lower min_group_std if small differences in reward are real. Otherwise give the tasks stages or "
+            "hints, or warm-start the model.",
+        )
+
+
+class StagesWithoutKL(Check):
+    link = "path"
+    needs = Evidence.MODEL
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if record.rollouts is None or "stage" not in record.rollouts.kinds:
+            return
+        if record.metrics.get("kl/beta"):
+            yield Passed()
+            return
+        yield Finding(
+            "routing.no_kl",
+            "info",
+            record.step,
+            "Stages are being practised with no KL term, and may get stuck.",
+            {"summary": "beta is 0, so nothing stops the policy growing sure of steps that no stage has scored yet."},
+            "set beta to about 0.02.",
+        )
+
+
+@dataclass
+class Unpredictable(Check):
+    link = "signal"
+    needs = Evidence.MODEL
+    was_used: bool = False
+
+    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
+        if record.routing is None or (prediction := record.routing.prediction) is None:
+            return
+        self.was_used |= prediction.is_used
+        if prediction.is_used:
+            yield Passed(f"predicted prompts give about {prediction.gain:.1f} times the signal for each token")
+        elif prediction.error is not None:
+            yield Finding(
+                "routing.unpredictable",
+                "warning",
+                record.step,
+                "The policy's hidden states could not be read, so prompts are drawn uniformly.",
+                {"summary": "reading them raised an exception.", "traceback": prediction.error},
+                "read the traceback in guard/findings.jsonl, or set prompt_selection='ledger'.",
+            )
+        elif self.was_used or prediction.groups >= _GROUPS_TO_LEARN_FROM or record.final:
+            yield Finding(
+                "routing.unpredictable",
+                "info",
+                record.step,
+                "Signal is predicted no better than by chance, so prompts are drawn uniformly until it is.",
+                {
+                    "summary": f"it has learned from {prediction.groups:,} groups, and {prediction.live_share:.0%} of "
+                    "the latest uniform ones had signal."
+                },
+                "if this lasts, set prompt_selection='ledger', which saves a forward pass over each prompt.",
+            )

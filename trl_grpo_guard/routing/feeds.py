@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -29,10 +29,19 @@ def _fingerprint(value: Any) -> str:
 
 
 class IndexedFeed:
-    """Walks a dataset of known length, in a new order on each pass."""
+    """Walks a dataset of known length, in a new order on each pass.
 
-    def __init__(self, dataset: Sequence[Row], shuffle: bool, seed: int) -> None:
-        self._dataset, self._shuffle, self._seed = dataset, shuffle, seed
+    `label` gives a value that the rows of one task share, at less cost than that of reading the row.
+    """
+
+    reads_to_pass_over = False
+
+    def __init__(
+        self, dataset: Sequence[Row], shuffle: bool, seed: int, label: Callable[[int], Any] | None = None
+    ) -> None:
+        self._dataset, self._shuffle, self._seed, self._label = dataset, shuffle, seed, label
+        self._keys_by_label: dict[int, int] = {}
+        self._latest: tuple[int, Row] = (-1, {})
         self._tried = np.zeros(len(dataset), bool)
         self._keys = np.zeros(len(dataset), np.int64)  # 0 until the row has been read
         self._cursor = 0
@@ -52,14 +61,23 @@ class IndexedFeed:
             self._pass, self._order = current_pass, torch.randperm(len(self._tried), generator=generator).numpy()
         return int(self._order[offset])
 
-    def row(self, position: int) -> Row | None:
-        return self._dataset[position] if position < len(self._tried) else None
+    def has(self, position: int) -> bool:
+        return position < len(self._tried)
+
+    def row(self, position: int) -> Row:
+        if self._latest[0] != position:
+            self._latest = position, self._dataset[position]
+        return self._latest[1]
 
     def known_key(self, position: int) -> int:
+        if not self._keys[position] and self._label is not None:
+            self._keys[position] = self._keys_by_label.get(content_key(self._label(position)), 0)
         return int(self._keys[position])
 
     def remember_key(self, position: int, key: int) -> None:
         self._keys[position] = key
+        if self._label is not None:
+            self._keys_by_label[content_key(self._label(position))] = key
 
     def mark_tried(self, position: int) -> None:
         self._tried[position] = True
@@ -67,7 +85,7 @@ class IndexedFeed:
     def coverage(self) -> str:
         rows, unreached = len(self._tried), max(len(self._tried) - self._cursor, 0)
         untried = rows - int(self._tried.sum())
-        counts = {"not reached": unreached, "passed over for their task's status": untried - unreached}
+        counts = {"not reached": unreached, "passed over": untried - unreached}
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
         return f"{untried:,} of {rows:,} rows were never tried{f' ({reasons})' if reasons else ''}."
 
@@ -76,6 +94,10 @@ class IndexedFeed:
 
     def hold_only(self, positions: Collection[int]) -> None:
         """Any row can be read again, so none is held."""
+
+    def forget_latest(self) -> None:
+        """A transform may give a row anew each time, so no reading outlasts its batch."""
+        self._latest = (-1, {})
 
     def state_dict(self) -> dict[str, Any]:
         return {"cursor": self._cursor, "rows": len(self._tried), "tried": np.packbits(self._tried)}
@@ -89,6 +111,8 @@ class IndexedFeed:
 
 class StreamFeed:
     """Walks a stream, again from its start when it ends, and holds the rows that wait for a review or a stage."""
+
+    reads_to_pass_over = True
 
     def __init__(self, dataset: Iterable[Row]) -> None:
         self._dataset = dataset
@@ -113,8 +137,11 @@ class StreamFeed:
         self._cursor += 1
         return self._cursor - 1
 
-    def row(self, position: int) -> Row | None:
-        return self._held.get(position)
+    def has(self, position: int) -> bool:
+        return position in self._held
+
+    def row(self, position: int) -> Row:
+        return self._held[position]
 
     def known_key(self, position: int) -> int:
         return 0
@@ -135,6 +162,9 @@ class StreamFeed:
 
     def hold_only(self, positions: Collection[int]) -> None:
         self._held = {position: self._held[position] for position in positions if position in self._held}
+
+    def forget_latest(self) -> None:
+        """A stream's rows cannot be read again."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"cursor": self._cursor, "passes": self._passes, "tried": self._tried}

@@ -34,17 +34,17 @@ class Task:
     status: int = Status.LEARNING
     hint: int = NO_HINT
     hints_spent: bool = False
-    climbed: bool = False  # it has been through all its stages before
     succeeded: bool = False  # ever, on the real task
     rate: float = 0.0  # of success on the real task
     rate_groups: int = 0
     stage_rate: float = 0.0
     stage_groups: int = 0
-    stage_won: bool = False
-    misses: int = 0  # groups in a row with no success, on the current stage
-    dry_tries: int = 0  # steps with no success, since the last sign of progress
-    early_reward: float = 0.0  # mean over the first half of those steps
-    late_reward: float = 0.0
+    dry_tries: int = 0  # steps in a row with no success, on the current stage
+    tried_at: int = 0  # the latest of those steps
+    early_reward: float = 0.0  # mean over the groups of the first of those steps
+    early_groups: int = 0
+    late_reward: float = 0.0  # and over those since it was last compared with that
+    late_groups: int = 0
     rest: int = 0  # visits still to sit out
     interval: int = 0  # the length of the latest rest, in visits, or of the wait for a review or a retry, in steps
     groups: int = 0
@@ -95,9 +95,9 @@ class Ledger:
     def __str__(self) -> str:
         return self.table()
 
-    def has_work(self) -> bool:
-        """Whether any task is being learned or practised."""
-        return bool(self._counts[Status.LEARNING] or self._counts[Status.STAGED])
+    def has_rows_to_find(self) -> bool:
+        """Whether any task waits for the cursor to reach its rows, and not in a queue."""
+        return bool(self._counts[Status.LEARNING] or self._counts[Status.RESTING])
 
     def counts(self) -> dict[str, int]:
         """The number of tasks with each status."""
@@ -150,8 +150,10 @@ class Ledger:
     def load_state_dict(self, columns: dict[str, np.ndarray]) -> None:
         keys = columns["key"][-self._capacity :]
         self._entries = np.zeros(len(keys), _DTYPE)
-        for name, column in columns.items():
-            self._entries[name] = column[-self._capacity :]
+        for name in columns.keys() & set(_DTYPE.names or ()):
+            self._entries[name] = columns[name][-self._capacity :]
+        if "early_groups" not in columns:  # An older ledger, whose means took one group from each try.
+            self._entries["early_groups"] = self._entries["dry_tries"]
         self._slots = {key: slot for slot, key in enumerate(keys.tolist())}
         self._oldest = 0
         self._counts = np.bincount(self._entries["status"], minlength=len(Status)).tolist()

@@ -1,98 +1,60 @@
-"""Chooses the next prompts. Every rank runs the same scheduler on the same gathered rewards, so all agree."""
+"""Chooses the next prompts by what the ledger knows of their tasks."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
-from ..core.errors import InputError
-from ..core.rollouts import Rollouts, as_sample
+from ..core.records import RoutingEvidence
+from ..core.rollouts import Rollouts
 from ..core.scores import moments, successes
-from ..core.settings import RunSettings, did_you_mean
+from ..core.settings import RunSettings
+from .choosing import Draw
 from .feeds import Feed, content_key
 from .ledger import NO_HINT, Ledger, Status, Task, encode_name
 from .lifecycle import Attempt, Lifecycle
+from .naming import task_key, task_name
 from .queues import Allowance, DueQueue
-from .stages import Ladder, Row
+from .stages import Ladder
 
-# Bounds the time that a step spends on looking for a row worth a group.
-ROWS_SCANNED_PER_GROUP = 64
-# Where each row is a task, the last few unmastered rows can fill every batch, so that the model overfits them and loses
-# the rest. While reviews show that, this bounds how much more often than in plain sampling a row comes round.
-ROWS_SCANNED_WHILE_FORGETTING = 4
+# For each group of a batch, how many rows the cursor may pass over. The short scan is for when passing over a row means
+# reading it, when there is nothing to look for, and when reviews fail: where each row is a task, the last few to be
+# mastered can fill every batch, so that the model overfits them and loses the rest.
+LONG_SCAN, SHORT_SCAN = 64, 4
 REVIEWS_TO_END_FORGETTING = 64  # passed in a row
+# One in so many groups of a shared task in its stages is the real task, which shows when it has outgrown them.
+REAL_EVERY = 8
 
 
-@dataclass(frozen=True)
-class Draw:
-    """The prompt of one group."""
-
-    row: Row
-    kind: str = "fresh"
-    key: int = 0
-    name: str = ""
-    stage: int = 0
-    hint: int = NO_HINT
-    hints: int = 0
-
-
-class UniformScheduler:
-    """Takes rows as they come. With refills this is DAPO's dynamic sampling (arXiv 2503.14476, section 3.2)."""
-
-    ledger: Ledger | None = None
-
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
-        self.passed_over: Counter[str] = Counter()
-        self.newly_blocked: list[str] = []
-
-    def begin_batch(self, step: int, tools: Sequence[str]) -> None:
-        self.feed.hold_only(())
-
-    def draw(self, count: int, multiple_of: int, refill: bool) -> list[Draw]:
-        """At most `count` prompts: all of them or a multiple of `multiple_of`. Only a refill may get none."""
-        positions = [self.feed.advance() for _ in range(count)]
-        for position in positions:
-            self.feed.mark_tried(position)
-        return [Draw(self._row(position)) for position in positions]
-
-    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> None:
-        """Learn from one round, and set the route of its blocked groups."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"feed": self.feed.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.feed.load_state_dict(state["feed"], ())
-
-    def _row(self, position: int) -> Row:
-        row = self.feed.row(position)
-        assert row is not None
-        return row
-
-
-class LedgerScheduler(UniformScheduler):
+class LedgerScheduler:
     """Spends rollouts on what can be learned now, and keeps the rest in view with reviews and retries."""
 
-    ledger: Ledger
-
-    def __init__(self, feed: Feed, ladder: Ladder, settings: RunSettings, groups_per_batch: int) -> None:
-        super().__init__(feed)
-        self.ledger = Ledger(settings.ledger_capacity)
-        self._ladder, self._task_column, self._lifecycle = ladder, settings.task_column, Lifecycle(settings)
-        self._settings = settings
+    def __init__(
+        self, feed: Feed, ladder: Ladder, settings: RunSettings, groups_per_batch: int, has_kl: bool = False
+    ) -> None:
+        self.feed, self.ledger = feed, Ledger(settings.ledger_capacity)
+        self._ladder, self._settings, self._lifecycle = ladder, settings, Lifecycle(settings, has_kl)
+        self._groups, self._has_kl = groups_per_batch, has_kl
         waiting = (Status.MASTERED, Status.BLOCKED, Status.STAGED)
         self._queues: dict[int, DueQueue] = {status: DueQueue(settings.replay_capacity) for status in waiting}
         self._reviews = Allowance(settings.replay_fraction * groups_per_batch)
         self._practice = Allowance(settings.stage_fraction * groups_per_batch)
         self._tools: list[str] | None = None
-        self._step = self._reviews_to_pass = 0
+        self._step = self._reviews_to_pass = self._batches_without_gain = 0
+        self._spare: dict[int, deque[int]] = {status: deque() for status in waiting}  # passed over for this batch
+        self._scanned = 0
+        self._passed_over: Counter[str] = Counter()
+        self._newly_blocked: list[str] = []
 
     def begin_batch(self, step: int, tools: Sequence[str]) -> None:
-        self._step = step
+        self._step, self._scanned = step, 0
+        self._batches_without_gain += 1
+        self.feed.forget_latest()
         self._reviews.renew()
         self._practice.renew()
+        for positions in self._spare.values():
+            positions.clear()
         if self._tools is not None and sorted(tools) != self._tools:
             for task in self.ledger.tasks_with(Status.BLOCKED):
                 self._lifecycle.unblock(task)
@@ -106,37 +68,39 @@ class LedgerScheduler(UniformScheduler):
         draws: list[Draw] = []
         if not refill:
             draws += self._due(Status.MASTERED, self._reviews, count)
-            draws += self._due(Status.BLOCKED, Allowance(1, balance=1), count - len(draws))
+            draws += self._due(Status.BLOCKED, Allowance(1, balance=1), count - len(draws), early=self._lacks_gain)
             draws += self._due(Status.STAGED, self._practice, count - len(draws))
-        forgetting = self._task_column is None and self._reviews_to_pass > 0
-        for _ in range((ROWS_SCANNED_WHILE_FORGETTING if forgetting else ROWS_SCANNED_PER_GROUP) * count):
-            if len(draws) == count:
-                break
-            draws += self._visit(self.feed.advance())
-        if forgetting and self._settings.replay_fraction and self.ledger.has_work():
-            # Room that no other row can use goes to reviews, as an update from one or two groups is mostly noise.
-            draws += self._early_reviews(count - len(draws))
-        # With too little to learn from, the batch shrinks to what the ranks can share, and idle work fills that up.
+        draws += self._from_dataset(count - len(draws))
+        # Room that no other row can use goes to stages and then reviews, as a group or two make a noisy update.
+        draws += self._spares(Status.STAGED, count - len(draws))
+        if self._settings.replay_fraction and not refill:
+            draws += self._spares(Status.MASTERED, count - len(draws))
+        # The batch shrinks to what the ranks can share, and any row fills that up.
         size = min(count, multiple_of * math.ceil(max(len(draws), not refill) / multiple_of))
-        draws += self._early_reviews(size - len(draws))
-        while len(draws) < size:
-            position = self.feed.advance()
-            draws.append(self._draw_row(self._task_at(position), position, staged=False))
-        return draws
+        return draws + [self._take(self.feed.advance(), staged=False) for _ in range(size - len(draws))]
 
     def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> None:
         count, reward, std = moments(rollouts.total)
         judged, success, _ = moments(successes(rollouts.score, self._settings))
+        if ((rollouts.routes == "train") & (success > 0)).any():
+            self._batches_without_gain = 0
         for group, draw in enumerate(draws):
             task = self.ledger.get(draw.key)
             if task is None:  # Its entry was reused within this very batch.
                 continue
             # Where the success reward does not apply, a group may train, but says nothing of its task.
             route = rollouts.routes[group] if judged[group] else "unscored"
-            error = std[group] / math.sqrt(max(count[group], 1))
-            real = draw.kind != "stage"
             attempt = Attempt(
-                route, success[group], reward[group], error, draw.stage, draw.hint, draw.hints, real, self._step
+                route,
+                success[group],
+                reward[group],
+                reward_error=std[group] / math.sqrt(max(count[group], 1)),
+                stage=draw.stage,
+                hint=draw.hint,
+                hints=draw.hints,
+                real=draw.kind != "stage",
+                step=self._step,
+                is_last_signal=route == "train" and self._lacks_gain,
             )
             if draw.kind == "review" and route != "unscored":
                 passed = route == "mastered"
@@ -144,16 +108,26 @@ class LedgerScheduler(UniformScheduler):
             was_blocked = task.status == Status.BLOCKED
             if self._lifecycle.observe(task, attempt) == "blocked":
                 rollouts.routes[group] = "blocked"
-                self.newly_blocked += [] if was_blocked else [task.label]
+                self._newly_blocked += [] if was_blocked else [task.label]
+            elif was_blocked and task.label in self._newly_blocked:
+                self._newly_blocked.remove(task.label)
             self._file(task)
 
+    def report(self) -> tuple[RoutingEvidence, dict[str, float]]:
+        counts = self.ledger.counts()
+        evidence = RoutingEvidence(dict(self._passed_over), self._newly_blocked, counts["blocked"])
+        self._passed_over, self._newly_blocked = Counter(), []
+        return evidence, {f"tasks/{status}": count for status, count in counts.items()}
+
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
+        return {
+            "feed": self.feed.state_dict(),
             "ledger": self.ledger.state_dict(),
             "queues": {Status(status).name.lower(): queue.state_dict() for status, queue in self._queues.items()},
             "review_balance": self._reviews.balance,
             "practice_balance": self._practice.balance,
             "reviews_to_pass": self._reviews_to_pass,
+            "batches_without_gain": self._batches_without_gain,
             "tools": self._tools,
         }
 
@@ -164,28 +138,57 @@ class LedgerScheduler(UniformScheduler):
                 self._queues[Status[name.upper()]].load_state_dict(entries)
             self._reviews.balance, self._practice.balance = state["review_balance"], state["practice_balance"]
             self._tools, self._reviews_to_pass = state["tools"], state["reviews_to_pass"]
+            self._batches_without_gain = state.get("batches_without_gain", 0)
         self.feed.load_state_dict(state["feed"], self._waiting_positions())
 
-    def _visit(self, position: int) -> list[Draw]:
-        """Draw the row under the cursor, or pass over it for a reason that the ledger keeps."""
-        task = self._task_at(position)
-        if task.status in (Status.MASTERED, Status.BLOCKED) or (task.status == Status.RESTING and task.rest):
-            task.skipped += 1
-            task.rest = max(task.rest - 1, 0)
-            self.ledger.put(task)
-            self.passed_over["mastered" if task.status == Status.MASTERED else "unsolved"] += 1
-            if task.status in self._queues and task.key not in self._queues[task.status]:
-                self._file(task)
-            return []
-        staged = not task.on_real_task and (self._practice.available or not self.feed.has_unseen_rows)
-        draw = self._draw_row(task, position, staged)
-        if draw.kind == "stage":
-            self._practice.spend()
-            self.passed_over["unsolved"] += 1
-        return [draw]
+    @property
+    def _lacks_gain(self) -> bool:
+        """No group has lately had both signal and a success, so there is no better work than what never succeeds."""
+        return self._batches_without_gain >= self._settings.blocked_after
 
-    def _early_reviews(self, count: int) -> list[Draw]:
-        return self._due(Status.MASTERED, Allowance(0, balance=count), count, early=True)
+    def _from_dataset(self, count: int) -> list[Draw]:
+        return [self._take(position, staged) for position, staged in islice(self._walk(), count)]
+
+    def _walk(self, counts_as_sample: bool = True) -> Iterator[tuple[int, bool]]:
+        """The next rows that are worth a group, and whether to draw each at its task's stage."""
+        is_forgetting = self._settings.task_column is None and self._reviews_to_pass > 0
+        is_short = is_forgetting or self.feed.reads_to_pass_over or not self.ledger.has_rows_to_find()
+        while self._scanned < ((SHORT_SCAN - 1) if is_short else LONG_SCAN) * self._groups:
+            position = self.feed.advance()
+            task = self._task_at(position)
+            is_capped = not task.on_real_task and self.feed.has_unseen_rows and not self._practice.available
+            is_resting = task.status == Status.RESTING and task.rest > 0
+            is_settled = is_resting or task.status in (Status.MASTERED, Status.BLOCKED)
+            if is_settled or (is_capped and self._settings.stage_fraction):
+                self._pass_over(task, counts_as_sample)
+            else:
+                staged = not task.on_real_task and not is_capped and not self._is_real_turn(position)
+                if staged:
+                    self._practice.spend()
+                    self._passed_over["unsolved"] += counts_as_sample
+                yield position, staged
+
+    def _pass_over(self, task: Task, counts_as_sample: bool) -> None:
+        self._scanned += 1
+        task.skipped += 1
+        task.rest = max(task.rest - 1, 0)
+        self.ledger.put(task)
+        self._passed_over["mastered" if task.status == Status.MASTERED else "unsolved"] += counts_as_sample
+        if task.status in self._queues:
+            self._spare[task.status].append(task.position)
+            if task.key not in self._queues[task.status]:
+                self._file(task)
+
+    def _is_real_turn(self, position: int) -> bool:
+        return self._settings.task_column is not None and content_key([position, self._step]) % REAL_EVERY == 0
+
+    def _spares(self, status: Status, count: int) -> list[Draw]:
+        draws: list[Draw] = []
+        while self._spare[status] and len(draws) < count:
+            position = self._spare[status].popleft()
+            if self._task_at(position).status == status:
+                draws.append(self._take(position, staged=not self._is_real_turn(position)))
+        return draws
 
     def _due(self, status: Status, allowance: Allowance, most: int, early: bool = False) -> list[Draw]:
         draws: list[Draw] = []
@@ -194,13 +197,17 @@ class LedgerScheduler(UniformScheduler):
             if key is None:
                 break
             task = self.ledger.get(key)
-            if task is not None and self.feed.row(task.position) is not None and self._key(task.position) == key:
-                draws.append(self._draw_row(task, task.position, staged=True, from_queue=True))
+            if task is not None and self.feed.has(task.position) and self._key(task.position) == key:
+                draws.append(self._draw_row(task, staged=True, from_queue=True))
                 allowance.spend()
         return draws
 
-    def _draw_row(self, task: Task, position: int, staged: bool, from_queue: bool = False) -> Draw:
-        stages = self._ladder.stages(self._row(position), position)
+    def _take(self, position: int, staged: bool) -> Draw:
+        self.feed.mark_tried(position)
+        return self._draw_row(self._task_at(position), staged, from_queue=False)
+
+    def _draw_row(self, task: Task, staged: bool, from_queue: bool) -> Draw:
+        stages = self._ladder.stages(self.feed.row(task.position), task.position)
         if len(stages) > task.stages:  # Rows of one task may differ in how many stages they have.
             task.stage = len(stages) - 1 if task.stage == task.stages - 1 else task.stage
             task.stages = len(stages)
@@ -215,37 +222,20 @@ class LedgerScheduler(UniformScheduler):
             kind = "review"
         else:
             kind = "retry" if from_queue or task.status == Status.BLOCKED else "fresh"
-        if not from_queue:
-            self.feed.mark_tried(position)
-        return Draw(row, kind, task.key, task.label, stage, hint, len(hints))
+        # Where a stage is stuck, only the KL term can bring back the steps that the policy no longer tries.
+        keeps_kl = self._has_kl and task.status == Status.STAGED and (stage, hint) == (task.stage, task.hint)
+        return Draw(row, kind, task.key, task.label, stage, hint, len(hints), task.position, keeps_kl)
 
     def _task_at(self, position: int) -> Task:
         key = self._key(position)
         task = self.ledger.get(key)
         if task is None:
-            task = Task(key, encode_name(self._name(position)), position)
+            task = Task(key, encode_name(task_name(self.feed, position, self._settings.task_column)), position)
         task.position = position
         return task
 
-    def _name(self, position: int) -> str:
-        """Names reach dashboards and checkpoints, so one that is much of the prompt gives way to the row's number."""
-        if self._task_column is not None:
-            row = self._row(position)
-            name, prompt = str(row[self._task_column]), row.get("prompt") or ""
-            text = as_sample(prompt, "")["prompt"]
-            if self._task_column != "prompt" and not (name in text and len(name) > min(20, len(text) / 2)):
-                return name
-        return f"row {position}"
-
     def _key(self, position: int) -> int:
-        if key := self.feed.known_key(position):
-            return key
-        row, column = self._row(position), self._task_column
-        if column is not None and column not in row:
-            raise InputError(f"task_column={column!r} is not in the dataset.{did_you_mean(column, list(row))}")
-        key = content_key(row if column is None else row[column])
-        self.feed.remember_key(position, key)
-        return key
+        return task_key(self.feed, position, self._settings.task_column)
 
     def _file(self, task: Task) -> None:
         self.ledger.put(task)

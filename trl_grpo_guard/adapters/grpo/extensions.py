@@ -14,10 +14,13 @@ from ...core.settings import RunSettings, did_you_mean, refuse_rollbacks_without
 from ...engine.stopping import validate_stop_on
 from ...objective.combinations import SEGMENT_LEVELS, refuse_impossible_objective
 from ...objective.steps import StepRewardFunc
+from ...routing.choosing import Scheduler, UniformScheduler
 from ...routing.feeds import Feed, IndexedFeed, StreamFeed
-from ...routing.scheduler import LedgerScheduler, UniformScheduler
+from ...routing.predicted import PredictedScheduler
+from ...routing.scheduler import LedgerScheduler
 from ...routing.stages import Ladder, StageFunc, hint_stages
 from .functions import RewardShaped
+from .prompt_states import PolicyReader
 from .tapped import TappedTrainer
 
 
@@ -33,7 +36,7 @@ class Extensions:
 
     def keeps_ledger(self, settings: RunSettings) -> bool:
         # With no dataset there are only placeholder rows, which say nothing about the task.
-        return settings.group_routing and settings.prompt_selection == "ledger" and self.has_dataset
+        return settings.group_routing and settings.prompt_selection != "uniform" and self.has_dataset
 
     def reshaping_the_loss(self, settings: RunSettings, level: str) -> list[str]:
         """The settings that work by changing what goes into TRL's own loss."""
@@ -67,11 +70,12 @@ class Extensions:
             "stage_func": self.stage_func,
             "task_column": settings.task_column,
             "hint_column": settings.hint_column,
+            "prompt_selection='predicted'": settings.prompt_selection == "predicted" or None,
         }
         if (idle := [name for name, value in given.items() if value is not None]) and not self.keeps_ledger(settings):
             warnings.warn(
-                f"{', '.join(idle)} will have no effect: that takes group_routing=True, prompt_selection='ledger' and "
-                "a train_dataset.",
+                f"{', '.join(idle)} will have no effect: that takes group_routing=True, a train_dataset, and a "
+                "prompt_selection other than 'uniform'.",
                 stacklevel=3,
             )
 
@@ -102,8 +106,8 @@ class Extensions:
             reference="adapter off" if trainer.ref_model is None else "sharded model" if is_sharded else "model",
         )
 
-    def build_scheduler(self, trainer: TappedTrainer, settings: RunSettings) -> UniformScheduler:
-        feed = build_feed(trainer)
+    def build_scheduler(self, trainer: TappedTrainer, settings: RunSettings) -> Scheduler:
+        feed = build_feed(trainer, settings.task_column)
         if type(trainer)._get_train_sampler is not GRPOTrainer._get_train_sampler:
             raise ValueError(
                 "group_routing chooses the prompts itself, and would ignore this subclass's _get_train_sampler. To "
@@ -112,7 +116,10 @@ class Extensions:
         if not self.keeps_ledger(settings):
             return UniformScheduler(feed)
         ladder = Ladder(self.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)
-        return LedgerScheduler(feed, ladder, settings, trainer._groups_per_generation)
+        groups, has_kl = trainer._groups_per_generation, bool(trainer.args.beta) and settings.kl_mode == "loss"
+        if settings.prompt_selection == "predicted":
+            return PredictedScheduler(feed, ladder, settings, groups, has_kl, PolicyReader(trainer))
+        return LedgerScheduler(feed, ladder, settings, groups, has_kl)
 
 
 def _context_length(trainer: TappedTrainer) -> int | None:
@@ -130,9 +137,13 @@ def _dropped_tokens(trainer: TappedTrainer) -> dict[int, str]:
     return {index: token.content for index, token in added.items() if token.special and index not in structural}
 
 
-def build_feed(trainer: TappedTrainer) -> Feed:
+def build_feed(trainer: TappedTrainer, task_column: str | None = None) -> Feed:
     """The training rows. The first pass is in the order that TRL takes them."""
     dataset: Dataset | IterableDataset = trainer.train_dataset
     if isinstance(dataset, IterableDataset):
         return StreamFeed(dataset.shuffle(seed=trainer.args.seed) if trainer.shuffle_dataset else dataset)
-    return IndexedFeed(dataset, bool(trainer.shuffle_dataset), trainer.args.seed)
+    label = None
+    if isinstance(dataset, Dataset) and task_column in dataset.column_names:
+        # With no format, so that a transform that loads images is not run for a row that is passed over.
+        label = dataset.with_format(None).select_columns(task_column).__getitem__
+    return IndexedFeed(dataset, bool(trainer.shuffle_dataset), trainer.args.seed, label)

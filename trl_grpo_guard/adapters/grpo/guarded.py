@@ -2,8 +2,9 @@
 
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from ...reporting.files import keep_off_the_hub
 from ...routing.ledger import Ledger
 from ...routing.stages import StageFunc
 from ..trackers import trackers_for
-from . import mixing, returning, seams
+from . import mixing, returning, routed, seams
 from .diagnosis import Diagnosis, diagnose
 from .extensions import Extensions
 from .functions import RewardShaped, as_functions
@@ -39,6 +40,7 @@ from .shadow import shadow_rows
 from .tapped import TappedTrainer
 
 _TRL_SIGNATURE = inspect.signature(GRPOTrainer.__init__)
+_BLANK_ROW = {"prompt": ""}
 
 
 class GuardedGRPOTrainer(TappedTrainer):
@@ -176,7 +178,7 @@ class GuardedGRPOTrainer(TappedTrainer):
         if not self._settings.group_routing:
             return super().get_train_dataloader()
         # Routing reads the rows itself. The loader only counts the steps, which therefore stay TRL's.
-        with swapped(self, train_dataset=_blank_like(self.train_dataset), shuffle_dataset=False):
+        with swapped(self, train_dataset=_blank_like(self.train_dataset), shuffle_dataset=False, data_collator=list):
             return super().get_train_dataloader()
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
@@ -186,8 +188,28 @@ class GuardedGRPOTrainer(TappedTrainer):
             return [], None
         return super().get_batch_samples(*args, **kwargs)
 
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not self._settings.group_routing:
+            return super().training_step(*args, **kwargs)
+        with (
+            routed.positions_without_padding(self),
+            routed.no_effect_if_empty(self, lambda: self._observer.tally.micro_batches),
+        ):
+            return super().training_step(*args, **kwargs)
+
+    def _prepare_inputs(self, generation_batch: Any) -> batches.Batch:
+        is_routed = self._settings.group_routing and self.model.training
+        with routed.split_by_actual_size(self) if is_routed else nullcontext():
+            return super()._prepare_inputs(generation_batch)
+
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> batches.Batch:
         if self.model.training:
+            if self._observer.scheduler and self.is_in_train and inputs[0] != _BLANK_ROW:
+                warnings.warn(
+                    f"group_routing reads train_dataset itself, so what {type(self).__name__} does to the loader's "
+                    "rows has no effect. Do it in self.data_collator, or with train_dataset.with_transform.",
+                    stacklevel=1,
+                )
             return self._session.contained.generate(inputs, super()._generate_and_score_completions)
         self._observer.environments_were_reset()
         return super()._generate_and_score_completions(inputs)
@@ -230,7 +252,7 @@ def _require_grpo_config(args: object) -> None:
 
 
 def _blank_rows() -> Iterator[dict[str, str]]:
-    return ({"prompt": ""} for _ in itertools.count())
+    return (dict(_BLANK_ROW) for _ in itertools.count())
 
 
 def _blank_like(dataset: Dataset | IterableDataset) -> Dataset | IterableDataset:

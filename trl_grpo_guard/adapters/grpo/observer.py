@@ -12,7 +12,7 @@ from ...audit.tokens import ratio_metrics
 from ...core.containment import Failures
 from ...core.errors import UnsupportedTrainerError
 from ...core.facts import RunFacts
-from ...core.records import RoutingEvidence, StepRecord
+from ...core.records import StepRecord
 from ...core.rollouts import ROUTES, Rollouts
 from ...core.totals import Totals
 from ...engine.assembly import Assembler, Generation, Round
@@ -202,12 +202,9 @@ class Observer:
             record.logged = replace(
                 record.logged, tool_calls=max(calls or 0, record.logged.tool_calls or 0), tool_failures=failures
             )
-        if (scheduler := self.scheduler) is not None and scheduler.ledger is not None:
-            counts = scheduler.ledger.counts()
-            record.metrics |= {f"tasks/{status}": count for status, count in counts.items()}
-            record.routing = RoutingEvidence(dict(scheduler.passed_over), [*scheduler.newly_blocked], counts["blocked"])
-            scheduler.passed_over.clear()
-            scheduler.newly_blocked.clear()
+        if self.scheduler is not None:
+            record.routing, metrics = self.scheduler.report()
+            record.metrics |= metrics
 
     def _audit(self, record: StepRecord, fresh: Batch, totals: dict[str, Any], obstacle: str) -> None:
         if SAMPLER_LOGPS in fresh:

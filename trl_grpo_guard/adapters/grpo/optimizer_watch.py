@@ -44,7 +44,8 @@ class OptimizerWatch:
         norm = None if totals["unclipped"] < 0 else totals["unclipped"]
         record.logged = replace(record.logged, learning_rate=rate, grad_norm=norm)
         if trainer.is_deepspeed_enabled:
-            record.update = Update(gradient_not_checked="DeepSpeed updates inside its backward pass")
+            is_empty = self._settings.group_routing and record.loss is None
+            record.update = Update(skipped=is_empty, gradient_not_checked="DeepSpeed updates inside its backward pass")
             return
         has_scaler = trainer.accelerator.scaler is not None
         update = decide_on_update(totals["gradient"], record.loss is not None, has_scaler, self._settings)

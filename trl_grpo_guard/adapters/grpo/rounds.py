@@ -83,6 +83,9 @@ class TRLPolicy:
     def select(self, batch: Batch, rows: Sequence[int]) -> Batch:
         return scoring.select(batch, rows)
 
+    def collate(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return self.trainer.data_collator(rows)
+
     def roll_out(self, rows: list[dict[str, Any]], skip_scoring: bool) -> Round:
         trainer, settings, ranks = self.trainer, self.facts.settings, self.ranks
         wants_logps = settings.ratio_audit or settings.sampler_correction is not None

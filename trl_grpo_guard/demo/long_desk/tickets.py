@@ -51,6 +51,11 @@ def ticket_stages(ticket: Ticket) -> list[dict[str, int]]:
     return [{"calls_needed": calls} for calls in range(1, len(ticket["solution"].split()))]
 
 
+def with_stage_rows(tickets: Dataset) -> Dataset:
+    """Every stage as a row of its own, which is how a trainer with no stages can be given them."""
+    return Dataset.from_list([row | stage for row in tickets.to_list() for stage in [*ticket_stages(row), {}]])
+
+
 def build_dataset() -> DatasetDict:
     """Tickets of all kinds in turn. No test ticket shares its kind and order with one that is trained on."""
     return DatasetDict(
