@@ -12,13 +12,19 @@ STAGE, ROOT = int(sys.argv[1]), Path(sys.argv[2])
 AUTOMATIC = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size", "gradient_clipping")
 
 
-def run(name, resume=None, **options):
+def run(name, resume=None, first=None, **options):
     engine = {"zero_optimization": {"stage": STAGE}} | dict.fromkeys(AUTOMATIC, "auto")
     options |= {"deepspeed": engine, "ddp_backend": "gloo", "per_device_train_batch_size": 8, "optim": "adamw_torch"}
     trainer = make_trainer(ROOT / name, max_steps=4, **options)
+    if first:
+        first(trainer)
     trainer.train(resume and str(ROOT / name / "run" / resume))
     assert type(trainer.model_wrapped).__name__ == "DeepSpeedEngine"
     return trainer
+
+
+def diagnose(trainer):
+    assert problems(trainer.diagnose()) == {"ratio.temperature"}
 
 
 def course(trainer):
@@ -30,11 +36,13 @@ if __name__ == "__main__":
     deepspeed.init_distributed("gloo")  # On GPUs, accelerate does this.
     faulty = {"generation_kwargs": {"temperature": 0.5}, "beta": 0.1}
     stock = run("stock", stock=True, **faulty)
-    watched = run("watched", shadow_dataset=prompts(60).select(range(50, 60)), shadow_steps=2, **faulty)
+    shadow = {"shadow_dataset": prompts(60).select(range(50, 60)), "shadow_steps": 2}
+    watched = run("watched", first=diagnose, **shadow, **faulty)
     assert course(watched) == course(stock)
     assert problems(watched) == {"ratio.unexplained"}
     assert "the cause was not checked" in finding(watched, "ratio.unexplained").message
     assert "DeepSpeed" in next(link.detail for link in watched.verdict.links if link.name == "updates")
+    diagnose(watched)
 
     routing = {
         "group_routing": True,

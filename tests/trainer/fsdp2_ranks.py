@@ -48,6 +48,11 @@ def roll_back_by_hand(folder):
     return [finding(stopped, "guard.stopped").fix, len(rollbacks(resumed)), logged(resumed, "learning_rate")[-1]]
 
 
+def diagnose(trainer):
+    assert problems(trainer.diagnose()) == {"ratio.temperature"}
+    assert all(hasattr(parameter, "full_tensor") for parameter in trainer.model.parameters())
+
+
 def spoil_one_shard(trainer):
     clip = trainer._clip_grad_norm
 
@@ -67,7 +72,9 @@ if __name__ == "__main__":
     routed |= {"reward_funcs": Script(), "save_strategy": "steps", "save_steps": 2}
     results = {
         "stock": run(root / "stock", stock=True, **faulty),
-        "watched": run(root / "watched", shadow_dataset=prompts(60).select(range(50, 60)), shadow_steps=2, **faulty),
+        "watched": run(
+            root / "watched", diagnose, shadow_dataset=prompts(60).select(range(50, 60)), shadow_steps=2, **faulty
+        ),
         "routed": run(root / "routed", **routed),
         "resumed": run(root / "routed", resume=str(root / "routed/run/checkpoint-2"), **routed),
         "nan": run(root / "nan", then=spoil_one_shard),

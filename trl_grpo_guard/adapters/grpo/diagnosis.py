@@ -14,6 +14,7 @@ from ..ranks import Ranks
 from .extensions import build_feed
 from .isolation import in_mode, off_the_record, swapped
 from .observer import Observer
+from .sharding import ready_to_run
 from .snapshots import standing_notes
 from .tapped import TappedTrainer
 
@@ -36,6 +37,7 @@ def diagnose(trainer: TappedTrainer, observer: Observer, monitor: Monitor) -> Di
     monitor.begin(trainer.state.global_step, None)
     with (
         own_randomness(ranks.device, trainer.args.seed + ranks.index),
+        ready_to_run(trainer),
         off_the_record(trainer, groups * group_size, {}),
         swapped(trainer, **loop_state),
         in_mode(trainer.model, training=True),
