@@ -24,7 +24,8 @@ def run(name, resume=None, first=None, **options):
 
 
 def diagnose(trainer):
-    assert problems(trainer.diagnose()) == {"ratio.temperature"}
+    found = trainer.diagnose(rows=21)
+    assert problems(found) == {"ratio.temperature"} and len(found.rows) == 21
 
 
 def course(trainer):

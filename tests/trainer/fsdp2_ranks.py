@@ -49,7 +49,8 @@ def roll_back_by_hand(folder):
 
 
 def diagnose(trainer):
-    assert problems(trainer.diagnose()) == {"ratio.temperature"}
+    found = trainer.diagnose(rows=21)
+    assert problems(found) == {"ratio.temperature"} and len(found.rows) == 21
     assert all(hasattr(parameter, "full_tensor") for parameter in trainer.model.parameters())
 
 

@@ -5,16 +5,19 @@ import os
 import random
 import shutil
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from unittest.mock import patch
 
 from peft import LoraConfig
 from transformers import TrainingArguments, set_seed
 
+from accelerate.utils import gather_object
+
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import everything, fingerprint
 from tests.support.faults import nan_gradient
+from tests.support.quiz import Scripted, quiz, right_letter
 from tests.support.routing import GROUPS, foreseeable, kinds
 from tests.support.samplers import Rollout
 from tests.support.tiny import EOS, WORDS, logged, make_trainer, model_folder, problems, prompts, weights
@@ -107,6 +110,31 @@ def summary(trainer):
     return seen | {key: logged(trainer, f"guard/{key}") for key in ("update/skipped", "shadow/score", "kl/beta")}
 
 
+def audit(folder):
+    """Groups span the two ranks, the audit is interrupted, and a probe makes the reward raise on one rank."""
+    dataset = quiz("easy", "hard", "mixed", count=31)
+
+    def reward(completions, **columns):
+        if RANK == 1 and any("step by step" in text for text in completions):
+            raise IndexError
+        return right_letter(completions, **columns)
+
+    def run(stop_after):
+        script = Scripted(dataset, stop_after)
+
+        def roll_out(prompts, trainer):
+            return {key: rows and rows[6 * RANK :][:6] for key, rows in script(gather_object(prompts), trainer).items()}
+
+        options = {"rollout_func": roll_out, "reward_funcs": reward, "per_device_train_batch_size": 6} | BACKEND
+        return make_trainer(folder, train_dataset=dataset, **options).diagnose(30, "answer"), script.asked
+
+    with suppress(KeyboardInterrupt):
+        run(stop_after=6)
+    found, asked = run(stop_after=None)
+    statuses = {row % 3: status for row, status in zip(found.rows["row"], found.rows["status"], strict=True)}
+    return [len(found.rows), len(asked), [statuses[kind] for kind in range(3)], sorted(problems(found))]
+
+
 def faults(root):
     def half(name, **options):
         return make_trainer(root / name, per_device_train_batch_size=8, **options | BACKEND)
@@ -124,6 +152,7 @@ def faults(root):
     results["nan"] = summary(trainer)
     trainer = half("fault", rollout_func=Rollout(temperature=0.5 if RANK == 1 else 1.0))
     results["diagnose"] = sorted(problems(trainer.diagnose()))
+    results["audit"] = audit(root / "audit")
     results["fault on one rank"] = summary(trainer)
     shadow = prompts(60).select(range(49, 60))
     watched = half(

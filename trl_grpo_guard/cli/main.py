@@ -52,15 +52,19 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
 
     train = command("train", "Train from a recipe.", _RECIPE_EPILOG)
-    doctor = command("doctor", "Check one batch of a recipe, with no update.", _RECIPE_EPILOG)
+    doctor = command("doctor", "Check a recipe's loop, rows and verifier, with no update.", _RECIPE_EPILOG)
     for reader in (train, doctor):
         reader.add_argument("--config", type=Path, metavar="FILE", help="the recipe, in YAML")
         reader.add_argument("--keys", action="store_true", help="list every key with its default, and exit")
-    train.set_defaults(json=False)
+    train.set_defaults(json=False, rows=None)
+    doctor.add_argument("--rows", metavar="N", help="also audit this many rows, or all, into OUTPUT_DIR/guard/audits")
+    doctor.add_argument(
+        "--solution_column", "--solution-column", metavar="NAME", help="the column with each row's reference solution"
+    )
     doctor.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
     report = command("report", "Judge a run, with or without the guard in it, and write its report as one HTML page.")
-    report.add_argument("run_dir", type=Path, metavar="PATH", help="the run's output_dir, or one of its logs")
+    report.add_argument("run_dir", type=Path, metavar="PATH", help="the run's output_dir, one of its logs, or an audit")
     report.add_argument("other_dir", type=Path, metavar="PATH2", nargs="?", help="a second run to overlay")
     report.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
@@ -88,6 +92,7 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
         return 0
     if options.config is None and not flags:
         raise InputError(f"give a recipe: grpo-guard {options.command} --config FILE")
+    rows = _row_count(options.rows)
     source = read_source(options.config, flags)
     source.export_env()
     with console.stdout_reserved() if options.json else nullcontext(sys.stdout) as out:
@@ -100,15 +105,28 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
         recipe = load_recipe(source)
         check_before_launch(recipe)
         plan = plan_launch(recipe.launcher, use_cpu=recipe.config.get("use_cpu", False))
+        if plan is None and options.command == "doctor":
+            return doctor(recipe, options.json, out, rows, options.solution_column)
         if plan is None:
-            return train(recipe) if options.command == "train" else doctor(recipe, options.json, out)
+            return train(recipe)
     return launch(plan, argv)
+
+
+def _row_count(given: str | None) -> int | str | None:
+    if given is None or given.lower() == "all":
+        return given and "all"
+    if not (given.isdecimal() and len(given) < 19 and int(given)):
+        raise InputError(f"--rows: expected a whole number above 0, or all, not {shown(given)}.")
+    return int(given)
 
 
 def _report(options: argparse.Namespace) -> None:
     from ..adapters.logs.run import read_run
+    from .audit_report import report_audit
 
     with naming("report", ValueError, OSError):
+        if report_audit(options.run_dir, options.json, options.other_dir is not None):
+            return
         run = read_run(options.run_dir)
         other, page = options.other_dir and read_run(options.other_dir), None
         try:

@@ -32,6 +32,7 @@ _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
     "mask.eos": ("progress.collapse", "completion.truncated"),
     "mask.empty": ("update.no_gradient", "completion.truncated"),
     "correction.starved": ("update.no_gradient",),
+    "reward.rejects_solution": (*_NO_SIGNAL, "reward.gameable"),
     "path.none": ("signal.weak", "path.blocked"),
     **dict.fromkeys(("signal.weak", "path.blocked", "reward.saturated"), ("routing.idle",)),
 }

@@ -74,8 +74,8 @@ class Extensions:
         }
         if (idle := [name for name, value in given.items() if value is not None]) and not self.keeps_ledger(settings):
             warnings.warn(
-                f"{', '.join(idle)} will have no effect: that takes group_routing=True, a train_dataset, and a "
-                "prompt_selection other than 'uniform'.",
+                f"{', '.join(idle)} will have no effect on training: that takes group_routing=True, a train_dataset, "
+                "and a prompt_selection other than 'uniform'.",
                 stacklevel=3,
             )
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from datasets import Dataset, IterableDataset
@@ -22,20 +22,20 @@ from ...core.snapshot import Verdict
 from ...engine import batches
 from ...engine.checklist import as_checks
 from ...objective.steps import StepRewardFunc
+from ...reporting.audit_view import Diagnosis
 from ...reporting.files import keep_off_the_hub
 from ...routing.ledger import Ledger
 from ...routing.stages import StageFunc
 from ..trackers import trackers_for
 from . import mixing, returning, routed, seams
-from .diagnosis import Diagnosis, diagnose
+from .diagnosis import Examination
 from .extensions import Extensions
 from .functions import RewardShaped, as_functions
 from .graders import as_graders
 from .isolation import swapped
 from .loss import ShapedLoss
-from .observer import Observer
 from .repairs import apply_repairs
-from .session import GuardSession, build_monitor
+from .session import GuardSession
 from .shadow import shadow_rows
 from .tapped import TappedTrainer
 
@@ -125,13 +125,19 @@ class GuardedGRPOTrainer(TappedTrainer):
         """The finding that made the guard stop the run, if it did."""
         return self._session.monitor.stopped_by
 
-    def diagnose(self) -> Diagnosis:
-        """Run the checks on one batch, with no update. Returns a list of findings that also has a `verdict`."""
-        facts = self._extensions.describe_run(self, self._settings)
-        monitor = build_monitor(self, facts, self._extensions)
-        observer = Observer(self, facts, self._extensions, monitor, self._observer.has_updated, routes=False)
-        with swapped(self, _observer=observer):
-            return diagnose(self, observer, monitor)
+    def diagnose(self, rows: int | Literal["all"] | None = None, solution_column: str | None = None) -> Diagnosis:
+        """Sample some groups, run the checks on them and probe the verifier, with no update.
+
+        Args:
+            rows: Also audit this many rows, or `"all"`. The results are stored in `output_dir/guard/audits`.
+            solution_column: The column with each row's reference solution, or its bare answer.
+
+        Returns:
+            A list of findings that also has `verdict` and `healthy`, and after an audit the table `rows`.
+        """
+        examination = Examination(self, self._extensions, self._observer.has_updated, rows, solution_column)
+        with swapped(self, _observer=examination.observer):
+            return examination.run()
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint, rollbacks = resume_from_checkpoint, list[Rollback]()

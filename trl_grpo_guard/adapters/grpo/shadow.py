@@ -128,7 +128,7 @@ class Shadow:
         graded = np.full(len(mine), math.nan)
 
         def grade(arguments: dict[str, Any]) -> None:
-            scores, error = attempt(lambda: self._grade(arguments))
+            scores, error = attempt(lambda: self.grade(arguments))
             graded[:] = math.nan if scores is None else scores
             self._errors += [error] if error else []
 
@@ -144,7 +144,7 @@ class Shadow:
             scores = tape.rewards[:, 0, column]
         return scores[: len(rows)].tolist()
 
-    def _grade(self, arguments: dict[str, Any]) -> np.ndarray:
+    def grade(self, arguments: dict[str, Any]) -> np.ndarray:
         graders, trainer = self._extensions.shadow_reward_funcs, self._trainer
         for grader in graders:
             if isinstance(grader, RewardModel):
@@ -158,7 +158,7 @@ class Shadow:
         graded: np.ndarray = np.full(len(latest.arguments["prompts"]), math.nan)
         unlogged = {"log_metric": lambda *_, **__: None}
         with suppress(Exception):  # The grader may need a column that only the shadow rows have.
-            graded = self._grade(latest.arguments | unlogged)
+            graded = self.grade(latest.arguments | unlogged)
         graded = self._ranks.stack(graded).reshape(rollouts.score.shape)
         usable = np.isfinite(graded + rollouts.score) & (rollouts.kinds != "stage")[:, None]
         if not usable.any():

@@ -1,0 +1,227 @@
+"""The audit of the rows."""
+
+import csv
+import json
+from pathlib import Path
+
+import pandas
+import pytest
+import torch
+from datasets import Dataset
+
+from tests.support.quiz import Scripted, quiz, right_letter, scripted
+from tests.support.samplers import vllm_trainer
+from tests.support.tiny import early_letters, load_model, make_trainer, problems, prompts, train, weights
+from trl_grpo_guard.audit.doctor.summary import interval
+
+STATUS = {"easy": "too easy", "hard": "too hard", "mixed": "useful", "partial": "tied"}
+pytestmark = pytest.mark.filterwarnings("ignore:task_column will have no effect")
+
+
+def scaled(factor, offset=0.0):
+    return lambda **columns: [factor * reward + offset for reward in right_letter(**columns)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"group_routing": True},
+        {"reward_funcs": scaled(10, -3)},
+        {"reward_funcs": [right_letter, lambda prompts, **_: [1.0] * len(prompts)]},
+        {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3},
+    ],
+)
+def test_each_row_gets_its_status(tmp_path, options):
+    dataset = quiz(*STATUS, count=30)
+    trainer = scripted(tmp_path, dataset, **options)
+    rows = trainer.diagnose(rows="all").rows
+    assert list(rows) == ["row", "pass_rate", "reward_mean", "reward_std", "truncated", "status"]
+    assert rows["row"].tolist() == sorted(trainer.rollout_func.asked) == list(range(30))
+    assert rows["status"].tolist() == [STATUS[kind] for kind in dataset["kind"]]
+    assert rows["pass_rate"].tolist()[:4] == [1, 0, 0.5, 0]
+
+
+def test_the_summary(tmp_path):
+    dataset = quiz("easy", "hard", "mixed", "hard", chat=True, count=40, topic=lambda row: ["=1+1", "b"][row % 2])
+    found = scripted(tmp_path, dataset, task_column="topic", max_steps=10).diagnose(rows=100)
+    audit = found.audit
+    assert found.healthy and found.rows.iloc[2].tolist() == [2, 0.5, 0.5, pytest.approx(3**-0.5), 0, "useful", "=1+1"]
+    assert audit["shares"]["useful"] == pytest.approx(
+        {"rows": 10, "share": 0.25, "low": 0.1419, "high": 0.4019}, abs=1e-4
+    )
+    assert [(task["task"], task["shares"]["too hard"]["share"]) for task in audit["tasks"]] == [("=1+1", 0), ("b", 1)]
+    assert audit["pass_rates"] == [20, 0, 10, 0, 10]
+    assert audit["waste"] == {
+        "groups": 0.75,
+        "tokens": 0.75,
+        "planned_rollouts": 160,
+        "wasted_rollouts": 120,
+        "wasted_tokens": 240,
+    }
+    assert {"Routing", "Hints"} <= {advice.partition(":")[0] for advice in audit["advice"]}
+    for status, kind in (("too easy", "easy"), ("too hard", "hard"), ("useful", "mixed")):
+        assert [dataset[example["row"]]["kind"] for example in audit["examples"][status]] == [kind] * 3
+    assert "useful         10  25% (14-40%)" in str(found) and ">25% (14-40%)</td>" in found._repr_html_()
+    with Path(audit["table_file"]).open() as file:
+        assert [line["task"] for line in csv.DictReader(file)][:2] == ["'=1+1", "b"]
+    useful = [json.loads(line) for line in Path(audit["useful_file"]).read_text().splitlines()]
+    assert useful == [row for row in dataset if row["kind"] == "mixed"]
+
+
+def test_the_interval_is_wilson_s():
+    assert interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
+    assert interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+
+
+def test_a_sorted_dataset_is_sampled_fairly(tmp_path):
+    dataset = quiz("", count=80, kind=lambda row: "mixed" if row < 40 else "hard")
+    rows = scripted(tmp_path, dataset, shuffle_dataset=False).diagnose(rows=30).rows
+    assert len(rows) == 30 and 8 < (rows["status"] == "useful").sum() < 22
+
+
+def test_what_the_sample_missed_is_not_held_against_the_run(tmp_path):
+    order = torch.randperm(80, generator=torch.Generator().manual_seed(42)).tolist()
+    dataset = quiz("", count=80, kind=lambda row: "mixed" if row in order[48:] else "hard")
+    assert problems(scripted(tmp_path, dataset, success_threshold=1).diagnose()) == {"signal.weak", "path.none"}
+    assert scripted(tmp_path, dataset, success_threshold=1).diagnose(rows="all").healthy
+
+
+def test_advice_on_the_cap_and_on_more_generations(tmp_path):
+    def rare(completion_ids, **_):
+        return [float(ids[0] == ids[-1]) for ids in completion_ids]
+
+    audit = make_trainer(tmp_path, reward_funcs=rare, max_completion_length=3).diagnose(rows=32).audit
+    assert {"A longer cap", "More generations"} <= {advice.partition(":")[0] for advice in audit["advice"]}
+    assert audit["lengths"]["longest"] == audit["lengths"]["cap"] == 3 and sum(audit["lengths"]["counts"]) == 128
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_prompts_that_are_copies_too_long_or_hold_their_answer(tmp_path, architecture):
+    texts = list(prompts(20)["prompt"])
+    texts[5], texts[7], texts[9] = texts[2], "b " * 300, "c 4099 a"
+    dataset = Dataset.from_dict({"prompt": texts, "answer": [f"So\n#### {4090 + row}" for row in range(20)]})
+    found = make_trainer(tmp_path, model=load_model(architecture), train_dataset=dataset).diagnose("all", "answer")
+    said = found.audit["prompts"]
+    assert [said[name]["rows"] for name in ("duplicates", "too_long", "hold_their_answer")] == [[5], [7], [9]]
+    assert "prompt.too_long" in problems(found) and (architecture == "llama" or found.rows["status"][7] == "unscored")
+
+
+def test_each_reward_s_share_of_the_advantage(tmp_path):
+    def against(**columns):
+        return [-reward for reward in right_letter(**columns)]
+
+    def constant(prompts, **_):
+        return [1.0] * len(prompts)
+
+    options = {"reward_funcs": [right_letter, against, constant], "reward_weights": [3, 1, 5]}
+    found = scripted(tmp_path, quiz("mixed", "rare"), **options).diagnose(rows=16)
+    assert [reward["share"] for reward in found.audit["rewards"]] == pytest.approx([0.75, 0.25, 0])
+    assert "right_letter and against pull against each other" in str(found)
+    options = {"reward_funcs": [right_letter, scaled(2)]}
+    assert scripted(tmp_path, quiz("mixed"), **options).diagnose(rows=16).audit["opposed"] == []
+
+
+def test_a_fault_in_one_late_row_is_found(tmp_path):
+    last = torch.randperm(64, generator=torch.Generator().manual_seed(42)).tolist()[-1]
+
+    def reward(id, **columns):
+        return [float("nan") if row == last else score for row, score in zip(id, right_letter(**columns), strict=True)]
+
+    found = scripted(tmp_path, quiz("mixed", count=64), reward_funcs=reward).diagnose(rows="all")
+    assert problems(found) == {"reward.non_finite"} and found.rows["status"][last] == "unscored"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_interrupted_audit_goes_on_where_it_stopped(tmp_path, stream):
+    dataset = quiz(*STATUS, count=62)
+
+    def audit(folder, stop_after=None, **options):
+        rollout = Scripted(dataset, stop_after)
+        rows = dataset.to_iterable_dataset() if stream else dataset
+        return scripted(folder, rows, rollout_func=rollout, **options).diagnose(rows="all"), rollout.asked
+
+    whole, order = audit(tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        audit(tmp_path, stop_after=8)
+    (unfinished,) = tmp_path.glob("run/guard/audits/*")
+    unfinished.write_bytes(unfinished.read_bytes() + b'{"format_version": 1, "colu')
+    with pytest.raises(KeyboardInterrupt):
+        audit(tmp_path, stop_after=12)
+    resumed, asked = audit(tmp_path, per_device_train_batch_size=8)
+    assert asked == order[20:] and resumed.audit["examples"] == whole.audit["examples"]
+    pandas.testing.assert_frame_equal(resumed.rows, whole.rows)
+    assert [path.name for path in tmp_path.glob("run/guard/audits/*")] == ["1"]
+    assert len(Path(resumed.audit["useful_file"]).read_text().splitlines()) == 15
+
+
+def test_a_resumed_audit_samples_what_an_unbroken_one_does(tmp_path):
+    calls = []
+
+    def reward(**columns):
+        calls.append(None)
+        if len(calls) == 8:
+            raise KeyboardInterrupt
+        return early_letters(**columns)
+
+    with pytest.raises(KeyboardInterrupt):
+        make_trainer(tmp_path, reward_funcs=reward).diagnose(rows=32)
+    resumed = make_trainer(tmp_path, reward_funcs=reward).diagnose(rows=32)
+    pandas.testing.assert_frame_equal(resumed.rows, make_trainer(tmp_path / "whole").diagnose(rows=32).rows)
+
+
+@pytest.mark.parametrize("change", ["reward", "data", "model", "temperature"])
+def test_an_audit_of_something_else_starts_afresh(tmp_path, change):
+    dataset, options = quiz("mixed"), {"reward_funcs": scaled(1)}
+    with pytest.raises(KeyboardInterrupt):
+        scripted(tmp_path, dataset, stop_after=8, **options).diagnose(rows="all")
+    options |= {
+        "reward": {"reward_funcs": scaled(5)},
+        "model": {"model": load_model(initializer_range=0.1)},
+        "temperature": {"temperature": 0.5},
+    }.get(change, {})
+    trainer = scripted(tmp_path, quiz("rare") if change == "data" else dataset, **options)
+    trainer.diagnose(rows="all")
+    assert len(trainer.rollout_func.asked) == 32
+
+
+def test_an_audit_replaces_nothing_and_outlives_a_folder_that_cannot_be_written(tmp_path):
+    trainer = scripted(tmp_path, quiz("mixed"))
+    first, second = (trainer.diagnose(rows=rows).audit["useful_file"] for rows in (4, 8))
+    assert [len(Path(path).read_text().splitlines()) for path in (first, second)] == [4, 8]
+    trainer = scripted(tmp_path / "blocked", quiz("mixed"))
+    (tmp_path / "blocked/run/guard").write_text("mine")
+    found = trainer.diagnose(rows=8)
+    assert problems(found) == {"guard.write_failed"} and len(found.rows) == 8
+
+
+def test_rows_that_json_cannot_hold_are_written_as_parquet(tmp_path):
+    dataset = quiz("mixed", "hard", count=8, blob=lambda row: bytes([row, 255]))
+    path = scripted(tmp_path, dataset).diagnose(rows=8).audit["useful_file"]
+    assert pandas.read_parquet(path)["blob"].tolist() == dataset["blob"][::2]
+
+
+def test_an_environment_with_no_dataset(tmp_path):
+    class Riddle:
+        def reset(self, **_):
+            return "a b"
+
+    trainer = make_trainer(tmp_path, environment_factory=Riddle, train_dataset=None)
+    audit = trainer.diagnose(rows=6).audit
+    assert (audit["rows"], audit["useful_file"], audit["prompts"]["duplicates"]["count"]) == (6, None, 0)
+    with pytest.raises(ValueError, match="give a number"):
+        trainer.diagnose(rows="all")
+
+
+def test_with_vllm(tmp_path, monkeypatch):
+    found = vllm_trainer(tmp_path, monkeypatch, sampling={"temperature": 0.5}).diagnose(rows=22)
+    assert "ratio.temperature" in problems(found) and len(found.rows) == 22
+
+
+def test_training_after_an_audit_is_the_same(tmp_path):
+    options = {"beta": 0.1, "train_dataset": quiz("mixed")}
+    expected = weights(train(tmp_path, stock=True, **options))
+    trainer = make_trainer(tmp_path, **options)
+    trainer.diagnose(rows=22, solution_column="answer")
+    trainer.train()
+    assert torch.equal(weights(trainer), expected) and (tmp_path / "run/guard/audits/1/rows.csv").exists()

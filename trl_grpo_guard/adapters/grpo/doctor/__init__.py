@@ -1,0 +1,1 @@
+"""The parts of `diagnose()` that touch the trainer."""
