@@ -9,10 +9,9 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from unittest.mock import patch
 
+from accelerate.utils import gather_object
 from peft import LoraConfig
 from transformers import TrainingArguments, set_seed
-
-from accelerate.utils import gather_object
 
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import everything, fingerprint

@@ -16,7 +16,15 @@ TEXT_EVIDENCE = ("samples", "worst_tokens", "traceback")
 # Every built-in code, under its link in the chain of diagnosis. A fault in an early link explains later ones.
 CODES_BY_LINK: dict[str, tuple[str, ...]] = {
     "progress": ("progress.collapse", "progress.stalled", "progress.plateau"),
-    "path": ("path.none", "path.blocked", "reward.rejects_solution", "routing.scale", "routing.no_kl", "tool.failing", "tool.unused"),
+    "path": (
+        "path.none",
+        "path.blocked",
+        "reward.rejects_solution",
+        "routing.scale",
+        "routing.no_kl",
+        "tool.failing",
+        "tool.unused",
+    ),
     "signal": (
         "signal.weak",
         "signal.noise_amplified",

@@ -64,7 +64,7 @@ class PredictedScheduler(LedgerScheduler):
         is_live, is_chosen = rollouts.routes == "train", kinds == "predicted"
         self._count_savings(is_live, tokens, kinds)
         is_known = np.array([draw.position in self._read for draw in draws]) & (rollouts.routes != "unscored")
-        if len(groups := np.flatnonzero(is_known & (is_chosen | (kinds == "fresh")))):
+        if groups := np.flatnonzero(is_known & (is_chosen | (kinds == "fresh"))).tolist():
             states, scores = zip(*(self._read[draws[group].position] for group in groups), strict=True)
             # Where only step rewards differ, the std is 0 and there is signal all the same.
             std = np.fmax(moments(rollouts.total)[2], self._settings.min_group_std or 1e-6)

@@ -71,7 +71,7 @@ def no_effect_if_empty(trainer: TappedTrainer, micro_batches: Callable[[], Seque
     with ExitStack() as stack:
         if is_last and trainer.is_deepspeed_enabled:
             # The engine's own step must still run, as it clears the gradients and moves the schedule on.
-            optimizer = trainer.model_wrapped.basic_optimizer
+            optimizer: Any = trainer.model_wrapped.basic_optimizer
             step = optimizer.step
             stack.enter_context(swapped(optimizer, step=lambda *a, **k: None if is_empty() else step(*a, **k)))
         yield

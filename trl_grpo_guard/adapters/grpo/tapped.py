@@ -26,6 +26,7 @@ class TappedTrainer(GRPOTrainer):
     model: PreTrainedModel
     optimizer: torch.optim.Optimizer
     num_generations: int
+    data_collator: Callable[[list[Any]], Any]
     _logs: dict[str, Any]
     _tokenizer: PreTrainedTokenizerBase
 

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase
 
 from ..desk.environment import SOLVED
 from ..desk.evaluation import Score
@@ -15,7 +15,7 @@ from .tickets import MAX_COMPLETION_LENGTH, REQUESTS, handed_off, settled
 
 
 @torch.no_grad()
-def evaluate(model: Any, tokenizer: PreTrainedTokenizerFast, tickets: Sequence[Ticket]) -> Score:
+def evaluate(model: Any, tokenizer: PreTrainedTokenizerBase, tickets: Sequence[Ticket]) -> Score:
     """Sample one attempt at each ticket, at temperature 1. The caller's random stream is left alone."""
     batch = tokenizer([ticket["prompt"] for ticket in tickets], return_tensors="pt", padding=True).to(model.device)
     with seeded(0):
