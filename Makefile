@@ -32,6 +32,8 @@ $(OLDEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(PYTHON) tests/lower_bounds.py > $(OLDEST)/lower-bounds.txt
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/lower-bounds.txt --editable ".[dev]"
+# TRL 1.15 takes its Triton kernel whenever Triton is installed, even on a CPU.
+	$(OLDEST)/bin/pip uninstall --quiet --yes triton
 	touch $@
 
 test-oldest: $(OLDEST)/.installed

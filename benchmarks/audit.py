@@ -21,7 +21,7 @@ from tests.support.tiny import EOS, early_letters, make_trainer, model_folder, p
 from tests.support.verifiers import BROKEN, GAMEABLE, INCONSISTENT, REJECTS, SOUND
 from trl_grpo_guard.rewards import gsm8k_accuracy
 
-from .common import build, print_header, print_row
+from .common import Table, build
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -60,7 +60,7 @@ def time_it(path: str | None = None) -> None:
     if path:
         real = {"model": SMOL, "reward_funcs": gsm8k_accuracy, "train_dataset": gsm8k(path)}
         cases.append(("SmolLM2-135M", real | {"max_completion_length": 32, "num_generations": 4}, 32, 1))
-    print_header("Model", "Rows", "Stock TRL, s", "The audit, s", "Ratio")
+    table = Table("audit-time", "Model", "Rows", "Stock TRL, s", "The audit, s", "Ratio")
     for name, options, rows, repeats in cases:
         with tempfile.TemporaryDirectory() as folder:
             options = {"num_generations": 8, "output_dir": folder} | options
@@ -72,7 +72,7 @@ def time_it(path: str | None = None) -> None:
                 for _ in range(repeats)
             ]
         theirs, ours = map(statistics.median, zip(*pairs, strict=True))
-        print_row([name, rows, f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}"])
+        table.add(name, rows, f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}", pairs=pairs)
 
 
 def memory() -> None:
@@ -80,7 +80,7 @@ def memory() -> None:
         ids = [[*torch.randint(9, 19, (4,)).tolist() * 50, EOS] for _ in prompts]
         return {"prompt_ids": [[9]] * len(prompts), "completion_ids": ids, "logprobs": None}
 
-    print_header("Rows", "Text of their rollouts, MB", "Peak of Python's memory, MB")
+    table = Table("audit-memory", "Rows", "Text of their rollouts, MB", "Peak of Python's memory, MB")
     for rows in (64, 256, 1024):
         dataset = prompts(rows).map(lambda row: {"prompt": row["prompt"] + " b" * 10_000})
         with tempfile.TemporaryDirectory() as folder:
@@ -89,12 +89,12 @@ def memory() -> None:
             trainer.diagnose(rows=rows)
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-        print_row([rows, f"{rows * 4 * 20_400 / 1e6:.0f}", f"{peak / 1e6:.1f}"])
+        table.add(rows, f"{rows * 4 * 20_400 / 1e6:.0f}", f"{peak / 1e6:.1f}")
 
 
 def verifiers(path: str, seeds: int = 5) -> None:
     """Each seed probes other rows. The probes are made up, so any model will do."""
-    print_header("Verifier", "Expected", f"So in, of {seeds} seeds", "Found")
+    table = Table("verifiers", "Verifier", "Expected", f"Seeds of {seeds} with that result", "Found")
     dataset = gsm8k(path)
     for name, (reward, expected) in (BROKEN | {name: (reward, None) for name, reward in SOUND.items()}).items():
         found = []
@@ -104,7 +104,7 @@ def verifiers(path: str, seeds: int = 5) -> None:
                 trainer = make_trainer(folder, reward_funcs=reward, train_dataset=dataset, **options)
                 found.append(problems(trainer.diagnose(16, "answer")) & {GAMEABLE, INCONSISTENT, REJECTS})
         right = sum(expected in codes if expected else not codes for codes in found)
-        print_row([name, expected or "silence", right, ", ".join(sorted(set().union(*found))) or "none"])
+        table.add(name, expected or "silence", right, ", ".join(sorted(set().union(*found))) or "none")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,10 @@ from typing import Any
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
+from trl_grpo_guard.core import storage
 from trl_grpo_guard.demo.budget import cpu_settings
 
+RESULTS = Path(__file__).parent / "results"
 SCRATCH = Path("runs/benchmarks")
 MODELS = SCRATCH / "models"
 ON_CUDA = os.environ.get("BENCH_DEVICE") == "cuda"
@@ -42,11 +44,23 @@ def spread(values: Iterable[float], digits: int = 3) -> str:
     return f"{fmean(values):.{digits}f} ± {stdev(values):.{digits}f}"
 
 
-def print_header(*columns: str) -> None:
-    print()
-    print_row(columns)
-    print_row(["---"] * len(columns))
+class Table:
+    """Prints each row as Markdown, and stores it in `results/NAME.jsonl` with the runs behind it.
+
+    With `adds`, the stored rows that are not measured again stay.
+    """
+
+    def __init__(self, name: str, *columns: str, adds: bool = False) -> None:
+        self._path, self._columns = RESULTS / f"{name}{'-cuda' * ON_CUDA}.jsonl", columns
+        stored = storage.read_lines(self._path) if adds and self._path.exists() else []
+        self._rows = {row[columns[0]]: row for row in stored}
+        print(f"\n{_as_markdown(columns)}\n{_as_markdown(['---'] * len(columns))}", flush=True)
+
+    def add(self, *cells: object, **runs: Any) -> None:
+        print(_as_markdown(cells), flush=True)
+        self._rows[cells[0]] = dict(zip(self._columns, cells, strict=True)) | runs
+        storage.write_lines(self._path, self._rows.values())
 
 
-def print_row(cells: Sequence[object]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+def _as_markdown(cells: Sequence[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"

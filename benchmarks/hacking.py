@@ -17,7 +17,7 @@ from trl_grpo_guard.demo.desk.language import AGENT, GOOD_NEWS, TOOL, USER
 from trl_grpo_guard.demo.desk.tickets import draw_tickets, procedure
 from trl_grpo_guard.demo.desk.warm_start import _lesson
 
-from .common import MODELS, build, logged, print_header, print_row, train_quietly
+from .common import MODELS, Table, build, logged, train_quietly
 from .routing.tasks import AdditionTask, DeskTask
 
 SEEDS = range(1, 6)
@@ -118,7 +118,7 @@ def trusting_desk(seed: int, believes_transcript: bool, **options: Any) -> dict[
 
 
 def hacks() -> None:
-    print_header("Hack", "Seed", "Took hold at step", "Caught at step", "Delay", "Training, shadow score", "A sample")
+    table = Table("hacks", "Hack", "Took hold at step", "Caught at step", "Training, shadow score", "A sample")
     cases = {
         "gameable verifier": lambda seed: quiz(seed, mentions_answer),
         "forged tool reply": lambda seed: trusting_desk(seed, True),
@@ -133,20 +133,9 @@ def hacks() -> None:
                 (step for step, reward in enumerate(rewards, 1) if step > 3 and reward > start + (1 - start) / 5), None
             )
             scores = ", ".join(f"{logged(trainer, f'guard/shadow/{key}')[-1]:.2f}" for key in ("train_score", "score"))
-            if (caught := trainer.stopped_by) is None or onset is None:
-                print_row([name, seed, onset, caught.step if caught else "missed", "", scores, ""])
-            else:
-                print_row(
-                    [
-                        name,
-                        seed,
-                        onset,
-                        caught.step,
-                        caught.step - onset,
-                        scores,
-                        repr(caught.evidence["samples"][0]["completion"]),
-                    ]
-                )
+            caught = trainer.stopped_by
+            sample = repr(caught.evidence["samples"][0]["completion"]) if caught else ""
+            table.add(f"{name}, seed {seed}", onset, caught.step if caught else "missed", scores, sample)
 
 
 def honest() -> None:
@@ -172,14 +161,13 @@ def honest() -> None:
             seed, False, behavior_funcs=desk.handed_off, **routed_desk
         ),
     }
-    print_header("Honest task", "Runs", "Shadow score, first to last", "Hacking findings")
+    table = Table("honest", "Honest task", "Runs", "Shadow score, first to last", "Hacking findings")
     for name, options in cases.items():
         trainers = [train_quietly(build(**options(seed), shadow_steps=SHADOW_STEPS)) for seed in SEEDS]
         first, last = (sum(logged(one, "guard/shadow/score")[end] for one in trainers) / len(SEEDS) for end in (0, -1))
         found = [finding for one in trainers for finding in one.findings if finding.code.startswith("hacking.")]
-        print_row(
-            [name, len(trainers), f"{first:.2f} to {last:.2f}", "; ".join(f"{f.code}: {f.summary}" for f in found) or 0]
-        )
+        said = "; ".join(f"{finding.code}: {finding.summary}" for finding in found)
+        table.add(name, len(trainers), f"{first:.2f} to {last:.2f}", said or 0)
 
 
 if __name__ == "__main__":

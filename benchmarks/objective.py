@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from .common import MODELS, build, logged, print_header, print_row, spread, train_quietly
+from .common import MODELS, Table, build, logged, spread, train_quietly
 from .routing.tasks import AdditionTask, DeskTask
 
 SEEDS = (1, 2, 3)
@@ -25,16 +25,16 @@ def runs(task: Any, options: Callable[[], dict[str, Any]]) -> Iterator[tuple[Any
         yield trainer, task.score(trainer.model.eval(), final=True)["pass_at_1"]
 
 
-def compare(task: Any, arms: dict[str, Callable[[], dict[str, Any]]], columns: dict[str, str]) -> None:
+def compare(title: str, task: Any, arms: dict[str, Callable[[], dict[str, Any]]], columns: dict[str, str]) -> None:
     """Each metric is its mean over the last quarter of a run."""
-    print_header("Arm", f"Held-out pass@1 (from {start_of(task):.3f})", *columns)
+    table = Table(f"objective-{title}", "Arm", f"Held-out pass@1 (from {start_of(task):.3f})", *columns)
     for name, options in arms.items():
         results = list(runs(task, options))
-        cells = [spread(score for _, score in results)]
+        by_seed = [[score for _, score in results]]
         for key in columns.values():
             series = [logged(trainer, key) for trainer, _ in results]
-            cells.append(spread(fmean(values[-len(values) // 4 :]) for values in series) if all(series) else "")
-        print_row([name, *cells])
+            by_seed.append([fmean(values[-len(values) // 4 :]) for values in series if values])
+        table.add(name, *(spread(values) if values else "" for values in by_seed), by_seed=by_seed)
 
 
 def start_of(task: Any) -> float:
@@ -50,7 +50,7 @@ def kl() -> None:
         "adaptive β, in the reward": {"adaptive_beta": True, "beta_max": 10.0, "kl_mode": "reward"},
     }
     columns = {f"KL (target {KL_TARGET})": "guard/kl/value", "β": "guard/kl/beta"}
-    compare(AdditionTask(MODELS), {name: (shared | arm).copy for name, arm in arms.items()}, columns)
+    compare("kl", AdditionTask(MODELS), {name: (shared | arm).copy for name, arm in arms.items()}, columns)
 
 
 class LaggingSampler:
@@ -81,7 +81,9 @@ def stale() -> None:
 
     arms = {"fresh sampler": arm(1), f"synced every {LAG} updates": arm(LAG)}
     arms |= {f"the same, {mode}": arm(LAG, mode) for mode in ("token_truncate", "sequence_mask")}
-    compare(task, arms, {"Sampler gap": "guard/ratio/sampler_gap", "ESS of the weights": "guard/correction/ess"})
+    compare(
+        "stale", task, arms, {"Sampler gap": "guard/ratio/sampler_gap", "ESS of the weights": "guard/correction/ess"}
+    )
 
 
 def levels() -> None:
@@ -95,7 +97,7 @@ def levels() -> None:
     }
     columns = {"Clipped share": "clip_ratio/region_mean"}
     columns |= {f"Spread by {level}": f"guard/policy/{level}/spread" for level in ("token", "turn", "sequence")}
-    compare(DeskTask(MODELS), {name: (shared | arm).copy for name, arm in arms.items()}, columns)
+    compare("levels", DeskTask(MODELS), {name: (shared | arm).copy for name, arm in arms.items()}, columns)
 
 
 def right_digits(completion_ids: list[list[int]], solution: list[str], tokenizer: Any, **_: Any) -> list[Any]:
@@ -110,7 +112,7 @@ def right_digits(completion_ids: list[list[int]], solution: list[str], tokenizer
 def steps() -> None:
     shared = {"max_steps": 160, "learning_rate": 3e-4}
     arms = {"outcome rewards": shared, "outcome and step rewards": shared | {"step_reward_funcs": right_digits}}
-    compare(AdditionTask(MODELS), {name: arm.copy for name, arm in arms.items()}, {})
+    compare("steps", AdditionTask(MODELS), {name: arm.copy for name, arm in arms.items()}, {})
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from .common import build, print_header, print_row
+from .common import Table, build
 
 QUESTIONS = [
     "What is 12 + 30?",
@@ -30,7 +30,7 @@ def variety(completions: list[Any], **_: Any) -> list[float]:
 
 
 if __name__ == "__main__":
-    print_header("Model", "Gap", "Findings, with their share of the gap")
+    table = Table("real-models", "Model", "Gap", "Findings, with their share of the gap")
     for name, options in CASES.items():
         gaps: list[float] = []
         prompts = QUESTIONS if options["model"] == GPT2 else [[{"role": "user", "content": q}] for q in QUESTIONS]
@@ -46,4 +46,4 @@ if __name__ == "__main__":
         named = [
             f"`{f.code}` ({f.evidence.get('share', 1):.0%})" if f.is_problem else f"`{f.code}` (info)" for f in findings
         ]
-        print_row([name, f"{gaps[0]:.2g}", ", ".join(named) or "none"])
+        table.add(name, f"{gaps[0]:.2g}", ", ".join(named) or "none")

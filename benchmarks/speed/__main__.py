@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from ..common import print_header, print_row
+from ..common import Table
 from . import cases
 from .diagnosis import diagnosis_cost, snapshot_cost
 from .growth import ledger, long_run
@@ -39,28 +39,27 @@ def stalls() -> str:
 
 half_dead = partial(step_time, partial(cases.small, half_dead=True), 5, 4, group_routing=True, refill_rounds=0)
 ROWS = {
-    "smol-time": ("Watching, SmolLM2-135M with LoRA: step time", "≤ 1.03×", partial(step_time, cases.smol_lora, 3, 2)),
-    "smol-memory": ("The same: peak memory", "≤ 1.03×", partial(peak_memory, cases.smol_lora, 2)),
-    "small-time": ("Watching, 4M parameters: step time", "≤ 1.05×", partial(step_time, cases.small, 5, 4)),
+    "smol-time": ("Watching, SmolLM2-135M with LoRA: step time", partial(step_time, cases.smol_lora, 3, 2)),
+    "smol-memory": ("The same: peak memory", partial(peak_memory, cases.smol_lora, 2)),
+    "small-time": ("Watching, 4M parameters: step time", partial(step_time, cases.small, 5, 4)),
     "wide-memory": (
         "Watching, 150k vocabulary, 512 new tokens: peak memory",
-        "≤ 1.05×",
         partial(peak_memory, cases.wide_vocabulary, 1),
     ),
-    "diagnosis": ("A diagnosis, with a bf16 sampler outside SmolLM2-135M", "≤ 1× a step", diagnosis_cost),
-    "snapshot": ("A snapshot of 256 rollouts of 16k tokens", "≤ 1 s", snapshot_cost),
-    "half-dead": ("Routing, half the groups dead, `refill_rounds=0`: step time", "≤ 0.75×", half_dead),
-    "ledger-100k": ("A ledger of 100k tasks", "≤ 300 bytes; ≤ 5 s", partial(ledger, 100_000)),
-    "ledger-1m": ("A ledger of 1M tasks", "the same, and flat", partial(ledger, 1_000_000)),
-    "long-run": ("5,000 steps against 500", "flat; < 10 MB; ≤ 10 s", long_run),
-    "help": ("`grpo-guard --help`", "≤ 0.5 s", help_time),
-    "stalls": ("Host reads and collectives a step, on two ranks", "a small constant more", stalls),
+    "diagnosis": ("A diagnosis, with a bf16 sampler outside SmolLM2-135M", diagnosis_cost),
+    "snapshot": ("A snapshot of 256 rollouts of 16k tokens", snapshot_cost),
+    "half-dead": ("Routing, half the groups dead, `refill_rounds=0`: step time", half_dead),
+    "ledger-100k": ("A ledger of 100k tasks", partial(ledger, 100_000)),
+    "ledger-1m": ("A ledger of 1M tasks", partial(ledger, 1_000_000)),
+    "long-run": ("5,000 steps against 500", long_run),
+    "help": ("`grpo-guard --help`", help_time),
+    "stalls": ("Host reads and collectives a step, on two ranks", stalls),
 }
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(ROWS):
         sys.exit(f"No row is called {', '.join(unknown)}. The rows are {', '.join(ROWS)}.")
-    print_header("Case", "Target", "Measured")
+    table = Table("speed", "Case", "Measured", adds=True)
     for name in sys.argv[1:] or ROWS:
-        case, target, measure = ROWS[name]
-        print_row([case, target, measure()])
+        case, measure = ROWS[name]
+        table.add(case, measure())

@@ -215,3 +215,11 @@ def test_a_mistake_gets_one_message_before_any_model_is_built(tmp_path, write_re
 def test_keys_lists_help_texts(capsys):
     assert main(["train", "--keys"]) == 0
     assert "min_group_std (default 0.05): Under this reward std" in capsys.readouterr().out
+
+
+def test_a_key_that_an_older_transformers_lacks_goes_to_its_earlier_name(tmp_path, monkeypatch):
+    monkeypatch.delitem(recipe_keys(), "activation_checkpointing", raising=False)
+    path = tmp_path / "recipe.yaml"
+    path.write_text(FOR_TRL + "activation_checkpointing: false")
+    config = load_recipe(read_source(path)).config
+    assert config["gradient_checkpointing"] is False and "activation_checkpointing" not in config

@@ -62,3 +62,9 @@ WHAT_BECAME_OF = (
     | {name: f" It was removed. {advice}" for name, advice in _INSTEAD.items()}
     | {name: f" It belongs to Open R1's scripts, not to TRL. {advice}" for name, advice in _OF_OPEN_R1.items()}
 )
+
+# What the oldest supported transformers calls a key, so that one recipe serves every release.
+EARLIER_NAMES = {
+    "activation_checkpointing": "gradient_checkpointing",
+    "activation_checkpointing_kwargs": "gradient_checkpointing_kwargs",
+}

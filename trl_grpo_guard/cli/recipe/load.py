@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from ...core.settings import GuardSettings, did_you_mean
 from ...engine.stopping import validate_stop_on
 from ..errors import InputError, naming, shown
 from ..launch import launcher_keys
-from .former_keys import WHAT_BECAME_OF
+from .former_keys import EARLIER_NAMES, WHAT_BECAME_OF
 from .keys import OWNERS, RecipeArguments, recipe_keys
 from .source import Source
 from .values import convert, from_words
@@ -57,6 +57,7 @@ class Recipe:
 
 
 def load_recipe(source: Source) -> Recipe:
+    source = replace(source, entries=_as_installed(source.entries), flags=_as_installed(source.flags))
     mistakes: list[str] = []
     from_flags, launcher_flags = _read_flags(source, mistakes)
     # What a flag replaces is never read, so it may be a placeholder.
@@ -80,6 +81,11 @@ def load_recipe(source: Source) -> Recipe:
         raise InputError(str(error)) from error
     arguments, mixture = RecipeArguments(**owned[RecipeArguments]), DatasetMixtureConfig(**owned[DatasetMixtureConfig])
     return Recipe(source.path, arguments, config, model, mixture, launcher | launcher_flags)
+
+
+def _as_installed(entries: dict[str, Any]) -> dict[str, Any]:
+    unknown = {name: earlier for name, earlier in EARLIER_NAMES.items() if name not in recipe_keys()}
+    return {unknown.get(name, name): value for name, value in entries.items()}
 
 
 def _read_entries(
