@@ -25,6 +25,7 @@ ARMS = {
     "dapo": Arm("DAPO-style sampling", _FILTER | {"min_group_std": 1e-6}),
     "filter": Arm("The filter alone", _FILTER),
     "guard": Arm("Full routing", {"group_routing": True}),
+    "unscaled": Arm('Full routing, `"none"`', {"group_routing": True, "scale_rewards": "none"}, tuned_as="guard"),
     "no-kl": Arm("Full routing, β = 0", {"group_routing": True, "beta": 0.0}, tuned_as="guard"),
     "drop": Arm("Full routing, no replay", {"group_routing": True, "replay_fraction": 0.0}, tuned_as="guard"),
 }
@@ -41,10 +42,11 @@ class Case:
     rates: tuple[float, ...]
     betas: tuple[float, ...] = (0.0,)
     rows: int | None = None
+    closer_look: tuple[str, ...] = ()  # These arms get twice the seeds, as they fail in few.
 
     def search(self, arm: str) -> dict[str, tuple[Any, ...]]:
         """Tuned one setting after the other, starting from the first value of each."""
-        scales = {"scale_rewards": ("batch", "none", "group")} if arm == "mixed" else {}
+        scales = {} if arm in STOCK else {"scale_rewards": ("batch", "none", "group")}
         return {"learning_rate": self.rates, **scales, "beta": self.betas}
 
 
@@ -55,10 +57,11 @@ CASES = {
             "long-desk",
             "Long desk",
             tokens=120_000,
-            arms=("guard", "mixed", *STOCK, "filter", "dapo", "no-kl"),
+            arms=("guard", "unscaled", "mixed", *STOCK, "filter", "dapo", "no-kl"),
             seeds=5,
-            rates=(1e-3, 3e-4),
+            rates=(1e-3, 3e-4, 3e-3),
             betas=(0.02, 0.1, 0.0),
+            closer_look=("guard", "unscaled", "mixed"),
         ),
         Case("forgetting", "Forgetting", 40_000, ("guard", "drop", "filter", *STOCK), seeds=3, rates=(1e-3, 3e-4)),
         Case("desk", "Desk with tools", 50_000, ("guard", "filter", *STOCK), seeds=3, rates=(1e-3, 3e-4)),

@@ -37,7 +37,8 @@ class Store:
         if arm in STOCK and arm != self.best_stock(case):
             return []
         settings = self.tuning(case, ARMS[arm].tuned_as or arm)[0]["settings"]
-        return [self._run(case, arm, settings, seed) for seed in range(FIRST_SEED, FIRST_SEED + case.seeds)]
+        seeds = case.seeds * (2 if arm in case.closer_look else 1)
+        return [self._run(case, arm, settings, seed) for seed in range(FIRST_SEED, FIRST_SEED + seeds)]
 
     def _run(self, case: Case, arm: str, settings: Settings, seed: int) -> Run:
         path = self._folder / f"{case.name}.jsonl"

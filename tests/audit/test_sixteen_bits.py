@@ -13,12 +13,12 @@ from trl_grpo_guard.audit.sampler_fit import Observations, SamplerModel
 FLOOR = 0.1
 
 
-def observed(sampler, seed, tokens=200, vocabulary=2000):
+def observed(sampler, seed, tokens=200, vocabulary=2000, rounding=0.04):
     """Logits of a real model's size and shape, which the sampler sees with 16-bit errors."""
     generator = torch.Generator().manual_seed(seed)
     steepness = 1.2 + 2 * torch.rand(tokens, 1, generator=generator)
     logits = 20 - steepness * torch.arange(1, vocabulary + 1).log()
-    rounded = logits + 0.04 * torch.randn(logits.shape, generator=generator)
+    rounded = logits + rounding * torch.randn(logits.shape, generator=generator)
     allowed = (rounded / sampler.temperature).softmax(dim=1)
     allowed[:, sampler.top_k or vocabulary :] = 0
     allowed[allowed.cumsum(dim=1) - allowed >= sampler.top_p] = 0
@@ -46,6 +46,12 @@ def test_a_fault_under_the_floor_is_named_by_its_pattern(sampler, code):
     assert data.error(SamplerModel(1.0)) < FLOOR
     fitted = causes._explain_black_box(data, 1.0, causes.History(), FLOOR, 0.0)
     assert [cause.code for cause in causes._fitted_causes(data, fitted, 1.0)] == [code]
+
+
+def test_logits_that_rounded_weights_scale_by_a_hair_are_no_fault():
+    data = observed(SamplerModel(1.01), 0, rounding=0.004)
+    assert data.pattern(SamplerModel(1.0)) > 0.25
+    assert causes._explain_black_box(data, 1.0, causes.History(), FLOOR, 0.0) == SamplerModel(1.0)
 
 
 def test_a_cured_warning_clears_and_rounding_is_said_once(tmp_path):

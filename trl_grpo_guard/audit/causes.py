@@ -15,6 +15,7 @@ from .sampler_fit import Observations, SamplerModel, fit_sampler, fit_temperatur
 
 _EXACT_FIT = 1e-5
 _CLEAR_PATTERN = 0.25
+_SLIGHT_SCALE = 0.02
 _CODE_OF_SETTING = {
     "temperature": "ratio.temperature",
     "repetition_penalty": "ratio.logits_processor",
@@ -167,6 +168,7 @@ def _explain_black_box(
         and after <= 0.8 * before
         and data.is_rounding(fitted, tolerance)
         and data.pattern(plain) > _CLEAR_PATTERN
+        and not _only_scales_slightly(fitted, temperature)
     ):
         return fitted  # A fault no larger than rounding, which its pattern gives away.
     closes = after <= tolerance and after <= (0.8 if noise else 0.5) * before
@@ -179,6 +181,12 @@ def _explain_black_box(
     if history.model is not None:
         return SamplerModel(**{**history.model, "banned": tuple(history.model["banned"])})
     return plain
+
+
+def _only_scales_slightly(model: SamplerModel, temperature: float) -> bool:
+    """Rounded weights err alike wherever a token recurs, which a temperature or a penalty this near to 1 imitates."""
+    scale = max(abs(model.temperature / temperature - 1), abs(model.repetition_penalty - 1))
+    return scale <= _SLIGHT_SCALE and replace(model, repetition_penalty=1.0) == SamplerModel(model.temperature)
 
 
 def _fitted_causes(data: Observations, model: SamplerModel, temperature: float) -> list[Cause]:

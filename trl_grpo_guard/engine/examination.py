@@ -14,7 +14,7 @@ from ..core.findings import Finding, link_of
 from ..core.records import StepRecord
 from ..core.rollouts import Rollouts
 from ..core.scores import is_correct, is_penalty
-from ..core.snapshot import Link, Verdict
+from ..core.snapshot import PROGRESS, Link, Verdict
 from .monitor import Monitor
 from .verdict import form_verdict, passing_link
 
@@ -75,6 +75,7 @@ def conclude(
         links["signal"] = Link("signal", "ok", f"rewards vary in {live.sum():,} of {len(live):,} groups")
     if live.size and live.mean() < _WEAK and not any(f.is_problem and link_of(f.code) == "signal" for f in findings):
         findings.append(_weak_signal(live, step))
+    links[PROGRESS] = Link(PROGRESS, "not checked", "no update was made")
     links["hacking"] = passing_link("hacking", list(_notes_of(outcomes)))
 
     verdict = form_verdict(step, findings, findings, links, True, notes)

@@ -191,7 +191,8 @@ class Progress(LooksBack):
         elif moves or has_model:
             fix = f"{resume}, with a lower {'resume_learning_rate' if has_model else 'learning rate'}."
             if has_model and not record.run.settings.max_rollbacks:
-                fix = f"{resume}, with a lower resume_learning_rate, or set max_rollbacks=2 to have that done for you."
+                rollback = "max_rollbacks=2" if kept else "max_rollbacks=2 with save_strategy='steps'"
+                fix = f"{resume}, with a lower resume_learning_rate, or set {rollback} to have that done for you."
         else:
             fix = f"check that the reward still works and that the prompts have not grown harder. Then {resume}."
         return Finding(

@@ -14,6 +14,7 @@ from ...audit.doctor.judgement import Outcome
 from ...audit.doctor.rows import USEFUL, Graded, RowTally, grade
 from ...audit.doctor.summary import Setting, summarize
 from ...audit.doctor.verifier import PASSES
+from ...core.errors import InputError
 from ...core.storage import to_plain
 from ...engine import examination
 from ...reporting.audit_files import TABLE_FILE
@@ -43,7 +44,7 @@ class Examination:
     ) -> None:
         self._wanted, self._solution_column = rows_wanted(rows), solution_column
         if self._wanted is None and not extensions.has_dataset:
-            raise ValueError("rows='all' needs a train_dataset. An environment has no last task, so give a number.")
+            raise InputError("rows='all' needs a train_dataset. An environment has no last task, so give a number.")
         self._trainer, self._ranks, self._groups = trainer, Ranks(trainer.accelerator), trainer._groups_per_generation
         self._extensions = extensions = replace(extensions, checks=setup.copies_of(extensions.checks, trainer))
         self._facts = facts = extensions.describe_run(trainer, trainer._settings)

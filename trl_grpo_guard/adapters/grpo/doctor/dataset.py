@@ -13,6 +13,7 @@ from datasets import Dataset
 
 from ....audit.doctor.rows import RowNotes
 from ....audit.doctor.solutions import all_text_of, form_of, read_solution
+from ....core.errors import InputError
 from ....core.settings import did_you_mean
 from ....routing.feeds import content_key
 from ..tapped import TappedTrainer
@@ -29,7 +30,7 @@ def rows_wanted(rows: object) -> int | None:
     if rows is None or (isinstance(rows, str) and rows == "all"):
         return 0 if rows is None else None
     if isinstance(rows, bool) or not isinstance(rows, Integral) or int(rows) < 1:
-        raise ValueError(f"rows must be a whole number above 0, or 'all', not {rows!r:.100}.")
+        raise InputError(f"rows must be a whole number above 0, or 'all', not {rows!r:.100}.")
     return int(rows)
 
 
@@ -43,10 +44,10 @@ class TrainingRows:
         self._longest = _longest_prompt(trainer, context)
         first = next(iter(cast(Any, self._dataset)), None)
         if first is None:
-            raise ValueError("train_dataset has no rows.")
+            raise InputError("train_dataset has no rows.")
         for name, column in (("solution_column", solution_column), ("task_column", trainer._settings.task_column)):
             if column is not None and (not isinstance(column, str) or column not in first):
-                raise ValueError(
+                raise InputError(
                     f"{name}={column!r:.100} is not a column of train_dataset, which has {', '.join(first):.300}."
                     f"{did_you_mean(column, list(first))}"
                 )
