@@ -1,13 +1,16 @@
 """The manual lists every setting, finding and metric, and its links and examples work."""
 
+import inspect
 import re
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
+import trl_grpo_guard
 from tests.support.everything import everything
 from tests.support.tiny import train
+from trl_grpo_guard import GuardedGRPOConfig, rewards
 from trl_grpo_guard.core.findings import CODES
 from trl_grpo_guard.core.settings import GuardSettings
 
@@ -18,10 +21,34 @@ def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
-def test_every_setting_is_listed_with_its_default():
-    for item in fields(GuardSettings):
-        default = "none" if item.default is None else f"`{item.default!r}`".replace("'", '"')
-        assert f"| `{item.name}` | {default} |" in page("settings.md")
+def unformatted(cell):
+    return cell.replace("`", "").replace('"', "'")
+
+
+def test_the_settings_page_has_each_default_and_help_text():
+    own = {item.name for item in fields(GuardSettings)} | {"importance_sampling_level"}
+    expected = {
+        item.name: ("none" if item.default is None else repr(item.default), item.metadata["help"])
+        for item in fields(GuardedGRPOConfig)
+        if item.name in own
+    }
+    rows = re.findall(r"^\| `(\w+)` \| (.+?) \| (.+) \|$", page("settings.md"), re.MULTILINE)
+    assert {name: (unformatted(default), unformatted(meaning)) for name, default, meaning in rows} == expected
+
+
+def test_the_reference_has_every_public_name_and_its_arguments():
+    reference = page("api.md")
+    assert sorted(re.findall(r"^### `(\w+)`", reference, re.MULTILINE)) == sorted(trl_grpo_guard.__all__)
+    assert [name for name in rewards.__all__ if f"| `{name}" not in reference] == []
+    for name, listed in re.findall(r"`(\w+)\((\w.*?)\)`", reference):
+        owners = (trl_grpo_guard, rewards, trl_grpo_guard.GuardedGRPOTrainer)
+        if function := next((getattr(owner, name) for owner in owners if hasattr(owner, name)), None):
+            parameters = [each for each in inspect.signature(function).parameters if each != "self"]
+            assert re.findall(r"(?:^|, )([a-z_]+)", listed) == parameters
+
+
+def test_the_symptoms_name_real_codes():
+    assert set(re.findall(r"`([a-z]+\.[a-z_]+)`", page("symptoms.md"))) <= set(CODES)
 
 
 def test_every_finding_has_an_entry_and_every_code_in_the_source_is_known():
@@ -56,5 +83,9 @@ def test_the_example_checks_run(tmp_path):
     ids=lambda path: path.name,
 )
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", path.read_text())
-    assert [target for target in targets if not (path.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        linked = path.parent / target if target else path
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], target

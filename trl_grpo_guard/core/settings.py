@@ -39,88 +39,114 @@ class GuardSettings:
         None, "Finding codes or severities that save a checkpoint and stop the run. 'warning' covers errors too."
     )
     path_steps: int = setting(50, "The longest wait, in steps, before saying that no rollout succeeds.")
-    signal_steps: int = setting(100, "The longest wait, in steps, before saying that groups tie.")
+    signal_steps: int = setting(
+        100, "The longest wait, in steps, before saying that rewards do not differ within groups."
+    )
     shadow_steps: int = setting(50, "Evaluate on the shadow dataset every this many steps.")
-    shadow_size: int = setting(256, "Most shadow prompts in one evaluation. Each gets one rollout.")
+    shadow_size: int = setting(256, "The most shadow prompts in one evaluation. Each gets one rollout.")
 
     # Repairs that findings point to
     score_with_positions: bool = setting(
         False, "Pass position_ids when scoring, so that left padding does not move absolute positions."
     )
     disable_all_dropout: bool = setting(
-        False, "Switch off all dropout, also attention dropout, which disable_dropout does not reach."
+        False, "Switch off all dropout and router jitter, also the kinds that disable_dropout does not reach."
     )
     reference_from_policy: bool = setting(
         False, "Take the reference's weights from the policy as it was passed in, not from disk."
     )
 
     # Routing
-    group_routing: bool = setting(False, "Train only on groups with signal; replay, stage or rest the other tasks.")
-    min_group_std: float = setting(0.05, "Under this reward std a group holds noise, not signal.")
+    group_routing: bool = setting(
+        False, "Train only on groups whose rewards differ. Review mastered tasks, and practise unsolved ones in stages."
+    )
+    min_group_std: float = setting(0.05, "A group whose rewards have a smaller std than this counts as a tie.")
     success_threshold: float | None = setting(
         None,
-        "A completion at or above it is correct. Routing takes 0.9 unless it is given. With routing off, give it to "
-        "have the path checked.",
+        "A completion with this reward or more is correct. Routing takes 0.9 unless it is given. With routing off, "
+        "give it to be told when no rollout succeeds.",
     )
     success_reward: str | None = setting(
         None,
-        "Name of the reward function that decides success, or 'total' for the weighted sum. Routing requires it "
+        "The name of the reward function that decides success, or 'total' for the weighted sum. Routing requires it "
         "when there are several.",
     )
     task_column: str | None = setting(
-        None, "Rows with one value in this column share a ledger entry. By default each distinct row is a task."
+        None,
+        "Rows with the same value in this column are one task, for routing and for an audit. By default each distinct"
+        " row is a task.",
     )
     prompt_selection: str = setting(
         "ledger",
-        "'ledger' passes over settled tasks and adds reviews and stages. 'uniform' takes rows as they come, and "
-        "only filters and refills, as DAPO does. 'predicted' adds to the ledger: it learns which new prompts will have "
-        "signal, from the policy's hidden states.",
+        "How routing chooses prompts. 'ledger' passes over mastered and hopeless tasks, and adds reviews and stages. "
+        "'uniform' takes rows as they come, and only filters and refills, as DAPO does. 'predicted' is the ledger, "
+        "and also learns which new prompts will have signal.",
         choices=["ledger", "uniform", "predicted"],
     )
     refill_rounds: int = setting(
-        2, "Most extra generation rounds to replace routed-out groups. 0 trains on what is left."
+        2, "The most extra rounds of generation that replace groups which were left out. 0 trains on what is left."
     )
     replay_fraction: float = setting(
-        0.1, "Most of a batch, on average, that goes to reviewing mastered tasks while other rows can use the room."
+        0.1,
+        "The largest share of a batch, on average, that reviews mastered tasks while other rows could use the room.",
     )
-    replay_capacity: int = setting(4096, "Most tasks that wait for a review, and most that wait to practise a stage.")
-    stage_fraction: float = setting(0.5, "Most of a batch that goes to stages while unseen rows can use the room.")
-    hint_column: str | None = setting(None, "Column with a reference solution, for hints when a stage stalls.")
+    replay_capacity: int = setting(
+        4096, "The most tasks that wait for a review, and the most that wait to practise a stage."
+    )
+    stage_fraction: float = setting(
+        0.5, "The largest share of a batch that goes to stages while unseen rows could use the room."
+    )
+    hint_column: str | None = setting(
+        None, "A column with a reference solution. A task that stalls gets the start of it as a hint."
+    )
     blocked_after: int = setting(
-        12, "Tries, at most one a step, with no success and no rise in reward before a task is blocked."
+        12, "Set a task aside after this many steps in which it had no success and its reward did not rise."
     )
-    ledger_capacity: int = setting(1_000_000, "Most tasks in the ledger. Past it, the oldest entries are reused.")
+    ledger_capacity: int = setting(
+        1_000_000, "The most tasks that routing remembers. Past it, the oldest are forgotten."
+    )
 
     # Objective
-    adaptive_beta: bool = setting(False, "Steer beta toward kl_target. It starts at beta, or at 0.05 if that is 0.")
-    kl_target: float | None = setting(
-        None, "Mean per-token KL from the reference to aim for, 0.1 unless it is given. kl.drift is judged by it too."
+    adaptive_beta: bool = setting(
+        False, "Steer beta so that the KL stays near kl_target. It starts at beta, or at 0.05 if that is 0."
     )
-    beta_min: float = setting(0.01, "Lower bound of the adaptive beta.")
-    beta_max: float = setting(1.0, "Upper bound of the adaptive beta.")
+    kl_target: float | None = setting(
+        None,
+        "The mean KL from the reference to aim for, per token. It is 0.1 unless it is given. If you give it or set "
+        "adaptive_beta, kl.drift holds the run to it even while the reward rises.",
+    )
+    beta_min: float = setting(0.01, "The lower bound of the adaptive beta.")
+    beta_max: float = setting(1.0, "The upper bound of the adaptive beta.")
     kl_mode: str = setting(
         "loss",
-        "'loss' adds the KL penalty to the loss. 'reward' folds it into the reward, before advantages.",
+        "'loss' adds the KL penalty to the loss. 'reward' subtracts it from the reward, before advantages.",
         choices=["loss", "reward"],
     )
-    kl_clamp: float | None = setting(None, "Cap on one token's KL estimate. A capped token gets no KL gradient.")
+    kl_clamp: float | None = setting(None, "A cap on one token's KL estimate. A capped token gets no KL gradient.")
     sampler_correction: str | None = setting(
         None,
-        "Weight the loss by trainer / sampler, for samplers other than vLLM. The bounds are "
-        "vllm_importance_sampling_clip_min and vllm_importance_sampling_clip_max.",
+        "Weight the loss by trainer / sampler, in place of TRL's correction for vLLM or where there is none. The "
+        "bounds are vllm_importance_sampling_clip_min and vllm_importance_sampling_clip_max.",
         choices=list(CORRECTION_MODES),
     )
-    step_reward_weight: float = setting(1.0, "Weight of step advantages, which are added to outcome advantages.")
+    step_reward_weight: float = setting(1.0, "The weight of step advantages, which are added to outcome advantages.")
 
     # Saving the run
     keep_last_good: bool = setting(
         True,
-        "While the run looks worse than it did, rotation spares the last checkpoint from before, if the disk has room.",
+        "While the run looks worse than it did, keep the last checkpoint from before, in spite of save_total_limit, "
+        "if the disk has room.",
     )
-    max_rollbacks: int = setting(0, "How often the run may return to that checkpoint by itself.")
-    rollback_lr_factor: float = setting(0.5, "What each rollback does to the learning rate.")
+    max_rollbacks: int = setting(
+        0,
+        "How often a run that collapses may return to the last good checkpoint by itself. Above 0, that checkpoint is"
+        " kept whatever keep_last_good says.",
+    )
+    rollback_lr_factor: float = setting(
+        0.5, "Each rollback multiplies the learning rate by this. Above 0, and at most 1."
+    )
     resume_learning_rate: float | None = setting(
-        None, "The peak learning rate to go on with after a resume, which ignores a new learning_rate."
+        None, "The peak learning rate to go on with after a resume. A resume ignores a changed learning_rate."
     )
     rollout_log_mb: float = setting(256, "Room on disk for stored rollouts, in megabytes. 0 stores none.")
 
