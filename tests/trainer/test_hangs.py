@@ -1,6 +1,8 @@
 """The watchdog, on a clock that the test moves."""
 
 import threading
+import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -88,3 +90,22 @@ def test_it_ends_with_a_crash_that_no_callback_hears_of(tmp_path, clock):
     for thread in watchdogs():
         thread.join(20)
     assert watchdogs() == [] and clock.said == []
+
+
+def test_it_does_not_keep_alive_what_it_saw_on_the_stack(tmp_path, clock, monkeypatch):
+    class Logits:
+        pass
+
+    class Looks(TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            logits, self.freed = Logits(), threading.Event()
+            weakref.finalize(logits, self.freed.set)
+            clock.spend(0)
+            monkeypatch.setattr(watchdog, "SHORTEST_HANG", 1e4)  # It now sleeps until training ends.
+            time.sleep(0.1)
+
+        def on_step_end(self, *args, **kwargs):
+            self.was_freed = self.freed.wait(5)
+
+    train(tmp_path, max_steps=1, callbacks=[looks := Looks()])
+    assert looks.was_freed

@@ -66,20 +66,24 @@ class Watchdog:
 
     def _watch(self, training: FrameType) -> None:
         while not self._ended.wait(SHORTEST_HANG / 10) and training in (frames := self._frames()):
-            waited = time.monotonic() - self._since
-            patience = max(_TIMES_THE_LONGEST * self._longest, SHORTEST_HANG) if self._longest else _LONG_WAIT
-            if waited < max(patience, 4 * self._said_after):
-                continue
-            names = [frame.f_code.co_name for frame in reversed(frames[: frames.index(training)])]
-            names = names[: next((at + 1 for at, name in enumerate(names) if name in _CALL_USERS_CODE), None)]
-            phase = next((phase for name, phase in _PHASES.items() if name in names), "the update or a callback")
-            if phase in _OCCASIONAL and waited < _LONG_WAIT:
-                continue
-            self._said_after, place = waited, frames[0]
-            files = [frame.f_code.co_filename.replace("\\", "/") for frame in frames[:4]]
-            is_waiting = any(part in file for file in files for part in _COLLECTIVES)
-            console.show(
-                f"[warning] Step {self._step + 1} may be hanging: rank {self._rank} has been at it for {waited:.0f} s, "
-                f"and is in {phase}{', waiting for another rank' * is_waiting}.\n"
-                f"It is at {place.f_code.co_filename}, line {place.f_lineno}, in {place.f_code.co_name}."
-            )
+            self._warn_if_late(frames[: frames.index(training)])
+            del frames  # A frame keeps its variables alive, and those can be a whole batch of logits.
+
+    def _warn_if_late(self, frames: list[FrameType]) -> None:
+        waited = time.monotonic() - self._since
+        patience = max(_TIMES_THE_LONGEST * self._longest, SHORTEST_HANG) if self._longest else _LONG_WAIT
+        if not frames or waited < max(patience, 4 * self._said_after):
+            return
+        names = [frame.f_code.co_name for frame in reversed(frames)]
+        names = names[: next((at + 1 for at, name in enumerate(names) if name in _CALL_USERS_CODE), None)]
+        phase = next((phase for name, phase in _PHASES.items() if name in names), "the update or a callback")
+        if phase in _OCCASIONAL and waited < _LONG_WAIT:
+            return
+        self._said_after, place = waited, frames[0]
+        files = [frame.f_code.co_filename.replace("\\", "/") for frame in frames[:4]]
+        is_waiting = any(part in file for file in files for part in _COLLECTIVES)
+        console.show(
+            f"[warning] Step {self._step + 1} may be hanging: rank {self._rank} has been at it for {waited:.0f} s, "
+            f"and is in {phase}{', waiting for another rank' * is_waiting}.\n"
+            f"It is at {place.f_code.co_filename}, line {place.f_lineno}, in {place.f_code.co_name}."
+        )
