@@ -28,16 +28,15 @@ lint: $(INSTALLED)
 test: lint
 	$(PYTEST)
 
-$(OLDEST)/.installed: pyproject.toml
+$(OLDEST)/.installed: pyproject.toml tests/support/cpu_kernels.py
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(PYTHON) tests/lower_bounds.py > $(OLDEST)/lower-bounds.txt
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/lower-bounds.txt --editable ".[dev]"
-# TRL 1.15 takes its Triton kernel whenever Triton is installed, even on a CPU.
-	$(OLDEST)/bin/pip uninstall --quiet --yes triton
+	cp tests/support/cpu_kernels.py $$(echo $(OLDEST)/lib/*/site-packages/trl/kernels)/__init__.py
 	touch $@
 
-test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest --numprocesses 2 --dist loadgroup --quiet
+test-oldest: $(INSTALLED) $(OLDEST)/.installed
+	WANDB_READER=$(abspath $(BIN)/wandb) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadgroup --quiet
 
 $(VLLM)/.installed: tests/real_vllm/requirements.txt | $(INSTALLED)
 	rm -rf $(VLLM)

@@ -214,7 +214,7 @@ def test_a_mistake_gets_one_message_before_any_model_is_built(tmp_path, write_re
 
 def test_keys_lists_help_texts(capsys):
     assert main(["train", "--keys"]) == 0
-    assert "min_group_std (default 0.05): Under this reward std" in capsys.readouterr().out
+    assert "min_group_std (default 0.05): A group whose rewards" in capsys.readouterr().out
 
 
 def test_a_key_that_an_older_transformers_lacks_goes_to_its_earlier_name(tmp_path, monkeypatch):

@@ -248,6 +248,14 @@ def test_a_policy_that_no_longer_writes_what_earned_is_no_outage():
     assert said(judge(run, records)) == ["progress.collapse", "signal.weak"]
 
 
+@pytest.mark.parametrize(("other", "is_outage"), [(0.0, True), (1.0, False)])
+def test_a_reward_that_the_policy_trades_for_more_of_another_is_no_outage(other, is_outage):
+    run, varied = facts(reward_names=["judge", "other"], reward_weights=[1.0, 1.0]), np.array([[0.0, 0.1] * 2] * 4)
+    before, later = np.stack([varied + 0.5, varied], axis=2), np.stack([varied, varied + other], axis=2)
+    records = (full(run, step, later if step > 10 else before, recall=lambda _: 1.0) for step in range(1, 31))
+    assert ("reward.outage" in said(judge(run, records))) == is_outage
+
+
 @pytest.mark.parametrize(("norms", "codes"), [([1, math.nan, 1, 1], []), ([1, *[math.inf] * 3], ["update.non_finite"])])
 def test_from_logs_one_overflow_is_the_scalers_business(norms, codes):
     assert said(from_logs([{"grad_norm": norm} for norm in norms])) == codes

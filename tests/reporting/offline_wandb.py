@@ -1,6 +1,7 @@
 """A real offline W&B run, read back from its transaction log."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -39,7 +40,9 @@ class Logged:
     def __init__(self):
         self.files = Path(wandb.run.dir)
         wandb.finish()
-        command = [Path(sys.executable).with_name("wandb"), "leet", "inspect", "--json", self.files.parent]
+        # The oldest W&B writes the same files, but has no command that reads them.
+        reader = os.environ.get("WANDB_READER") or Path(sys.executable).with_name("wandb")
+        command = [reader, "leet", "inspect", "--json", self.files.parent]
         records = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
         self.history = [record["history"]["item"] for record in records if record["type"] == "history"]
         self.alerts = [record["alert"] for record in records if record["type"] == "alert"]

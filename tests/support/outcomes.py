@@ -227,7 +227,7 @@ RUINS = {
             LEARNING | {"reward_funcs": echoes, "max_steps": 70, "callbacks": [At([50, 51, 52], high_rate(2.0))]}
         ),
         "into a loop": lambda: LEARNING | {"callbacks": [At([20], favour("j"))]},
-        "weights overwritten": lambda: LEARNING | {"callbacks": [At([25], favour(*"fghij"))]},
+        "weights overwritten": lambda: LEARNING | {"callbacks": [At([25], favour(*"fg"))]},
         "slowly": lambda: {"model": warm(), "reward_funcs": fading, "learning_rate": 1e-5, "max_steps": 70},
         "on evaluation": lambda: (
             LEARNING

@@ -75,6 +75,8 @@ def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, Histor
     if (twice := distance(*trials.train_mode)) > max(SMALLEST_EFFECT, own_floor / 4):
         noise = max(distance(scores, trials.eval_mode) for scores in trials.train_mode)
         causes.append(Cause("ratio.dropout", twice, {"scored_twice": twice}))
+    if trials.processors:  # A colder sampler magnifies it.
+        noise *= max(trials.temperature / temperature_of(trials.processors[0]), 1)
     floor = own_floor + 1.75 * noise
     # A sampler outside the trainer may round more coarsely than it, unless it has been seen not to.
     outer_floor = max(floor, noise_floor(BF16_ROUNDING, logit_size)) if black_box else floor

@@ -40,7 +40,7 @@ def doctor(recipe: Recipe, as_json: bool, out: TextIO, rows: int | str | None, s
             raise
         trainer.accelerator.wait_for_everyone()
     is_main = trainer.is_world_process_zero()
-    trainer.end()
+    trainer.accelerator.end_training()
     if not is_main:
         return 0
     if as_json:

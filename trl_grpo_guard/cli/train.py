@@ -26,7 +26,7 @@ def train(recipe: Recipe) -> int:
     if is_main:
         wandb_run = _finish_wandb() if "wandb" in args.report_to else None
         print(printable(_results(trainer, wandb_run)), flush=True)
-    trainer.end()
+    trainer.accelerator.end_training()
     # The launcher kills every rank once one fails, so only the rank that reports may.
     return EXIT_PROBLEM_FOUND if is_main and trainer.stopped_by else 0
 

@@ -26,7 +26,7 @@ _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("routing.scale", "ratio.logits_processor"), _NO_SIGNAL),
     "prompt.too_long": (*_NO_SIGNAL, "completion.truncated", "completion.degenerate"),
     "progress.collapse": (*_NO_SIGNAL, *_BROKEN_POLICY, "tool.unused", "kl.beta_saturated", "update.no_gradient"),
-    "reward.outage": ("progress.collapse", "reward.unscored", "hacking.behavior_drift"),
+    "reward.outage": ("progress.collapse", "reward.unscored", "reward.inconsistent", "hacking.behavior_drift"),
     "tool.failing": ("progress.collapse", "reward.outage"),
     "group.wrong_rows": ("progress.collapse",),
     "mask.eos": ("progress.collapse", "completion.truncated"),

@@ -80,7 +80,7 @@ class RewardOutage(LooksBack):
             scores = np.sign(weight) * rollouts.rewards[rollouts.kinds != "stage", :, index]
             reward = self._rewards.setdefault(f"{index}", _Reward())
             if weight and (scores := scores[np.isfinite(scores)]).size > 1:
-                self._follow(reward, scores, record)
+                self._follow(reward, scores, record, abs(weight))
             if reward.low and not reward.explains:
                 record.standing.changed_rewards |= {name}
             if reward.explains is False and record.step - reward.calm_until >= LASTING_STEPS:
@@ -95,7 +95,7 @@ class RewardOutage(LooksBack):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rewards = {name: _Reward(**reward) for name, reward in state.items()}
 
-    def _follow(self, reward: _Reward, scores: np.ndarray, record: StepRecord) -> None:
+    def _follow(self, reward: _Reward, scores: np.ndarray, record: StepRecord, weight: float) -> None:
         assert record.rollouts is not None
         lowest, highest = float(scores.min()), float(scores.max())
         row = [float(scores.mean()), float(scores.std()) if highest > lowest else 0.0, record.logged.length or 0.0]
@@ -121,7 +121,7 @@ class RewardOutage(LooksBack):
             and record.recall
         ):
             reward.retained = record.recall(reward.calm_until)
-            reward.explains = _policy_explains(reward)
+            reward.explains = _policy_explains(reward) or self._was_traded(reward, weight, record)
         if reward.explains is not False and len(reward.low) >= _CALM_STEPS + 4:  # This is its new level.
             reward.calm, reward.low, reward.calm_until, reward.explains = (
                 reward.low[-_CALM_STEPS:],
@@ -129,6 +129,15 @@ class RewardOutage(LooksBack):
                 record.step,
                 None,
             )
+
+    def _was_traded(self, reward: _Reward, weight: float, record: StepRecord) -> bool:
+        """It still varies, and the others have gained more than it lost. A policy that learns makes such trades."""
+        gained, steps = 0.0, len(reward.low)
+        for index, other in self._rewards.items():
+            means = [row[0] for row in other.calm + other.low]
+            if other is not reward and (earlier := means[-steps - _LEVEL_STEPS : -steps]):
+                gained += abs(record.run.reward_weights[int(index)]) * (fmean(means[-steps:]) - fmean(earlier))
+        return max(row[1] for row in reward.low) > 0 and gained > weight * (reward.before - reward.after) > 0
 
 
 def _policy_explains(reward: _Reward) -> bool:

@@ -1,13 +1,17 @@
 """Captures the log-probs that `generate` samples from, after every logits processor."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 from trl import GRPOConfig
 
 from ...audit.processors import Processor
@@ -108,6 +112,8 @@ class SamplerCapture:
             "encoder_input_ids": context[None],
         }
         chain = [self._named(apply, config) for apply in self._model._get_logits_processor(**self._request | request)]
+        if moved < 0 and _penalties_count_padding():
+            chain = [_after_padding(each, -moved, config.pad_token_id) for each in chain]
         if not any(processor.code == "ratio.temperature" for processor in chain):
             source = self._source("temperature", 1.0)
             chain.append(Processor("ratio.temperature", "temperature=1.0", source, lambda _, scores: scores))
@@ -136,3 +142,19 @@ class SamplerCapture:
         if getattr(self._model.generation_config, name, None) == value:
             return "the model's generation_config"
         return "trainer.generation_config"
+
+
+@functools.cache
+def _penalties_count_padding() -> bool:
+    """Older releases of transformers cannot tell their penalties on repeats where each row's padding ends."""
+    try:
+        RepetitionPenaltyLogitsProcessor(2.0, prompt_ignore_length=torch.zeros(1, dtype=torch.long))
+    except ValueError:
+        return True
+    return False
+
+
+def _after_padding(processor: Processor, count: int, pad_id: int) -> Processor:
+    if not isinstance(penalty := processor.apply, RepetitionPenaltyLogitsProcessor | NoRepeatNGramLogitsProcessor):
+        return processor
+    return replace(processor, apply=lambda ids, scores: penalty(pad(ids, (count, 0), value=pad_id), scores))
