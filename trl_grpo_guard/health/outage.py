@@ -76,11 +76,17 @@ class RewardOutage(LooksBack):
         if (rollouts := record.rollouts) is None:
             return
         yield Passed()
-        for index, (name, weight) in enumerate(zip(record.run.reward_names, record.run.reward_weights, strict=True)):
+        weights, scored = record.run.reward_weights, {}
+        for index, weight in enumerate(weights):
             scores = np.sign(weight) * rollouts.rewards[rollouts.kinds != "stage", :, index]
             reward = self._rewards.setdefault(f"{index}", _Reward())
             if weight and (scores := scores[np.isfinite(scores)]).size > 1:
-                self._follow(reward, scores, record, abs(weight))
+                _follow(reward, scores, record)
+                scored[index] = scores.size
+        for index, (name, weight) in enumerate(zip(record.run.reward_names, weights, strict=True)):
+            reward = self._rewards[f"{index}"]
+            if reward.low and index in scored:
+                self._explain(reward, scored[index], record, abs(weight))
             if reward.low and not reward.explains:
                 record.standing.changed_rewards |= {name}
             if reward.explains is False and record.step - reward.calm_until >= LASTING_STEPS:
@@ -95,31 +101,14 @@ class RewardOutage(LooksBack):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rewards = {name: _Reward(**reward) for name, reward in state.items()}
 
-    def _follow(self, reward: _Reward, scores: np.ndarray, record: StepRecord, weight: float) -> None:
+    def _explain(self, reward: _Reward, rollouts: int, record: StepRecord, weight: float) -> None:
         assert record.rollouts is not None
-        lowest, highest = float(scores.min()), float(scores.max())
-        row = [float(scores.mean()), float(scores.std()) if highest > lowest else 0.0, record.logged.length or 0.0]
-        reward.bounds = [min([*reward.bounds, lowest]), max([*reward.bounds, highest])]
-        if len(reward.calm) < 3 or not reward.has_changed(row[0], row[1], scores.size):
-            reward.calm, reward.calm_until = (
-                [*reward.calm, *(reward.low if reward.explains is not False else ()), row][-_CALM_STEPS:],
-                record.step,
-            )
-            reward.low, reward.retained, reward.explains, reward.saw_review = [], None, None, False
-            return
-        reward.since = reward.since if reward.low else record.step
-        reward.low = [*reward.low[1 - 2 * _CALM_STEPS :], row]
         # Routing passes over mastered rows, which lowers the reward too, unless their reviews fail as well.
         reward.saw_review |= "review" in record.rollouts.kinds or not record.passed_over.get("mastered")
         # While stages are practised, the only real group of a step may be that of a task which always fails.
         is_practising = (record.rollouts.routes[record.rollouts.kinds == "stage"] != "unsolved").any()
         is_routed_mix = record.routing is not None and (is_practising or not (reward.saw_review and row[1] == 0))
-        if (
-            reward.explains is None
-            and not is_routed_mix
-            and reward.is_sure(scores.size, record.groups)
-            and record.recall
-        ):
+        if reward.explains is None and not is_routed_mix and reward.is_sure(rollouts, record.groups) and record.recall:
             reward.retained = record.recall(reward.calm_until)
             reward.explains = _policy_explains(reward) or self._was_traded(reward, weight, record)
         if reward.explains is not False and len(reward.low) >= _CALM_STEPS + 4:  # This is its new level.
@@ -138,6 +127,21 @@ class RewardOutage(LooksBack):
             if other is not reward and (earlier := means[-steps - _LEVEL_STEPS : -steps]):
                 gained += abs(record.run.reward_weights[int(index)]) * (fmean(means[-steps:]) - fmean(earlier))
         return max(row[1] for row in reward.low) > 0 and gained > weight * (reward.before - reward.after) > 0
+
+
+def _follow(reward: _Reward, scores: np.ndarray, record: StepRecord) -> None:
+    lowest, highest = float(scores.min()), float(scores.max())
+    row = [float(scores.mean()), float(scores.std()) if highest > lowest else 0.0, record.logged.length or 0.0]
+    reward.bounds = [min([*reward.bounds, lowest]), max([*reward.bounds, highest])]
+    if len(reward.calm) < 3 or not reward.has_changed(row[0], row[1], scores.size):
+        reward.calm, reward.calm_until = (
+            [*reward.calm, *(reward.low if reward.explains is not False else ()), row][-_CALM_STEPS:],
+            record.step,
+        )
+        reward.low, reward.retained, reward.explains, reward.saw_review = [], None, None, False
+        return
+    reward.since = reward.since if reward.low else record.step
+    reward.low = [*reward.low[1 - 2 * _CALM_STEPS :], row]
 
 
 def _policy_explains(reward: _Reward) -> bool:
