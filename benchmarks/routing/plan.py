@@ -63,7 +63,7 @@ CASES = {
             betas=(0.02, 0.1, 0.0),
             closer_look=("guard", "unscaled", "mixed"),
         ),
-        Case("forgetting", "Forgetting", 40_000, ("guard", "drop", "filter", *STOCK), seeds=3, rates=(1e-3, 3e-4)),
+        Case("forgetting", "Forgetting", 40_000, ("guard", "drop", "filter", *STOCK), seeds=10, rates=(1e-3, 3e-4)),
         Case("desk", "Desk with tools", 50_000, ("guard", "filter", *STOCK), seeds=3, rates=(1e-3, 3e-4)),
         Case("addition", "Addition", 60_000, ("guard", "filter", *STOCK), seeds=3, rates=(3e-4, 1e-3), rows=512),
     )

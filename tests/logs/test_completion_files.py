@@ -6,6 +6,7 @@ import pandas
 import pytest
 
 from tests.support.tiny import prompts, train
+from trl_grpo_guard.adapters.grpo.seams import installed_trl
 from trl_grpo_guard.adapters.logs.completions import read_completions
 from trl_grpo_guard.adapters.logs.reading import read_log
 
@@ -14,7 +15,8 @@ COLUMNS = ["step", "group", "prompt", "completion", "reward", "advantage"]
 
 def position(completions, log_extra, **kwargs):
     log_extra("seconds", [2.0] * len(completions))
-    log_extra("verdict", ["good" if row % 2 else 1 for row in range(len(completions))])
+    odd_one = 1 if installed_trl() > (1, 15) else "1"  # That release cannot store a column of mixed types.
+    log_extra("verdict", ["good" if row % 2 else odd_one for row in range(len(completions))])
     return [None if row == 7 else float(row % 4) for row in range(len(completions))]
 
 

@@ -116,7 +116,8 @@ def test_training_outlives_wandb_and_says_so_once(tmp_path, caplog, disaster):
     trainer = make_trainer(tmp_path, report_to="wandb", log_completions=True, callbacks=[Strike()], **WRONG_TEMPERATURE)
     assert trainer.train().global_step == 3
     assert problems(trainer) == {"ratio.temperature"}
-    assert len(failures(caplog)) == 1
+    goes_unnoticed = disaster is end_the_service and wandb.__version__.startswith("0.22.")  # That one raises nothing.
+    assert len(failures(caplog)) == (not goes_unnoticed)
 
 
 @pytest.mark.parametrize("hangs_in", ["wandb.Run._log", "wandb.sdk.wandb_summary.SummaryDict.__setitem__"])

@@ -30,7 +30,7 @@ class GraphQL(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         request = json.loads(body) if self.path == "/graphql" else {"query": ""}
-        reply = {"data": {"viewer": {"id": "1", "entity": "someone", "username": "someone"}}}
+        reply = {"data": {"viewer": {"id": "1", "entity": "someone", "username": "someone", "email": ""}}}
         if "upsertView" in request["query"]:
             view = request["variables"]
             self.server.views.append(view)

@@ -107,7 +107,8 @@ class RewardOutage(LooksBack):
         reward.saw_review |= "review" in record.rollouts.kinds or not record.passed_over.get("mastered")
         # While stages are practised, the only real group of a step may be that of a task which always fails.
         is_practising = (record.rollouts.routes[record.rollouts.kinds == "stage"] != "unsolved").any()
-        is_routed_mix = record.routing is not None and (is_practising or not (reward.saw_review and row[1] == 0))
+        is_constant = reward.low[-1][1] == 0
+        is_routed_mix = record.routing is not None and (is_practising or not (reward.saw_review and is_constant))
         if reward.explains is None and not is_routed_mix and reward.is_sure(rollouts, record.groups) and record.recall:
             reward.retained = record.recall(reward.calm_until)
             reward.explains = _policy_explains(reward) or self._was_traded(reward, weight, record)
