@@ -11,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 
+from transformers import TrainerCallback
+
 from tests.support.everything import everything, fingerprint
 from tests.support.tiny import model_folder
 from trl_grpo_guard.core import storage
@@ -25,14 +27,20 @@ OPTIONS = {
 }
 
 
+class Began(TrainerCallback):
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.step = state.global_step
+
+
 def start(folder, resume):
     if pid := os.fork():
         return pid
     try:
         trainer = everything(folder, **OPTIONS)
+        trainer.add_callback(began := Began())
         trainer.train(resume)
         findings = [(line["code"], line["step"]) for line in storage.read_lines(folder / "run/guard/findings.jsonl")]
-        result = {"weights": fingerprint(trainer), "findings": findings, "resumed_at": trainer._initial_global_step}
+        result = {"weights": fingerprint(trainer), "findings": findings, "resumed_at": began.step}
         (folder / "result.json").write_text(json.dumps(result))
     except BaseException:
         sys.excepthook(*sys.exc_info())

@@ -6,10 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from trl import GRPOConfig
 
 from trl_grpo_guard import read_run
 
 STORED = Path(__file__).parents[1] / "fixtures/first-release"
+pytestmark = pytest.mark.skipif(
+    not hasattr(GRPOConfig, "activation_checkpointing"), reason="that release needed a later transformers than this"
+)
 
 
 @pytest.fixture

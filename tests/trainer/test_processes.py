@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.everything import everything
 from tests.trainer.two_ranks import PARTS, SAME_ROLLOUTS
@@ -130,6 +131,7 @@ def test_twenty_killed_runs_resume_from_their_newest_whole_checkpoint(tmp_path):
     assert any(trial["torn"] for trial in trials)
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on a CPU")
 def test_fsdp2(tmp_path):
     launch(*TWO_RANKS, "tests.trainer.fsdp2_ranks", tmp_path)
     results = json.loads((tmp_path / "results.json").read_text())

@@ -9,6 +9,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
 from accelerate.utils import gather_object
 from peft import LoraConfig
 from transformers import TrainingArguments, set_seed
@@ -235,6 +236,8 @@ def restarts(root):
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     model_folder()
+    # On several CPU ranks, the oldest transformers loads an optimizer onto "cpu:0", which torch does not know.
+    torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
     results = {name: same_rollouts(root / f"{name}-{RANKS}", **options) for name, options in SAME_ROLLOUTS.items()}
     results |= restarts(root) | (faults(root) if RANKS > 1 else {})
     if RANKS > 1:
