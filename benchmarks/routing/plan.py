@@ -47,7 +47,8 @@ class Case:
     def search(self, arm: str) -> dict[str, tuple[Any, ...]]:
         """Tuned one setting after the other, starting from the first value of each."""
         scales = {} if arm in STOCK else {"scale_rewards": ("batch", "none", "group")}
-        return {"learning_rate": self.rates, **scales, "beta": self.betas}
+        refills = {"refill_rounds": (2, 0)} if arm in ("guard", "filter") else {}
+        return {"learning_rate": self.rates, **scales, "beta": self.betas, **refills}
 
 
 CASES = {
