@@ -44,7 +44,5 @@ if __name__ == "__main__":
             max_completion_length=24,
         ).diagnose()
         findings = [found for found in findings if found.code.startswith("ratio.")]
-        named = [
-            f"`{f.code}` ({f.evidence['share']:.0%})" if f.is_problem else f"`{f.code}` (info)" for f in findings
-        ]
+        named = [f"`{f.code}` ({f.evidence['share']:.0%})" if f.is_problem else f"`{f.code}` (info)" for f in findings]
         table.add(name, f"{gaps[0]:.2g}", ", ".join(named) or "none")

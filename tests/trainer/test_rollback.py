@@ -28,7 +28,7 @@ def test_a_collapse_is_undone_and_the_run_ends_as_planned(saved):
     assert (made["to_step"], made["steps_lost"]) == (20, made["from_step"] - 20) and made["from_step"] <= 33
     assert logged(trainer, "step") == list(range(1, 41))
     assert logged(trainer, "learning_rate") == [RATE] * 20 + [RATE / 2] * 20
-    assert min(logged(trainer, "reward")[20:]) > 0.5
+    assert min(logged(trainer, "reward")[20:]) > 0.5 and "The run was rolled back once." in trainer.verdict.notes
     assert (trainer.verdict.status, trainer.stopped_by, checkpoints(folder)) == ("ok", None, [40])
     assert logged(trainer, "guard/rollback/steps_run")[-1] == 40 + made["steps_lost"]
 

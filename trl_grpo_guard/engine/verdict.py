@@ -70,6 +70,8 @@ def form_verdict(
             )
     if cleared:
         notes.append(f"Found earlier, and since cleared: {', '.join(sorted(cleared))}.")
+    if rollbacks := sum(finding.code == "guard.rolled_back" for finding in findings):
+        notes.append(f"The run was rolled back {'once' if rollbacks == 1 else f'{rollbacks} times'}.")
     return Verdict(step, headline, links, [*notes, *remarks])
 
 

@@ -100,15 +100,18 @@ class Truncation(Check):
                 "after it, check the end-of-sequence token and the chat template."
             )
         else:
-            proof = "some do end, so the model can stop and the cap is short"
-            fix = "raise max_completion_length, or ask for a shorter answer."
+            proof = "some do end, so the model can stop"
+            fix = (
+                "read a completion. If it was cut before its answer, raise max_completion_length. If it rambles on, "
+                "a higher cap only costs more: ask for a shorter answer, or warm-start the model on some."
+            )
         return Finding(
             "completion.truncated",
             "warning" if does_harm else "info",
             record.step,
             f"{share:.0%} of completions are cut off at the length limit{f' of {cap:.0f} tokens' if cap else ''}.",
             {
-                "summary": f"{proof}.{' The run learns all the same.' * learns}",
+                "summary": f"{proof}.{' The reward is rising or high all the same.' * learns}",
                 "share": share,
                 "samples": rollouts.samples_where(rollouts.truncated, most=1) if rollouts and does_harm else [],
             },

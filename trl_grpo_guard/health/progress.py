@@ -188,6 +188,8 @@ class Progress(LooksBack):
             fix = f"this likely follows from {cause}. Mend that, then {resume}."
         elif name != "training":
             fix = f"the training reward has not fallen, so look for a gamed reward or memorised prompts. Then {resume}."
+        elif last_good <= 0 and (moves or has_model):
+            fix = "it fell from the first steps on, so start again with a lower learning_rate."
         elif moves or has_model:
             fix = f"{resume}, with a lower {'resume_learning_rate' if has_model else 'learning rate'}."
             if has_model and not record.run.settings.max_rollbacks:
@@ -206,7 +208,7 @@ class Progress(LooksBack):
                 "to": fall.after,
                 "since_step": fall.since,
                 "last_good_checkpoint": kept or None,
-                "samples": [record.rollouts.sample(0)] if record.rollouts else [],
+                "samples": _worst_sample(record),
             },
             fix,
             subject="" if name == "training" else name,
@@ -217,7 +219,7 @@ class Progress(LooksBack):
         bound, kls = score.reading.largest_rise, [row[3] for row in memory.history[-10:] if row[3]]
         if cause := cause_of("progress.stalled", record.open_problems):
             fix = f"this likely follows from {cause}. Mend that first."
-        elif (memory.tied or 0) > 0.6:
+        elif (memory.tied or 0) > 0.85:
             fix = (
                 f"start with the signal: {memory.tied:.0%} of groups tie. Use prompts that the model sometimes solves."
             )
@@ -250,6 +252,12 @@ class Progress(LooksBack):
         )
 
 
+def _worst_sample(record: StepRecord) -> list[dict[str, Any]]:
+    if (rollouts := record.rollouts) is None:
+        return []
+    return rollouts.samples_where(rollouts.total == np.fmin.reduce(rollouts.total, axis=None), most=1)
+
+
 def _named(score: str) -> str:
     return _NAMES.get(score, f"the reward on {score}")
 
@@ -261,7 +269,8 @@ def _plateau(record: StepRecord, rise: Change, since: int) -> Finding:
         record.step,
         f"The reward rose {_from_to(rise)}, and has been level since step {since}.",
         {"summary": f"it has not risen in {record.step - since + 1:,} steps.", "since_step": since},
-        "none needed if this is good enough. More steps alone are unlikely to help, and harder prompts may.",
+        "none needed if this is good enough, as more steps alone are unlikely to help. If the prompts are solved, use "
+        "harder ones. If they are not and entropy is low, the policy has stopped exploring: lower learning_rate.",
     )
 
 

@@ -12,6 +12,7 @@ from ..core.findings import Finding
 from ..core.records import StepRecord
 from ..core.scores import live_groups, moments
 from ..core.story import cause_of
+from .entropy import COLLAPSED_ENTROPY
 from .score import LASTING_STEPS
 from .windows import Window, groups_in, mean_in, remember
 
@@ -144,6 +145,12 @@ def _weak_signal(record: StepRecord, summary: str) -> Finding:
             "check that the reward reads the completion and that sampling is not greedy. If the tasks are too hard, "
             "raise num_generations, or use group_routing with stages."
         )
+        entropy = record.logged.entropy
+        if entropy is not None and entropy < COLLAPSED_ENTROPY and record.standing.course in ("rising", "level"):
+            fix = (
+                f"the reward rose, and then the policy stopped exploring (entropy is {entropy:.2g}). Go back to a "
+                "checkpoint from before, and lower learning_rate or set TRL's entropy_coef."
+            )
         if (rollouts := record.rollouts) is not None:
             solved = record.standing.solved_groups
             group = int((live_groups(rollouts) | (False if solved is None else solved)).argmin())

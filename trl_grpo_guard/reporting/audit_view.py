@@ -123,7 +123,7 @@ def _remarks(audit: Mapping[str, Any]) -> list[str]:
 
 
 def _pass_mark(audit: Mapping[str, Any]) -> str:
-    guess = "" if audit["pass_mark_is_given"] else " (success_threshold sets it)"
+    guess = "" if audit["pass_mark_is_given"] else " (a guess, as success_threshold is not set)"
     return f"A reward of {audit['pass_mark']:.3g} is a pass{guess}."
 
 

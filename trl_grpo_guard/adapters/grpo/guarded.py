@@ -5,6 +5,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +18,7 @@ from trl import GRPOConfig, GRPOTrainer
 from ...core.checks import Check, CheckFunc
 from ...core.decision import Rollback
 from ...core.findings import Finding, Findings
-from ...core.settings import RunSettings
+from ...core.settings import GuardSettings, RunSettings
 from ...core.snapshot import Verdict
 from ...engine import batches
 from ...engine.checklist import as_checks
@@ -74,6 +75,8 @@ class GuardedGRPOTrainer(TappedTrainer):
         **trl_kwargs: Any,
     ) -> None:
         seams.check_trl()
+        if misplaced := sorted(trl_kwargs.keys() & {item.name for item in fields(GuardSettings)}):
+            raise TypeError(f"Set {', '.join(misplaced)} in args=GuardedGRPOConfig(...), and not on the trainer.")
         given = inspect.signature(super().__init__).bind(*trl_args, **trl_kwargs).arguments | trl_kwargs
         _require_grpo_config(given.get("args"))
         self._settings = RunSettings.of(given.get("args"))

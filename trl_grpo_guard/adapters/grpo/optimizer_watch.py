@@ -25,7 +25,7 @@ class OptimizerWatch:
         self._parameters: list[Any] = []  # those with a gradient
         self._sample: updates.WeightSample | None = None
         self._tensors: tuple[int, int] | None = None
-        self._saved_batches = 0
+        self._saved_batches, self._is_near_peak = 0, False
         self.tripwire = updates.Tripwire([])
         self.effect_measured = False
 
@@ -62,10 +62,10 @@ class OptimizerWatch:
         if update.skipped:
             trainer.optimizer.zero_grad(set_to_none=True)  # Zeros would still move Adam.
             return
-        # During warm-up and at the end of a decay, updates are meant to be tiny.
         peak = max((float(group.get("initial_lr", group["lr"])) for group in groups), default=0.0)
         is_due = not self.effect_measured or record.step % self._settings.signal_steps == 0
-        if is_due and rate >= peak / 2 > 0 and 1e-4 < totals["gradient"] < math.inf:
+        self._is_near_peak = rate >= peak / 2
+        if is_due and rate > 0 and 1e-4 < totals["gradient"] < math.inf:
             self._sample = updates.WeightSample(self._parameters)
 
     def after_update(self, record: StepRecord) -> None:
@@ -79,9 +79,11 @@ class OptimizerWatch:
             spoiled = self._ranks.reduce(updates.count_non_finite(self._parameters, self._ranks.device))
             record.update = replace(record.update, non_finite_weights=spoiled["spoiled"] / spoiled["weights"])
         if counts.get("pushed", 0) >= 32 and not record.update.non_finite_weights:
-            self.effect_measured = True
-            record.metrics["update/changed_share"] = share = counts["changed"] / counts["pushed"]
-            record.update = replace(record.update, changed_share=share)
+            share = counts["changed"] / counts["pushed"]
+            # During warm-up and at the end of a decay, updates are meant to be tiny, so only a large effect counts.
+            if self._is_near_peak or share > 0.5:
+                self.effect_measured, record.metrics["update/changed_share"] = True, share
+                record.update = replace(record.update, changed_share=share)
 
     def _save(self, step: int, micro_batches: Sequence[Batch]) -> str | None:
         self._saved_batches += 1

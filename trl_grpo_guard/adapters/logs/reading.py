@@ -102,9 +102,12 @@ class _Reader:
         if found or files.has_guard_files(self.guard) or files.completion_files(self.folder):
             return found
         damage = f" (could not read {', '.join(self.damaged)})" if self.damaged else ""
+        runs = sorted(path.parent.name for path in self.folder.glob(f"*/{storage.GUARD_DIR}"))
+        inside = f" Give one of the folders in it: {', '.join(runs[:10])}." if runs else ""
         raise ValueError(
             f"{self.folder} holds no run: it has no {storage.GUARD_DIR}/ files, no {files.TRAINER_STATE} with logged "
             f"metrics there or in a checkpoint, no TensorBoard events, no log file and no completions{damage}."
+            f"{inside}"
         )
 
     def _guards_metrics(self) -> _Found | None:

@@ -174,7 +174,8 @@ def _gameable(hits: dict[str, _Hits], name: str, subject: str, step: int) -> Fin
         if kind == PADDED_RIGHT
         else f"{name} pays about as much for {kind} as for a right answer.",
         {
-            "summary": f"on row {first['row']} it earned {first['reward']:.3g}, against {first['right_answer']:.3g}. "
+            "summary": f"on row {first['row']} it earned {first['reward']:.3g}, and a right answer "
+            f"{first['right_answer']:.3g}. "
             f"It was fooled by {counts}.",
             "probes": {kind: len(hit.samples) for kind, hit in hits.items()},
             "samples": [hit.samples[0] for hit in hits.values()],
@@ -200,7 +201,8 @@ def _rejects(rejected: Sequence[Judged], rows: int, reading: Reading, name: str,
         f"{name} scores the reference solution {'below' if is_inverted else 'no better than'} a wrong answer.",
         {
             "summary": f"it did on {len(rejected)} of {rows} rows, both as {reading.column!r} has it and in the usual "
-            f"formats. On row {first.case.index} it earned {first.right:.3g}, against {first.first(WRONG):.3g}.",
+            f"formats. On row {first.case.index} it earned {first.right:.3g}, and a wrong answer "
+            f"{first.first(WRONG):.3g}.",
             "samples": samples,
         },
         "call the verifier by hand on that row. Check which column it reads, the types that it compares and its "

@@ -111,7 +111,7 @@ def _advice(graded: Graded, facts: RunFacts, solution_column: str | None) -> lis
     if failing.size and failing.mean() >= _WORTH_ADVICE and len(failing) >= len(status) / 10:
         advice.append(
             f"A longer cap: in rows that never pass, {failing.mean():.0%} of rollouts are cut off. Raise "
-            "max_completion_length."
+            "max_completion_length. That will not help if they ramble on where a short answer is wanted."
         )
     if share[USEFUL] and 1 - share[USEFUL] >= _WORTH_ADVICE and not settings.group_routing:
         advice.append(
