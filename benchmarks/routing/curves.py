@@ -14,7 +14,8 @@ from .store import Store
 
 STOCK_COLOR = "#777777"
 COLORS = {"mixed": "#009E73", "dapo": "#E69F00", "filter": "#CC79A7", "drop": "#D55E00", "guard": "#0072B2"}
-COLORS |= {"no-kl": "#56B4E9", "predicted": COLORS["guard"], "uniform": COLORS["dapo"]}
+COLORS |= {"predicted": COLORS["guard"], "uniform": COLORS["dapo"]}
+UNDRAWN = ("refilled", "unscaled", "no-kl")  # They would hide the curve that they are variants of.
 AXIS_NAMES = {
     "pass_at_1": "held-out pass@1",
     "old_kinds": "pass@1 on the old kinds",
@@ -45,7 +46,7 @@ def _panels() -> tuple[Figure, Sequence[Axes]]:
 
 def _compare(axes: Axes, store: Store, case: Case, column: str) -> None:
     for arm in case.arms:
-        if curves := [run["curve"] for run in store.measured(case, arm)]:
+        if arm not in UNDRAWN and (curves := [run["curve"] for run in store.measured(case, arm)]):
             _plot(axes, curves, "tokens", column, ARMS[arm].label.replace("`", ""), COLORS.get(arm, STOCK_COLOR))
     _label(axes, case.title, "tokens", column)
 
