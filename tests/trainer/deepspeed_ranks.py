@@ -40,8 +40,8 @@ if __name__ == "__main__":
     shadow = {"shadow_dataset": prompts(60).select(range(50, 60)), "shadow_steps": 2}
     watched = run("watched", first=diagnose, **shadow, **faulty)
     assert course(watched) == course(stock)
-    assert problems(watched) == {"ratio.unexplained"}
-    assert "the cause was not checked" in finding(watched, "ratio.unexplained").message
+    assert problems(watched) == {"ratio.temperature"}
+    assert "no experiment confirmed it" in finding(watched, "ratio.temperature").summary
     assert "DeepSpeed" in next(link.detail for link in watched.verdict.links if link.name == "updates")
     diagnose(watched)
 

@@ -53,7 +53,7 @@ def issues_of(run: StoredRun) -> list[Issue]:
     for finding, rollback in with_rollbacks(run.findings):
         earlier = issues.get(key := (finding.code, finding.subject))
         steps = earlier.steps if earlier else []
-        steps.append(finding.step)
+        steps += [] if finding.step in steps else [finding.step]  # A rollback runs steps twice.
         # A problem from before the abandoned steps outlives its repeats among them.
         if not (rollback and earlier and earlier.is_open_problem):
             cleared = finding.is_problem if rollback else has_cleared(finding, verdict)
