@@ -51,7 +51,7 @@ class Recorder:
     def __init__(self) -> None:
         self.usable = False
         self._scores: Tensor | None = None
-        self._columns: list[Tensor] = []
+        self._logps, self._count = torch.zeros(0, 0), 0
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self._record(input_ids[:, -1])
@@ -62,12 +62,17 @@ class Recorder:
         if not self.usable or self._scores is None or len(self._scores) != len(completion_ids):
             return [[math.nan] * len(ids) for ids in completion_ids]
         self._record(torch.tensor([ids[-1] for ids in completion_ids], device=self._scores.device))
-        rows = torch.cat(self._columns, dim=1).tolist()
+        rows = self._logps[:, : self._count].tolist()
         return [row[: len(ids)] for row, ids in zip(rows, completion_ids, strict=True)]
 
     def _record(self, tokens: Tensor) -> None:
-        if self.usable and self._scores is not None:
-            self._columns.append(self._scores.log_softmax(dim=1).gather(1, tokens[:, None]))
+        if not self.usable or (scores := self._scores) is None:
+            return
+        # One buffer, as a small tensor for each token would pin the freed logits around it on a CPU's heap.
+        if self._count == self._logps.size(1):
+            self._logps = pad(self._logps, (0, self._count)) if self._count else scores.new_zeros(len(scores), 64)
+        self._logps[:, self._count] = scores.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
+        self._count += 1
 
 
 class SamplerCapture:
