@@ -15,8 +15,7 @@ COLUMNS = ["step", "group", "prompt", "completion", "reward", "advantage"]
 
 def position(completions, log_extra, **kwargs):
     log_extra("seconds", [2.0] * len(completions))
-    odd_one = 1 if installed_trl() > (1, 15) else "1"  # That release cannot store a column of mixed types.
-    log_extra("verdict", ["good" if row % 2 else odd_one for row in range(len(completions))])
+    log_extra("verdict", ["good" if row % 2 else 1 for row in range(len(completions))])
     return [None if row == 7 else float(row % 4) for row in range(len(completions))]
 
 
@@ -35,6 +34,8 @@ def write_table(folder, prompt, advantage, **columns):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Step 2 ends in an evaluation of three groups of two."""
+    if installed_trl() <= (1, 15):
+        pytest.skip("this TRL cannot store mixed types or a tool call with no arguments")
     folder, console = tmp_path_factory.mktemp("stock"), io.StringIO()
     with contextlib.redirect_stdout(console), contextlib.redirect_stderr(console):
         train(
