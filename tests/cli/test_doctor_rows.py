@@ -17,7 +17,7 @@ def test_an_audit_its_useful_rows_and_its_page(write_recipe, capfd):
     Path("sums.jsonl").write_text(data := "\n".join(map(json.dumps, rows)))
     recipe = write_recipe("dataset_name: sums.jsonl\nprompt_column: question\ntask_column: topic", ["dataset_factory"])
     doctor = ["doctor", "--config", str(recipe), "--group_routing", "--success_threshold", "0.7"]
-    doctor += ["--max_completion_length", "16"]  # An untrained model needs room to end its completions.
+    doctor += ["--max_completion_length", "7"]  # An untrained model needs room to end its completions.
     assert main([*doctor, "--rows", "all", "--json"]) == 0
     first = json.loads(capfd.readouterr().out)["audit"]
     assert first["rows"] == 20 and Path("sums.jsonl").read_text() == data
