@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
+
+# Accelerate collects garbage whenever training starts, and walking the imported libraries takes a third of a tiny run.
+# Note that gc.get_objects() leaves out what is frozen.
+gc.freeze()
 
 PAD, EOS, BOS = 0, 1, 2
 # transformers renamed it.

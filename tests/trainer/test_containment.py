@@ -52,7 +52,10 @@ def functions_that_run(folder, adapter):
         build(folder, adapter, lambda: sys.setprofile(lambda frame, *_: called.add(frame.f_code)))[0].train()
     finally:
         sys.setprofile(None)
-    for function in (each for each in gc.get_objects() if type(each) is FunctionType and each.__code__ in called):
+    gc.unfreeze()
+    functions = [each for each in gc.get_objects() if type(each) is FunctionType and each.__code__ in called]
+    gc.freeze()
+    for function in functions:
         path = Path(function.__code__.co_filename)
         if path.is_relative_to(PACKAGE) and not function.__closure__ and "<" not in function.__qualname__:
             by_module[path.relative_to(PACKAGE).with_suffix("").as_posix()].append(function)
