@@ -22,4 +22,5 @@ def mean_curve(curves: Sequence[Curve]) -> Curve:
 
 def area(curve: Curve) -> float:
     """The mean pass@1 over the tokens of a run."""
-    return float(np.trapezoid(curve["pass_at_1"], curve["tokens"]) / curve["tokens"][-1])
+    scores = np.array(curve["pass_at_1"])
+    return float((scores[:-1] + scores[1:]) / 2 @ np.diff(curve["tokens"]) / curve["tokens"][-1])

@@ -95,10 +95,11 @@ def _measure(forms: str) -> dict[str, Any]:
     rolling = (time.process_time() - start) / GROUPS
 
     is_live = rewards.std(axis=1) > 0
+    live_candidates = is_live[: PROMPTS - PROMPTS % size].reshape(-1, size).sum(axis=1)
     return {
         "forms": forms,
         "live_share": is_live.mean(),
-        "oracle_share": np.minimum(is_live.reshape(-1, size).sum(axis=1) / GROUPS, 1).mean(),
+        "oracle_share": np.minimum(live_candidates / GROUPS, 1).mean(),
         "seconds": [rolling, reading],
         "orders": [_one_pass(states, rewards, seed) for seed in range(ORDERS)],
     }
