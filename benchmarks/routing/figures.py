@@ -22,5 +22,6 @@ def mean_curve(curves: Sequence[Curve]) -> Curve:
 
 def area(curve: Curve) -> float:
     """The mean pass@1 over the tokens of a run."""
+    # By hand, as NumPy 1 has no `trapezoid` and NumPy 2 drops `trapz`.
     scores = np.array(curve["pass_at_1"])
     return float((scores[:-1] + scores[1:]) / 2 @ np.diff(curve["tokens"]) / curve["tokens"][-1])
