@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -12,6 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
 from trl_grpo_guard.core import storage
+from trl_grpo_guard.core.errors import NonFiniteWeightsError
 from trl_grpo_guard.demo.budget import cpu_settings
 
 RESULTS = Path(__file__).parent / "results"
@@ -30,7 +31,7 @@ def build(stock: bool = False, **options: Any) -> Any:
 
 
 def train_quietly(trainer: Any) -> Any:
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), suppress(NonFiniteWeightsError):
         trainer.train()
     return trainer
 

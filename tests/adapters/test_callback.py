@@ -56,7 +56,7 @@ def test_a_collapse_is_named_and_stops_the_run(tmp_path, capsys, build):
     trainer.train()
     assert guard.stopped_by.code == "progress.collapse" and trainer.state.global_step == guard.stopped_by.step == 27
     assert finding(guard, "guard.stopped").evidence["last_good_checkpoint"] == str(tmp_path / "run/checkpoint-16")
-    assert (tmp_path / "run/checkpoint-27/model.safetensors").exists()
+    assert (tmp_path / "run/stopped-checkpoint-27/model.safetensors").exists()
     stored = read_run(tmp_path / "run")
     assert (stored.findings, stored.verdict) == (guard.findings, guard.verdict)
     console = capsys.readouterr().err
@@ -161,4 +161,4 @@ def test_a_stop_does_not_rotate_out_the_checkpoint_that_it_names(tmp_path, limit
     callback = GuardCallback(stop_on="error")
     grpo(tmp_path, [callback], **COLLAPSE | SAVING | {"save_steps": 18, "save_total_limit": limit}).train()
     assert Path(finding(callback, "guard.stopped").evidence["last_good_checkpoint"]).is_dir()
-    assert len(list(tmp_path.glob("run/checkpoint-*"))) == count
+    assert len(list(tmp_path.glob("run/*checkpoint-*"))) == count

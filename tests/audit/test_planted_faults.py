@@ -1,5 +1,7 @@
 """Each fault is planted in a real run, by several routes, and must be named with no wrong cause."""
 
+from contextlib import suppress
+
 import pytest
 
 from tests.support.faults import FAULTS, NEVER, noise, with_generation_config
@@ -7,13 +9,15 @@ from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.healthy import HEALTHY
 from tests.support.samplers import Rollout
 from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, train, weights
+from trl_grpo_guard.core.errors import NonFiniteWeightsError
 
 
 def run(tmp_path, options):
     then = options.pop("then", lambda trainer: None)
     trainer = make_trainer(tmp_path, **options)
     then(trainer)
-    trainer.train()
+    with suppress(NonFiniteWeightsError):  # The findings say so too.
+        trainer.train()
     return trainer
 
 

@@ -48,7 +48,7 @@ def crash(tmp_path, accident, **options):
 
 
 def checkpoints(tmp_path):
-    return sorted(path.name for path in (tmp_path / "run").glob("checkpoint-*"))
+    return sorted(path.name for path in (tmp_path / "run").glob("*checkpoint-*"))
 
 
 @pytest.mark.parametrize("error", [RuntimeError("a private prompt"), KeyboardInterrupt(), SystemExit(3)], ids=repr)
@@ -86,7 +86,7 @@ SHAPES = {
 def test_a_resume_from_the_saved_checkpoint_equals_an_undisturbed_run(tmp_path, event, shape):
     whole = train(tmp_path / "whole", max_steps=4, **SHAPES[shape])
     crashed = crash(tmp_path, Accident(event), **SHAPES[shape])
-    assert checkpoints(tmp_path) == ["checkpoint-2"]
+    assert checkpoints(tmp_path) == ["interrupted-checkpoint-2"]
     for trainer in (make_trainer(tmp_path, max_steps=4, **SHAPES[shape]), crashed):
         trainer.train(True)
         assert torch.equal(weights(trainer), weights(whole))

@@ -1,5 +1,7 @@
 """Going back to the last good checkpoint inside one call of `train`."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -58,7 +60,9 @@ def test_non_finite_weights_are_undone(tmp_path):
 
 
 def test_with_none_of_the_count_left_it_stops_and_says_so(tmp_path):
-    trainer = train(tmp_path, callbacks=[Accidents(7, 8, 9, action=poison)], **ROLLING)
+    trainer = make_trainer(tmp_path, callbacks=[Accidents(7, 8, 9, action=poison)], **ROLLING)
+    with pytest.raises(RuntimeError, match="inf or NaN"):
+        trainer.train()
     assert [made["learning_rate"] for made in rollbacks(trainer)] == [RATE / 2, RATE / 4]
     assert "all 2 of max_rollbacks are used" in finding(trainer, "guard.stopped").message
     assert (trainer.state.global_step, checkpoints(tmp_path)) == (9, [5])
@@ -73,7 +77,7 @@ def test_with_no_checkpoint_it_stops_and_says_so(tmp_path):
 def test_an_outage_saves_and_stops(tmp_path):
     trainer = train(tmp_path, reward_funcs=from_step(18, constant(0.0)), **ROLLING)
     assert (trainer.stopped_by.code, rollbacks(trainer)) == ("reward.outage", [])
-    assert checkpoints(tmp_path) == [15, trainer.state.global_step]
+    assert checkpoints(tmp_path) == sorted({15, trainer.state.global_step // 5 * 5, trainer.state.global_step})
 
 
 def test_hacking_saves_and_stops(tmp_path):
@@ -83,7 +87,8 @@ def test_hacking_saves_and_stops(tmp_path):
     shadow = {"shadow_dataset": prompts(96).select(range(32, 96)), "shadow_reward_funcs": opposite, "shadow_steps": 2}
     trainer = train(tmp_path, **ROLLING | shadow)
     assert "would not cure" in finding(trainer, "guard.stopped").message
-    assert not rollbacks(trainer) and checkpoints(tmp_path)[-1] == trainer.state.global_step < 40
+    saved = Path(finding(trainer, "guard.stopped").evidence["checkpoint"])
+    assert not rollbacks(trainer) and trainer.state.global_step < 40 and (saved / "model.safetensors").exists()
 
 
 def test_a_healthy_run_trains_as_stock_does(tmp_path):
@@ -102,7 +107,8 @@ def test_the_count_and_the_rate_survive_a_restart(tmp_path):
     options = ROLLING | {"max_rollbacks": 1, "max_steps": 10}
     train(tmp_path, callbacks=[Accidents(7, action=poison)], **options)
     resumed = make_trainer(tmp_path, callbacks=[Accidents(13, action=poison)], **options | {"max_steps": 15})
-    resumed.train(True)
+    with pytest.raises(RuntimeError, match="inf or NaN"):
+        resumed.train(True)
     assert logged(resumed, "learning_rate")[10:12] == [RATE / 2] * 2
     assert (len(rollbacks(resumed)), resumed.stopped_by.code) == (1, "update.non_finite")
 

@@ -23,7 +23,7 @@ from ..engine.publisher import Publisher, finding_counts
 from ..engine.stopping import as_stops
 from ..reporting import console
 from ..reporting.files import keep_off_the_hub
-from .checkpoints import RunCheckpoints
+from .checkpoints import STOPPED, RunCheckpoints, set_aside
 from .logs.replay import LogFeed
 from .randomness import own_randomness
 from .ranks import attempt_together, exchange
@@ -100,7 +100,12 @@ class GuardCallback(TrainerCallback):
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on))
         self._monitor = Monitor(facts, self.checks, gather, partial(own_randomness, args.device))
         self._feed, self._stored_at = LogFeed(self._monitor), None
-        facts.checkpoints = self._checkpoints = RunCheckpoints(folder, args.save_total_limit)
+        facts.checkpoints = self._checkpoints = RunCheckpoints(
+            folder,
+            args.save_total_limit,
+            on_each_node=lambda action: [_on_the_first_rank(args, action())],
+            is_save_due=lambda: control.should_save,
+        )
         self._checkpoints.note_resumed(state.global_step, self._checkpoints.path_at(state.global_step))
         contain = self._monitor.contain
         restored = self._restore(args, state) if state.global_step else 0
@@ -148,6 +153,10 @@ class GuardCallback(TrainerCallback):
         for tracker in self._trackers:
             tracker.on_log(args, state, control, guard_logs=own)
 
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._feed is not None and self._monitor.stopped_by is not None:  # A stop ends the epoch, which may save.
+            control.should_save &= self._monitor.saves_as_it_stops
+
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._feed is not None and self._stored_at != state.global_step:
             self._monitor.contain("saving its state", partial(self._store, args, state))
@@ -167,6 +176,13 @@ class GuardCallback(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._feed is not None:
             self._monitor.step = state.global_step
+            if args.should_save and self._checkpoints.last_save == self._checkpoints.path_at(
+                state.global_step, STOPPED
+            ):
+                saved = self._checkpoints.path_at(state.global_step)
+                self._monitor.contain(
+                    "setting a checkpoint aside", partial(set_aside, saved, self._checkpoints.last_save)
+                )
             self._monitor.contain("reporting", self._publisher.finish)
         self._let_go(args, state, control)
 

@@ -15,9 +15,12 @@ from safetensors import safe_open
 
 from ..core import storage
 from ..core.errors import InputError
+from ..core.shapes import WRONG_SHAPE
 from ..core.state_files import ARRAYS_FILE, STATE_FILE
 
 MANIFEST_FILE = "guard_manifest.json"
+# A save of the guard's own is named `WHY-checkpoint-N`, which transformers neither rotates nor resumes.
+INTERRUPTED, STOPPED = "interrupted", "stopped"
 # Only what a resume reads is judged. Callbacks, other tools and macOS put files of their own beside these.
 _WEIGHTS = (
     r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|([^/]+/)?adapter_model\.(safetensors|bin)"
@@ -44,13 +47,32 @@ def begin_saving(checkpoint: Path) -> None:
     storage.write_json(checkpoint / MANIFEST_FILE, {"complete": False})
 
 
-def finish_saving(checkpoint: Path) -> None:
+def finish_saving(checkpoint: Path, **marks: bool) -> None:
     try:
         if sizes := _needed_files(checkpoint):  # Another run in the same folder may have rotated it out.
-            storage.write_json(checkpoint / MANIFEST_FILE, {"complete": True, "files": sizes})
+            storage.write_json(checkpoint / MANIFEST_FILE, {"complete": True, "files": sizes, **marks})
     except Exception:
         (checkpoint / MANIFEST_FILE).unlink(missing_ok=True)  # With none, it is judged as one of stock TRL is.
         raise
+
+
+def _manifest(checkpoint: Path) -> dict[str, Any]:
+    with suppress(OSError, *WRONG_SHAPE):
+        return storage.read_json(checkpoint / MANIFEST_FILE)
+    return {}
+
+
+def was_overwritten(checkpoint: Path) -> bool:
+    """Whether stock TRL has since saved into the folder, which leaves the guard's files of an earlier run in it."""
+    with suppress(OSError, StopIteration, *WRONG_SHAPE):
+        if _manifest(checkpoint)["files"][_TRAINER_STATE] != (checkpoint / _TRAINER_STATE).stat().st_size:
+            history = json.loads((checkpoint / _TRAINER_STATE).read_bytes())["log_history"]
+            return not any(key.startswith("guard/") for key in next(row for row in history[::-1] if "loss" in row))
+    return False
+
+
+def has_guard_state(checkpoint: Path) -> bool:
+    return (checkpoint / STATE_FILE).exists() and not was_overwritten(checkpoint)
 
 
 def find_damage(checkpoint: Path, needs_optimizer: bool) -> str | None:
@@ -67,6 +89,7 @@ def find_damage(checkpoint: Path, needs_optimizer: bool) -> str | None:
     if not isinstance(listed := stored.get("files", {}), dict):
         return f"{MANIFEST_FILE} cannot be read"
 
+    listed = {} if was_overwritten(checkpoint) else listed
     sizes = _needed_files(checkpoint)
     required = {_TRAINER_STATE: _TRAINER_STATE, "the weights": f"{_WEIGHTS}|{_DEEPSPEED}"}
     if needs_optimizer and not listed:
@@ -126,10 +149,17 @@ def _passes_checksums(path: Path) -> bool:
         return False
 
 
-def checkpoints_in(output_dir: Path) -> dict[int, Path]:
-    """By step, oldest first."""
-    matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in output_dir.glob("checkpoint-*"))
+def checkpoints_in(output_dir: Path, why: str = "") -> dict[int, Path]:
+    """By step, oldest first. With `why`, those that were set aside for that reason."""
+    name = f"{why}-checkpoint" if why else "checkpoint"
+    matches = ((re.fullmatch(rf"{name}-(\d+)", path.name), path) for path in output_dir.glob(f"{name}-*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match and path.is_dir()))
+
+
+def resumable_in(output_dir: Path) -> dict[int, Path]:
+    """Those that stock TRL would choose from. Only where there are none, saves on a crash that were found sound."""
+    on_a_crash = checkpoints_in(output_dir, INTERRUPTED).items()
+    return checkpoints_in(output_dir) or {step: path for step, path in on_a_crash if _manifest(path).get("sound")}
 
 
 def nothing_to_resume(asked: bool | str | Path, output_dir: Path) -> str | None:
@@ -137,7 +167,11 @@ def nothing_to_resume(asked: bool | str | Path, output_dir: Path) -> str | None:
     if not isinstance(asked, bool):
         return None if Path(asked).is_dir() else f"resume_from_checkpoint: there is no folder {asked}."
     lack = f"No valid checkpoint found for resume_from_checkpoint: there is no checkpoint in {output_dir}."
-    return None if checkpoints_in(output_dir) else f"{lack} Leave it unset to start anew."
+    if resumable_in(output_dir):
+        return None
+    if aside := checkpoints_in(output_dir, INTERRUPTED) | checkpoints_in(output_dir, STOPPED):
+        lack += f" The weights in {aside[max(aside)]} are not known to be good; to resume from them, name that folder."
+    return f"{lack} Leave it unset to start anew."
 
 
 @dataclass
@@ -147,10 +181,13 @@ class RunCheckpoints:
     folder: Path
     limit: int | None = None  # the trainer's `save_total_limit`, where the guard cannot spare a checkpoint from it
     on_each_node: EachNode = lambda action: [action()]
+    sets_aside: bool = False  # whether the adapter can save under a name of its own
+    is_save_due: Callable[[], bool] = lambda: False  # whether stock TRL would save at this step
+    last_save: Path | None = None  # as planned for a stop
     _saved: dict[int, Path] = field(default_factory=dict)
 
-    def path_at(self, step: int) -> Path:
-        return self.folder / f"checkpoint-{step}"
+    def path_at(self, step: int, why: str = "") -> Path:
+        return self.folder / (f"{why}-checkpoint-{step}" if why else f"checkpoint-{step}")
 
     def note_saved(self, step: int) -> None:
         self._saved = self.own() | {step: self.path_at(step)}
@@ -167,7 +204,21 @@ class RunCheckpoints:
     def newest_until(self, step: int) -> Path | None:
         return next((path for at, path in reversed(self.own().items()) if at <= step), None)
 
-    def save_would_cost(self, step: int) -> bool:
+    def plan_last_save(self, step: int, good_until: int, is_sound: bool) -> Path | None:
+        def plan() -> Path | None:
+            is_taken = self.path_at(step).exists() and step not in self.own()
+            is_regular = self.is_save_due() or (is_sound and not is_taken)
+            if not self.sets_aside:  # The trainer saves and rotates first, and only then can the folder be renamed.
+                rotates = 0 < (self.limit or 0) <= len(checkpoints_in(self.folder))
+                costs_last_good = good_until < step - 1 and self._save_would_cost(good_until)
+                if costs_last_good or (not is_regular and (rotates or is_taken)):
+                    return None
+            return self.path_at(step, "" if is_regular else STOPPED)
+
+        self.last_save = self.on_each_node(plan)[0]
+        return self.last_save
+
+    def _save_would_cost(self, step: int) -> bool:
         kept = self.newest_until(step)
         newest_first = list(reversed(self.own().values()))
         return kept is not None and 0 < (self.limit or 0) <= newest_first.index(kept) + 1
@@ -191,9 +242,7 @@ class RunCheckpoints:
                 )
             return Path(asked), {}
 
-        by_step = dict(
-            item for found in self.on_each_node(lambda: checkpoints_in(self.folder)) for item in found.items()
-        )
+        by_step = dict(item for found in self.on_each_node(lambda: resumable_in(self.folder)) for item in found.items())
         damaged: dict[Path, str] = {}
         for _, checkpoint in sorted(by_step.items(), reverse=True):
             if damage := self._damage_anywhere(checkpoint, needs_optimizer) or load(checkpoint):
@@ -215,6 +264,14 @@ class RunCheckpoints:
     def _move_aside_everywhere(self, checkpoint: Path) -> str:
         moved = self.on_each_node(partial(move_aside, checkpoint, "damaged"))
         return str(next(filter(None, moved), checkpoint))
+
+
+def set_aside(saved: Path, target: Path) -> None:
+    """An earlier save of that name is kept too."""
+    if target.exists():
+        move_aside(target, "earlier")
+    with suppress(FileNotFoundError):  # Another node that shares the folder has moved it.
+        saved.rename(target)
 
 
 def move_aside(checkpoint: Path, why: str) -> Path | None:

@@ -1,9 +1,11 @@
 """`grpo-guard train`."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import NonFiniteWeightsError
 from ..core.storage import FINDINGS_FILE, GUARD_DIR
 from ..core.text import printable
 from .build import build_trainer
@@ -14,7 +16,8 @@ from .recipe.load import Recipe
 def train(recipe: Recipe) -> int:
     trainer = build_trainer(recipe)
     args = trainer.args
-    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint or None)
+    with suppress(NonFiniteWeightsError):  # It is reported as any other stop is.
+        trainer.train(resume_from_checkpoint=args.resume_from_checkpoint or None)
     # A stopped run has its checkpoint. Its weights are in doubt, so they are not saved or pushed as the result.
     if trainer.stopped_by is None:
         trainer.save_model(args.output_dir)

@@ -8,5 +8,9 @@ class InputError(ValueError):
     """
 
 
+class NonFiniteWeightsError(RuntimeError):
+    """Training ended early with inf or NaN in the weights, which the rest of a script must not take for a model."""
+
+
 class UnsupportedTrainerError(InputError, RuntimeError):
     """A setting needs a part of TRL's trainer that this one has replaced."""

@@ -18,17 +18,14 @@ class Evidence(Enum):
 
 
 class Checkpoints(Protocol):
-    def path_at(self, step: int) -> Path:
-        """Where the checkpoint of that step is saved."""
-
     def newest_until(self, step: int) -> Path | None:
         """The newest that exists of those saved at that step or before."""
 
     def whole_until(self, step: int) -> tuple[int, Path] | None:
         """The same among those that can be resumed, with its step. This reads them through."""
 
-    def save_would_cost(self, step: int) -> bool:
-        """Whether one more save would rotate out `newest_until(step)`."""
+    def plan_last_save(self, step: int, good_until: int, is_sound: bool) -> Path | None:
+        """Where a run that stops now is saved, if anywhere. Weights that are not known to be sound go aside."""
 
 
 @dataclass(frozen=True)

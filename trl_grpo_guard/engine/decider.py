@@ -7,7 +7,7 @@ from typing import Any
 from ..core.checks import Fatal
 from ..core.decision import Decision, Rollback
 from ..core.facts import RunFacts
-from ..core.findings import Finding
+from ..core.findings import Finding, link_of
 from ..core.records import StepRecord
 from ..core.shapes import from_stored
 from ..core.story import effects_of
@@ -18,6 +18,10 @@ from .stopping import calls_for_stop, stop_notice
 from .verdict import lead_of
 
 _STEPS_TO_SHOW_A_REPAIR = 20
+
+
+def _blames_weights(causes: Sequence[Finding]) -> bool:
+    return any(cause.code == COLLAPSE or link_of(cause.code) == "hacking" for cause in causes)
 
 
 class Decider:
@@ -70,10 +74,11 @@ class Decider:
             return Decision()
         self.stopped_by, self.good_until = lead_of(causes), good_until
         checkpoints = self._facts.checkpoints
-        # The weights from after a fall are worth less than the checkpoint from before it.
-        costs_more = bool(checkpoints and good_until < step - 1 and checkpoints.save_would_cost(good_until))
-        self.saves = not (spoiled or costs_more)
-        notice = stop_notice(self.stopped_by, step, good_until, checkpoints, self.saves, why_not)
+        # An outage is told from a collapse by evidence that the policy is intact.
+        is_sound = self.stopped_by.code == "reward.outage" or (good_until >= step - 1 and not _blames_weights(causes))
+        saved = checkpoints.plan_last_save(step, good_until, is_sound) if checkpoints and not spoiled else None
+        self.saves = saved is not None
+        notice = stop_notice(self.stopped_by, step, good_until, checkpoints, saved, why_not)
         self._log.add(notice, source="guard")
         return Decision(stop=self.stopped_by, weights_are_spoiled=spoiled)
 
@@ -81,7 +86,7 @@ class Decider:
         cause = next(finding for finding in reversed(self._log.findings) if finding.code == rollback.cause)
         self.stopped_by, self.good_until = cause, rollback.to_step
         why = "this engine cannot reload in place"
-        notice = stop_notice(cause, rollback.from_step, rollback.to_step, self._facts.checkpoints, False, why)
+        notice = stop_notice(cause, rollback.from_step, rollback.to_step, self._facts.checkpoints, None, why)
         fix = f"to go back to it, at {rollback.factor:g} times the learning rate, {how_to_go_on}"
         self._log.add(replace(notice, fix=fix), source="guard")
 

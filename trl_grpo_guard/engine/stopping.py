@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..core.facts import Checkpoints
 from ..core.findings import CODES, SEVERITIES, Finding
@@ -37,20 +38,21 @@ def stop_notice(
     step: int,
     last_good_step: int,
     checkpoints: Checkpoints | None,
-    saves: bool,
+    saved: Path | None,
     why_no_rollback: str = "",
 ) -> Finding:
     message, evidence = f"The run should stop, because of {cause.code}.", dict[str, object]()
     if checkpoints is not None:
-        saved, kept = checkpoints.path_at(step) if saves else None, checkpoints.newest_until(last_good_step)
+        kept = checkpoints.newest_until(last_good_step)
         before = (
             f"The last checkpoint from before the trouble is {kept}."
             if kept
             else "There is no checkpoint from before the trouble."
         )
-        message = (
-            f"The run {f'saves {saved} and stops' if saves else 'stops unsaved'}, because of {cause.code}. {before}"
-        )
+        if saved:
+            message = f"The run saves {saved} and stops, because of {cause.code}. {before}"
+        else:
+            message = f"The run stops because of {cause.code}, and no checkpoint is written. {before}"
         message += f" It does not roll back, as {why_no_rollback}." * bool(why_no_rollback)
         evidence = {"checkpoint": saved, "last_good_checkpoint": kept}
     evidence = {"summary": cause.message, "cause": cause.code, **evidence}

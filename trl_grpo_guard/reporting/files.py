@@ -23,11 +23,8 @@ def keep_off_the_hub(output_dir: Path) -> None:
     """`push_to_hub` uploads all that the folder's `.gitignore` does not list, and these files quote prompts."""
     path = output_dir / ".gitignore"
     lines = path.read_text("utf-8", "surrogateescape").splitlines() if path.exists() else []
-    if missing := [
-        line
-        for line in (f"/{storage.GUARD_DIR}/", "/damaged-checkpoint-*/", "/abandoned-checkpoint-*/")
-        if line not in lines
-    ]:
+    aside = [f"/{why}-checkpoint-*/" for why in ("damaged", "abandoned", "interrupted", "stopped", "earlier-*")]
+    if missing := [line for line in (f"/{storage.GUARD_DIR}/", *aside) if line not in lines]:
         storage.write_atomically(path, "\n".join([*lines, *missing, ""]).encode("utf-8", "surrogateescape"))
 
 

@@ -90,7 +90,7 @@ def _around(issue: Issue, keys: list[StepKey], packer: _Packer) -> Pair | None:
     """The stored steps just before and just after the change, on the path that the run had taken by then."""
     finding = issue.finding
     if finding.code == ROLLED_BACK:
-        earlier = [key for key in keys if key.rollback == len(issue.steps) or key <= StepKey(0, finding.step)]
+        earlier = [key for key in keys if str(key.rollback) == finding.subject or key <= StepKey(0, finding.step)]
         later = [key for key in keys if not key.rollback and key.step > finding.step]
     else:
         rollback = issue.abandoned_by

@@ -143,22 +143,27 @@ class GuardedGRPOTrainer(TappedTrainer):
             return examination.run()
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint, rollbacks = resume_from_checkpoint, list[Rollback]()
+        checkpoint, rollbacks, then_stop = resume_from_checkpoint, list[Rollback](), False
         while True:
             if self._settings.adaptive_beta:
                 self.beta = self.args.beta
             self._session.start_anew(self._observer.has_updated)
+            self._session.only_goes_back = then_stop
             try:
                 chosen = self._session.resume(checkpoint, rollbacks) if checkpoint else None
                 self._observer = self._session.observer
-                return super().train(chosen, *args, **kwargs)
+                output = super().train(chosen, *args, **kwargs)
+                break
             except returning.GoBack as signal:
-                checkpoint, rollbacks = signal.rollbacks[-1].checkpoint, signal.rollbacks
+                checkpoint, rollbacks, then_stop = signal.rollbacks[-1].checkpoint, signal.rollbacks, signal.then_stop
+                self.optimizer.state.clear()  # Or the device would hold two copies of Adam's state while one loads.
                 returning.leave_the_loop(self)
             except BaseException as error:
                 self._session.crashed(error)
                 self._leave_after_a_crash()
                 raise
+        self._session.refuse_spoiled_weights()
+        return output
 
     def _leave_after_a_crash(self) -> None:
         """So that the trainer can be used again. Nothing here may hide the error."""
@@ -175,8 +180,8 @@ class GuardedGRPOTrainer(TappedTrainer):
                 if isinstance(callback, PrinterCallback | ProgressCallback):
                     printers.enter_context(swapped(callback, on_log=partial(_without_guard_keys, callback.on_log)))
             super().log(logs, start_time)
-        if "loss" in logs:
-            self._session.leave_if_going_back()
+        if "loss" in logs or "eval_reward" in logs:
+            self._session.after_log()
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():
@@ -192,7 +197,7 @@ class GuardedGRPOTrainer(TappedTrainer):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         # A run killed after its last save would otherwise take one step too many when it resumes.
-        if self.state.global_step >= self.state.max_steps > 0:
+        if self.state.global_step >= self.state.max_steps > 0 or self._session.only_goes_back:
             self.control.should_training_stop = True
             return [], None
         return super().get_batch_samples(*args, **kwargs)

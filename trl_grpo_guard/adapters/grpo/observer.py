@@ -62,7 +62,7 @@ class Observer:
         self.audited: Audited | None = None  # the latest compared batch
         self._latest_round: Round | None = None
         self.optimizer = OptimizerWatch(trainer, facts.settings, ranks)
-        self._recall = Recall(trainer, ranks, failures)
+        self.recall = Recall(trainer, ranks, failures)
         self._generated_tokens, self._reference_changed = 0, False
         self._step_began = time.perf_counter()
 
@@ -118,7 +118,7 @@ class Observer:
             generation, batch = tally.generations[-1], tally.latest_fresh
             if record.loss is not None:
                 rewards = generation.rollouts.total.ravel()[generation.origins]
-                self._recall.keep(record.step, batch, rewards[: len(batch["prompt_ids"])])
+                self.recall.keep(record.step, batch, rewards[: len(batch["prompt_ids"])])
             self._policy.given_prompts.clear()
         kl, gap = record.metrics.get("kl/value"), record.metrics.get("ratio/sampler_gap")
         record.logged = replace(record.logged, steps=1, kl=kl, sampler_gap=gap)
@@ -148,7 +148,7 @@ class Observer:
     def after_update(self, record: StepRecord) -> None:
         self.optimizer.after_update(record)
         if record.update is not None and not record.update.non_finite_weights:
-            record.recall = self._recall
+            record.recall = self.recall
             if self.facts.has_shadow and record.is_due(self.facts.settings.shadow_steps):
                 record.shadow = self.shadow.evaluate(record.step, self._latest_round)
         record.reference_changed, self._reference_changed = self._reference_changed, False

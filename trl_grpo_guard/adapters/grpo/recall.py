@@ -15,6 +15,7 @@ from .isolation import in_mode
 from .tapped import TappedTrainer
 
 _ROWS, _STEPS = 4, 16
+_INTACT = 0.5  # of their probability
 _DRIFT_PER_TOKEN = 0.005  # Ordinary updates and rounding move a long completion's log-prob by this much.
 
 
@@ -39,6 +40,10 @@ class Recall:
             self._failures.switch_off("recall", error)
         ratios = [ratio for found, _ in outcomes for ratio in found or ()]
         return sum(ratios) / len(ratios) if ratios else None
+
+    def is_intact(self, step: int) -> bool:
+        """Whether the update of `step` has left the policy able to write the best rollouts that it learned from."""
+        return (self(step) or 0.0) >= _INTACT
 
     def _ratios(self, rows: Batch) -> list[float]:
         with in_mode(self._trainer.model, training=False):

@@ -8,6 +8,7 @@ from typing import Any
 from ...core.findings import Finding
 from ...core.state_files import load_state
 from ...engine.monitor import Monitor
+from ..checkpoints import was_overwritten
 from ..logs.replay import LogFeed
 from ..ranks import attempt_together
 from . import returning
@@ -18,7 +19,7 @@ from .tapped import TappedTrainer
 
 def restore(checkpoint: Path, monitor: Monitor, observer: Observer) -> dict[str, Any]:
     """Load the guard's part of a checkpoint, and return it. One of stock TRL has none."""
-    if (stored := load_state(checkpoint)) is None:
+    if was_overwritten(checkpoint) or (stored := load_state(checkpoint)) is None:
         return {}
     monitor.load_state_dict(stored["monitor"])
     if "experiments" in stored:  # A `GuardCallback` stores the monitor alone.
@@ -54,6 +55,8 @@ class Resumption:
                 "reading the earlier logs", lambda: LogFeed(monitor).recall(trainer.state.log_history), True
             )
         self._complete_rollbacks(trainer)
+        if self.rollback:
+            returning.restore_callbacks(trainer.callback_handler.callbacks, trainer.state.stateful_callbacks)
         self._set_rate(trainer, self._wanted_rate)
         if (
             self.rollback

@@ -22,7 +22,7 @@ from ...core.findings import stored_finding
 from ...core.shapes import WRONG_SHAPE, from_stored
 from ...core.state_files import STATE_FILE
 from ...routing.feeds import content_key
-from ..checkpoints import checkpoints_in, move_aside
+from ..checkpoints import checkpoints_in, has_guard_state, move_aside
 from .tapped import TappedTrainer
 
 _LISTS_OF_RATES = ("base_lrs", "_last_lr", "min_lrs", "max_lrs")
@@ -31,8 +31,8 @@ _LISTS_OF_RATES = ("base_lrs", "_last_lr", "min_lrs", "max_lrs")
 class GoBack(BaseException):
     """Leaves transformers' loop without ending the run. A callback's `except Exception` must not catch it."""
 
-    def __init__(self, rollbacks: list[Rollback]) -> None:
-        self.rollbacks = rollbacks
+    def __init__(self, rollbacks: list[Rollback], then_stop: bool) -> None:
+        self.rollbacks, self.then_stop = rollbacks, then_stop
 
 
 def write_down(folder: Path, rollbacks: Sequence[Rollback]) -> None:
@@ -58,10 +58,33 @@ def written_down(folder: Path) -> list[Rollback] | Path:
     return rollbacks
 
 
+def apply_to(checkpoint: Path, rollbacks: Sequence[Rollback]) -> bool:
+    """A run without the guard may have reused the folder. Its checkpoint counts only if a rollback went back to it."""
+    if has_guard_state(checkpoint):
+        return True
+    record = checkpoint.parent / storage.GUARD_DIR / storage.ROLLBACKS_FILE
+    was_there = record.exists() and (checkpoint / "trainer_state.json").stat().st_mtime <= record.stat().st_mtime
+    return was_there and Path(rollbacks[-1].checkpoint).name == checkpoint.name
+
+
+def forget(folder: Path) -> None:
+    for name in (storage.ROLLBACKS_FILE, storage.ABANDONED_DIR):
+        move_aside(folder / storage.GUARD_DIR / name, "earlier")
+
+
+def restore_callbacks(callbacks: Sequence[Any], stored: Any) -> None:
+    """Such as the patience of `EarlyStoppingCallback`, which must not count the abandoned evaluations."""
+    for name, states in stored.items():
+        own = [each for each in callbacks if type(each).__name__ == name]
+        # With several of one class, each save appends their states to a list.
+        for callback, state in zip(own, states[-len(own) :] if isinstance(states, list) else [states], strict=False):
+            vars(callback).update(state.get("attributes", {}))
+
+
 def clear_abandoned(folder: Path, rollbacks: Sequence[Rollback], may_delete: bool, asked: Path | None) -> None:
     """A later resume must not take a checkpoint from the steps that a rollback gave up, unless it names it."""
     for step, checkpoint in checkpoints_in(folder).items():
-        if asked is not None and checkpoint.resolve() == asked.resolve():
+        if not has_guard_state(checkpoint) or (asked is not None and checkpoint.resolve() == asked.resolve()):
             continue
         if any(
             each.to_step < step <= each.from_step for each in rollbacks[_rollbacks_before(checkpoint, len(rollbacks)) :]

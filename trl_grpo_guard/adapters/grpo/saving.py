@@ -14,7 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from ...core.decision import Rollback
 from ...core.findings import Finding
-from ..checkpoints import Judge, RunCheckpoints, begin_saving, finish_saving
+from ..checkpoints import INTERRUPTED, Judge, RunCheckpoints, begin_saving, checkpoints_in, finish_saving, set_aside
 from ..trackers import Contain
 from . import returning
 from .isolation import swapped
@@ -46,10 +46,13 @@ class Saver:
             if named is None or named.is_dir():
                 returning.clear_abandoned(folder, rollbacks, (args.save_total_limit or 0) > 0, named)
 
-        stored = rollbacks or on_each_node(written_down)[0]
+        is_in_process, stored = bool(rollbacks), rollbacks or on_each_node(written_down)[0]
         if rollbacks := [] if isinstance(stored, Path) else stored:
             on_each_node(clear_abandoned)
         checkpoint, damaged = self._checkpoints.choose(asked, not args.save_only_model, load)
+        if rollbacks and not is_in_process and not on_each_node(partial(returning.apply_to, checkpoint, rollbacks))[0]:
+            on_each_node(partial(returning.forget, folder))
+            rollbacks = []
         findings = [_damaged("checkpoint", path, damage, checkpoint) for path, damage in damaged.items()]
         if isinstance(stored, Path):
             lost = "it cannot be read, so only the rollbacks from before that checkpoint count"
@@ -62,6 +65,7 @@ class Saver:
         save_checkpoint: Callable[[], None],
         save_own: Callable[[Path], None],
         last_good_step: int | None,
+        rotates: bool,
     ) -> None:
         """It is uploaded, and old checkpoints are rotated out, only once it is whole on every rank."""
         trainer, step = self._trainer, self._trainer.state.global_step
@@ -80,9 +84,47 @@ class Saver:
             self._in_the_folder("marking a checkpoint", partial(finish_saving, checkpoint))
         for folder in uploads:
             trainer._push_from_checkpoint(folder)
-        if saves:
+        if saves and rotates:
             spared = self._in_the_folder("sparing a checkpoint", partial(self._to_spare, last_good_step, checkpoint))
             self._in_the_folder("rotating checkpoints", partial(self._rotate, spared))
+
+    def save_aside(self, target: Path, save_own: Callable[[Path], None], is_sound: bool = False) -> None:
+        """A save that stock TRL would not make. It is not uploaded, and replaces or rotates out none of stock's."""
+        trainer, staging = self._trainer, target.with_name("_guard_saving")
+        checkpoint = staging / f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+        try:
+            with (
+                swapped(trainer.args, save_total_limit=None),
+                swapped(trainer.state, best_model_checkpoint=trainer.state.best_model_checkpoint),
+                swapped(trainer, _get_output_dir=lambda trial: str(staging), _push_from_checkpoint=lambda folder: None),
+            ):
+                super(TappedTrainer, trainer)._save_checkpoint(trainer.model_wrapped, None)
+            trainer.accelerator.wait_for_everyone()
+            if trainer.args.should_save:
+                self._in_the_folder("saving its state", partial(save_own, checkpoint))
+                self._in_the_folder("saving the config", partial(self._save_config_again, checkpoint))
+                self._in_the_folder("marking a checkpoint", partial(finish_saving, checkpoint, sound=is_sound))
+            trainer.accelerator.wait_for_everyone()
+            if trainer.args.should_save:
+                set_aside(checkpoint, target)
+            trainer.accelerator.wait_for_everyone()
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def save_on_a_crash(self, save_own: Callable[[Path], None], is_sound: bool) -> Path:
+        """A job that is restarted after each crash must not fill the disk, so a limit keeps only the latest."""
+        checkpoints = self._checkpoints
+        self.save_aside(target := checkpoints.path_at(self._trainer.state.global_step, INTERRUPTED), save_own, is_sound)
+        if (self._trainer.args.save_total_limit or 0) > 0 and (is_sound or checkpoints_in(checkpoints.folder)):
+            for path in set(checkpoints.folder.glob(f"*{INTERRUPTED}-{PREFIX_CHECKPOINT_DIR}-*")) - {target}:
+                shutil.rmtree(path, ignore_errors=True)
+        return target
+
+    def skip(self, run_dir: Path) -> None:
+        """transformers' save on SIGTERM makes the folder first, and an empty one would be taken by the next resume."""
+        checkpoint = run_dir / f"{PREFIX_CHECKPOINT_DIR}-{self._trainer.state.global_step}"
+        if [path.name for path in checkpoint.glob("*")] == ["checkpoint-is-incomplete.txt"]:
+            shutil.rmtree(checkpoint, ignore_errors=True)
 
     def keep_all_until_the_end(self) -> None:
         """With a limit of 1, transformers ends by deleting all but the best checkpoint."""

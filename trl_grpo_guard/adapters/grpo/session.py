@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...core.decision import Decision, Rollback
-from ...core.errors import InputError
+from ...core.errors import InputError, NonFiniteWeightsError
 from ...core.facts import RunFacts
 from ...core.findings import Finding
 from ...core.logged import Logged, numbers_in
@@ -47,6 +47,20 @@ def build_monitor(trainer: TappedTrainer, facts: RunFacts, extensions: Extension
     return Monitor(facts, extensions.checks, gather, partial(own_randomness, ranks.device))
 
 
+def _require_an_early_save(args: TrainingArguments, state: TrainerState) -> None:
+    by, strategy = ("eval", args.eval_strategy) if args.save_strategy == "best" else ("save", args.save_strategy)
+    if strategy == "steps" and (steps := getattr(state, f"{by}_steps")) >= state.max_steps:
+        setting, fix = f"{by}_steps={steps}", f"Lower {by}_steps."
+    elif strategy == "epoch" and state.num_train_epochs <= 1:
+        setting, fix = f"{by}_strategy='epoch' and one epoch", f"Set {by}_strategy='steps' and {by}_steps."
+    else:
+        return
+    raise InputError(
+        f"max_rollbacks needs checkpoints to go back to, and with {setting} there is none before the last of "
+        f"{state.max_steps} steps. {fix}"
+    )
+
+
 class GuardSession(TrainerCallback):
     """Added by the trainer. It runs on every rank."""
 
@@ -63,7 +77,12 @@ class GuardSession(TrainerCallback):
         checks = [check for each in beside for check in each.checks if check not in extensions.checks]
         facts = extensions.describe_run(trainer, replace(trainer._settings, stop_on=stop_on or None))
         on_each_node = partial(Ranks(trainer.accelerator).ask, trainer.args.should_save)
-        facts.checkpoints = self._checkpoints = RunCheckpoints(trainer._run_folder, on_each_node=on_each_node)
+        facts.checkpoints = self._checkpoints = RunCheckpoints(
+            trainer._run_folder,
+            on_each_node=on_each_node,
+            sets_aside=True,
+            is_save_due=lambda: trainer.control.should_save,
+        )
         self.monitor = build_monitor(trainer, facts, replace(extensions, checks=extensions.checks + checks))
         self.observer = Observer(trainer, facts, extensions, self.monitor, has_updated)
         builds_the_batch = {*extensions.reshaping_the_loss(facts.settings, "token")} - {"kl_clamp"}
@@ -80,7 +99,9 @@ class GuardSession(TrainerCallback):
         self._resumption: Resumption | None = None
         self._go_back: list[Rollback] = []  # all of the run's, the pending one last
         self._is_given_up = False  # The weights are not worth saving.
-        self._is_training = self._is_saving = False
+        self._is_training = self._is_saving = self._is_spoiled = self._saves_for_a_stop = False
+        self._save_aside: Path | None = None  # pending, for a stop
+        self.only_goes_back = False  # Something asked for a stop in the step of the rollback.
         self._streams: Streams | None = None  # as a checkpoint after the latest update would have stored them
 
     def resume(self, asked: bool | str | Path, rollbacks: Sequence[Rollback] = ()) -> str:
@@ -111,28 +132,47 @@ class GuardSession(TrainerCallback):
         return self.monitor.contain(part, action, lets_through=lambda error: error is self._listeners.error)
 
     def save(self, run_dir: Path, save_checkpoint: Callable[[], None]) -> None:
-        def save_own(checkpoint: Path) -> None:
-            discard_state(checkpoint)  # Should this fail, that of an earlier save must not pass for it.
-            by_hand = self._resumption and self._resumption.rate_by_hand
-            state = {"monitor": self.monitor.state_dict(), "resume_learning_rate": by_hand}
-            save_state(checkpoint, self.observer.state_dict() | state)
-
-        if self._is_given_up:
+        trainer = self._trainer
+        # A callback before ours may save at once, as transformers' own does on SIGTERM.
+        is_finite = not trainer._settings.skip_non_finite or updates.is_finite(trainer.model)
+        if not all(Ranks(trainer.accelerator).objects(is_finite)) or self._is_given_up or self.only_goes_back:
+            self._saver.skip(run_dir)
             return
         self._is_saving = True
-        self._saver.save(
-            run_dir, save_checkpoint, save_own, self.contain("sparing a checkpoint", self.monitor.step_to_keep)
-        )
+        last_good_step = self.contain("sparing a checkpoint", self.monitor.step_to_keep)
+        self._saver.save(run_dir, save_checkpoint, self._save_state, last_good_step, not self._saves_for_a_stop)
         self._is_saving = False
-        if self.monitor.is_in_trouble and self._trainer.control.should_training_stop:
+        if self.monitor.is_in_trouble and trainer.control.should_training_stop:
             self._saver.keep_all_until_the_end()
 
-    def leave_if_going_back(self) -> None:
-        """Called after each log, which is the first moment at which the last step is fully on record."""
+    def _save_state(self, checkpoint: Path) -> None:
+        discard_state(checkpoint)  # Should this fail, that of an earlier save must not pass for it.
+        by_hand = self._resumption and self._resumption.rate_by_hand
+        state = {"monitor": self.monitor.state_dict(), "resume_learning_rate": by_hand}
+        save_state(checkpoint, self.observer.state_dict() | state)
+
+    def after_log(self) -> None:
+        """The first moment at which the last step is fully on record."""
+        state, control = self._trainer.state, self._trainer.control
+        if target := self._save_aside:
+            self._save_aside = None
+            self._saver.save_aside(target, self._save_state)
         if rollbacks := self._go_back:
             self._write_down(rollbacks)
             self._stop_watching()
-            raise returning.GoBack(rollbacks)
+            is_stopping = control.should_training_stop and state.global_step < state.max_steps
+            raise returning.GoBack(rollbacks, any(Ranks(self._trainer.accelerator).objects(is_stopping)))
+
+    def refuse_spoiled_weights(self) -> None:
+        """Stock TRL raises when it next samples from them, so a script never gets to save or push them."""
+        args, state = self._trainer.args, self._trainer.state
+        is_replaced = args.load_best_model_at_end and state.best_model_checkpoint is not None
+        if self._is_spoiled and state.global_step < state.max_steps and not is_replaced:
+            kept = self._checkpoints.newest_until(state.global_step)
+            raise NonFiniteWeightsError(
+                f"The weights hold inf or NaN after step {state.global_step}, so training has stopped. "
+                + (f"The last checkpoint is {kept}." if kept else "There is no checkpoint from before.")
+            )
 
     def crashed(self, error: BaseException) -> None:
         """Save what can be saved, and say so. Nothing here may hide `error`."""
@@ -140,30 +180,25 @@ class GuardSession(TrainerCallback):
         if not self._is_training:
             return
         self._stop_watching()
-        saved = None
+        saved, is_sound = None, False
         with suppress(BaseException), own_randomness(trainer.accelerator.device):  # A second Ctrl-C skips the save.
             is_new = self._latest_update == step and step not in self._checkpoints.own()
             is_whole = not (self._is_saving or self._is_given_up)
             if is_new and is_whole and trainer.accelerator.num_processes == 1 and updates.is_finite(trainer.model):
+                with suppress(Exception):
+                    is_sound = not self.monitor.is_in_trouble and self.observer.recall.is_intact(step)
                 if self._streams is not None:
                     self._streams.restore()
-                trainer._save_checkpoint(trainer.model, None)
-                saved = self._checkpoints.path_at(step)
+                saved = self._saver.save_on_a_crash(self._save_state, is_sound)
         with suppress(Exception):
             self._saver.close(release=False)
-            self.publisher.crashed(error, saved or self._checkpoints.newest_until(step))
+            regular = self._checkpoints.newest_until(step)
+            self.publisher.crashed(error, (saved or regular) if is_sound else (regular or saved))
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         trainer, monitor, resumed = self._trainer, self.monitor, self._resumption
-        if (
-            monitor.facts.settings.max_rollbacks
-            and args.save_strategy == "steps"
-            and state.save_steps >= state.max_steps > state.global_step == 0
-        ):
-            raise InputError(
-                f"max_rollbacks needs checkpoints to go back to, and with save_steps={state.save_steps} there is none "
-                f"before the last of {state.max_steps} steps. Lower save_steps."
-            )
+        if monitor.facts.settings.max_rollbacks and not state.global_step:
+            _require_an_early_save(args, state)
         monitor.contain("starting", partial(monitor.begin, state.global_step, state.max_steps), on_all_ranks=True)
         self.observer.has_updated |= state.global_step > 0
         if resumed is not None:
@@ -218,6 +253,10 @@ class GuardSession(TrainerCallback):
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._note_streams()
 
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._is_given_up or self.only_goes_back:
+            control.should_save = control.should_evaluate = control.should_log = False
+
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if not self._trainer.is_in_train:
             return
@@ -261,11 +300,15 @@ class GuardSession(TrainerCallback):
                 return
             self._write_down(rollbacks)
             self.monitor.stop_instead(decision.roll_back, returning.how_to_go_on(decision.roll_back.checkpoint))
-        if self.monitor.stopped_by is not None:
-            self._is_given_up |= decision.weights_are_spoiled or decision.roll_back is not None
+        if self.monitor.stopped_by is not None and not self._saves_for_a_stop:
+            planned, step = self._checkpoints.last_save, self._trainer.state.global_step
+            is_regular = planned == self._checkpoints.path_at(step)
+            self._saves_for_a_stop = not control.should_save
+            self._save_aside = None if is_regular else planned
+            self._is_given_up, self._is_spoiled = not is_regular, self._is_spoiled or decision.weights_are_spoiled
             control.should_training_stop = control.should_log = True
-            control.should_save = not self._is_given_up
-            control.should_evaluate &= not self._is_given_up
+            control.should_save = is_regular
+            control.should_evaluate &= planned is not None
             if self._is_given_up:
                 self._saver.keep_all_until_the_end()
 

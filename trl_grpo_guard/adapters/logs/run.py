@@ -220,6 +220,5 @@ def _joined(stored: StoredRun, monitor: Monitor, replayed: Verdict, ended: bool)
 
 def _remarks(verdict: Verdict) -> list[str]:
     """Its notes, but for those that `form_verdict` writes itself."""
-    return [
-        note for note in verdict.notes if not note.startswith(("Found earlier", "Likely effects", "A reward can rise"))
-    ]
+    own = ("Found earlier", "Likely effects", "A reward can rise", "The run was rolled back")
+    return [note for note in verdict.notes if not note.startswith(own)]
