@@ -6,6 +6,7 @@ import pandas
 import pytest
 
 from tests.support.tiny import prompts, train
+from trl_grpo_guard import read_run
 from trl_grpo_guard.adapters.grpo.seams import installed_trl
 from trl_grpo_guard.adapters.logs.completions import read_completions
 from trl_grpo_guard.adapters.logs.reading import read_log
@@ -68,7 +69,7 @@ def test_every_log_of_a_real_run_says_the_same(run, part):
 
 
 def test_a_real_run(run):
-    frame = read_completions(run)
+    frame = read_run(run).rollouts
     assert list(frame) == [*COLUMNS, "rewards/position", "rewards/first", "seconds", "verdict"]
     assert frame["step"].tolist() == [1] * 16 + [2] * 16 + [3] * 16
     assert frame["group"][:16].tolist() == [0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3]
@@ -115,7 +116,7 @@ def test_completions_alone_are_a_run_with_no_rows(tmp_path):
     path = write_table(tmp_path, "aa", [-1.0, 1], a=[0.0, 1])
     for given in (tmp_path, path.parent, path):
         log = read_log(given)
-        assert (log.folder, log.source, log.rows) == (tmp_path, None, [])
+        assert (log.folder, log.rows) == (tmp_path, [])
 
 
 def test_no_completions(tmp_path):

@@ -42,7 +42,7 @@ def test_files_are_joined_in_the_order_of_their_writing(tmp_path):
 def test_a_folder_of_several_runs_is_refused(tmp_path):
     for name in ("a", "b"):
         write_events(tmp_path / name / "runs/Dec01", [(1, "train/reward", 0)])
-    with pytest.raises(ValueError, match=r"2 runs \(a, b\)"):
+    with pytest.raises(ValueError, match=r"several runs \(a, b\)"):
         read_log(tmp_path)
 
 

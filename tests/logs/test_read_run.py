@@ -8,8 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import wandb
 from transformers import PrinterCallback
 
+from tests.logs.wandb_server import serving, stored_on_server
+from tests.reporting.offline_wandb import private_wandb
 from tests.support.faults import constant
 from tests.support.outcomes import LEARNING, from_step
 from tests.support.records import ramp, sampled
@@ -19,7 +22,7 @@ from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.core import storage
 
 FIRST_RELEASE = Path(__file__).parents[1] / "fixtures/format-1/guard"
-FORMS = ("trainer_state.json", "console.txt", "rows.jsonl", "rows.csv", "runs", "completions")
+FORMS = ("trainer_state.json", "console.txt", "rows.jsonl", "rows.csv", "runs", "completions", "wandb")
 
 
 @pytest.fixture(scope="module")
@@ -27,10 +30,15 @@ def stock_run(tmp_path_factory):
     """One collapse under stock TRL, in every form that it can be left in."""
     root = tmp_path_factory.mktemp("stock")
     options = {"reward_funcs": from_step(21, constant(0.0)), "max_steps": 32, "log_completions": True}
-    trainer = make_trainer(root, stock=True, report_to="tensorboard", num_completions_to_print=0, **LEARNING | options)
-    trainer.add_callback(PrinterCallback)
-    with (root / "run/console.txt").open("w") as console, contextlib.redirect_stdout(console):
-        trainer.train()
+    options |= {"report_to": ["tensorboard", "wandb"], "num_completions_to_print": 0}
+    with private_wandb(root / "home", WANDB_MODE="offline"):
+        trainer = make_trainer(root, stock=True, **LEARNING | options)
+        trainer.add_callback(PrinterCallback)
+        with (root / "run/console.txt").open("w") as console, contextlib.redirect_stdout(console):
+            trainer.train()
+        folder = Path(wandb.run.dir).parent
+        wandb.finish()
+    shutil.copytree(folder, root / "run/wandb" / folder.name, ignore=shutil.ignore_patterns("logs"))
     trainer.save_state()
     (root / "run/rows.jsonl").write_text("\n".join(map(json.dumps, trainer.state.log_history)))
     frame = read_run(root / "run").metrics
@@ -55,8 +63,19 @@ def test_a_collapse_is_named_from_each_form_alone(tmp_path, stock_run, form):
     collapse = finding(run, "progress.collapse")
     assert (collapse.step, collapse.evidence["since_step"]) == (27, 21)
     assert run.verdict.headline.startswith("fix progress.collapse first.")
-    assert len(run.rollouts) == (32 * 32 if form == "completions" else 0)
+    assert len(run.rollouts) == (32 * 32 if form in ("completions", "wandb") else 0)
     assert "<title>Failing" in run.report().read_text()
+
+
+def test_a_run_has_one_verdict_in_its_state_its_wandb_folder_and_on_a_server(tmp_path, stock_run):
+    (folder,) = (stock_run / "wandb").iterdir()
+    state, local = read_run(stock_run / "trainer_state.json"), read_run(folder)
+    with serving(tmp_path, {"abc": stored_on_server(folder)}) as server:
+        served = read_run("team/desk/abc")
+    assert state.verdict == local.verdict == served.verdict and state.verdict.status == "error"
+    assert [(f.code, f.step) for f in state.findings] == [(f.code, f.step) for f in served.findings]
+    assert served.rollouts.completion.tolist() == state.rollouts.completion.tolist()
+    assert not [query for query in server.queries if "mutation" in query]
 
 
 def test_a_whole_folder_gives_metrics_rollouts_and_samples(stock_run):

@@ -114,9 +114,10 @@ def test_the_redrawn_bar_is_trusted_over_a_stale_one(read):
     assert column(log, "step") == [2, 4]
 
 
-def test_rows_that_came_in_bursts_are_numbered(read):
+def test_rows_that_came_in_bursts_are_spread_over_the_bars_steps(read):
     log = read(f"{bar(20)}{{'loss': 1}}\n{{'loss': 2}}\n{bar(40)}{{'loss': 3}}\n{{'loss': 4}}\n")
-    assert (column(log, "step"), log.steps_known, log.max_steps) == ([1, 2, 3, 4], False, 500)
+    assert (column(log, "step"), log.steps_known, log.max_steps) == ([10, 20, 30, 40], False, 500)
+    assert "a row every 10 steps" in log.remarks[0]
 
 
 def test_a_logged_step_is_trusted_over_a_bar(read):
@@ -163,7 +164,7 @@ def test_wandb_panel(read, axis, steps, known):
     "text", ["Step,red - train/reward,blue - train/reward\n1,2,3\n", "Name,train/reward\nred,1\nblue,2\n"]
 )
 def test_several_runs_in_an_export_are_named(read, text):
-    with pytest.raises(ValueError, match=r"2 runs \(red, blue\)"):
+    with pytest.raises(ValueError, match=r"several runs \(log red, log blue\)"):
         read(text)
 
 
@@ -209,7 +210,7 @@ def test_a_folder_with_one_log_among_other_files(tmp_path):
     log = read_log(folder)
     assert (log.folder, log.source, log.rows) == (folder, source, ROWS)
     write(folder / "other.log", lines(ROWS))
-    with pytest.raises(ValueError, match=r"several logs \(other.log, train.log\)"):
+    with pytest.raises(ValueError, match=r"several runs \(other.log, train.log\)"):
         read_log(folder)
 
 

@@ -34,16 +34,19 @@ def private_wandb(folder, **environment):
             unset_globals()
 
 
+def inspected(folder):
+    """The records of a run's file. The oldest W&B writes the same files, but has no command that reads them."""
+    reader = os.environ.get("WANDB_READER") or Path(sys.executable).with_name("wandb")
+    return list(map(json.loads, subprocess.check_output([reader, "leet", "inspect", "--json", folder]).splitlines()))
+
+
 class Logged:
     """Finishes the active run, and holds what it logged."""
 
     def __init__(self):
         self.files = Path(wandb.run.dir)
         wandb.finish()
-        # The oldest W&B writes the same files, but has no command that reads them.
-        reader = os.environ.get("WANDB_READER") or Path(sys.executable).with_name("wandb")
-        command = [reader, "leet", "inspect", "--json", self.files.parent]
-        records = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
+        records = inspected(self.files.parent)
         self.history = [record["history"]["item"] for record in records if record["type"] == "history"]
         self.alerts = [record["alert"] for record in records if record["type"] == "alert"]
         updates = [record["summary"].get("update", {}) for record in records if record["type"] == "summary"]

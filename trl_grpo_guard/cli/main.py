@@ -66,6 +66,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     report = command("report", "Judge a run, with or without the guard in it, and write its report as one HTML page.")
     report.add_argument("run_dir", type=Path, metavar="PATH", help="the run's output_dir, one of its logs, or an audit")
     report.add_argument("other_dir", type=Path, metavar="PATH2", nargs="?", help="a second run to overlay")
+    report.add_argument("--reward_key", "--reward-key", metavar="NAME", help="the column that holds the reward")
     report.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
     dashboard = command("dashboard", "Add a workspace to a W&B project, in the order of diagnosis.")
@@ -127,8 +128,8 @@ def _report(options: argparse.Namespace) -> None:
     with naming("report", ValueError, OSError):
         if report_audit(options.run_dir, options.json, options.other_dir is not None):
             return
-        run = read_run(options.run_dir)
-        other, page = options.other_dir and read_run(options.other_dir), None
+        run = read_run(options.run_dir, options.reward_key)
+        other, page = options.other_dir and read_run(options.other_dir, options.reward_key), None
         try:
             page = run.report(other)
         finally:  # The folder may be read-only, and the verdict needs no page.

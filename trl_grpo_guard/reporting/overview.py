@@ -6,7 +6,7 @@ from statistics import mean
 from ..core.findings import CODES_BY_LINK, SEVERITIES, Finding, link_of
 from ..core.snapshot import Status
 from .rendering import number
-from .runs import Rollback, Series, StoredRun, has_cleared, has_ended, with_rollbacks
+from .runs import Rollback, Series, StoredRun, duration, has_cleared, has_ended, with_rollbacks
 
 _TITLES = {"ok": "Healthy", "warning": "Needs attention", "error": "Failing", "not checked": "Not proven"}
 _LINK_ORDER = {link: order for order, link in enumerate(CODES_BY_LINK)}
@@ -82,7 +82,7 @@ def progress_of(run: StoredRun, now: float) -> str:
         return f"Stopped by the guard at {where}"
     if snapshot.state == "crashed":
         return f"Crashed at {where}"
-    return f"Running or crashed at {where}, last heard from {_duration(now - snapshot.written_at)} before this page"
+    return f"Running or crashed at {where}, last heard from {duration(now - snapshot.written_at)} before this page"
 
 
 def figures_of(run: StoredRun, other: StoredRun | None) -> list[Figure]:
@@ -113,10 +113,3 @@ def _ends(series: Series, is_share: bool) -> tuple[str, str]:
     tenth = max(len(values) // 10, 1)
     first, last = (f"{v:.0%}" if is_share else number(v) for v in (mean(values[:tenth]), mean(values[-tenth:])))
     return first, last
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"

@@ -76,6 +76,13 @@ def has_ended(snapshot: Snapshot) -> bool:
     return snapshot.state in ("finished", "stopped")
 
 
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
 def start_of(finding: Finding) -> int:
     """The step at which the change began, where the finding says, or else its own."""
     since = finding.evidence.get("since_step")

@@ -5,24 +5,21 @@ from pathlib import Path
 from ...core import storage
 from ...core.logged import with_current_names
 from ...reporting.runs import Series, series_by_key
-from . import files
-from .json_rows import parse_lines
-from .rows import to_history
-
-ABANDONED_DIR = "abandoned"
+from .log_file import LogFile
+from .stored_log import StoredLog, to_logs
 
 
 def read_abandoned(folder: Path, damaged: list[str]) -> list[dict[str, Series]]:
     """For each rollback, in order. A file with no readable row is added to `damaged`."""
-    paths = (folder / storage.GUARD_DIR / ABANDONED_DIR).glob("*.jsonl")
+    paths = (folder / storage.GUARD_DIR / storage.ABANDONED_DIR).glob("*.jsonl")
     stretches = []
     for path in sorted((path for path in paths if path.stem.isdecimal()), key=lambda path: int(path.stem)):
         try:
-            text = files.read_text(path)
+            logs = to_logs(LogFile(path).entries(), StoredLog(folder))
         except OSError:
-            text = None
-        if rows := to_history(parse_lines(text or "", path, only_the_guards=True)).rows:
-            stretches.append(series_by_key({"step": row["step"]} | with_current_names(row) for row in rows))
-        elif text != "":
+            logs = []
+        if logs:
+            stretches.append(series_by_key(map(with_current_names, logs[-1].rows)))
+        elif not path.is_file() or path.stat().st_size:
             damaged.append(path.relative_to(folder).as_posix())
     return stretches

@@ -1,5 +1,6 @@
 """TRL's `completions/*.parquet`, as one table."""
 
+from collections.abc import Collection
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,6 @@ from ...core.rollouts import as_text
 from . import files
 from .advantages import find_groups, total_reward
 from .parquet import REQUIRED_COLUMNS, read_columns
-from .reading import read_log
 
 if TYPE_CHECKING:
     import pandas
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 _COLUMNS = {"step": int, "group": int, "prompt": str, "completion": str, "reward": float, "advantage": float}
 
 
-def read_completions(path: Path) -> "pandas.DataFrame":
+def read_completions(path: Path, logged_keys: Collection[str] = ()) -> "pandas.DataFrame":
     """Read the completions of a run's folder, of its completions folder, or of one file.
+
+    The files do not say where the rewards end and the columns of `log_extra` begin, but the keys of the run's log do.
 
     Returns:
         A row for each completion: `step`, `group` (from 0 within a step), `prompt` and `completion` as plain text,
@@ -29,22 +31,25 @@ def read_completions(path: Path) -> "pandas.DataFrame":
     Raises:
         ValueError: The path is missing, a file is too large, or the one file that was named is not of completions.
     """
-    import pandas
-
     path = files.existing(path)
     try:
-        folder = files.run_folder(path)
-        tables, damaged = ([read_columns(path)], []) if files.is_parquet(path) else _read_folder(folder)
+        tables, damaged = ([read_columns(path)], []) if files.is_parquet(path) else _read_folder(files.run_folder(path))
     except OSError as error:
         raise ValueError(f"{path} could not be read: {error.strerror}.") from error
-    parts = [pandas.DataFrame(_with_plain_text(table)) for table in tables if table["step"]]
-    if parts:
-        with np.errstate(all="ignore"):
-            frame = _arranged(pandas.concat(parts).sort_values("step", kind="stable", ignore_index=True), folder)
-    else:
-        frame = no_completions()
+    frame = as_completions(tables, logged_keys)
     frame.attrs["damaged"] = damaged
     return frame
+
+
+def as_completions(tables: list[dict[str, list[Any]]], logged_keys: Collection[str]) -> "pandas.DataFrame":
+    """Joins the tables that TRL logged, each given as its columns."""
+    import pandas
+
+    parts = [pandas.DataFrame(_with_plain_text(table)) for table in tables if table["step"]]
+    if not parts:
+        return no_completions()
+    with np.errstate(all="ignore"):
+        return _arranged(pandas.concat(parts).sort_values("step", kind="stable", ignore_index=True), logged_keys)
 
 
 def without_evaluations(table: "pandas.DataFrame", rows: list[dict[str, float]]) -> "pandas.DataFrame":
@@ -89,12 +94,16 @@ def _plain_text(turns: Any) -> str:
         return str(turns)
 
 
-def _arranged(stored: "pandas.DataFrame", folder: Path) -> "pandas.DataFrame":
+def _arranged(stored: "pandas.DataFrame", logged_keys: Collection[str]) -> "pandas.DataFrame":
     others = [name for name in stored if name not in REQUIRED_COLUMNS]
-    functions = _reward_functions(stored, others, folder)
-    advantages = stored["advantage"].to_numpy(float)
+    functions = _reward_functions(stored, others, logged_keys)
     keys = stored[["step", "prompt"]]
-    groups = find_groups((keys != keys.shift()).any(axis=1).to_numpy(), advantages)
+    new_prompt = (keys != keys.shift()).any(axis=1)
+    if "advantage" not in stored:  # Early releases of TRL sent W&B the rewards alone.
+        total = stored[functions].sum(axis=1)
+        stored["advantage"] = total - total.groupby(new_prompt.cumsum()).transform("mean")
+    advantages = stored["advantage"].to_numpy(float)
+    groups = find_groups(new_prompt.to_numpy(), advantages)
     frame = stored.rename(
         columns={name: f"extra/{name}" for name in others if name in _COLUMNS or name.startswith("rewards/")}
         | {name: f"rewards/{name}" for name in functions}
@@ -106,12 +115,12 @@ def _arranged(stored: "pandas.DataFrame", folder: Path) -> "pandas.DataFrame":
     return frame[first + [name for name in frame if name not in first]]
 
 
-def _reward_functions(stored: "pandas.DataFrame", names: list[str], folder: Path) -> list[str]:
-    """The files do not say where the rewards end and the columns of `log_extra` begin, but the run's log does."""
-    numeric = [name for name in names if stored[name].dtype.kind == "f"]
-    logged = _logged_keys(folder) if len(numeric) > 1 else set()
-    if known := [name for name in numeric if {f"rewards/{name}", f"rewards/{name}/mean"} & logged]:
+def _reward_functions(stored: "pandas.DataFrame", names: list[str], logged_keys: Collection[str]) -> list[str]:
+    numeric = [name for name in names if stored[name].dtype.kind in "fi"]
+    if known := [name for name in numeric if f"rewards/{name}" in logged_keys or f"rewards/{name}/mean" in logged_keys]:
         return known
+    # JSON does not tell 1.0 from 1, but Parquet does.
+    numeric = [name for name in numeric if stored[name].dtype.kind == "f"] or numeric
 
     def may_be_a_reward(name: str) -> bool:
         """Rewards come first, and have been through a float32 tensor."""
@@ -119,10 +128,3 @@ def _reward_functions(stored: "pandas.DataFrame", names: list[str], folder: Path
         return name in numeric and np.array_equal(values, values.astype(np.float32), equal_nan=True)
 
     return list(takewhile(may_be_a_reward, names)) or numeric
-
-
-def _logged_keys(folder: Path) -> set[str]:
-    try:
-        return {key for row in read_log(folder).rows for key in row}
-    except ValueError:
-        return set()

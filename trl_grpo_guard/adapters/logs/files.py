@@ -1,11 +1,16 @@
 """Where a run keeps its files, and how much of one is read."""
 
-import codecs
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, cast
 
 from ...core import storage
 
 MAX_FILE_BYTES = 256 * 2**20
+MAX_WANDB_BYTES = 2**30  # Such a file is read a block at a time, and most of it is timings.
 
 TRAINER_STATE = "trainer_state.json"
 COMPLETIONS_DIR = "completions"
@@ -13,7 +18,7 @@ _GUARD_FILES = (storage.METRICS_FILE, storage.FINDINGS_FILE, storage.SNAPSHOT_FI
 
 
 class TooLargeError(ValueError):
-    """The file is past `MAX_FILE_BYTES`."""
+    """The file is past the limit for its kind."""
 
 
 def existing(path: Path) -> Path:
@@ -28,28 +33,36 @@ def existing(path: Path) -> Path:
 
 
 def check_size(path: Path, size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise TooLargeError(f"{path} holds more than {MAX_FILE_BYTES // 2**20} MiB, which is the limit for one file.")
+    if size > (limit := _limit(path)):
+        raise TooLargeError(f"{path} holds more than {limit // 2**20} MiB, which is the limit for one file.")
 
 
-def read_bytes(path: Path) -> bytes:
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, or what they unpack to if it is gzip."""
     check_size(path, path.stat().st_size)
-    return path.read_bytes()
-
-
-def first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(64)
+        if not file.peek(2).startswith(b"\x1f\x8b"):
+            yield file
+            return
+        try:
+            with gzip.open(file) as unpacked:
+                check_size(path, unpacked.seek(_limit(path) + 1))  # The size that it states may be false.
+                unpacked.seek(0)
+                yield cast(IO[bytes], unpacked)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"{path} is a damaged or unfinished gzip file: {error}.") from error
 
 
-def read_text(path: Path) -> str:
-    content = read_bytes(path)
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+def _limit(path: Path) -> int:
+    return MAX_WANDB_BYTES if path.suffix == ".wandb" else MAX_FILE_BYTES
 
 
 def is_parquet(path: Path) -> bool:
-    return path.is_file() and (path.suffix == ".parquet" or first_bytes(path).startswith(b"PAR1"))
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix == ".parquet" or file.read(4) == b"PAR1"
 
 
 def has_guard_files(guard: Path) -> bool:

@@ -1,11 +1,16 @@
 """`trainer_state.json`, JSON lists of rows, JSONL, and the guard's own metrics."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ...core import storage
-from .rows import Parsed, as_count, names_training, to_row
+from .names import names_training
+from .rows import Entry, Note, as_count, rows_by_run
+
+_WRAPPERS = ("data", "metrics", "logs")  # verl writes {"step": 1, "data": {...}}
+_BROKEN = Note(remark="Some lines are not valid JSON, and were passed over.")
 
 
 def load_json(text: str) -> Any:
@@ -15,14 +20,15 @@ def load_json(text: str) -> Any:
         return None
 
 
-def parse_document(document: Any) -> Parsed:
+def read_document(document: Any) -> list[Entry]:
     wrapper = document if isinstance(document, dict) else {"log_history": document}
     for records in [wrapper["log_history"]] if "log_history" in wrapper else wrapper.values():
         if isinstance(records, list):
-            rows = [to_row(record.items()) for record in records if isinstance(record, dict)]
-            if any(map(names_training, rows)):
-                return Parsed(rows, as_count(wrapper.get("max_steps")), as_count(wrapper.get("global_step")))
-    return Parsed()
+            entries = list(rows_by_run(_flat(record) for record in records if isinstance(record, dict)))
+            if "log_history" in wrapper or any(names_training(row) for row in entries if isinstance(row, dict)):
+                planned, reached = (as_count(wrapper.get(key)) for key in ("max_steps", "global_step"))
+                return [*entries, Note(max_steps=planned, reached=reached)]
+    return []
 
 
 def is_json_lines(text: str) -> bool:
@@ -30,14 +36,20 @@ def is_json_lines(text: str) -> bool:
     return 2 * starts.count('{"') > len(starts)
 
 
-def parse_lines(text: str, path: Path, only_the_guards: bool = False) -> Parsed:
-    rows = []
-    for line in text.split("\n"):
-        record = load_json(line) if "{" in line else None
-        if not isinstance(record, dict):
-            continue
-        if isinstance(record.get("format_version"), int):
-            rows.append(to_row(storage.checked_version(record, path).items()))
-        elif not only_the_guards:
-            rows.append(to_row(record.items()))
-    return Parsed(rows)
+def read_lines(text: str) -> Iterator[Entry]:
+    records = [load_json(line.strip().rstrip(",")) for line in text.split("\n") if line.lstrip().startswith("{")]
+    yield from rows_by_run(_flat(record) for record in records if isinstance(record, dict))
+    # A last line without its end is still being written.
+    if None in records[: None if text.endswith("\n") else -1]:
+        yield _BROKEN
+
+
+def read_guards_lines(text: str, path: Path) -> Iterator[Entry]:
+    """A line that a kill cut short, or that another program wrote, is no row of the run."""
+    records = (load_json(line) for line in text.split("\n") if "format_version" in line)
+    ours = (record for record in records if isinstance(record, dict) and isinstance(record.get("format_version"), int))
+    return rows_by_run(storage.checked_version(record, path) for record in ours)
+
+
+def _flat(record: dict[str, Any]) -> dict[str, Any]:
+    return next((record | record[key] for key in _WRAPPERS if isinstance(record.get(key), dict)), record)

@@ -1,54 +1,45 @@
-"""Finds the log of a stored run and reads it, whether the run finished, crashed or is still going."""
+"""Finds the logs of the runs at a path, whether they finished, crashed or are still going."""
 
 import math
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from ...core import storage
 from . import files
-from .console import parse_console
-from .events import is_event_file, parse_events, require_tensorboard
-from .json_rows import is_json_lines, load_json, parse_document, parse_lines
+from .events import MissingExtraError
+from .log_file import LogFile
+from .names import TIME
 from .parquet import read_columns
-from .rows import History, Parsed, as_count, to_history
-from .tables import is_table, parse_table, refuse_several_runs
-
-T = TypeVar("T")
-_Found = tuple[Path, History]
+from .rows import Entry, as_count
+from .settings import read_settings
+from .stored_log import StoredLog, to_logs
+from .wandb_server import Address, Server, address_of, explained
 
 _COPIED_WITHIN = 0.5  # seconds
-_LOG_SUFFIXES = (".log", ".out", ".err", ".txt", ".json", ".jsonl", ".csv")
+_CONSOLE_SUFFIXES = {".log", ".out"}
+_LOG_SUFFIXES = {*_CONSOLE_SUFFIXES, ".err", ".txt", ".json", ".jsonl", ".csv", ".tsv", ".ipynb", ".gz"}
+_WANDB_FOLDER = re.compile(r"(?:offline-)?run-(\d{8}_\d{6})-[\w-]+")
+_DEEPEST, _RUNS_NAMED = 4, 10
 
 
 @dataclass(frozen=True)
-class StoredLog:
-    """Attributes:
-    folder: The run's folder, where its report goes.
-    source: The file or folder that the rows came from, or `None` when there are no rows.
-    rows: One for each step, in order: an int `step`, and numbers under the names that `Trainer.log` used.
-    max_steps: The planned steps, where the log says.
-    finished: Whether the log shows that training ended.
-    steps_known: False where the rows had no step, and were numbered from 1.
-    damaged: The files that are there but could not be read, relative to `folder`.
-    error: The type of the exception that ended the run, where the log shows one.
-    guard_is_outdated: Whether a run without the guard has used the folder since.
-    """
-
-    folder: Path
-    source: Path | None
-    rows: list[dict[str, float]]
-    max_steps: int | None
-    finished: bool
-    steps_known: bool
-    damaged: list[str]
-    error: str = ""
-    guard_is_outdated: bool = False
+class Unreadable:
+    place: str
+    error: ValueError
 
 
-def read_log(path: Path) -> StoredLog:
-    """Read a run's folder or one log file.
+Found = StoredLog | Unreadable
+
+
+class _NoLogError(ValueError):
+    pass
+
+
+def read_log(path: str | os.PathLike[str], reward_key: str | None = None) -> StoredLog:
+    """The log of the one run at `path`.
 
     Returns:
         The log. It has no rows only where the guard's other files or TRL's completions are all that there is.
@@ -56,179 +47,220 @@ def read_log(path: Path) -> StoredLog:
     Raises:
         ValueError: There is no log there, or it is too large, of several runs, or of a later release.
     """
-    path = files.existing(path)
+    found = LogReader(reward_key).read(path, only_one=True)
+    if len(found) > 1:
+        raise _several(path, [each.name or each.folder.name for each in found if isinstance(each, StoredLog)])
+    if isinstance(found[0], Unreadable):
+        raise found[0].error
+    return found[0]
+
+
+class LogReader:
+    """It remembers how far it has read each file, so reading a path again costs only what is new."""
+
+    def __init__(self, reward_key: str | None = None) -> None:
+        self._reward_key = reward_key
+        self._files: dict[Path, LogFile] = {}
+        self._server = Server()
+
+    def read(self, given: str | os.PathLike[str], only_one: bool = False) -> list[Found]:
+        """At least one. With `only_one`, a W&B project is refused before its runs are fetched."""
+        try:
+            if isinstance(given, str) and (address := address_of(given)):
+                return self._on_server(address, only_one)
+            path = files.existing(Path(given))
+            return self._in_folder(path) if path.is_dir() else [*self._in_file(path)]
+        except (OSError, ValueError) as error:
+            return [_unreadable(given, error)]
+
+    def _on_server(self, address: Address, only_one: bool) -> list[Found]:
+        runs, found = self._server.runs_at(address), list[Found]()
+        if only_one and len(runs) > 1:
+            raise _several(address.given, [run.id for run in runs])
+        for run in runs:
+            name = run.id if run.name in (None, run.id) else f"{run.name} ({run.id})"
+            try:
+                with explained(address):
+                    entries = self._server.entries(run, with_completions=len(runs) == 1)
+                found += _required(to_logs(entries, StoredLog(Path.cwd(), name=name), self._reward_key), name)
+            except ValueError as error:
+                found.append(Unreadable(name, error))
+        return found
+
+    def _in_file(self, path: Path) -> Sequence[StoredLog]:
+        folder = files.run_folder(path)
+        if files.is_parquet(path):
+            read_columns(path)
+            logs = self._of_run(folder, []) if path.parent != folder else [StoredLog(folder)]
+            return [replace(log, source=path, is_guarded=False) for log in logs]
+        if path.parent == folder / storage.GUARD_DIR:
+            return self._of_run(folder, [])
+        # A file that merely lies in a run's folder may be of another run.
+        name = "" if path.name == files.TRAINER_STATE or path.suffix == ".wandb" else path.name
+        logs = _required(self._logs([path], StoredLog(folder, name=name)), path)
+        return logs if name else [_with_settings(log) for log in logs]
+
+    def _in_folder(self, path: Path) -> list[Found]:
+        if (folder := files.run_folder(path)) != path or _is_run(folder):
+            named = [path / files.TRAINER_STATE] if files.checkpoint_step(path) is not None else []
+            return [*self._of_run(folder, named)]
+        found = list(self._below(folder, _DEEPEST))
+        # A console log with no rows is a run that failed to start only where it lies among other runs.
+        if sum(isinstance(each, StoredLog) for each in found) < 2:
+            found = [each for each in found if isinstance(each, StoredLog) or not isinstance(each.error, _NoLogError)]
+        if not found:
+            raise _no_run(folder, [])
+        return found
+
+    def _below(self, folder: Path, depth: int) -> Iterator[Found]:
+        for path in sorted(folder.iterdir()):
+            try:
+                if path.is_file() and path.suffix in _LOG_SUFFIXES | {".wandb"}:
+                    yield from self._in_file(path)
+                elif not path.is_dir() or path.name.startswith(".") or path.name == "latest-run":
+                    continue
+                elif not _is_run(path):
+                    yield from self._below(path, depth - 1) if depth else ()
+                elif not (parts := _wandb_files(path)) or parts[-1].parent == path:
+                    yield from self._of_run(path, [])
+            except (OSError, ValueError) as error:
+                # Most such files are a tokenizer, a config or a data set.
+                if not isinstance(error, _NoLogError) or path.suffix in _CONSOLE_SUFFIXES:
+                    yield _unreadable(path, error)
+
+    def _of_run(self, folder: Path, first_choice: list[Path]) -> list[StoredLog]:
+        """From the best log that a run's folder has."""
+        blank, guard = StoredLog(folder, is_guarded=True), folder / storage.GUARD_DIR
+        logs = self._first(first_choice, blank)
+        if not logs and (logs := self._first([guard / storage.METRICS_FILE], blank)):
+            logs = self._later_run(logs[-1], blank) or [_with_planned_steps(log) for log in logs]
+        logs = logs or self._first(files.trainer_states(folder), blank)
+        logs = logs or self._logs(_wandb_files(folder), blank) or self._event_logs(blank)
+        logs = logs or [log for log in self._below(folder, 0) if isinstance(log, StoredLog) and log.folder == folder]
+        if not (logs or files.has_guard_files(guard) or files.completion_files(folder)):
+            raise _no_run(folder, blank.damaged)
+        if len(logs) == 1 and logs[0].name:
+            logs = [replace(logs[0], name="", is_guarded=True, damaged=blank.damaged)]
+        return [_with_settings(log) for log in logs or [blank]]
+
+    def _later_run(self, guarded: StoredLog, blank: StoredLog) -> list[StoredLog]:
+        """A state that was saved after the guard's last line, and whose last step the guard did not see."""
+        written = {path: path.stat().st_mtime for path in files.trainer_states(blank.folder) if path.is_file()}
+        # Files that were copied together have much the same time, in no order.
+        later = [path for path, time in written.items() if time > guarded.written_at + _COPIED_WITHIN]
+        logs = self._first(sorted(later, key=lambda path: -written[path]), blank)
+        return [replace(log, is_guarded=False) for log in logs if is_of_another_run(log, guarded)]
+
+    def _event_logs(self, blank: StoredLog) -> list[StoredLog]:
+        """Every start or resume makes a file, and its name does not sort by time."""
+        begun = {}
+        for path in filter(Path.is_file, blank.folder.rglob("*tfevents*")):
+            if (entries := self._attempt(path, blank)) and (rows := [e for e in entries if isinstance(e, dict) and e]):
+                begun[path] = rows[0].get(TIME, 0)
+        return self._logs(sorted(begun, key=begun.__getitem__), blank)
+
+    def _first(self, paths: list[Path], blank: StoredLog) -> list[StoredLog]:
+        readable = (path for path in paths if path.is_file() and self._attempt(path, blank))
+        return next((logs for path in readable if (logs := self._logs([path], blank))), [])
+
+    def _attempt(self, path: Path, blank: StoredLog) -> list[Entry]:
+        """A file that gives nothing, though it is not empty, is noted as damaged."""
+        try:
+            if (entries := self._entries(path)) or not path.stat().st_size:
+                return entries
+        except (storage.NewerFormatError, files.TooLargeError, MissingExtraError):
+            raise
+        except (OSError, ValueError):
+            pass
+        if (name := path.relative_to(blank.folder).as_posix()) not in blank.damaged:
+            blank.damaged.append(name)
+        return []
+
+    def _logs(self, paths: list[Path], blank: StoredLog) -> list[StoredLog]:
+        if not paths:
+            return []
+        entries = [entry for path in paths for entry in self._entries(path)]
+        source = paths[0] if len(paths) == 1 else blank.folder
+        return to_logs(entries, replace(blank, source=source, written_at=paths[-1].stat().st_mtime), self._reward_key)
+
+    def _entries(self, path: Path) -> list[Entry]:
+        if path.name == files.TRAINER_STATE:  # Each checkpoint has a new one, so the old ones would pile up.
+            self._files = {old: file for old, file in self._files.items() if old.name != path.name or old == path}
+        return self._files.setdefault(path, LogFile(path)).entries()
+
+
+def is_of_another_run(state: StoredLog, log: StoredLog) -> bool:
+    """Whether the last reward of `state` is not in `log`."""
+    last = next((row for row in reversed(state.rows) if math.isfinite(row.get("reward", math.nan))), None)
+    seen = next((row for row in log.rows if last and row["step"] == last["step"]), {})
+    return last is not None and not math.isclose(seen.get("reward", math.inf), last["reward"], rel_tol=1e-3)
+
+
+def _is_run(folder: Path) -> bool:
+    """Whether the folder is one run's, and not a place where runs are kept."""
+    if _has_own_files(folder) or any(folder.glob("*tfevents*")) or len(list(folder.glob("*.wandb"))) == 1:
+        return True
+    # An output_dir has a folder of events in `runs` for each start. People keep whole output_dirs under that name too.
+    starts = {path.parent for path in (folder if folder.name == "runs" else folder / "runs").glob("*/*tfevents*")}
+    return bool(starts) and not any(map(_has_own_files, starts))
+
+
+def _has_own_files(folder: Path) -> bool:
+    has_state = any(path.exists() for path in files.trainer_states(folder))
+    return has_state or files.has_guard_files(folder / storage.GUARD_DIR) or bool(files.completion_files(folder))
+
+
+def _wandb_files(folder: Path) -> list[Path]:
+    """Oldest first. A resume makes a new folder beside the old, with a file of the same name."""
+    own = sorted(folder.glob("*.wandb"))
+    if len(own) != 1 or not _WANDB_FOLDER.fullmatch(folder.name):
+        return own
+    siblings = ((_WANDB_FOLDER.fullmatch(each.name), each / own[0].name) for each in folder.parent.iterdir())
+    return [path for _, path in sorted((match[1], path) for match, path in siblings if match and path.is_file())]
+
+
+def _with_settings(log: StoredLog) -> StoredLog:
+    if not log.name:
+        log.settings |= read_settings(log.folder, log.damaged, log.is_guarded) or {}
+    return log
+
+
+def _with_planned_steps(log: StoredLog) -> StoredLog:
+    path = log.folder / storage.GUARD_DIR / storage.SNAPSHOT_FILE
     try:
-        reader = _Reader(files.run_folder(path))
-        source, log = reader.read(path) or (None, History())
-    except OSError as error:
-        raise ValueError(f"{path} could not be read: {error.strerror}.") from error
-    return StoredLog(
-        reader.folder,
-        source,
-        log.rows,
-        log.max_steps,
-        log.finished,
-        log.steps_known,
-        reader.damaged,
-        log.error,
-        reader.guard_is_outdated,
+        files.check_size(path, path.stat().st_size)
+        log.max_steps = as_count(storage.read_json(path).get("max_steps")) or None
+    except (storage.NewerFormatError, files.TooLargeError):
+        raise
+    except (OSError, ValueError, RecursionError):
+        pass  # Reading the verdict names the file.
+    if not log.finished:
+        log.state = "finished" if 0 < (log.max_steps or 0) <= log.rows[-1]["step"] else "running"
+    return log
+
+
+def _required(logs: list[StoredLog], place: object) -> list[StoredLog]:
+    if not logs:
+        raise _NoLogError(
+            f"{place} holds no training log: it has no whole rows of metrics, such as loss or reward, as JSON, "
+            "console output, a table, a notebook's output, TensorBoard events or W&B's history."
+        )
+    return logs
+
+
+def _unreadable(place: str | os.PathLike[str], error: OSError | ValueError) -> Unreadable:
+    why = error if isinstance(error, ValueError) else ValueError(f"{place} could not be read: {error.strerror}.")
+    return Unreadable(os.fspath(place), why)
+
+
+def _no_run(folder: Path, damaged: list[str]) -> ValueError:
+    return ValueError(
+        f"{folder} holds no run: it has no {storage.GUARD_DIR}/ files, no {files.TRAINER_STATE} with logged metrics "
+        "there or in a checkpoint, no W&B file, no TensorBoard events, no log file and no completions"
+        + (f" (could not read {', '.join(damaged)})." if damaged else ".")
     )
 
 
-class _Reader:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.guard = folder / storage.GUARD_DIR
-        self.damaged: list[str] = []
-        self.guard_is_outdated = False
-
-    def read(self, path: Path) -> _Found | None:
-        if path.is_dir():
-            is_checkpoint = files.checkpoint_step(path) is not None
-            return self._first_state([path / files.TRAINER_STATE] if is_checkpoint else []) or self._whole_folder()
-        if files.is_parquet(path):
-            read_columns(path)
-            return self._whole_folder() if path.parent != self.folder else None
-        if path.parent == self.guard:
-            return self._whole_folder()
-        return path, _read_file(path)
-
-    def _whole_folder(self) -> _Found | None:
-        found = self._guards_metrics()
-        if found and (later := self._later_run(found)):
-            found, self.guard_is_outdated = later, True
-        found = found or self._first_state(files.trainer_states(self.folder))
-        found = found or self._event_files() or self._only_log_file()
-        if found or files.has_guard_files(self.guard) or files.completion_files(self.folder):
-            return found
-        damage = f" (could not read {', '.join(self.damaged)})" if self.damaged else ""
-        runs = sorted(path.parent.name for path in self.folder.glob(f"*/{storage.GUARD_DIR}"))
-        inside = f" Give one of the folders in it: {', '.join(runs[:10])}." if runs else ""
-        raise ValueError(
-            f"{self.folder} holds no run: it has no {storage.GUARD_DIR}/ files, no {files.TRAINER_STATE} with logged "
-            f"metrics there or in a checkpoint, no TensorBoard events, no log file and no completions{damage}."
-            f"{inside}"
-        )
-
-    def _guards_metrics(self) -> _Found | None:
-        path = self.guard / storage.METRICS_FILE
-        parsed = self._attempt(path, _parse_guards_metrics)
-        if not parsed:
-            return None
-        max_steps = self._attempt(self.guard / storage.SNAPSHOT_FILE, _planned_steps)
-        return _if_any_rows(path, replace(parsed, max_steps=max_steps))
-
-    def _later_run(self, guarded: _Found) -> _Found | None:
-        """A state that was saved after the guard's last line, and whose last step the guard did not see."""
-        written = {path: path.stat().st_mtime for path in files.trainer_states(self.folder) if path.is_file()}
-        # Files that were copied together have much the same time, in no order.
-        later = [path for path, time in written.items() if time > guarded[0].stat().st_mtime + _COPIED_WITHIN]
-        if not (found := self._first_state(sorted(later, key=lambda path: -written[path]))):
-            return None
-        last = next((row for row in reversed(found[1].rows) if math.isfinite(row.get("reward", math.nan))), None)
-        seen = next((row for row in guarded[1].rows if last and row["step"] == last["step"]), {})
-        return found if last and not math.isclose(seen.get("reward", math.inf), last["reward"], rel_tol=1e-3) else None
-
-    def _first_state(self, paths: list[Path]) -> _Found | None:
-        states = ((path, self._attempt(path, _parse_state)) for path in paths)
-        return next((found for path, parsed in states if parsed and (found := _if_any_rows(path, parsed))), None)
-
-    def _event_files(self) -> _Found | None:
-        paths = sorted(path for path in self.folder.rglob("*tfevents*") if path.is_file())
-        if not paths:
-            return None
-        # Each output_dir has its own runs/, in which every start or resume makes a new folder.
-        places = [path.relative_to(self.folder) for path in paths]
-        refuse_several_runs(self.folder, (p.parents[2].as_posix() for p in places if p.parent.parent.name == "runs"))
-        require_tensorboard(self.folder)
-        read = [result for path in paths if (result := self._attempt(path, parse_events))]
-        parts = [parsed for _, parsed in sorted(read, key=lambda result: result[0]) if parsed.rows]
-        joined = Parsed([row for part in parts for row in part.rows], parts[-1].max_steps if parts else None)
-        return _if_any_rows(paths[0] if len(paths) == 1 else self.folder, joined)
-
-    def _only_log_file(self) -> _Found | None:
-        logs, too_large = {}, None
-        for path in sorted(self.folder.iterdir()):
-            if path.suffix in _LOG_SUFFIXES and path.is_file():
-                try:
-                    logs[path] = _read_file(path)
-                except files.TooLargeError as error:
-                    too_large = error
-                except (OSError, _NoLogError):
-                    # Most such files are a tokenizer, a config or a data set.
-                    continue
-        if too_large and not logs:
-            raise too_large
-        if len(logs) > 1:
-            raise ValueError(f"{self.folder} holds several logs ({', '.join(p.name for p in logs)}): name one of them.")
-        return next(iter(logs.items()), None)
-
-    def _attempt(self, path: Path, read: Callable[[Path], T]) -> T | None:
-        try:
-            return read(path) if path.is_file() else None
-        except (storage.NewerFormatError, files.TooLargeError):
-            raise
-        except (OSError, ValueError, RecursionError):
-            if (name := path.relative_to(self.folder).as_posix()) not in self.damaged:
-                self.damaged.append(name)
-            return None
-
-
-class _NoLogError(ValueError):
-    pass
-
-
-def _read_file(path: Path) -> History:
-    if is_event_file(path):
-        require_tensorboard(path)
-        _, parsed = parse_events(path)
-    else:
-        parsed = _parse_text(files.read_text(path), path)
-    history = to_history(parsed)
-    if not history.rows:
-        raise _NoLogError(
-            f"{path} holds no training log: no rows of metrics such as loss or reward were found in it as "
-            f"{files.TRAINER_STATE}, JSON, JSONL, console output, CSV or TensorBoard events."
-        )
-    return history
-
-
-def _parse_text(text: str, path: Path) -> Parsed:
-    document = load_json(text)
-    if document is not None:
-        parsed = parse_document(document)
-        # One object alone is a row only in JSONL: a tokenizer's vocab.json has "loss" and "step" too.
-        if parsed.rows or path.suffix == ".json":
-            return parsed
-    if path.suffix == ".json" or is_json_lines(text):
-        return parse_lines(text, path)
-    if path.suffix == ".csv" or is_table(text):
-        parsed = parse_table(text, path)
-        if any(parsed.rows):
-            return parsed
-    return parse_console(text)
-
-
-def _parse_guards_metrics(path: Path) -> Parsed:
-    text = files.read_text(path)
-    parsed = parse_lines(text, path, only_the_guards=True)
-    if text.strip() and not parsed.rows:
-        raise ValueError(f"{path} has no line that the guard wrote.")
-    return parsed
-
-
-def _planned_steps(snapshot: Path) -> int | None:
-    files.check_size(snapshot, snapshot.stat().st_size)
-    return as_count(storage.read_json(snapshot).get("max_steps"))
-
-
-def _parse_state(path: Path) -> Parsed:
-    state = load_json(files.read_text(path))
-    if not isinstance(state, dict) or not isinstance(state.get("log_history"), list):
-        raise ValueError(f"{path} has no log_history.")
-    return parse_document(state)
-
-
-def _if_any_rows(source: Path, parsed: Parsed) -> _Found | None:
-    history = to_history(parsed)
-    return (source, history) if history.rows else None
+def _several(place: object, names: list[str]) -> ValueError:
+    listed = ", ".join(names[:_RUNS_NAMED]) + (", ..." if len(names) > _RUNS_NAMED else "")
+    return ValueError(f"{place} holds several runs ({listed}). Name one of them, or read them all with read_runs.")

@@ -12,8 +12,8 @@ from ...core.rollouts import Rollouts
 from ...engine.grouping import rollouts_from_groups
 from ...engine.monitor import Monitor
 from ...health.metrics import rollout_means
-from .reading import StoredLog
-from .rows import EVALUATION_SET
+from .names import EVALUATION_SET
+from .stored_log import StoredLog
 
 if TYPE_CHECKING:
     import pandas

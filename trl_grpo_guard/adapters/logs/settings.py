@@ -12,16 +12,16 @@ from typing import Any
 from ...core import storage
 from . import files
 
-SETTINGS_FILE = "settings.json"
 _TRAINING_ARGS = "training_args.bin"
 _MAX_PICKLE_BYTES = 2**20
 _MAX_ITEMS = 1000  # in one setting: a small pickle can describe an endless value
 
 
-def read_settings(folder: Path, damaged: list[str]) -> dict[str, Any] | None:
+def read_settings(folder: Path, damaged: list[str], is_guarded: bool = True) -> dict[str, Any] | None:
     """From the first file that can be read. Those that cannot are added to `damaged`."""
     pickled = (state.with_name(_TRAINING_ARGS) for state in files.trainer_states(folder))
-    for path in filter(Path.is_file, (folder / storage.GUARD_DIR / SETTINGS_FILE, *pickled)):
+    ours = [folder / storage.GUARD_DIR / storage.SETTINGS_FILE] if is_guarded else []
+    for path in filter(Path.is_file, (*ours, *pickled)):
         try:
             files.check_size(path, path.stat().st_size)
             return _read_training_args(path) if path.name == _TRAINING_ARGS else storage.read_json(path)

@@ -1,55 +1,101 @@
-"""CSV files, as W&B exports them from a run's history or from a panel."""
+"""Delimited text: a spreadsheet's file, a table that was pasted, or W&B's export of a history or a panel."""
 
-import csv
 import io
-from collections.abc import Iterable
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .rows import Parsed, logged_name, names_training, to_row
+from .names import ALIASES, CALL, logged_name, names_training, trl_key
+from .rows import Entry, Note, rows_by_run
 
-_RUN_COLUMNS = ("Name", "run", "run_id", "run_name")
-_RUNS_NAMED = 10
-_LONGEST_HEADER = 2**20
+if TYPE_CHECKING:
+    import pandas
 
-
-def is_table(text: str) -> bool:
-    header = text[:_LONGEST_HEADER].partition("\n")[0]
-    names = (logged_name(cell.strip('" \r').rpartition(" - ")[2]) for cell in header.split(","))
-    return "," in header and "{" not in header and any(names_training([name]) and " " not in name for name in names)
-
-
-def parse_table(text: str, path: Path) -> Parsed:
-    header, *lines = _lines(text) or [[]]
-    if len(header) > 1 and all(" - " in column for column in header[1:]):
-        columns = [column.rpartition(" - ") for column in header[1:]]
-        refuse_several_runs(path, (run for run, _, _ in columns))
-        # A panel's "Step" counts calls of `wandb.log`, of which TRL's profiling makes many in one step.
-        axis = header[0] if logged_name(header[0]) in ("global_step", "step", "epoch") else ""
-        names = [axis, *("" if key.endswith(("__MIN", "__MAX")) else key for _, _, key in columns)]
-    else:
-        names = ["step" if column == "Step" else column.strip() for column in header]
-    # A line with too few cells was cut short, perhaps in the middle of a number.
-    lines = [line for line in lines if len(line) >= len(names)]
-    for index in (names.index(name) for name in _RUN_COLUMNS if name in names):
-        refuse_several_runs(path, (line[index] for line in lines if line[index]))
-    used = [(index, name) for index, name in enumerate(names) if logged_name(name)]
-    return Parsed([to_row([(name, line[index]) for index, name in used if line[index]]) for line in lines])
+_SEPARATORS = ",;\t|"
+_TITLE_LINES, _LONGEST_HEADER = 20, 2**20
+_PANEL = " - "  # between a run's name and a key, in the headings of a panel's export
+_COMMA_NUMBER = r"[-+]?\d*(?:,\d+)+(?:\.\d*)?(?:[eE][-+]?\d+)?"
+_THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?"
+_NO_VALUE = {"", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "no log"}
 
 
-def refuse_several_runs(path: Path, names: Iterable[str]) -> None:
-    runs = list(dict.fromkeys(names))
-    if len(runs) > 1:
-        listed = ", ".join(runs[:_RUNS_NAMED]) + (", ..." if len(runs) > _RUNS_NAMED else "")
-        raise ValueError(f"{path} holds the logs of {len(runs)} runs ({listed}), and only one can be read at a time.")
+def find_header(text: str) -> tuple[int, str] | None:
+    """The number of lines above the headings, and what separates them."""
+    for number, line in enumerate(text[:_LONGEST_HEADER].split("\n", _TITLE_LINES)[:_TITLE_LINES]):
+        separator = max(_SEPARATORS, key=line.count)
+        names = [logged_name(cell.strip('" \r').rpartition(_PANEL)[2]) for cell in line.split(separator)]
+        keys = [name for name in names if re.fullmatch(r"[\w/@.-]+", name)]
+        if len(names) > 1 and "{" not in line and names_training(keys):
+            return number, separator
+    return None
 
 
-def _lines(text: str) -> list[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""))
-    lines: list[list[str]] = []
-    while True:
-        try:
-            lines.extend(reader)
-            return lines
-        except csv.Error:
-            # One cell is past the module's limit, which is global. The reader goes on at the next line.
-            continue
+def read_table(text: str, path: Path) -> Iterator[Entry]:
+    import pandas
+
+    skipped, separator = find_header(text) or (0, ",")
+    body = text.split("\n", skipped)[-1]
+    whole, _, last = body.rpartition("\n")
+    if whole and last.count(separator) < body.partition("\n")[0].count(separator):
+        body = whole  # The last line was cut short, perhaps in the middle of a number.
+    try:
+        table = pandas.read_csv(io.StringIO(body), sep=separator, header=None, dtype=str, na_filter=False)
+    except (pandas.errors.ParserError, pandas.errors.EmptyDataError) as error:
+        raise ValueError(f"{path} is not a well-formed table: {str(error).strip()}") from error
+    table = table.apply(lambda column: column.str.strip())
+    headings = table.iloc[0]
+    # A table that was appended to repeats its headings. Markdown draws a line under them.
+    table = table[~(table == headings).all(axis=1) & ~table.iloc[:, 1].str.fullmatch(r":?-{3,}:?")]
+    table = table.set_axis(headings.tolist(), axis=1).loc[:, lambda each: each.columns != ""]
+    if repeated := table.columns[table.columns.duplicated()].tolist():
+        raise ValueError(f"{path} has more than one column named {repeated[0]!r}. Keep one of them.")
+    table = _with_plain_numbers(table, separator)
+    for run, part in _runs_of_panel(table):
+        yield Note(new_run=run)
+        _require_numbers(part, path)
+        yield from rows_by_run(part.to_dict("records"))
+
+
+def _with_plain_numbers(table: "pandas.DataFrame", separator: str) -> "pandas.DataFrame":
+    """A comma marks decimals where any cell shows that it does, or where semicolons part the cells."""
+    numbers = table.apply(lambda column: column.str.fullmatch(_COMMA_NUMBER)).astype(bool)
+    if not numbers.any(axis=None):
+        return table
+    thousands = table.apply(lambda column: column.str.fullmatch(_THOUSANDS))
+    has_points = table.apply(lambda column: column.str.fullmatch(r"[-+]?0?\.\d+")).any(axis=None)
+    is_decimal = (numbers & ~thousands).any(axis=None) or (separator != "," and not has_points)
+    if is_decimal and not has_points:
+        table = table.replace(r"^([-+]?[1-9]\d{0,2})\.(\d{3}(?:,\d+)?)$", r"\1\2", regex=True)
+        numbers = table.apply(lambda column: column.str.fullmatch(_COMMA_NUMBER))
+    return table.mask(numbers, table.apply(lambda column: column.str.replace(",", "." if is_decimal else "")))
+
+
+def _runs_of_panel(table: "pandas.DataFrame") -> Iterator[tuple[str, "pandas.DataFrame"]]:
+    axis, *others = table.columns
+    runs: dict[str, dict[str, str]] = {}
+    if others and all(_PANEL in heading for heading in others):
+        for heading in others:
+            run, _, key = heading.rpartition(_PANEL)
+            if not key.endswith(("__MIN", "__MAX", CALL)):
+                runs.setdefault(run, {axis: CALL if axis == "Step" else axis})[heading] = key
+    for run, names in (runs or {"": {heading: heading for heading in table}}).items():
+        part = table[list(names)].rename(columns=names)
+        # W&B's "Step" counts calls of `log`, of which TRL's profiling makes many in one step. It only gives the order.
+        if CALL in part and any(key.startswith("train/") for key in part):
+            part = part.sort_values(CALL, key=lambda calls: calls.str.zfill(20), kind="stable").drop(columns=CALL)
+        yield run, part
+
+
+def _require_numbers(table: "pandas.DataFrame", path: Path) -> None:
+    """A cell that is passed over in a column that the checks read would change the verdict unseen."""
+    for heading in table:
+        if trl_key(logged_name(heading)) in ALIASES:
+            for index, cell in table[heading].items():
+                try:
+                    cell.lower() in _NO_VALUE or float(cell)
+                except ValueError:
+                    raise ValueError(
+                        f"{path} has {cell!r:.60} under {heading!r}, in row {index} below the headings, which is not "
+                        "a plain number. Mend the cell, or delete the row."
+                    ) from None

@@ -1,0 +1,203 @@
+"""Notebooks, other trainers' keys, and logs as people save them."""
+
+import gzip
+import json
+
+import pandas
+import pytest
+
+from tests.logs.test_readers import ROWS, bar, column, lines, state, write
+from trl_grpo_guard import read_run
+from trl_grpo_guard.adapters.logs import files
+from trl_grpo_guard.adapters.logs.reading import LogReader, read_log
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    return lambda content, name="log", **options: read_log(write(tmp_path / name, content), **options)
+
+
+@pytest.fixture
+def read_all(tmp_path):
+    return lambda content, name="log": LogReader().read(write(tmp_path / name, content))
+
+
+def shown(table, done, total):
+    drawn = pandas.DataFrame(table[1:], columns=table[0]).to_html(index=False)
+    page = f"<div><progress value='{done}' max='{total}'></progress></div>{drawn}<p>"
+    return {"output_type": "display_data", "data": {"text/html": page.splitlines(True)}}
+
+
+def notebook(*cells):
+    return json.dumps({"nbformat": 4, "cells": [{"source": "# notes"}, *({"outputs": cell} for cell in cells)]})
+
+
+def test_a_notebooks_table(read):
+    table = [["Step", "Training Loss", "reward", "rewards / Exact / mean"], [1, 0.5, 0.25, 1.0], [2, "No log", 0.75, 0]]
+    log = read(notebook([shown(table, 3, 9), {"ename": "KeyboardInterrupt"}], [{"ename": "NameError"}]))
+    assert log.rows == [
+        {"step": 1, "loss": 0.5, "reward": 0.25, "rewards/Exact/mean": 1},
+        {"step": 2, "reward": 0.75, "rewards/Exact/mean": 0},
+    ]
+    assert (log.state, log.max_steps) == ("interrupted", 9)
+    exported = read("<html>" + "".join(shown(table, 9, 9)["data"]["text/html"]))
+    assert (exported.rows, exported.state) == (log.rows, "finished")
+
+
+def test_the_columns_that_an_evaluation_adds_are_not_of_training(read):
+    table = [["Step", "Training Loss", "Validation Loss", "Reward", "Reward Std"], [5, 1, 2, 3, 4]]
+    (row,) = read(notebook([shown(table, 5, 5)])).rows
+    assert row == {"step": 5, "loss": 1, "eval_loss": 2, "eval_reward": 3, "eval_reward_std": 4}
+
+
+def test_a_notebook_that_printed_its_rows_or_shows_only_the_loss(read, tmp_path):
+    only_loss = shown([["Step", "Training Loss"], [5, 0.5], [10, 0.25]], 10, 10)
+    assert read(notebook([only_loss, {"text": [f"{row}\n" for row in ROWS]}])).rows == ROWS
+    with pytest.raises(ValueError, match="notebook shows only the loss"):
+        read_run(write(tmp_path / "a.ipynb", notebook([only_loss])))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\x1b[36m(TaskRunner pid=1)\x1b[0m step:7 - actor/lr:0.000 - critic/score/mean:np.float64(0.5) - "
+        "actor/kl_loss:0.25 - response_length/mean:80.0\nstep:8 - critic/score/mean:0.1",
+        '{"step": 7, "data": {"critic/score/mean": 0.5, "actor/kl_loss": 0.25, "response_length/mean": 80}}',
+        "(Trainer pid=1) INFO ✨ Global step 7: {'reward': 0.5, 'kl': 0.25, 'response_length': 80.0}",
+        '{"reward": 0.5, "kl": 0.25, "completions/mean_length": 80, "global_step/max_steps": "7/9"}',
+    ],
+    ids=["verl", "verl's file", "OpenRLHF", "ms-swift"],
+)
+def test_other_trainers_give_the_same_row(read, text):
+    assert read(text).rows == [{"step": 7, "reward": 0.5, "kl": 0.25, "completions/mean_length": 80}]
+
+
+def test_reward_key(read, tmp_path):
+    rows = [{"step": 1, "train/my_score": 0.5, "train/my_score_std": 9, "eval/my_score": 1, "acc": 0.25}]
+    log = read(lines(rows), reward_key="train/my_score")
+    assert (column(log, "reward"), column(log, "eval_reward")) == ([0.5], [1])
+    with pytest.raises(ValueError, match=r"--reward_key.*Likely columns: my_score, acc\."):
+        read_run(tmp_path / "log")
+    with pytest.raises(ValueError, match=r"no column 'score'\. Likely columns: my_score"):
+        read_run(tmp_path / "log", reward_key="score")
+
+
+def test_reward_key_replaces_the_reward_and_its_spread(read):
+    (row,) = read(lines([{"step": 1, "reward": 5, "reward_std": 2, "acc": 0.5}]), reward_key="acc").rows
+    assert row == {"step": 1, "acc": 0.5, "reward": 0.5}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "step\tloss\treward\n5\t0.5\t0.25\n10\t0.25\t0.75",
+        "Step;Loss;Reward\r\n5;0,500;0,250\r\n10;0,250;0,750\r\n;;\r\n",
+        'step,loss,reward\n5,"0,5","0,25"\n10,"0,25","0,75"\n',
+        "My run, Tuesday\n\nstep, loss, reward\n10, 0.25, 0.75\n5, 0.5, 0.25\n",
+        "| Step | Training Loss | reward |\n|---|---|---|\n| 5 | 0.5 | 0.25 |\n| 10 | 0.25 | 0.75 |\n",
+        "step,loss,reward\n5,0.5,0.25\nstep,loss,reward\n10,0.25,0.75\n",
+    ],
+    ids=["tabs", "semicolons", "quoted commas", "title and newest first", "markdown", "appended"],
+)
+def test_a_table_as_people_save_it(read, text):
+    assert read(text).rows == read(gzip.compress(text.encode()), "log.gz").rows == ROWS
+
+
+@pytest.mark.parametrize("text", ['step,reward\n"1,000",0.5\n', "step;reward\n1.000;0,5\n"])
+def test_marks_of_thousands(read, text):
+    assert read(text).rows == [{"step": 1000, "reward": 0.5}]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("step,reward\n1,0.5\n2,50%\n", "'50%' under 'reward', in row 2"),
+        ("step,reward\n1,0,5\n", "not a well-formed table"),
+        ("step,reward,reward\n1,0,5\n", "more than one column named 'reward'"),
+        (gzip.compress(state(ROWS).encode())[:-20], "damaged or unfinished gzip"),
+    ],
+    ids=["cell", "too many cells", "two columns", "cut gzip"],
+)
+def test_what_cannot_be_read_is_named(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+
+
+def test_a_broken_line_is_named(read):
+    assert read(lines(ROWS[:1]) + '{"step": 7, "rew\n' + lines(ROWS[1:])).remarks == [
+        "Some lines are not valid JSON, and were passed over."
+    ]
+
+
+def test_the_limit_is_on_the_unpacked_size(read, monkeypatch):
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 2**20)
+    with pytest.raises(ValueError, match="more than 1 MiB"):
+        read(gzip.compress(b" " * 2**20) + gzip.compress(lines(ROWS).encode()))
+
+
+@pytest.mark.parametrize("axis", ["step", "epoch", "_step"])
+@pytest.mark.parametrize("order", [lambda n: -n, str, lambda n: n * 7 % 60], ids=["newest first", "as text", "mixed"])
+def test_a_sorted_table_is_put_back_in_order(read, axis, order):
+    text = f"{axis},train/reward\n" + "".join(f"{n},{n}\n" for n in sorted(range(1, 61), key=order))
+    assert column(read(text), "reward") == list(range(1, 61))
+
+
+@pytest.mark.parametrize(("clock", "unit"), [("step", 1), ("step", 10), ("epoch", 0.01)])
+def test_a_run_that_starts_again_is_another_run(read_all, clock, unit):
+    rows = [{clock: n * unit, "loss": 0, "reward": run} for run, last in ((0, 9), (1, 5)) for n in range(1, last + 1)]
+    first, second = read_all("\n".join(map(str, rows)))
+    assert (first.name, column(first, "reward"), second.name, column(second, "reward")) == (
+        *("log #1", [0] * 9),
+        *("log #2", [1] * 5),
+    )
+
+
+def test_each_of_several_runs_keeps_its_own_ending_and_first_evaluation(read_all):
+    run = "step:0 - val/test_score/a:{0}\nstep:1 - critic/score/mean:{0}\nstep:2 - critic/score/mean:{0}\n"
+    logs = read_all(f"{run.format(1)}{TRACEBACK}OSError: full\n{run.format(2)}{TRACEBACK}KeyboardInterrupt\n")
+    assert [(log.state, log.error, column(log, "eval_reward")[0]) for log in logs] == [
+        ("crashed", "OSError", 1),
+        ("interrupted", "", 2),
+    ]
+
+
+def test_runs_with_neither_steps_nor_epochs_are_parted_by_their_totals(read_all):
+    logs = read_all("{'loss': 1}\n{'loss': 2}\n{'train_runtime': 1}\n{'loss': 3}\n")
+    assert [column(log, "loss") for log in logs] == [[1, 2], [3]]
+
+
+def test_rows_of_named_runs_may_be_mixed(read_all):
+    logs = read_all(lines({"run": name, "step": n, "reward": ord(name)} for n in (1, 2) for name in "ab"))
+    assert {log.name: column(log, "reward") for log in logs} == {"log a": [97, 97], "log b": [98, 98]}
+
+
+def test_several_rows_for_each_step_are_averaged_and_it_says_so(read):
+    log = read(lines({"step": step, "reward": step + half} for step in (1, 2) for half in (0, 0.5)))
+    assert column(log, "reward") == [1.25, 2.25] and "averaged" in log.remarks[0]
+
+
+def test_buffered_rows_take_the_steps_at_which_the_bar_was_redrawn(read):
+    drawn = "".join(bar(n) * (1 + (n % 10 == 0 or n == 25)) for n in range(41))
+    log = read(f"Map: 50%|█| 3/6 [00:01]\n{drawn}" + "".join(f"{{'loss': {n}}}\n" for n in range(3)))
+    assert (column(log, "step"), log.steps_known, log.max_steps) == ([10, 20, 30], True, 500)
+
+
+def test_the_totals_and_the_epoch_show_the_steps_of_a_log_with_no_bar(read):
+    rows = [{"loss": 0, "epoch": round(step / 109, 2)} for step in range(10, 101, 10)]
+    log = read("\n".join(map(str, [*rows, {"train_runtime": 218, "train_steps_per_second": 0.5, "epoch": 1}])))
+    assert column(log, "step") == list(range(10, 101, 10))
+
+
+def test_a_traceback_that_the_bar_outlived_is_no_crash(read):
+    assert read(f"{bar(1)}{{'loss': 1}}\n{TRACEBACK}TimeoutError\n{bar(2)}").state == "running"
+
+
+@pytest.mark.parametrize("text", [lines(ROWS), f"{bar(5)}{ROWS[0]}\n{bar(10)}{ROWS[1]}\n"], ids=["jsonl", "console"])
+def test_a_growing_log_is_read_on_and_a_rewritten_one_anew(tmp_path, text):
+    reader, path = LogReader(), tmp_path / "log"
+    for size in range(len(text) // 2, len(text) + 1):
+        found = reader.read(write(path, text[:size]))
+    assert found[0].rows == ROWS
+    assert column(reader.read(write(path, text.replace("0.75", "0.875")))[0], "reward") == [0.25, 0.875]

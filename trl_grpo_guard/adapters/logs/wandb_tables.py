@@ -1,0 +1,62 @@
+"""The tables of a W&B run: TRL's completions, and the findings and links that the guard sent."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...core.findings import Finding, stored_finding
+from ...core.shapes import WRONG_SHAPE, from_stored
+from ...core.snapshot import Link, Snapshot, Verdict
+from ...reporting.runs import StoredRun
+from . import files
+from .completions import as_completions
+from .json_rows import load_json
+from .stored_log import StoredLog
+from .wandb_files import COMPLETIONS, FINDINGS, LINKS
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def read_wandb_completions(log: StoredLog) -> "pandas.DataFrame":
+    """As `read_completions`. The last table of a step stands, as it does among TRL's files."""
+    by_step, lost = {}, 0
+    for path in log.tables.get(COMPLETIONS, []):
+        try:
+            table = _columns(path)
+            table["step"] = [int(step) for step in table["step"]]  # Early releases of TRL made it text.
+            by_step[table["step"][0]] = table | {name: table[name] for name in ("prompt", "completion")}
+        except (OSError, *WRONG_SHAPE):
+            lost += 1
+    frame = as_completions(list(by_step.values()), {key for row in log.rows for key in row})
+    frame.attrs["damaged"] = [f"{lost} of W&B's tables of completions"] if lost else []
+    return frame
+
+
+def read_guard_tables(log: StoredLog) -> StoredRun:
+    """As `read_guard_files`, from what the guard's callback sent."""
+    run = StoredRun(log.folder)
+    try:
+        run.findings = [_finding(row) for path in log.tables.get(FINDINGS, [])[-1:] for row in _rows(path)]
+        links = [from_stored(Link, row) for path in log.tables.get(LINKS, [])[-1:] for row in _rows(path)]
+    except (OSError, *WRONG_SHAPE):
+        return StoredRun(log.folder, damaged=["the guard's tables in W&B"])
+    if links and log.finished and log.headline:
+        step = int(log.rows[-1]["step"])
+        verdict = Verdict(step, log.headline, [*links[1:], links[0]])  # The table shows the last link first.
+        run.snapshot = Snapshot(step, log.max_steps or 0, "finished", log.written_at, verdict)
+    return run
+
+
+def _finding(row: dict[str, Any]) -> Finding:
+    return stored_finding(row | {"evidence": {"summary": row["evidence"]}})
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    with files.opened(path) as file:
+        table = load_json(file.read().decode(errors="replace"))
+    return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+
+
+def _columns(path: Path) -> dict[str, list[Any]]:
+    rows = _rows(path)
+    return {name: [row[name] for row in rows] for name in rows[0] if name not in ("image", "images")}
