@@ -40,8 +40,7 @@ def test_a_collapse_quotes_a_rollout_that_failed():
 def test_updates_are_checked_during_a_warm_up(tmp_path):
     trainer = train(tmp_path, max_steps=3, warmup_steps=100)
     assert next(link.status for link in trainer.verdict.links if link.name == "updates") == "ok"
-    with pytest.raises(ValueError, match=r"Give one of the folders in it: run\."):
-        read_run(tmp_path)
+    assert read_run(tmp_path).verdict == trainer.verdict  # A folder that holds one run stands for it.
 
 
 def test_a_setting_given_to_the_trainer_is_told_where_it_belongs(tmp_path):

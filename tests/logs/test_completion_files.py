@@ -6,7 +6,6 @@ import pandas
 import pytest
 
 from tests.support.tiny import prompts, train
-from trl_grpo_guard import read_run
 from trl_grpo_guard.adapters.grpo.seams import installed_trl
 from trl_grpo_guard.adapters.logs.completions import read_completions
 from trl_grpo_guard.adapters.logs.reading import read_log
@@ -69,7 +68,7 @@ def test_every_log_of_a_real_run_says_the_same(run, part):
 
 
 def test_a_real_run(run):
-    frame = read_run(run).rollouts
+    frame = read_completions(run, {key for row in read_log(run).rows for key in row})
     assert list(frame) == [*COLUMNS, "rewards/position", "rewards/first", "seconds", "verdict"]
     assert frame["step"].tolist() == [1] * 16 + [2] * 16 + [3] * 16
     assert frame["group"][:16].tolist() == [0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3]
