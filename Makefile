@@ -9,7 +9,7 @@ DEEPSPEED := $(abspath $(VENV)/deepspeed)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet
 BENCH := OMP_NUM_THREADS=1 HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error $(BIN)/python -m benchmarks.speed
 
-.PHONY: demo lint test test-oldest test-deepspeed test-vllm test-gpu test-install bench
+.PHONY: demo lint test test-oldest test-deepspeed test-vllm test-trackio test-gpu test-install bench
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -48,6 +48,11 @@ $(VLLM)/.installed: tests/real_vllm/requirements.txt | $(INSTALLED)
 
 test-vllm: $(INSTALLED) $(VLLM)/.installed
 	PYTHONPATH=$(VLLM) $(BIN)/pytest --quiet tests/real_vllm
+
+# TRL imports Trackio wherever it is installed, which would slow every other test.
+test-trackio: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/trackio trackio==0.47.0 brotli orjson python-multipart starlette uvicorn
+	PYTHONPATH=$(VENV)/trackio $(BIN)/pytest --quiet tests/real_trackio
 
 test-gpu: $(INSTALLED)
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \

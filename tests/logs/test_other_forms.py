@@ -125,6 +125,18 @@ def test_what_cannot_be_read_is_named(read, text, message):
         read(text)
 
 
+def test_invalid_json_is_named(read):
+    with pytest.raises(ValueError, match=r"not valid JSON: .* line 1"):
+        read("// saved\n" + state(ROWS), "state.json")
+
+
+def test_a_bad_file_beside_the_only_log_is_named(tmp_path):
+    write(tmp_path / "a.jsonl", lines(ROWS).replace("\n", "\r"))
+    write(tmp_path / "b.csv", "step,reward\n1,high\n")
+    log = read_log(tmp_path)
+    assert (log.rows, log.damaged) == (ROWS, ["b.csv"])
+
+
 def test_a_broken_line_is_named(read):
     assert read(lines(ROWS[:1]) + '{"step": 7, "rew\n' + lines(ROWS[1:])).remarks == [
         "Some lines are not valid JSON, and were passed over."

@@ -23,6 +23,10 @@ def trackers_for(
         from ..reporting.text_callback import GuardTextCallback
 
         trackers.append(GuardTextCallback(named, beside))
+    if "trackio" in named:
+        from ..reporting.trackio_callback import GuardTrackioCallback
+
+        trackers.append(GuardTrackioCallback())
     for tracker in trackers:
         vars(tracker).update({event: partial(_handle, contain, getattr(tracker, event)) for event in _EVENTS})
     return trackers

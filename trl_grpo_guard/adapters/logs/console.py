@@ -27,6 +27,7 @@ _COUNT = re.compile(r"(?<![0-9])[0-9]{1,12}$")
 _OTHER_BAR = re.compile(r"[a-z)]: ++[0-9]++%")  # "Map: 5%". Only ms-swift and verl label that of training.
 _ERROR = re.compile(r"^(?:\[rank\d++\]: )?+((?:\w{1,60}+\.){0,8}+[A-Z][a-z]*+[A-Z]\w{0,99}+)(?::|\r?$)", re.MULTILINE)
 _LINE_BREAKS_AFTER_WIPE, _LONGEST_BAR, _LONGEST_TRACEBACK = 4, 300, 100_000
+_CUT = Note(remark="The last line has no end, so its last value may be cut short, and was left out.")
 _TRAINERS_KEYS = frozenset({"step", "loss", "eval_loss", "epoch", "train_runtime"})
 
 
@@ -58,6 +59,7 @@ def read_console(text: str) -> Iterator[Piece]:
             cells = _VERL_CELL.findall(f" - step:{piece['verl']}".replace(" - ", "  - "))
             # Early releases print three decimals, which leaves nothing of a learning rate.
             yield Printed(to_row(cell for cell in cells if cell != ("actor/lr", "0.000")))
+            yield from [] if piece["verl"][-1].isspace() else [_CUT]
         elif piece["traceback"]:
             yield from [ended_with(_error_after(text, piece.end()))] if re.fullmatch(r"(\[\w+\]: ?)?", before) else []
         elif not piece["cells"]:

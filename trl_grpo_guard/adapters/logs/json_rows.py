@@ -32,12 +32,12 @@ def read_document(document: Any) -> list[Entry]:
 
 
 def is_json_lines(text: str) -> bool:
-    starts = [line[:8].replace(" ", "")[:2] for line in text.split("\n") if line.strip()]
+    starts = [line[:8].replace(" ", "")[:2] for line in _lines(text) if line.strip()]
     return 2 * starts.count('{"') > len(starts)
 
 
 def read_lines(text: str) -> Iterator[Entry]:
-    records = [load_json(line.strip().rstrip(",")) for line in text.split("\n") if line.lstrip().startswith("{")]
+    records = [load_json(line.strip().rstrip(",")) for line in _lines(text) if line.lstrip().startswith("{")]
     yield from rows_by_run(_flat(record) for record in records if isinstance(record, dict))
     # A last line without its end is still being written.
     if None in records[: None if text.endswith("\n") else -1]:
@@ -49,6 +49,19 @@ def read_guards_lines(text: str, path: Path) -> Iterator[Entry]:
     records = (load_json(line) for line in text.split("\n") if "format_version" in line)
     ours = (record for record in records if isinstance(record, dict) and isinstance(record.get("format_version"), int))
     return rows_by_run(storage.checked_version(record, path) for record in ours)
+
+
+def why_not_json(text: str) -> str:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        return f" It is not valid JSON: {error}."
+    return ""
+
+
+def _lines(text: str) -> list[str]:
+    """`splitlines` would also cut at characters that JSON allows in a string."""
+    return text.replace("\r", "\n").split("\n")
 
 
 def _flat(record: dict[str, Any]) -> dict[str, Any]:

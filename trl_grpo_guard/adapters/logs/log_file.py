@@ -22,6 +22,7 @@ class LogFile:
         self.path = path
         self._version: tuple[int, int] | None = None
         self._entries: list[Entry] = []
+        self.flaw = ""  # a sentence on why a file that gives no rows does not
         self._start_over()
 
     def entries(self) -> list[Entry]:
@@ -67,6 +68,7 @@ class LogFile:
     def _read_whole(self, text: str) -> list[Entry] | None:
         """The forms that are written anew each time, or whose lines mean nothing without the first."""
         document, suffixes = json_rows.load_json(text), set(self.path.suffixes)
+        self.flaw = json_rows.why_not_json(text) if document is None and suffixes & {".json", ".ipynb"} else ""
         if notebooks.is_notebook(document):
             return list(notebooks.read_notebook(document))
         # One object alone is a row only in JSONL: a tokenizer's vocab.json has "loss" and "step" too.

@@ -49,7 +49,8 @@ def read_log(path: str | os.PathLike[str], reward_key: str | None = None) -> Sto
     """
     found = LogReader(reward_key).read(path, only_one=True)
     if len(found) > 1:
-        raise _several(path, [each.name or each.folder.name for each in found if isinstance(each, StoredLog)])
+        names = [Path(f.place).name if isinstance(f, Unreadable) else f.name or f.folder.name for f in found]
+        raise _several(path, names)
     if isinstance(found[0], Unreadable):
         raise found[0].error
     return found[0]
@@ -97,7 +98,7 @@ class LogReader:
             return self._of_run(folder, [])
         # A file that merely lies in a run's folder may be of another run.
         name = "" if path.name == files.TRAINER_STATE or path.suffix == ".wandb" else path.name
-        logs = _required(self._logs([path], StoredLog(folder, name=name)), path)
+        logs = _required(self._logs([path], StoredLog(folder, name=name)), path, self._files[path].flaw)
         return logs if name else [_with_settings(log) for log in logs]
 
     def _in_folder(self, path: Path) -> list[Found]:
@@ -105,9 +106,13 @@ class LogReader:
             named = [path / files.TRAINER_STATE] if files.checkpoint_step(path) is not None else []
             return [*self._of_run(folder, named)]
         found = list(self._below(folder, _DEEPEST))
-        # A console log with no rows is a run that failed to start only where it lies among other runs.
-        if sum(isinstance(each, StoredLog) for each in found) < 2:
-            found = [each for each in found if isinstance(each, StoredLog) or not isinstance(each.error, _NoLogError)]
+        logs, bad = [f for f in found if isinstance(f, StoredLog)], [f for f in found if isinstance(f, Unreadable)]
+        if len(logs) < 2:  # Only among runs is a file that cannot be read likely to be a run.
+            bad = [each for each in bad if not isinstance(each.error, _NoLogError)]
+            if logs and all(Path(each.place).is_file() for each in bad):
+                logs[0].damaged += [Path(each.place).name for each in bad]
+                return [*logs]
+            found = [*logs, *bad]
         if not found:
             raise _no_run(folder, [])
         return found
@@ -239,11 +244,11 @@ def _with_planned_steps(log: StoredLog) -> StoredLog:
     return log
 
 
-def _required(logs: list[StoredLog], place: object) -> list[StoredLog]:
+def _required(logs: list[StoredLog], place: object, flaw: str = "") -> list[StoredLog]:
     if not logs:
         raise _NoLogError(
             f"{place} holds no training log: it has no whole rows of metrics, such as loss or reward, as JSON, "
-            "console output, a table, a notebook's output, TensorBoard events or W&B's history."
+            f"console output, a table, a notebook's output, TensorBoard events or W&B's history.{flaw}"
         )
     return logs
 
