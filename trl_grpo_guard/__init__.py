@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .adapters.callback import GuardCallback
-    from .adapters.grpo.guarded import GuardedGRPOTrainer
+    from .adapters.grpo.trainer import GuardedGRPOTrainer
     from .adapters.logs.run import read_run
     from .audit.tokens import RatioAudit, audit_ratio
     from .config import GuardedGRPOConfig
@@ -40,7 +40,7 @@ _MODULES = {
     "Finding": "core.findings",
     "GuardCallback": "adapters.callback",
     "GuardedGRPOConfig": "config",
-    "GuardedGRPOTrainer": "adapters.grpo.guarded",
+    "GuardedGRPOTrainer": "adapters.grpo.trainer",
     "RatioAudit": "audit.tokens",
     "StepRecord": "core.records",
     "Watch": "engine.watch",

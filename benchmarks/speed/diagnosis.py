@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trl_grpo_guard.adapters.grpo.experiments import Experiments
-from trl_grpo_guard.adapters.grpo.token_views import Audited, gap_profile, token_rows
+from trl_grpo_guard.adapters.grpo.tokens import Audited, gap_profile, token_rows
 from trl_grpo_guard.engine.batches import SAMPLER_LOGPS, TRAINER_LOGPS
 
 from ..common import build, train_quietly

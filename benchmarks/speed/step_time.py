@@ -16,9 +16,9 @@ from transformers import TrainerCallback
 from trl import GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOTrainer
-from trl_grpo_guard.adapters.grpo.capture import Recorder
+from trl_grpo_guard.adapters.grpo.generation import Trace
+from trl_grpo_guard.adapters.grpo.sampler import Recorder
 from trl_grpo_guard.adapters.grpo.session import GuardSession
-from trl_grpo_guard.adapters.grpo.tape import Tape
 
 from ..common import ON_CUDA, build, train_quietly
 
@@ -55,7 +55,7 @@ class Clock(TrainerCallback):
             GuardedGRPOTrainer: _OVERRIDES,
             GRPOTrainer: [*_OVERRIDES, "_generate", "_calculate_rewards"],
             Recorder: ["__call__"],
-            Tape: ["generate", "score_rewards"],
+            Trace: ["generate", "score_rewards"],
             GuardSession: ["on_step_begin", "on_optimizer_step", "on_pre_optimizer_step", "on_step_end", "on_log"],
         }
         with ExitStack() as stack:

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.samplers import Rollout
 from tests.support.tiny import WORDS, make_trainer, problems, train
-from trl_grpo_guard.adapters.grpo import probe
+from trl_grpo_guard.adapters.grpo.experiments import rounding_of
 from trl_grpo_guard.audit import causes
 from trl_grpo_guard.audit.sampler_fit import Observations, SamplerModel
 
@@ -92,4 +92,4 @@ def test_tf32_is_read_on_old_and_new_torch(tmp_path, monkeypatch, flags, roundin
     trainer = make_trainer(tmp_path)
     monkeypatch.setattr(type(trainer.accelerator), "device", torch.device("cuda"))
     monkeypatch.setattr(torch.backends.cuda, "matmul", type("Flags", (), flags))
-    assert probe.rounding_of(trainer) == rounding
+    assert rounding_of(trainer.model, trainer.accelerator) == rounding

@@ -12,7 +12,7 @@ from datasets import Dataset
 from tests.support.quiz import Scripted, quiz, right_letter, scripted
 from tests.support.samplers import vllm_trainer
 from tests.support.tiny import early_letters, load_model, make_trainer, problems, prompts, train, weights
-from trl_grpo_guard.audit.doctor.summary import interval
+from trl_grpo_guard.doctor.summary import interval
 
 STATUS = {"easy": "too easy", "hard": "too hard", "mixed": "useful", "partial": "tied"}
 pytestmark = pytest.mark.filterwarnings("ignore:task_column will have no effect")

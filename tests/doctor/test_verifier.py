@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 from tests.support.quiz import Scripted, quiz, right_letter, scripted
 from tests.support.tiny import early_letters, look, make_tokenizer, make_trainer, model_folder, problems, prompts
 from tests.support.verifiers import BROKEN, GAMEABLE, INCONSISTENT, REJECTS, SOUND, last, last_number, verifier
-from trl_grpo_guard.audit.doctor.solutions import read_solution
+from trl_grpo_guard.doctor.solutions import read_solution
 from trl_grpo_guard.rewards import gsm8k_accuracy, gsm8k_format
 
 OF_THE_VERIFIER = {GAMEABLE, REJECTS, INCONSISTENT}

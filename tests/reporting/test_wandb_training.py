@@ -1,5 +1,6 @@
 """Real training runs, with W&B offline and read back."""
 
+import multiprocessing
 import re
 import threading
 import time
@@ -98,6 +99,21 @@ def test_a_fault_reaches_the_users_run_and_the_report(tmp_path, caplog, log_comp
     assert secret in page.text and "Gap by position" in page.text
     gaps = logged.values("train/guard/ratio/sampler_gap")
     assert page.lines("Sampler gap")["mean"]["y"] == pytest.approx(gaps, rel=1e-4)
+
+
+def test_a_forked_reward_logs_through_wandbs_own_function(tmp_path):
+    wandb.init()
+    log, seen = wandb.log, []
+
+    def forking(**columns):
+        seen.append(wandb.log is log)
+        child = multiprocessing.get_context("fork").Process(target=lambda: wandb.log({"judge/calls": 1}))
+        child.start()
+        child.join()
+        return early_letters(**columns)
+
+    train(tmp_path, report_to="wandb", reward_funcs=forking, max_steps=2)
+    assert seen == [True, True] and Logged().values("judge/calls") == [1, 1]
 
 
 def end_the_service():

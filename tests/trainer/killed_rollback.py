@@ -9,11 +9,13 @@ from pathlib import Path
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import fingerprint
 from tests.support.tiny import logged, make_trainer, model_folder
-from trl_grpo_guard.adapters.grpo import returning
+from trl_grpo_guard.adapters import checkpoints
+from trl_grpo_guard.adapters.grpo import checkpointing, session
 from trl_grpo_guard.core import storage
 
 # It dies just after each of these has been called for the first time.
-STAGES = ("write_down", "move_aside", "clear_abandoned", "scale_rate", "reseed")
+STAGES = {"save_rollbacks": checkpointing, "move_aside": checkpoints, "clear_abandoned": checkpointing}
+STAGES |= {"scale_rate": checkpointing, "reseed": session}
 OPTIONS = SAVING | {"max_rollbacks": 2, "max_steps": 32, "save_steps": 2, "per_device_train_batch_size": 32}
 
 
@@ -22,8 +24,8 @@ def run(folder, dies_after=None, resume=None):
         return os.waitpid(pid, 0)[1]
     try:
         if dies_after:
-            stage = getattr(returning, dies_after)
-            setattr(returning, dies_after, lambda *args: (stage(*args), os.kill(os.getpid(), signal.SIGKILL)))
+            stage = getattr(STAGES[dies_after], dies_after)
+            setattr(STAGES[dies_after], dies_after, lambda *args: (stage(*args), os.kill(os.getpid(), signal.SIGKILL)))
         trainer = make_trainer(folder, callbacks=[] if resume else [Accidents(20)], **OPTIONS)
         trainer.train(resume)
         result = {

@@ -22,13 +22,11 @@ RUN = {"max_steps": 2, "beta": 0.1, "top_p": 0.9, "max_completion_length": 3, "s
 RUN |= {"per_device_train_batch_size": 8}
 # These hand the step from TRL to the parts, or record the error. Nothing is left to catch one of theirs.
 THE_NET = {
-    *(
-        f"adapters/grpo/{name}"
-        for name in ("contained", "guarded", "isolation", "loss", "saving", "session", "tape", "tapped")
-    ),
+    *(f"adapters/grpo/{name}" for name in ("trainer", "seams", "checkpointing", "session")),
     *("adapters/callback", "adapters/ranks", "core/containment", "core/findings", "core/storage"),
     *("engine/checklist", "engine/log", "engine/monitor"),
 }
+NET_FUNCTIONS = ("ContainedObserver.", "Trace.", "ShapedLoss.", "generate", "reshapes_kl", "_marked")
 
 
 class FromTheStart(TrainerCallback):
@@ -58,6 +56,8 @@ def functions_that_run(folder, adapter):
     for function in functions:
         path = Path(function.__code__.co_filename)
         if path.is_relative_to(PACKAGE) and not function.__closure__ and "<" not in function.__qualname__:
+            if function.__qualname__.startswith(NET_FUNCTIONS):
+                continue
             by_module[path.relative_to(PACKAGE).with_suffix("").as_posix()].append(function)
     return by_module
 
@@ -91,7 +91,7 @@ def test_whichever_part_raises_the_run_ends_as_stock_does_and_says_so(tmp_path, 
     expected = weights(train(tmp_path / "stock", stock=True, **RUN))
     modules = functions_that_run(tmp_path / "whole", adapter)
     assert {"engine/publisher", "engine/decider", "reporting/files", "health/progress"} <= modules.keys()
-    assert adapter == "callback" or {"adapters/grpo/observer", "adapters/grpo/capture"} <= modules.keys()
+    assert adapter == "callback" or {"adapters/grpo/observer", "adapters/grpo/sampler"} <= modules.keys()
     # All checks run in one loop, and two of them stand for the rest.
     checks = {name for name in modules if name.endswith("_checks") or name.startswith("health/")}
     parts = modules.keys() - THE_NET - (checks - {"health/progress", "health/metrics", "audit/ratio_checks"})
@@ -112,7 +112,7 @@ def test_after_the_observer_fails_the_logs_are_still_judged_and_nothing_else_is_
     def alarm(record):
         return trl_grpo_guard.Finding("mine.alarm", "error", record.step, "Alarm.") if record.step == 4 else None
 
-    callbacks = breaking_at(2, monkeypatch, "trl_grpo_guard.adapters.grpo.tally.StepTally.add_loss")
+    callbacks = breaking_at(2, monkeypatch, "trl_grpo_guard.adapters.grpo.loss.StepTally.add_loss")
     trainer = train(tmp_path, callbacks=callbacks, checks=alarm, stop_on="error", max_steps=9)
     assert [(found.code, found.step) for found in trainer.findings] == [
         ("guard.internal_error", 2),

@@ -1,6 +1,10 @@
 """Each private name and shape of TRL and transformers that the guard relies on. Run this first on a new release."""
 
+import ast
 import inspect
+import pkgutil
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,7 +41,7 @@ def test_the_private_names_and_shapes(tmp_path):
     built = spy_on(trainer.model, "_get_logits_processor")
     trainer.train()
 
-    assert all(hasattr(trainer, name) for name in seams.ATTRIBUTES + seams.ENVIRONMENT_ATTRIBUTES)
+    assert all(hasattr(trainer, name) for name in {*seams.ATTRIBUTES, *seams.LAZY_ATTRIBUTES} - {"_last_loaded_step"})
     assert isinstance(built[0], LogitsProcessorList) and len(built) == len(calls["_generate_single_turn"])
     completion_ids, logps, *rest = calls["_generate_single_turn"][0]
     assert (len(completion_ids), logps, len(rest)) == (16, None, seams.installed_trl() >= (1, 17))
@@ -77,6 +81,53 @@ def test_a_missing_or_changed_seam_is_a_clear_error(tmp_path, monkeypatch, name)
         make_trainer(tmp_path)
     monkeypatch.delattr(GRPOTrainer, name)
     with pytest.raises(RuntimeError, match=f"has no method {name}. Install a TRL from 1.15 to 1.20"):
+        make_trainer(tmp_path)
+
+
+def private_names_used(source):
+    """All but those that a class of our own has on itself."""
+    tree, names = ast.parse(source), set()
+    trainers = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ClassDef) and ast.unparse(node.bases).endswith("Trainer")
+    ]
+    in_a_trainer = {node for cls in trainers for node in ast.walk(cls)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and (ast.unparse(node.value) != "self" or node in in_a_trainer):
+            names.add(node.attr)
+        elif isinstance(node, ast.FunctionDef) and node in in_a_trainer:
+            names.add(node.name)
+        elif isinstance(node, ast.keyword | ast.Constant):
+            names.add(node.arg if isinstance(node, ast.keyword) else node.value)
+        elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith(("trl.", "transformers")):
+            names |= {alias.name for alias in node.names}
+    return {name for name in names if isinstance(name, str) and re.fullmatch(r"_[a-z]\w*", name)}
+
+
+def test_every_private_name_that_is_used_is_declared():
+    classes = [*GRPOTrainer.__mro__[:-1], *map(pkgutil.resolve_name, seams.ELSEWHERE)]
+    sources = "".join(Path(inspect.getfile(cls)).read_text() for cls in classes)
+    theirs = set(re.findall(r"(?:self\.|def )(_[a-z]\w*)", sources))
+    declared = {*seams.METHODS, *seams.ATTRIBUTES, *seams.LAZY_ATTRIBUTES}.union(*seams.ELSEWHERE.values())
+    package = Path(seams.__file__).parents[2]
+    paths = {path for part in ("adapters", "reporting", "cli", "demo") for path in (package / part).rglob("*.py")}
+    used = {name for path in paths - {Path(seams.__file__)} for name in private_names_used(path.read_text())}
+    assert (used & theirs) - declared == set()
+    assert {name for name in declared if name.startswith("_")} - used == set()
+    assert private_names_used("trainer._tr_loss, patched(trainer, _wrap_model=0)") <= theirs - declared
+
+
+def test_a_patch_of_a_missing_name_fails_and_changes_nothing(tmp_path):
+    trainer = make_trainer(tmp_path, stock=True)
+    with pytest.raises(RuntimeError, match="no attribute _renamed"), seams.patched(trainer, beta=1, _renamed=1):
+        pass
+    assert trainer.beta == 0 and not hasattr(trainer, "_renamed")
+
+
+def test_an_attribute_that_trl_sets_late_is_looked_for_in_its_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(seams, "LAZY_ATTRIBUTES", (*seams.LAZY_ATTRIBUTES, "_renamed"))
+    with pytest.raises(RuntimeError, match="no longer uses _renamed"):
         make_trainer(tmp_path)
 
 

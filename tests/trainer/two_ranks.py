@@ -186,10 +186,10 @@ def faults(root):
 
 
 PARTS = [
-    "capture.Recorder.logps",
-    "rounds.inspect_rows",
-    "tally.StepTally.add_loss",
-    "recall.Recall.keep",
+    "sampler.Recorder.logps",
+    "generation.inspect_rows",
+    "loss.StepTally.add_loss",
+    "scoring.Recall.keep",
     "updates.weights_norm",
 ]
 

@@ -23,11 +23,10 @@ from ..engine.publisher import Publisher, finding_counts
 from ..engine.stopping import as_stops
 from ..reporting import console
 from ..reporting.files import keep_off_the_hub
-from .checkpoints import STOPPED, RunCheckpoints, set_aside
+from .checkpoints import STOPPED, RunCheckpoints, check_resume, set_aside
 from .logs.replay import LogFeed
 from .randomness import own_randomness
 from .ranks import attempt_together, exchange
-from .resuming import check_resume
 from .trackers import trackers_for
 from .watchdog import Watchdog
 

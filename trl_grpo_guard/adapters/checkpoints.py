@@ -1,21 +1,30 @@
-"""Judges a checkpoint by its files. transformers writes them one by one, so a crash can leave any part."""
+"""A run's checkpoints on disk: which are whole, which to resume from, and the record of its rollbacks.
+
+transformers writes a checkpoint's files one by one, so a crash can leave any part.
+"""
 
 import json
+import math
 import re
+import shutil
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
+from transformers import TrainerState, TrainingArguments
 
 from ..core import storage
+from ..core.decision import Rollback
 from ..core.errors import InputError
-from ..core.shapes import WRONG_SHAPE
+from ..core.findings import Finding, stored_finding
+from ..core.shapes import WRONG_SHAPE, from_stored
 from ..core.state_files import ARRAYS_FILE, STATE_FILE
 
 MANIFEST_FILE = "guard_manifest.json"
@@ -36,7 +45,6 @@ _NEEDED = re.compile(
 )
 _ZIPPED = (".pt", ".pth", ".bin", ".npz")
 _MOST_CHECKSUMMED = 2**28  # bytes of one checkpoint, which take about a second
-
 # Runs a function once on each node that holds checkpoints, and gives every rank all the results.
 EachNode = Callable[[Callable[[], Any]], list[Any]]
 Judge = Callable[[Path], str | None]
@@ -280,3 +288,103 @@ def move_aside(checkpoint: Path, why: str) -> Path | None:
     with suppress(FileNotFoundError):
         return checkpoint.rename(next(path for name in names if not (path := checkpoint.with_name(name)).exists()))
     return None
+
+
+def save_rollbacks(folder: Path, rollbacks: Sequence[Rollback]) -> None:
+    guard, latest = folder / storage.GUARD_DIR, rollbacks[-1]
+    abandoned = [row for row in storage.read_metrics(guard / storage.METRICS_FILE) if row["step"] > latest.to_step]
+    storage.write_lines(guard / storage.ABANDONED_DIR / f"{len(rollbacks)}.jsonl", abandoned)
+    storage.write_json(guard / storage.ROLLBACKS_FILE, {"rollbacks": [asdict(rollback) for rollback in rollbacks]})
+
+
+def load_rollbacks(folder: Path) -> list[Rollback] | Path:
+    """A file that cannot be read is moved aside, and its new path returned."""
+    path = folder / storage.GUARD_DIR / storage.ROLLBACKS_FILE
+    try:
+        rollbacks = [from_stored(Rollback, stored) for stored in storage.read_json(path)["rollbacks"]]
+        for stored in (stored for rollback in rollbacks for stored in rollback.findings):
+            stored_finding(stored)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except storage.NewerFormatError:
+        raise
+    except WRONG_SHAPE:
+        return move_aside(path, "damaged") or path
+    return rollbacks
+
+
+def rollbacks_apply_to(checkpoint: Path, rollbacks: Sequence[Rollback]) -> bool:
+    """A run without the guard may have reused the folder. Its checkpoint counts only if a rollback went back to it."""
+    if has_guard_state(checkpoint):
+        return True
+    record = checkpoint.parent / storage.GUARD_DIR / storage.ROLLBACKS_FILE
+    was_there = record.exists() and (checkpoint / _TRAINER_STATE).stat().st_mtime <= record.stat().st_mtime
+    return was_there and Path(rollbacks[-1].checkpoint).name == checkpoint.name
+
+
+def forget_rollbacks(folder: Path) -> None:
+    for name in (storage.ROLLBACKS_FILE, storage.ABANDONED_DIR):
+        move_aside(folder / storage.GUARD_DIR / name, "earlier")
+
+
+def clear_abandoned(folder: Path, rollbacks: Sequence[Rollback], may_delete: bool, asked: Path | None) -> None:
+    """A later resume must not take a checkpoint from the steps that a rollback gave up, unless it names it."""
+    for step, checkpoint in checkpoints_in(folder).items():
+        if not has_guard_state(checkpoint) or (asked is not None and checkpoint.resolve() == asked.resolve()):
+            continue
+        if any(
+            each.to_step < step <= each.from_step for each in rollbacks[_rollbacks_before(checkpoint, len(rollbacks)) :]
+        ):
+            aside = move_aside(checkpoint, "abandoned")  # in one move, so that a kill leaves no part of it
+            if may_delete and aside:
+                shutil.rmtree(aside, ignore_errors=True)
+
+
+def _rollbacks_before(checkpoint: Path, if_unknown: int) -> int:
+    try:
+        return len(storage.read_json(checkpoint / STATE_FILE)["monitor"].get("rollbacks", []))
+    except (OSError, *WRONG_SHAPE):
+        return if_unknown
+
+
+def check_resume(
+    args: TrainingArguments, state: TrainerState, optimizer: torch.optim.Optimizer | None, lowered: float = 1.0
+) -> list[Finding]:
+    """For the start of training, before anything is saved. `lowered` is what rollbacks have done to the rate."""
+    if not state.global_step:
+        return _not_resumed(args)
+    rates = [
+        float(group["initial_lr"]) for group in (optimizer.param_groups if optimizer else ()) if "initial_lr" in group
+    ]
+    if not rates or any(math.isclose(rate, args.learning_rate * share) for share in (1, lowered) for rate in rates):
+        return []
+    finding = Finding(
+        "resume.ignored",
+        "info",
+        state.global_step,
+        f"learning_rate={args.learning_rate:g} has no effect, as the resume restored the schedule of the checkpoint.",
+        {"summary": f"its peak is {max(rates):g}."},
+        "to change the rate of a resumed run, set resume_learning_rate.",
+        subject="learning_rate",
+    )
+    return [finding]
+
+
+def _not_resumed(args: TrainingArguments) -> list[Finding]:
+    asked: object = args.resume_from_checkpoint
+    existing = checkpoints_in(Path(str(args.output_dir)))
+    # `True` in a script that is also used for the first start asks for nothing until there is a checkpoint.
+    if not asked or str(asked).lower() == "false" or (str(asked).lower() == "true" and not existing):
+        return []
+    at_risk = (
+        f", and will write over or rotate out the {len(existing)} checkpoints in {args.output_dir}" if existing else ""
+    )
+    finding = Finding(
+        "resume.ignored",
+        "warning",
+        0,
+        f"resume_from_checkpoint is set on the config, but the run starts from step 0{at_risk}.",
+        {"summary": "train() does not read that field of the config."},
+        "stop the run now, and call trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).",
+    )
+    return [finding]

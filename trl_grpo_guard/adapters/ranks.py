@@ -37,12 +37,10 @@ def exchange(value: Any, ranks: int) -> list[Any]:
     return values
 
 
-def attempt_together(
-    action: Callable[[], T], ranks: int, lets_through: Callable[[Exception], bool] = lambda error: False
-) -> tuple[T | None, str | None]:
+def attempt_together(action: Callable[[], T], ranks: int) -> tuple[T | None, str | None]:
     """As `attempt`, for an action that all ranks take. If it raises on any, all get that traceback."""
     try:
-        result, error = attempt(action, lambda error: isinstance(error, InputError) or lets_through(error))
+        result, error = attempt(action, lambda error: isinstance(error, InputError))
         exchange(error and _Failure(error), ranks)
     except _FailedOnARank as failure:
         return None, str(failure)
@@ -66,6 +64,12 @@ class Ranks:
     def objects(self, value: Any) -> list[Any]:
         """One value from each rank."""
         return exchange(value, self.count)
+
+    def attempt(self, action: Callable[[], T]) -> tuple[list[T], str | None]:
+        """What `action` gives on each rank, or else nothing and the first traceback. It must send nothing itself."""
+        outcomes = self.objects(attempt(action))
+        error = next((error for _, error in outcomes if error), None)
+        return [] if error else [result for result, _ in outcomes], error
 
     def ask(self, is_asked: bool, action: Callable[[], T]) -> list[T]:
         """What `action` gives on each rank that is asked, on all ranks. Its error is raised on all of them too."""

@@ -67,7 +67,7 @@ def build_trainer(recipe: Recipe) -> Any:
     require_a_full_batch(arguments.get("train_dataset"), args)
     only_where(args.distributed_state.is_main_process, lambda: _prepare_outputs(args))
     model = model_location(recipe, args)
-    from ..adapters.grpo.guarded import GuardedGRPOTrainer
+    from ..adapters.grpo.trainer import GuardedGRPOTrainer
 
     try:
         trainer = GuardedGRPOTrainer(model=model, **arguments)

@@ -2,7 +2,8 @@
 
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 STRICT_VARIABLE = "TRL_GRPO_GUARD_STRICT"
@@ -17,13 +18,43 @@ class Failures(Protocol):
     def switch_off(self, part: str, error: str) -> None: ...
 
 
+@contextmanager
+def catching(
+    tracebacks: list[str] | None, lets_through: Callable[[Exception], bool] = lambda error: False
+) -> Iterator[None]:
+    """Add an exception's traceback to the list. With no list, or with `TRL_GRPO_GUARD_STRICT=1`, it is raised."""
+    try:
+        yield
+    except Exception as error:
+        if tracebacks is None or os.environ.get(STRICT_VARIABLE) == "1" or lets_through(error):
+            raise
+        tracebacks.append(traceback.format_exc())
+
+
 def attempt(
     action: Callable[[], T], lets_through: Callable[[Exception], bool] = lambda error: False
 ) -> tuple[T | None, str | None]:
-    """The result of `action`, or its traceback. With `TRL_GRPO_GUARD_STRICT=1` the exception is raised instead."""
-    try:
+    """The result of `action`, or its traceback."""
+    tracebacks: list[str] = []
+    with catching(tracebacks, lets_through):
         return action(), None
-    except Exception as error:
-        if os.environ.get(STRICT_VARIABLE) == "1" or lets_through(error):
-            raise
-        return None, traceback.format_exc()
+    return None, tracebacks[0]
+
+
+class DeferredError:
+    """Holds one rank's first exception until the ranks next meet, as raising it sooner would leave them waiting."""
+
+    def __init__(self) -> None:
+        self._error: Exception | None = None
+
+    def run(self, action: Callable[[], T]) -> T | None:
+        try:
+            return action()
+        except Exception as error:
+            self._error = self._error or error
+            return None
+
+    def reraise(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error

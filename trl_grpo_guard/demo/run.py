@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 from transformers.utils.logging import disable_progress_bar
 from trl import GRPOConfig, GRPOTrainer
 
-from ..adapters.grpo.guarded import GuardedGRPOTrainer
+from ..adapters.grpo.trainer import GuardedGRPOTrainer
 from ..adapters.logs.run import read_run
 from ..config import GuardedGRPOConfig
 from . import display, long_desk

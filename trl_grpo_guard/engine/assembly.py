@@ -77,6 +77,8 @@ class Ranks(Protocol):
 
     def my_part(self, rows: int) -> slice: ...
 
+    def stack(self, rows: np.ndarray) -> np.ndarray: ...
+
     def objects(self, value: Any) -> list[Any]: ...
 
     def reduce(self, totals: Totals) -> dict[str, Any]: ...
@@ -93,7 +95,11 @@ class Assembler:
 
     def assemble(self, rows: list[dict[str, Any]], step: int) -> Generation:
         """`rows` are the trainer's own choice, which routing replaces."""
-        generation = self._as_given(rows) if self.scheduler is None else self._routed(self.scheduler, step)
+        if self.scheduler is None:
+            return self.as_given(self.policy.roll_out(rows, skip_scoring=False))
+        return self._finished(self._routed(self.scheduler, step))
+
+    def _finished(self, generation: Generation) -> Generation:
         batch = generation.batch
         if batches.STEP_ADVANTAGES in batch:
             steps = self.facts.settings.step_reward_weight * batch.pop(batches.STEP_ADVANTAGES)
@@ -101,14 +107,14 @@ class Assembler:
         batch[batches.ROW] = torch.arange(len(batch["prompt_ids"]), device=self.ranks.device)
         return generation
 
-    def _as_given(self, rows: list[dict[str, Any]]) -> Generation:
-        played = self.policy.roll_out(rows, skip_scoring=False)
+    def as_given(self, played: Round) -> Generation:
+        """The trainer's own batch, with no routing."""
         size = played.rollouts.total.size
         generation = Generation(played.batch, played.rollouts, [played], np.arange(size)[self.ranks.my_part(size)])
         if self.facts.settings.kl_mode == "reward":
             played.batch[batches.ROW] = torch.from_numpy(generation.origins).to(self.ranks.device)
             self._set_advantages(generation, np.ones(len(played.rollouts.routes), bool))
-        return generation
+        return self._finished(generation)
 
     def _routed(self, scheduler: Scheduler, step: int) -> Generation:
         policy, ranks, objective = self.policy, self.ranks, self.facts.objective

@@ -1,4 +1,4 @@
-"""Keeps a tracker that fails or hangs from holding up the training loop, whoever made the call."""
+"""Keeps a tracker that fails or hangs from holding up the training loop."""
 
 import logging
 import queue
@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 from ..core.terminal import warn
@@ -28,7 +28,7 @@ class Shield:
     def __init__(self, tracker: str) -> None:
         self._tracker = tracker
         self._reported: set[str] = set()
-        self._covered: dict[tuple[int, str], tuple[object, Callable[..., Any], Callable[..., Any]]] = {}
+        self._covered: dict[tuple[object, str], Any] = {}  # what each instance itself had under that name
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._worker: threading.Thread | None = None
         self._latest: Future[Any] | None = None
@@ -70,28 +70,18 @@ class Shield:
             self._report("error", f"failed ({detail}). Training goes on, and further failures will not be reported")
             return None
 
-    def cover(self, owner: object, name: str, through: Callable[[Callable[[], Any]], Any]) -> None:
-        """Make `owner.name(...)` go through `call` or `absorb` until `close`. Covering it again changes nothing."""
-        original = getattr(owner, name)
-        if (covered := self._covered.get((id(owner), name))) and covered[2] is original:
-            return
-
-        @wraps(original)
-        def shielded(*args: Any, **kwargs: Any) -> Any:
-            return through(partial(original, *args, **kwargs))
-
-        setattr(owner, name, shielded)
-        self._covered[id(owner), name] = (owner, original, shielded)
-
-    def uncover(self, owner: object, name: str) -> None:
-        _, original, shielded = self._covered.pop((id(owner), name))
-        # `wandb.init` and `wandb.finish` rebind `wandb.log`, and theirs is then the right one.
-        if getattr(owner, name) is shielded:
-            setattr(owner, name, original)
+    def cover(self, callback: object, event: str, through: Callable[[Callable[[], Any]], Any]) -> None:
+        """Make one callback's `event` go through `call` or `absorb` until `close`."""
+        if (callback, event) not in self._covered:
+            handler = getattr(callback, event)
+            self._covered[callback, event] = vars(callback).get(event)
+            setattr(callback, event, lambda *args, **kwargs: through(partial(handler, *args, **kwargs)))
 
     def close(self) -> None:
-        for (_, name), (owner, *_) in list(self._covered.items()):
-            self.uncover(owner, name)
+        while self._covered:
+            (callback, event), own = self._covered.popitem()
+            delattr(callback, event)
+            vars(callback).update({} if own is None else {event: own})
         self._calls.put(None)
         if self._worker is not None and self.catch_up():
             self._worker.join()

@@ -41,6 +41,8 @@ class GuardWandbCallback(TrainerCallback):
         self._alerted: dict[str, int] = {}
         self._by_steps_run: set[str] = set()
         self._run: Any = None
+        self._log_failed = False
+        self._report_to: Any = None  # the user's, while W&B is taken out of it
         self._sent: dict[str, media.Table | str] = {}
         self._tables_due_at = float("-inf")
 
@@ -60,19 +62,18 @@ class GuardWandbCallback(TrainerCallback):
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        # TRL's profiling and its table of completions call `wandb.log` from inside the training step.
-        if state.is_world_process_zero and wandb.run is not None:
-            self._shield.cover(wandb, "log", self._shield.call)
+        self._spare_trl(args)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """`guard_logs` are those of a `GuardCallback`, which come too late for the trainer's own line."""
         if not state.is_world_process_zero or (run := wandb.run) is None:
-            return
+            return self._spare_trl(args)
         if own := kwargs.get("guard_logs"):
             row = {f"train/{key}": value for key, value in own.items()} | {media.STEP: state.global_step}
-            self._shield.call(partial(run.log, row))
+            self._shield.call(partial(self._log, run.log, row))
         if _STEPS_RUN in (logs := kwargs.get("logs") or {}):
             self._shield.call(partial(self._plot_by_steps_run, run, list(logs)))
+        self._spare_trl(args)
 
     def on_finding(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, finding: Finding, **kwargs: Any
@@ -93,23 +94,38 @@ class GuardWandbCallback(TrainerCallback):
             self._shield.call(partial(self._publish, state.global_step))
             self._shield.call(self._forget)
         self._shield.close()
+        self._spare_trl(args, has_ended=True)
+
+    def _spare_trl(self, args: TrainingArguments, has_ended: bool = False) -> None:
+        """TRL calls `wandb.log` itself in mid-step, where `report_to` names W&B. So it does not while W&B is down."""
+        is_down = (self._shield.is_hung or self._log_failed) and not has_ended
+        if is_down and self._report_to is None:
+            self._report_to = args.report_to
+            args.report_to = [name for name in args.report_to or () if name != "wandb"]
+        elif not is_down and self._report_to is not None:
+            args.report_to, self._report_to = self._report_to, None
 
     def _log_in_turn(self, action: Any) -> None:
         """`action` is a partial of `on_log`. Its state and logs are copied, as training goes on changing them."""
         args, state, *rest = action.args
         keywords = action.keywords | {"logs": copy.copy(action.keywords.get("logs"))}
-        self._shield.call(partial(action.func, args, copy.copy(state), *rest, **keywords))
+        self._shield.call(partial(self._log, action.func, args, copy.copy(state), *rest, **keywords))
 
-    def _upload(self, callback: WandbCallback, action: Callable[[], Any]) -> None:
+    def _log(self, log: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self._log_failed = True
+        log(*args, **kwargs)
+        self._log_failed = False
+
+    def _upload(self, callback: Any, action: Callable[[], Any]) -> None:
         """The files may soon be gone, so W&B copies them here and now. Only handing them over can be put off."""
-        uploads = getattr(getattr(callback, "_log_model", None), "is_enabled", True)
-        if not uploads or self._shield.catch_up():
-            owners = [wandb, wandb.run] if uploads and wandb.run is not None else []
-            for owner in owners:
-                self._shield.cover(owner, "log_artifact", self._shield.call)
+        if not callback._log_model.is_enabled:
             self._shield.absorb(action)
-            for owner in owners:
-                self._shield.uncover(owner, "log_artifact")
+        elif self._shield.catch_up():
+            callback._wandb = _UploadsInTurn(module := callback._wandb, self._shield)
+            try:
+                self._shield.absorb(action)
+            finally:
+                callback._wandb = module
 
     def _forget(self) -> None:
         self._findings, self._unalerted, self._alerted, self._by_steps_run = [], [], {}, set()
@@ -181,6 +197,20 @@ class GuardWandbCallback(TrainerCallback):
             return False
         self._alerted[finding.code] = rank
         return True
+
+
+class _UploadsInTurn:
+    """The `wandb` module or a run, as transformers' callback sees it during an upload."""
+
+    def __init__(self, wrapped: Any, shield: Shield) -> None:
+        self._wrapped, self._shield = wrapped, shield
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._wrapped, name)
+        return _UploadsInTurn(value, self._shield) if name == "run" and value is not None else value
+
+    def log_artifact(self, *args: Any, **kwargs: Any) -> None:
+        self._shield.call(partial(self._wrapped.log_artifact, *args, **kwargs))
 
 
 def _shares_text(args: TrainingArguments) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from trl_grpo_guard.adapters.grpo.prompt_states import PolicyReader
+from trl_grpo_guard.adapters.grpo.routing import PolicyReader
 from trl_grpo_guard.core import storage
 from trl_grpo_guard.core.settings import RunSettings
 from trl_grpo_guard.engine.grouping import rollouts_from_groups

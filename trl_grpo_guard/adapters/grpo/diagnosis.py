@@ -1,211 +1,273 @@
-"""`diagnose()`: the checks on a sample of groups, the probes of the verifier and the audit of the rows. No update."""
+"""The trainer, as the doctor's `Trainer`."""
 
+import copy
 import math
-import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from itertools import chain, islice
 from typing import Any
 
-import pandas
-from tqdm.auto import tqdm
+import numpy as np
+import torch
+from accelerate.utils import is_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, register_fsdp_forward_method
+from transformers.integrations.fsdp import update_fsdp_plugin_peft
+from trl.models.utils import prepare_deepspeed
+from trl.trainer.utils import split_pixel_values_by_grid, split_tensor_dict, unsplit_pixel_values_by_grid
 
-from ...audit.doctor.judgement import Outcome
-from ...audit.doctor.rows import USEFUL, Graded, RowTally, grade
-from ...audit.doctor.summary import Setting, summarize
-from ...audit.doctor.verifier import PASSES
-from ...core.errors import InputError
+from ...core.findings import Finding
+from ...core.records import StepRecord, Update
 from ...core.storage import to_plain
-from ...engine import examination
-from ...reporting.audit_files import TABLE_FILE
-from ...reporting.audit_view import Diagnosis, as_stored
-from ...routing.groups import success_column
+from ...core.totals import Totals
+from ...doctor.progress import source_of
+from ...doctor.protocols import Purpose, Sampled, Setup
+from ...engine import assembly
+from ...engine.assembly import Round
 from ..randomness import own_randomness
 from ..ranks import Ranks
-from .doctor import setup, verifying
-from .doctor.dataset import Numbered, TrainingRows, rows_wanted
-from .doctor.progress import WITNESSES, Progress
-from .doctor.sampling import Sampler
-from .doctor.scorer import TRLScorer
-from .extensions import Extensions
-from .isolation import in_mode, off_the_record, swapped
-from .observer import Observer
+from .arguments import AddedArguments
+from .generation import without_logging
+from .loss import StepTally
+from .observer import Observer, latest_mean, standing_notes
+from .rewards import TRLScorer
+from .scoring import in_mode
+from .seams import TRLTrainer, patched
 from .session import build_monitor
-from .sharding import ready_to_run
-from .snapshots import standing_notes
-from .tapped import TappedTrainer
+
+# The batch size and the number of ranks are not among them: running out of memory is one way to be interrupted.
+_DECIDING_SETTINGS = (
+    *("seed", "num_generations", "max_completion_length", "temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "generation_kwargs", "chat_template_kwargs", "use_vllm", "vllm_structured_outputs_regex"),
+    *("max_tool_calling_iterations", "group_routing", "min_group_std", "task_column", "success_reward"),
+)
+_SAMPLED_TENSORS, _SAMPLED_WEIGHTS = 64, 64
 
 
-class Examination:
+class DiagnosedTrainer:
     """It has a monitor and an observer of its own, so the run's findings, checks and ledger stay as they are."""
 
-    def __init__(
-        self, trainer: TappedTrainer, extensions: Extensions, has_updated: bool, rows: object, solution_column: Any
-    ) -> None:
-        self._wanted, self._solution_column = rows_wanted(rows), solution_column
-        if self._wanted is None and not extensions.has_dataset:
-            raise InputError("rows='all' needs a train_dataset. An environment has no last task, so give a number.")
-        self._trainer, self._ranks, self._groups = trainer, Ranks(trainer.accelerator), trainer._groups_per_generation
-        self._extensions = extensions = replace(extensions, checks=setup.copies_of(extensions.checks, trainer))
-        self._facts = facts = extensions.describe_run(trainer, trainer._settings)
-        with own_randomness(self._ranks.device):
-            self._rows = TrainingRows(trainer, extensions.has_dataset, facts.context_length, solution_column)
-        if self._rows.count is not None:
-            self._wanted = self._rows.count if self._wanted is None else min(self._wanted, self._rows.count)
-        self._monitor = build_monitor(trainer, facts, extensions)
-        self.observer = Observer(trainer, facts, extensions, self._monitor, has_updated, routes=False)
-        self._sampler = Sampler(trainer, self.observer, extensions, self._monitor)
-        self._tally, self._step = RowTally(facts), trainer.state.global_step + 1
-        self._too_long: dict[int, int] = {}  # tokens, by row
-
-    def run(self) -> Diagnosis:
-        trainer, ranks = self._trainer, self._ranks
-        # Scoring moves the adaptive entropy bonus, and reads a count that only the training loop sets.
-        loop_state = {name: getattr(trainer, name) for name in ("entropy_coef", "_last_world_entropy")}
-        loop_state |= {"_entropy_window_stats": None, "current_gradient_accumulation_steps": 1}
-        self._monitor.begin(trainer.state.global_step, None)
-        self._say(self._cost())
-        with (
-            own_randomness(ranks.device, trainer.args.seed + ranks.index),
-            ready_to_run(trainer),
-            off_the_record(trainer, self._groups * trainer.num_generations, {}),
-            swapped(trainer, **loop_state),
-            swapped(trainer.state, max_steps=trainer.state.max_steps or _planned_steps(trainer, self._rows.count) or 0),
-            in_mode(trainer.model, training=True),
-        ):
-            order = self._rows.one_pass()
-            spare = chain(order, self._rows.over_and_over())
-            progress = None if self._wanted == 0 else self._audit(islice(order, self._wanted), spare)
-            self._complete_the_sample(spare)
-            return self._conclude(self._check(), progress)
-
-    @property
-    def _most_sampled(self) -> int:
-        """An audit samples no more than it was asked to, once that is enough to judge by."""
-        return examination.MOST_GROUPS if self._wanted == 0 else 0
-
-    def _cost(self) -> str:
-        size, scorer = self._trainer.num_generations, TRLScorer(self._trainer)
-        sample = math.ceil(max(self._most_sampled, examination.fewest_groups(size)) / self._groups)
-        passes = [*PASSES, *[(min(WITNESSES, self._groups), size)] * (2 * (self._wanted != 0))]
-        calls, made_up = map(sum, zip(*(scorer.cost(*each) for each in passes), strict=True))
-        ranks = f" on each of {self._ranks.count} ranks" * (self._ranks.count > 1)
-        if self._wanted is None:
-            return (
-                f"Each reward function will be called once{ranks} for every {self._groups} rows of the stream, and at "
-                f"most {calls:,} times more on {made_up:,} completions that test it."
-            )
-        # The last batch of an audit may be short, and a grader that cannot score training rows takes one more.
-        batches = max(math.ceil(self._wanted / self._groups), sample + (self._wanted > 0))
-        batches += bool(self._extensions.shadow_reward_funcs)
-        return (
-            f"Each reward function will be called at most {batches + calls:,} times{ranks}, on at most "
-            f"{batches * self._groups * size + made_up:,} completions, of which {made_up:,} test the reward itself."
+    def __init__(self, trainer: TRLTrainer, added: AddedArguments, has_updated: bool) -> None:
+        added = replace(added, checks=_copies_of(added.checks, trainer))
+        facts = added.describe_run(trainer, trainer._settings)
+        self._trainer, self.monitor = trainer, build_monitor(trainer, facts, added)
+        self.ranks: assembly.Ranks = Ranks(trainer.accelerator)
+        self._observer = Observer(trainer, facts, added, self.monitor, has_updated, routes=False)
+        unwatched = replace(facts, settings=replace(facts.settings, ratio_audit=False, sampler_correction=None))
+        self._plain_policy = replace(self._observer.policy, facts=unwatched, added=replace(added, behavior_funcs=[]))
+        self.setup = Setup(
+            output_dir=trainer._run_folder,
+            seed=trainer.args.seed,
+            step=trainer.state.global_step + 1,
+            groups=trainer._groups_per_generation,
+            dataset=trainer.train_dataset,
+            has_dataset=added.has_dataset,
+            has_environments=bool(trainer.environment_factories),
+            longest_prompt=_longest_prompt(trainer, facts.context_length),
+            reward_funcs=trainer.reward_funcs,
+            shadow_rows=added.shadow_rows,
+            has_grader=bool(added.shadow_reward_funcs),
+            shows_progress=not trainer.args.disable_tqdm,
         )
 
-    def _audit(self, rows: Iterator[Numbered], spare: Iterator[Numbered]) -> Progress:
-        trainer, tally, sampler = self._trainer, self._tally, self._sampler
-        progress = Progress(trainer, [self._wanted, self._rows.count, self._solution_column])
-        rows = progress.resume(rows, tally)
-        if tally.count:
-            self._say(f"Going on with an interrupted audit, which has done {tally.count:,} rows.")
-        hidden = trainer.args.disable_tqdm or not trainer.accelerator.is_main_process
-        with tqdm(total=self._wanted, initial=tally.count, desc="Auditing", unit="row", disable=hidden) as bar:
-            while batch := list(islice(rows, self._groups)):
-                for_checks = sampler.wants_more(examination.MOST_GROUPS)
-                filling = list(islice(spare, self._groups - len(batch))) if sampler.rollouts is None else []
-                lengths = [self._rows.too_long(row) for _, row in batch]
-                sampled = [place for place, length in enumerate(lengths) if not length]
-                fitting = [batch[place] for place in sampled] + self._fitting(filling)
-                rollouts = sampler.sample(fitting, tally.count, for_checks) if fitting else None
-                faults = examination.rare_faults(rollouts, self._facts, self._step) if rollouts else []
-                entry = tally.entry(self._rows.notes(batch, lengths), rollouts, faults)
-                progress.add(batch, sampled, rollouts, entry)
-                tally.add(entry)
-                bar.update(len(batch))
-        return progress
-
-    def _complete_the_sample(self, rows: Iterator[Numbered]) -> None:
-        position = self._tally.count
-        while (
-            self._sampler.wants_more(self._most_sampled) and position < self._tally.count + 8 * examination.MOST_GROUPS
+    @contextmanager
+    def ready(self, planned_steps: int | None) -> Iterator[None]:
+        trainer = self._trainer
+        # Scoring moves the adaptive entropy bonus, and reads a count that only the training loop sets.
+        with (
+            _ready_to_run(trainer),
+            without_logging(trainer, self.setup.groups * trainer.num_generations, {}),
+            patched(trainer, entropy_coef=trainer.entropy_coef, _last_world_entropy=trainer._last_world_entropy),
+            patched(trainer, _entropy_window_stats=None, current_gradient_accumulation_steps=1),
+            patched(trainer.state, max_steps=trainer.state.max_steps or planned_steps or 0),
+            in_mode(trainer.model, training=True),
         ):
-            if fitting := self._fitting(list(islice(rows, self._groups))):
-                self._sampler.sample(fitting, position, for_checks=True)
-            position += self._groups
+            yield
 
-    def _fitting(self, batch: list[Numbered]) -> list[Numbered]:
-        self._too_long |= {index: tokens for index, row in batch if (tokens := self._rows.too_long(row))}
-        return [(index, row) for index, row in batch if index not in self._too_long]
+    def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:
+        return own_randomness(self.ranks.device, seed)
 
-    def _check(self) -> list[Outcome]:
-        """The verifier's outcome comes first."""
-        trainer, monitor, sampler = self._trainer, self._monitor, self._sampler
-        monitor.note("shadow_overlap", self.observer.shadow.find_overlap(self._step))
-        if (record := sampler.record()) is None:
-            monitor.step = self._step
-            return [Outcome(not_checked="no row could be sampled", could_not_judge=True)]
-        record.update = setup.planned_update(trainer)
-        monitor.observe(record)
-        outcomes = [verifying.probe_verifier(trainer, self._facts, sampler, self._solution_column, self._step)]
-        if self._extensions.shadow_reward_funcs:
-            outcomes.append(verifying.compare_with_shadow(trainer, sampler, self._extensions, self._step))
-        return outcomes
+    def sample(self, rows: list[dict[str, Any]], purpose: Purpose) -> Sampled:
+        trainer, record = self._trainer, None
+        (logged := trainer._metrics["train"]).clear()
+        if purpose == "loss":
+            played, record = self._with_the_loss(rows)
+        else:
+            policy = self._observer.policy if purpose == "checks" else self._plain_policy
+            with trainer.accelerator.autocast():  # Training wraps the model in this, but only once it starts.
+                played = policy.roll_out(rows, skip_scoring=True)
+            policy.given_prompts.clear()
+        calls, failures = (latest_mean(logged, f"tools/{key}_frequency", 1) or 0 for key in ("call", "failure"))
+        return Sampled(played.rollouts, played.arguments, record, calls, failures)
 
-    def _conclude(self, outcomes: list[Outcome], progress: Progress | None) -> Diagnosis:
-        facts, graded, too_long = self._facts, None, dict(self._too_long)
-        if progress is not None:
-            success = success_column(facts.settings, facts.reward_names)
-            graded = grade(self._tally.rows, facts, success, outcomes[0].right_score)
-            unfit = graded.rows[graded.too_long(facts.context_length)]
-            too_long |= dict(zip(unfit["row"].tolist(), unfit["prompt_length"].tolist(), strict=True))
-        more = [*setup.hidden_faults(self._trainer, self._step), *self._tally.findings.values()]
-        more += examination.too_long(too_long, self._step)
+    def grade(self, arguments: dict[str, Any]) -> np.ndarray:
+        return self._observer.shadow.grade(arguments)
 
-        def concluded() -> Diagnosis:
-            failures = progress.failures(self._step) if progress else []
-            findings, verdict, healthy = examination.conclude(
-                self._monitor, self._sampler.rollouts, graded, [*more, *failures], outcomes, standing_notes(facts)
+    def new_scorer(self) -> TRLScorer:
+        return TRLScorer(self._trainer)
+
+    def count_tokens(self, prompt: Any) -> int:
+        return len(self._trainer._tokenize_prompts([prompt])[0][0])
+
+    def find_overlap(self) -> list[Finding]:
+        return self._observer.shadow.find_overlap(self.setup.step)
+
+    def notes(self) -> list[str]:
+        return standing_notes(self.monitor.facts)
+
+    def planned_steps(self, rows: int | None) -> int | None:
+        args: Any = self._trainer.args
+        if args.max_steps > 0 or rows is None:
+            return args.max_steps if args.max_steps > 0 else None
+        micro_batches = rows // self.setup.groups * args.steps_per_generation * args.num_iterations
+        return math.ceil(args.num_train_epochs * math.ceil(micro_batches / args.gradient_accumulation_steps))
+
+    def planned_update(self) -> Update:
+        trainer = self._trainer
+        trainable = {id(parameter) for parameter in trainer.model.parameters() if parameter.requires_grad}
+        optimized = None
+        if trainer.optimizer is not None and not trainer._is_sharded:
+            optimized = len(
+                trainable & {id(each) for group in trainer.optimizer.param_groups for each in group["params"]}
             )
-            found = Diagnosis(findings)
-            found.verdict, found.healthy = verdict, healthy
-            return found
+        return Update(gradient_not_checked="no update was made", trainable=len(trainable), optimized=optimized)
 
-        if progress is None or graded is None:
-            return concluded()
-        table, audit = self._table(graded), self._summary(graded)
-        if folder := progress.write(progress.files.new_folder):
-            useful = progress.write(lambda: self._rows.write(table["row"][graded.status == USEFUL].tolist(), folder))
-            audit |= to_plain({"table_file": folder / TABLE_FILE, "useful_file": useful})
-        found = concluded()
-        found.audit = audit
-        if folder:
-            progress.write(lambda: progress.files.finish(folder, table, as_stored(found)))
-        found = concluded()  # That last write may have failed too.
-        found.rows, found.audit = pandas.DataFrame(table), self._ranks.objects(audit)[0]
-        return found
+    def hidden_faults(self) -> Iterator[Finding]:
+        trainer, step = self._trainer, self.setup.step
+        if rates := _adapter_dropout(trainer.model):
+            name, rate = max(rates.items(), key=lambda item: item[1])
+            yield Finding(
+                "ratio.dropout",
+                "warning",
+                step,
+                "The adapter has dropout, so the sampler and the trainer will be two models once it has learned.",
+                {"summary": f"{name}={rate:g}. A fresh adapter adds nothing, so no log-prob shows this yet."},
+                f"set {name}=0, or disable_all_dropout=True.",
+            )
+        if trainer.optimizer is None:
+            learning_rates = [trainer.args.learning_rate]
+        else:
+            learning_rates = [group.get("initial_lr", group["lr"]) for group in trainer.optimizer.param_groups]
+        if not any(learning_rates):
+            message, evidence = "The learning rate is 0, so the weights cannot move.", {"summary": "learning_rate=0."}
+            yield Finding("update.no_effect", "warning", step, message, evidence, "set learning_rate above 0.")
 
-    def _table(self, graded: Graded) -> dict[str, Any]:
-        names = list(self._tally.tasks)
-        tasks = {"task": [names[task] for task in graded.rows["task"]]} if self._facts.settings.task_column else {}
-        return graded.columns() | tasks
+    def identity(self) -> list[Any]:
+        trainer = self._trainer
+        settings = {name: getattr(trainer.args, name, None) for name in _DECIDING_SETTINGS}
+        code = [*trainer.reward_funcs, trainer.rollout_func, *trainer.tools]
+        return [
+            to_plain(settings),
+            trainer.reward_func_names,
+            trainer.reward_weights.tolist(),
+            [source_of(each) for each in code],
+            str(getattr(trainer.processing_class, "chat_template", None)),
+            trainer.state.global_step,
+            _weights_key(trainer.model),
+        ]
 
-    def _summary(self, graded: Graded) -> dict[str, Any]:
-        args, steps = self._facts.objective, _planned_steps(self._trainer, self._rows.count)
-        reuse = args.steps_per_generation * args.num_iterations / args.gradient_accumulation_steps
-        planned = steps and math.ceil(steps / reuse) * self._groups
-        keys = self._rows.prompt_keys() if self._trainer.accelerator.is_main_process else None
-        setting = Setting(self._rows.count, planned, self._solution_column, keys)
-        return to_plain(summarize(graded, self._tally, self._facts, setting))
+    def _with_the_loss(self, rows: list[dict[str, Any]]) -> tuple[Round, StepRecord]:
+        trainer, observer = self._trainer, self._observer
+        with trainer.accelerator.autocast():
+            batch: Any = split_pixel_values_by_grid(observer.note_generation(observer.assemble(rows)))
+        played = observer.tally.generations[-1].rounds[-1]
+        parts: list[Any] = split_tensor_dict(batch, observer.facts.objective.steps_per_generation)
+        with patched(trainer, _on_loss=observer.tally.add_loss):
+            for part in parts:
+                trainer._compute_loss(trainer.model, unsplit_pixel_values_by_grid(part))
+        record, _ = observer.measure(Totals())
+        observer.tally, played.rollouts.advantages = StepTally(), None
+        return played, record
 
-    def _say(self, text: str) -> None:
-        if self._trainer.accelerator.is_main_process:
-            print(text, file=sys.stderr, flush=True)
+
+@contextmanager
+def _ready_to_run(trainer: TRLTrainer) -> Iterator[None]:
+    """DeepSpeed and FSDP place and shard the model only as training starts, which must still work afterwards."""
+    if trainer.is_fsdp_enabled and not isinstance(trainer.model, FSDPModule | FullyShardedDataParallel):
+        _shard(trainer)
+    if not trainer.is_deepspeed_enabled or trainer.deepspeed is not None:
+        yield
+        return
+    # The engine that TRL gives a reference model. It has no optimizer, so training must build its own.
+    with in_mode(trainer.model, training=False):
+        engine: Any = prepare_deepspeed(trainer.model, trainer.accelerator)
+    try:
+        with patched(trainer, model_wrapped=engine):
+            yield
+    finally:
+        engine.destroy()
 
 
-def _planned_steps(trainer: TappedTrainer, rows: int | None) -> int | None:
-    args: Any = trainer.args
-    if args.max_steps > 0 or rows is None:
-        return args.max_steps if args.max_steps > 0 else None
-    micro_batches = rows // trainer._groups_per_generation * args.steps_per_generation * args.num_iterations
-    return math.ceil(args.num_train_epochs * math.ceil(micro_batches / args.gradient_accumulation_steps))
+def _shard(trainer: TRLTrainer) -> None:
+    """For good, as `evaluate()` does before training. `train()` then finds the model prepared."""
+    accelerator = trainer.accelerator
+    if accelerator.is_fsdp2:
+        # An optimizer that was passed in must follow its parameters into the shards.
+        if trainer.optimizer is None:
+            model = accelerator.prepare(trainer.model)
+        else:
+            model, trainer.optimizer = accelerator.prepare(trainer.model, trainer.optimizer)
+    else:
+        if is_peft_model(trainer.model):
+            update_fsdp_plugin_peft(trainer.model, accelerator)
+        model = accelerator.prepare(trainer.model)
+    trainer.model = trainer.model_wrapped = model
+    register_fsdp_forward_method(model, "generate")
+
+
+def _longest_prompt(trainer: TRLTrainer, context: int | None) -> int | None:
+    """vLLM and learned positions end with an error. Rotary positions go on, however badly."""
+    if trainer.rollout_func is not None:
+        return None
+    if trainer.use_vllm:
+        limit = trainer.args.vllm_max_model_length if trainer.args.vllm_mode == "colocate" else None
+        return (limit or context or 0) - 1 if limit or context else None
+    if context is None or getattr(trainer.model.config.get_text_config(), "rope_parameters", None):
+        return None
+    room = context - (trainer.args.max_completion_length or 0)
+    return room if room > 0 else context - 1
+
+
+@torch.no_grad()
+def _weights_key(model: torch.nn.Module) -> int:
+    """From the start of a few tensors, which rank 0 holds however they are sharded. A fresh adapter is random."""
+    tensors = [each for name, each in model.named_parameters() if "lora_A" not in name and "lora_emb" not in name]
+    key = 0
+    for each in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1 | 1]:
+        local: Any = getattr(each, "ds_tensor", each)
+        local = local.to_local() if hasattr(local, "to_local") else local
+        if not local.is_meta:
+            key = zlib.crc32(local.reshape(-1)[:_SAMPLED_WEIGHTS].cpu().float().numpy().tobytes(), key)
+    return key
+
+
+def _adapter_dropout(model: torch.nn.Module) -> dict[str, float]:
+    return {
+        name: part.p
+        for layer in model.modules()
+        if isinstance(layer, BaseTunerLayer) and not layer.disable_adapters
+        for name, by_adapter in layer.named_children()
+        for adapter, part in by_adapter.named_children()
+        if adapter in layer.active_adapters and isinstance(part, torch.nn.Dropout) and part.p > 0
+    }
+
+
+def _copies_of(checks: Sequence[Any], trainer: TRLTrainer) -> list[Any]:
+    """So that what a check remembers of a diagnosis is not taken for part of the run."""
+    shared = (trainer, trainer.model, trainer.ref_model, trainer.processing_class, trainer.accelerator, trainer.args)
+    return [_copy_of(check, {id(each): each for each in shared}) for check in checks]
+
+
+def _copy_of(value: Any, shared: dict[int, Any], depth: int = 2) -> Any:
+    """What cannot be copied, such as a lock or an open file, is shared with the original."""
+    with suppress(Exception):
+        return copy.deepcopy(value, dict(shared))
+    with suppress(Exception):
+        if depth and hasattr(value, "__func__"):
+            return value.__func__.__get__(_copy_of(value.__self__, shared, depth))
+        if depth:
+            copied = copy.copy(value)
+            vars(copied).update({name: _copy_of(item, shared, depth - 1) for name, item in vars(value).items()})
+            return copied
+    return value

@@ -1,35 +1,47 @@
-"""Turns each optimizer step into a record: tally, gather, experiment, and carry out the decision on the update."""
+"""Turns each optimizer step into a `StepRecord`: tally, gather, experiment, and look at the update."""
 
+import math
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from ...audit.masks import foreign_filler
-from ...audit.tokens import ratio_metrics
-from ...core.containment import Failures
+from ...audit.tokens import GAP_EDGES, RATIO_EDGES, ratio_metrics
+from ...core.containment import DeferredError, Failures
 from ...core.errors import UnsupportedTrainerError
-from ...core.facts import RunFacts
+from ...core.facts import Evidence, RunFacts
 from ...core.records import StepRecord
 from ...core.rollouts import ROUTES, Rollouts
+from ...core.scores import finite_mean
+from ...core.snapshot import Snapshot
 from ...core.totals import Totals
 from ...engine.assembly import Assembler, Generation, Round
 from ...engine.batches import SAMPLER_LOGPS, Batch
+from ...engine.monitor import Monitor
 from ...health.metrics import rollout_means, rollout_metrics
 from ...objective.metrics import loss_evidence, objective_metrics
-from ..ranks import Ranks
-from . import seams, trl_logs, updates
+from ..ranks import Ranks, attempt_together
+from . import seams
+from .arguments import AddedArguments
 from .experiments import Experiments
-from .extensions import Extensions
-from .optimizer_watch import OptimizerWatch
-from .recall import Recall
-from .rounds import TRLPolicy
+from .generation import TRLPolicy, generate
+from .loss import ShapedLoss, StepTally, without_foreign_tokens
+from .routing import build_scheduler
+from .scoring import Recall
+from .seams import TRLTrainer, what_is_lost
 from .shadow import Shadow
-from .tally import StepTally, without_foreign_tokens
-from .tapped import TappedTrainer
-from .token_views import Audited
+from .tokens import Audited, token_rows
+from .updates import OptimizerWatch, fingerprint
+
+T = TypeVar("T")
+_AS_LARGEST = ("ratio/sampler_gap_max", "kl/max")
+_AS_LATEST = ("tokens", "tasks", "findings", "shadow", "rollback")
+_TASKS_IN_SNAPSHOT = 200
+_EXPECTED_ZEROS = "Each batch gets one update, so a loss near 0 and a clip ratio of 0 are expected."
 
 
 class Observer:
@@ -40,22 +52,22 @@ class Observer:
 
     def __init__(
         self,
-        trainer: TappedTrainer,
+        trainer: TRLTrainer,
         facts: RunFacts,
-        extensions: Extensions,
+        added: AddedArguments,
         failures: Failures,
         has_updated: bool,
         routes: bool = True,
     ) -> None:
-        self._trainer, self.facts, self._extensions = trainer, facts, extensions
+        self._trainer, self.facts, self._added = trainer, facts, added
         self._ranks = ranks = Ranks(trainer.accelerator)
-        self._policy = policy = TRLPolicy(trainer, facts, extensions, ranks, failures)
+        self.policy = policy = TRLPolicy(trainer, facts, added, ranks, failures)
         routes = routes and facts.settings.group_routing
-        self.scheduler = extensions.build_scheduler(trainer, facts.settings) if routes else None
+        self.scheduler = build_scheduler(trainer, facts.settings, added) if routes else None
         shape = trainer._groups_per_generation, trainer.num_generations
-        self._assembler = Assembler(policy, ranks, facts, self.scheduler, *shape)
-        self._experiments = Experiments(trainer, facts.sampler, ranks, failures, policy.given_prompts)
-        self.shadow = Shadow(trainer, facts, extensions, ranks, failures)
+        self.assembler = Assembler(policy, ranks, facts, self.scheduler, *shape)
+        self._experiments = Experiments(policy)
+        self.shadow = Shadow(trainer, facts, added, ranks, failures)
         self.has_updated, self._is_patched = has_updated, seams.replacement() is not None
         self.tally = StepTally()
         self.routes = dict.fromkeys(ROUTES, 0)
@@ -75,14 +87,11 @@ class Observer:
         self._step_began = time.perf_counter()
         self.optimizer.tripwire.step_begins()
 
-    def generate(self, rows: list[dict[str, Any]]) -> Batch:
-        return self.note_generation(self.assemble(rows))
-
     def assemble(self, rows: list[dict[str, Any]]) -> Generation:
-        return self._assembler.assemble(rows, self._step)
+        return self.assembler.assemble(rows, self._step)
 
     def note_generation(self, generation: Generation) -> Batch:
-        trl_logs.correct_logs(self._trainer, self.facts, generation)
+        _correct_logs(self._trainer, self.facts, generation)
         rollouts = generation.rollouts
         theirs = self._trainer._latest_logs("advantages", rollouts.total.size) if generation.advantages is None else []
         has_theirs = len(theirs) == rollouts.total.size
@@ -119,14 +128,14 @@ class Observer:
             if record.loss is not None:
                 rewards = generation.rollouts.total.ravel()[generation.origins]
                 self.recall.keep(record.step, batch, rewards[: len(batch["prompt_ids"])])
-            self._policy.given_prompts.clear()
+            self.policy.given_prompts.clear()
         kl, gap = record.metrics.get("kl/value"), record.metrics.get("ratio/sampler_gap")
         record.logged = replace(record.logged, steps=1, kl=kl, sampler_gap=gap)
         return record, totals
 
     def before_update(self) -> StepRecord:
         trainer, settings = self._trainer, self.facts.settings
-        reshaping = self._extensions.reshaping_the_loss(settings, trainer.importance_sampling_level)
+        reshaping = self._added.reshaping_the_loss(settings, trainer.importance_sampling_level)
         if not self.tally.micro_batches and (reshaping or settings.adaptive_beta):
             raise UnsupportedTrainerError(
                 f"{', '.join(reshaping) or 'adaptive_beta'} works through GRPOTrainer's own loss, and this subclass "
@@ -184,6 +193,23 @@ class Observer:
         self.routes |= state["routes"]
         self._generated_tokens, self.optimizer.effect_measured = state["generated_tokens"], state["effect_measured"]
 
+    def with_details(self, snapshot: Snapshot) -> Snapshot:
+        """What only the subclass can add to a snapshot."""
+        tokenizer = self._trainer._tokenizer
+        snapshot = replace(snapshot, routes=dict(self.routes))
+        if (audited := self.audited) is not None:
+            totals = audited.totals
+            snapshot = replace(
+                snapshot,
+                gap_histogram={"edges": GAP_EDGES.tolist(), "counts": totals["gap_bins"].tolist()},
+                ratio_histogram={"edges": RATIO_EDGES.tolist(), "counts": totals["ratio_bins"].tolist()},
+                token_rows=token_rows(audited.shown, tokenizer),
+                worst_tokens=audited.worst.tokens(tokenizer),
+            )
+        if self.scheduler and (ledger := self.scheduler.ledger) is not None:
+            snapshot = replace(snapshot, task_counts=ledger.counts(), tasks=ledger.most_urgent(_TASKS_IN_SNAPSHOT))
+        return snapshot
+
     def _note_rollouts(self, record: StepRecord) -> None:
         generations = self.tally.generations
         record.rollouts = rollouts = Rollouts.concatenate([generation.rollouts for generation in generations])
@@ -192,12 +218,17 @@ class Observer:
             self.routes[route] += 1
         record.metrics |= rollout_metrics(rollouts, self.facts) | {"tokens/generated": self._generated_tokens}
         record.metrics |= {key: float(np.mean([g.metrics[key] for g in generations])) for key in generations[0].metrics}
-        entropy = trl_logs.latest_mean(self._trainer, "entropy", len(self.tally.micro_batches)) if record.loss else None
+        entropy = (
+            latest_mean(self._trainer._metrics["train"], "entropy", len(self.tally.micro_batches))
+            if record.loss
+            else None
+        )
         record.logged = replace(rollout_means(rollouts, self.facts), entropy=entropy)
         if self.facts.tool_names:
             rounds = sum(len(generation.rounds) for generation in generations)
             calls, failures = (
-                trl_logs.latest_mean(self._trainer, f"tools/{key}_frequency", rounds) for key in ("call", "failure")
+                latest_mean(self._trainer._metrics["train"], f"tools/{key}_frequency", rounds)
+                for key in ("call", "failure")
             )
             record.logged = replace(
                 record.logged, tool_calls=max(calls or 0, record.logged.tool_calls or 0), tool_failures=failures
@@ -218,9 +249,8 @@ class Observer:
             record.reference_gap = self._experiments.compare_reference(record.step, fresh, gap, obstacle)
 
     def _reference_fingerprint(self) -> list[Any] | None:
-        trainer = self._trainer
-        is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
-        return None if trainer.ref_model is None or is_sharded else updates.fingerprint(trainer.ref_model)
+        reference = self._trainer.ref_model
+        return None if reference is None or self._trainer._is_sharded else fingerprint(reference)
 
     def _obstacle(self) -> str:
         """Why no experiment can run between the backward pass and the update."""
@@ -229,3 +259,115 @@ class Observer:
         if self._trainer.is_fsdp_enabled and not self._trainer.accelerator.is_fsdp2:
             return "FSDP1 cannot take another forward pass between the backward pass and the update"
         return ""
+
+
+class ContainedObserver:
+    """Runs the observer so that its errors, on whichever rank, cost the watching and not the run.
+
+    What it noted of a broken step cannot be trusted, so after one error it is off for good, on every rank. The guard
+    then goes on as `GuardCallback` does, with what the trainer logs.
+    """
+
+    def __init__(self, trainer: TRLTrainer, observer: Observer, monitor: Monitor, builds_the_batch: bool) -> None:
+        """With `builds_the_batch`, stock TRL's batch is not the one that the user asked for, so it cannot stand in."""
+        self._trainer, self._observer, self._monitor = trainer, observer, monitor
+        self._builds_the_batch = builds_the_batch
+        self._deferred = DeferredError()  # of this rank. The others hear of it when they next meet.
+        self._is_on = True
+
+    def generate(self, rows: list[dict[str, Any]]) -> Batch:
+        observer, policy = self._observer, self._observer.policy
+        if self._builds_the_batch:
+            generation = observer.assemble(rows)
+            self._together(lambda: observer.note_generation(generation))
+            return generation.batch
+        trace = self._deferred.run(lambda: policy.new_trace(deferred=self._deferred)) if self._is_on else None
+        if trace is None:
+            return super(TRLTrainer, self._trainer)._generate_and_score_completions(rows)
+        batch = generate(self._trainer, rows, trace)
+
+        def note() -> Batch:
+            return observer.note_generation(observer.assembler.as_given(policy.describe(dict(batch), trace)))
+
+        return self._together(note) or batch
+
+    def step_begins(self) -> None:
+        if self._is_on:
+            self._deferred.run(self._observer.step_begins)
+
+    def add_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
+        if self._is_on or self._builds_the_batch:  # Routing asks the tally whether a step has any tokens.
+            self._deferred.run(lambda: self._observer.tally.add_loss(inputs, loss))
+
+    def before_update(self) -> StepRecord | None:
+        return self._together(lambda: self._observer.before_update())
+
+    def updated(self) -> None:
+        if self._is_on:
+            self._deferred.run(lambda: self._observer.optimizer.tripwire.updated())
+
+    def after_update(self, record: StepRecord | None, is_final: bool) -> StepRecord | None:
+        def complete() -> StepRecord:
+            assert record is not None
+            record.final = is_final
+            self._observer.after_update(record)
+            return record
+
+        completed = self._together(complete)
+        if not self._is_on:
+            self._deferred.run(lambda: setattr(self._observer, "tally", StepTally()))
+        return completed
+
+    def _together(self, action: Callable[[], T]) -> T | None:
+        if not self._is_on:
+            return None
+
+        def unless_it_failed_before() -> T:
+            self._deferred.reraise()
+            return action()
+
+        result, error = attempt_together(unless_it_failed_before, self._trainer.accelerator.num_processes)
+        if error:
+            self._is_on, self._observer.has_updated = False, True
+            self._monitor.facts.evidence = frozenset({Evidence.LOGS})
+            consequence = "From here on it reads only the logs: it skips no update, and does not adapt β."
+            self._monitor.part_failed("watching a step", error, self._monitor.step + 1, True, consequence)
+        return result
+
+
+def standing_notes(facts: RunFacts) -> list[str]:
+    if facts.blind_spot:
+        return [what_is_lost(facts.blind_spot)]
+    return [] if facts.objective.reuses_batches else [_EXPECTED_ZEROS]
+
+
+def log_metrics(logged: dict[str, list[float]], metrics: Mapping[str, float]) -> None:
+    """`logged` are the lists of which TRL logs the means at its next logging step."""
+    for name, value in metrics.items():
+        values = logged[f"guard/{name}"]
+        if name in _AS_LARGEST:
+            values[:] = [max([*values, float(value)])]
+        elif name.partition("/")[0] in _AS_LATEST:
+            values[:] = [value]
+        else:
+            values.append(float(value))
+
+
+def _correct_logs(trainer: TRLTrainer, facts: RunFacts, generation: Generation) -> None:
+    """TRL logged its own advantages, and a mean reward for each round of routing, stages included."""
+    if (advantages := generation.advantages) is not None:
+        logged = trainer._logs["advantages"]
+        for back in range(1, min(len(logged), advantages.size) + 1):
+            logged[-back] = float(advantages.flat[-back])
+    if facts.settings.group_routing:
+        rollouts = generation.rollouts
+        series = {f"rewards/{name}/mean": rollouts.rewards[..., i] for i, name in enumerate(facts.reward_names)}
+        for key, values in (series | {"reward": rollouts.total}).items():
+            mean = finite_mean(values[rollouts.kinds != "stage"])
+            trainer._metrics["train"][key][-len(generation.rounds) :] = [math.nan if mean is None else mean]
+
+
+def latest_mean(logged: dict[str, list[float]], key: str, count: int) -> float | None:
+    """Of the last `count` values that TRL has noted under `key`."""
+    values = logged.get(key, [])[-count:] if count else []
+    return sum(values) / len(values) if values else None

@@ -1,16 +1,29 @@
-"""The private parts of TRL that the guard relies on. A missing one must be an error, never a silently dead guard."""
+"""Every private name of TRL's and transformers' that the guard relies on, and the one way to patch them.
+
+A missing one must be an error, never a silently dead guard. A test finds any that is used and not declared here.
+"""
 
 import functools
 import inspect
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
 
+import torch
 import trl
 from packaging.version import Version
-from trl import GRPOTrainer
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from trl import GRPOConfig, GRPOTrainer
+
+from ...core.errors import InputError
+from ...core.settings import RunSettings
 
 OLDEST_TRL = (1, 15)
 NEWEST_TRL = (1, 20)
-
 # Each method that is wrapped, with the parameters that the wrapper counts on.
 METHODS = {
     "_generate_single_turn": ("prompt_ids",),
@@ -24,20 +37,83 @@ METHODS = {
     "_save_checkpoint": ("model", "trial"),
     "_get_train_sampler": ("dataset",),
     "_get_output_dir": ("trial",),
+    "_get_grad_norm": ("model",),
+    "_push_from_checkpoint": ("checkpoint_folder",),
+    "_log_metric": (),
 }
 ATTRIBUTES = (
-    "_metrics",
-    "_pending_metrics",
-    "_logs",
-    "_tokenizer",
-    "_is_vlm",
-    "_log_metric",
-    "_last_world_entropy",
-    "_step",
     "_buffered_inputs",
+    "_entropy_window_stats",
+    "_is_vlm",
+    "_last_world_entropy",
+    "_logs",
+    "_metrics",
+    "_multi_environment",
+    "_pending_extra_logs",
+    "_pending_metrics",
+    "_step",
+    "_tokenizer",
 )
-ENVIRONMENT_ATTRIBUTES = ("_environment_pool",)
+# Set only with some settings or inside the training loop, so they are looked for in the trainer's code.
+LAZY_ATTRIBUTES = (
+    "_batch_environments",
+    "_environment_pool",
+    "_last_loaded_step",
+    "current_gradient_accumulation_steps",
+)
+# Of other classes than the trainer, by the path of the class.
+ELSEWHERE = {
+    "transformers.Trainer": ("_finalize_training",),  # only to name the phase in which a run hangs
+    "transformers.GenerationMixin": ("_get_logits_processor",),
+    "transformers.integrations.WandbCallback": ("_log_model", "_wandb"),
+    "trl.generation.vllm_client.VLLMClient": ("_get",),  # only where TRL is too old to have `get_server_info`
+}
 _USE_THE_CALLBACK = "use that trainer itself, with callbacks=[trl_grpo_guard.GuardCallback()]."
+
+
+class TRLTrainer(GRPOTrainer):
+    """`GRPOTrainer` as the adapter's modules see it. `super(TRLTrainer, trainer)` is the trainer without the guard."""
+
+    # Narrower than transformers declares them, as they are once `GRPOTrainer` is built.
+    args: GRPOConfig
+    model: PreTrainedModel
+    optimizer: torch.optim.Optimizer
+    num_generations: int
+    data_collator: Callable[[list[Any]], Any]
+    _logs: dict[str, Any]
+    _tokenizer: PreTrainedTokenizerBase
+
+    _settings: RunSettings
+    _unclipped_norm: Tensor | float | None = None
+    # The overrides call these while they are patched in.
+    _trace: Any = None  # a `generation.Trace`
+    _on_logps: Callable[[Tensor], None] | None = None
+    _on_loss: Callable[..., None] | None = None
+
+    @property
+    def _run_folder(self) -> Path:
+        return Path(str(self.args.output_dir))
+
+    @property
+    def _pad_id(self) -> int:
+        return cast(int, self._tokenizer.pad_token_id)
+
+    @property
+    def _groups_per_generation(self) -> int:
+        return cast(int, self.args.generation_batch_size) // self.num_generations
+
+    @property
+    def _is_sharded(self) -> bool:
+        return bool(self.is_deepspeed_enabled or self.is_fsdp_enabled)
+
+    @cached_property
+    def _stop_ids(self) -> Tensor:
+        given = cast(dict[str, Any], self.args.generation_kwargs or {}).get("eos_token_id") or []
+        ids = {*self.eos_token_ids, *([given] if isinstance(given, int) else given)} - {None}
+        return torch.tensor(sorted(ids), dtype=torch.long, device=self.accelerator.device)
+
+    def _latest_logs(self, column: str, count: int) -> list[Any]:
+        return list(self._logs[column])[-count:]
 
 
 def installed_trl() -> tuple[int, ...]:
@@ -91,11 +167,35 @@ def what_is_lost(reason: str) -> str:
 
 
 def check_trainer(trainer: GRPOTrainer) -> None:
-    for name in ATTRIBUTES + (ENVIRONMENT_ATTRIBUTES if trainer.environment_factories else ()):
+    for name in ATTRIBUTES:
         if not hasattr(trainer, name):
             raise missing_seam(f"GRPOTrainer has no attribute {name}")
+    if not replacement() and (lost := set(LAZY_ATTRIBUTES) - _names_in_code(GRPOTrainer)):
+        raise missing_seam(f"GRPOTrainer no longer uses {min(lost)}")
     if not hasattr(trainer.model, "_get_logits_processor"):
         raise missing_seam("the model has no _get_logits_processor, through which log-probs are captured")
+
+
+def _names_in_code(cls: type) -> set[str]:
+    members = (inspect.unwrap(each) for owner in cls.__mro__ for each in vars(owner).values() if callable(each))
+    return {name for each in members if inspect.isfunction(each) for name in each.__code__.co_names}
+
+
+@contextmanager
+def patched(owner: object, **values: Any) -> Iterator[None]:
+    """Set attributes on one instance for a while. To patch a name that it lacks would do nothing, so that raises."""
+    own = vars(owner)
+    for name in values:
+        if not hasattr(owner, name) and name not in LAZY_ATTRIBUTES:
+            raise missing_seam(f"{type(owner).__name__} has no attribute {name}")
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del own[name]
+        own.update(before)
 
 
 def missing_seam(problem: str) -> RuntimeError:
@@ -116,4 +216,32 @@ def _warn_untested(version: str) -> None:
     warnings.warn(
         f"TRL {version} is newer than any that trl-grpo-guard was tested with. What the guard needs is present.",
         stacklevel=4,
+    )
+
+
+def put_guard_first(mixed: type) -> None:
+    """An override that calls no `super()` hides the classes behind it, so the guard has to wrap the other trainer."""
+    foreign = [base for base in mixed.__bases__ if issubclass(base, GRPOTrainer) and not issubclass(base, TRLTrainer)]
+    if (ordered := (*(base for base in mixed.__bases__ if base not in foreign), *foreign)) != mixed.__bases__:
+        mixed.__bases__ = ordered
+
+
+def wrapped_classes(mixed: type) -> list[type]:
+    """The classes between the guard and `GRPOTrainer`."""
+    order = mixed.__mro__
+    return list(order[order.index(TRLTrainer) + 1 : order.index(GRPOTrainer)])
+
+
+def replaced_by(mixed: type, method: str) -> str | None:
+    """The name of the wrapped class that has its own `method` in place of TRL's, and not around it."""
+    for owner in wrapped_classes(mixed):
+        own = inspect.unwrap(vars(owner)[method]) if method in vars(owner) else None
+        if inspect.isfunction(own) and method not in own.__code__.co_names:
+            return owner.__name__
+    return None
+
+
+def cannot_work(settings: list[str], owner: str, what: str) -> InputError:
+    return InputError(
+        f"{', '.join(settings)} cannot work with {owner}, which {what}. Switch that off: the guard can still watch."
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, IterableDataset
 
-from ...core.containment import Failures, attempt
+from ...core.containment import Failures, attempt, catching
 from ...core.facts import RunFacts
 from ...core.findings import Finding
 from ...core.records import ShadowResult
@@ -19,12 +19,11 @@ from ...routing.feeds import content_key
 from ...routing.groups import success_column, weighted_total
 from ..randomness import own_randomness
 from ..ranks import Ranks
-from . import functions
-from .extensions import Extensions
-from .graders import RewardModel
-from .isolation import in_mode, off_the_record, swapped
-from .tape import Tape
-from .tapped import TappedTrainer
+from .arguments import AddedArguments
+from .generation import Trace, generate, without_logging
+from .rewards import RewardModel, call_for_scores
+from .scoring import in_mode
+from .seams import TRLTrainer, patched
 
 _STREAM_ROWS_COMPARED = 10_000
 _SAMPLES = 3
@@ -73,18 +72,18 @@ def _overlap(rows: list[dict[str, Any]], train_dataset: Dataset | IterableDatase
 
 class Shadow:
     def __init__(
-        self, trainer: TappedTrainer, facts: RunFacts, extensions: Extensions, ranks: Ranks, failures: Failures
+        self, trainer: TRLTrainer, facts: RunFacts, added: AddedArguments, ranks: Ranks, failures: Failures
     ) -> None:
-        self._trainer, self._facts, self._extensions = trainer, facts, extensions
+        self._trainer, self._facts, self._added = trainer, facts, added
         self._ranks, self._failures = ranks, failures
         self._environments: dict[Any, list[Any]] = {}
         self._errors: list[str] = []  # A grader that raised on one rank alone would leave the others waiting.
 
     def find_overlap(self, step: int) -> list[Finding]:
-        if not (self._facts.has_shadow and self._extensions.has_dataset):
+        if not (self._facts.has_shadow and self._added.has_dataset):
             return []
         with own_randomness(self._ranks.device):
-            overlap, error = attempt(lambda: _overlap(self._extensions.shadow_rows, self._trainer.train_dataset, step))
+            overlap, error = attempt(lambda: _overlap(self._added.shadow_rows, self._trainer.train_dataset, step))
         if error:
             self._failures.switch_off("shadow_overlap", error)
         return [overlap] if overlap else []
@@ -101,16 +100,16 @@ class Shadow:
 
     def _evaluate(self, step: int, latest: Round | None) -> ShadowResult:
         trainer = self._trainer
-        rows, size = self._extensions.shadow_rows, trainer._groups_per_generation * trainer.num_generations
+        rows, size = self._added.shadow_rows, trainer._groups_per_generation * trainer.num_generations
         seed = content_key(["shadow", trainer.args.seed, step, self._ranks.index]) % 2**32
         with (
             own_randomness(self._ranks.device, seed),
-            off_the_record(trainer, size, self._environments),
+            without_logging(trainer, size, self._environments),
             in_mode(trainer.model, training=False),
             # Continuous batching puts the model back into training mode, by which TRL chooses the size of a group.
-            swapped(trainer, num_generations_eval=1, num_generations=1),
+            patched(trainer, num_generations_eval=1, num_generations=1),
         ):
-            failed = self._rewarded_but_failed(latest) if latest and self._extensions.shadow_reward_funcs else []
+            failed = self._rewarded_but_failed(latest) if latest and self._added.shadow_reward_funcs else []
             scores, samples = [], []
             for start in range(0, len(rows), size):
                 chunk = rows[start : start + size]
@@ -128,28 +127,27 @@ class Shadow:
         graded = np.full(len(mine), math.nan)
 
         def grade(arguments: dict[str, Any]) -> None:
-            scores, error = attempt(lambda: self.grade(arguments))
-            graded[:] = math.nan if scores is None else scores
-            self._errors += [error] if error else []
+            with catching(self._errors):
+                graded[:] = self.grade(arguments)
 
-        tape = Tape(
-            1, skip_scoring=True, grade=grade if self._extensions.shadow_reward_funcs else None, errors=self._errors
+        trace = Trace(
+            1, skip_scoring=True, grade=grade if self._added.shadow_reward_funcs else None, errors=self._errors
         )
-        self._trainer._roll_out(mine, tape)
-        if tape.rewards is None:
+        generate(self._trainer, mine, trace)
+        if trace.rewards is None:
             scores = self._ranks.stack(graded)
         elif (column := success_column(self._facts.settings, self._facts.reward_names)) is None:
-            scores = weighted_total(tape.rewards[:, 0], self._facts.reward_weights)
+            scores = weighted_total(trace.rewards[:, 0], self._facts.reward_weights)
         else:
-            scores = tape.rewards[:, 0, column]
+            scores = trace.rewards[:, 0, column]
         return scores[: len(rows)].tolist()
 
     def grade(self, arguments: dict[str, Any]) -> np.ndarray:
-        graders, trainer = self._extensions.shadow_reward_funcs, self._trainer
+        graders, trainer = self._added.shadow_reward_funcs, self._trainer
         for grader in graders:
             if isinstance(grader, RewardModel):
                 grader.to(self._ranks.device)
-        scores = np.stack([functions.call_for_scores(trainer, grader, arguments) for grader in graders], axis=1)
+        scores = np.stack([call_for_scores(trainer, grader, arguments) for grader in graders], axis=1)
         return weighted_total(scores, [1.0] * len(graders))
 
     def _rewarded_but_failed(self, latest: Round) -> list[dict[str, Any]]:

@@ -1,7 +1,9 @@
-"""Looks at gradients and weights around an optimizer step."""
+"""Looks at the gradient before an optimizer step and at the weights after it, and carries out a skip."""
 
+import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,100 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ...core.storage import FIRST_VERSION
+from ...core.records import StepRecord, Update
+from ...core.settings import RunSettings
+from ...core.storage import FIRST_VERSION, GUARD_DIR
 from ...core.totals import Totals
 from ...engine.batches import Batch
+from ..ranks import Ranks
+from .seams import TRLTrainer
 
+_MOST_SAVED_BATCHES = 10
 _SAMPLED_TENSORS = 48
 _SAMPLED_WEIGHTS = 8192
 _SMALLEST_GRADIENT = 1e-7  # Near Adam's epsilon, even a sound update is rounded away.
+
+
+def decide_on_update(gradient_norm: float, has_tokens: bool, has_scaler: bool, settings: RunSettings) -> Update:
+    non_finite = not math.isfinite(gradient_norm) and not has_scaler
+    nothing_left = settings.group_routing and not has_tokens
+    return Update(
+        non_finite,
+        skipped=nothing_left or (non_finite and settings.skip_non_finite),
+        gradient_not_checked="the fp16 scaler skips non-finite updates itself" if has_scaler else "",
+    )
+
+
+class OptimizerWatch:
+    def __init__(self, trainer: TRLTrainer, settings: RunSettings, ranks: Ranks) -> None:
+        self._trainer, self._settings, self._ranks = trainer, settings, ranks
+        self._parameters: list[Any] = []  # those with a gradient
+        self._sample: WeightSample | None = None
+        self._tensors: tuple[int, int] | None = None
+        self._saved_batches, self._is_near_peak = 0, False
+        self.tripwire = Tripwire([])
+        self.effect_measured = False
+
+    def gradient_totals(self) -> Totals:
+        trainer = self._trainer
+        self._parameters = [] if trainer.is_deepspeed_enabled else with_gradients(trainer.optimizer)
+        unclipped = as_total(trainer._unclipped_norm)
+        return Totals({"gradient": gradient_norm(self._parameters)}, {"unclipped": unclipped}) + self.tripwire.totals()
+
+    def before_update(self, record: StepRecord, totals: dict[str, Any], micro_batches: Sequence[Batch]) -> None:
+        trainer, groups = self._trainer, self._trainer.optimizer.param_groups
+        rate = max((float(group["lr"]) for group in groups), default=0.0)
+        norm = None if totals["unclipped"] < 0 else totals["unclipped"]
+        record.logged = replace(record.logged, learning_rate=rate, grad_norm=norm)
+        if trainer.is_deepspeed_enabled:
+            is_empty = self._settings.group_routing and record.loss is None
+            record.update = Update(skipped=is_empty, gradient_not_checked="DeepSpeed updates inside its backward pass")
+            return
+        has_scaler = trainer.accelerator.scaler is not None
+        update = decide_on_update(totals["gradient"], record.loss is not None, has_scaler, self._settings)
+        if not trainer.is_fsdp_enabled:  # FSDP gives the optimizer tensors of its own.
+            self._tensors = self._tensors or count_tensors(trainer.model, trainer.optimizer)
+            # Saving and evaluating may round the weights, as some optimizers swap them for an average meanwhile.
+            moved = totals["since_update"] / max(totals["by_update"], 0.004 * totals["size"], 1e-30)
+            update = replace(update, had_old_gradient=totals["old_gradient"] > 0, moved_between=moved)
+            self.tripwire = Tripwire(self._parameters)
+            update = replace(update, trainable=self._tensors[0], optimized=self._tensors[1])
+        record.update = (
+            replace(update, saved_batch=self._save(record.step, micro_batches)) if update.non_finite else update
+        )
+        if update.skipped:
+            trainer.optimizer.zero_grad(set_to_none=True)  # Zeros would still move Adam.
+            return
+        peak = max((float(group.get("initial_lr", group["lr"])) for group in groups), default=0.0)
+        is_due = not self.effect_measured or record.step % self._settings.signal_steps == 0
+        self._is_near_peak = rate >= peak / 2
+        if is_due and rate > 0 and 1e-4 < totals["gradient"] < math.inf:
+            self._sample = WeightSample(self._parameters)
+
+    def after_update(self, record: StepRecord) -> None:
+        assert record.update is not None
+        record.metrics["update/skipped"] = float(record.update.skipped)
+        if record.update.skipped or self._trainer.is_deepspeed_enabled:
+            return
+        totals = Totals({"norm": weights_norm(self._parameters)})
+        counts, self._sample = self._ranks.reduce(totals + self._sample.totals() if self._sample else totals), None
+        if not math.isfinite(counts["norm"]):
+            spoiled = self._ranks.reduce(count_non_finite(self._parameters, self._ranks.device))
+            record.update = replace(record.update, non_finite_weights=spoiled["spoiled"] / spoiled["weights"])
+        if counts.get("pushed", 0) >= 32 and not record.update.non_finite_weights:
+            share = counts["changed"] / counts["pushed"]
+            # During warm-up and at the end of a decay, updates are meant to be tiny, so only a large effect counts.
+            if self._is_near_peak or share > 0.5:
+                self.effect_measured, record.metrics["update/changed_share"] = True, share
+                record.update = replace(record.update, changed_share=share)
+
+    def _save(self, step: int, micro_batches: Sequence[Batch]) -> str | None:
+        self._saved_batches += 1
+        if self._saved_batches > _MOST_SAVED_BATCHES:
+            return None
+        folder = Path(self._trainer._run_folder, GUARD_DIR, "non_finite", f"step-{step}")
+        saved = save_batches(folder / f"rank-{self._ranks.index}.safetensors", micro_batches)
+        return str(folder) if any(self._ranks.objects(saved)) else None
 
 
 def _local(tensor: Any) -> Tensor:
