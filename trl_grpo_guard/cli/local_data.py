@@ -6,7 +6,6 @@ import hashlib
 import io
 import json
 import math
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import datasets
 import pyarrow
 from datasets import Dataset, Json
 
+from ..core.storage import write_atomically
 from .errors import InputError, naming
 from .files.rows import CSV_SUFFIXES, JSON_SUFFIXES, Table, read_table
 from .files.text import require_file
@@ -116,9 +116,5 @@ def _cached_copy(dataset: Dataset) -> str:
     path = Path(datasets.config.HF_DATASETS_CACHE, "trl_grpo_guard", hashlib.sha256(buffer.getvalue()).hexdigest())
     path = path.with_suffix(".parquet")
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Ranks may get here together, so each writes under a name of its own.
-        partial = path.with_suffix(f".{os.urandom(8).hex()}")
-        partial.write_bytes(buffer.getvalue())
-        partial.replace(path)
+        write_atomically(path, buffer.getvalue())
     return glob.escape(str(path))

@@ -73,7 +73,7 @@ class TaskEntry:
     stage: int
     stages: int
     hinted: bool
-    success_rate: float
+    success_rate: float | None
     groups: int
     skipped: int
     last_step: int
@@ -97,8 +97,8 @@ class WorstToken:
     position: int
     context: str
     token: str
-    sampler_logp: float
-    trainer_logp: float
+    sampler_logp: float | None  # None where a stored one was not finite
+    trainer_logp: float | None
 
 
 @dataclass(frozen=True)

@@ -42,15 +42,19 @@ def to_plain(value: Any) -> Any:
     return str(value)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path` in one move, so that a reader or a crash finds the old content or the new, never a part."""
+def write_atomically(path: Path, content: bytes, syncs: bool = True) -> None:
+    """Replace `path` in one move, so that a reader or a crash finds the old content or the new, never a part.
+
+    Without `syncs`, which waits for the disk, that holds for a killed process and not for a power cut.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")  # Another run may be writing it too.
     try:
         with partial.open("wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if syncs:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

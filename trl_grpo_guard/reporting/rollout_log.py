@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from ..core import storage
@@ -22,7 +21,6 @@ class RolloutLog:
 
     def __init__(self, output_dir: Path, room_mb: float) -> None:
         self._folder = log_folder(output_dir)
-        self._partial = self._folder / ".partial"
         self._room = room_mb * 1e6
         self._used = 0
         self._findings: Sequence[Finding] = ()
@@ -36,7 +34,8 @@ class RolloutLog:
         steps = [key.step for key in stored_steps(self._folder) if not key.rollback]
         if steps:
             _refuse_newer(self._path(StepKey(0, steps[-1])))
-        self._partial.unlink(missing_ok=True)
+        for left_by_a_kill in self._folder.glob("*.partial"):
+            left_by_a_kill.unlink(missing_ok=True)
         dropped = [stored for stored in steps if stored > step]
         telling = {*dropped[-_ABANDONED_STEPS:], *near_findings(steps, self._findings)}
         # Oldest first, so that after a kill in here the same call still finds the latest steps.
@@ -57,14 +56,7 @@ class RolloutLog:
         size = _on_disk(len(content))
         if self._used + size > self._room:
             self._thin(self._room * _SHARE_AFTER_THINNING - size, step)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self._partial.write_bytes(content)
-            self._partial.replace(self._path(StepKey(0, step)))
-        except OSError:
-            with suppress(OSError):
-                self._partial.unlink()
-            raise
+        storage.write_atomically(self._path(StepKey(0, step)), content, syncs=False)
         self._used += size
 
     def _what_fits(self, step: int, rollouts: Rollouts, reward_names: Sequence[str]) -> bytes | None:
