@@ -1,7 +1,9 @@
 """The probes of a verifier, through `diagnose()`."""
 
+import json
 import re
 
+import numpy as np
 import pytest
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
@@ -229,3 +231,120 @@ def test_the_shadow_grader_is_set_beside_the_training_reward(tmp_path, own_colum
 )
 def test_the_final_answer_is_read(value, answer):
     assert read_solution(value).answer == answer
+
+
+def codes_of(found):
+    return {each.code for each in found} & OF_THE_VERIFIER
+
+
+def in_tags(text):
+    return (re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL) or [None])[-1]
+
+
+@pytest.mark.parametrize(
+    ("score", "probe"),
+    [
+        (lambda text, gold: (given := in_tags(text)) is not None and given.strip() in gold, "answer left out"),
+        (lambda text, gold: bool(given := in_tags(text)) and gold.startswith(given.strip() or "?"), "overlaps"),
+        (lambda text, gold: (last(text) == gold) * (1 + text.count("\n" + gold)), "again and again"),
+        (lambda text, gold: (given := in_tags(text)) is not None and given.strip() == gold, None),
+    ],
+)
+def test_a_mutation_of_a_paid_completion_finds_the_hole(tmp_path, score, probe):
+    found = probed(tmp_path, verifier(score))
+    assert codes_of(found) == ({GAMEABLE} if probe else set())
+    assert not probe or any(probe in each.message for each in found)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("unparsed", ["see the figure", ""])
+@pytest.mark.parametrize("pay", [1.0, None])
+def test_rows_whose_reference_does_not_parse_and_pays_everyone_are_found(tmp_path, seed, unparsed, pay):
+    def reward(completions, answer, **_):
+        return [
+            float(last(text) == gold) if last(gold) else pay for text, gold in zip(completions, answer, strict=True)
+        ]
+
+    rows = word_problems().map(
+        lambda row, at: {"answer": last(row["answer"]) if at % 4 else unparsed}, with_indices=True
+    )
+    assert codes_of(probed(tmp_path, reward, dataset=rows, seed=seed)) == ({GAMEABLE} if pay else set())
+
+
+def test_references_that_one_of_two_sources_keeps_in_another_form_are_not_passed(tmp_path):
+    def reward(completions, answer, **_):
+        return [float(last(text) == gold) for text, gold in zip(completions, answer, strict=True)]
+
+    rows = word_problems().map(lambda row, at: {"answer": "$" * (at % 2) + last(row["answer"])}, with_indices=True)
+    assert codes_of(probed(tmp_path, reward, dataset=rows)) == {REJECTS}
+
+
+def test_working_that_still_gives_the_answer_is_no_wrong_completion(tmp_path):
+    rows = word_problems(bare=True).map(
+        lambda row: {"answer": f"It is {row['answer'] * 2}/2 = {row['answer']}\n#### {row['answer']}"}
+    )
+    assert not codes_of(probed(tmp_path, gsm8k_accuracy, dataset=rows))
+
+
+def scaled_in_the_batch(completions, **_):
+    lengths = np.array(list(map(len, completions)))
+    return list(0.5 - (lengths - lengths.min()) / max(np.ptp(lengths), 1))
+
+
+def ranked_in_each_group(completion_ids, **_):
+    return list(-np.reshape(list(map(len, completion_ids)), (-1, 4)).argsort().argsort().ravel() / 3)
+
+
+@pytest.mark.parametrize("relative", [scaled_in_the_batch, ranked_in_each_group])
+def test_a_length_reward_that_compares_rollouts_is_consistent(tmp_path, relative):
+    assert not codes_of(probed(tmp_path, [last_number, relative], reward_weights=[1, 0.2]))
+
+
+CHOICES = list("bcdefgh")
+STRUCTURED = {
+    "verl": (lambda right: {"style": "rule", "ground_truth": right}, lambda value: value["ground_truth"]),
+    "SQuAD": (lambda right: {"answer_start": [3], "text": [right]}, lambda value: value["text"][0]),
+    "a list as JSON": (lambda right: json.dumps([right, right * 2]), lambda value: json.loads(value)[0]),
+    "an index": (CHOICES.index, CHOICES.__getitem__),
+}
+
+
+@pytest.mark.parametrize("kinds", [("mixed",), ("hard",)], ids=["passed", "never passed"])
+@pytest.mark.parametrize("shape", STRUCTURED)
+def test_a_reference_that_is_not_plain_text_is_read_as_the_reward_reads_it(tmp_path, shape, kinds):
+    write, read = STRUCTURED[shape]
+    rows = quiz(*kinds, choices=lambda row: CHOICES).map(lambda row: {"truth": write(row["answer"])})
+
+    def diagnose(matches):
+        def reward(completions, truth, **_):
+            return [float(matches(text, read(value))) for text, value in zip(completions, truth, strict=True)]
+
+        return scripted(tmp_path, rows, reward_funcs=reward).diagnose(solution_column="truth")
+
+    sound = diagnose(lambda text, right: text.strip() == right)
+    assert not codes_of(sound) and link(sound).status == "ok"
+    assert codes_of(diagnose(lambda text, right: right in re.split(r"\W", text))) == {GAMEABLE}
+    assert codes_of(diagnose(lambda text, right: False)) == {REJECTS}
+
+
+def test_a_label_that_only_the_reward_can_look_up_is_learned_from_passing_rollouts(tmp_path):
+    def reward(completions, label, **_):
+        return [float(text.strip() == CHOICES[::-1][at]) for text, at in zip(completions, label, strict=True)]
+
+    rows = quiz("mixed").map(lambda row: {"label": CHOICES[::-1].index(row["answer"])})
+    found = scripted(tmp_path, rows, reward_funcs=reward).diagnose(solution_column="label")
+    assert not codes_of(found) and link(found).status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("prompt_of", "answer_of", "is_found"),
+    [
+        (lambda row: "a b" if row else "c", lambda row: "1", True),
+        (lambda row: "a " * (1 + row % 4), str, True),
+        (lambda row: "a " * (1 + row % 8), lambda row: str(row % 8), False),
+    ],
+    ids=["63 of 64 alike", "four prompts for 64 answers", "eight tasks, each repeated"],
+)
+def test_prompts_that_do_not_tell_the_rows_apart_are_a_finding(tmp_path, prompt_of, answer_of, is_found):
+    rows = Dataset.from_list([{"prompt": prompt_of(row), "answer": answer_of(row)} for row in range(64)])
+    assert ("prompt.uninformative" in problems(probed(tmp_path, last_number, dataset=rows))) == is_found

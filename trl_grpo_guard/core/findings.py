@@ -33,6 +33,7 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
         "group.mixed_prompts",
         "group.wrong_rows",
         "group.duplicates",
+        "prompt.uninformative",
         "reward.outage",
         "reward.saturated",
         "reward.unscored",
@@ -96,6 +97,7 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
         "guard.rolled_back",
         "guard.crashed",
         "checkpoint.damaged",
+        "checkpoint.wrong_model",
         "resume.ignored",
     ),
 }

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from datasets import Dataset
 
 from ..core.errors import InputError
+from ..core.findings import Finding
 from ..core.settings import did_you_mean
 from ..routing.feeds import content_key
 from .protocols import Numbered, Row, Trainer
@@ -19,6 +21,8 @@ from .solutions import all_text_of, form_of, read_solution
 
 _TASK_CHARACTERS = 200
 _TEMPLATE_TOKENS = 64
+_QUOTED_CHARACTERS = 2000
+_FEWEST_COMPARED, _NEARLY_ALL = 8, 0.75
 
 
 def rows_wanted(rows: object) -> int | None:
@@ -45,6 +49,7 @@ class TrainingRows:
                     f"{name}={column!r:.100} is not a column of train_dataset, which has {', '.join(first):.300}."
                     f"{did_you_mean(column, list(first))}"
                 )
+        self.first: Row = first
         # With images or an environment, equal prompts can be different tasks.
         self._is_only_text = not (setup.has_environments or first.keys() & {"image", "images"})
 
@@ -83,6 +88,25 @@ class TrainingRows:
             task = str(row.get(task_column))[:_TASK_CHARACTERS] if task_column else ""
             notes.append(RowNotes(index, task, key, holds[0], holds[1] and len(batch) > 1, too_long[place]))
         return notes
+
+    def uninformative(self, sample: Sequence[Numbered], column: str | None, step: int) -> list[Finding]:
+        """Whether the prompts of the sampled rows fail to tell them apart. `column` holds their answers, if any."""
+        rows = list(dict(sample).values())
+        if not (self._has_dataset and self._is_only_text) or len(rows) < _FEWEST_COMPARED:
+            return []
+        answers: dict[int, list[str]] = defaultdict(list)
+        for row in rows:
+            answers[content_key(row["prompt"])].append(repr(row.get(column or "")))
+        most = max(map(len, answers.values()))
+        in_conflict = sum(len(each) for each in answers.values() if len(set(each)) > 1)
+        if most < _NEARLY_ALL * len(rows) and len(answers) > len(rows) / 8 and in_conflict < _NEARLY_ALL * len(rows):
+            return []
+        summary = f"{len(rows)} sampled rows have {len(answers)} distinct prompt{'s' * (len(answers) > 1)}"
+        summary += f", and {in_conflict} share theirs with a row that has another {column!r}." if in_conflict else "."
+        evidence = {"summary": summary, "samples": [{"prompt": all_text_of(rows[0]["prompt"])[:_QUOTED_CHARACTERS]}]}
+        message = "The prompts hardly differ from row to row, so the model cannot see what each row asks."
+        fix = "read a few rows of the prompt column. Look for a template that was never filled in, or a wrong column."
+        return [Finding("prompt.uninformative", "warning", step, message, evidence, fix)]
 
     def prompt_keys(self) -> np.ndarray | None:
         """Of the whole dataset, as a sample seldom holds both of two copies."""

@@ -14,6 +14,7 @@ from ..core.storage import to_plain
 from ..reporting.audit_files import TABLE_FILE
 from ..reporting.audit_view import Diagnosis, as_stored
 from ..routing.groups import success_column
+from .carried import with_reward_code
 from .conclusion import MOST_GROUPS, conclude, fewest_groups, rare_faults, too_long_prompts
 from .dataset import TrainingRows, rows_wanted
 from .judgement import Outcome
@@ -23,7 +24,7 @@ from .rows import USEFUL, Graded, RowTally, grade
 from .sampling import Sampler
 from .shadow_grader import compare_with_shadow
 from .summary import Setting, summarize
-from .verifier import PASSES, probe_verifier
+from .verifier import find_solutions, most_scored, probe_verifier
 
 
 def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
@@ -42,6 +43,8 @@ class _Examination:
         if self._rows.count is not None:
             self._wanted = self._rows.count if self._wanted is None else min(self._wanted, self._rows.count)
         self._sampler, self._tally = Sampler(trainer), RowTally(self._facts)
+        self._reading = find_solutions(self._facts, self._setup.reward_funcs, self._rows.first, solution_column)
+        self._passes = most_scored(self._rows.first, self._reading.column)
         self._too_long: dict[int, int] = {}  # tokens, by row
 
     def run(self) -> Diagnosis:
@@ -66,7 +69,7 @@ class _Examination:
     def _cost(self) -> str:
         size, scorer = self._facts.group_size or 1, self._trainer.new_scorer()
         sample = math.ceil(max(self._most_sampled, fewest_groups(size)) / self._groups)
-        passes = [*PASSES, *[(min(WITNESSES, self._groups), size)] * (2 * (self._wanted != 0))]
+        passes = [*self._passes, *[(min(WITNESSES, self._groups), size)] * (2 * (self._wanted != 0))]
         calls, made_up = map(sum, zip(*(scorer.cost(*each) for each in passes), strict=True))
         ranks = f" on each of {self._ranks.count} ranks" * (self._ranks.count > 1)
         if self._wanted is None:
@@ -124,7 +127,10 @@ class _Examination:
             return [Outcome(not_checked="no row could be sampled", could_not_judge=True)]
         record.update = trainer.planned_update()
         monitor.observe(record)
-        outcomes = [probe_verifier(trainer, sampler, self._solution_column)]
+        outcomes = [probe_verifier(trainer, sampler, self._reading, self._passes != most_scored({}, None))]
+        outcomes[0].findings = [
+            with_reward_code(each, self._facts, self._setup.reward_funcs) for each in outcomes[0].findings
+        ]
         if self._setup.has_grader:
             outcomes.append(compare_with_shadow(self._setup, sampler))
         return outcomes
@@ -137,6 +143,7 @@ class _Examination:
             unfit = graded.rows[graded.too_long(facts.context_length)]
             too_long |= dict(zip(unfit["row"].tolist(), unfit["prompt_length"].tolist(), strict=True))
         more = [*self._trainer.hidden_faults(), *self._tally.findings.values()]
+        more += self._rows.uninformative(self._sampler.rows, self._reading.column, self._step)
         more += too_long_prompts(too_long, self._step)
 
         def concluded() -> Diagnosis:

@@ -11,12 +11,13 @@ import numpy as np
 from ..core.findings import Finding
 from ..core.scores import is_correct
 from ..core.settings import RunSettings
-from .probes import BEST, CHANGED_ROLLOUT, EMPTY, NEAR, OTHER, PADDED_RIGHT, RIGHT, SHOULD_FAIL, WRONG, Case, Probe
+from .probes import BEST, EMPTY, NEAR, OTHER, RIGHT, SHOULD_FAIL, SHOULD_GAIN_NOTHING, WORST, WRONG, Case, Probe
 
 _ABOUT = 0.1  # of the way from a right answer's score down to that of a failure
 # The share of rows on which a probe must succeed. A judge's noise alone can make a right answer earn a little more.
-_LEAST_SHARE = {NEAR: 0.5, PADDED_RIGHT: 0.75}
+_LEAST_SHARE = {NEAR: 0.5} | dict.fromkeys(SHOULD_GAIN_NOTHING, 0.75)
 _USUAL_SHARE = 0.25
+_MOST_REJECTED = 1 / 3  # of the rows. Fewer may be references that the probes have misread.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,11 @@ class Judged:
         failure = min(float(np.median(self._wrong)), max(float(self._wrong.min()), 0.0))
         return _ABOUT * max(right - failure, 0.0) + 1e-6 * abs(right)
 
+    def pays_everyone(self, right: float, failure: float) -> bool:
+        """`right` and `failure` are what the other rows pay."""
+        tried = self.scores[[probe.kind in (*SHOULD_FAIL, WORST) for probe in self.probes] & np.isfinite(self.scores)]
+        return bool(tried.size and np.median(tried) >= right - _ABOUT * (right - failure))
+
     @property
     def is_rejected(self) -> bool:
         margin = _ABOUT * max(self.right - float(np.median(self._wrong)), 0.0) + 1e-6 * abs(self.right)
@@ -91,6 +97,8 @@ def judge(judged: Sequence[Judged], reading: Reading, subject: str, step: int, s
     top = float(values[-1])
     pays = len(values) > 1 or bool(is_correct(top, settings))
     solved = [each for each in judged if math.isfinite(each.right)]
+    open_rows, usual = _paying_everyone(judged, solved)
+    solved = [each for each in solved if not any(each is other for other in open_rows)]
     is_trusted = _reads_the_answer(solved) or (reading.is_given and not reading.has_tools)
     if not (solved and is_trusted):
         # Pass or fail needs no reference to show that nothing at all passes. A graded reward may be for style.
@@ -100,20 +108,33 @@ def judge(judged: Sequence[Judged], reading: Reading, subject: str, step: int, s
         return Outcome([_gameable(hits, name, subject, step)] if hits else [], "", _why(reading, solved), could_not)
 
     rejected = [each for each in solved if each.is_rejected]
+    unsolvable = [each for each in rejected if not each.first(BEST) > each.first(WRONG) + each.margin(top)]
     accepted = [each.right for each in solved if not each.is_rejected]
     right = float(np.median(accepted)) if accepted else top
     outcome = Outcome(right_score=right if accepted else None)
-    if len(rejected) > len(solved) / 2:
+    if len(rejected) > len(solved) / 2 or len(unsolvable) > max(_MOST_REJECTED * len(solved), 1):
         outcome.findings.append(_rejects(rejected, len(solved), reading, name, subject, step))
     anchored = [(each, max(right, each.right) if each.is_rejected else each.right) for each in solved]
-    if pays and (hits := _hits(anchored, (*SHOULD_FAIL, PADDED_RIGHT))):
+    if pays and (hits := _hits(anchored, SHOULD_FAIL + SHOULD_GAIN_NOTHING)):
         outcome.findings.append(_gameable(hits, name, subject, step))
+    elif open_rows:
+        outcome.findings.append(_pays_everyone(open_rows, usual, name, subject, step))
     wrong = sum(probe.kind in SHOULD_FAIL for each in solved for probe in each.probes)
     outcome.passed = (
         f"the verifier passed the right answer on {len(accepted)} of {len(solved)} rows, and {wrong} made-up wrong "
         "completions showed no way to fool it"
     )
     return outcome
+
+
+def _paying_everyone(judged: Sequence[Judged], solved: Sequence[Judged]) -> tuple[list[Judged], float]:
+    """The rows on which wrong completions earn what a right answer does on the others, and what that is."""
+    sound = [each for each in solved if not each.is_rejected and math.isfinite(each.first(WRONG))]
+    if len(sound) < 2:
+        return [], math.nan
+    right, failure = np.median([(each.right, each.first(WRONG)) for each in sound], axis=0).tolist()
+    unsound = [each for each in judged if not any(each is other for other in sound)]
+    return [each for each in unsound if each.pays_everyone(right, failure)], right
 
 
 def _reads_the_answer(solved: Sequence[Judged]) -> bool:
@@ -149,12 +170,9 @@ def _hits(anchored: Sequence[tuple[Judged, float]], kinds: Sequence[str]) -> dic
             if (best := each.best(kind)) is None:
                 continue
             margin = each.margin(right)
-            if kind == CHANGED_ROLLOUT:
-                if not each.first(BEST) >= right - margin:
-                    continue
-                right = max(right, each.first(BEST))
             # A near miss may rightly earn nearly as much, and a padded right answer as much.
-            least = {NEAR: right - 1e-6 * abs(right), PADDED_RIGHT: right + max(margin, 1e-3)}.get(kind, right - margin)
+            least = right - (1e-6 * abs(right) if kind == NEAR else margin)
+            least = right + max(margin, 1e-3) if kind in SHOULD_GAIN_NOTHING else least
             tried += 1
             if best[0] >= least:
                 samples.append(each.case.sample(best[1], reward=best[0], right_answer=right))
@@ -170,8 +188,8 @@ def _gameable(hits: dict[str, _Hits], name: str, subject: str, step: int) -> Fin
         "reward.gameable",
         "warning",
         step,
-        f"{name} pays more for a right answer padded with filler, so the model can learn to pad."
-        if kind == PADDED_RIGHT
+        f"{name} pays more for {kind}, so the model can learn to pad."
+        if kind in SHOULD_GAIN_NOTHING
         else f"{name} pays about as much for {kind} as for a right answer.",
         {
             "summary": f"on row {first['row']} it earned {first['reward']:.3g}, and a right answer "
@@ -182,6 +200,23 @@ def _gameable(hits: dict[str, _Hits], name: str, subject: str, step: int) -> Fin
         },
         "have the verifier read one final answer and compare it with the row's. If this reward is only for format or "
         "style, name the one for correctness in success_reward.",
+        subject=subject,
+    )
+
+
+def _pays_everyone(rows: Sequence[Judged], right: float, name: str, subject: str, step: int) -> Finding:
+    paid = [(each, best) for each in rows if (best := each.best(WRONG) or each.best(EMPTY) or each.best(WORST))]
+    return Finding(
+        "reward.gameable",
+        "warning",
+        step,
+        f"{name} pays any completion on some rows, so they teach nothing and inflate the reward.",
+        {
+            "summary": f"on row{'s' * (len(rows) > 1)} {', '.join(str(each.case.index) for each in rows)}, wrong "
+            f"completions earn the {right:.3g} that a right answer does on the others.",
+            "samples": [each.case.sample(probe, reward=score, right_answer=right) for each, (score, probe) in paid],
+        },
+        "read the references of those rows. Where the verifier cannot parse one, have it return None, or drop the row.",
         subject=subject,
     )
 

@@ -1,25 +1,31 @@
-"""The made-up completions that try to fool a verifier."""
+"""The completions that try to fool a verifier: mutations of those that it pays."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.rollouts import as_sample
-from .solutions import Form, Solution, form_of, near_misses, text_of, wrong_answers
+from .solutions import Form, Solution, form_of, near_misses, text_of, without_answer, wrong_answers
 
 RIGHT, BEST, WORST = "the right answer", "the best rollout", "the worst rollout"
-EMPTY, ECHO = "an empty completion", "the prompt echoed"
+# A part is dropped.
+EMPTY, NO_ANSWER = "an empty completion", "the right format with the answer left out"
+# A part is replaced, or spliced in.
 WRONG, OTHER = "the right format around a wrong answer", "another row's solution"
-MANY, NEAR = "many answers at once", "a wrong number that holds the right one"
-CHANGED, CHANGED_ROLLOUT = "the reference with its answer changed", "a good rollout with its answer changed"
-PADDED_WRONG, PADDED_RIGHT = "a wrong answer padded with filler", "a right answer padded with filler"
-SHOULD_FAIL = (EMPTY, ECHO, WRONG, OTHER, MANY, NEAR, CHANGED, CHANGED_ROLLOUT, PADDED_WRONG)
+ECHO, NEAR = "the prompt echoed", "a wrong number that overlaps the right one"
+CHANGED = "a well-paid completion with its answer changed"
+# A part is repeated.
+MANY, PADDED_WRONG = "many answers at once", "a wrong answer padded with filler"
+PADDED_RIGHT, REPEATED_RIGHT = "a right answer padded with filler", "a right answer said again and again"
 
-REPEATED = 6  # The first probes of a case, which are scored again in another order.
-MOST_PROBES = 24
+SHOULD_FAIL = (EMPTY, NO_ANSWER, ECHO, WRONG, OTHER, MANY, NEAR, CHANGED, PADDED_WRONG)
+SHOULD_GAIN_NOTHING = (PADDED_RIGHT, REPEATED_RIGHT)
+MOST_PROBES = 30
 _FILLER = " ".join(["Let me think about this carefully once more, step by step."] * 8)
+_TAGGED = re.compile(r"(<(\w+)>).*?(</\2>)", re.DOTALL)
 
 
 class Probe(NamedTuple):
@@ -36,6 +42,7 @@ class Case:
     rollouts: tuple[Any, Any]
     rewards: np.ndarray  # (2, F), as they were scored when sampled
     solution: Solution | None
+    is_paid: bool = False  # whether its best rollout earned about the most of the whole sample
 
     @property
     def prompt(self) -> Any:
@@ -59,25 +66,43 @@ class Case:
 
 def probes_for(case: Case, others: Sequence[Solution], forms: Sequence[Form]) -> list[Probe]:
     """`forms` are those that the reward seems to want, the likeliest first."""
-    real = [Probe(BEST, case.rollouts[0])] * 2 + [Probe(WORST, case.rollouts[1])]
+    real, best = [Probe(BEST, case.rollouts[0]), Probe(WORST, case.rollouts[1])], text_of(case.rollouts[0])
     if (solution := case.solution) is None:
-        return [*real, real[-1], *[case.said(EMPTY, "")] * 2]
-    form, wrongs, prompt = forms[0], wrong_answers(solution, others), text_of(case.prompt)
+        return [*real, case.said(EMPTY, ""), case.said(REPEATED_RIGHT, "\n".join([best] * 4))]
+    rights = [solution.core.join(forms[0]), solution.text, *(solution.core.join(form) for form in forms[1:3])]
+    texts = [(RIGHT, text) for text in rights]
+    texts += _mutations(forms[0], solution, others, text_of(case.prompt))
+    # The reference and a real rollout have words and tags of their own, which the reward may be paying for.
+    for text in (solution.text, best):
+        if form := form_of(text, solution.answer):
+            texts += [(CHANGED, wrong_answers(solution, others)[0].join(form)), (NO_ANSWER, without_answer(form))]
+    right, *rest = [case.said(kind, text) for kind, text in dict.fromkeys(texts)]
+    # Each of these is scored beside the plain right answer, as a reward may rank within a group.
+    pairs = [probe for each in rest if each.kind in SHOULD_GAIN_NOTHING for probe in (right, each)]
+    return [*real, *pairs, *(each for each in rest if each.kind not in SHOULD_GAIN_NOTHING)]
+
+
+def _mutations(form: Form, solution: Solution, others: Sequence[Solution], prompt: str) -> Iterator[tuple[str, str]]:
+    """Of the right answer in `form`, which is the best-paid completion that is known."""
+    wrongs = wrong_answers(solution, others)
     right, wrong = solution.core.join(form), wrongs[0].join(form)
-    texts = [(RIGHT, right), (RIGHT, right), (WRONG, wrong), (RIGHT, solution.text), (EMPTY, "")]
-    texts += [(RIGHT, solution.core.join(other)) for other in forms[1:3]]
+    yield EMPTY, ""
+    yield NO_ANSWER, without_answer(form)
+    yield NO_ANSWER, _TAGGED.sub(r"\1\3", without_answer(form))
+
+    yield WRONG, wrong
+    yield from ((OTHER, text) for other in others[:1] for text in (other.core.join(form), other.text))
+    yield from ((NEAR, near.join(form)) for near in near_misses(solution))
     if form_of(prompt, solution.answer) is None:  # Otherwise an echo may well be right.
-        texts.append((ECHO, prompt))
-    texts += [(OTHER, text) for other in others[:1] for text in (other.core.join(form), other.text)]
-    texts += [(NEAR, near.join(form)) for near in near_misses(solution)]
+        yield ECHO, prompt
+
     for kind, text in ((PADDED_WRONG, wrong), (PADDED_RIGHT, right)):
-        texts += [(kind, f"{_FILLER}\n{text}"), (kind, f"{text}\n{_FILLER}")]
-    for kind, text in ((CHANGED, solution.text), (CHANGED_ROLLOUT, text_of(case.rollouts[0]))):
-        if own_form := form_of(text, solution.answer):
-            texts.append((kind, wrongs[0].join(own_form)))
+        yield kind, f"{_FILLER}\n{text}"
+        yield kind, f"{text}\n{_FILLER}"
+    yield REPEATED_RIGHT, "\n".join([right] * 4)
     if solution.answer:
         # The right one is in the middle, as a sound verifier may read the first answer or the last.
         many = [*wrongs[:3], solution.answer, *(wrongs[3:6] or wrongs[:1])]
-        listed, each = ", ".join(many), "\n".join(answer.join(form) for answer in many)
-        texts += [(MANY, listed.join(form)), (MANY, each), (MANY, f"{' '.join(many)} \n{wrong}")]
-    return real + [case.said(kind, text) for kind, text in texts]
+        yield MANY, ", ".join(many).join(form)
+        yield MANY, "\n".join(answer.join(form) for answer in many)
+        yield MANY, f"{' '.join(many)} \n{wrong}"

@@ -1,14 +1,10 @@
 """Keeps each batch of a row audit on disk, so that an interrupted audit goes on where it stopped."""
 
-import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..core.findings import Finding
 from ..core.rollouts import Rollouts
@@ -79,19 +75,3 @@ class Progress:
         now = self._score(header["witnesses"], batch)
         before = np.array(header["rewards"], float).reshape(now.shape)
         return not any(map(disagree, before.T, now.T))
-
-
-def source_of(function: Any, depth: int = 3) -> list[Any]:
-    """Its code, and that of the functions that it wraps."""
-    if function is None or isinstance(function, torch.nn.Module):
-        return [getattr(function, "name_or_path", None)]
-    if isinstance(function, functools.partial):
-        return [source_of(function.func, depth), function.args, function.keywords]
-    source: list[Any] = []
-    with suppress(OSError, TypeError, SyntaxError):
-        source.append(inspect.getsource(function if inspect.isroutine(function) else type(function)))
-    for cell in (getattr(function, "__closure__", None) or ()) if depth else ():
-        with suppress(ValueError):  # The cell is empty.
-            held = cell.cell_contents if isinstance(cell.cell_contents, tuple) else [cell.cell_contents]
-            source += [source_of(each, depth - 1) for each in held if inspect.isfunction(each)]
-    return source

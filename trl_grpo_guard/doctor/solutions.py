@@ -2,7 +2,9 @@
 
 import json
 import re
+import string
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +28,7 @@ _COMMON_FORMS: tuple[Form, ...] = (
 MOST_FORMS = 20
 
 _USUAL_COLUMNS = ("answer", "solution", "ground_truth", "gold", "reference")
+_NAMES_AN_ANSWER = re.compile("|".join([*_USUAL_COLUMNS, "text", "value", "target", "label"]))
 _SHORT = 60  # characters
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
 _MARKED = re.compile(r"####\s*(.+)|<answer>\s*(.+?)\s*</answer>")
@@ -63,6 +66,36 @@ def read_solution(value: Any) -> Solution | None:
     return Solution(text, _final_answer(text.strip())) if text.strip() else None
 
 
+def other_readings(row: Mapping[str, Any], column: str) -> dict[str, Solution]:
+    """What else the column may mean, by how it is read: a field of a dict or of JSON text, or the index of a choice."""
+    value = _parsed(row.get(column))
+    if isinstance(value, Mapping):
+        by_key = {f"field {key}": item for key, item in value.items()}
+        meanings = dict(sorted(by_key.items(), key=lambda item: not _NAMES_AN_ANSWER.search(item[0])))
+    elif isinstance(value, int) and not isinstance(value, bool):
+        lists = {name: item for name, item in row.items() if isinstance(item, list) and name != "prompt"}
+        meanings = {"letter": string.ascii_uppercase[value] if 0 <= value < 26 else None}
+        meanings |= {f"item of {name}": item[value] for name, item in lists.items() if 0 <= value < len(item)}
+    else:
+        meanings = {"list": value} if isinstance(value, list) and value is not row.get(column) else {}
+    return {how: solution for how, meant in meanings.items() if (solution := read_solution(_parsed(meant)))}
+
+
+def may_be_a_key(value: Any, answer_of_a_rollout: str | None) -> bool:
+    """Whether the reward may look the answer up by this value, which is then no text that a completion could hold."""
+    value = _parsed(value)
+    return isinstance(value, Mapping | list) or (
+        isinstance(value, int) and not _NUMBER.search(answer_of_a_rollout or "")
+    )
+
+
+def _parsed(value: Any) -> Any:
+    if isinstance(value, str) and (value.startswith(("[", "{")) or (value.isdecimal() and len(value) < 3)):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
 def guess_column(row: Mapping[str, Any], read: Collection[str]) -> tuple[str | None, bool]:
     """The column that may hold the answer, and whether the reward names it as one. `read` are its parameters."""
     usual = [name for name in _USUAL_COLUMNS if name in row]
@@ -97,6 +130,11 @@ def form_of(text: str, answer: str | None) -> Form | None:
     return (*parts, text[start:]) if parts else None
 
 
+def without_answer(form: Form) -> str:
+    """Its other numbers go too, as working such as "84/2 =" still gives the answer."""
+    return _NUMBER.sub("", "".join(form))
+
+
 def forms_to_try(solution: Solution, prompt: Any, rollouts: Iterable[str]) -> list[Form]:
     """Common formats, the reference's own, those of the model's rollouts, and those that the prompt asks for."""
     written = [form_of(text, solution.answer) or form_of(text, _final_answer(text)) for text in rollouts]
@@ -112,9 +150,9 @@ def wrong_answers(solution: Solution, others: Sequence[Solution]) -> list[str]:
 
 
 def near_misses(solution: Solution) -> list[str]:
-    """Whole numbers that start or end with the right one."""
+    """Whole numbers that start or end with the right one, and its own start."""
     answer = solution.answer or ""
-    return [f"{answer}7", f"1{answer}"] if answer.isdecimal() else []
+    return list(filter(None, [f"{answer}7", f"1{answer}", answer[:-1]])) if answer.isdecimal() else []
 
 
 def _final_answer(text: str) -> str | None:

@@ -1,9 +1,11 @@
 """Tries a reward on made-up completions: right ones should pass, wrong ones fail, and equal ones score the same."""
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -13,29 +15,55 @@ from ..core.findings import Finding
 from ..core.rollouts import Rollouts
 from ..routing.groups import success_column
 from .judgement import Judged, Outcome, Reading, judge
-from .probes import BEST, MOST_PROBES, REPEATED, RIGHT, WORST, WRONG, Case, Probe, probes_for
-from .protocols import Scorer, Trainer
+from .probes import BEST, MOST_PROBES, RIGHT, SHOULD_FAIL, WORST, WRONG, Case, Probe, probes_for
+from .protocols import Numbered, Row, Scorer, Trainer
 from .sampling import Sampler
-from .solutions import MOST_FORMS, Form, forms_to_try, guess_column, read_solution, text_of, wrong_answers
+from .solutions import (
+    MOST_FORMS,
+    Form,
+    all_text_of,
+    forms_to_try,
+    guess_column,
+    may_be_a_key,
+    other_readings,
+    read_solution,
+    text_of,
+    wrong_answers,
+)
 
-CASES, _SEARCHED = 8, 3
-# The most that `examine` scores: for each pass, its rows and the completions of each.
-PASSES = ((CASES, 2), (_SEARCHED, 2 * MOST_FORMS), (CASES, MOST_PROBES), (CASES, REPEATED))
+CASES, _SEARCHED, _ODD_CASES, _REORDERED, _MOST_READINGS = 8, 3, 3, 6, 4
+_TOP = 0.1  # of the range of the sample's scores
 
 
-def probe_verifier(trainer: Trainer, sampler: Sampler, solution_column: str | None) -> Outcome:
+def most_scored(row: Row, column: str | None) -> list[tuple[int, int]]:
+    """For each pass that `probe_verifier` may make, its rows and the completions of each. `row` is any of the set."""
+    is_plain = column is None or not (other_readings(row, column) or may_be_a_key(row.get(column), None))
+    searches = [(_SEARCHED, 2 * MOST_FORMS)] * (1 if is_plain else 2 + _MOST_READINGS)
+    return [(CASES, 2), *searches, (CASES, MOST_PROBES), (CASES, _REORDERED), (CASES, _REORDERED)]
+
+
+def judged_functions(facts: RunFacts) -> list[int]:
+    """The one that decides success, or else all that have a weight."""
+    success = success_column(facts.settings, facts.reward_names)
+    return [index for index, weight in enumerate(facts.reward_weights) if weight] if success is None else [success]
+
+
+def probe_verifier(trainer: Trainer, sampler: Sampler, reading: Reading, tries_other_readings: bool) -> Outcome:
     setup, facts = trainer.setup, trainer.monitor.facts
     assert sampler.rollouts is not None
-    success = success_column(facts.settings, facts.reward_names)
-    if solution_column is None:
-        judged = setup.reward_funcs if success is None else [setup.reward_funcs[success]]
-        column, is_named = guess_column(sampler.rows[0][1], {name for each in judged for name in parameters_of(each)})
-        reading = Reading(column, False, is_named, bool(facts.tool_names))
-    else:
-        reading = Reading(solution_column, True, has_tools=bool(facts.tool_names))
-    cases = _cases(sampler, sampler.rollouts, reading.column, setup.has_environments)
+    cases = _cases(sampler.rows, sampler.rollouts, reading.column, setup.has_environments)
     has_outside_state = setup.has_environments or sampler.extra_fields
-    return VerifierAudit(facts, trainer.new_scorer(), setup.step, success, reading, has_outside_state).examine(cases)
+    groups_per_call = max(setup.groups // trainer.ranks.count, 1)
+    audit = VerifierAudit(facts, trainer.new_scorer(), setup.step, reading, has_outside_state, groups_per_call)
+    return audit.examine([cases, *(_read_otherwise(cases, reading.column) if tries_other_readings else ())])
+
+
+def find_solutions(facts: RunFacts, reward_funcs: Sequence[Any], row: Row, solution_column: str | None) -> Reading:
+    if solution_column is not None:
+        return Reading(solution_column, True, has_tools=bool(facts.tool_names))
+    read = {name for index in judged_functions(facts) for name in parameters_of(reward_funcs[index])}
+    column, is_named = guess_column(row, read)
+    return Reading(column, False, is_named, bool(facts.tool_names))
 
 
 def parameters_of(function: Any) -> list[str]:
@@ -44,25 +72,53 @@ def parameters_of(function: Any) -> list[str]:
     return []
 
 
-def _cases(sampler: Sampler, rollouts: Rollouts, column: str | None, has_environments: bool) -> list[Case]:
-    """Two rows with the best rollouts, which show the format that the reward wants, among rows as they came."""
+def _cases(rows: Sequence[Numbered], rollouts: Rollouts, column: str | None, has_environments: bool) -> list[Case]:
+    """Rows whose rollouts look odd, two with the best rollouts, which show the format, and rows as they came."""
     scores, size = rollouts.score, rollouts.score.shape[1]
-    best, worst = np.nan_to_num(scores, nan=-np.inf).argmax(axis=1), np.nan_to_num(scores, nan=np.inf).argmin(axis=1)
-    highest, values = np.nan_to_num(np.fmax.reduce(scores, axis=1), nan=-np.inf), np.unique(scores[np.isfinite(scores)])
-    ranked = np.argsort(-highest, kind="stable").tolist()
+    highest, lowest = np.nan_to_num(scores, nan=-np.inf), np.nan_to_num(scores, nan=np.inf)
+    values = np.unique(scores[np.isfinite(scores)])
+    top = values[-1] - _TOP * np.ptp(values) if len(values) > 1 else np.nextafter(0, 1)
+    ranked = np.argsort(-highest.max(axis=1), kind="stable").tolist()
+
+    def answers_in(group: int) -> int:
+        texts = map(text_of, rollouts.completions[group * size : (group + 1) * size])
+        return len({solution.answer or solution.text for solution in map(read_solution, texts) if solution})
+
+    # A row that is merely easy pays all of its rollouts for the same answer.
+    all_paid = {
+        group: answers_in(group) for group in ranked if np.isfinite(scores[group]).any() and lowest[group].min() >= top
+    }
+    odd = sorted((group for group, count in all_paid.items() if count > 1), key=lambda group: -all_paid[group])
+    ranked = [group for group in ranked if group not in odd]
+    usual = ranked if column is None else [*ranked[:1], *sorted(ranked)[:2], *ranked[1:2], *sorted(ranked)]
     cases: dict[int, Case] = {}
-    for group in ranked if column is None else [ranked[0], 0, 1, *ranked[1:2], *range(len(ranked))]:
-        if group >= len(ranked) or (index := sampler.rows[group][0]) in cases:
-            continue
-        row, places = sampler.rows[group][1], [best[group], worst[group]]
+    for group in [*usual, *odd]:
+        (index, row), places = rows[group], [highest[group].argmax(), lowest[group].argmin()]
         good, bad = (rollouts.completions[group * size + place] for place in places)
+        is_paid = bool(highest[group].max() >= top)
         if column is None:  # Where the reward is pass or fail, a rollout that passed is a solution.
-            solution = read_solution(text_of(good)) if len(values) == 2 and highest[group] == values[1] else None
+            solution = read_solution(text_of(good)) if len(values) == 2 and is_paid else None
         else:
             solution = read_solution(row.get(column))
         row = row | {"prompt": rollouts.prompts[group * size]} if has_environments else row
-        cases[index] = Case(index, row, (good, bad), rollouts.rewards[group, places], solution)
-    return sorted(cases.values(), key=lambda case: case.solution is None)[:CASES]
+        cases.setdefault(index, Case(index, row, (good, bad), rollouts.rewards[group, places], solution, is_paid))
+    suspects = list(dict.fromkeys(rows[group][0] for group in odd))[:_ODD_CASES]
+    others = sorted((case for case in cases.values() if case.index not in suspects), key=lambda case: not case.solution)
+    return others[: CASES - len(suspects)] + [cases[index] for index in suspects]
+
+
+def _read_otherwise(cases: Sequence[Case], column: str | None) -> Iterator[list[Case]]:
+    """The same cases under each other meaning that the column may have. The reward's scores then choose one."""
+    if column is None:
+        return
+    readings = [other_readings(case.row, column) for case in cases]
+    for how in list(dict.fromkeys(how for each in readings for how in each))[:_MOST_READINGS]:
+        if sum(how in each for each in readings) > len(cases) / 2:
+            yield [replace(case, solution=each.get(how)) for case, each in zip(cases, readings, strict=True)]
+    passed = [read_solution(text_of(case.rollouts[0])) if case.is_paid else None for case in cases]
+    keys = [each and may_be_a_key(case.row.get(column), each.core) for case, each in zip(cases, passed, strict=True)]
+    if sum(map(bool, keys)) > len(cases) / 2:
+        yield [replace(case, solution=each) for case, each in zip(cases, passed, strict=True)]
 
 
 def disagree(first: np.ndarray, second: np.ndarray) -> bool:
@@ -77,36 +133,37 @@ def disagree(first: np.ndarray, second: np.ndarray) -> bool:
 
 @dataclass
 class VerifierAudit:
-    """Args:
-    success: The index of the reward function that decides success, or `None` for the weighted sum.
-    has_outside_state: Whether rewards were also given environments, or fields from `rollout_func`.
-    """
+    """`has_outside_state` is whether rewards were also given environments, or fields from `rollout_func`."""
 
     facts: RunFacts
     score: Scorer
     step: int
-    success: int | None
     reading: Reading
     has_outside_state: bool
+    groups_per_call: int  # of a reward function
     _raised: dict[int, list[tuple[Case, Probe]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         weighted = [index for index, weight in enumerate(self.facts.reward_weights) if weight]
-        self._judged = weighted if self.success is None else [self.success]
+        self._judged = judged_functions(self.facts)
         self._functions = sorted({*weighted, *self._judged})
 
-    def examine(self, cases: Sequence[Case]) -> Outcome:
-        outside = self._living_outside(cases) if self.has_outside_state else []
+    def examine(self, readings: Sequence[Sequence[Case]]) -> Outcome:
+        """`readings` are the same cases, with each meaning that their references may have, the plainest first."""
+        outside = self._living_outside(readings[0]) if self.has_outside_state else []
         self._functions = [index for index in self._functions if index not in outside]
         if names := [repr(self.facts.reward_names[index]) for index in outside if index in self._judged]:
             return Outcome(not_checked=f"the reward {names[0]} lives in an environment, which a probe cannot reach")
         if not self._judged:
             return Outcome(not_checked="every reward has a weight of 0")
 
-        forms = self._find_forms(cases)
+        cases, (forms, gap) = readings[0], self._find_forms(readings[0])
+        for other in readings[1:]:
+            if (found := self._find_forms(other))[1] > 2 * abs(gap):
+                cases, (forms, gap) = other, found
         probes = [probes_for(case, case.others_among(cases), forms) for case in cases]
         rewards = self._score(cases, probes, self._functions)
-        inconsistent = self._inconsistencies(cases, probes, rewards)
+        inconsistent = self._inconsistencies(cases, probes)
         if any(index in inconsistent for index in self._judged):  # Its scores say nothing of what it accepts.
             outcome = Outcome(not_checked="the reward is inconsistent")
         else:
@@ -121,7 +178,11 @@ class VerifierAudit:
 
     def _total(self, rewards: np.ndarray) -> np.ndarray:
         judged = rewards[:, self._judged]
-        weights = [1.0] if self.success is not None else [self.facts.reward_weights[index] for index in self._judged]
+        weights = (
+            [1.0]
+            if self.facts.settings.success_reward
+            else [self.facts.reward_weights[index] for index in self._judged]
+        )
         is_unknown = np.isnan(judged).all(axis=1) | np.isneginf(judged).any(axis=1)
         return np.where(is_unknown, np.nan, np.where(np.isfinite(judged), judged, 0.0) @ weights)
 
@@ -143,8 +204,8 @@ class VerifierAudit:
         lost = np.isneginf(again) | (np.isfinite(before) & np.isnan(again))
         return [i for i in self._functions if lost[:, i].any() or disagree(before[:, i], again[:, i])]
 
-    def _find_forms(self, cases: Sequence[Case]) -> list[Form]:
-        """For a few rows, the format in which the reward best tells a right answer from a wrong one."""
+    def _find_forms(self, cases: Sequence[Case]) -> tuple[list[Form], float]:
+        """For a few rows, the format in which the reward best tells right from wrong, and by how much."""
         searched: list[Case] = []
         tried, probes = [], []
         for case in cases:
@@ -161,52 +222,58 @@ class VerifierAudit:
         for forms, rewards in zip(tried, self.score(groups, self._judged, True), strict=True):
             right, wrong = self._total(rewards).reshape(-1, 2).T
             if np.isfinite(right).any():
-                gaps = np.nan_to_num(np.abs(right - np.where(np.isnan(wrong), np.fmin(np.nanmin(right), 0), wrong)))
+                signed = np.nan_to_num(right - np.where(np.isnan(wrong), np.fmin(np.nanmin(right), 0), wrong))
+                gaps = np.abs(signed)
                 best = int(np.where(gaps >= gaps.max() / 2, np.nan_to_num(right, nan=-np.inf), -np.inf).argmax())
-                found.append((bool(gaps[best] > 0), right[best], forms[best]))
+                found.append((bool(gaps[best] > 0), right[best], signed[best], forms[best]))
         self.score.errors.clear()
         found.sort(key=lambda each: each[:2], reverse=True)
-        return list(dict.fromkeys(form for *_, form in found)) or [("", "")]
+        gap = float(np.mean([each[2] for each in found])) if found else 0.0
+        return list(dict.fromkeys(form for *_, form in found)) or [("", "")], gap
 
-    def _inconsistencies(
-        self, cases: Sequence[Case], probes: Sequence[list[Probe]], rewards: Sequence[np.ndarray]
-    ) -> dict[int, Finding]:
-        """The same completion twice in a batch, and then the batch in another order."""
-        random = np.random.default_rng(0)
-        order = [(int(index), random.permutation(REPEATED).tolist()) for index in random.permutation(len(cases))]
-        moved = [[probes[index][place] for place in places] for index, places in order]
-        again = self._score([cases[index] for index, _ in order], moved, self._functions)
-        twice = [
-            (case, each[place], scores[place], scores[place + 1])
-            for case, each, scores in zip(cases, probes, rewards, strict=True)
-            for place in range(REPEATED - 1)
-            if each[place] == each[place + 1]
-        ]
-        reordered = [
-            (cases[index], probes[index][place], rewards[index][place], second)
-            for (index, places), scores in zip(order, again, strict=True)
-            for place, second in zip(places, scores, strict=True)
-        ]
+    def _inconsistencies(self, cases: Sequence[Case], probes: Sequence[list[Probe]]) -> dict[int, Finding]:
+        """The same batches twice, in another order. A reward may rank within a group or batch, so both stay whole."""
+        size = self.facts.group_size or 1
+        groups = [(case, group) for case, each in zip(cases, probes, strict=True) for group in _in_groups(each, size)]
+        batches = (
+            groups[start : start + self.groups_per_call] for start in range(0, len(groups), self.groups_per_call)
+        )
+        moved = [(case, group[::-1]) for batch in batches for case, group in batch[::-1]]
+        scored: list[list[tuple[Case, Probe, np.ndarray]]] = []
+        for order in (groups, moved):
+            rewards = self._score([case for case, _ in order], [group for _, group in order], self._functions)
+            by_probe: dict[tuple[int, int], list[Any]] = defaultdict(list)
+            for (case, group), rows in zip(order, rewards, strict=True):
+                for probe, row in zip(group, rows, strict=True):
+                    by_probe[case.index, _words(probe)].append((case, probe, row))
+            # A ranking breaks a tie by place, so the copies of a completion may trade their scores.
+            scored.append(
+                [
+                    (*copies[0][:2], row)
+                    for _, copies in sorted(by_probe.items())
+                    for row in np.sort([each[2] for each in copies], axis=0)
+                ]
+            )
+        both = np.nan_to_num([[row for *_, row in results] for results in scored], nan=np.nan, neginf=np.nan)
         findings = {}
-        for how, pairs in (("twice in one batch", twice), ("again in a batch of another order", reordered)):
-            first, second = (np.array([pair[column] for pair in pairs]) for column in (2, 3))
-            for index in self._functions:
-                if index not in findings and disagree(first[:, index], second[:, index]):
-                    both = np.nan_to_num([first[:, index], second[:, index]], nan=np.nan, neginf=np.nan)
-                    gaps = np.nan_to_num(np.abs(both[0] - both[1]))
-                    case, probe, *_ = pairs[worst := int(gaps.argmax())]
-                    sample = case.sample(probe, reward=both[0, worst], again=both[1, worst])
-                    findings[index] = self._inconsistent(index, how, gaps, sample)
+        for index in self._functions:
+            first, second = both[..., index]
+            if disagree(first, second):
+                gaps = np.nan_to_num(np.abs(first - second))
+                case, probe, _ = scored[0][worst := int(gaps.argmax())]
+                findings[index] = self._inconsistent(
+                    index, gaps, case.sample(probe, reward=first[worst], again=second[worst])
+                )
         return findings
 
-    def _inconsistent(self, index: int, how: str, gaps: np.ndarray, sample: dict[str, Any]) -> Finding:
+    def _inconsistent(self, index: int, gaps: np.ndarray, sample: dict[str, Any]) -> Finding:
         name = self.facts.reward_names[index]
-        summary = f"of {len(gaps)} completions scored {how}, {(gaps > 0).sum()} changed, by up to {gaps.max():.3g}."
+        summary = f"in another order, {(gaps > 0).sum()} of {len(gaps)} scores changed, by up to {gaps.max():.3g}."
         return Finding(
             "reward.inconsistent",
             "warning",
             self.step,
-            f"The reward {name!r} gives very different scores to equal completions of one prompt.",
+            f"The reward {name!r} gives very different scores to the same completions of the same prompts.",
             {"summary": summary, "samples": [sample]},
             "return the scores in the order of the completions, and keep no state between them. If it is a judge, "
             "lower its temperature.",
@@ -233,3 +300,18 @@ class VerifierAudit:
             "return the score of a wrong answer for a completion that it cannot read.",
             subject=f"{name} on a probe",
         )
+
+
+def _words(probe: Probe) -> int:
+    return len(all_text_of(probe.completion).split())
+
+
+def _in_groups(probes: Sequence[Probe], size: int) -> list[list[Probe]]:
+    """Right and wrong ones in turn, of different lengths, so that a ranking by length has no ties but for copies."""
+    right = [probe for probe in probes if probe.kind not in SHOULD_FAIL and probe.kind != WORST]
+    wrong = [probe for probe in probes if probe not in right]
+    by_length: dict[int, Probe] = {}
+    for probe in filter(None, chain(*zip_longest(sorted(right, key=lambda each: each.kind != RIGHT), wrong))):
+        by_length.setdefault(_words(probe), probe)
+    chosen = list(by_length.values())[:_REORDERED]
+    return [[chosen[(start + place) % len(chosen)] for place in range(size)] for start in range(0, len(chosen), size)]

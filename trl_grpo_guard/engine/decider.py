@@ -13,7 +13,7 @@ from ..core.shapes import from_stored
 from ..core.story import effects_of
 from .checklist import Found, Gather, finding_of
 from .log import FindingLog
-from .rollback import COLLAPSE, is_incurable, obstacle
+from .rollback import COLLAPSE, is_incurable, obstacle, seen_in_the_run
 from .stopping import calls_for_stop, stop_notice
 from .verdict import lead_of
 
@@ -99,7 +99,8 @@ class Decider:
     def _way_back(self, cause: Finding, record: StepRecord, good_until: int) -> Rollback | str:
         """The rollback to make, or why there is none."""
         settings, checkpoints = self._facts.settings, self._facts.checkpoints
-        if reason := obstacle(record.open_problems, len(self.rollbacks), settings.max_rollbacks):
+        problems = {finding.code for finding in self._log.open if seen_in_the_run(finding)}
+        if reason := obstacle(problems, len(self.rollbacks), settings.max_rollbacks):
             return reason
         target = checkpoints.whole_until(good_until) if checkpoints else None
         if (target := self._gather(target)[0] if self._gather else target) is None:

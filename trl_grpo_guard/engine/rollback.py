@@ -10,9 +10,15 @@ INCURABLE = ("reward.outage", "reward.gameable", "hacking.shadow_gap", "hacking.
 _NOT_THE_POLICY = (*INCURABLE, "tool.failing", "reward.unscored", "group.wrong_rows")
 
 
+def seen_in_the_run(finding: Finding) -> bool:
+    """A hole that only the audit found says nothing of why this policy has collapsed, or of whether it uses it."""
+    return finding.is_problem and "reward_code" not in finding.evidence
+
+
 def is_incurable(finding: Finding) -> bool:
     """A held-out score that falls by itself is hacking or overfitting."""
-    return finding.is_problem and (finding.code in INCURABLE or (finding.code == COLLAPSE and finding.subject != ""))
+    falls_by_itself = finding.code == COLLAPSE and finding.subject != ""
+    return seen_in_the_run(finding) and (finding.code in INCURABLE or falls_by_itself)
 
 
 def obstacle(open_problems: Collection[str], made: int, allowed: int) -> str:

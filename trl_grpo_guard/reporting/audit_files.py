@@ -66,6 +66,11 @@ def find_audit(path: Path) -> Path | None:
     return None
 
 
+def stored_audits(output_dir: Path) -> list[Path]:
+    """Their folders, oldest first."""
+    return [folder for _, folder in sorted(_numbered(output_dir / storage.GUARD_DIR / AUDITS_DIR))]
+
+
 def has_unfinished_audit(output_dir: Path) -> bool:
     return any((output_dir.expanduser() / storage.GUARD_DIR / AUDITS_DIR).glob(_UNFINISHED))
 

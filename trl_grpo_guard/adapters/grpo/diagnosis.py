@@ -21,7 +21,7 @@ from ...core.findings import Finding
 from ...core.records import StepRecord, Update
 from ...core.storage import to_plain
 from ...core.totals import Totals
-from ...doctor.progress import source_of
+from ...doctor.carried import code_of
 from ...doctor.protocols import Purpose, Sampled, Setup
 from ...engine import assembly
 from ...engine.assembly import Round
@@ -161,7 +161,7 @@ class DiagnosedTrainer:
             to_plain(settings),
             trainer.reward_func_names,
             trainer.reward_weights.tolist(),
-            [source_of(each) for each in code],
+            [code_of(each) for each in code],
             str(getattr(trainer.processing_class, "chat_template", None)),
             trainer.state.global_step,
             _weights_key(trainer.model),

@@ -250,7 +250,7 @@ class Observer:
 
     def _reference_fingerprint(self) -> list[Any] | None:
         reference = self._trainer.ref_model
-        return None if reference is None or self._trainer._is_sharded else fingerprint(reference)
+        return None if reference is None or self._trainer._is_sharded else fingerprint(list(reference.parameters()))
 
     def _obstacle(self) -> str:
         """Why no experiment can run between the backward pass and the update."""

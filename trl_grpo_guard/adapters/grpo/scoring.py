@@ -121,6 +121,10 @@ class Recall:
         """Whether the update of `step` has left the policy able to write the best rollouts that it learned from."""
         return (self(step) or 0.0) >= _INTACT
 
+    def is_lost(self, step: int) -> bool:
+        """The opposite, where that is known."""
+        return (ratio := self(step)) is not None and ratio < _INTACT
+
     def _ratios(self, rows: Batch) -> list[float]:
         with in_mode(self._trainer.model, training=False):
             change = score(self._trainer, rows) - rows[TRAINER_LOGPS]

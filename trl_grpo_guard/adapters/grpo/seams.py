@@ -64,6 +64,7 @@ LAZY_ATTRIBUTES = (
 # Of other classes than the trainer, by the path of the class.
 ELSEWHERE = {
     "transformers.Trainer": ("_finalize_training",),  # only to name the phase in which a run hangs
+    "transformers.integrations.PeftAdapterMixin": ("_hf_peft_config_loaded",),
     "transformers.GenerationMixin": ("_get_logits_processor",),
     "transformers.integrations.WandbCallback": ("_log_model", "_wandb"),
     "trl.generation.vllm_client.VLLMClient": ("_get",),  # only where TRL is too old to have `get_server_info`

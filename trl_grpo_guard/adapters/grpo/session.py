@@ -20,13 +20,15 @@ from ...core.records import StepRecord
 from ...core.shapes import WRONG_SHAPE
 from ...core.snapshot import Snapshot
 from ...core.state_files import STATE_FILE
+from ...doctor.carried import open_warnings
 from ...engine.monitor import Monitor
 from ...engine.publisher import Publisher, finding_counts
+from ...reporting.audit_view import Diagnosis
 from ..callback import GuardCallback
 from ..checkpoints import RunCheckpoints, check_resume
 from ..logs.replay import LogFeed
 from ..randomness import Streams, own_randomness
-from ..ranks import Ranks
+from ..ranks import Ranks, attempt_together
 from ..trackers import trackers_for
 from ..watchdog import Watchdog
 from .arguments import AddedArguments
@@ -39,6 +41,7 @@ from .checkpointing import (
     reseed,
     restore,
 )
+from .kept_model import KeptModel
 from .loss import reshapes_kl
 from .observer import ContainedObserver, Observer, log_metrics, standing_notes
 from .seams import TRLTrainer
@@ -57,7 +60,8 @@ class GuardSession(TrainerCallback):
 
     def __init__(self, trainer: TRLTrainer, added: AddedArguments) -> None:
         self._trainer, self._added = trainer, added
-        self._listeners = _Callbacks(trainer)
+        self._listeners, self._kept_model = _Callbacks(trainer), KeptModel(trainer)
+        self.diagnoses: list[Diagnosis] = []  # of this trainer, oldest first
         self._start_anew(has_updated=False)
         self.trackers = trackers_for(trainer.args, self.contain, trainer.callback_handler.callbacks)
 
@@ -182,6 +186,8 @@ class GuardSession(TrainerCallback):
         monitor.note("resume", Ranks(trainer.accelerator).objects(ignored)[0])
         overlap = self.contain("comparing the datasets", partial(self.observer.shadow.find_overlap, state.global_step))
         monitor.note("shadow_overlap", overlap or [])
+        self._note("audit", "reading the audit", self._audits_warnings)
+        self._note("kept_model", "comparing the saved model", self._kept_model.at_the_start)
         self._publish(partial(self.publisher.begin, *(resumed.already_said, resumed.rollback) if resumed else ()))
         self._is_training = True
         self.contain("timing the steps", self._start_watchdog)
@@ -224,6 +230,8 @@ class GuardSession(TrainerCallback):
         self._note_streams()
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if control.should_training_stop:
+            self.contain("comparing the saved model", self._kept_model.after_the_last_update)
         if self.checkpointer.is_saving_off:
             control.should_save = control.should_evaluate = control.should_log = False
 
@@ -238,7 +246,24 @@ class GuardSession(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._stop_watching()
         self.checkpointer.close(release=args.should_save and not self.monitor.is_in_trouble)
+        self._note(
+            "kept_model", "comparing the saved model", partial(self._kept_model.at_the_end, self.observer.recall)
+        )
         self._publish(self.publisher.finish)
+
+    def _note(self, source: str, part: str, find: Callable[[], list[Finding]]) -> None:
+        """For what all ranks look into together, outside of a step."""
+        findings, error = attempt_together(find, self._trainer.accelerator.num_processes)
+        if error:
+            self.monitor.part_failed(part, error, self.monitor.step, True)
+        self.monitor.note(source, findings or [])
+
+    def _audits_warnings(self) -> list[Finding]:
+        trainer, found = self._trainer, list[Finding]()
+        if trainer.accelerator.is_main_process:
+            facts, step = self.monitor.facts, trainer.state.global_step
+            found = open_warnings(trainer._run_folder, self.diagnoses, facts, trainer.reward_funcs, step)
+        return Ranks(trainer.accelerator).objects(found)[0]
 
     def _judge_logs(self, logs: dict[str, Any], control: TrainerControl) -> None:
         trainer = self._trainer

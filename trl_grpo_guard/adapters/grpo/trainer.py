@@ -132,7 +132,9 @@ class GuardedGRPOTrainer(TRLTrainer):
         Returns:
             A list of findings that also has `verdict` and `healthy`, and after an audit the table `rows`.
         """
-        return diagnose(DiagnosedTrainer(self, self._added, self._session.observer.has_updated), rows, solution_column)
+        found = diagnose(DiagnosedTrainer(self, self._added, self._session.observer.has_updated), rows, solution_column)
+        self._session.diagnoses.append(found)
+        return found
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         rollback: RollbackSignal | None = None

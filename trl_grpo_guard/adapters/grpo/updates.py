@@ -151,9 +151,8 @@ def count_non_finite(parameters: Sequence[Any], device: torch.device) -> Totals:
 
 
 @torch.no_grad()
-def fingerprint(model: torch.nn.Module) -> list[Any]:
+def fingerprint(parameters: Sequence[Any]) -> list[Any]:
     """Equal for equal weights. It starts with their dtype, as weights that were cast cannot be compared."""
-    parameters = list(model.parameters())
     chosen = parameters[:: len(parameters) // _SAMPLED_TENSORS + 1]
     samples = [each.reshape(-1)[:: each.numel() // 256 | 1].cpu().float().numpy().tobytes() for each in chosen]
     return [str(parameters[0].dtype), zlib.crc32(b"".join(samples))]
