@@ -1,7 +1,7 @@
 """The present state of a run as plain data, for reporters. Importing it needs neither torch nor TRL."""
 
 from dataclasses import astuple, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from .shapes import from_stored
 from .tables import html_table
@@ -128,4 +128,5 @@ class Snapshot:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Snapshot":
-        return from_stored(cls, stored)
+        """A state that a later release has added reads as one that has not ended."""
+        return from_stored(cls, stored | ({} if stored.get("state") in get_args(RunState) else {"state": "running"}))
