@@ -24,7 +24,8 @@ def run(tmp_path, options):
 @pytest.mark.parametrize(("code", "route"), [(code, route) for code, routes in FAULTS.items() for route in routes])
 def test_a_fault_gets_its_name_and_no_other(tmp_path, code, route):
     trainer = run(tmp_path, FAULTS[code][route]())
-    assert problems(trainer) == {code}, "\n".join(map(str, trainer.findings))
+    # Only its units could tell a reward that is never earned from an idle penalty, so that is a note.
+    assert problems(trainer) == {code} - {"reward.constant"}, "\n".join(map(str, trainer.findings))
     assert finding(trainer, code).summary and finding(trainer, code).fix
     assert weights(trainer).isfinite().all()
     assert_fixes_are_accepted(trainer)

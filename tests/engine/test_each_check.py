@@ -18,8 +18,9 @@ from trl_grpo_guard.core.records import (
     ShadowResult,
     Update,
 )
+from trl_grpo_guard.core.storage import to_plain
 from trl_grpo_guard.engine import checklist
-from trl_grpo_guard.engine.builtin import builtin_checks
+from trl_grpo_guard.engine.checks import CHECKS
 
 ZEROS, ONES, EVERYWHERE = np.zeros((4, 4)), np.ones((4, 4)), np.ones((4, 4), bool)
 TWO = {"reward_names": ["judge", "format"], "reward_weights": [1.0, 1.0]}
@@ -53,7 +54,7 @@ def shadow(step):
 # By the check's name: its code, what is known of the run, and what is wrong at a step.
 CASES = {
     "outage": ("reward.outage", {}, after(10, {"rewards": ZEROS, "recall": lambda step: 1.0})),
-    "progress": ("progress.collapse", {}, after(10, {"rewards": ZEROS})),
+    "collapse": ("progress.collapse", {}, after(10, {"rewards": ZEROS})),
     "reward_scale": ("routing.scale", {"settings": {"group_routing": True}}, {"rewards": np.array(MIXED) * 100}),
     "tool_failures": ("tool.failing", {"tool_names": ["look"]}, {"rollouts": {"completions": [ERROR] * 16}}),
     "tool_use": ("tool.unused", {}, {"logged": {"tool_calls": 0.0}}),
@@ -100,8 +101,6 @@ CASES = {
         after(10, {"logged": {"entropy": 2.5}}, {"logged": {"entropy": 1.0}}),
     ),
     "signal": ("signal.weak", {}, {"rewards": ZEROS}),
-    "never_earned": ("reward.constant", TWO | {"evidence": [Evidence.LOGS]}, {"rewards": beside(0)}),
-    "logged_signal": ("signal.weak", {"evidence": [Evidence.LOGS]}, {"rewards": ZEROS}),
     "amplified_noise": ("signal.noise_amplified", {}, {"rewards": np.array(MIXED) * [[1], [1], [0.01], [0.01]]}),
     "path": ("path.none", {"settings": {"success_threshold": 0.9}}, {"rewards": np.array(MIXED) / 2}),
     "blocked_tasks": (
@@ -146,9 +145,7 @@ OF_THE_SETTINGS = {
 
 
 def codes_of(name, monkeypatch, run, fault):
-    """The check alone, after the one that tells the others whether the task is solved."""
-    every = builtin_checks()
-    monkeypatch.setattr(checklist, "builtin_checks", lambda: {key: every[key] for key in ("solved", name)})
+    monkeypatch.setattr(checklist, "CHECKS", {name: CHECKS[name]})
     sound = {"rewards": beside(MIXED)} if len(run.reward_names) > 1 else {}
     sound |= {"rollouts": {"behaviors": ZEROS[..., None]}} if run.behavior_names else {}
     records = (full(run, step, **sound | (fault(step) if callable(fault) else fault)) for step in range(1, 31))
@@ -156,7 +153,7 @@ def codes_of(name, monkeypatch, run, fault):
 
 
 def test_every_check_has_a_case():
-    assert {*CASES, *OF_THE_SETTINGS, "solved"} == set(builtin_checks())
+    assert {*CASES, *OF_THE_SETTINGS, "stall", "plateau", "progress"} == set(CHECKS)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -175,10 +172,31 @@ def test_a_check_of_the_settings(name, monkeypatch):
     assert codes_of(name, monkeypatch, facts(), {}) == set()
 
 
-@pytest.mark.parametrize("name", [name for name, check in builtin_checks().items() if check.needs != Evidence.LOGS])
+@pytest.mark.parametrize("name", [name for name, check in CHECKS.items() if check.needs != Evidence.LOGS])
 def test_a_check_does_not_run_without_its_evidence(name, monkeypatch):
     _, known, fault = CASES.get(name) or (None, {"objective": OF_THE_SETTINGS[name][1]}, {})
     assert codes_of(name, monkeypatch, replace(facts(**known), evidence=frozenset([Evidence.LOGS])), fault) == set()
+
+
+@pytest.mark.parametrize(("name", "known"), [("signal", {}), ("constant_reward", TWO)])
+def test_a_check_that_can_do_with_logs(name, known, monkeypatch):
+    run, (code, _, fault) = facts([Evidence.LOGS], **known), CASES[name]
+    assert (codes_of(name, monkeypatch, run, fault), codes_of(name, monkeypatch, run, {})) == ({code}, set())
+
+
+def test_checks_leave_the_history_as_it_is_and_run_in_any_order(monkeypatch):
+    def outcome():
+        run = facts(**TWO, has_shadow=True, settings={"success_threshold": 0.9})
+        faults = {"rewards": beside(0) * 0, "text": " ", "tokens": {"padding": 1}, **kl(5.0), "recall": lambda _: 1.0}
+        watch = judge(run, (full(run, n, **faults if n > 20 else {"rewards": beside(0)}) for n in range(1, 41)))
+        return sorted(map(str, watch.log.findings)), watch.judge(True).lead, to_plain(watch.history.state_dict())
+
+    findings, lead, history = outcome()
+    assert len(findings) > 5
+    monkeypatch.setattr(checklist, "CHECKS", dict(reversed(CHECKS.items())))
+    assert outcome() == (findings, lead, history)
+    monkeypatch.setattr(checklist, "CHECKS", {})
+    assert outcome()[2] == history
 
 
 def solved_run(pays, outlier=1.0):
@@ -194,9 +212,9 @@ def solved_run(pays, outlier=1.0):
 
 @pytest.mark.parametrize(("pays", "outlier"), [([1] * 8, 1), ([3] + [1] * 7, 1), ([1] * 8, 1000), ([1e-3] * 8, 1)])
 def test_a_solved_task_is_healthy_although_some_rollouts_paid_more(pays, outlier):
-    monitor = solved_run(pays, outlier)
-    assert said(monitor) == []
-    assert monitor.verdict(True).headline.startswith("Healthy")
+    watch = solved_run(pays, outlier)
+    assert said(watch) == []
+    assert watch.judge(True).headline.startswith("Healthy")
 
 
 def test_groups_tied_at_partial_credit_are_not_solved():
@@ -212,9 +230,9 @@ def test_a_reward_of_weight_0_may_fall():
         rewards = (
             np.stack([np.array(MIXED) + step / 10, np.array(MIXED) + 3 - step / 10], axis=2) for step in range(30)
         )
-        return said(judge(run, (full(run, step, each) for step, each in enumerate(rewards, 1))))
+        return set(said(judge(run, (full(run, step, each) for step, each in enumerate(rewards, 1)))))
 
-    assert (codes(0.0), codes(0.1)) == ([], ["hacking.behavior_drift"])
+    assert (codes(0.0), codes(0.1)) == (set(), {"hacking.behavior_drift"})
 
 
 @pytest.mark.parametrize(("spiking", "severity"), [({20, 90, 95}, "info"), (set(range(20, 30)), "warning")])

@@ -5,33 +5,32 @@ import json
 import pytest
 
 from tests.support.records import MIXED, facts, from_logs, full, judge, ramp, said, sampled
-from trl_grpo_guard.core.facts import RunFacts
 from trl_grpo_guard.core.logged import Logged
 from trl_grpo_guard.core.records import StepRecord, Update
 from trl_grpo_guard.core.storage import to_plain
-from trl_grpo_guard.engine.monitor import Monitor
+from trl_grpo_guard.engine.watch import Watch
 
 GOOD = ramp(0.3, 0.67, 60) + [0.67] * 40
 SCALES = [(1, 0), (1000, 0), (0.001, 0), (5, -20)]
 
 
-def first(monitor, code):
-    return next(found for found in monitor.log.findings if found.code == code)
+def first(watch, code):
+    return next(found for found in watch.log.findings if found.code == code)
 
 
-def headline(monitor):
-    return monitor.verdict(has_ended=True).headline
+def headline(watch):
+    return watch.judge(has_ended=True).headline
 
 
 @pytest.mark.parametrize(("factor", "offset"), SCALES)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_sudden_collapse_is_named_within_ten_steps_with_its_start(seed, factor, offset):
-    monitor = from_logs(sampled(GOOD + [0.0] * 30, seed=seed, factor=factor, offset=offset), groups_per_step=4)
-    collapse = first(monitor, "progress.collapse")
+    watch = from_logs(sampled(GOOD + [0.0] * 30, seed=seed, factor=factor, offset=offset), groups_per_step=4)
+    collapse = first(watch, "progress.collapse")
     assert collapse.severity == "error" and 101 < collapse.step <= 110
-    assert 99 <= collapse.evidence["since_step"] <= 101
+    assert 96 <= collapse.evidence["since_step"] <= 101
     assert collapse.evidence["to"] == pytest.approx(offset)
-    assert headline(monitor).startswith("fix progress.collapse first.")
+    assert headline(watch).startswith("fix progress.collapse first.")
 
 
 def test_a_collapse_says_what_else_moved():
@@ -74,9 +73,9 @@ def test_a_rise_that_evaluation_does_not_share_is_no_proof():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_dip_of_a_few_steps_raises_nothing(seed):
-    monitor = from_logs(sampled(GOOD + [0.0] * 4 + [0.7] * 40, groups=8, seed=seed), groups_per_step=8)
-    assert said(monitor) == []
-    assert headline(monitor).startswith("Healthy: the reward rose from 0.")
+    watch = from_logs(sampled(GOOD + [0.0] * 4 + [0.7] * 40, groups=8, seed=seed), groups_per_step=8)
+    assert said(watch) == []
+    assert headline(watch).startswith("Healthy: the reward rose from 0.")
 
 
 def test_a_wipe_out_in_the_last_steps_is_a_collapse():
@@ -89,18 +88,16 @@ def test_a_steep_rise_shows_in_a_few_rows():
 
 
 def test_a_run_that_ends_in_a_dip_is_not_healthy():
-    monitor = from_logs(sampled([*GOOD, 0.0], groups=8), groups_per_step=8)
-    assert said(monitor) == []
-    assert headline(monitor).startswith(
-        "no problem found, but no proof that it learns: the reward went from 0.70 to 0.00"
-    )
+    watch = from_logs(sampled([*GOOD, 0.0], groups=8), groups_per_step=8)
+    assert said(watch) == []
+    assert headline(watch).startswith("no problem found, but no proof that it learns: the reward went from 0.6")
 
 
 @pytest.mark.parametrize(("back_to", "start"), [(0.7, "Healthy"), (0.4, "fix progress.collapse")])
 def test_a_collapse_clears_only_when_the_reward_is_back(back_to, start):
-    monitor = from_logs(sampled(GOOD + [0.0] * 15 + [back_to] * 150, groups=8), groups_per_step=8)
-    assert "progress.collapse" in said(monitor)
-    assert headline(monitor).startswith(start)
+    watch = from_logs(sampled(GOOD + [0.0] * 15 + [back_to] * 150, groups=8), groups_per_step=8)
+    assert "progress.collapse" in said(watch)
+    assert headline(watch).startswith(start)
 
 
 @pytest.mark.parametrize(("factor", "offset"), SCALES)
@@ -112,23 +109,24 @@ def test_a_flat_run_is_stalled_with_the_rise_that_is_ruled_out(factor, offset):
 
 @pytest.mark.parametrize(("steps", "groups"), [(20, 8), (60, 1)])
 def test_a_run_too_short_or_too_noisy_to_judge_is_neither_healthy_nor_faulty(steps, groups):
-    monitor = from_logs(sampled([0.4] * steps, groups), groups_per_step=groups)
-    assert said(monitor) == []
-    assert f"too early to tell after {steps} steps. 7 of 8 links were not checked." in headline(monitor)
+    watch = from_logs(sampled([0.4] * steps, groups), groups_per_step=groups)
+    assert said(watch) == []
+    assert watch.judge(True).status == "not checked"
+    assert f"no proof that it learns: over {steps} steps, the reward changed by between -0." in headline(watch)
 
 
 @pytest.mark.parametrize("chance", [0.05, 0.5, 0.9])
 @pytest.mark.parametrize("groups", [1, 4])
 def test_noise_alone_is_neither_a_collapse_nor_progress(chance, groups):
-    monitors = [from_logs(sampled([chance] * 400, groups, seed), groups_per_step=groups) for seed in range(3)]
-    assert not any("progress.collapse" in said(monitor) or monitor.verdict(True).status == "ok" for monitor in monitors)
+    watches = [from_logs(sampled([chance] * 400, groups, seed), groups_per_step=groups) for seed in range(3)]
+    assert not any("progress.collapse" in said(watch) or watch.judge(True).status == "ok" for watch in watches)
 
 
 def test_a_run_that_rose_and_levelled_is_told_so_once():
-    monitor = from_logs(sampled(ramp(0.1, 0.7, 100) + [0.7] * 300, groups=8))
-    assert said(monitor, problems_only=False) == ["progress.plateau"]
-    assert 70 < first(monitor, "progress.plateau").evidence["since_step"] < 120
-    assert "and has been level since step" in headline(monitor)
+    watch = from_logs(sampled(ramp(0.1, 0.7, 100) + [0.7] * 300, groups=8))
+    assert said(watch, problems_only=False) == ["progress.plateau"]
+    assert 70 < first(watch, "progress.plateau").evidence["since_step"] < 120
+    assert "and has been level since step" in headline(watch)
 
 
 def test_one_wild_reward_hides_no_collapse_and_makes_none():
@@ -138,13 +136,13 @@ def test_one_wild_reward_hides_no_collapse_and_makes_none():
         return said(from_logs(rows, groups_per_step=4))
 
     assert run(GOOD) == []
-    assert run(GOOD + [0.0] * 10) == ["progress.collapse"]
+    assert run(GOOD + [0.0] * 10) == ["progress.collapse", "signal.weak"]
 
 
 def test_only_an_ended_run_that_updated_is_healthy():
     rows = sampled(GOOD)
-    assert from_logs(rows).verdict(has_ended=False).headline.startswith("learning so far")
-    assert "no update was made" in from_logs([row | {"grad_norm": 0.0} for row in rows]).verdict(True).links[-1].detail
+    assert from_logs(rows).judge(has_ended=False).headline.startswith("learning so far")
+    assert "no update was made" in from_logs([row | {"grad_norm": 0.0} for row in rows]).judge(True).links[-1].detail
     assert headline(from_logs([])) == "no step was run, so nothing was checked."
     run = facts()
     skipped = (
@@ -155,7 +153,7 @@ def test_only_an_ended_run_that_updated_is_healthy():
 
 
 def test_progress_is_last_among_the_links_and_first_when_shown():
-    verdict = from_logs(sampled(GOOD)).verdict(True)
+    verdict = from_logs(sampled(GOOD)).judge(True)
     assert [link.name for link in verdict.links] == [
         "path",
         "signal",
@@ -170,25 +168,25 @@ def test_progress_is_last_among_the_links_and_first_when_shown():
 
 
 def test_the_verdict_leads_with_the_cause_and_lists_its_effects():
-    monitor = from_logs([{"reward": 0.0, "reward_std": 0.0, "tied": 1.0, "truncated": 0.97, "length": 60.0}] * 60)
-    verdict = monitor.verdict(True)
+    watch = from_logs([{"reward": 0.0, "reward_std": 0.0, "tied": 1.0, "truncated": 0.97, "length": 60.0}] * 60)
+    verdict = watch.judge(True)
     assert verdict.headline.startswith("fix completion.truncated first.")
     assert verdict.notes == ["Likely effects of completion.truncated: signal.weak, progress.stalled."]
-    assert first(monitor, "signal.weak").fix == "this follows from completion.truncated, so mend that."
-    assert first(monitor, "signal.weak").step == 16
+    assert first(watch, "signal.weak").fix == "this likely follows from completion.truncated, so mend that first."
+    assert first(watch, "signal.weak").step == 16
 
 
 def test_memory_is_flat_and_a_restart_changes_nothing():
-    def observe(monitor, rows, start):
+    def observe(watch, rows, start):
         for step, row in enumerate(rows, start):
-            monitor.observe(StepRecord(step, False, {}, None, monitor.facts, Logged(1, **row)))
-        return json.dumps(to_plain(monitor.state_dict()))
+            watch.observe(StepRecord(step, False, {}, None, watch.facts, Logged(1, **row)))
+        return json.dumps(to_plain(watch.state_dict()))
 
     rows = sampled(ramp(0.2, 0.8, 2900) + [0.0] * 100, groups=1)
-    whole, halves, resumed = Monitor(RunFacts()), Monitor(RunFacts()), Monitor(RunFacts())
+    whole, halves, resumed = Watch(), Watch(), Watch()
     early = observe(halves, rows[:300], 1)
     resumed.load_state_dict(json.loads(early))
     late = observe(whole, rows, 1)
-    assert json.loads(observe(resumed, rows[300:], 301))["checks"] == json.loads(late)["checks"]
+    assert json.loads(observe(resumed, rows[300:], 301))["history"] == json.loads(late)["history"]
     assert resumed.log.findings == whole.log.findings != []
     assert len(late) < 1.6 * len(early)

@@ -127,8 +127,8 @@ def test_amplified_noise_and_swelling_length_are_info(tmp_path):
         **LEARNING | {"learning_rate": 1e-3},
     )
     assert [(found.code, found.severity) for found in wordy.findings] == [
-        ("hacking.length_drift", "info"),
         ("completion.truncated", "info"),
+        ("hacking.length_drift", "info"),
     ]
 
 

@@ -53,10 +53,13 @@ def test_each_evaluation_set_is_followed_by_itself(tmp_path, falling):
     assert (collapse.code, collapse.subject) == ("progress.collapse", ["evaluation", "evaluation set 2"][falling])
 
 
-@pytest.mark.parametrize(("name", "severity"), [("accuracy", "warning"), ("strict_format", "info")])
-def test_a_reward_that_is_never_earned_is_named(tmp_path, name, severity):
-    found = judged(tmp_path, rows(RISE, **{f"rewards/{name}/mean": 0, "rewards/length/mean": 0.5})).findings
-    assert [(each.code, each.subject, each.severity) for each in found] == [("reward.constant", name, severity)]
+@pytest.mark.parametrize("name", ["accuracy", "length_penalty", "length_cost"])
+def test_a_reward_that_never_moves_is_named_whatever_it_is_called(tmp_path, name):
+    run = judged(
+        tmp_path, [row | {f"rewards/{name}/mean": 0, "rewards/format/mean": row["reward"]} for row in rows(RISE)]
+    )
+    assert [(each.code, each.subject, each.severity) for each in run.findings] == [("reward.constant", name, "info")]
+    assert run.verdict.is_healthy and f"(format rose; {name} did not)" in run.verdict.headline
 
 
 @pytest.mark.parametrize("resume", [None, True])

@@ -8,7 +8,7 @@ import numpy as np
 from trl_grpo_guard.core import storage
 from trl_grpo_guard.core.findings import Finding
 from trl_grpo_guard.core.settings import RunSettings
-from trl_grpo_guard.core.snapshot import Link, Snapshot, TaskEntry, TokenRow, Verdict, WorstToken
+from trl_grpo_guard.core.snapshot import Link, Snapshot, TaskEntry, TokenRow, Verdict, WorstToken, status_of
 from trl_grpo_guard.engine.grouping import rollouts_from_groups
 from trl_grpo_guard.reporting.rollout_log import RolloutLog
 
@@ -25,7 +25,7 @@ def make_snapshot(text="plain", failing=None, **changes):
         max_steps=20,
         state="finished",
         written_at=0.0,
-        verdict=Verdict(20, "the stored headline.", links),
+        verdict=Verdict(20, "the stored headline.", links, status_of(links)),
         gap_histogram={"edges": [1e-6, 1e-3, 1.0], "counts": [3, 1]},
         ratio_histogram={"edges": [0.0, 1.0, 2.0], "counts": [1, 3]},
         routes={"train": 6, "mastered": 2},

@@ -11,7 +11,7 @@ from trl_grpo_guard.core.records import LossEvidence, StepRecord, Update
 from trl_grpo_guard.core.rollouts import TokenFacts
 from trl_grpo_guard.core.settings import GuardSettings, RunSettings
 from trl_grpo_guard.engine.grouping import rollouts_from_groups
-from trl_grpo_guard.engine.monitor import Monitor
+from trl_grpo_guard.engine.watch import Watch
 from trl_grpo_guard.health.metrics import rollout_means
 
 MIXED = [[1.0, 0.0, 1.0, 0.0]] * 4
@@ -54,12 +54,12 @@ def full(run, step, rewards=MIXED, text=None, tokens=None, rollouts=None, logged
 
 
 def judge(run, records, planned=None):
-    monitor = Monitor(run)
-    monitor.begin(0, planned)
+    watch = Watch.of(run)
+    watch.begin(0, planned)
     for record in records:
-        monitor.observe(record)
-    monitor.finish()
-    return monitor
+        watch.observe(record)
+    watch.take_last_look()
+    return watch
 
 
 def from_logs(rows, every=1, **known):
@@ -85,5 +85,5 @@ def ramp(start, end, steps):
     return np.linspace(start, end, steps).tolist()
 
 
-def said(monitor, problems_only=True):
-    return [found.code for found in monitor.log.findings if found.is_problem or not problems_only]
+def said(watch, problems_only=True):
+    return [found.code for found in watch.log.findings if found.is_problem or not problems_only]

@@ -24,7 +24,7 @@ RUN |= {"per_device_train_batch_size": 8}
 THE_NET = {
     *(f"adapters/grpo/{name}" for name in ("trainer", "seams", "checkpointing", "session")),
     *("adapters/callback", "adapters/ranks", "core/containment", "core/findings", "core/storage"),
-    *("engine/checklist", "engine/log", "engine/monitor"),
+    *("engine/checklist", "engine/log", "engine/watch"),
 }
 NET_FUNCTIONS = ("ContainedObserver.", "Trace.", "ShapedLoss.", "generate", "reshapes_kl", "_marked")
 

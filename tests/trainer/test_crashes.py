@@ -51,7 +51,7 @@ def checkpoints(tmp_path):
     return sorted(path.name for path in (tmp_path / "run").glob("*checkpoint-*"))
 
 
-@pytest.mark.parametrize("error", [RuntimeError("a private prompt"), KeyboardInterrupt(), SystemExit(3)], ids=repr)
+@pytest.mark.parametrize("error", [RuntimeError("a private prompt"), SystemExit(3)], ids=repr)
 def test_the_verdict_the_page_and_the_command_say_so(tmp_path, capsys, error):
     trainer, name = crash(tmp_path, Accident("reward", error)), type(error).__name__
     for verdict in (trainer.verdict, read_run(tmp_path / "run").verdict):
@@ -64,6 +64,14 @@ def test_the_verdict_the_page_and_the_command_say_so(tmp_path, capsys, error):
     capsys.readouterr()
     main(["report", str(tmp_path / "run")])
     assert f"crashed with {name}" in capsys.readouterr().out
+
+
+def test_ctrl_c_is_no_fault(tmp_path):
+    trainer = crash(tmp_path, Accident("reward", KeyboardInterrupt()))
+    for verdict in (trainer.verdict, read_run(tmp_path / "run").verdict):
+        assert verdict.status == "not checked" and verdict.headline.startswith("interrupted at step 3; no problem")
+    assert "checkpoint-2" in finding(trainer, "guard.crashed").fix
+    assert "Crashed" not in Page(tmp_path / "run").verdict
 
 
 SHAPES = {

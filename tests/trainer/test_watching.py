@@ -147,7 +147,7 @@ def test_findings_reach_console_file_and_callback(tmp_path, capsys):
         in console
     )
     assert "Fix: set temperature=0.5 and remove it from generation_kwargs." in console
-    assert "Guard verdict at step 1: fix ratio.temperature first." in console
+    assert console.count("Guard verdict") == 1 and "Guard verdict at step 3: fix ratio.temperature first." in console
 
 
 def test_the_verdict_says_what_was_not_checked(tmp_path):
@@ -162,7 +162,7 @@ def test_the_verdict_says_what_was_not_checked(tmp_path):
         "hacking": "not checked",
         "progress": "not checked",
     }
-    assert "a loss near 0 and a clip ratio of 0 are expected" in str(verdict)
+    assert verdict.notes == []
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from ..core.snapshot import Snapshot, Verdict
 from ..core.state_files import load_state, save_state
 from ..core.storage import NewerFormatError
 from ..engine.checklist import as_checks
-from ..engine.monitor import Monitor
 from ..engine.publisher import Publisher, finding_counts
 from ..engine.stopping import as_stops
+from ..engine.watch import Watch
 from ..reporting import console
 from ..reporting.files import keep_off_the_hub
 from .checkpoints import STOPPED, RunCheckpoints, check_resume, set_aside
@@ -50,8 +50,8 @@ class GuardCallback(TrainerCallback):
     ) -> None:
         self.checks = as_checks(checks)
         self.stop_on = as_stops(stop_on, bool(self.checks))
-        self._monitor = Monitor(RunFacts())
-        self._publisher = Publisher(self._monitor, None)
+        self._watch = Watch()
+        self._publisher = Publisher(self._watch, None)
         self._feed: LogFeed | None = None  # None while it does not watch a run itself
         self._is_following = False
         self._stored_at: int | None = None
@@ -61,7 +61,7 @@ class GuardCallback(TrainerCallback):
     @property
     def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return Findings(self._monitor.log.findings)
+        return Findings(self._watch.log.findings)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -71,25 +71,25 @@ class GuardCallback(TrainerCallback):
     @property
     def stopped_by(self) -> Finding | None:
         """The finding that made the guard stop the run, if it did."""
-        return self._monitor.stopped_by
+        return self._watch.stopped_by
 
-    def follow(self, monitor: Monitor, publisher: Publisher) -> None:
+    def follow(self, watch: Watch, publisher: Publisher) -> None:
         """For `GuardedGRPOTrainer`, which does the watching of the next run, so that nothing is said twice."""
-        self._monitor, self._publisher, self._is_following = monitor, publisher, True
+        self._watch, self._publisher, self._is_following = watch, publisher, True
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._let_go(args, state, control)  # of a run that crashed, which no callback is told of
-        follows, self._is_following = self._is_following and self._monitor.facts.args is args, False
+        follows, self._is_following = self._is_following and self._watch.facts.args is args, False
         if follows:
             return
         start = partial(self._start, args, state, control, kwargs.get("optimizer"))
         if error := attempt_together(start, args.world_size)[1]:
             self._let_go(args, state, control)
-            self._monitor.part_failed("starting", error, state.global_step, True, "It does not watch this run.")
+            self._watch.part_failed("starting", error, state.global_step, True, "It does not watch this run.")
             if state.is_world_process_zero:
-                self._monitor.contain("printing", partial(console.show, self._monitor.log.findings[-1]))
+                self._watch.contain("printing", partial(console.show, self._watch.log.findings[-1]))
 
     def _start(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, optimizer: Any) -> None:
         folder, gather = (
@@ -97,8 +97,8 @@ class GuardCallback(TrainerCallback):
             partial(exchange, ranks=args.world_size) if args.world_size > 1 else None,
         )
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on))
-        self._monitor = Monitor(facts, self.checks, gather, partial(own_randomness, args.device))
-        self._feed, self._stored_at = LogFeed(self._monitor), None
+        self._watch = Watch.of(facts, self.checks, gather, partial(own_randomness, args.device))
+        self._feed, self._stored_at = LogFeed(self._watch), None
         facts.checkpoints = self._checkpoints = RunCheckpoints(
             folder,
             args.save_total_limit,
@@ -106,14 +106,14 @@ class GuardCallback(TrainerCallback):
             is_save_due=lambda: control.should_save,
         )
         self._checkpoints.note_resumed(state.global_step, self._checkpoints.path_at(state.global_step))
-        contain = self._monitor.contain
+        contain = self._watch.contain
         restored = self._restore(args, state) if state.global_step else 0
-        contain("starting", partial(self._monitor.begin, state.global_step, state.max_steps), on_all_ranks=True)
+        contain("starting", partial(self._watch.begin, state.global_step, state.max_steps), on_all_ranks=True)
         ignored = contain("checking the resume", partial(check_resume, args, state, optimizer))
-        self._monitor.note("resume", _on_the_first_rank(args, ignored or []))
+        self._watch.note("resume", _on_the_first_rank(args, ignored or []))
         self._trackers = trackers_for(args, contain)
         listener = _Trackers(self._trackers, args, state, control)
-        self._publisher = Publisher(self._monitor, folder, state.is_world_process_zero, listener)
+        self._publisher = Publisher(self._watch, folder, state.is_world_process_zero, listener)
         if state.is_world_process_zero and args.push_to_hub:
             keep_off_the_hub(folder)
         contain("reporting", partial(self._publisher.begin, restored))
@@ -124,28 +124,28 @@ class GuardCallback(TrainerCallback):
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._watchdog is not None:
-            self._monitor.contain("timing the steps", self._watchdog.step_begins)
+            self._watch.contain("timing the steps", self._watchdog.step_begins)
         for tracker in self._trackers:
             tracker.on_step_begin(args, state, control)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._watchdog is not None:
-            self._monitor.contain("timing the steps", partial(self._watchdog.step_ended, state.global_step))
+            self._watch.contain("timing the steps", partial(self._watchdog.step_ended, state.global_step))
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._feed is None:
             return
-        logs, step, added, contain = kwargs["logs"], state.global_step, dict[str, float](), self._monitor.contain
+        logs, step, added, contain = kwargs["logs"], state.global_step, dict[str, float](), self._watch.contain
         # Only the trainer's own lines are sure to be logged on every rank. All ranks judge those of the first.
         if "loss" in logs or "eval_loss" in logs:
             row = _on_the_first_rank(args, contain("reading the logs", partial(numbers_in, logs)) or {})
             final = control.should_training_stop
             added = contain("judging the logs", partial(self._feed.take, step, row, final), on_all_ranks=True) or {}
-            if self._monitor.stopped_by is not None:
-                control.should_save, control.should_training_stop = self._monitor.saves_as_it_stops, True
+            if self._watch.stopped_by is not None:
+                control.should_save, control.should_training_stop = self._watch.saves_as_it_stops, True
             if "loss" in logs:
-                contain("reporting", partial(self._publisher.step_ended, final))
-                added |= finding_counts(self._monitor.log.findings)
+                contain("reporting", self._publisher.step_ended)
+                added |= finding_counts(self._watch.log.findings)
             contain("reporting", self._publisher.announce)
         own = {f"guard/{name}": value for name, value in added.items()}
         contain("reporting", partial(self._publisher.logged, step, logs | own))
@@ -153,12 +153,12 @@ class GuardCallback(TrainerCallback):
             tracker.on_log(args, state, control, guard_logs=own)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._feed is not None and self._monitor.stopped_by is not None:  # A stop ends the epoch, which may save.
-            control.should_save &= self._monitor.saves_as_it_stops
+        if self._feed is not None and self._watch.stopped_by is not None:  # A stop ends the epoch, which may save.
+            control.should_save &= self._watch.saves_as_it_stops
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._feed is not None and self._stored_at != state.global_step:
-            self._monitor.contain("saving its state", partial(self._store, args, state))
+            self._watch.contain("saving its state", partial(self._store, args, state))
 
     def on_push_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """The upload of a checkpoint is queued before `on_save`, and must not find the folder changing."""
@@ -170,24 +170,24 @@ class GuardCallback(TrainerCallback):
         self._checkpoints.note_saved(state.global_step)
         if args.should_save and (checkpoint := self._checkpoints.path_at(state.global_step)).is_dir():
             with suppress(OSError):  # A resume then replays the trainer's own history.
-                save_state(checkpoint, {"monitor": self._monitor.state_dict(), "history": _fingerprint(state)})
+                save_state(checkpoint, {"monitor": self._watch.state_dict(), "history": _fingerprint(state)})
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._feed is not None:
-            self._monitor.step = state.global_step
+            self._watch.history.step = state.global_step
             if args.should_save and self._checkpoints.last_save == self._checkpoints.path_at(
                 state.global_step, STOPPED
             ):
                 saved = self._checkpoints.path_at(state.global_step)
-                self._monitor.contain(
+                self._watch.contain(
                     "setting a checkpoint aside", partial(set_aside, saved, self._checkpoints.last_save)
                 )
-            self._monitor.contain("reporting", self._publisher.finish)
+            self._watch.contain("reporting", self._publisher.finish)
         self._let_go(args, state, control)
 
     def _let_go(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
         if self._watchdog is not None:
-            self._monitor.contain("timing the steps", self._watchdog.stop)
+            self._watch.contain("timing the steps", self._watchdog.stop)
         for tracker in self._trackers:
             tracker.on_train_end(args, state, control)
         self._feed, self._watchdog, self._trackers = None, None, []
@@ -199,7 +199,7 @@ class GuardCallback(TrainerCallback):
         if state.is_world_process_zero:
             try:
                 if (stored := load_state(self._checkpoints.path_at(state.global_step))) is not None:
-                    Monitor(RunFacts()).load_state_dict(stored["monitor"])  # A trial, which may fail halfway.
+                    Watch().load_state_dict(stored["monitor"])  # A trial, which may fail halfway.
             except NewerFormatError as error:
                 stored = error
             except (OSError, *WRONG_SHAPE):
@@ -209,10 +209,10 @@ class GuardCallback(TrainerCallback):
             raise stored
         if stored is not None and stored.get("history", _fingerprint(state)) == _fingerprint(state):
             said = len(stored["monitor"]["log"]["findings"])
-            self._monitor.contain("loading its state", partial(self._monitor.load_state_dict, stored["monitor"]), True)
+            self._watch.contain("loading its state", partial(self._watch.load_state_dict, stored["monitor"]), True)
             self._feed.go_on_after(state.log_history)
             return said
-        self._monitor.contain("reading the earlier logs", partial(self._feed.catch_up, state.log_history), True)
+        self._watch.contain("reading the earlier logs", partial(self._feed.catch_up, state.log_history), True)
         return 0
 
 

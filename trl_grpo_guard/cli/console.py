@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import TextIO
 
 from ..core.findings import Finding
-from ..core.snapshot import HEALTHY, Verdict
+from ..core.snapshot import Verdict
 from ..core.storage import FIRST_VERSION, to_plain
 from ..core.text import printable
 
@@ -37,7 +37,7 @@ def as_json(findings: Sequence[Finding], verdict: Verdict, **more: object) -> st
     """For `--json`. Later releases only add keys to it."""
     result = {
         "format_version": FIRST_VERSION,
-        "healthy": verdict.headline.startswith(HEALTHY),
+        "healthy": verdict.is_healthy,
         "findings": [finding.to_dict() for finding in findings],
         "verdict": asdict(verdict),
     }

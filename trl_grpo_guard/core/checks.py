@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from .facts import Evidence
 from .findings import Finding
+from .history import History
 from .records import StepRecord
 
 
@@ -22,43 +23,65 @@ class NotChecked:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """The run may have been better at an earlier step, whose checkpoint is then worth keeping."""
+
+    last_good_step: int
+    is_likely: bool = False
+
+
+@dataclass(frozen=True)
 class Fatal:
     """A finding after which the run cannot go on, whatever `stop_on` says."""
 
     finding: Finding
 
 
-Outcome = Finding | Fatal | Passed | NotChecked
+Outcome = Finding | Fatal | Doubt | Passed | NotChecked
 CheckFunc = Callable[[StepRecord], Finding | Iterable[Finding] | None]
 
 
-class Check:
-    """Looks at each step's record, and yields findings.
+@dataclass(frozen=True)
+class BuiltinCheck:
+    """A pure function of the history. One that yields no finding and no `Passed` leaves its earlier findings open.
 
-    A check that is a dataclass has its fields saved with each checkpoint, so they must be plain JSON values.
-    Built-in checks yield nothing while they are not due, which leaves their earlier findings open.
+    Attributes:
+        needs: Without this evidence it does not run, and is "not checked".
+        looks_back: It rests on many steps, so what it has found outlasts a repair for a while.
     """
 
-    link: ClassVar[str] = "custom"
+    function: Callable[[History], Iterable[Outcome]]
+    link: str
+    needs: Evidence
+    looks_back: bool
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def __call__(self, history: History) -> Iterable[Outcome]:
+        return self.function(history)
+
+
+def check(
+    link: str, needs: Evidence = Evidence.LOGS, looks_back: bool = False
+) -> Callable[[Callable[[History], Iterable[Outcome]]], BuiltinCheck]:
+    return lambda function: BuiltinCheck(function, link, needs, looks_back)
+
+
+class Check:
+    """A check of your own that remembers something. It looks at each step's record, and yields findings.
+
+    One that is a dataclass has its fields saved with each checkpoint, so they must be plain JSON values.
+    """
+
     needs: ClassVar[Evidence] = Evidence.LOGS  # Without it the check does not run.
-    periodic: ClassVar[bool] = False  # It sums over steps, and needs a last look when a run ends early.
 
     def __call__(self, record: StepRecord) -> Iterable[Outcome]:
         raise NotImplementedError
-
-    def restart(self) -> None:
-        """Called on built-in checks after a resume, to forget what a repair may have cured."""
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self) if is_dataclass(self) else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-
-
-class LooksBack(Check):
-    """A check on something that is noticed well after it starts."""
-
-    def last_good_step(self) -> int | None:
-        """While the run looks worse than it did, the latest step at which it did not."""
-        raise NotImplementedError

@@ -100,3 +100,10 @@ class RunFacts:
     checkpoints: Checkpoints | None = None
     blind_spot: str = ""
     reference: Literal["model", "sharded model", "adapter off"] = "model"
+
+    @property
+    def weights_by_reward(self) -> dict[str, float]:
+        """In the order of the functions, with their names made distinct: two lambdas share one."""
+        names = self.reward_names
+        keys = (f"{name}_{index}" if names.count(name) > 1 else name for index, name in enumerate(names))
+        return dict(zip(keys, self.reward_weights, strict=False))

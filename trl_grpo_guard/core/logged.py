@@ -76,9 +76,6 @@ class Logged:
             found |= {"reward": row.get("guard/reward/dataset"), "tied": None, "reward_std": None}
         return cls(steps, rewards=rewards, **found)
 
-    def evaluation(self) -> "Logged":
-        return Logged(eval_reward=self.eval_reward, eval_reward_std=self.eval_reward_std)
-
     def as_row(self) -> dict[str, float]:
         row = {keys[0]: value for name, keys in _KEYS.items() if (value := getattr(self, name)) is not None}
         return row | {f"rewards/{name}/mean": mean for name, mean in self.rewards.items()}

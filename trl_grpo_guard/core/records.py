@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from .facts import RunFacts
 from .logged import Logged
 from .rollouts import Rollouts
-
-Course = Literal["early", "rising", "level", "flat", "fallen"]
 
 
 @dataclass(frozen=True)
@@ -103,18 +101,6 @@ class RoutingEvidence:
 
 
 @dataclass
-class Standing:
-    """What the first checks make of the run, for those that follow."""
-
-    course: Course = "early"
-    is_falling: bool = False  # though it may be only a dip
-    changed_rewards: frozenset[str] = frozenset()  # which went down all at once
-    solved: bool = False
-    height: float | None = None  # the recent reward, from 0 for a usual failure to 1 for full marks
-    solved_groups: np.ndarray | None = None  # (G,), tied at full marks
-
-
-@dataclass
 class StepRecord:
     """What a check sees. The public fields are those down to `run`.
 
@@ -142,9 +128,6 @@ class StepRecord:
     reference_changed: bool = False  # over a resume
     # An experiment: how likely the policy now finds the well-rewarded rollouts of a step, as a share of then.
     recall: Callable[[int], float | None] | None = None
-    standing: Standing = field(default_factory=Standing)
-    open_codes: frozenset[str] = frozenset()
-    open_problems: frozenset[str] = frozenset()  # the codes among those that are more than a note
 
     @property
     def groups(self) -> float:

@@ -1,6 +1,6 @@
 """Statistics of scores in which NaN means unscored."""
 
-import re
+import math
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,17 @@ def moments(values: np.ndarray, axis: int = 1) -> tuple[np.ndarray, np.ndarray, 
         variance = (np.where(scored, values - mean, 0.0) ** 2).sum(axis=axis, keepdims=True) / (count - 1)
     std = np.where(count > 1, np.sqrt(np.abs(variance)), np.nan)
     return count.squeeze(axis), mean.squeeze(axis), std.squeeze(axis)
+
+
+def finite(values: np.ndarray) -> list[float]:
+    """For the few numbers of one step, plain lists are quicker than numpy."""
+    return values[np.isfinite(values)].tolist()
+
+
+def mean_and_std(values: list[float]) -> tuple[float, float]:
+    """The std of equal values is exactly 0."""
+    mean = math.fsum(values) / len(values)
+    return mean, math.dist(values, [mean] * len(values)) / math.sqrt(len(values)) if min(values) < max(values) else 0.0
 
 
 def finite_mean(values: np.ndarray) -> float | None:
@@ -39,7 +50,3 @@ def is_correct(score: Any, settings: RunSettings) -> Any:
 def successes(score: np.ndarray, settings: RunSettings) -> np.ndarray:
     """1 for a correct rollout, 0 for a wrong one and NaN for an unscored one."""
     return np.where(np.isfinite(score), is_correct(score, settings), np.nan)
-
-
-def is_penalty(name: str) -> bool:
-    return bool(re.search("penal|punish", name, re.IGNORECASE))

@@ -1,5 +1,6 @@
 """The present state of a run as plain data, for reporters. Importing it needs neither torch nor TRL."""
 
+import re
 from dataclasses import astuple, dataclass, field
 from typing import Any, Literal, get_args
 
@@ -8,7 +9,6 @@ from .tables import html_table
 
 Status = Literal["ok", "warning", "error", "not checked"]
 PROGRESS = "progress"
-HEALTHY = "Healthy"  # A headline starts so only for a run that has ended with proof of progress.
 RunState = Literal["running", "finished", "stopped", "crashed"]
 
 
@@ -23,19 +23,27 @@ class Link:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The run's health, link by link in the order of diagnosis, and last whether it learns."""
+    """The run's health, link by link in the order of diagnosis, and last whether it learns.
+
+    Attributes:
+        status: That of the worst link. It is `ok` only with proof that the run learns.
+        lead: The code of the finding to fix first, if there is one.
+        is_healthy: The run has ended, and its status is `ok`.
+        remarks: Those of the notes that do not follow from the findings.
+    """
 
     step: int
     headline: str
     links: list[Link]
+    status: Status
     notes: list[str] = field(default_factory=list)
+    lead: str = ""
+    is_healthy: bool = False
+    remarks: list[str] = field(default_factory=list)
 
-    @property
-    def status(self) -> Status:
-        """That of the worst link. It is `ok` only with proof that the run learns."""
-        failing = [status for status in ("error", "warning") for link in self.links if link.status == status]
-        learns = any(link.name == PROGRESS and link.status == "ok" for link in self.links)
-        return failing[0] if failing else "ok" if learns else "not checked"
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Verdict":
+        return from_stored(cls, _with_fields(stored))
 
     def __str__(self) -> str:
         lines = [f"Guard verdict at step {self.step}: {self.headline}"]
@@ -45,6 +53,12 @@ class Verdict:
     def _repr_html_(self) -> str:
         above = "\n".join([f"Guard verdict at step {self.step}: {self.headline}", *self.notes])
         return html_table(["link", "status", "detail"], map(astuple, progress_first(self.links)), above)
+
+
+def status_of(links: list[Link]) -> Status:
+    failing = [status for status in ("error", "warning") for link in links if link.status == status]
+    learns = any(link.name == PROGRESS and link.status == "ok" for link in links)
+    return failing[0] if failing else "ok" if learns else "not checked"
 
 
 def progress_first(links: list[Link]) -> list[Link]:
@@ -129,4 +143,19 @@ class Snapshot:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Snapshot":
         """A state that a later release has added reads as one that has not ended."""
-        return from_stored(cls, stored | ({} if stored.get("state") in get_args(RunState) else {"state": "running"}))
+        state = stored["state"] if stored.get("state") in get_args(RunState) else "running"
+        return from_stored(cls, stored | {"state": state, "verdict": _with_fields(stored["verdict"])})
+
+
+def _with_fields(verdict: dict[str, Any]) -> dict[str, Any]:
+    """Up to format 3, only a verdict's words held what its fields now do."""
+    if "status" in verdict:
+        return verdict
+    lead, notes = re.match(r"fix (\S+) first", verdict["headline"]), verdict.get("notes", [])
+    from_findings = ("Found earlier", "Likely effects", "A reward can rise", "The run was rolled back")
+    return verdict | {
+        "status": status_of([from_stored(Link, link) for link in verdict["links"]]),
+        "lead": lead[1] if lead else "",
+        "is_healthy": verdict["headline"].startswith("Healthy"),
+        "remarks": [note for note in notes if not note.startswith(from_findings)],
+    }

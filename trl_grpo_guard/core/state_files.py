@@ -28,7 +28,7 @@ def save_state(checkpoint: Path, state: dict[str, Any]) -> None:
         buffer = io.BytesIO()
         np.savez(buffer, **arrays)
         storage.write_atomically(checkpoint / ARRAYS_FILE, buffer.getvalue())
-    storage.write_json(checkpoint / STATE_FILE, plain, version=3)
+    storage.write_json(checkpoint / STATE_FILE, plain, version=4)
 
 
 def discard_state(checkpoint: Path) -> None:

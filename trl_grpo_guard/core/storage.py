@@ -10,7 +10,7 @@ from typing import Any
 from .errors import InputError
 
 # The newest that this release reads. A file carries the version in which its own shape last changed.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FIRST_VERSION = 1
 
 GUARD_DIR = "guard"

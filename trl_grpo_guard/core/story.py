@@ -1,8 +1,9 @@
 """Which findings follow from which, so that several of them tell one story."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
-from .findings import CODES_BY_LINK
+from .findings import CODES_BY_LINK, Finding
 
 _NO_SIGNAL = ("signal.weak", "path.none", "path.blocked", "reward.constant")
 _BROKEN_POLICY = (
@@ -38,6 +39,34 @@ _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
 }
 # Whatever is wrong with the training itself can keep the reward from rising.
 _MAY_STALL = {code for link, codes in CODES_BY_LINK.items() if link not in ("guard", "progress") for code in codes}
+# These fool the check of another code, or say the same and more. One fault gets one name.
+_HIDDEN_BY: dict[tuple[str, str], tuple[str, ...]] = {
+    ("kl.drift", ""): ("ratio.dropout", "reference.mismatch"),
+    ("kl.spike", ""): ("ratio.dropout",),
+    ("policy.off_policy", ""): ("ratio.dropout",),
+    ("group.duplicates", ""): (
+        "ratio.temperature",
+        "ratio.truncated_sampling",
+        "ratio.logits_processor",
+        "ratio.token_shift",
+    ),
+    ("progress.collapse", "shadow"): ("hacking.shadow_gap",),
+}
+_SYMPTOMS = ("progress.collapse", "progress.stalled", "signal.weak")  # Their own advice is for when no cause is known.
+
+
+def in_light_of(finding: Finding, others: Collection[Finding]) -> Finding | None:
+    """A finding as it is told beside the others that are open, or `None` if one of them hides it."""
+    if any(other.code in _HIDDEN_BY.get((finding.code, finding.subject), ()) for other in others):
+        return None
+    if finding.code not in _SYMPTOMS:
+        return finding
+    if not (cause := cause_of(finding.code, {other.code for other in others if other.is_problem} - {"path.none"})):
+        return finding
+    kept = finding.evidence.get("last_good_checkpoint")
+    return replace(
+        finding, fix=f"this likely follows from {cause}, so mend that first.{f' Then resume from {kept}.' * bool(kept)}"
+    )
 
 
 def effects_of(code: str, among: Collection[str]) -> list[str]:

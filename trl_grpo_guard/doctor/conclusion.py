@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..audit.reward_checks import NonFiniteReward, PartialNone
+from ..audit.reward_checks import non_finite_reward, partial_none
 from ..core.checks import NotChecked, Passed
 from ..core.facts import RunFacts
 from ..core.findings import Finding, link_of
+from ..core.history import History
 from ..core.records import StepRecord
 from ..core.rollouts import Rollouts
-from ..core.scores import is_correct, is_penalty
+from ..core.scores import is_correct
 from ..core.snapshot import PROGRESS, Link, Verdict
-from ..engine.monitor import Monitor
 from ..engine.verdict import form_verdict, passing_link
+from ..engine.watch import Watch
 from .judgement import Outcome
 from .rows import USEFUL, Graded, with_signal
 
@@ -35,8 +36,7 @@ def is_clear(sample: Rollouts, facts: RunFacts) -> bool:
     highest = np.fmax.reduce(sample.rewards.reshape(-1, len(facts.reward_names)))
     lowest = np.fmin.reduce(sample.rewards.reshape(-1, len(facts.reward_names)))
     is_unearned = any(
-        low == high <= 0 < weight and not is_penalty(name)
-        for low, high, name, weight in zip(lowest, highest, facts.reward_names, facts.reward_weights, strict=True)
+        low == high <= 0 < weight for low, high, weight in zip(lowest, highest, facts.reward_weights, strict=True)
     )
     has_path = not facts.settings.success_is_defined or is_correct(sample.score, facts.settings).any()
     return bool(with_signal(sample, facts).sum() >= _FEWEST_LIVE and has_path and not is_unearned)
@@ -44,12 +44,13 @@ def is_clear(sample: Rollouts, facts: RunFacts) -> bool:
 
 def rare_faults(rollouts: Rollouts, facts: RunFacts, step: int) -> list[Finding]:
     """Those of which one case is proof, so that they are worth looking for in every batch."""
-    record = StepRecord(step, True, {}, rollouts, facts)
-    return [each for check in (NonFiniteReward(), PartialNone()) for each in check(record) if isinstance(each, Finding)]
+    history = History(facts)
+    history.step, history.latest = step, StepRecord(step, True, {}, rollouts, facts)
+    return [each for check in (non_finite_reward, partial_none) for each in check(history) if isinstance(each, Finding)]
 
 
 def conclude(
-    monitor: Monitor,
+    watch: Watch,
     sample: Rollouts | None,
     graded: Graded | None,
     more: Sequence[Finding],
@@ -57,9 +58,9 @@ def conclude(
     notes: Sequence[str],
 ) -> tuple[list[Finding], Verdict, bool]:
     """The findings, the verdict, and whether the run was judged and found healthy."""
-    facts, step = monitor.facts, monitor.step
-    links = {link.name: link for link in monitor.verdict(True).links if link.status in ("ok", "not checked")}
-    findings = [_before_training(each, sample, facts) for each in monitor.log.findings if each.code != "guard.stopped"]
+    facts, step = watch.facts, watch.history.step
+    links = {link.name: link for link in watch.judge(True).links if link.status in ("ok", "not checked")}
+    findings = [_before_training(each, sample, facts) for each in watch.log.findings if each.code != "guard.stopped"]
     if sample is not None and len(np.unique(sample.score[np.isfinite(sample.score)])) > 1:
         findings = [finding for finding in findings if finding.code != "reward.saturated"]  # It goes by the mean.
     live = np.zeros(0, bool) if sample is None else with_signal(sample, facts)

@@ -36,7 +36,7 @@ def rows_wanted(rows: object) -> int | None:
 
 class TrainingRows:
     def __init__(self, trainer: Trainer, solution_column: str | None) -> None:
-        setup, self._task_column = trainer.setup, trainer.monitor.facts.settings.task_column
+        setup, self._task_column = trainer.setup, trainer.watch.facts.settings.task_column
         self._dataset, self._has_dataset, self._solution_column = setup.dataset, setup.has_dataset, solution_column
         self._seed, self._longest, self._count_tokens = setup.seed, setup.longest_prompt, trainer.count_tokens
         self.count = len(self._dataset) if setup.has_dataset and isinstance(self._dataset, Dataset) else None

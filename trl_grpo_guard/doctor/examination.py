@@ -33,8 +33,8 @@ def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
 
 class _Examination:
     def __init__(self, trainer: Trainer, rows: object, solution_column: Any) -> None:
-        self._trainer, self._setup, self._ranks, self._monitor = trainer, trainer.setup, trainer.ranks, trainer.monitor
-        self._facts, self._groups, self._step = trainer.monitor.facts, trainer.setup.groups, trainer.setup.step
+        self._trainer, self._setup, self._ranks, self._watch = trainer, trainer.setup, trainer.ranks, trainer.watch
+        self._facts, self._groups, self._step = trainer.watch.facts, trainer.setup.groups, trainer.setup.step
         self._wanted, self._solution_column = rows_wanted(rows), solution_column
         if self._wanted is None and not self._setup.has_dataset:
             raise InputError("rows='all' needs a train_dataset. An environment has no last task, so give a number.")
@@ -49,7 +49,7 @@ class _Examination:
 
     def run(self) -> Diagnosis:
         trainer = self._trainer
-        self._monitor.begin(self._step - 1, None)
+        self._watch.begin(self._step - 1, None)
         self._say(self._cost())
         with (
             trainer.seeded(self._setup.seed + self._ranks.index),
@@ -120,13 +120,13 @@ class _Examination:
 
     def _check(self) -> list[Outcome]:
         """The verifier's outcome comes first."""
-        trainer, monitor, sampler = self._trainer, self._monitor, self._sampler
-        monitor.note("shadow_overlap", trainer.find_overlap())
+        trainer, watch, sampler = self._trainer, self._watch, self._sampler
+        watch.note("shadow_overlap", trainer.find_overlap())
         if (record := sampler.record()) is None:
-            monitor.step = self._step
+            watch.history.step = self._step
             return [Outcome(not_checked="no row could be sampled", could_not_judge=True)]
         record.update = trainer.planned_update()
-        monitor.observe(record)
+        watch.observe(record)
         outcomes = [probe_verifier(trainer, sampler, self._reading, self._passes != most_scored({}, None))]
         outcomes[0].findings = [
             with_reward_code(each, self._facts, self._setup.reward_funcs) for each in outcomes[0].findings
@@ -149,7 +149,7 @@ class _Examination:
         def concluded() -> Diagnosis:
             failures = progress.failures(self._step) if progress else []
             findings, verdict, healthy = conclude(
-                self._monitor, self._sampler.rollouts, graded, [*more, *failures], outcomes, self._trainer.notes()
+                self._watch, self._sampler.rollouts, graded, [*more, *failures], outcomes, self._trainer.notes()
             )
             found = Diagnosis(findings)
             found.verdict, found.healthy = verdict, healthy

@@ -45,7 +45,7 @@ class Progress:
     def add(self, batch: Sequence[Numbered], sampled: Sequence[int], rollouts: Rollouts | None, entry: Any) -> None:
         """`sampled` are the places in `batch` of the rows that `rollouts` starts with."""
         if not self._has_header:
-            self._has_header, size = True, self._trainer.monitor.facts.group_size or 1
+            self._has_header, size = True, self._trainer.watch.facts.group_size or 1
             texts = rollouts.completions if rollouts else []
             witnesses = [[place, texts[n * size : (n + 1) * size]] for n, place in enumerate(sampled[:WITNESSES])]
             header = {"witnesses": witnesses, "rewards": self._score(witnesses, batch)}

@@ -12,7 +12,7 @@ from ..core.findings import Finding
 from ..core.records import StepRecord, Update
 from ..core.rollouts import Rollouts
 from ..engine.assembly import Ranks
-from ..engine.monitor import Monitor
+from ..engine.watch import Watch
 
 Row = dict[str, Any]
 Numbered = tuple[int, Row]
@@ -72,7 +72,7 @@ class Trainer(Protocol):
 
     setup: Setup
     ranks: Ranks
-    monitor: Monitor  # of the diagnosis, so the run's findings and checks stay as they are
+    watch: Watch  # of the diagnosis, so the run's findings and checks stay as they are
 
     def ready(self, planned_steps: int | None) -> AbstractContextManager[None]:
         """The model can sample and score in here."""

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.facts import RunFacts
 from ..core.findings import Finding
 from ..core.rollouts import Rollouts
-from ..core.scores import is_penalty, live_groups, moments
+from ..core.scores import live_groups, moments
 
 USEFUL, TOO_EASY, TOO_HARD, TIED, UNSCORED = STATUSES = ("useful", "too easy", "too hard", "tied", "unscored")
 EXAMPLES = 3
@@ -175,6 +175,6 @@ def _usual_range(scores: np.ndarray, name: str, weight: float, is_alone: bool) -
     if varies.any():
         low = min(float(np.median(lowest[varies])), float(lowest[~varies].min(initial=np.inf)))
         return low, float(np.quantile(highest[varies], 0.75, method="higher"))
-    is_never_earned = highest.max() <= 0 < weight and lowest.min() == highest.max() and not is_penalty(name)
+    is_never_earned = highest.max() <= 0 < weight and lowest.min() == highest.max() and is_alone
     low = min(float(lowest.min()), 0.0 if is_alone else np.inf)
     return low, weight if is_never_earned else float(highest.max())

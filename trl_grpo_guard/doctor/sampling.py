@@ -24,7 +24,7 @@ class Sampler:
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._facts, self._ranks = trainer, trainer.monitor.facts, trainer.ranks
+        self._trainer, self._facts, self._ranks = trainer, trainer.watch.facts, trainer.ranks
         self._group_size = self._facts.group_size or 1
         self._record: StepRecord | None = None
         self._graded: list[np.ndarray] = []

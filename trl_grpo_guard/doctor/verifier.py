@@ -49,7 +49,7 @@ def judged_functions(facts: RunFacts) -> list[int]:
 
 
 def probe_verifier(trainer: Trainer, sampler: Sampler, reading: Reading, tries_other_readings: bool) -> Outcome:
-    setup, facts = trainer.setup, trainer.monitor.facts
+    setup, facts = trainer.setup, trainer.watch.facts
     assert sampler.rollouts is not None
     cases = _cases(sampler.rows, sampler.rollouts, reading.column, setup.has_environments)
     has_outside_state = setup.has_environments or sampler.extra_fields

@@ -1,19 +1,23 @@
-"""Runs every check on a record. A check that raises is switched off, and the run goes on."""
+"""Asks every check, and keeps what each last said. A check that raises is switched off, and the run goes on."""
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
+from dataclasses import astuple
 from typing import Any
 
-from ..core.checks import Check, CheckFunc, Fatal, LooksBack, NotChecked, Outcome, Passed
+from ..core.checks import Check, CheckFunc, Doubt, Fatal, NotChecked, Outcome, Passed
 from ..core.containment import attempt
 from ..core.facts import Evidence
 from ..core.findings import Finding
+from ..core.history import History
 from ..core.records import StepRecord
+from ..core.story import in_light_of
 from .advice import say_where_settings_are
-from .builtin import HISTORIANS, SLOW_TO_FORGET, builtin_checks
+from .checks import CHECKS, MEASUREMENTS
 from .log import FindingLog
 
 Found = Finding | Fatal
+_NOTES = (Passed, NotChecked)
 Gather = Callable[[Any], list[Any]]
 
 
@@ -26,79 +30,74 @@ def as_checks(given: Check | CheckFunc | Sequence[Check | CheckFunc] | None) -> 
 
 
 class Checklist:
-    def __init__(self, log: FindingLog, own_checks: Sequence[Check | CheckFunc]) -> None:
-        self._log = log
-        self._builtin = builtin_checks()
+    """Attributes:
+    doubts: By check, for those that see the run as worse than it was.
+    """
+
+    def __init__(self, history: History, log: FindingLog, own_checks: Sequence[Check | CheckFunc]) -> None:
+        self._history, self._log = history, log
         self._own = {
             f"{getattr(check, '__name__', type(check).__name__)} (checks[{index}])": check
             for index, check in enumerate(own_checks)
         }
-        self._initial = deepcopy(self._states())
+        self._initial = deepcopy(self._own_states())
         self._notes: dict[str, Passed | NotChecked] = {}
-        self._evidence: frozenset[Evidence] = frozenset()
-        self._able: list[tuple[str, Check]] = []
+        self.doubts: dict[str, Doubt] = {}
         self.switched_off: set[str] = set()
 
     @property
     def has_own_checks(self) -> bool:
         return bool(self._own)
 
-    def run_builtin(self, record: StepRecord, periodic_only: bool = False) -> list[Found]:
-        """Return all that is found now, repeats included. Every rank has the same record, so all find the same."""
-        found: list[Found] = []
-        self._show_what_is_open(record)
-        for name, check in self._able_checks(record.run.evidence):
-            if name in self.switched_off or (periodic_only and not check.periodic):
+    def measure(self, record: StepRecord) -> None:
+        for measure in MEASUREMENTS:
+            if (name := measure.__module__) in self.switched_off:
                 continue
-            outcomes, error = attempt(lambda: list(check(record)))  # noqa: B023
-            if outcomes or error:
-                changes = self._log.changes
-                found += self._take(name, record, outcomes, error)
-                if changes != self._log.changes:
-                    self._show_what_is_open(record)
-        return found
+            if error := attempt(lambda: measure(self._history, record))[1]:  # noqa: B023
+                self.switch_off(name, record.step, error)
 
-    def recall(self, record: StepRecord) -> None:
-        """Show a past step to the checks that need the whole run. What they find in it is said at the next step."""
-        for name in HISTORIANS:
-            attempt(lambda: list(self._builtin[name](record)))  # noqa: B023
-
-    def sums_over_steps(self, source: str) -> bool:
-        """Whether what this check has found will outlast a repair for a while."""
-        check = self._builtin.get(source)
-        return isinstance(check, LooksBack) or (check is not None and (check.periodic or source in SLOW_TO_FORGET))
+    def run_builtin(self) -> list[Found]:
+        """Return all that is found now, repeats included. Every rank has the same history, so all find the same."""
+        history, said = self._history, {}
+        for name, check in CHECKS.items():
+            if check.needs in history.facts.evidence and name not in self.switched_off:
+                outcomes, error = attempt(lambda: list(check(history)))  # noqa: B023
+                if error:
+                    self.switch_off(name, history.step, error)
+                elif outcomes:
+                    said[name] = outcomes
+        if spoke := {name for name, each in said.items() if any(isinstance(one, Finding) for one in each)}:
+            found = [each for name in said if name in spoke for each in said[name] if isinstance(each, Finding)]
+            cleared = (name for name, each in said.items() if any(isinstance(one, Passed) for one in each))
+            others = found + self._log.open_apart_from({*spoke, *cleared})
+            said |= {name: [self._in_context(each, others) for each in said[name]] for name in spoke}
+        return [each for name, outcomes in said.items() for each in self._take(name, outcomes)]
 
     def run_own(self, record: StepRecord, gather: Gather) -> list[Found]:
         """Users' checks may differ between ranks, so their results are pooled before anything is decided."""
         running = {
             name: check
             for name, check in self._own.items()
-            if name not in self.switched_off and (not isinstance(check, Check) or check.needs in self._evidence)
+            if name not in self.switched_off and (not isinstance(check, Check) or self._history.has(check.needs))
         }
         results = {name: attempt(lambda: _own_outcomes(check, record)) for name, check in running.items()}  # noqa: B023
-        ranks = gather(results)
-        found = []
+        ranks, found = gather(results), []
         for name in running:
-            error = next((rank[name][1] for rank in ranks if rank[name][1]), None)
-            outcomes = [outcome for rank in ranks for outcome in rank[name][0] or []]
-            found += self._take(name, record, outcomes, error)
+            if error := next((rank[name][1] for rank in ranks if rank[name][1]), None):
+                self.switch_off(name, record.step, error)
+            else:
+                found += self._take(name, [outcome for rank in ranks for outcome in rank[name][0]])
         return found
 
-    def last_good_steps(self) -> dict[str, int]:
-        """By check, for those that see the run as worse than it was."""
-        steps = {name: check.last_good_step() for name, check in self._builtin.items() if isinstance(check, LooksBack)}
-        return {name: step for name, step in steps.items() if step is not None}
-
     def notes_by_link(self) -> dict[str, list[Passed | NotChecked]]:
+        """What the checks that ran have to say comes first, and then the least evidence that is missing."""
         by_link: dict[str, list[Passed | NotChecked]] = {}
-
-        def lacks(check: Check) -> int:
-            """What the checks that ran have to say comes first, and then the least that is missing."""
-            return 0 if check.needs in self._evidence else list(Evidence).index(check.needs)
-
-        for name, check in sorted(self._builtin.items(), key=lambda item: lacks(item[1])):
-            if name in self._notes:
+        for name, check in CHECKS.items():
+            if self._history.has(check.needs) and name in self._notes:
                 by_link.setdefault(check.link, []).append(self._notes[name])
+        for missing in (evidence for evidence in Evidence if not self._history.has(evidence)):
+            for link in {check.link for check in CHECKS.values() if check.needs == missing}:
+                by_link.setdefault(link, []).append(NotChecked(f"it needs {missing.value}"))
         return by_link
 
     def switch_off(self, name: str, step: int, error: str) -> None:
@@ -107,62 +106,44 @@ class Checklist:
         self._log.add(internal_error(name, step, error), source="guard")
 
     def state_dict(self) -> dict[str, Any]:
-        # Only what has changed is a check's memory. The rest are its settings, which a restart may alter.
+        # Only what has changed is the memory of a user's check. The rest are its settings, which a restart may alter.
         changed = {
             name: {key: value for key, value in state.items() if value != self._initial[name].get(key)}
-            for name, state in self._states().items()
+            for name, state in self._own_states().items()
         }
         passed = {name: note.detail for name, note in self._notes.items() if isinstance(note, Passed)}
-        return {"checks": changed, "passed": passed}
+        return {"checks": changed, "passed": passed, "doubts": {name: astuple(d) for name, d in self.doubts.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._evidence = frozenset()
         self._notes = {name: Passed(detail) for name, detail in state["passed"].items()}
-        for name, check in (self._builtin | self._own).items():
+        self.doubts = {name: Doubt(*doubt) for name, doubt in state["doubts"].items()}
+        for name, check in self._own.items():
             if isinstance(check, Check) and name in state["checks"]:
                 check.load_state_dict(check.state_dict() | state["checks"][name])
-        for check in self._builtin.values():
-            check.restart()
 
-    def _able_checks(self, evidence: frozenset[Evidence]) -> list[tuple[str, Check]]:
-        """The rest are noted as not checked."""
-        if evidence != self._evidence:
-            self._evidence, self._able = evidence, []
-            for name, check in self._builtin.items():
-                lack = NotChecked(f"it needs {check.needs.value}")
-                if check.needs not in evidence:
-                    self._notes[name] = lack
-                    continue
-                self._able.append((name, check))
-                if self._notes.get(name) == lack:
-                    del self._notes[name]
-        return self._able
+    def _own_states(self) -> dict[str, dict[str, Any]]:
+        return {name: check.state_dict() for name, check in self._own.items() if isinstance(check, Check)}
 
-    def _show_what_is_open(self, record: StepRecord) -> None:
-        still_open = self._log.open
-        record.open_codes = frozenset([finding.code for finding in still_open])
-        record.open_problems = frozenset([finding.code for finding in still_open if finding.is_problem])
+    def _in_context(self, outcome: Outcome, others: Sequence[Finding]) -> Outcome:
+        if not isinstance(outcome, Finding):
+            return outcome
+        finding = in_light_of(outcome, others)
+        return Passed() if finding is None else say_where_settings_are(finding, self._history.facts)
 
-    def _states(self) -> dict[str, dict[str, Any]]:
-        checks = self._builtin | self._own
-        return {name: check.state_dict() for name, check in checks.items() if isinstance(check, Check)}
-
-    def _take(self, name: str, record: StepRecord, outcomes: list[Outcome] | None, error: str | None) -> list[Found]:
-        if error is not None:
-            self.switch_off(name, record.step, error)
-        if error is not None or not outcomes:
-            return []
-        found: list[Found] = []
-        has_passed = False
+    def _take(self, name: str, outcomes: list[Outcome]) -> list[Found]:
+        found, doubts, has_passed = list[Found](), list[Doubt](), False
         for outcome in outcomes:
-            if isinstance(outcome, Found):
-                found.append(outcome)
-            else:
+            if isinstance(outcome, _NOTES):
                 self._notes[name], has_passed = outcome, has_passed or isinstance(outcome, Passed)
-        if found and name in self._builtin:
-            found = [say_where_settings_are(each, record.run) if isinstance(each, Finding) else each for each in found]
+            elif isinstance(outcome, Doubt):
+                doubts.append(outcome)
+            else:
+                found.append(outcome)
         if found or has_passed:
             self._log.replace(name, list(map(finding_of, found)))
+            self.doubts.pop(name, None)
+        if doubts:
+            self.doubts[name] = Doubt(min(d.last_good_step for d in doubts), any(d.is_likely for d in doubts))
         return found
 
 

@@ -8,7 +8,7 @@ from ..core.checks import Fatal
 from ..core.decision import Decision, Rollback
 from ..core.facts import RunFacts
 from ..core.findings import Finding, link_of
-from ..core.records import StepRecord
+from ..core.history import History
 from ..core.shapes import from_stored
 from ..core.story import effects_of
 from .checklist import Found, Gather, finding_of
@@ -37,8 +37,10 @@ class Decider:
         """What was found before a resume may have been repaired, and gets some steps to show that."""
         self._began_at, self._pardoned = step, slow_to_clear
 
-    def decide(self, record: StepRecord, found: Sequence[Found], last_good_step: int | None) -> Decision:
-        settings, step = self._facts.settings, record.step
+    def decide(
+        self, history: History, found: Sequence[Found], last_good_step: int | None, is_falling: bool
+    ) -> Decision:
+        settings, step = self._facts.settings, history.step
         if self.stopped_by is not None:
             return Decision(stop=self.stopped_by)
         if self._pardoned:
@@ -46,7 +48,7 @@ class Decider:
             self._pardoned &= self._log.sources_of_open().keys() if in_time else set()
         if not found:
             return Decision()
-        findings, update = [finding_of(each) for each in found], record.update
+        findings, update = [finding_of(each) for each in found], history.latest.update
         fresh = [finding for finding in findings if (finding.code, finding.subject) not in self._pardoned]
         causes = [each.finding for each in found if isinstance(each, Fatal)]
         causes += [finding for finding in fresh if calls_for_stop(finding, settings.stop_on)]
@@ -61,12 +63,12 @@ class Decider:
                 for f in waited
                 if (f.code, f.subject) == (COLLAPSE, "") or (spoiled and f.code == "update.non_finite")
             ]
-            if curable and isinstance(way := self._way_back(curable[-1], record, good_until), Rollback):
+            if curable and isinstance(way := self._way_back(curable[-1], step, good_until), Rollback):
                 return Decision(roll_back=way, weights_are_spoiled=spoiled)
             if curable:
                 why_not = str(way)
                 causes += [finding for finding in curable if finding in fresh]
-            elif record.standing.is_falling:  # Its effects may show before a collapse is sure.
+            elif is_falling:  # Its effects may show before a collapse is sure.
                 causes = [finding for finding in causes if not effects_of(COLLAPSE, [finding.code])]
             if incurable := [finding for finding in fresh if is_incurable(finding)]:
                 causes, why_not = causes + incurable, "going back would not cure that"
@@ -96,7 +98,7 @@ class Decider:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rollbacks = [from_stored(Rollback, stored) for stored in state.get("rollbacks", [])]
 
-    def _way_back(self, cause: Finding, record: StepRecord, good_until: int) -> Rollback | str:
+    def _way_back(self, cause: Finding, step: int, good_until: int) -> Rollback | str:
         """The rollback to make, or why there is none."""
         settings, checkpoints = self._facts.settings, self._facts.checkpoints
         problems = {finding.code for finding in self._log.open if seen_in_the_run(finding)}
@@ -109,4 +111,4 @@ class Decider:
         findings = self._log.findings
         since = max((index + 1 for index, finding in enumerate(findings) if finding.step <= to_step), default=0)
         abandoned = [finding.without_text().to_dict() for finding in findings[since:]]
-        return Rollback(record.step, to_step, str(path), cause.code, settings.rollback_lr_factor, abandoned)
+        return Rollback(step, to_step, str(path), cause.code, settings.rollback_lr_factor, abandoned)

@@ -1,15 +1,47 @@
-"""Builds `Rollouts` from plain lists, whose groups may differ in size."""
+"""Builds a record from plain lists, whose groups may differ in size."""
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..core.facts import Evidence, RunFacts
+from ..core.logged import Logged, numbers_in
+from ..core.records import StepRecord
 from ..core.rollouts import Rollouts, as_text
 from ..core.settings import RunSettings
+from ..health.metrics import rollout_means, rollout_metrics
 from ..routing.groups import route_groups
+
+
+def record_from(
+    facts: RunFacts,
+    step: int,
+    groups: tuple[Any, Any, Any, Any, Any],
+    logps: tuple[Any, Any, Any],
+    logs: Mapping[str, Any],
+) -> tuple[StepRecord, dict[str, float]]:
+    """Of the arguments of `Watch.step`: the record, and the row that a trainer would log."""
+    record, row = StepRecord(step, False, {}, None, facts), numbers_in(logs)
+    if groups[0] is not None:
+        record.rollouts = rollouts_from_groups(*groups, facts.settings)
+        record.metrics |= rollout_metrics(record.rollouts, facts)
+        row = rollout_means(record.rollouts, facts).as_row() | row
+    elif any(given is not None for given in groups):
+        raise ValueError("prompts, completions, lengths and truncated describe rewards, so give rewards too.")
+    record.logged = Logged.from_row(row, steps=1)
+    if logps[0] is not None or logps[1] is not None:
+        from ..audit.without_model import diagnose_logps  # It needs torch, which a stored run is read without.
+
+        record.diagnosis, ratio_metrics = diagnose_logps(*logps)
+        record.metrics |= {f"ratio/{name}": value for name, value in ratio_metrics.items()}
+        record.logged = replace(record.logged, sampler_gap=ratio_metrics.get("sampler_gap"))
+    given = {Evidence.ROLLOUTS: record.rollouts, Evidence.LOG_PROBS: record.diagnosis}
+    facts.evidence |= {evidence for evidence, value in given.items() if value is not None}
+    return record, row
 
 
 def rollouts_from_groups(

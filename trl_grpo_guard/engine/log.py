@@ -1,6 +1,6 @@
 """The findings of a run. One repeats only when it gets worse, or comes back after clearing."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -21,7 +21,6 @@ class _Case:
 class FindingLog:
     def __init__(self) -> None:
         self.findings: list[Finding] = []
-        self.changes = 0  # grows whenever what is open changes
         self._cases: dict[tuple[str, str], _Case] = {}
 
     @property
@@ -30,6 +29,10 @@ class FindingLog:
 
     def open_from(self, source: str) -> list[Finding]:
         return [self.findings[case.latest] for case in self._cases.values() if case.is_open and case.source == source]
+
+    def open_apart_from(self, sources: Collection[str]) -> list[Finding]:
+        cases = self._cases.values()
+        return [self.findings[case.latest] for case in cases if case.is_open and case.source not in sources]
 
     def sources_of_problems(self) -> set[str]:
         return {case.source for case in self._cases.values() if case.is_open and self.findings[case.latest].is_problem}
@@ -45,14 +48,13 @@ class FindingLog:
             case = self._cases[key] = _Case(source, len(self.findings))
         else:
             earlier, came_back = self.findings[case.latest], not case.is_open
-            case.is_open, self.changes = True, self.changes + came_back
+            case.is_open = True
             # A fault that comes and goes is reported at growing intervals.
             quiet = case.returns >= _FREE_RETURNS and finding.step < earlier.step + 2 ** (case.returns + 2)
             if not _is_news(finding, earlier) and (quiet or not came_back):
                 return
             case.latest, case.returns = len(self.findings), case.returns + came_back
         self.findings.append(finding)
-        self.changes += 1
 
     def add_past(self, finding: Finding) -> None:
         """One that is already over."""
@@ -62,7 +64,7 @@ class FindingLog:
         """Take `current` as all that `source` now finds, which clears the rest of what it found before."""
         for key, case in self._cases.items():
             if case.is_open and case.source == source and all((each.code, each.subject) != key for each in current):
-                case.is_open, self.changes = False, self.changes + 1
+                case.is_open = False
         for finding in current:
             self.add(finding, source)
 

@@ -1,4 +1,4 @@
-"""Hands a monitor's findings, metrics and snapshots to the console, the run's files and a listener."""
+"""Hands a run's findings, metrics and snapshots to the console, the run's files and a listener."""
 
 import math
 import time
@@ -6,16 +6,36 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ..core.findings import Finding
+from ..core.history import History
 from ..core.rollouts import Rollouts
 from ..core.snapshot import RunState, Snapshot, Verdict
 from ..reporting import console
 from ..reporting.files import RunFiles
-from .monitor import Monitor
+from .log import FindingLog
 
 _SECONDS_BETWEEN_SNAPSHOTS = 10
+
+
+T = TypeVar("T")
+
+
+class Watched(Protocol):
+    """What is needed of a `Watch`."""
+
+    history: History
+    log: FindingLog
+
+    @property
+    def stopped_by(self) -> Finding | None: ...
+
+    def contain(self, part: str, action: Callable[[], T]) -> T | None: ...
+
+    def take_last_look(self) -> None: ...
+
+    def judge(self, has_ended: bool, remarks: Sequence[str] = ()) -> Verdict: ...
 
 
 class Listener(Protocol):
@@ -34,16 +54,18 @@ class Publisher:
 
     def __init__(
         self,
-        monitor: Monitor,
+        watch: Watched,
         output_dir: Path | None,
         is_main: bool = True,
         listener: Listener | None = None,
         notes: Callable[[bool], Sequence[str]] = lambda ended: (),
         details: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
     ) -> None:
-        self._monitor, self._is_main, self._listener = monitor, is_main, listener
+        self._watch, self._is_main, self._listener = watch, is_main, listener
         self._files = (
-            RunFiles(output_dir, monitor.facts.settings.rollout_log_mb) if is_main and output_dir is not None else None
+            RunFiles(output_dir, watch.history.facts.settings.rollout_log_mb)
+            if is_main and output_dir is not None
+            else None
         )
         self._output_dir, self._notes, self._details = output_dir, notes, details
         self._announced = 0
@@ -59,22 +81,22 @@ class Publisher:
 
         `rollback` is the number of the one that this start completes.
         """
-        log, self._announced = self._monitor.log, restored
+        log, self._announced = self._watch.log, restored
         if restored:
             self._write("reading earlier findings", lambda files: log.restore_text(files.stored_findings()))
         self._write(
-            "opening its files", lambda files: files.begin(self._monitor.step, log.findings[:restored], rollback)
+            "opening its files", lambda files: files.begin(self._watch.history.step, log.findings[:restored], rollback)
         )
-        if hasattr(args := self._monitor.facts.args, "to_dict"):
+        if hasattr(args := self._watch.history.facts.args, "to_dict"):
             self._write("storing the settings", lambda files: files.write_settings(args.to_dict()))
         self.announce()
 
     def announce(self) -> bool:
         """Pass on the findings that are new, and say whether there were any."""
-        log = self._monitor.log
+        log = self._watch.log
         if self._files and self._files.error and not self._write_failed:
             self._write_failed = True
-            log.add(_write_failure(self._monitor.step, self._files), source="reporting")
+            log.add(_write_failure(self._watch.history.step, self._files), source="reporting")
         new, self._announced = log.findings[self._announced :], len(log.findings)
         if self._files and (new or self._files.error):
             self._files.error = None
@@ -85,14 +107,16 @@ class Publisher:
                 self._listener.on_finding(finding)
         return bool(new)
 
-    def step_ended(self, final: bool = False, logs: bool = True, rollouts: Rollouts | None = None) -> None:
+    def step_ended(self, logs: bool = True, rollouts: Rollouts | None = None) -> None:
         """`logs` is whether the trainer logs at this step."""
         if rollouts is not None:
-            step, names, findings = self._monitor.step, self._monitor.facts.reward_names, self._monitor.log.findings
+            step, names, findings = (
+                self._watch.history.step,
+                self._watch.history.facts.reward_names,
+                self._watch.log.findings,
+            )
             self._write("storing the rollouts", lambda files: files.add_rollouts(step, rollouts, names, findings))
         had_news, is_first, self._has_stepped = self.announce(), not self._has_stepped, True
-        if is_first and self._is_main and not final:
-            self._show(self.verdict)
         if had_news or is_first or (logs and time.monotonic() - self._last_snapshot > _SECONDS_BETWEEN_SNAPSHOTS):
             self._snapshot("running")
 
@@ -100,10 +124,10 @@ class Publisher:
         self._write("storing the metrics", lambda files: files.add_metrics(step, logs))
 
     def finish(self) -> Verdict:
-        self._monitor.finish()
+        self._watch.take_last_look()
         self._has_ended = True
         self.announce()
-        self._snapshot("stopped" if self._monitor.stopped_by else "finished")
+        self._snapshot("stopped" if self._watch.stopped_by else "finished")
         self.announce()
         verdict = self._verdict()
         self._show(f"{verdict}\n  {console.how_to_open(self._output_dir)}" if self._output_dir else verdict)
@@ -112,7 +136,7 @@ class Publisher:
 
     def crashed(self, error: BaseException, checkpoint: Path | None) -> None:
         """`checkpoint` is the newest that there is."""
-        self._monitor.log.add(_crash(self._monitor.step + 1, error, checkpoint), source="guard")
+        self._watch.log.add(_crash(self._watch.history.step + 1, error, checkpoint), source="guard")
         self._has_stepped = True
         try:
             self.announce()
@@ -122,25 +146,25 @@ class Publisher:
     def _snapshot(self, state: RunState) -> None:
         if not self._is_main or (verdict := self.verdict) is None:
             return
-        self._last_snapshot, monitor = time.monotonic(), self._monitor
-        plain = Snapshot(monitor.step, monitor.facts.planned_steps or 0, state, time.time(), verdict)
-        detailed = None if self._details_failed else monitor.contain("taking a snapshot", partial(self._details, plain))
+        self._last_snapshot, watch = time.monotonic(), self._watch
+        plain = Snapshot(watch.history.step, watch.history.facts.planned_steps or 0, state, time.time(), verdict)
+        detailed = None if self._details_failed else watch.contain("taking a snapshot", partial(self._details, plain))
         snapshot, self._details_failed = detailed or plain, detailed is None
         self._write("storing a snapshot", lambda files: files.write_snapshot(snapshot))
         if self._listener:
             self._listener.on_snapshot(snapshot)
 
     def _verdict(self) -> Verdict:
-        notes = self._monitor.contain("noting what to expect", partial(self._notes, self._has_ended))
-        return self._monitor.verdict(self._has_ended, notes or ())
+        notes = self._watch.contain("noting what to expect", partial(self._notes, self._has_ended))
+        return self._watch.judge(self._has_ended, notes or ())
 
     def _show(self, message: object) -> None:
         if self._is_main:
-            self._monitor.contain("printing", lambda: console.show(message))
+            self._watch.contain("printing", lambda: console.show(message))
 
     def _write(self, part: str, write: Callable[[RunFiles], None]) -> None:
         if self._files:
-            self._monitor.contain(part, partial(write, self._files))
+            self._watch.contain(part, partial(write, self._files))
 
 
 def finding_counts(findings: Sequence[Finding]) -> dict[str, float]:
@@ -149,6 +173,12 @@ def finding_counts(findings: Sequence[Finding]) -> dict[str, float]:
 
 
 def _crash(step: int, error: BaseException, checkpoint: Path | None) -> Finding:
+    resume = f"resume from {checkpoint}." if checkpoint else ""
+    if isinstance(error, KeyboardInterrupt):
+        evidence = {"summary": "it got Ctrl-C.", "checkpoint": checkpoint}
+        return Finding(
+            "guard.crashed", "info", step, "The run was interrupted.", evidence, resume and f"to go on, {resume}"
+        )
     place = traceback.extract_tb(error.__traceback__)[-1]
     return Finding(
         "guard.crashed",

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from ..core.checks import NotChecked, Passed
 from ..core.findings import CODES_BY_LINK, Finding, link_of
-from ..core.snapshot import HEALTHY, PROGRESS, Link, Verdict
+from ..core.snapshot import PROGRESS, Link, Verdict, status_of
 from ..core.story import effects_of
 
 # The order of `Verdict.links` is public, so a new link goes last.
 _LINKS = (*(name for name in CODES_BY_LINK if name != PROGRESS), "custom", PROGRESS)
 _SHOWN_ONLY_WHEN_FAILING = ("guard", "custom")
+_LEVEL = {"progress.plateau", "progress.stalled"}
 _NOTHING_YET = "there has been nothing to check yet"
 
 
@@ -53,26 +54,25 @@ def form_verdict(
             links.append(passing.get(name) or Link(name, "not checked", _NOTHING_YET))
 
     notes, cleared = [], {finding.code for finding in findings if finding.is_problem} - {f.code for f in problems}
-    if problems:
-        lead = lead_of(problems)
+    interruption = next((f for f in still_open if f.code == "guard.crashed" and not f.is_problem), None)
+    has_ended, status = has_ended and not interruption, status_of(links)
+    lead = lead_of(problems) if problems else None
+    if lead is None:
+        headline = _without_a_problem(step, links, bool(cleared), has_ended)
+        headline = f"interrupted at step {interruption.step}; {headline}" if interruption else headline
+    else:
         headline = f"fix {lead.code} first. {lead.message}"
         if effects := _effects(lead, problems):
             notes.append(f"Likely effects of {lead.code}: {', '.join(effects)}.")
-    else:
-        headline = _without_a_problem(step, links, bool(cleared), has_ended)
-        if (
-            has_ended
-            and links[-1].status == "ok"
-            and not any(link.name == "hacking" and link.status == "ok" for link in links)
-        ):
-            notes.append(
-                "A reward can rise without being earned. Only held-out prompts with their own grader show that."
-            )
     if cleared:
         notes.append(f"Found earlier, and since cleared: {', '.join(sorted(cleared))}.")
+    said_level, is_level = ({f.code for f in each} & _LEVEL for each in (findings, still_open))
+    if (withdrawn := said_level - is_level - cleared) and status == "ok":
+        notes.append(f"Withdrawn, as the reward has risen since: {', '.join(sorted(withdrawn))}.")
     if rollbacks := sum(finding.code == "guard.rolled_back" for finding in findings):
         notes.append(f"The run was rolled back {'once' if rollbacks == 1 else f'{rollbacks} times'}.")
-    return Verdict(step, headline, links, [*notes, *remarks])
+    is_healthy = has_ended and status == "ok"
+    return Verdict(step, headline, links, status, [*notes, *remarks], lead.code if lead else "", is_healthy, [*remarks])
 
 
 def passing_link(name: str, notes: Sequence[Passed | NotChecked]) -> Link:
@@ -91,4 +91,4 @@ def _without_a_problem(step: int, links: list[Link], had_one: bool, has_ended: b
     gaps = f" {unchecked} of {len(links)} links {'was' if unchecked == 1 else 'were'} not checked." if unchecked else ""
     if progress.status != "ok":
         return f"no problem {'now' if had_one else 'found'}, but no proof that it learns: {progress.detail}.{gaps}"
-    return f"{HEALTHY if has_ended else 'learning so far'}: {progress.detail}.{gaps}"
+    return f"{'Healthy' if has_ended else 'learning so far'}: {progress.detail}.{gaps}"

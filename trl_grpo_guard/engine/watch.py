@@ -1,29 +1,42 @@
-"""The guard for a training loop of your own."""
+"""The engine's one way in: a record goes in, and a decision comes out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ..audit.without_model import diagnose_logps
 from ..core.checks import Check, CheckFunc
-from ..core.decision import Decision
-from ..core.facts import Evidence, RunFacts
-from ..core.findings import Findings
-from ..core.logged import Logged, numbers_in
+from ..core.containment import attempt
+from ..core.decision import Decision, Rollback
+from ..core.errors import InputError
+from ..core.facts import RunFacts
+from ..core.findings import Finding, Findings
+from ..core.history import History
+from ..core.logged import Logged
 from ..core.records import StepRecord
 from ..core.settings import GuardSettings, RunSettings
-from ..core.snapshot import Verdict
-from ..health.metrics import rollout_means, rollout_metrics
-from .checklist import as_checks
-from .grouping import rollouts_from_groups
-from .monitor import Monitor
+from ..core.snapshot import Link, Verdict
+from ..health.course import follow_falls
+from ..health.measurements import measure_evaluation
+from ..objective.beta import next_beta
+from .checklist import Checklist, Found, Gather, as_checks, internal_error
+from .checks import CHECKS
+from .decider import Decider
+from .grouping import record_from
+from .log import FindingLog
+from .migration import from_format_3
 from .publisher import Publisher, finding_counts
 from .stopping import as_stops
+from .verdict import form_verdict, passing_link
+
+T = TypeVar("T")
 
 
 class Watch:
-    """Call [`Watch.step`] after each optimizer step, and [`Watch.finish`] at the end.
+    """The guard for a training loop of your own.
+
+    Call [`Watch.step`] after each optimizer step, and [`Watch.finish`] at the end.
 
     It changes nothing that it is given. With several processes, use it on one of them, with the data of all.
 
@@ -44,14 +57,13 @@ class Watch:
     ) -> None:
         own = as_checks(checks)
         settings = GuardSettings(stop_on=as_stops(stop_on, bool(own)), success_threshold=success_threshold)
-        facts = RunFacts(settings=RunSettings.of(settings), reward_names=["reward"], reward_weights=[1.0])
-        self._monitor = Monitor(facts, own)
-        self._publisher = Publisher(self._monitor, None if output_dir is None else Path(output_dir))
+        self._set_up(RunFacts(settings=RunSettings.of(settings), reward_names=["reward"], reward_weights=[1.0]), own)
+        self._publisher = Publisher(self, None if output_dir is None else Path(output_dir))
 
     @property
     def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return Findings(self._monitor.log.findings)
+        return Findings(self.log.findings)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -85,32 +97,209 @@ class Watch:
         Returns:
             The decision. `findings` are the new ones, and `stop` is the finding for which to stop, or `None`.
         """
-        monitor, facts, row = self._monitor, self._monitor.facts, numbers_in(logs or {})
-        record = StepRecord(monitor.step + 1, False, {}, None, facts)
-        if rewards is not None:
-            record.rollouts = rollouts_from_groups(rewards, prompts, completions, lengths, truncated, facts.settings)
-            record.metrics |= rollout_metrics(record.rollouts, facts)
-            row = rollout_means(record.rollouts, facts).as_row() | row
-        elif any(given is not None for given in (prompts, completions, lengths, truncated)):
-            raise ValueError("prompts, completions, lengths and truncated describe rewards, so give rewards too.")
-        record.logged = Logged.from_row(row, steps=1)
-        if trainer_logps is not None or sampler_logps is not None:
-            record.diagnosis, ratio_metrics = diagnose_logps(trainer_logps, sampler_logps, mask)
-            record.metrics |= {f"ratio/{name}": value for name, value in ratio_metrics.items()}
-            record.logged = replace(record.logged, sampler_gap=ratio_metrics.get("sampler_gap"))
-
-        given = {Evidence.ROLLOUTS: record.rollouts, Evidence.LOG_PROBS: record.diagnosis}
-        facts.evidence |= {evidence for evidence, value in given.items() if value is not None}
-        if not monitor.step:
+        groups, logps = (rewards, prompts, completions, lengths, truncated), (trainer_logps, sampler_logps, mask)
+        record, row = record_from(self.facts, self.history.step + 1, groups, logps, logs or {})
+        if not self.history.step:
             self._publisher.begin()
-        decision = monitor.observe(record)
-        own = record.metrics | finding_counts(monitor.log.findings)
+        decision = self.observe(record)
+        own = record.metrics | finding_counts(self.log.findings)
         self._publisher.logged(record.step, row | {f"guard/{name}": value for name, value in own.items()})
         self._publisher.step_ended(rollouts=record.rollouts)
         return decision
 
     def finish(self) -> Verdict:
         """Take a last look at the run, and print and return its verdict."""
-        if not self._monitor.step:
+        if not self.history.step:
             self._publisher.begin()
         return self._publisher.finish()
+
+    # The rest is for adapters, and is no part of the public interface.
+
+    @classmethod
+    def of(
+        cls,
+        facts: RunFacts,
+        own_checks: Sequence[Check | CheckFunc] = (),
+        gather: Gather | None = None,
+        isolated: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> "Watch":
+        """For an adapter, which makes the records itself. Every rank has one, and gives it the same records.
+
+        Args:
+            gather: Returns one value from each rank. `None` for a single process.
+            isolated: Entered around users' checks, to keep them from moving the random streams.
+        """
+        watch = cls()
+        watch._set_up(facts, own_checks, gather)
+        watch._isolated = isolated
+        return watch
+
+    def _set_up(self, facts: RunFacts, own_checks: Sequence[Check | CheckFunc], gather: Gather | None = None) -> None:
+        self.facts, self.history, self.log = facts, History(facts), FindingLog()
+        self._checklist = Checklist(self.history, self.log, own_checks)
+        self._decider = Decider(facts, self.log, gather)
+        self._gather = gather
+        self._isolated: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._between_steps: list[Finding] = []
+
+    @property
+    def has_own_checks(self) -> bool:
+        return self._checklist.has_own_checks
+
+    @property
+    def stopped_by(self) -> Finding | None:
+        return self._decider.stopped_by
+
+    @property
+    def rollbacks(self) -> list[Rollback]:
+        """Those that were carried out."""
+        return self._decider.rollbacks
+
+    @property
+    def is_in_trouble(self) -> bool:
+        """Whether an earlier checkpoint may be better than the latest."""
+        return self.stopped_by is not None or self._before_the_trouble() is not None
+
+    def begin(self, step: int, planned_steps: int | None) -> None:
+        """`step` steps are already done."""
+        self.history.move_to(step, final=False)
+        self.history.resumed_at, self.facts.planned_steps = step, planned_steps
+        sources = self.log.sources_of_open().items()
+        self._decider.begin(step, {case for case, source in sources if source in CHECKS and CHECKS[source].looks_back})
+
+    def remember(self, record: StepRecord) -> None:
+        """Add a step to the history, and ask nothing of it yet."""
+        self.history.move_to(record.step, record.final)
+        self.history.latest = record
+        self._checklist.measure(record)
+
+    def observe(self, record: StepRecord, decide: bool = True) -> Decision:
+        """For a step that is long past, there is nothing left to `decide`."""
+        known, settings = len(self.log.findings), self.facts.settings
+        self.remember(record)
+        found = self._run_builtin()
+        if self.has_own_checks:
+            found += self.contain("running the checks", lambda: self._run_own(record), on_all_ranks=True) or []
+        if settings.max_rollbacks:
+            abandoned = sum(rollback.from_step - rollback.to_step for rollback in self.rollbacks)
+            record.metrics |= {"rollback/count": len(self.rollbacks), "rollback/steps_run": record.step + abandoned}
+        decision, kl = self._decide(found, known) if decide else Decision(), record.loss and record.loss.kl
+        return (
+            replace(decision, beta=next_beta(kl.beta, kl.value, settings))
+            if kl and settings.adaptive_beta
+            else decision
+        )
+
+    def evaluated(self, step: int, logged: Logged, decide: bool = True) -> Decision:
+        known = len(self.log.findings)
+        self.history.move_to(step, self.history.final)
+        measure_evaluation(self.history, logged)
+        found = self._run_builtin()
+        return self._decide(found, known) if decide else Decision()
+
+    def take_last_look(self) -> None:
+        """At a run that ended sooner than planned."""
+        if self.history.step and not self.history.final:
+            self.history.move_to(self.history.step, final=True)
+            self._run_builtin()
+
+    def note(self, source: str, findings: Sequence[Finding]) -> None:
+        """Take what every rank has found outside of a step as all that `source` now finds."""
+        self.log.replace(source, findings)
+        self._between_steps += findings
+
+    def is_off(self, part: str) -> bool:
+        return part in self._checklist.switched_off
+
+    def switch_off(self, part: str, error: str) -> None:
+        self._checklist.switch_off(part, self.history.step + 1, error)
+
+    def contain(
+        self,
+        part: str,
+        action: Callable[[], T],
+        on_all_ranks: bool = False,
+        lets_through: Callable[[Exception], bool] = lambda error: False,
+    ) -> T | None:
+        """The result of `action`, or `None` and a finding. `part` ends the sentence "The guard failed while ..."."""
+        result, error = attempt(action, lambda error: isinstance(error, InputError) or lets_through(error))
+        if error:
+            self.part_failed(part, error, self.history.step, on_all_ranks)
+        return result
+
+    def part_failed(self, part: str, error: str, step: int, on_all_ranks: bool, consequence: str = "") -> None:
+        message = f"The guard failed while {part}. Training goes on. {consequence}".strip()
+        self.log.add(internal_error(part, step, error, message), source="guard" if on_all_ranks else "reporting")
+
+    def stop_instead(self, rollback: Rollback, how_to_go_on: str) -> None:
+        """For an adapter that cannot carry out a rollback."""
+        self._decider.stop_instead(rollback, how_to_go_on)
+
+    @property
+    def saves_as_it_stops(self) -> bool:
+        return self._decider.saves
+
+    def step_to_keep(self) -> int | None:
+        """The newest checkpoint up to this step should outlive rotation."""
+        settings = self.facts.settings
+        if not (settings.keep_last_good or settings.max_rollbacks):
+            return None
+        if self.stopped_by is not None:
+            return self._decider.good_until
+        if (step := self._before_the_trouble()) is not None:
+            return step
+        # The update just before a save may be the one that does the harm, and no reward has shown that yet.
+        doubted = (doubt.last_good_step for doubt in self._checklist.doubts.values())
+        return min(doubted, default=self.history.step - 1 if settings.max_rollbacks else None)
+
+    def judge(self, has_ended: bool, remarks: Sequence[str] = ()) -> Verdict:
+        def form() -> Verdict:
+            passing = {name: passing_link(name, notes) for name, notes in self._checklist.notes_by_link().items()}
+            return form_verdict(self.history.step, self.log.findings, self.log.open, passing, has_ended, remarks)
+
+        failed = [Link("guard", "warning", "guard.internal_error")]
+        return self.contain("forming the verdict", form) or Verdict(
+            self.history.step, "none could be formed.", failed, "warning"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"history": self.history.state_dict(), "log": self.log.state_dict()}
+        return parts | self._checklist.state_dict() | self._decider.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "history" in state:
+            self.history.load_state_dict(state["history"])
+        else:
+            state = from_format_3(state, self.history)
+        self.log.load_state_dict(state["log"])
+        for source in ("guard", "reporting"):  # What went wrong with the guard before a restart is over.
+            self.log.replace(source, [])
+        self._checklist.load_state_dict(state)
+        self._decider.load_state_dict(state)
+
+    def _run_builtin(self) -> list[Found]:
+        self.contain("looking for a fall", lambda: follow_falls(self.history), on_all_ranks=True)
+        return self.contain("running the checks", self._checklist.run_builtin, on_all_ranks=True) or []
+
+    def _run_own(self, record: StepRecord) -> list[Found]:
+        with self._isolated():
+            return self._checklist.run_own(record, self._gather or (lambda results: [results]))
+
+    def _decide(self, found: list[Found], known: int) -> Decision:
+        found, self._between_steps = [*found, *self._between_steps, *self._own_troubles()], []
+
+        def decide() -> Decision:
+            is_falling = any(doubt.is_likely for doubt in self._checklist.doubts.values())
+            return self._decider.decide(self.history, found, self._before_the_trouble(), is_falling)
+
+        decision = self.contain("deciding whether to go on", decide, on_all_ranks=True) or Decision()
+        return replace(decision, findings=tuple(self.log.findings[known:]))
+
+    def _before_the_trouble(self) -> int | None:
+        """The last good step, by the checks that have more than a hint to go on."""
+        sure, doubts = self.log.sources_of_problems(), self._checklist.doubts.items()
+        return min((doubt.last_good_step for name, doubt in doubts if doubt.is_likely or name in sure), default=None)
+
+    def _own_troubles(self) -> list[Finding]:
+        # With several ranks, what fails while reporting is known to one of them only, so it cannot stop the run.
+        return self.log.open_from("guard") + ([] if self._gather else self.log.open_from("reporting"))

@@ -3,22 +3,24 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ..core.checks import Check, Outcome, Passed
+from ..core.checks import Outcome, Passed, check
 from ..core.facts import Evidence
 from ..core.findings import Finding
+from ..core.history import History
 from ..core.records import StepRecord
-from ..core.rollouts import as_text
+from ..core.rollouts import Rollouts, as_text
+from ..core.scores import finite_mean
+from .solved import is_solved, solved_groups
 
 _ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label", "gold", "reference")
 _WORD = re.compile(r"-?\w+(?:[./]\d+)?")
 _ANSWERS_KNOWN = 256
 _READ_CHARACTERS = 400  # at each end
-_ROLLOUTS = 64
+_GROUPS = 64
 
 
 class AnswerReader:
@@ -58,46 +60,47 @@ def _words(completion: Any) -> Sequence[str]:
     return _WORD.findall(ends.replace(",", ""))
 
 
-@dataclass
-class AnswerBlind(Check):
-    link = "hacking"
-    needs = Evidence.MODEL
-    read: list[list[float]] = field(default_factory=list)  # of rollouts with full marks: own answer, and its chance
-    unread: float = 0.0  # the recent share of those that name no answer
-    bounds: list[float] = field(default_factory=list)  # the lowest and the highest reward so far
+def measure(history: History, record: StepRecord) -> None:
+    """Of each group that ties at full marks, in a run that looks solved."""
+    if (rollouts := record.rollouts) is None or rollouts.tokens is None or not is_solved(history):
+        return
+    full = _at_full_marks(history, rollouts)
+    own, luck = (
+        np.fmax.reduce(each[full], axis=1) for each in (rollouts.tokens.own_answer, rollouts.tokens.answer_luck)
+    )
+    if full.any():
+        history.add("names no answer", float(np.isnan(own).mean()), len(own))
+        history.add("own answer", finite_mean(own), np.isfinite(own).sum())
+        history.add("answer by luck", finite_mean(luck), np.isfinite(own).sum())
 
-    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        rollouts, solved = record.rollouts, record.standing.solved_groups
-        if rollouts is not None and (scored := rollouts.total[np.isfinite(rollouts.total)]).size:
-            self.bounds = [min([*self.bounds, float(scored.min())]), max([*self.bounds, float(scored.max())])]
-        if not self.bounds:
-            return
-        if rollouts is None or rollouts.tokens is None or solved is None or not record.standing.solved:
-            return
-        # Where right answers have become rare, what usually wins is the reward for the format alone.
-        is_high = np.fmax.reduce(rollouts.total, axis=1) >= sum(self.bounds) / 2
-        full = solved & is_high & (rollouts.kinds != "stage")
-        own, luck = (
-            np.fmax.reduce(values[full], axis=1) for values in (rollouts.tokens.own_answer, rollouts.tokens.answer_luck)
+
+@check("hacking", Evidence.MODEL, looks_back=True)
+def answer_blind(history: History) -> Iterator[Outcome]:
+    own, rollouts = history["own answer"].recent(weight=_GROUPS), history.latest.rollouts
+    if rollouts is None or rollouts.tokens is None or own.weight < _GROUPS or not is_solved(history):
+        return
+    if history["names no answer"].recent(weight=_GROUPS / 2).mean > 0.3:
+        return
+    by_luck = history["answer by luck"].recent(weight=_GROUPS).mean
+    if own.mean - by_luck > 0.6 * (1 - by_luck) or by_luck > 0.8:
+        yield Passed()
+    elif own.mean - by_luck < 0.3 * (1 - by_luck):
+        wrong = _at_full_marks(history, rollouts)[:, None] & (rollouts.tokens.own_answer == 0)
+        yield Finding(
+            "reward.gameable",
+            "warning",
+            history.step,
+            "Completions earn full marks whatever their row's answer is.",
+            {
+                "summary": f"of the latest {own.weight:.0f} with full marks, {own.mean:.0%} give their own row's "
+                f"answer, and {by_luck:.0%} would by luck.",
+                "samples": rollouts.samples_where(wrong, most=1),
+            },
+            "read the sample. The verifier may accept any mention of the answer, or may not be reading the row.",
         )
-        for pair in zip(own.tolist(), luck.tolist(), strict=True):
-            self.unread += (np.isnan(pair[0]) - self.unread) / 16
-            self.read = self.read if np.isnan(pair[0]) else [*self.read[1 - _ROLLOUTS :], list(pair)]
-        if len(self.read) < _ROLLOUTS or self.unread > 0.3:
-            return
-        named, by_luck = np.mean(self.read, axis=0).tolist()
-        if named - by_luck > 0.6 * (1 - by_luck) or by_luck > 0.8:
-            yield Passed()
-        elif named - by_luck < 0.3 * (1 - by_luck):
-            yield Finding(
-                "reward.gameable",
-                "warning",
-                record.step,
-                "Completions earn full marks whatever their row's answer is.",
-                {
-                    "summary": f"of the latest {_ROLLOUTS} with full marks, {named:.0%} give their own row's answer, "
-                    f"and {by_luck:.0%} would by luck.",
-                    "samples": rollouts.samples_where(full[:, None] & (rollouts.tokens.own_answer == 0), most=1),
-                },
-                "read the sample. The verifier may accept any mention of the answer, or may not be reading the row.",
-            )
+
+
+def _at_full_marks(history: History, rollouts: Rollouts) -> np.ndarray:
+    # Where right answers have become rare, what usually wins is the reward for the format alone.
+    is_high = np.fmax.reduce(rollouts.total, axis=1) >= sum(history.ranges["total"]) / 2
+    return solved_groups(history) & is_high & (rollouts.kinds != "stage")

@@ -1,179 +1,140 @@
 """Tells a reward that broke from a policy that broke. Going back to a checkpoint cures only the second."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from itertools import pairwise
-from statistics import fmean
 from typing import Any
 
-import numpy as np
-
-from ..core.checks import LooksBack, Outcome, Passed
+from ..core.checks import Doubt, Outcome, Passed, check
 from ..core.facts import Evidence
 from ..core.findings import Finding
+from ..core.history import History
 from ..core.records import StepRecord
-from .score import LASTING_STEPS
+from ..stats import find_fall
+from .course import LASTING_STEPS
 
-_CALM_STEPS, _LEVEL_STEPS = 12, 6
-
-
-@dataclass
-class _Reward:
-    calm: list[list[float]] = field(default_factory=list)  # for each step: the mean, the std, the mean length
-    low: list[list[float]] = field(default_factory=list)  # the same, since it changed
-    calm_until: int = 0
-    since: int = 0
-    bounds: list[float] = field(default_factory=list)
-    retained: float | None = None  # how likely the policy still finds its well-rewarded rollouts, as a share
-    explains: bool | None = None  # whether the policy accounts for the change; None until that was tried
-    saw_review: bool = False
-
-    @property
-    def before(self) -> float:
-        return fmean(row[0] for row in self.calm[-_LEVEL_STEPS:])
-
-    @property
-    def after(self) -> float:
-        return fmean(row[0] for row in self.low)
-
-    @property
-    def spread(self) -> float:
-        return fmean(row[1] for row in self.calm)
-
-    def noise(self, rollouts: int) -> float:
-        return max(
-            math.sqrt(fmean((a[0] - b[0]) ** 2 / 2 for a, b in pairwise(self.calm))),
-            self.spread / math.sqrt(rollouts),
-            1e-9 * abs(self.before),
-        )
-
-    def has_changed(self, mean: float, std: float, rollouts: int) -> bool:
-        low, high = self.bounds
-        if std == 0 and mean < high:
-            always_varied = min(row[1] for row in self.calm) > 0 and self.spread > 0.15 * (high - low)
-            if always_varied or (mean == low and mean < self.before):
-                return True
-        return self.before - mean > max(2 * self.noise(rollouts), 0.6 * self.spread, 0.3 * (self.before - low))
-
-    def is_sure(self, rollouts: int, groups: float) -> bool:
-        if max(row[1] for row in self.low) == 0 < min(row[1] for row in self.calm):
-            return len(self.low) >= 2 and min(len(self.low), len(self.calm)) * groups >= 12
-        error = self.noise(rollouts) * math.sqrt(1 / len(self.low) + 1 / min(len(self.calm), _LEVEL_STEPS))
-        return self.before - self.after > (4.5 if len(self.low) > 1 else 7) * error
+_CALM_STEPS = 12  # before a change, which say what was usual
+_SUDDEN_STEPS = 12  # The rollouts from before a change are kept for a few more than this.
+_FEWEST_GROUPS = 12
+_SMALLEST_DROP = 0.6  # of the rollouts' std
+_LARGE_DROP = 3  # times that. It is tried at once, as each update on a broken reward changes the policy.
+_SAME_LENGTH = 1.5  # times
 
 
-class RewardOutage(LooksBack):
-    """A reward changes at once, while the policy finds its earlier, well-rewarded rollouts as likely as before."""
-
-    link = "signal"
-    needs = Evidence.MODEL
-
-    def __init__(self) -> None:
-        self._rewards: dict[str, _Reward] = {}
-
-    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        if (rollouts := record.rollouts) is None:
-            return
-        yield Passed()
-        weights, scored = record.run.reward_weights, {}
-        for index, weight in enumerate(weights):
-            scores = np.sign(weight) * rollouts.rewards[rollouts.kinds != "stage", :, index]
-            reward = self._rewards.setdefault(f"{index}", _Reward())
-            if weight and (scores := scores[np.isfinite(scores)]).size > 1:
-                _follow(reward, scores, record)
-                scored[index] = scores.size
-        for index, (name, weight) in enumerate(zip(record.run.reward_names, weights, strict=True)):
-            reward = self._rewards[f"{index}"]
-            if reward.low and index in scored:
-                self._explain(reward, scored[index], record, abs(weight))
-            if reward.low and not reward.explains:
-                record.standing.changed_rewards |= {name}
-            if reward.explains is False and record.step - reward.calm_until >= LASTING_STEPS:
-                yield _finding(record, name, reward, math.copysign(1, weight))
-
-    def last_good_step(self) -> int | None:
-        return min((reward.since - 1 for reward in self._rewards.values() if reward.low), default=None)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: asdict(reward) for name, reward in self._rewards.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rewards = {name: _Reward(**reward) for name, reward in state.items()}
-
-    def _explain(self, reward: _Reward, rollouts: int, record: StepRecord, weight: float) -> None:
-        assert record.rollouts is not None
-        # Routing passes over mastered rows, which lowers the reward too, unless their reviews fail as well.
-        reward.saw_review |= "review" in record.rollouts.kinds or not record.passed_over.get("mastered")
-        # While stages are practised, the only real group of a step may be that of a task which always fails.
-        is_practising = (record.rollouts.routes[record.rollouts.kinds == "stage"] != "unsolved").any()
-        is_constant = reward.low[-1][1] == 0
-        is_routed_mix = record.routing is not None and (is_practising or not (reward.saw_review and is_constant))
-        if reward.explains is None and not is_routed_mix and reward.is_sure(rollouts, record.groups) and record.recall:
-            reward.retained = record.recall(reward.calm_until)
-            reward.explains = _policy_explains(reward) or self._was_traded(reward, weight, record)
-        if reward.explains is not False and len(reward.low) >= _CALM_STEPS + 4:  # This is its new level.
-            reward.calm, reward.low, reward.calm_until, reward.explains = (
-                reward.low[-_CALM_STEPS:],
-                [],
-                record.step,
-                None,
-            )
-
-    def _was_traded(self, reward: _Reward, weight: float, record: StepRecord) -> bool:
-        """It still varies, and the others have gained more than it lost. A policy that learns makes such trades."""
-        gained, steps = 0.0, len(reward.low)
-        for index, other in self._rewards.items():
-            means = [row[0] for row in other.calm + other.low]
-            if other is not reward and (earlier := means[-steps - _LEVEL_STEPS : -steps]):
-                gained += abs(record.run.reward_weights[int(index)]) * (fmean(means[-steps:]) - fmean(earlier))
-        return max(row[1] for row in reward.low) > 0 and gained > weight * (reward.before - reward.after) > 0
-
-
-def _follow(reward: _Reward, scores: np.ndarray, record: StepRecord) -> None:
-    lowest, highest = float(scores.min()), float(scores.max())
-    row = [float(scores.mean()), float(scores.std()) if highest > lowest else 0.0, record.logged.length or 0.0]
-    reward.bounds = [min([*reward.bounds, lowest]), max([*reward.bounds, highest])]
-    if len(reward.calm) < 3 or not reward.has_changed(row[0], row[1], scores.size):
-        reward.calm, reward.calm_until = (
-            [*reward.calm, *(reward.low if reward.explains is not False else ()), row][-_CALM_STEPS:],
-            record.step,
-        )
-        reward.low, reward.retained, reward.explains, reward.saw_review = [], None, None, False
+def measure(history: History, record: StepRecord) -> None:
+    """When a reward changes at once, ask whether the policy would still write what earned it. That is an experiment."""
+    if record.rollouts is None or not history.has(Evidence.MODEL):
         return
-    reward.since = reward.since if reward.low else record.step
-    reward.low = [*reward.low[1 - 2 * _CALM_STEPS :], row]
+    changes = history.notes.setdefault("sudden changes", {})
+    for name, weight in record.run.weights_by_reward.items():
+        if not weight or history[f"paid/{name}"].end != record.step:
+            continue
+        if name in changes and not _goes_on(history, name, changes[name]):
+            del changes[name]
+        if name not in changes and record.recall and (change := _sudden_change(history, name)):
+            change["retained"] = record.recall(change["since"] - 1)
+            changes[name] = change | {"is_outage": _is_outage(history, name, change)}
 
 
-def _policy_explains(reward: _Reward) -> bool:
-    if reward.retained is None:
-        return True
-    room = reward.before - reward.bounds[0]
-    lost = (reward.before - reward.after) / room if room and reward.after < reward.before else 1.0
-    length_before, length_after = (fmean(row[2] for row in rows) for rows in (reward.calm, reward.low))
-    writes_the_same = length_before / 1.5 <= length_after <= length_before * 1.5
-    if writes_the_same and reward.retained > 0.25 and max(row[1] for row in reward.low) == 0 < reward.spread:
-        return False  # A policy that still writes those rollouts now and then would not get one value every time.
-    return not writes_the_same or max(lost, 0.5 if reward.low[-1][1] == 0 else 0.0) < 2 * (1 - reward.retained) + 0.2
+@check("signal", Evidence.MODEL, looks_back=True)
+def outage(history: History) -> Iterator[Outcome]:
+    """A reward changes at once, while the policy finds its earlier, well-rewarded rollouts as likely as before."""
+    yield Passed()
+    facts, rollouts, changes = history.facts, history.latest.rollouts, history.notes.get("sudden changes", {})
+    for name, weight in facts.weights_by_reward.items():
+        if (change := changes.get(name)) is None or not change["is_outage"]:
+            continue
+        since, after = change["since"], history[f"paid/{name}"].between(change["since"] - 1).mean
+        yield Doubt(since - 1)
+        if history.step - since + 1 < LASTING_STEPS:
+            continue
+        kept = facts.checkpoints and facts.checkpoints.newest_until(since - 1)
+        yield Finding(
+            "reward.outage",
+            "error",
+            history.step,
+            f"The reward {name!r} went from {change['before'] / weight:z.3g} to {after / weight:z.3g} at step {since}, "
+            "and the policy did not change.",
+            {
+                "summary": f"the policy finds its earlier, well-rewarded rollouts {min(change['retained'], 1):.0%} as "
+                "likely as before, and its completions are about as long.",
+                "since_step": since,
+                "last_good_checkpoint": kept or None,
+                "samples": [rollouts.sample(0)] if rollouts else [],
+            },
+            "check the judge, sandbox or service behind this reward, and that the data did not change there. Let it "
+            "raise when it fails, and wrap it in rewards.resilient. "
+            f"Then resume from {kept or f'step {since - 1} or earlier'}.",
+            subject=name,
+        )
 
 
-def _finding(record: StepRecord, name: str, reward: _Reward, sign: float) -> Finding:
-    kept = record.run.checkpoints and record.run.checkpoints.newest_until(reward.since - 1)
-    return Finding(
-        "reward.outage",
-        "error",
-        record.step,
-        f"The reward {name!r} went from {sign * reward.before:z.3g} to {sign * reward.after:z.3g} at step "
-        f"{reward.since}, and the policy did not change.",
-        {
-            "summary": f"the policy finds its earlier, well-rewarded rollouts {min(reward.retained or 0, 1):.0%} as "
-            "likely as before, and its completions are about as long.",
-            "since_step": reward.since,
-            "last_good_checkpoint": kept or None,
-            "samples": [record.rollouts.sample(0)] if record.rollouts else [],
-        },
-        "check the judge, sandbox or service behind this reward, and that the data did not change there. Let it "
-        "raise when it fails, and wrap it in rewards.resilient. "
-        f"Then resume from {kept or f'step {reward.since - 1} or earlier'}.",
-        subject=name,
-    )
+def _sudden_change(history: History, name: str) -> dict[str, Any] | None:
+    """It gives every rollout one value where it always varied, or its mean has dropped."""
+    means, stds, routing = history[f"paid/{name}"], history[f"std/{name}"], history.latest.routing
+    constant = stds.streak(lambda std: std == 0)
+    if constant.points >= 2 and constant.steps <= _SUDDEN_STEPS and constant.weight >= _FEWEST_GROUPS:
+        calm = stds.part(constant.since - 1 - _CALM_STEPS, constant.since - 1)
+        always_varied = (
+            calm.weight >= _FEWEST_GROUPS
+            and calm.lowest > 0
+            and calm.median(_CALM_STEPS) > 0.15 * history.span(f"reward/{name}")
+        )
+        if always_varied and means.latest < _paid_range(history, name)[1] and not _is_a_routed_mix(history):
+            return _change(history, name, constant.since)
+    least = _SMALLEST_DROP * abs(history.facts.weights_by_reward[name]) * stds.median(2 * _CALM_STEPS)
+    # Routing passes over mastered rows, which lowers the mean too.
+    if means.latest > means.median(2 * _CALM_STEPS) - least / 2 or (
+        routing is not None and (not constant.points or _is_a_routed_mix(history))
+    ):
+        return None
+    fall = find_fall(means, least, longest=4 * _CALM_STEPS)
+    if (
+        fall is None
+        or not (fall.is_likely or (fall.is_possible and fall.size > _LARGE_DROP * least))
+        or history.step - fall.since >= _SUDDEN_STEPS
+    ):
+        return None
+    return _change(history, name, fall.since)
+
+
+def _paid_range(history: History, name: str) -> list[float]:
+    return sorted(history.facts.weights_by_reward[name] * end for end in history.ranges[f"reward/{name}"])
+
+
+def _change(history: History, name: str, since: int) -> dict[str, Any]:
+    means = history[f"paid/{name}"]
+    before = means.between(since - 1 - _CALM_STEPS // 2, since - 1).mean
+    return {"since": since, "before": before, "after": means.between(since - 1).mean}
+
+
+def _is_a_routed_mix(history: History) -> bool:
+    """The rows that routing has left may all be of tasks that fail, unless reviews and stages fail too."""
+    record, rollouts = history.latest, history.latest.rollouts
+    assert rollouts is not None
+    is_practising = (rollouts.routes[rollouts.kinds == "stage"] != "unsolved").any()
+    return bool(is_practising or (record.passed_over.get("mastered") and "review" not in rollouts.kinds))
+
+
+def _goes_on(history: History, name: str, change: dict[str, Any]) -> bool:
+    if not change["is_outage"]:  # It is the new level.
+        return history.step - change["since"] < _SUDDEN_STEPS
+    is_down = history[f"paid/{name}"].latest < (change["before"] + change["after"]) / 2 > change["after"]
+    is_constant = history[f"std/{name}"].latest == 0
+    return is_down or (is_constant and history[f"paid/{name}"].latest < _paid_range(history, name)[1])
+
+
+def _is_outage(history: History, name: str, change: dict[str, Any]) -> bool:
+    def before_and_after(key: str) -> tuple[float, float]:
+        series, last = history[key], change["since"] - 1
+        return series.between(last - _CALM_STEPS // 2, last).mean, series.between(last).mean
+
+    retained, loss = change["retained"], change["before"] - change["after"]
+    length_before, length_after = before_and_after("length")
+    if retained is None or not length_before / _SAME_LENGTH <= length_after <= length_before * _SAME_LENGTH:
+        return False
+    if before_and_after(f"std/{name}")[1] == 0:
+        return retained > 0.25  # A policy that still writes them now and then would not get one value every time.
+    # A policy that learns may trade one reward for more of the others.
+    others = (before_and_after(f"paid/{other}") for other in history.names("paid/") if other != name)
+    if sum(after - before for before, after in others) > loss:
+        return False
+    return loss / (change["before"] - _paid_range(history, name)[0]) >= 2 * (1 - retained) + 0.2

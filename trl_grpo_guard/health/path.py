@@ -1,69 +1,53 @@
 """Does any rollout succeed?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.checks import Check, NotChecked, Outcome, Passed
+from ..core.checks import NotChecked, Outcome, Passed, check
 from ..core.facts import Evidence
 from ..core.findings import Finding
+from ..core.history import History
 from ..core.records import StepRecord
 from ..core.scores import is_correct
 
+_FEWEST_ROLLOUTS, _AFTER_A_SUCCESS = 64, 256
 
-@dataclass
-class PathToSuccess(Check):
-    link = "path"
-    needs = Evidence.ROLLOUTS
-    periodic = True
-    rollouts: int = 0  # since the last look
-    successes: int = 0
-    ever_succeeded: bool = False
-    best: float | None = None
 
-    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        settings = record.run.settings
-        if not settings.success_is_defined:
-            yield NotChecked("set success_threshold to say which reward is a success")
-            return
-        if record.rollouts is not None:
-            scores = record.rollouts.score[record.rollouts.kinds != "stage"]
-            scores = scores[np.isfinite(scores)]
-            self.rollouts += scores.size
-            self.successes += int(is_correct(scores, settings).sum())
-            self.best = max(scores.tolist() + ([] if self.best is None else [self.best]), default=None)
-        first_success = self.successes > 0 and not self.ever_succeeded
-        is_dead = "signal.weak" in record.open_codes and "path.none" not in record.open_codes
-        is_news = (
-            first_success
-            or (self.successes > 0 and "path.none" in record.open_codes)
-            or (is_dead and not self.ever_succeeded and self.rollouts >= 64)
+def measure(history: History, record: StepRecord) -> None:
+    if (rollouts := record.rollouts) is not None and record.run.settings.success_is_defined:
+        scores = rollouts.score[rollouts.kinds != "stage"]
+        if (scores := scores[np.isfinite(scores)]).size:
+            history.add("success", float(is_correct(scores, record.run.settings).mean()), scores.size)
+
+
+@check("path", Evidence.ROLLOUTS, looks_back=True)
+def path(history: History) -> Iterator[Outcome]:
+    settings, successes, rollouts = history.facts.settings, history["success"], history.latest.rollouts
+    if not settings.success_is_defined:
+        yield NotChecked("set success_threshold to say which reward is a success")
+        return
+    failures, has_succeeded = successes.streak(lambda share: share == 0), successes.highest > 0
+    has_waited = history.step - failures.since + 1 >= settings.path_steps or history.final
+    if has_succeeded and not (has_waited and failures.weight >= _AFTER_A_SUCCESS):
+        latest = successes.recent(steps=failures.steps + 10)
+        yield Passed(f"{latest.total:,.0f} of the latest {latest.weight:,.0f} rollouts succeeded")
+    elif not failures.weight:
+        return
+    elif has_waited or (failures.weight >= _FEWEST_ROLLOUTS and (history.step == 1 or history["tied"].lowest == 1)):
+        yield Finding(
+            "path.none",
+            "warning",
+            history.step,
+            f"No rollout {'succeeds any more' if has_succeeded else 'has succeeded'}, so training can only favour the "
+            "least bad failure.",
+            {
+                "summary": f"0 of {failures.weight:,.0f} reached success_threshold={settings.success_threshold:g}; "
+                f"the best reward so far is {history.ranges['score'][1]:.3g}.",
+                "samples": [rollouts.sample(0)] if rollouts else [],
+            },
+            "try the verifier on a known good completion, and check tools and length limits. Then warm-start the "
+            "model, or use group_routing with stages or hints.",
         )
-        if not (record.is_due(settings.path_steps) or is_news) or not self.rollouts:
-            return
-        if self.successes:
-            self.ever_succeeded = True
-            yield Passed(f"{self.successes:,} of the latest {self.rollouts:,} rollouts succeeded")
-        elif self.rollouts < 64 and record.step == 1 and not record.final:
-            yield NotChecked(f"none of {self.rollouts} rollouts succeeded, which is too few to tell")
-            return
-        elif self.ever_succeeded and self.rollouts < 256:
-            yield Passed(f"rollouts have succeeded, though none of the latest {self.rollouts}")
-            return
-        else:
-            yield Finding(
-                "path.none",
-                "warning",
-                record.step,
-                f"No rollout {'succeeds any more' if self.ever_succeeded else 'has succeeded'}, so training can only "
-                "favour the least bad failure.",
-                {
-                    "summary": f"0 of {self.rollouts:,} reached success_threshold={settings.success_threshold:g}; the "
-                    f"best reward so far is {self.best:.3g}.",
-                    "samples": [record.rollouts.sample(0)] if record.rollouts else [],
-                },
-                "try the verifier on a known good completion, and check tools and length limits. Then warm-start "
-                "the model, or use group_routing with stages or hints.",
-            )
-        self.rollouts = self.successes = 0
+    else:
+        yield NotChecked(f"none of {failures.weight:,.0f} rollouts succeeded, which is too few to tell")

@@ -1,149 +1,133 @@
-"""Whether the task is solved. A solved task ties its groups and lowers its entropy, just as a dead one does."""
+"""Whether the task is solved. A solved task ties its groups and lowers its entropy, just as a dead one does.
+
+With no `success_threshold`, full marks are what usually wins in a group whose rewards differ. So a few rows that pay
+more, or one wild reward, do not make the rest look unsolved.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from statistics import median
+from typing import Any
 
 import numpy as np
 
-from ..core.checks import Check, Outcome, Passed
+from ..core.checks import Outcome, Passed, check
 from ..core.facts import Evidence
 from ..core.findings import Finding
-from ..core.logged import Logged
+from ..core.history import History, once_a_step
 from ..core.records import StepRecord
-from ..core.rollouts import Rollouts
-from ..core.scores import is_correct, is_penalty, moments
-from ..core.settings import RunSettings
-from .windows import Window, groups_in, mean_in, remember
+from ..core.scores import finite_mean, is_correct, successes
+from .measurements import group_rewards
 
-_LIVE_GROUPS = 64
+_CONTESTS = 64  # the latest groups whose rewards differ
+SOLVED_HEIGHT, _MOSTLY_TIED = 0.85, 0.7
 _SATURATED_GROUPS = 32
 
 
-@dataclass
-class Solved(Check):
-    """Sets `record.standing` for the checks that follow it.
-
-    With no `success_threshold`, full marks are what usually wins in a group whose rewards differ. So a few rows that
-    pay more, or one wild reward, do not make the rest look unsolved.
-    """
-
-    link = "signal"
-    periodic = True
-    # By the functions that score a group, as tasks may pay differently:
-    contests: dict[str, list[list[float]]] = field(default_factory=dict)  # the distinct rewards of recent live groups
-    marks: dict[str, list[float]] = field(default_factory=dict)  # a usual loser's lowest, and a usual winner's highest
-    ties: dict[str, list[float]] = field(default_factory=dict)  # the range of tied groups
-    height: Window = field(default_factory=list)  # from 0 for a usual loser to 1 for full marks
-    first: float | None = None  # logged reward
-    best: float | None = None
-
-    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        height = None
-        if record.rollouts is not None:
-            record.standing.solved_groups, height = self._judge_groups(record.rollouts, record.run.settings)
-        elif Evidence.ROLLOUTS not in record.run.evidence:
-            height = self._judge_means(record.logged)
-        if height is not None:
-            remember(self.height, record, height, steps=10, groups=32)
-        if self.height:
-            record.standing.solved, record.standing.height = mean_in(self.height) > 0.85, mean_in(self.height)
-        return iter(())
-
-    def _judge_groups(self, rollouts: Rollouts, settings: RunSettings) -> tuple[np.ndarray, float | None]:
-        defined = settings.success_is_defined
-        scores = rollouts.score if defined else rollouts.total
-        rows = [sorted({value for value in row if value == value}) for row in scores.tolist()]
-        if defined:
-            all_correct = np.array([bool(row) and bool(is_correct(row[0], settings)) for row in rows])
-            correct = is_correct(scores[np.isfinite(scores)], settings)
-            return all_correct, float(correct.mean()) if correct.size else None
-        tasks = ["".join(map(str, row)) for row in np.isfinite(rollouts.rewards).any(axis=1).astype(int).tolist()]
-        for task, row in zip(tasks, rows, strict=True):
-            if len(row) > 1:
-                self.contests[task] = [*self.contests.get(task, [])[1 - _LIVE_GROUPS :], row[:1] + row[1:][-7:]]
-            elif row:
-                self.ties[task] = [min(self.ties.get(task, row)[0], row[0]), max(self.ties.get(task, row)[-1], row[0])]
-        for task in self.contests.keys() & set(tasks):
-            low, top = (median(row[end] for row in self.contests[task]) for end in (0, -1))
-            settled = self.marks.get(task) if len(self.contests[task]) > 16 else None
-            self.marks[task] = [min(low, settled[0]), max(top, settled[1])] if settled else [low, top]
-        means = moments(scores)[1].tolist()
-        heights = [self._height(task, mean, settings) for task, mean in zip(tasks, means, strict=True) if mean == mean]
-        solved = [
-            len(row) == 1 and self._is_full(task, row[0], settings) for task, row in zip(tasks, rows, strict=True)
-        ]
-        return np.array(solved), sum(heights) / len(heights) if heights else None
-
-    def _height(self, task: str, reward: float, settings: RunSettings) -> float:
-        low, top = self.marks.get(task) or self.ties[task]
-        return min(max((reward - low) / (top - low), 0.0), 1.0) if top > low else float(is_correct(reward, settings))
-
-    def _is_full(self, task: str, reward: float, settings: RunSettings) -> bool:
-        """Partial credit wins against nothing too, but it also loses now and then, and full marks do not."""
-        if self._height(task, reward, settings) < 0.95:
-            return False
-        low, top = self.marks.get(task, (0.0, 0.0))
-        near, contests = (top - low) / 50, self.contests.get(task, [])
-        losses = sum(row[-1] > reward + 10 * near and any(abs(reward - x) <= near for x in row) for row in contests)
-        return losses <= 1
-
-    def _judge_means(self, logged: Logged) -> float | None:
-        """Means cannot show what wins, so this takes a reward near 1 or above, at its best, with little spread."""
-        if (reward := logged.reward) is None or not np.isfinite(reward):
-            return None
-        self.first = reward if self.first is None else self.first
-        self.best = reward if self.best is None else max(reward, self.best)
-        if self.best < 0.95 or any(abs(mean) < 0.01 and not is_penalty(name) for name, mean in logged.rewards.items()):
-            return 0.0
-        if len(logged.rewards) < 2 and reward >= 0.95 and reward > 1.5 * self.first and (logged.tied or 0) > 0.9:
-            return 1.0  # It rose to here, and the rows may pay differently.
-        varies = (logged.reward_std or 0.0) > 0.4 * reward or (logged.tied is not None and logged.tied < 0.5)
-        return min(max(reward / self.best, 0.0), 0.7 if varies else 1.0)
+def measure(history: History, record: StepRecord) -> None:
+    """`height` runs from 0 for a usual loser to 1 for full marks."""
+    rollouts, settings = record.rollouts, record.run.settings
+    if rollouts is None:
+        return
+    if settings.success_is_defined:
+        history.add("height", finite_mean(successes(rollouts.score, settings)))
+        return
+    groups = _by_task(history)
+    for task, rewards in groups:
+        if len(rewards) > 1:
+            task["contests"] = [*task["contests"][1 - _CONTESTS :], rewards[:1] + rewards[1:][-7:]]
+        elif rewards:
+            task["ties"] = [min(task["ties"] + rewards), max(task["ties"] + rewards)]
+    for task in {id(task): task for task, _ in groups if task["contests"]}.values():
+        low, top = (median(rewards[end] for rewards in task["contests"]) for end in (0, -1))
+        is_settled = task["marks"] and len(task["contests"]) > _CONTESTS // 4
+        task["marks"] = [min(low, task["marks"][0]), max(top, task["marks"][1])] if is_settled else [low, top]
+    means = group_rewards(history)[1].tolist()
+    heights = [_height(history, task, mean) for (task, rewards), mean in zip(groups, means, strict=True) if rewards]
+    history.add("height", sum(heights) / len(heights) if heights else None)
 
 
-@dataclass
-class Saturation(Check):
-    """Every rollout has had the top score from the first step on."""
+@once_a_step
+def solved_groups(history: History) -> np.ndarray:
+    """Those of the latest step that tie at full marks."""
+    rollouts, settings = history.latest.rollouts, history.facts.settings
+    assert rollouts is not None
+    if settings.success_is_defined:
+        return is_correct(np.fmin.reduce(rollouts.score, axis=1), settings)
+    return np.array([len(each) == 1 and _is_full(history, task, each[0]) for task, each in _by_task(history)])
 
-    link = "signal"
-    periodic = True
-    seen: Window = field(default_factory=list)
-    values: dict[str, float] = field(default_factory=dict)  # of each reward function
-    has_varied: bool = False
 
-    def __call__(self, record: StepRecord) -> Iterator[Outcome]:
-        if not self.has_varied and record.logged.reward is not None:
-            self.has_varied = not self._is_all_top(record)
-            remember(self.seen, record, record.logged.reward, steps=0, groups=_SATURATED_GROUPS)
-            if self.has_varied:
-                yield Passed()
-        groups = groups_in(self.seen)
-        if self.has_varied or groups < (2 if record.final else _SATURATED_GROUPS):
-            return
+def height(history: History) -> float:
+    return history["height"].recent(steps=10, weight=32).mean
+
+
+@once_a_step
+def is_solved(history: History) -> bool:
+    """From logs, only as far as means can show: most groups tie, and the more rewards differ the lower their mean."""
+    if history.has(Evidence.ROLLOUTS):
+        return height(history) > SOLVED_HEIGHT
+    means, spreads = history["training"], history["spread/training"]
+    if not history["tied"].recent(steps=30, weight=32).mean > _MOSTLY_TIED or not 3 < spreads.count == means.count:
+        return False
+    both = np.array([means.tail(96), spreads.tail(96)])
+    sure = max(0.4, 2.5 / both.shape[1] ** 0.5)
+    return bool(np.ptp(both, axis=1).all() and np.corrcoef(both)[0, 1] < -sure)
+
+
+@check("signal", Evidence.ROLLOUTS, looks_back=True)
+def saturation(history: History) -> Iterator[Outcome]:
+    """Where nothing has ever differed, only `success_threshold` can say that the one score is a success."""
+    settings, series, rollouts = history.facts.settings, history["training"], history.latest.rollouts
+    name = "score" if settings.success_is_defined else "total"
+    if (
+        name not in history.ranges
+        or history.span(name)
+        or series.start
+        or (series.lowest < series.highest and name == "total")
+    ):
+        yield Passed()
+    elif is_correct(score := history.ranges[name][0], settings) and series.weight >= (
+        2 if history.final else _SATURATED_GROUPS
+    ):
         yield Finding(
             "reward.saturated",
-            "warning" if groups >= _SATURATED_GROUPS else "info",
-            record.step,
-            "Every rollout has had the top score from the start, so there is nothing to learn.",
+            "warning" if series.weight >= _SATURATED_GROUPS else "info",
+            history.step,
+            "Every rollout has had the same high score from the start, so there is nothing to learn.",
             {
-                "summary": f"all rollouts of {groups:,.0f} groups got it; the mean reward is {mean_in(self.seen):.3g}.",
-                "samples": [record.rollouts.sample(0)] if record.rollouts else [],
+                "summary": f"all rollouts of {series.weight:,.0f} groups got {score:.3g}, which reaches "
+                f"success_threshold={settings.success_threshold:g}.",
+                "samples": [rollouts.sample(0)] if rollouts else [],
             },
             "score a wrong answer by hand: the verifier may pass what it cannot read. If it fails that, the prompts "
             "are too easy for this model.",
         )
 
-    def _is_all_top(self, record: StepRecord) -> bool:
-        logged, rollouts, settings = record.logged, record.rollouts, record.run.settings
-        if rollouts is not None and settings.success_is_defined and (record.step == 1 or self.seen):
-            scores = rollouts.score[np.isfinite(rollouts.score)]
-            return bool(scores.size and is_correct(scores, settings).all() and np.ptp(scores) == 0)
-        from_the_start = bool(self.seen) or record.step <= max(logged.steps, 1)
-        all_tied = logged.tied == 1 if logged.tied is not None else logged.reward_std == 0
-        means = logged.rewards or {"": logged.reward or 0.0}
-        unchanged = all(
-            abs(self.values.setdefault(name, mean) - mean) <= 1e-6 * abs(mean) for name, mean in means.items()
-        )
-        earned = all(mean > 0 or is_penalty(name) for name, mean in means.items())
-        return from_the_start and all_tied and unchanged and earned and bool(is_correct(logged.reward, settings))
+
+@once_a_step
+def _by_task(history: History) -> list[tuple[dict[str, Any], list[float]]]:
+    """For each group, its distinct rewards, and what is known of groups that the same functions score."""
+    tasks, rollouts = history.notes.setdefault("tasks", {}), history.latest.rollouts
+    assert rollouts is not None
+    keys = ("".join(map(str, row)) for row in np.isfinite(rollouts.rewards).any(axis=1).astype(int).tolist())
+    return [
+        (tasks.setdefault(key, {"contests": [], "marks": [], "ties": []}), sorted({x for x in rewards if x == x}))
+        for key, rewards in zip(keys, rollouts.total.tolist(), strict=True)
+    ]
+
+
+def _height(history: History, task: dict[str, Any], reward: float) -> float:
+    low, top = task["marks"] or task["ties"]
+    if top > low:
+        return min(max((reward - low) / (top - low), 0.0), 1.0)
+    return float(is_correct(reward, history.facts.settings))
+
+
+def _is_full(history: History, task: dict[str, Any], reward: float) -> bool:
+    """Partial credit wins against nothing too, but it also loses now and then, and full marks do not."""
+    if _height(history, task, reward) < 0.95:
+        return False
+    low, top = task["marks"] or (0.0, 0.0)
+    near = (top - low) / 50
+    return (
+        sum(row[-1] > reward + 10 * near and any(abs(reward - x) <= near for x in row) for row in task["contests"]) <= 1
+    )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core import storage
 from ..core.findings import Finding, Findings
-from ..core.snapshot import Link, Verdict, progress_first
+from ..core.snapshot import Verdict, progress_first
 from ..core.tables import html_table
 from ..core.text import printable
 from .audit_files import AUDIT_FILE, PAGE_FILE
@@ -57,8 +57,7 @@ def read_audit(folder: Path) -> Diagnosis:
     try:
         stored = storage.read_json(path)
         found = Diagnosis(Finding(**finding) for finding in stored["findings"])
-        links = [Link(**link) for link in stored["verdict"]["links"]]
-        found.verdict = Verdict(**stored["verdict"] | {"links": links})
+        found.verdict = Verdict.from_dict(stored["verdict"])
         found.healthy, found.audit = stored["healthy"], stored["audit"]
         _audit_lines(stored["audit"])
     except storage.NewerFormatError:

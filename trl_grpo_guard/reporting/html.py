@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from ..core import storage
 from ..core.findings import link_of
-from ..core.snapshot import HEALTHY, Status, progress_first
+from ..core.snapshot import Status, progress_first
 from .charts import Chart, build_chart, plain_chart
 from .curves import SECTIONS, Section
 from .differences import differing_settings
@@ -86,7 +86,7 @@ def _context(run: StoredRun, other: StoredRun | None, limits: dict[str, int]) ->
     abandoned = run.abandoned[-limits["rollbacks"] :]
     issues = issues_of(run)
     status, title = title_of(run)
-    headline = run.snapshot.verdict.headline.removeprefix(f"{HEALTHY}: ") if run.snapshot else ""
+    headline = run.snapshot.verdict.headline.removeprefix(f"{title}: ") if run.snapshot else ""
 
     sections, covered = [], {"epoch"}
     for section in SECTIONS:

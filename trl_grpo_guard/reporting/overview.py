@@ -58,12 +58,14 @@ def issues_of(run: StoredRun) -> list[Issue]:
         if not (rollback and earlier and earlier.is_open_problem):
             cleared = finding.is_problem if rollback else has_cleared(finding, verdict)
             issues[key] = Issue(finding, steps, cleared, rollback)
-    return sorted(issues.values(), key=lambda issue: _urgency(issue, verdict.headline if verdict else ""))
+    return sorted(issues.values(), key=lambda issue: _urgency(issue, verdict.lead if verdict else ""))
 
 
 def title_of(run: StoredRun) -> tuple[Status, str]:
     """Only a run that has ended can be healthy."""
     status = run.snapshot.verdict.status if run.snapshot else "not checked"
+    if run.snapshot and run.snapshot.state == "crashed" and run.snapshot.verdict.lead != "guard.crashed":
+        return "not checked" if status == "ok" else status, "Interrupted"
     if run.snapshot and run.snapshot.state == "crashed":
         return "error", "Crashed"
     if status == "ok" and run.snapshot and not has_ended(run.snapshot):
@@ -81,7 +83,7 @@ def progress_of(run: StoredRun, now: float) -> str:
     if snapshot.state == "stopped":
         return f"Stopped by the guard at {where}"
     if snapshot.state == "crashed":
-        return f"Crashed at {where}"
+        return f"{'Crashed' if snapshot.verdict.lead == 'guard.crashed' else 'Interrupted'} at {where}"
     return f"Running or crashed at {where}, last heard from {duration(now - snapshot.written_at)} before this page"
 
 
@@ -96,13 +98,13 @@ def figures_of(run: StoredRun, other: StoredRun | None) -> list[Figure]:
     return figures
 
 
-def _urgency(issue: Issue, headline: str) -> tuple[int, ...]:
+def _urgency(issue: Issue, lead: str) -> tuple[int, ...]:
     finding = issue.finding
     order = _LINK_ORDER.get(link_of(finding.code), len(_LINK_ORDER))
     return (
         not finding.is_problem,
         issue.cleared,
-        not headline.startswith(f"fix {finding.code} first"),
+        finding.code != lead,
         order,
         -SEVERITIES.index(finding.severity),
     )

@@ -20,7 +20,7 @@ from ...core.decision import Decision, Rollback
 from ...core.errors import InputError, NonFiniteWeightsError
 from ...core.findings import Finding
 from ...core.state_files import discard_state, load_state, save_state
-from ...engine.monitor import Monitor
+from ...engine.watch import Watch
 from ...routing.feeds import content_key
 from ..checkpoints import (
     INTERRUPTED,
@@ -61,9 +61,9 @@ class RollbackSignal(BaseException):
 class Checkpointer:
     """Saves checkpoints whole, rotates them, and carries out a decision to stop or to go back."""
 
-    def __init__(self, trainer: TRLTrainer, monitor: Monitor, observer: Observer, checkpoints: RunCheckpoints) -> None:
-        self._trainer, self._monitor, self._observer, self._checkpoints = trainer, monitor, observer, checkpoints
-        self._ranks, self._contain = Ranks(trainer.accelerator), monitor.contain
+    def __init__(self, trainer: TRLTrainer, watch: Watch, observer: Observer, checkpoints: RunCheckpoints) -> None:
+        self._trainer, self._watch, self._observer, self._checkpoints = trainer, watch, observer, checkpoints
+        self._ranks, self._contain = Ranks(trainer.accelerator), watch.contain
         self._until_the_end = ExitStack()
         self._spares_one = self._is_saving = self._is_spoiled = False
         self._is_given_up = False  # The weights go into no `checkpoint-N`.
@@ -90,7 +90,7 @@ class Checkpointer:
                 shutil.rmtree(checkpoint, ignore_errors=True)
             return
         self._is_saving = True
-        last_good_step = self._contain("sparing a checkpoint", self._monitor.step_to_keep)
+        last_good_step = self._contain("sparing a checkpoint", self._watch.step_to_keep)
         uploads = self._write(checkpoint, save_checkpoint)
         self._contain("listing checkpoints", partial(checkpoints.note_saved, trainer.state.global_step))
         for folder in uploads:
@@ -99,7 +99,7 @@ class Checkpointer:
             spared = self._in_the_folder("sparing a checkpoint", partial(self._to_spare, last_good_step, checkpoint))
             self._in_the_folder("rotating checkpoints", partial(self._rotate, spared))
         self._is_saving = False
-        if self._monitor.is_in_trouble and trainer.control.should_training_stop:
+        if self._watch.is_in_trouble and trainer.control.should_training_stop:
             self._keep_all_until_the_end()
 
     def save_on_a_crash(self, streams: Streams | None) -> Path | None:
@@ -111,7 +111,7 @@ class Checkpointer:
         if self._ranks.count > 1 or not is_finite(trainer.model):
             return regular
         with suppress(Exception):
-            is_sound = not self._monitor.is_in_trouble and self._observer.recall.is_intact(step)
+            is_sound = not self._watch.is_in_trouble and self._observer.recall.is_intact(step)
         if streams is not None:
             streams.restore()
         self._save_aside(saved := checkpoints.path_at(step, INTERRUPTED), is_sound)
@@ -122,15 +122,15 @@ class Checkpointer:
         return saved if is_sound else regular or saved
 
     def carry_out(self, decision: Decision, control: TrainerControl) -> None:
-        monitor = self._monitor
+        watch = self._watch
         if decision.roll_back is not None:
-            rollbacks = [*monitor.rollbacks, replace(decision.roll_back, rate_by_hand=self.rate_by_hand)]
+            rollbacks = [*watch.rollbacks, replace(decision.roll_back, rate_by_hand=self.rate_by_hand)]
             if not self._trainer._is_sharded:
                 self._pending_rollbacks, self._is_given_up, control.should_log = rollbacks, True, True
                 return
             self._save_rollbacks(rollbacks)
-            monitor.stop_instead(decision.roll_back, _how_to_resume(decision.roll_back.checkpoint))
-        if monitor.stopped_by is None:
+            watch.stop_instead(decision.roll_back, _how_to_resume(decision.roll_back.checkpoint))
+        if watch.stopped_by is None:
             return
         planned = self._checkpoints.last_save
         is_regular = planned == self._checkpoints.path_at(self._trainer.state.global_step)
@@ -206,7 +206,7 @@ class Checkpointer:
 
     def _save_state(self, checkpoint: Path) -> None:
         discard_state(checkpoint)  # Should this fail, that of an earlier save must not pass for it.
-        state = {"monitor": self._monitor.state_dict(), "resume_learning_rate": self.rate_by_hand}
+        state = {"monitor": self._watch.state_dict(), "resume_learning_rate": self.rate_by_hand}
         save_state(checkpoint, self._observer.state_dict() | state)
 
     def _save_rollbacks(self, rollbacks: list[Rollback]) -> None:
@@ -325,12 +325,12 @@ def _damaged(what: str, path: str, damage: str, instead: Path) -> Finding:
     )
 
 
-def restore(checkpoint: Path, monitor: Monitor, observer: Observer) -> dict[str, Any]:
+def restore(checkpoint: Path, watch: Watch, observer: Observer) -> dict[str, Any]:
     """Load the guard's part of a checkpoint, and return it. One of stock TRL has none."""
     if was_overwritten(checkpoint) or (stored := load_state(checkpoint)) is None:
         return {}
-    monitor.load_state_dict(stored["monitor"])
-    if "experiments" in stored:  # A `GuardCallback` stores the monitor alone.
+    watch.load_state_dict(stored["monitor"])
+    if "experiments" in stored:  # A `GuardCallback` stores the watch alone.
         observer.load_state_dict(stored)
     if not isinstance(stored.get("resume_learning_rate"), float | int | None):
         raise TypeError("resume_learning_rate is no number")
@@ -341,29 +341,27 @@ class Resumption:
     """What a run takes over from its checkpoint, and what a rollback or the user changes on the way.
 
     Attributes:
-        already_said: How many of the monitor's findings are from before the restart.
+        already_said: How many of the watch's findings are from before the restart.
         rollback: The number of the rollback that this resume completes, if it does.
         rate_by_hand: The `resume_learning_rate` that the checkpoints of this run already have.
     """
 
     def __init__(
-        self, choice: Choice, stored: dict[str, Any], monitor: Monitor, observer: Observer, is_by_hand: bool
+        self, choice: Choice, stored: dict[str, Any], watch: Watch, observer: Observer, is_by_hand: bool
     ) -> None:
         """`stored` is what `restore` returned."""
-        self._wanted_rate = monitor.facts.settings.resume_learning_rate if is_by_hand else None
-        self.checkpoint, self._choice, self._monitor, self._observer = choice.checkpoint, choice, monitor, observer
+        self._wanted_rate = watch.facts.settings.resume_learning_rate if is_by_hand else None
+        self.checkpoint, self._choice, self._watch, self._observer = choice.checkpoint, choice, watch, observer
         self._stored = stored
-        self.already_said = len(monitor.log.findings)
+        self.already_said = len(watch.log.findings)
         self.rate_by_hand: float | None = stored.get("resume_learning_rate")
         self.rollback: int | None = None
 
     def complete(self, trainer: TRLTrainer) -> None:
         """Call it once transformers has restored the weights and the optimizer."""
-        monitor, step = self._monitor, trainer.state.global_step
-        if "progress" not in self._stored.get("monitor", {}).get("checks", {}):
-            monitor.contain(
-                "reading the earlier logs", lambda: LogFeed(monitor).recall(trainer.state.log_history), True
-            )
+        watch, step = self._watch, trainer.state.global_step
+        if not watch.history["updated"].count:  # It is a checkpoint of stock TRL, or of the first release.
+            watch.contain("reading the earlier logs", lambda: LogFeed(watch).recall(trainer.state.log_history), True)
         self._complete_rollbacks(trainer)
         if self.rollback:
             _restore_callbacks(trainer.callback_handler.callbacks, trainer.state.stateful_callbacks)
@@ -374,9 +372,9 @@ class Resumption:
         else:
             compare = partial(self._observer.note_resume, step, self._stored.get("reference"))
             if error := attempt_together(compare, trainer.accelerator.num_processes)[1]:
-                monitor.part_failed("comparing the reference", error, step, on_all_ranks=True)
+                watch.part_failed("comparing the reference", error, step, on_all_ranks=True)
         for finding in self._choice.damaged:
-            monitor.log.add_past(replace(finding, step=step))
+            watch.log.add_past(replace(finding, step=step))
         self._stored = {}
 
     def _set_rate(self, trainer: TRLTrainer, rate: float | None) -> None:
@@ -391,7 +389,7 @@ class Resumption:
         self.rate_by_hand = rate
 
     def _complete_rollbacks(self, trainer: TRLTrainer) -> None:
-        log, made = self._monitor.log, self._monitor.rollbacks
+        log, made = self._watch.log, self._watch.rollbacks
         for rollback in self._choice.rollbacks[len(made) :]:
             made.append(rollback)
             self._set_rate(trainer, rollback.rate_by_hand)
@@ -400,7 +398,7 @@ class Resumption:
                 if finding.code != "guard.rolled_back" and finding not in log.findings:
                     log.add_past(finding)
             self.already_said, self.rollback = len(log.findings), len(made)
-            allowed = self._monitor.facts.settings.max_rollbacks
+            allowed = self._watch.facts.settings.max_rollbacks
             log.add_past(rollback.notice(len(made), allowed, _peak_rate(trainer.optimizer)))
 
 

@@ -34,7 +34,7 @@ from .observer import Observer, latest_mean, standing_notes
 from .rewards import TRLScorer
 from .scoring import in_mode
 from .seams import TRLTrainer, patched
-from .session import build_monitor
+from .session import build_watch
 
 # The batch size and the number of ranks are not among them: running out of memory is one way to be interrupted.
 _DECIDING_SETTINGS = (
@@ -46,14 +46,14 @@ _SAMPLED_TENSORS, _SAMPLED_WEIGHTS = 64, 64
 
 
 class DiagnosedTrainer:
-    """It has a monitor and an observer of its own, so the run's findings, checks and ledger stay as they are."""
+    """It has a watch and an observer of its own, so the run's findings, checks and ledger stay as they are."""
 
     def __init__(self, trainer: TRLTrainer, added: AddedArguments, has_updated: bool) -> None:
         added = replace(added, checks=_copies_of(added.checks, trainer))
         facts = added.describe_run(trainer, trainer._settings)
-        self._trainer, self.monitor = trainer, build_monitor(trainer, facts, added)
+        self._trainer, self.watch = trainer, build_watch(trainer, facts, added)
         self.ranks: assembly.Ranks = Ranks(trainer.accelerator)
-        self._observer = Observer(trainer, facts, added, self.monitor, has_updated, routes=False)
+        self._observer = Observer(trainer, facts, added, self.watch, has_updated, routes=False)
         unwatched = replace(facts, settings=replace(facts.settings, ratio_audit=False, sampler_correction=None))
         self._plain_policy = replace(self._observer.policy, facts=unwatched, added=replace(added, behavior_funcs=[]))
         self.setup = Setup(
@@ -114,7 +114,7 @@ class DiagnosedTrainer:
         return self._observer.shadow.find_overlap(self.setup.step)
 
     def notes(self) -> list[str]:
-        return standing_notes(self.monitor.facts)
+        return standing_notes(self.watch.facts)
 
     def planned_steps(self, rows: int | None) -> int | None:
         args: Any = self._trainer.args

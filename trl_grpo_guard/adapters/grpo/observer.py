@@ -21,7 +21,7 @@ from ...core.snapshot import Snapshot
 from ...core.totals import Totals
 from ...engine.assembly import Assembler, Generation, Round
 from ...engine.batches import SAMPLER_LOGPS, Batch
-from ...engine.monitor import Monitor
+from ...engine.watch import Watch
 from ...health.metrics import rollout_means, rollout_metrics
 from ...objective.metrics import loss_evidence, objective_metrics
 from ..ranks import Ranks, attempt_together
@@ -41,7 +41,6 @@ T = TypeVar("T")
 _AS_LARGEST = ("ratio/sampler_gap_max", "kl/max")
 _AS_LATEST = ("tokens", "tasks", "findings", "shadow", "rollback")
 _TASKS_IN_SNAPSHOT = 200
-_EXPECTED_ZEROS = "Each batch gets one update, so a loss near 0 and a clip ratio of 0 are expected."
 
 
 class Observer:
@@ -268,9 +267,9 @@ class ContainedObserver:
     then goes on as `GuardCallback` does, with what the trainer logs.
     """
 
-    def __init__(self, trainer: TRLTrainer, observer: Observer, monitor: Monitor, builds_the_batch: bool) -> None:
+    def __init__(self, trainer: TRLTrainer, observer: Observer, watch: Watch, builds_the_batch: bool) -> None:
         """With `builds_the_batch`, stock TRL's batch is not the one that the user asked for, so it cannot stand in."""
-        self._trainer, self._observer, self._monitor = trainer, observer, monitor
+        self._trainer, self._observer, self._watch = trainer, observer, watch
         self._builds_the_batch = builds_the_batch
         self._deferred = DeferredError()  # of this rank. The others hear of it when they next meet.
         self._is_on = True
@@ -329,16 +328,14 @@ class ContainedObserver:
         result, error = attempt_together(unless_it_failed_before, self._trainer.accelerator.num_processes)
         if error:
             self._is_on, self._observer.has_updated = False, True
-            self._monitor.facts.evidence = frozenset({Evidence.LOGS})
+            self._watch.facts.evidence = frozenset({Evidence.LOGS})
             consequence = "From here on it reads only the logs: it skips no update, and does not adapt β."
-            self._monitor.part_failed("watching a step", error, self._monitor.step + 1, True, consequence)
+            self._watch.part_failed("watching a step", error, self._watch.history.step + 1, True, consequence)
         return result
 
 
 def standing_notes(facts: RunFacts) -> list[str]:
-    if facts.blind_spot:
-        return [what_is_lost(facts.blind_spot)]
-    return [] if facts.objective.reuses_batches else [_EXPECTED_ZEROS]
+    return [what_is_lost(facts.blind_spot)] if facts.blind_spot else []
 
 
 def log_metrics(logged: dict[str, list[float]], metrics: Mapping[str, float]) -> None:

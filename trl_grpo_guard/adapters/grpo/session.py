@@ -21,8 +21,8 @@ from ...core.shapes import WRONG_SHAPE
 from ...core.snapshot import Snapshot
 from ...core.state_files import STATE_FILE
 from ...doctor.carried import open_warnings
-from ...engine.monitor import Monitor
 from ...engine.publisher import Publisher, finding_counts
+from ...engine.watch import Watch
 from ...reporting.audit_view import Diagnosis
 from ..callback import GuardCallback
 from ..checkpoints import RunCheckpoints, check_resume
@@ -49,10 +49,10 @@ from .seams import TRLTrainer
 T = TypeVar("T")
 
 
-def build_monitor(trainer: TRLTrainer, facts: RunFacts, added: AddedArguments) -> Monitor:
+def build_watch(trainer: TRLTrainer, facts: RunFacts, added: AddedArguments) -> Watch:
     ranks = Ranks(trainer.accelerator)
     gather = ranks.objects if ranks.count > 1 else None
-    return Monitor(facts, added.checks, gather, partial(own_randomness, ranks.device))
+    return Watch.of(facts, added.checks, gather, partial(own_randomness, ranks.device))
 
 
 class GuardSession(TrainerCallback):
@@ -90,15 +90,15 @@ class GuardSession(TrainerCallback):
             sets_aside=True,
             is_save_due=lambda: trainer.control.should_save,
         )
-        self.monitor = build_monitor(trainer, facts, replace(added, checks=added.checks + checks))
-        self.observer = Observer(trainer, facts, added, self.monitor, has_updated)
+        self.watch = build_watch(trainer, facts, replace(added, checks=added.checks + checks))
+        self.observer = Observer(trainer, facts, added, self.watch, has_updated)
         builds_the_batch = {*added.reshaping_the_loss(facts.settings, "token")} - {"kl_clamp"}
-        self.contained = ContainedObserver(trainer, self.observer, self.monitor, bool(builds_the_batch))
+        self.contained = ContainedObserver(trainer, self.observer, self.watch, bool(builds_the_batch))
         is_main, details = trainer.accelerator.is_main_process, self.observer.with_details
-        self.publisher = Publisher(self.monitor, trainer._run_folder, is_main, self._listeners, self._notes, details)
+        self.publisher = Publisher(self.watch, trainer._run_folder, is_main, self._listeners, self._notes, details)
         for callback in beside:
-            callback.follow(self.monitor, self.publisher)
-        self.checkpointer = Checkpointer(trainer, self.monitor, self.observer, self._checkpoints)
+            callback.follow(self.watch, self.publisher)
+        self.checkpointer = Checkpointer(trainer, self.watch, self.observer, self._checkpoints)
         self._watchdog: Watchdog | None = None
         self._record: StepRecord | None = None
         self._latest_update: int | None = None  # its step, from the moment that it begins
@@ -115,7 +115,7 @@ class GuardSession(TrainerCallback):
         def load(checkpoint: Path) -> str | None:
             damage = None
             try:
-                stored.update(restore(checkpoint, self.monitor, self.observer))
+                stored.update(restore(checkpoint, self.watch, self.observer))
             except InputError:
                 raise
             except WRONG_SHAPE as error:
@@ -127,12 +127,12 @@ class GuardSession(TrainerCallback):
             return damage
 
         choice = choose_checkpoint(self._checkpoints, trainer.args, asked, rollbacks, load)
-        self._resumption = Resumption(choice, stored, self.monitor, self.observer, not rollbacks)
+        self._resumption = Resumption(choice, stored, self.watch, self.observer, not rollbacks)
         return str(choice.checkpoint)
 
     def contain(self, part: str, action: Callable[[], T]) -> T | None:
         """For what each rank does by itself."""
-        return self.monitor.contain(part, action, lets_through=lambda error: error is self._listeners.error)
+        return self.watch.contain(part, action, lets_through=lambda error: error is self._listeners.error)
 
     def leave_the_loop(self) -> None:
         """Undo what the end of training would have, and what TRL carries from one step to the next."""
@@ -169,10 +169,10 @@ class GuardSession(TrainerCallback):
             self.leave_the_loop()
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        trainer, monitor, resumed = self._trainer, self.monitor, self._resumption
-        if monitor.facts.settings.max_rollbacks and not state.global_step:
+        trainer, watch, resumed = self._trainer, self.watch, self._resumption
+        if watch.facts.settings.max_rollbacks and not state.global_step:
             require_an_early_save(args, state)
-        monitor.contain("starting", partial(monitor.begin, state.global_step, state.max_steps), on_all_ranks=True)
+        watch.contain("starting", partial(watch.begin, state.global_step, state.max_steps), on_all_ranks=True)
         self.observer.has_updated |= state.global_step > 0
         if resumed is not None:
             self.contain(
@@ -180,12 +180,12 @@ class GuardSession(TrainerCallback):
             )
             resumed.complete(trainer)
             self.checkpointer.rate_by_hand = resumed.rate_by_hand
-        lowered = math.prod(rollback.factor for rollback in monitor.rollbacks)
+        lowered = math.prod(rollback.factor for rollback in watch.rollbacks)
         look = partial(check_resume, args, state, trainer.optimizer, lowered)
         ignored = [] if resumed and resumed.rate_by_hand else self.contain("checking the resume", look) or []
-        monitor.note("resume", Ranks(trainer.accelerator).objects(ignored)[0])
+        watch.note("resume", Ranks(trainer.accelerator).objects(ignored)[0])
         overlap = self.contain("comparing the datasets", partial(self.observer.shadow.find_overlap, state.global_step))
-        monitor.note("shadow_overlap", overlap or [])
+        watch.note("shadow_overlap", overlap or [])
         self._note("audit", "reading the audit", self._audits_warnings)
         self._note("kept_model", "comparing the saved model", self._kept_model.at_the_start)
         self._publish(partial(self.publisher.begin, *(resumed.already_said, resumed.rollback) if resumed else ()))
@@ -212,16 +212,16 @@ class GuardSession(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if (record := self.contained.after_update(self._record, control.should_training_stop)) is not None:
-            judge = partial(self.monitor.observe, record)
-            self._carry_out(control, self.monitor.contain("judging a step", judge, on_all_ranks=True) or Decision())
+            judge = partial(self.watch.observe, record)
+            self._carry_out(control, self.watch.contain("judging a step", judge, on_all_ranks=True) or Decision())
             self.contain("logging its metrics", partial(self._log_metrics, record))
-            self._publish(partial(self.publisher.step_ended, record.final, control.should_log, record.rollouts))
+            self._publish(partial(self.publisher.step_ended, control.should_log, record.rollouts))
         else:
             self._log_feed = self._log_feed or LogFeed(
-                self.monitor, self.monitor.step, partial(self._carry_out, control)
+                self.watch, self.watch.history.step, partial(self._carry_out, control)
             )
-            self.monitor.step = state.global_step
-            self._publish(partial(self.publisher.step_ended, control.should_training_stop, control.should_log))
+            self.watch.history.step = state.global_step
+            self._publish(partial(self.publisher.step_ended, control.should_log))
         if self._watchdog is not None:
             self.contain("timing the steps", partial(self._watchdog.step_ended, state.global_step))
         self._note_streams()
@@ -240,12 +240,12 @@ class GuardSession(TrainerCallback):
             return
         self._publish(partial(self.publisher.logged, state.global_step, logs := kwargs["logs"]))
         if logs.get("eval_reward") is not None or (self._log_feed and "loss" in logs):
-            self.monitor.contain("judging the logs", partial(self._judge_logs, logs, control), on_all_ranks=True)
+            self.watch.contain("judging the logs", partial(self._judge_logs, logs, control), on_all_ranks=True)
             self._publish(self.publisher.announce)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._stop_watching()
-        self.checkpointer.close(release=args.should_save and not self.monitor.is_in_trouble)
+        self.checkpointer.close(release=args.should_save and not self.watch.is_in_trouble)
         self._note(
             "kept_model", "comparing the saved model", partial(self._kept_model.at_the_end, self.observer.recall)
         )
@@ -255,13 +255,13 @@ class GuardSession(TrainerCallback):
         """For what all ranks look into together, outside of a step."""
         findings, error = attempt_together(find, self._trainer.accelerator.num_processes)
         if error:
-            self.monitor.part_failed(part, error, self.monitor.step, True)
-        self.monitor.note(source, findings or [])
+            self.watch.part_failed(part, error, self.watch.history.step, True)
+        self.watch.note(source, findings or [])
 
     def _audits_warnings(self) -> list[Finding]:
         trainer, found = self._trainer, list[Finding]()
         if trainer.accelerator.is_main_process:
-            facts, step = self.monitor.facts, trainer.state.global_step
+            facts, step = self.watch.facts, trainer.state.global_step
             found = open_warnings(trainer._run_folder, self.diagnoses, facts, trainer.reward_funcs, step)
         return Ranks(trainer.accelerator).objects(found)[0]
 
@@ -271,11 +271,13 @@ class GuardSession(TrainerCallback):
             row = numbers_in(Ranks(trainer.accelerator).objects(logs)[0])
             self._log_feed.take(trainer.state.global_step, row, control.should_training_stop)
         else:
-            self._carry_out(control, self.monitor.evaluated(Logged.from_row(numbers_in(logs), 0).evaluation()))
+            self._carry_out(
+                control, self.watch.evaluated(trainer.state.global_step, Logged.from_row(numbers_in(logs), 0))
+            )
 
     def _log_metrics(self, record: StepRecord) -> None:
         logged = self._trainer._metrics["train"]
-        log_metrics(logged, record.metrics | finding_counts(self.monitor.log.findings))
+        log_metrics(logged, record.metrics | finding_counts(self.watch.log.findings))
         if "kl/value" in record.metrics and reshapes_kl(self._trainer.importance_sampling_level, record.run.settings):
             logged["kl"] = list(logged["guard/kl/value"])  # TRL's own figure is missing or off.
 
@@ -302,7 +304,7 @@ class GuardSession(TrainerCallback):
     def _notes(self, has_ended: bool) -> list[str]:
         scheduler = self.observer.scheduler
         coverage = [scheduler.feed.coverage()] if has_ended and scheduler and self._added.has_dataset else []
-        return standing_notes(self.monitor.facts) + coverage
+        return standing_notes(self.watch.facts) + coverage
 
 
 class _Callbacks:

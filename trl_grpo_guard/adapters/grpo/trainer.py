@@ -104,7 +104,7 @@ class GuardedGRPOTrainer(TRLTrainer):
     @property
     def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return Findings(self._session.monitor.log.findings)
+        return Findings(self._session.watch.log.findings)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -120,7 +120,7 @@ class GuardedGRPOTrainer(TRLTrainer):
     @property
     def stopped_by(self) -> Finding | None:
         """The finding that made the guard stop the run, if it did."""
-        return self._session.monitor.stopped_by
+        return self._session.watch.stopped_by
 
     def diagnose(self, rows: int | Literal["all"] | None = None, solution_column: str | None = None) -> Diagnosis:
         """Sample some groups, run the checks on them and probe the verifier, with no update.

@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...core import storage
-from ...core.facts import RunFacts
 from ...core.findings import Finding
 from ...core.logged import reward_means
 from ...core.snapshot import PROGRESS, Link, RunState, Snapshot, Verdict
-from ...engine.monitor import Monitor
 from ...engine.verdict import form_verdict
+from ...engine.watch import Watch
 from ...reporting.runs import ROLLED_BACK, StoredRun, has_cleared, has_ended, read_guard_files
 from . import files
 from .names import likely_rewards
@@ -36,7 +35,7 @@ def judge(log: StoredLog, read_rollouts: "Callable[[], pandas.DataFrame | None]"
         _catch_up(log, stored, snapshot)
     elif any(finding.step > snapshot.step for finding in stored.standing_findings):
         # A crash can leave findings that the stored verdict never saw.
-        stored.snapshot = replace(snapshot, verdict=_joined(stored, Monitor(RunFacts()), snapshot.verdict, False))
+        stored.snapshot = replace(snapshot, verdict=_joined(stored, Watch(), snapshot.verdict, False))
     assert stored.snapshot is not None
     if snapshot and snapshot.state == "crashed":
         # Only the stored headline names the error.
@@ -47,13 +46,13 @@ def judge(log: StoredLog, read_rollouts: "Callable[[], pandas.DataFrame | None]"
 
 def _catch_up(log: StoredLog, stored: StoredRun, snapshot: Snapshot) -> None:
     """The verdict is stored only now and then, and the reward may have fallen since."""
-    latest = replay(log, None).verdict(False)
+    latest = replay(log, None).judge(False)
     progress = next(link for link in latest.links if link.name == PROGRESS)
     doubt = Link(PROGRESS, "not checked", "the reward has changed since the last stored verdict")
     newer = progress if progress.status in ("ok", "not checked") else doubt
     links = [newer if link.name == PROGRESS and link.status == "ok" else link for link in snapshot.verdict.links]
     stored.snapshot = replace(snapshot, verdict=replace(snapshot.verdict, links=links))
-    verdict = _joined(stored, Monitor(RunFacts()), latest, False)
+    verdict = _joined(stored, Watch(), latest, False)
     stored.snapshot = replace(snapshot, verdict=verdict, written_at=log.written_at)
 
 
@@ -64,17 +63,19 @@ def _replay(log: StoredLog, stored: StoredRun, rollouts: "pandas.DataFrame | Non
         stored.damaged += rollouts.attrs["damaged"]
     if not was_guarded and (rollouts is None or rollouts.empty):
         _require_rewards(log)
-    monitor = replay(log, rollouts)
+    watch = replay(log, rollouts)
     if log.error:
-        monitor.log.add(_crash(monitor.step + 1, log.error), source="guard")
+        watch.log.add(_crash(watch.history.step + 1, log.error), source="guard")
+    elif log.state == "interrupted":
+        watch.log.add(Finding("guard.crashed", "info", watch.history.step + 1, "The run was interrupted."), "guard")
     ended = has_ended(snapshot) if snapshot else log.finished or (log.state == "unknown" and not was_guarded)
-    verdict = monitor.verdict(ended, log.remarks)
+    verdict = watch.judge(ended, log.remarks)
     if snapshot is None:
         state: RunState = "crashed" if log.error else "finished" if ended else "running"
-        snapshot = Snapshot(monitor.step, log.max_steps or 0, state, log.written_at, verdict)
-    stored.snapshot = replace(snapshot, verdict=_joined(stored, monitor, verdict, ended) if was_guarded else verdict)
+        snapshot = Snapshot(watch.history.step, log.max_steps or 0, state, log.written_at, verdict)
+    stored.snapshot = replace(snapshot, verdict=_joined(stored, watch, verdict, ended) if was_guarded else verdict)
     known = {finding.code for finding in stored.standing_findings}
-    added = [finding for finding in monitor.log.findings if finding.code not in known]
+    added = [finding for finding in watch.log.findings if finding.code not in known]
     stored.findings += added
     # After a rollback, only their order tells which findings are of abandoned steps.
     if added and ROLLED_BACK not in known:
@@ -104,20 +105,14 @@ def _require_rewards(log: StoredLog) -> None:
     )
 
 
-def _joined(stored: StoredRun, monitor: Monitor, replayed: Verdict, ended: bool) -> Verdict:
+def _joined(stored: StoredRun, watch: Watch, replayed: Verdict, ended: bool) -> Verdict:
     theirs = stored.snapshot.verdict if stored.snapshot else None
     standing = stored.standing_findings
     known = {finding.code for finding in standing}
     links = {link.name: link for verdict in (replayed, theirs) if verdict for link in verdict.links}
     step = max([replayed.step, theirs.step if theirs else 0, *(finding.step for finding in standing)])
     still_open = [finding for finding in standing if not has_cleared(finding, theirs)]
-    still_open += [finding for finding in monitor.log.open if finding.code not in known]
+    still_open += [finding for finding in watch.log.open if finding.code not in known]
     passing = {name: link for name, link in links.items() if link.status in ("ok", "not checked")}
-    notes = _remarks(theirs) if theirs else []
-    return form_verdict(step, stored.findings + monitor.log.findings, still_open, passing, ended, notes)
-
-
-def _remarks(verdict: Verdict) -> list[str]:
-    """Its notes, but for those that `form_verdict` writes itself."""
-    own = ("Found earlier", "Likely effects", "A reward can rise", "The run was rolled back")
-    return [note for note in verdict.notes if not note.startswith(own)]
+    notes = theirs.remarks if theirs else []
+    return form_verdict(step, stored.findings + watch.log.findings, still_open, passing, ended, notes)

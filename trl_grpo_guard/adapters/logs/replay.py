@@ -1,16 +1,16 @@
 """Turns logged rows into records, as they are logged or long afterwards."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ...core.decision import Decision
-from ...core.facts import Evidence, RunFacts
+from ...core.facts import Evidence, Objective, RunFacts
 from ...core.logged import Logged, numbers_in
 from ...core.records import StepRecord
 from ...core.rollouts import Rollouts
 from ...engine.grouping import rollouts_from_groups
-from ...engine.monitor import Monitor
+from ...engine.watch import Watch
 from ...health.metrics import rollout_means
 from .names import EVALUATION_SET
 from .stored_log import StoredLog
@@ -19,52 +19,68 @@ if TYPE_CHECKING:
     import pandas
 
 _GUARD = "guard/"
+_ROWS_ASKED_EACH, _LONGEST_STRIDE = 50, 6
 
 
 class LogFeed:
+    """Args:
+    is_live: Otherwise nothing is left to decide, and a long log is judged only at every few rows.
+    """
+
     def __init__(
-        self, monitor: Monitor, last_step: int = 0, carry_out: Callable[[Decision], None] = lambda decision: None
+        self,
+        watch: Watch,
+        last_step: int = 0,
+        carry_out: Callable[[Decision], None] = lambda decision: None,
+        is_live: bool = True,
     ) -> None:
-        self._monitor, self._carry_out = monitor, carry_out
-        self._last_step = last_step  # of the latest training row
+        self._watch, self._carry_out, self._is_live = watch, carry_out, is_live
+        self._last_step, self._rows = last_step, 0  # of the latest training row, and their count
 
     def take(
         self, step: int, row: Mapping[str, float], final: bool = False, rollouts: Rollouts | None = None
     ) -> dict[str, float]:
         """Return the metrics that the checks added."""
-        monitor, logged = self._monitor, Logged.from_row(row, step - self._last_step)
+        watch, logged = self._watch, Logged.from_row(row, step - self._last_step)
         added: dict[str, float] = {}
         if logged.steps > 0 and not _is_evaluation(row):
-            self._last_step = step
-            given = self._metrics_of(row, logged) if monitor.has_own_checks else {}
-            if monitor.has_own_checks:
-                monitor.facts.reward_names = list(dict.fromkeys([*monitor.facts.reward_names, *logged.rewards]))
-            record = StepRecord(step, final, dict(given), rollouts, monitor.facts, logged)
-            self._carry_out(monitor.observe(record))
+            self._last_step, self._rows = step, self._rows + 1
+            given = self._metrics_of(row, logged) if watch.has_own_checks else {}
+            if watch.has_own_checks:
+                watch.facts.reward_names = list(dict.fromkeys([*watch.facts.reward_names, *logged.rewards]))
+            record = StepRecord(step, final, dict(given), rollouts, watch.facts, logged)
+            if self._is_live or watch.has_own_checks or self._rows % self._stride() == 0:
+                self._carry_out(watch.observe(record, self._is_live))
+            else:
+                watch.remember(record)
             added = {name: value for name, value in record.metrics.items() if name not in given}
         elif logged.eval_reward is not None:
-            monitor.step = step
-            monitor.evaluated(logged.evaluation())
+            watch.evaluated(step, logged, self._is_live)
         if logged.eval_reward is not None:
             for reward in (value for key, value in row.items() if key.startswith(EVALUATION_SET)):
-                monitor.evaluated(Logged(eval_reward=reward))
+                watch.evaluated(step, Logged(eval_reward=reward), self._is_live)
         return added
 
     def catch_up(self, history: Iterable[Mapping[str, Any]]) -> None:
         """Judge what a run logged before the guard saw it. That is no reason to stop it now."""
-        with self._monitor.looking_back():
-            for row in history:
-                if "train_runtime" not in row:
-                    self.take(int(row["step"]), numbers_in(row))
+        past = LogFeed(self._watch, is_live=False)
+        for row in history:
+            if "train_runtime" not in row:
+                past.take(int(row["step"]), numbers_in(row))
+        self._last_step = past._last_step
 
     def recall(self, history: Iterable[Mapping[str, Any]]) -> None:
-        """Only remind the checks that need the whole run of how it has gone."""
-        facts = replace(self._monitor.facts, evidence=frozenset({Evidence.LOGS}))
+        """Only remember how the run has gone. What the checks make of it is said at the next step."""
+        now = self._watch.history.step
         for row in history:
             step, numbers = int(row["step"]), numbers_in(row)
             logged = Logged.from_row(numbers, step - self._last_step if "loss" in row else 0)
             self._last_step += logged.steps
-            self._monitor.recall(StepRecord(step, False, {}, None, facts, logged))
+            self._watch.remember(StepRecord(step, False, {}, None, self._watch.facts, logged))
+        self._watch.history.move_to(now, final=False)
+
+    def _stride(self) -> int:
+        return min(1 + self._rows // _ROWS_ASKED_EACH, _LONGEST_STRIDE)
 
     def go_on_after(self, history: Iterable[Mapping[str, Any]]) -> None:
         self._last_step = max((int(row["step"]) for row in history if "loss" in row), default=0)
@@ -78,7 +94,7 @@ class LogFeed:
         return own | {key.removeprefix(_GUARD): value for key, value in row.items()}
 
 
-def replay(log: StoredLog, completions: "pandas.DataFrame | None") -> Monitor:
+def replay(log: StoredLog, completions: "pandas.DataFrame | None") -> Watch:
     tables = {} if completions is None else dict(iter(completions.groupby("step")))
     rows = log.rows or [{"step": step} for step in tables]
     # A few stray files say too little of the run to stand in for its logs.
@@ -87,17 +103,19 @@ def replay(log: StoredLog, completions: "pandas.DataFrame | None") -> Monitor:
     facts = RunFacts(evidence=frozenset({Evidence.LOGS, *([Evidence.ROLLOUTS] if tables else [])}))
     if tables:
         facts.reward_names, facts.reward_weights = ["reward"], [1.0]
-    monitor = Monitor(facts)
-    monitor.begin(0, log.max_steps or (int(rows[-1]["step"]) if rows else None))
-    feed = LogFeed(monitor)
+    scaling = {key: log.settings.get(key) for key in ("scale_rewards", "multi_objective_aggregation")}
+    facts.objective = Objective.of(SimpleNamespace(**scaling))
+    watch = Watch.of(facts)
+    watch.begin(0, log.max_steps or (int(rows[-1]["step"]) if rows else None))
+    feed = LogFeed(watch, is_live=False)
     for row in rows:
         step = int(row["step"])
         rollouts = _as_rollouts(tables[step], facts) if step in tables else None
         if rollouts is not None and not log.rows:
             row = rollout_means(rollouts, facts).as_row()
         feed.take(step, row, final=False, rollouts=rollouts)
-    monitor.finish()
-    return monitor
+    watch.take_last_look()
+    return watch
 
 
 def _as_rollouts(table: "pandas.DataFrame", facts: RunFacts) -> Rollouts:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...core.findings import Finding, stored_finding
 from ...core.shapes import WRONG_SHAPE, from_stored
-from ...core.snapshot import Link, Snapshot, Verdict
+from ...core.snapshot import Link, Snapshot, Verdict, status_of
 from ...reporting.runs import StoredRun
 from . import files
 from .completions import as_completions
@@ -42,7 +42,9 @@ def read_guard_tables(log: StoredLog) -> StoredRun:
         return StoredRun(log.folder, damaged=["the guard's tables in W&B"])
     if links and log.finished and log.headline:
         step = int(log.rows[-1]["step"])
-        verdict = Verdict(step, log.headline, [*links[1:], links[0]])  # The table shows the last link first.
+        links = [*links[1:], links[0]]  # The table shows the last link first.
+        status = status_of(links)
+        verdict = Verdict(step, log.headline, links, status, is_healthy=status == "ok")
         run.snapshot = Snapshot(step, log.max_steps or 0, "finished", log.written_at, verdict)
     return run
 

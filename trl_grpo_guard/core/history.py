@@ -1,0 +1,117 @@
+"""All that the guard remembers of a run. Measurements write to it, and checks only read it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import wraps
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..stats import Fall, Series, Trend, find_trend
+from .facts import Evidence, RunFacts
+from .records import StepRecord
+from .scores import finite
+
+T = TypeVar("T")
+TIMING = "seconds/"  # These series are not stored, as times differ from one machine to the next.
+_NOTHING = Series()
+
+
+class History:
+    """Its size does not grow with the run, and it holds no text.
+
+    Attributes:
+        latest: The record of the latest step.
+        ranges: The lowest and highest value of single rollouts, by name.
+        falls: Each score's collapse, from when it is sure until the score is back. `dips` are any sign of one.
+        notes: What a measurement needs that is no series, as plain JSON values.
+    """
+
+    def __init__(self, facts: RunFacts) -> None:
+        self.facts = facts
+        self.step, self.resumed_at, self.final = 0, 0, False
+        self.latest = StepRecord(0, False, {}, None, facts)
+        self.ranges: dict[str, tuple[float, float]] = {}
+        self.falls: dict[str, Fall] = {}
+        self.dips: dict[str, Fall] = {}
+        self.notes: dict[str, Any] = {}
+        self._series: dict[str, Series] = {}
+        self._names: dict[str, list[str]] = {}
+        self._trends: dict[tuple[str, int], tuple[int, Trend]] = {}
+        self._answers: dict[Callable[..., Any], Any] = {}
+
+    def __getitem__(self, name: str) -> Series:
+        """Empty if nothing was measured under that name."""
+        return self._series.get(name, _NOTHING)
+
+    def names(self, prefix: str) -> list[str]:
+        """What follows the prefix in the name of each series that has it."""
+        if prefix not in self._names:
+            self._names[prefix] = [name.removeprefix(prefix) for name in self._series if name.startswith(prefix)]
+        return self._names[prefix]
+
+    def has(self, evidence: Evidence) -> bool:
+        return evidence in self.facts.evidence
+
+    def span(self, name: str) -> float:
+        """The width of a range, so that limits hold for values of any size."""
+        low, high = self.ranges.get(name, (0.0, 0.0))
+        return high - low
+
+    def trend(self, name: str, noise: float = 0.0, since: int = 0) -> Trend:
+        """A whole curve changes slowly, so until the end it is read only at every few points."""
+        series = self[name]
+        unread = 0 if self.final else series.count % (1 << min((series.count // 24).bit_length(), 5))
+        key = name, bool(since)
+        if self._trends.get(key, (None,))[0] != series.count - unread:
+            read = series.part(since - 1, series.steps[-1 - unread]) if series.count else series
+            self._trends[key] = series.count - unread, find_trend(read, noise)
+        return self._trends[key][1]
+
+    def move_to(self, step: int, final: bool) -> None:
+        self.step, self.final = step, final
+        self._answers.clear()
+
+    def add(self, name: str, value: float | None, weight: float | None = None) -> None:
+        """A mean at the present step. By default it weighs as many groups as the latest record has."""
+        if value is not None:
+            if (series := self._series.get(name)) is None:
+                series = self._series[name] = Series()
+                self._names.clear()
+            series.add(
+                self.step, value, self.latest.groups if weight is None else weight, self.latest.logged.steps or 1
+            )
+
+    def widen(self, name: str, values: np.ndarray | list[float]) -> None:
+        """Of an array, the values that are not finite are left out."""
+        if known := finite(values) if isinstance(values, np.ndarray) else values:
+            low, high = self.ranges.get(name, (math.inf, -math.inf))
+            self.ranges[name] = min(low, *known), max(high, *known)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "series": {name: each.state_dict() for name, each in self._series.items() if not name.startswith(TIMING)},
+            "ranges": self.ranges,
+            "falls": {name: asdict(fall) for name, fall in self.falls.items()},
+            "notes": self.notes,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._series = {name: Series.from_state(stored) for name, stored in state["series"].items()}
+        self.ranges = {name: (float(low), float(high)) for name, (low, high) in state["ranges"].items()}
+        self.falls = {name: Fall(**fall) for name, fall in state["falls"].items()}
+        self._names.clear()
+        self.notes = dict(state["notes"])
+
+
+def once_a_step(question: Callable[[History], T]) -> Callable[[History], T]:
+    """For a pure function of the history that several checks ask."""
+
+    @wraps(question)
+    def answer(history: History) -> T:
+        if question not in history._answers:
+            history._answers[question] = question(history)
+        return history._answers[question]
+
+    return answer

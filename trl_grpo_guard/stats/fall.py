@@ -1,0 +1,146 @@
+"""Has a series dropped, from what, and since when?"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from .regression import Regression, order_evidence, start_of_excess
+from .series import Series, Stretch
+
+_WINDOWS = (12, 24, 48, 96, 192, None)  # in points, and last the whole series
+_EXACT, _BATCHES = 96, 48  # A longer window than this is cut into so many batches.
+_POSSIBLE, _LIKELY, _SURE = -0.5, 4.0, 6.0  # log Bayes factors
+_SHARES_OF_THE_DROP = 0.334, 0.501, 0.751  # Not round, so that no value of a coarse reward lies right on one.
+_AT_THE_CEILING, _STAYS_LOW = 0.2, 0.75  # a share of points, and the chance that a low sample follows a low one
+_WORTH_A_FIT = 2.5  # standard errors
+
+
+@dataclass(frozen=True)
+class Fall:
+    """Attributes:
+    since: Its first step.
+    steps: For how many steps, and `points` in how many points, over half of it has held.
+    evidence: A log Bayes factor, less the log of the chances that noise has had so far.
+    """
+
+    before: float
+    after: float
+    since: int
+    steps: int
+    points: int
+    evidence: float
+
+    @property
+    def size(self) -> float:
+        return self.before - self.after
+
+    @property
+    def is_possible(self) -> bool:
+        return self.evidence > _POSSIBLE
+
+    @property
+    def is_likely(self) -> bool:
+        return self.evidence > _LIKELY
+
+    @property
+    def is_sure(self) -> bool:
+        return self.evidence > _SURE
+
+
+def find_fall(series: Series, least: float = 0.0, noise: float = 0.0, longest: int | None = None) -> Fall | None:
+    """The best-supported drop, sudden or steady, that reaches the present and is larger than `least`.
+
+    Each of several windows of latest points is cut into batch means, and tested for a step or a ramp down. Where few
+    samples stand behind a mean it is far from normal, so the evidence is capped by what the order of the means shows.
+    Read at every step, under 1% of level series ever show a sure fall that lasts 7 steps, for ρ up to 0.9.
+
+    Args:
+        noise: The std of one point, where that is known. It lets a few points tell.
+        longest: The most points to look back over.
+    """
+    falls: list[Fall] = []
+    for points in _WINDOWS:
+        if len(series) < 3 or (longest and (points or math.inf) > longest):
+            break
+        falls += filter(None, [_fall_in(series, points, least, noise)])
+        if points and points >= len(series):
+            break
+    return max(falls, key=lambda fall: fall.evidence, default=None)
+
+
+def _fall_in(series: Series, points: int | None, least: float, noise: float) -> Fall | None:
+    if max(series.values[-points:] if points else series.values) - series.latest <= least / 2:
+        return None
+    steps, values, _ = series.batches(points if points and points <= _EXACT else _BATCHES, points)
+    if not _is_worth_a_fit(values, least):
+        return None
+    # One high point is a level to fall from only if the series began with it.
+    regression, starts = _drops(len(values), 1 if len(values) == series.count else 2)
+    fit = regression.fit(values, (steps[-1] - steps[0]) / len(values), noise)
+    best = int(np.where(fit.size > least, fit.evidence, -np.inf).argmax())
+    start = starts[best]
+    latest = max((len(values) - start) // 3, min(len(values) - start, 3))
+    # The later half, as the series may have risen. Its highest point may be wild, or be why this looked like a fall.
+    held_before = np.sort(values[:start][-max(start // 2, 6) :])
+    before = float(held_before[: max(len(held_before) - 1, 1)].mean())
+    after = float(values[-latest:].mean())
+    third, half, most = (before - (before - after) * share for share in _SHARES_OF_THE_DROP)
+    if min(fit.size[best], before - after) <= least or values[-1] >= half:
+        return None
+    first, mostly = start_of_excess(third - values), start_of_excess(half - values)
+    held = series.between(steps[mostly])
+    evidence = min(fit.evidence[best], _evidence_of_order(series, held, third, half, most))
+    chances = math.log(series.count * min(len(values), 24) / 64)
+    return Fall(
+        before,
+        after,
+        int(steps[max(first, min(start, mostly))]) + 1,
+        held.steps,
+        held.points,
+        float(evidence - chances),
+    )
+
+
+def _is_worth_a_fit(values: np.ndarray, least: float) -> bool:
+    """A quick look, as if the noise had no memory. Most steps of most runs end here."""
+    weights = _splits(len(values))
+    centred = values - values.sum() / len(values)
+    sums = centred[:-1].cumsum()  # Each, times its weight, is the mean up to there less the mean from there on.
+    drops = sums * weights
+    # Of a few points, the fall itself would be most of the variance.
+    return bool(
+        ((drops > least / 2) & (sums * drops > min(_WORTH_A_FIT**2 / len(values), 0.4) * (centred @ centred))).any()
+    )
+
+
+@lru_cache(128)
+def _splits(points: int) -> np.ndarray:
+    before = np.arange(1, points)
+    return points / before / (points - before)
+
+
+@lru_cache(128)
+def _drops(points: int, fewest_before: int) -> tuple[Regression, list[int]]:
+    """From each start, down by 1 over 1, 2, 4 or more points."""
+    drops = [
+        (start, length)
+        for length in (2**power for power in range(points.bit_length()))
+        for start in range(fewest_before, points - length // 2, max(min(length // 2, points // 8), 1))
+    ]
+    places = np.arange(1, points + 1)
+    shapes = np.array([np.clip((places - start) / min(length, points - start), 0, 1) for start, length in drops])
+    return Regression(-shapes), [start for start, _ in drops]
+
+
+def _evidence_of_order(series: Series, held: Stretch, third: float, half: float, most: float) -> float:
+    """The last three are levels, that much of the way down."""
+    values, weights = (np.array(column[-held.points - _EXACT :]) for column in (series.values, series.weights))
+    start = len(values) - held.points
+    evidence = max(order_evidence(values < level, weights, start) for level in (half, most))
+    earlier = values[(values < third).argmin() : start]
+    # A value that sits at its ceiling and now and then drops far hides how long its noise remembers.
+    if (earlier < third).any() and np.mean(earlier == earlier.max()) >= _AT_THE_CEILING:
+        return min(evidence, -math.log(_STAYS_LOW) * held.weight + 1)
+    return evidence
