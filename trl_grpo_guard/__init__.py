@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .adapters.callback import GuardCallback
     from .adapters.grpo.trainer import GuardedGRPOTrainer
     from .adapters.logs.run import read_run
+    from .adapters.logs.runs import read_runs
     from .audit.tokens import RatioAudit, audit_ratio
     from .config import GuardedGRPOConfig
     from .core.checks import Check
@@ -31,6 +32,7 @@ __all__ = [
     "audit_ratio",
     "hint_stages",
     "read_run",
+    "read_runs",
     "steps_by_delimiter",
     "steps_by_turn",
 ]
@@ -47,6 +49,7 @@ _MODULES = {
     "audit_ratio": "audit.tokens",
     "hint_stages": "routing.stages",
     "read_run": "adapters.logs.run",
+    "read_runs": "adapters.logs.runs",
     "steps_by_delimiter": "objective.steps",
     "steps_by_turn": "objective.steps",
 }

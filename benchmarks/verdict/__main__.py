@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
-PARTS = ("stats", "public", "healthy", "planted", "blind", "rollback", "reading")
+PARTS = ("stats", "public", "healthy", "planted", "blind", "rollback", "reading", "shipping")
 
 
 def measure(part: str, folder: Path | None) -> Iterable[dict[str, Any]]:

@@ -56,6 +56,12 @@ def test_a_stopped_run_fails_and_keeps_its_checkpoint(write_recipe, capsys):
     assert not Path("out/model.safetensors").exists()
 
 
+def test_fail_on_fails_a_run_that_trained_to_its_end(write_recipe, capsys):
+    assert main(["train", "--config", str(write_recipe(WRONG_TEMPERATURE)), "--fail_on", "ratio.temperature"]) == 1
+    assert "failed on ratio.temperature" in capsys.readouterr().err
+    assert Path("out/model.safetensors").exists()
+
+
 def test_helpers_that_take_functions_work_from_a_recipe(write_recipe):
     text = """
 group_routing: true
@@ -147,7 +153,9 @@ def test_a_dry_run_of_the_dashboard_prints_its_panels(capsys):
         (["train"], "give a recipe"),
         (["train", "recipe.yaml"], "Write --config FILE"),
         (["report", "absent"], "absent"),
-        (["report", "a", "b", "c"], "unknown argument 'c'"),
+        (["report", "a", "--c"], "unknown argument '--c'"),
+        (["report", "a", "--fail_on", "progress.colapse"], "Did you mean 'progress.collapse'?"),
+        (["train", "--max_steps", "1", "--fail_on", "eror"], "Did you mean 'error'?"),
         (["demo", "--steps", "0"], "--steps: expected a number above 0"),
         (["train", "--config", "\x1b[2J.yaml"], "\\x1b[2J.yaml: no such file"),
     ],

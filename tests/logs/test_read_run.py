@@ -92,6 +92,20 @@ def test_a_guarded_folder_gives_what_the_trainer_had(tmp_path):
     assert "ratio.truncated_sampling" in run._repr_html_()
 
 
+def test_a_guarded_wandb_folder_gives_the_guards_findings_and_checkpoint(tmp_path):
+    with private_wandb(tmp_path / "home", WANDB_MODE="offline"):
+        trainer = train(tmp_path, top_p=0.8, report_to="wandb", max_steps=2, save_strategy="steps", save_steps=2)
+        folder = Path(wandb.run.dir).parent
+        wandb.finish()
+    run = read_run(folder)
+    assert [(f.code, f.step, f.fix) for f in run.findings] == [(f.code, f.step, f.fix) for f in trainer.findings]
+    assert (run.verdict.headline, run.verdict.links) == (trainer.verdict.headline, trainer.verdict.links)
+    assert run.best_checkpoint == trainer.best_checkpoint == tmp_path / "run/checkpoint-2"
+    assert read_run(tmp_path / "run").best_checkpoint == trainer.best_checkpoint
+    shutil.rmtree(trainer.best_checkpoint)
+    assert read_run(tmp_path / "run").best_checkpoint is trainer.best_checkpoint is None
+
+
 def test_old_key_names_are_read_and_given_their_present_names(tmp_path):
     rows = [
         {"step": n, "completion_length": 256.0, "rewards/right": 0.0, "reward": 0.0, "reward_std": 0.0}

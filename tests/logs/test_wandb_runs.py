@@ -142,6 +142,7 @@ def test_a_project_and_a_sweep(server):
     for given in ("team/desk/sweep1", f"{server.url}/team/desk/sweeps/sweep1"):
         assert {log.name: log.state for log in LogReader().read(given)} == states
     _, empty, *_ = found = LogReader().read("team/desk")
+    assert found[0].settings == {"beta": 0.1}
     assert len(found) == 4 and "empty holds no training log" in str(empty.error)
     with pytest.raises(ValueError, match=r"several runs \(long, empty, killed, running\).*read_runs"):
         read_run("team/desk")
@@ -180,7 +181,7 @@ def test_a_server_out_of_reach_is_one_message(server, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        with pytest.raises(ValueError, match="Check the path, the network"):
+        with pytest.raises(ValueError, match="gave no answer in 1 s"):
             read_run("team/desk/long")
 
 

@@ -18,6 +18,7 @@ from tests.reporting.stored_runs import (
     store_stock_run,
 )
 from tests.reporting.test_report import write_report
+from trl_grpo_guard import read_runs
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +120,25 @@ def test_a_phone_needs_no_sideways_scrolling(browser, report):
     open_report(browser, report, 360)
     page = browser.find_element("tag name", "html")
     assert page.get_property("scrollWidth") == page.get_property("clientWidth") <= 360
+
+
+def test_the_comparison_draws_every_run_and_its_text_stays_text(browser, tmp_path):
+    names = [HOSTILE.replace("/", "") + "W" * 60, *(f"run {number}" for number in range(1, 14))]
+    for number, name in enumerate(names):
+        store_settings(store_stock_run(tmp_path / name, [1 - number / 20] * 50), **{HOSTILE: name})
+    (tmp_path / "<img src=planted>.log").write_text("no rows")
+    page = read_runs(tmp_path).report()
+    for width in (1400, 360):
+        set_size(browser, width)
+        browser.get("about:blank")
+        browser.get_log("browser")
+        browser.get(page.as_uri())
+        wait_for_charts(browser, "main")
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+    assert texts(browser, ".ranking a")[1:] == names[1:] and texts(browser, ".ranking a")[0].startswith("<script><img")
+    assert len(browser.find_elements("css selector", ".scatterlayer .trace")) == 14
+    assert "Could not read <img src=planted>.log" in texts(browser, ".damage")[-1]
+    browser.execute_script("Plotly.Fx.hover(document.querySelector('.plot'), [{curveNumber: 13, pointNumber: 9}])")
+    WebDriverWait(browser, 10).until(lambda _: "<img src=planted" in "".join(texts(browser, ".hoverlayer")))
+    assert not browser.find_elements("css selector", "img, a[href=planted]") and browser.title == "14 runs"
+    assert browser.get_log("browser") == []

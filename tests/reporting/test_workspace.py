@@ -58,11 +58,12 @@ def server(tmp_path):
         server.shutdown()
 
 
-def test_it_is_built_and_described_with_no_network_in_the_order_of_diagnosis():
+def test_it_is_built_and_described_with_no_network_in_the_order_of_the_four_questions():
     described = subprocess.check_output([sys.executable, "-c", _OFFLINE], text=True)
     assert described.startswith('Workspace "GRPO guard" for team/desk') and "ATTEMPT" not in described
-    names = re.findall(r"^(?:\d\. )?(\w+):", described, re.M)
-    assert names == ["Verdict", "Progress", "Path", "Signal", "Tokens", "Sampler", "Updates", "Hacking"]
+    names = re.findall(r"^(\d\. \w+)", described, re.M)
+    causes = [f"3. {name}" for name in ("If", "Path", "Signal", "Tokens", "Sampler", "Updates")]
+    assert names == ["1. Is", "2. What", *causes, "4. Which"]
     assert "  Reward: train/guard/reward/dataset, train/guard/reward/fresh, train/reward, eval/reward\n" in described
 
 

@@ -69,6 +69,11 @@ class GuardCallback(TrainerCallback):
         return self._publisher.verdict
 
     @property
+    def best_checkpoint(self) -> Path | None:
+        """The checkpoint to ship, of those that exist. The verdict says why."""
+        return self._watch.best_checkpoint
+
+    @property
     def stopped_by(self) -> Finding | None:
         """The finding that made the guard stop the run, if it did."""
         return self._watch.stopped_by

@@ -35,13 +35,15 @@ def print_listing(text: str) -> None:
 
 def as_json(findings: Sequence[Finding], verdict: Verdict, **more: object) -> str:
     """For `--json`. Later releases only add keys to it."""
-    result = {
-        "format_version": FIRST_VERSION,
+    return json.dumps(to_plain({"format_version": FIRST_VERSION} | as_data(findings, verdict) | more), indent=2)
+
+
+def as_data(findings: Sequence[Finding], verdict: Verdict) -> dict[str, object]:
+    return {
         "healthy": verdict.is_healthy,
-        "findings": [finding.to_dict() for finding in findings],
+        "findings": [each.to_dict() for each in findings],
         "verdict": asdict(verdict),
     }
-    return json.dumps(to_plain(result | more), indent=2)
 
 
 def print_error(error: Exception) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..core.settings import did_you_mean
 from ..core.text import printable
-from . import console
+from . import console, fail_on
 from .errors import EXIT_BAD_INPUT, InputError, naming, shown
 
 _EXIT_INTERRUPTED = 130
@@ -19,7 +19,7 @@ _RECIPE_EPILOG = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit with 0, with 1 when `doctor` found a problem or the guard stopped `train`, and with 2 for bad input."""
+    """Exit with 2 for bad input, and with 1 for a problem that `doctor` found, a stop, or what `--fail_on` names."""
     argv = list(sys.argv[1:] if argv is None else argv)
     console.escape_what_cannot_be_encoded()
     parser, commands = _parser()
@@ -29,12 +29,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         options, rest = parser.parse_known_args(argv)
         if options.command in ("train", "doctor"):
             return _run_recipe(options, rest, argv)
+        if options.command == "report":  # argparse leaves over the paths that follow a flag.
+            options.paths += [word for word in rest if not word.startswith("-")]
+            rest = [word for word in rest if word.startswith("-")]
         if rest:
             raise InputError(f"unknown argument {shown(rest[0])}. See --help.")
+        if options.command == "report":
+            return _report(options)
         if options.command is None:
             parser.print_help()
         else:
-            {"report": _report, "dashboard": _dashboard, "demo": _demo}[options.command](options)
+            {"dashboard": _dashboard, "demo": _demo}[options.command](options)
         return 0
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED
@@ -57,19 +62,30 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         reader.add_argument("--config", type=Path, metavar="FILE", help="the recipe, in YAML")
         reader.add_argument("--keys", action="store_true", help="list every key with its default, and exit")
     train.set_defaults(json=False, rows=None)
+    doctor.set_defaults(fail_on=[])
     doctor.add_argument("--rows", metavar="N", help="also audit this many rows, or all, into OUTPUT_DIR/guard/audits")
     doctor.add_argument(
         "--solution_column", "--solution-column", metavar="NAME", help="the column with each row's reference solution"
     )
     doctor.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
-    report = command("report", "Judge a run, with or without the guard in it, and write its report as one HTML page.")
-    report.add_argument("run_dir", type=Path, metavar="PATH", help="the run's output_dir, one of its logs, or an audit")
-    report.add_argument("other_dir", type=Path, metavar="PATH2", nargs="?", help="a second run to overlay")
+    report = command("report", "Judge runs, with or without the guard in them, rank them, and write one HTML page.")
+    report.add_argument(
+        "paths",
+        metavar="PATH",
+        nargs="*",
+        help="an output_dir, a log, a notebook, a W&B folder, path or URL, a folder of runs, or an audit. A second run "
+        "is laid over the first, and more are ranked",
+    )
+    report.add_argument("--follow", action="store_true", help="keep the terminal and the page current until it ends")
+    for judge in (train, report):
+        judge.add_argument(
+            "--fail_on", "--fail-on", nargs="+", action="extend", default=[], metavar="CODE", help=fail_on.HELP
+        )
     report.add_argument("--reward_key", "--reward-key", metavar="NAME", help="the column that holds the reward")
     report.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
-    dashboard = command("dashboard", "Add a workspace to a W&B project, in the order of diagnosis.")
+    dashboard = command("dashboard", "Add a workspace for GRPO runs to a W&B project.")
     dashboard.add_argument("--project", required=True, help="the W&B project")
     dashboard.add_argument("--entity", help="its team or user (default: that of your login)")
     dashboard.add_argument("--dry-run", "--dry_run", action="store_true", help="print the panels; needs no login")
@@ -93,7 +109,7 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
         return 0
     if options.config is None and not flags:
         raise InputError(f"give a recipe: grpo-guard {options.command} --config FILE")
-    rows = _row_count(options.rows)
+    rows, failing = _row_count(options.rows), fail_on.parse_fail_on(options.fail_on)
     source = read_source(options.config, flags)
     source.export_env()
     with console.stdout_reserved() if options.json else nullcontext(sys.stdout) as out:
@@ -109,7 +125,7 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
         if plan is None and options.command == "doctor":
             return doctor(recipe, options.json, out, rows, options.solution_column)
         if plan is None:
-            return train(recipe)
+            return train(recipe, failing)
     return launch(plan, argv)
 
 
@@ -121,20 +137,16 @@ def _row_count(given: str | None) -> int | str | None:
     return int(given)
 
 
-def _report(options: argparse.Namespace) -> None:
-    from ..adapters.logs.run import read_run
-    from .audit_report import report_audit
+def _report(options: argparse.Namespace) -> int:
+    from .report import Report
 
-    with naming("report", ValueError, OSError):
-        if report_audit(options.run_dir, options.json, options.other_dir is not None):
-            return
-        run = read_run(options.run_dir, options.reward_key)
-        other, page = options.other_dir and read_run(options.other_dir, options.reward_key), None
-        try:
-            page = run.report(other)
-        finally:  # The folder may be read-only, and the verdict needs no page.
-            text = printable(f"{run}\n\nReport: {page}" if page else str(run))
-            console.print_listing(console.as_json(run.findings, run.verdict, report=page) if options.json else text)
+    paths, names = options.paths, options.fail_on
+    if not paths:  # In `--fail_on error PATH`, argparse takes the path for a name.
+        count = next((n for n, name in enumerate(names) if n and name not in fail_on.KNOWN), len(names))
+        names, paths = names[:count], names[count:]
+    if not paths:
+        raise InputError("give a run: grpo-guard report PATH")
+    return Report(paths, options.reward_key, options.json, fail_on.parse_fail_on(names), options.follow).run()
 
 
 def _dashboard(options: argparse.Namespace) -> None:

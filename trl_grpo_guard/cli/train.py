@@ -1,6 +1,7 @@
 """`grpo-guard train`."""
 
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ from ..core.storage import FINDINGS_FILE, GUARD_DIR
 from ..core.text import printable
 from .build import build_trainer
 from .errors import EXIT_PROBLEM_FOUND
+from .fail_on import exit_code, failures
 from .recipe.load import Recipe
 
 
-def train(recipe: Recipe) -> int:
+def train(recipe: Recipe, fail_on: Sequence[str] = ()) -> int:
     trainer = build_trainer(recipe)
     args = trainer.args
     with suppress(NonFiniteWeightsError):  # It is reported as any other stop is.
@@ -31,7 +33,10 @@ def train(recipe: Recipe) -> int:
         print(printable(_results(trainer, wandb_run)), flush=True)
     trainer.accelerator.end_training()
     # The launcher kills every rank once one fails, so only the rank that reports may.
-    return EXIT_PROBLEM_FOUND if is_main and trainer.stopped_by else 0
+    if not is_main:
+        return 0
+    failed = failures(trainer.findings, trainer.verdict, fail_on) if trainer.verdict else []
+    return exit_code(failed) or (EXIT_PROBLEM_FOUND if trainer.stopped_by else 0)
 
 
 def _results(trainer: Any, wandb_run: str | None) -> str:
@@ -40,6 +45,7 @@ def _results(trainer: Any, wandb_run: str | None) -> str:
     lines = [
         f"\nThe guard stopped the run at step {step}: {stop.code}." if stop else f"\nTraining finished at step {step}.",
         f"  {'Checkpoints' if stop else 'Model':<13}{folder}",
+        *([f"  {'Best':<13}{trainer.best_checkpoint}"] if trainer.best_checkpoint else []),
         f"  {'Findings':<13}{folder / GUARD_DIR / FINDINGS_FILE} (warnings and errors: {problems})",
         f"  {'Report':<13}grpo-guard report {shlex.quote(str(folder))}",
     ]

@@ -18,6 +18,9 @@ class Evidence(Enum):
 
 
 class Checkpoints(Protocol):
+    def own(self) -> dict[int, Path]:
+        """Those that exist, by step."""
+
     def newest_until(self, step: int) -> Path | None:
         """The newest that exists of those saved at that step or before."""
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import astuple, dataclass, field
 from typing import Any, Literal, get_args
 
+from .best import Best
 from .shapes import from_stored
 from .tables import html_table
 
@@ -30,6 +31,7 @@ class Verdict:
         lead: The code of the finding to fix first, if there is one.
         is_healthy: The run has ended, and its status is `ok`.
         remarks: Those of the notes that do not follow from the findings.
+        best: The step and the checkpoint to ship, once there is a score.
     """
 
     step: int
@@ -40,6 +42,7 @@ class Verdict:
     lead: str = ""
     is_healthy: bool = False
     remarks: list[str] = field(default_factory=list)
+    best: Best | None = None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Verdict":
@@ -48,11 +51,14 @@ class Verdict:
     def __str__(self) -> str:
         lines = [f"Guard verdict at step {self.step}: {self.headline}"]
         lines += [f"  {link.name:<10}{link.status:<13}{link.detail}" for link in progress_first(self.links)]
-        return "\n".join(lines + [f"  {note}" for note in self.notes])
+        return "\n".join(lines + [f"  {note}" for note in self._footnotes()])
 
     def _repr_html_(self) -> str:
-        above = "\n".join([f"Guard verdict at step {self.step}: {self.headline}", *self.notes])
+        above = "\n".join([f"Guard verdict at step {self.step}: {self.headline}", *self._footnotes()])
         return html_table(["link", "status", "detail"], map(astuple, progress_first(self.links)), above)
+
+    def _footnotes(self) -> list[str]:
+        return [str(self.best), *self.notes] if self.best else self.notes
 
 
 def status_of(links: list[Link]) -> Status:

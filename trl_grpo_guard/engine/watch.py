@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..core.best import SCORES, Best
 from ..core.checks import Check, CheckFunc
 from ..core.containment import attempt
 from ..core.decision import Decision, Rollback
@@ -20,6 +21,7 @@ from ..core.snapshot import Link, Verdict
 from ..health.course import follow_falls
 from ..health.measurements import measure_evaluation
 from ..objective.beta import next_beta
+from .best import find_best
 from .checklist import Checklist, Found, Gather, as_checks, internal_error
 from .checks import CHECKS
 from .decider import Decider
@@ -255,12 +257,25 @@ class Watch:
     def judge(self, has_ended: bool, remarks: Sequence[str] = ()) -> Verdict:
         def form() -> Verdict:
             passing = {name: passing_link(name, notes) for name, notes in self._checklist.notes_by_link().items()}
-            return form_verdict(self.history.step, self.log.findings, self.log.open, passing, has_ended, remarks)
+            verdict = form_verdict(self.history.step, self.log.findings, self.log.open, passing, has_ended, remarks)
+            return replace(verdict, best=self._best())
 
         failed = [Link("guard", "warning", "guard.internal_error")]
         return self.contain("forming the verdict", form) or Verdict(
             self.history.step, "none could be formed.", failed, "warning"
         )
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        best = self._best()
+        return next((path for path in self._saved().values() if best and path.name == best.checkpoint), None)
+
+    def _best(self) -> Best | None:
+        scores = {name: self.history[name] for name in SCORES}
+        return find_best(scores, self.log.findings, {finding.code for finding in self.log.open}, self._saved())
+
+    def _saved(self) -> dict[int, Path]:
+        return self.facts.checkpoints.own() if self.facts.checkpoints else {}
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"history": self.history.state_dict(), "log": self.log.state_dict()}

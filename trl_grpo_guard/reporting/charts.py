@@ -17,7 +17,7 @@ from .runs import Series
 MEAN_BUCKETS, EXTREME_BUCKETS = 32, 200
 MAX_LINES = 12
 _ABANDONED_BUCKETS = 16
-_PALETTE_SIZE = 6
+PALETTE_SIZE = 6
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Chart:
     curve: Curve
     lines: list[Line]
     abandoned: list[Line] = field(default_factory=list)
+    shows_extremes: bool = True
 
     @property
     def is_all_zero(self) -> bool:
@@ -54,7 +55,7 @@ class Chart:
     def _line_spec(self, line: Line) -> dict[str, Any]:
         steps, values = _arrays(line.series)
         spec = _look(line) | _points(*bucket_means(steps, values))
-        if len(steps) > MEAN_BUCKETS and not self.curve.stacked:
+        if len(steps) > MEAN_BUCKETS and self.shows_extremes and not self.curve.stacked:
             spec["extremes"] = _points(*bucket_extremes(steps, values))
         return spec
 
@@ -64,7 +65,7 @@ def build_chart(curve: Curve, metrics: dict[str, Series], other: dict[str, Serie
     other = {} if curve.stacked else other
     lines = []
     for index, (key, label) in enumerate(_labels(curve, {**metrics, **other})[:MAX_LINES]):
-        color = label if curve.stacked else f"line{index % _PALETTE_SIZE}"
+        color = label if curve.stacked else f"line{index % PALETTE_SIZE}"
         if key in metrics:
             lines.append(Line(label, key, color, False, metrics[key]))
         if key in other:

@@ -52,10 +52,15 @@ class DrawnSection:
     marks: list[tuple[int, str]]
 
 
-def write_report(run: StoredRun, other: StoredRun | None, name: str) -> Path:
-    """Write the page into the run's `guard` folder, with the curves of `other` laid over it, and return its path."""
-    page = _page(run, other)
-    path = run.folder / storage.GUARD_DIR / name
+def write_report(run: StoredRun, other: StoredRun | None, name: str, is_live: bool = False) -> Path:
+    """Write the page into the run's `guard` folder, with the curves of `other` laid over it, and return its path.
+
+    A page that `is_live` reloads itself.
+    """
+    return write_page(run.folder / storage.GUARD_DIR / name, _page(run, other, is_live))
+
+
+def write_page(path: Path, page: str) -> Path:
     try:
         storage.write_atomically(path, page.encode())
     except OSError as error:
@@ -63,9 +68,9 @@ def write_report(run: StoredRun, other: StoredRun | None, name: str) -> Path:
     return path
 
 
-def _page(run: StoredRun, other: StoredRun | None) -> str:
+def _page(run: StoredRun, other: StoredRun | None, is_live: bool) -> str:
     """The rollouts get the room that the rest leaves. Where that is too little, the rest is cut down."""
-    fixed = {"prompts": worst_prompts(run), **_scripts()}
+    fixed = {"prompts": worst_prompts(run), "is_live": is_live, **scripts("report.js", "rollouts.js")}
     for divisor in (1, 2, 4, 8):
         limits = {name: max(limit // divisor, 1) for name, limit in LIMITS.items()}
         context = _context(run, other, limits) | fixed
@@ -80,7 +85,6 @@ def _page(run: StoredRun, other: StoredRun | None) -> str:
 
 
 def _context(run: StoredRun, other: StoredRun | None, limits: dict[str, int]) -> dict[str, Any]:
-    now = time.time()
     name, other_name = _names(run, other)
     other_metrics = other.metrics if other else {}
     abandoned = run.abandoned[-limits["rollbacks"] :]
@@ -106,15 +110,15 @@ def _context(run: StoredRun, other: StoredRun | None, limits: dict[str, int]) ->
         "title": title,
         "headline": headline[:1].upper() + headline[1:],
         "links": progress_first(run.snapshot.verdict.links) if run.snapshot else [],
-        "progress": progress_of(run, now),
+        "progress": progress_of(run, time.time()),
         "figures": figures_of(run, other),
         "issues": issues,
         "sections": sections,
         "rest": [plain_chart(key, run.metrics, other_metrics, other_name).with_abandoned(abandoned) for key in rest],
-        "differences": differing_settings(run.settings or {}, other.settings or {}) if other else [],
+        "differences": _differences(run, other) if other else [],
         "heat_rows": heat_rows(run.snapshot.token_rows, with_text=True) if run.snapshot else [],
         "limits": limits,
-        "built_at": datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        "built_at": built_at(),
     }
 
 
@@ -143,13 +147,22 @@ def _names(run: StoredRun, other: StoredRun | None) -> tuple[str, str]:
     return run.folder.name, "the other run"
 
 
-def _scripts() -> dict[str, Any]:
+def _differences(run: StoredRun, other: StoredRun) -> list[list[object]]:
+    sides = {"ours": run.settings or {}, "theirs": other.settings or {}}
+    return [[name, *(each.get(side, "not set") for side in sides)] for name, each in differing_settings(sides).items()]
+
+
+def built_at() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
+
+
+def scripts(*names: str) -> dict[str, Any]:
     """The page's policy lets these scripts run, by their hashes, and nothing else run or load."""
     plotly = Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
-    scripts = [plotly, asset("report.js"), asset("rollouts.js")]
-    hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
+    sources = [plotly, *map(asset, names)]
+    hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in sources)
     policy = (
         f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:; "
         "base-uri 'none'; form-action 'none'"
     )
-    return {"scripts": scripts, "policy": policy}
+    return {"scripts": sources, "policy": policy}

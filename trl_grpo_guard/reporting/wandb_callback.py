@@ -164,8 +164,7 @@ class GuardWandbCallback(TrainerCallback):
         self._send_changed(step, media.finding_tables(self._findings))
 
     def _send_snapshot(self, step: int, snapshot: Snapshot, with_text: bool) -> None:
-        verdict = snapshot.verdict
-        self._run.summary.update({media.VERDICT: printable(verdict.headline), media.STATUS: verdict.status})
+        self._run.summary.update(media.summary(snapshot.verdict))
         if histograms := media.histograms(snapshot):
             values = {key: wandb.Histogram(np_histogram=bins) for key, bins in histograms.items()}
             self._run.log({**values, media.STEP: step})

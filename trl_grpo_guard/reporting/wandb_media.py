@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 
 from ..core.findings import Finding
-from ..core.snapshot import Snapshot, TaskEntry, progress_first
+from ..core.snapshot import Snapshot, TaskEntry, Verdict, progress_first
 from ..core.text import printable
 from .heatmap import heat_rows
 from .rendering import render, shorten
+from .runs import start_of
 
 STEP = "train/global_step"
 STEPS_RUN = "train/guard/rollback/steps_run"
 VERDICT = "guard/verdict"
 STATUS = "guard/status"
+BEST_STEP, BEST_SCORE, BEST_CHECKPOINT = "guard/best_step", "guard/best_score", "guard/best_checkpoint"
 LINKS = "guard/links"
 FINDINGS = "guard/findings"
 SAMPLES = "guard/finding_samples"
@@ -34,10 +36,18 @@ class Table:
     rows: list[list[object]]
 
 
+def summary(verdict: Verdict) -> dict[str, object]:
+    """What the table of a project's runs can show and sort by."""
+    best = verdict.best
+    chosen = {BEST_STEP: best.step, BEST_SCORE: best.score, BEST_CHECKPOINT: best.checkpoint} if best else {}
+    return {VERDICT: printable(verdict.headline), STATUS: verdict.status, **chosen}
+
+
 def finding_tables(findings: Sequence[Finding]) -> dict[str, Table]:
     """The table of samples is there only if the findings still carry their text."""
-    rows = [(f.step, f.severity, f.code, f.subject, f.message, f.summary, f.fix) for f in findings]
-    tables = {FINDINGS: _table(["step", "severity", "code", "subject", "message", "evidence", "fix"], rows)}
+    rows = [(f.step, f.severity, f.code, f.subject, f.message, f.summary, f.fix, start_of(f)) for f in findings]
+    columns = ["step", "severity", "code", "subject", "message", "evidence", "fix", "since_step"]
+    tables = {FINDINGS: _table(columns, rows)}
     samples = [_sample(finding, sample) for finding in findings for sample in finding.samples]
     if samples:
         tables[SAMPLES] = _table(["step", "code", "prompt", "completion", "scores"], samples)

@@ -1,4 +1,4 @@
-"""A W&B workspace with its sections in the order of diagnosis. Only saving needs the server."""
+"""A W&B workspace with its sections in the order of a user's four questions. Only saving needs the server."""
 
 from typing import TypeAlias
 
@@ -10,7 +10,7 @@ from ..core.text import printable
 from . import wandb_media as media
 from .curves import SECTIONS, Curve, key_pattern
 
-Panel: TypeAlias = panels.LinePlot | panels.MediaBrowser | panels.WeavePanelSummaryTable
+Panel: TypeAlias = panels.LinePlot | panels.BarPlot | panels.MediaBrowser | panels.WeavePanelSummaryTable
 
 
 def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
@@ -31,10 +31,21 @@ def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
             panels.MediaBrowser(title="Token heat map", media_keys=[media.HEAT_MAP], num_columns=1),
         ],
     }
-    sections = [_section("Verdict: what to fix first", [_table(media.LINKS), _table(media.FINDINGS)], columns=2)]
-    for order, section in enumerate(SECTIONS, start=1):
-        shown = [*map(_plot, section.curves), *evidence.get(section.name, [])]
-        sections.append(_section(f"{order}. {section.name}: {section.question}", shown, columns=3))
+    drawn = {each.name: [*map(_plot, each.curves), *evidence.get(each.name, [])] for each in SECTIONS}
+    learning, meant = drawn.pop("Progress"), drawn.pop("Hacking")
+    held_out = ["train/guard/shadow/score", "eval/reward"]
+    shipping: list[Panel] = [
+        panels.BarPlot(title="Score at the best step", metrics=[media.BEST_SCORE]),
+        panels.BarPlot(title="Best step", metrics=[media.BEST_STEP]),
+        panels.LinePlot(title="Held-out scores", x=media.STEP, y=held_out),
+    ]
+    sections = [
+        _section("1. Is it learning, and fast enough?", [_table(media.LINKS), *learning]),
+        _section("2. What is it learning, and is that what I meant?", [*meant, _table("completions")]),
+        _section("3. If not, why?", [_table(media.FINDINGS)], columns=1),
+        *(_section(f"3. {s.name}: {s.question}", drawn[s.name], is_open=False) for s in SECTIONS if s.name in drawn),
+        _section("4. Which run, and which checkpoint, do I ship?", shipping),
+    ]
     return workspaces.Workspace(
         entity=entity or "",
         project=project,
@@ -42,7 +53,7 @@ def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
         sections=sections,
         settings=workspaces.WorkspaceSettings(x_axis=media.STEP),
         runset_settings=workspaces.RunsetSettings(
-            pinned_columns=[f"summary:{media.STATUS}", f"summary:{media.VERDICT}"]
+            pinned_columns=[f"summary:{key}" for key in (media.STATUS, media.VERDICT, media.BEST_CHECKPOINT)]
         ),
     )
 
@@ -74,10 +85,10 @@ def save_workspace(workspace: workspaces.Workspace) -> str:
         ) from error
 
 
-def _section(name: str, shown: list[Panel], columns: int) -> workspaces.Section:
+def _section(name: str, shown: list[Panel], columns: int = 3, is_open: bool = True) -> workspaces.Section:
     layout = workspaces.SectionLayoutSettings(columns=columns, rows=-(-len(shown) // columns))
     axis = workspaces.SectionPanelSettings(x_axis=media.STEP)
-    return workspaces.Section(name=name, panels=shown, is_open=True, layout_settings=layout, panel_settings=axis)
+    return workspaces.Section(name=name, panels=shown, is_open=is_open, layout_settings=layout, panel_settings=axis)
 
 
 def _plot(curve: Curve) -> panels.LinePlot:
@@ -103,4 +114,6 @@ def _keys(panel: Panel) -> list[str]:
         return [panel.table_name]
     if isinstance(panel, panels.MediaBrowser):
         return panel.media_keys
+    if isinstance(panel, panels.BarPlot):
+        return panel.metrics
     return [panel.metric_regex] if panel.metric_regex else panel.y

@@ -118,6 +118,11 @@ class GuardedGRPOTrainer(TRLTrainer):
         return scheduler.ledger if scheduler else None
 
     @property
+    def best_checkpoint(self) -> Path | None:
+        """The checkpoint to ship, of those that exist. The verdict says why."""
+        return self._session.watch.best_checkpoint
+
+    @property
     def stopped_by(self) -> Finding | None:
         """The finding that made the guard stop the run, if it did."""
         return self._session.watch.stopped_by

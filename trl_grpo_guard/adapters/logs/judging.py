@@ -13,7 +13,7 @@ from ...engine.watch import Watch
 from ...reporting.runs import ROLLED_BACK, StoredRun, has_cleared, has_ended, read_guard_files
 from . import files
 from .names import likely_rewards
-from .replay import replay
+from .replay import Replay
 from .stored_log import StoredLog
 from .wandb_tables import read_guard_tables
 
@@ -23,16 +23,16 @@ if TYPE_CHECKING:
 _COLUMNS_NAMED = 8
 
 
-def judge(log: StoredLog, read_rollouts: "Callable[[], pandas.DataFrame | None]") -> StoredRun:
+def judge(log: StoredLog, read_rollouts: "Callable[[], pandas.DataFrame | None]", replay: Replay) -> StoredRun:
     """The result has a snapshot. The rollouts are read only if the log is replayed."""
     has_files = log.is_guarded and files.has_guard_files(log.folder / storage.GUARD_DIR)
     stored = read_guard_files(log.folder) if has_files else read_guard_tables(log)
     stored.damaged[:0] = [name for name in log.damaged if name not in stored.damaged]
     snapshot = stored.snapshot
     if snapshot is None or PROGRESS not in {link.name for link in snapshot.verdict.links}:
-        _replay(log, stored, read_rollouts(), was_guarded=has_files or bool(stored.findings))
+        _replay(log, stored, read_rollouts(), replay, was_guarded=has_files or bool(stored.findings))
     elif snapshot.state == "running" and log.rows and log.rows[-1]["step"] > snapshot.step:
-        _catch_up(log, stored, snapshot)
+        _catch_up(log, stored, snapshot, replay)
     elif any(finding.step > snapshot.step for finding in stored.standing_findings):
         # A crash can leave findings that the stored verdict never saw.
         stored.snapshot = replace(snapshot, verdict=_joined(stored, Watch(), snapshot.verdict, False))
@@ -44,7 +44,7 @@ def judge(log: StoredLog, read_rollouts: "Callable[[], pandas.DataFrame | None]"
     return stored
 
 
-def _catch_up(log: StoredLog, stored: StoredRun, snapshot: Snapshot) -> None:
+def _catch_up(log: StoredLog, stored: StoredRun, snapshot: Snapshot, replay: Replay) -> None:
     """The verdict is stored only now and then, and the reward may have fallen since."""
     latest = replay(log, None).judge(False)
     progress = next(link for link in latest.links if link.name == PROGRESS)
@@ -56,7 +56,9 @@ def _catch_up(log: StoredLog, stored: StoredRun, snapshot: Snapshot) -> None:
     stored.snapshot = replace(snapshot, verdict=verdict, written_at=log.written_at)
 
 
-def _replay(log: StoredLog, stored: StoredRun, rollouts: "pandas.DataFrame | None", was_guarded: bool) -> None:
+def _replay(
+    log: StoredLog, stored: StoredRun, rollouts: "pandas.DataFrame | None", replay: Replay, was_guarded: bool
+) -> None:
     """What an earlier release stored stands, and the replay adds what that did not look for."""
     snapshot = stored.snapshot
     if rollouts is not None:

@@ -16,7 +16,7 @@ from .parquet import read_columns
 from .rows import Entry, as_count
 from .settings import read_settings
 from .stored_log import StoredLog, to_logs
-from .wandb_server import Address, Server, address_of, explained
+from .wandb_server import Address, NoAnswerError, Server, address_of, explained
 
 _COPIED_WITHIN = 0.5  # seconds
 _CONSOLE_SUFFIXES = {".log", ".out"}
@@ -30,12 +30,21 @@ class Unreadable:
     place: str
     error: ValueError
 
+    @property
+    def may_yet_begin(self) -> bool:
+        """The place is there, and has no rows so far."""
+        return isinstance(self.error, _NoLogError | _NoRunError)
+
 
 Found = StoredLog | Unreadable
 
 
 class _NoLogError(ValueError):
-    pass
+    """A file has no rows."""
+
+
+class _NoRunError(ValueError):
+    """A folder has no log."""
 
 
 def read_log(path: str | os.PathLike[str], reward_key: str | None = None) -> StoredLog:
@@ -86,6 +95,8 @@ class LogReader:
                 found += _required(to_logs(entries, StoredLog(Path.cwd(), name=name), self._reward_key), name)
             except ValueError as error:
                 found.append(Unreadable(name, error))
+                if isinstance(error, NoAnswerError):
+                    return found + [Unreadable(each.id, error) for each in runs[runs.index(run) + 1 :]]
         return found
 
     def _in_file(self, path: Path) -> Sequence[StoredLog]:
@@ -259,7 +270,7 @@ def _unreadable(place: str | os.PathLike[str], error: OSError | ValueError) -> U
 
 
 def _no_run(folder: Path, damaged: list[str]) -> ValueError:
-    return ValueError(
+    return _NoRunError(
         f"{folder} holds no run: it has no {storage.GUARD_DIR}/ files, no {files.TRAINER_STATE} with logged metrics "
         "there or in a checkpoint, no W&B file, no TensorBoard events, no log file and no completions"
         + (f" (could not read {', '.join(damaged)})." if damaged else ".")

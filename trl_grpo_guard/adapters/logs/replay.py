@@ -1,6 +1,7 @@
 """Turns logged rows into records, as they are logged or long afterwards."""
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -34,14 +35,14 @@ class LogFeed:
         carry_out: Callable[[Decision], None] = lambda decision: None,
         is_live: bool = True,
     ) -> None:
-        self._watch, self._carry_out, self._is_live = watch, carry_out, is_live
+        self.watch, self._carry_out, self._is_live = watch, carry_out, is_live
         self._last_step, self._rows = last_step, 0  # of the latest training row, and their count
 
     def take(
         self, step: int, row: Mapping[str, float], final: bool = False, rollouts: Rollouts | None = None
     ) -> dict[str, float]:
         """Return the metrics that the checks added."""
-        watch, logged = self._watch, Logged.from_row(row, step - self._last_step)
+        watch, logged = self.watch, Logged.from_row(row, step - self._last_step)
         added: dict[str, float] = {}
         if logged.steps > 0 and not _is_evaluation(row):
             self._last_step, self._rows = step, self._rows + 1
@@ -63,7 +64,7 @@ class LogFeed:
 
     def catch_up(self, history: Iterable[Mapping[str, Any]]) -> None:
         """Judge what a run logged before the guard saw it. That is no reason to stop it now."""
-        past = LogFeed(self._watch, is_live=False)
+        past = LogFeed(self.watch, is_live=False)
         for row in history:
             if "train_runtime" not in row:
                 past.take(int(row["step"]), numbers_in(row))
@@ -71,13 +72,13 @@ class LogFeed:
 
     def recall(self, history: Iterable[Mapping[str, Any]]) -> None:
         """Only remember how the run has gone. What the checks make of it is said at the next step."""
-        now = self._watch.history.step
+        now = self.watch.history.step
         for row in history:
             step, numbers = int(row["step"]), numbers_in(row)
             logged = Logged.from_row(numbers, step - self._last_step if "loss" in row else 0)
             self._last_step += logged.steps
-            self._watch.remember(StepRecord(step, False, {}, None, self._watch.facts, logged))
-        self._watch.history.move_to(now, final=False)
+            self.watch.remember(StepRecord(step, False, {}, None, self.watch.facts, logged))
+        self.watch.history.move_to(now, final=False)
 
     def _stride(self) -> int:
         return min(1 + self._rows // _ROWS_ASKED_EACH, _LONGEST_STRIDE)
@@ -94,28 +95,46 @@ class LogFeed:
         return own | {key.removeprefix(_GUARD): value for key, value in row.items()}
 
 
-def replay(log: StoredLog, completions: "pandas.DataFrame | None") -> Watch:
-    tables = {} if completions is None else dict(iter(completions.groupby("step")))
-    rows = log.rows or [{"step": step} for step in tables]
-    # A few stray files say too little of the run to stand in for its logs.
-    if 2 * sum(row["step"] in tables for row in rows) <= sum("reward" in row for row in rows):
-        tables = {}
-    facts = RunFacts(evidence=frozenset({Evidence.LOGS, *([Evidence.ROLLOUTS] if tables else [])}))
-    if tables:
+class Replay:
+    """Judges a stored log. Given the same run's log again, it takes only the rows that are new."""
+
+    def __init__(self) -> None:
+        self._feed: LogFeed | None = None
+        self._taken: list[dict[str, float]] = []
+
+    def __call__(self, log: StoredLog, completions: "pandas.DataFrame | None") -> Watch:
+        tables = {} if completions is None else dict(iter(completions.groupby("step")))
+        rows = log.rows or [{"step": step} for step in tables]
+        # A few stray files say too little of the run to stand in for its logs.
+        if 2 * sum(row["step"] in tables for row in rows) <= sum("reward" in row for row in rows):
+            tables = {}
+        feed, facts = self._feed, _facts(log, has_rollouts=bool(tables))
+        # A resume changes rows that were taken. NaN is not equal to itself, but its text is.
+        is_same = all(new == old or repr(new) == repr(old) for new, old in zip(rows, self._taken, strict=False))
+        if not (feed and is_same and len(rows) > len(self._taken) and feed.watch.facts.evidence == facts.evidence):
+            feed, self._taken = LogFeed(Watch.of(facts), is_live=False), []
+            feed.watch.begin(0, None)
+        feed.watch.facts.planned_steps = log.max_steps or (int(rows[-1]["step"]) if rows else None)
+        self._feed, new = None, rows[len(self._taken) :]
+        for row in new:
+            # An evaluation may yet join the last row, and a last look cannot be taken back. So a copy gets both.
+            if row is new[-1] and log.state == "running":
+                self._feed, self._taken, feed = feed, rows[:-1], deepcopy(feed)
+            step = int(row["step"])
+            rollouts = _as_rollouts(tables[step], facts) if step in tables else None
+            means = row if rollouts is None or log.rows else rollout_means(rollouts, facts).as_row()
+            feed.take(step, means, final=False, rollouts=rollouts)
+        feed.watch.take_last_look()
+        return feed.watch
+
+
+def _facts(log: StoredLog, has_rollouts: bool) -> RunFacts:
+    facts = RunFacts(evidence=frozenset({Evidence.LOGS, *([Evidence.ROLLOUTS] if has_rollouts else [])}))
+    if has_rollouts:
         facts.reward_names, facts.reward_weights = ["reward"], [1.0]
     scaling = {key: log.settings.get(key) for key in ("scale_rewards", "multi_objective_aggregation")}
     facts.objective = Objective.of(SimpleNamespace(**scaling))
-    watch = Watch.of(facts)
-    watch.begin(0, log.max_steps or (int(rows[-1]["step"]) if rows else None))
-    feed = LogFeed(watch, is_live=False)
-    for row in rows:
-        step = int(row["step"])
-        rollouts = _as_rollouts(tables[step], facts) if step in tables else None
-        if rollouts is not None and not log.rows:
-            row = rollout_means(rollouts, facts).as_row()
-        feed.take(step, row, final=False, rollouts=rollouts)
-    watch.take_last_look()
-    return watch
+    return facts
 
 
 def _as_rollouts(table: "pandas.DataFrame", facts: RunFacts) -> Rollouts:

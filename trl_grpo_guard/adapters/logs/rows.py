@@ -11,7 +11,7 @@ Row = dict[str, float]
 # "running" is a run that is known not to have ended, or was killed. "unknown" is one whose log cannot tell.
 State = Literal["finished", "interrupted", "crashed", "running", "unknown"]
 
-RUN_COLUMNS = ("run", "run_id", "run_name", "Name", "Run", "name")
+RUN_COLUMNS = ("run", "run_id", "run_name", "Name", "Run")
 _MAX_STEP = 2**53
 _STEP_OF_TOTAL = "global_step/max_steps"  # ms-swift logs "35/500"
 

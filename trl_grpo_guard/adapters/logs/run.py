@@ -10,13 +10,19 @@ from typing import TYPE_CHECKING
 
 from ...core.findings import Findings
 from ...core.logged import with_current_names
+from ...engine.best import find_best
+from ...reporting.ranking import Entrant
 from ...reporting.runs import StoredRun, duration, has_cleared, has_ended, series_by_key, with_rollbacks
+from ...stats import Series
+from ...stats.level import final_mean
 from . import files
 from .abandoned import read_abandoned
 from .completions import no_completions, read_completions, without_evaluations
 from .judging import judge
 from .reading import read_log
+from .replay import Replay
 from .rollouts import has_rollout_log, read_rollout_log, steps_of_completions, steps_of_log
+from .scores import checkpoints_of, rewards_of, scores_of
 from .stored_log import StoredLog
 from .wandb_files import COMPLETIONS
 from .wandb_tables import read_wandb_completions
@@ -31,16 +37,29 @@ class Run:
     Attributes:
         findings: As on the trainer: all that was found, oldest first.
         verdict: As on the trainer.
+        best_checkpoint: The path of the checkpoint to ship, or `None`.
     """
 
-    def __init__(self, log: StoredLog) -> None:
-        self._log = log
-        self._stored = stored = judge(log, lambda: self._completions)
+    def __init__(self, log: StoredLog, earlier: "Run | None" = None) -> None:
+        """`earlier` is the same run as it was last read, and saves judging its rows again."""
+        self._log: StoredLog = log
+        self._replay: Replay = earlier._replay if earlier else Replay()
+        if earlier and log.rows and log.written_at == earlier._log.written_at and "_completions" in vars(earlier):
+            self._completions = earlier._completions
+        self._stored = stored = judge(log, lambda: self._completions, self._replay)
         assert stored.snapshot is not None
-        self.findings, self.verdict = Findings(stored.findings), stored.snapshot.verdict
-        if not has_ended(stored.snapshot) and (written_at := max(log.written_at, stored.snapshot.written_at)):
+        saved, verdict = checkpoints_of(log), stored.snapshot.verdict
+        by_name = {path.name: path for path in saved.values()}
+        # The guard's own choice stands while its checkpoint does.
+        if not (best := verdict.best) or (best.checkpoint not in by_name and (saved or best.checkpoint)):
+            still_open = {finding.code for finding in stored.findings if not has_cleared(finding, verdict)}
+            verdict = replace(verdict, best=find_best(self._scores, stored.findings, still_open, saved))
+        stored.snapshot = replace(stored.snapshot, verdict=verdict)
+        self.findings, self.verdict = Findings(stored.findings), verdict
+        self.best_checkpoint = by_name.get(verdict.best.checkpoint or "") if verdict.best else None
+        if not has_ended(stored.snapshot) and (written_at := log.written_at or stored.snapshot.written_at):
             age = f"The run has not finished, and its last step is {duration(time.time() - written_at)} old."
-            self.verdict = replace(self.verdict, notes=[*self.verdict.notes, age])
+            self.verdict = replace(verdict, notes=[*verdict.notes, age])
 
     @cached_property
     def metrics(self) -> "pandas.DataFrame":
@@ -62,9 +81,26 @@ class Run:
 
     def report(self, other: "Run | str | os.PathLike[str] | None" = None) -> Path:
         """Write the page, with the curves of `other` laid over it, and return its path."""
+        return self.write_page(other if other is None or isinstance(other, Run) else read_run(other), is_live=False)
+
+    # The other methods and properties are for the command and for `Runs`, and are no part of the public interface.
+
+    @property
+    def place(self) -> str:
+        return self._log.place
+
+    @property
+    def is_going(self) -> bool:
+        snapshot = self._stored.snapshot
+        return snapshot is not None and snapshot.state == "running" and self._log.state != "interrupted"
+
+    def as_entrant(self, name: str) -> Entrant:
+        scores = {by: final_mean(each) for by, each in self._scores.items() if len(each) > (by != "training")}
+        return Entrant(name, self._for_the_page(), self.verdict, scores, rewards_of(self._log))
+
+    def write_page(self, other: "Run | None", is_live: bool) -> Path:
         from ...reporting.html import write_report
 
-        other = other if other is None or isinstance(other, Run) else read_run(other)
         ours, theirs = self._for_the_page(), other._for_the_page() if other else None
         if self._log.is_guarded:
             ours.abandoned = read_abandoned(ours.folder, ours.damaged)
@@ -73,7 +109,7 @@ class Run:
         elif self._completions is not None:
             ours.rollouts = steps_of_completions(self._completions)
             ours.damaged += [name for name in self._completions.attrs["damaged"] if name not in ours.damaged]
-        return write_report(ours, theirs, f"{self._page_name()}.html")
+        return write_report(ours, theirs, f"{self._page_name()}.html", is_live)
 
     def __str__(self) -> str:
         """The latest finding of each kind, and the verdict."""
@@ -100,6 +136,12 @@ class Run:
         else:
             return None
         return without_evaluations(table, log.rows)
+
+    @cached_property
+    def _scores(self) -> dict[str, Series]:
+        if self._log.rows or self._completions is None:
+            return scores_of(self._log.rows)
+        return scores_of(self._completions.groupby("step", as_index=False)["reward"].mean().to_dict("records"))
 
     def _has_rollout_log(self) -> bool:
         return self._log.is_guarded and has_rollout_log(self._log.folder)

@@ -37,6 +37,7 @@ class StoredLog:
     name: str = ""
     rows: list[Row] = field(default_factory=list)
     max_steps: int | None = None
+    reached: int = 0
     state: State = "unknown"
     error: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
@@ -51,6 +52,11 @@ class StoredLog:
     @property
     def finished(self) -> bool:
         return self.state == "finished"
+
+    @property
+    def place(self) -> str:
+        """Tells it from every other run. A run on a server has only its name."""
+        return str(self.folder / self.name) if self.source or not self.name else self.name
 
 
 def to_logs(entries: Iterable[Entry], blank: StoredLog, reward_key: str | None = None) -> list[StoredLog]:
@@ -148,11 +154,10 @@ def _looks_back(entry: Entry, key: str, first: float) -> bool:
 
 def _to_log(entries: list[Entry], blank: StoredLog) -> StoredLog:
     log = replace(blank, settings=dict(blank.settings), remarks=[], tables={}, damaged=list(blank.damaged))
-    rows, reached, totals = [], 0, {}
+    rows, totals = [], {}
     for entry in entries:
         if isinstance(entry, Note):
             _take_note(log, entry)
-            reached = entry.reached or reached
             continue
         row, logged_at = entry, entry.pop(TIME, None)
         row.pop(CALL, None)
@@ -170,10 +175,10 @@ def _to_log(entries: list[Entry], blank: StoredLog) -> StoredLog:
         return log
     log.steps_known = _clock(list(rows))[0] == "step"
     if not log.steps_known:
-        rows = _numbered(rows, reached, totals, log)
+        rows = _numbered(rows, totals, log)
     log.rows = _by_step(_averaged(rows, log))
     log.max_steps = log.max_steps or _planned_steps(log)
-    if 0 < (log.max_steps or 0) <= max(reached, log.rows[-1]["step"] if log.steps_known else 0):
+    if 0 < (log.max_steps or 0) <= max(log.reached, log.rows[-1]["step"] if log.steps_known else 0):
         log.state = "finished"
     elif log.max_steps and log.state == "unknown":
         log.state = "running"
@@ -183,6 +188,7 @@ def _to_log(entries: list[Entry], blank: StoredLog) -> StoredLog:
 
 def _take_note(log: StoredLog, note: Note) -> None:
     log.settings |= note.settings
+    log.reached = note.reached or log.reached
     log.max_steps, log.headline = note.max_steps or log.max_steps, note.headline or log.headline
     if note.state and log.state != "finished":  # What a script does after training is not the run's.
         log.state, log.error = note.state, note.error
@@ -200,7 +206,7 @@ def _planned_steps(log: StoredLog) -> int | None:
     return as_count((last["step"] / last["epoch"] * epochs + 0.5) // 1) or None
 
 
-def _numbered(rows: list[Row], reached: int, totals: Row, log: StoredLog) -> list[Row]:
+def _numbered(rows: list[Row], totals: Row, log: StoredLog) -> list[Row]:
     """Spreads the rows evenly over the steps that the progress bar or the totals show."""
     kept: list[Row] = []
     for row in rows:
@@ -212,7 +218,7 @@ def _numbered(rows: list[Row], reached: int, totals: Row, log: StoredLog) -> lis
     first, last = (row.get("epoch", 0) for row in (counted[0], counted[-1]))
     apart = (last - first) / max(len(counted) - 1, 1)
     number = as_count((first / apart - 0.5) // 1) or 0 if apart > 0 and first > apart + _EPOCH_ROUNDING else 0
-    steps = reached or totals.get("train_runtime", 0) * totals.get("train_steps_per_second", 0)
+    steps = log.reached or totals.get("train_runtime", 0) * totals.get("train_steps_per_second", 0)
     if totals.get("epoch", 0) >= last > 0:
         steps = steps * last / totals["epoch"]
     # Printed rows lag behind the bar, unless the run has ended.

@@ -56,7 +56,11 @@ def history_entries(cells: Mapping[str, Any], media: Path) -> Iterator[Entry]:
     for key in (COMPLETIONS, FINDINGS, LINKS):
         table = cells[key] if isinstance(cells.get(key), dict) else {"path": cells.get(f"{key}.path")}
         name = PurePosixPath(str(table.get("path")))
-        if name.parts[0] == "media" and ".." not in name.parts and table.get("nrows", cells.get(f"{key}.nrows")) != 0:
+        if (
+            name.is_relative_to("media")
+            and ".." not in name.parts
+            and table.get("nrows", cells.get(f"{key}.nrows")) != 0
+        ):
             yield Note(table=(key, media / name))
 
 

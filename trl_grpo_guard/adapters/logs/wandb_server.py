@@ -26,7 +26,11 @@ _ENDINGS = {"finished": Note(state="finished"), "killed": Note(state="interrupte
 
 
 class ServerError(ValueError):
-    """The server is out of reach, or has refused."""
+    """The server has refused, or has no such run."""
+
+
+class NoAnswerError(ServerError):
+    """Asking for another run would only take as long again."""
 
 
 class Address(NamedTuple):
@@ -57,6 +61,7 @@ class Server:
     def __init__(self) -> None:
         self._history: dict[str, list[Entry]] = {}
         self._next_call: dict[str, int] = {}
+        self._ended: dict[str, list[Entry]] = {}
 
     def runs_at(self, address: Address) -> list[Any]:
         with explained(address):
@@ -72,6 +77,8 @@ class Server:
 
     def entries(self, run: Any, with_completions: bool) -> list[Entry]:
         path = "/".join(run.path)
+        if run.state in _ENDINGS and path in self._ended:
+            return self._ended[path]
         media = Path(_downloads().name, run.id)
         rows = list(run.scan_history(min_step=self._next_call.get(path, 0), page_size=10_000))
         new = [entry for row in rows for entry in history_entries(row, media)]
@@ -88,7 +95,12 @@ class Server:
         if rows:
             self._next_call[path] = int(rows[-1].get("_step", len(rows) - 1)) + 1
         ending = _ENDINGS.get(run.state, Note())
-        return [Note(settings=dict(run.config), state="running"), *history, summary_note(run.summary_metrics), ending]
+        whole = [Note(settings=dict(run.config), state="running"), *history, summary_note(run.summary_metrics), ending]
+        if run.state in _ENDINGS:
+            self._ended[path] = whole
+        else:
+            self._ended.pop(path, None)  # It may have been resumed.
+        return whole
 
     @cached_property
     def _api(self) -> Any:
@@ -130,8 +142,10 @@ def explained(address: Address) -> Iterator[None]:
         raise
     except Exception as error:
         local = "" if address.host else "There is no such file or folder, so it was taken for a path on W&B. "
-        raise ServerError(
-            f"Could not read {address.given} from W&B: {str(error).strip().rstrip('.'):.300}. {local}"
+        is_silent = "did not respond in time" in str(error)  # The client blames its own service.
+        cause = f"the server gave no answer in {TIMEOUT_SECONDS} s" if is_silent else str(error).strip().rstrip(".")
+        raise (NoAnswerError if is_silent else ServerError)(
+            f"Could not read {address.given} from W&B: {cause:.300}. {local}"
             "Check the path, the network and `wandb login`."
         ) from error
 

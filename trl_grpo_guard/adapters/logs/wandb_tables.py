@@ -37,7 +37,7 @@ def read_guard_tables(log: StoredLog) -> StoredRun:
     run = StoredRun(log.folder)
     try:
         run.findings = [_finding(row) for path in log.tables.get(FINDINGS, [])[-1:] for row in _rows(path)]
-        links = [from_stored(Link, row) for path in log.tables.get(LINKS, [])[-1:] for row in _rows(path)]
+        links = [_link(row) for path in log.tables.get(LINKS, [])[-1:] for row in _rows(path)]
     except (OSError, *WRONG_SHAPE):
         return StoredRun(log.folder, damaged=["the guard's tables in W&B"])
     if links and log.finished and log.headline:
@@ -49,8 +49,13 @@ def read_guard_tables(log: StoredLog) -> StoredRun:
     return run
 
 
+def _link(row: dict[str, Any]) -> Link:
+    return from_stored(Link, {"name": row["link"], "status": row["status"], "detail": row["detail"]})
+
+
 def _finding(row: dict[str, Any]) -> Finding:
-    return stored_finding(row | {"evidence": {"summary": row["evidence"]}})
+    evidence = {"summary": row["evidence"], "since_step": row.pop("since_step", row["step"])}
+    return stored_finding(row | {"evidence": evidence})
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:

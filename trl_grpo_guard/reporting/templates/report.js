@@ -40,7 +40,7 @@ function layout(spec) {
     showlegend: false,
     // On a touch screen a drag must scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-    hovermode: "x unified",
+    hovermode: spec.lines.length > 12 ? "closest" : "x unified",
     hoverlabel: { bgcolor: color("card"), bordercolor: color("edge"), font: { color: color("ink") }, namelength: -1 },
     xaxis: { ...axis, showgrid: false, range: [0, lastStep + margin], ...(lastStep < 8 && { dtick: 1 }) },
     yaxis: {

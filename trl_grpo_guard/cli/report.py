@@ -1,0 +1,129 @@
+"""`grpo-guard report`: one run, two laid over each other, or a ranking of many."""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..adapters.logs.reading import LogReader, Unreadable
+from ..adapters.logs.run import Run
+from ..adapters.logs.runs import Runs, judged, to_runs
+from ..core.storage import FIRST_VERSION, to_plain
+from ..core.text import printable
+from . import console
+from .audit_report import report_audit
+from .errors import naming
+from .fail_on import UNPROVEN, exit_code, failures
+
+SECONDS_BETWEEN_READS = 5
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+Read = list[Run | Unreadable]
+
+
+@dataclass
+class Report:
+    paths: Sequence[str]
+    reward_key: str | None = None
+    as_json: bool = False
+    fail_on: Sequence[str] = ()
+    follows: bool = False
+    page: Path | None = None
+
+    def run(self) -> int:
+        with naming("report", ValueError, OSError):
+            audit = None if self.follows else report_audit(Path(self.paths[0]), self.as_json, len(self.paths) > 1)
+            if audit is not None:
+                return exit_code(failures(audit, audit.verdict, self.fail_on))
+            reader = LogReader(self.reward_key)
+            read = self._follow(reader) if self.follows else self._read(reader, {})
+            if self._is_few(read) and (errors := [each.error for each in read if isinstance(each, Unreadable)]):
+                raise errors[0]
+            self._show(read, is_live=False)
+        return exit_code(_failures(read, self.fail_on))
+
+    def _read(self, reader: LogReader, earlier: dict[str, Run]) -> Read:
+        logs = [log for path in self.paths for log in reader.read(path)]
+        if self.follows:  # A log that cannot tell whether its run has ended is being followed because it has not.
+            logs = [
+                log if isinstance(log, Unreadable) or log.state != "unknown" else replace(log, state="running")
+                for log in logs
+            ]
+        return [judged(log, earlier.get(log.place)) for log in logs]
+
+    def _follow(self, reader: LogReader) -> Read:
+        """Until every run has ended, or one fails."""
+        runs: dict[str, Run] = {}
+        shown: object = None
+        while True:
+            read = self._read(reader, runs)
+            now = {each.place: each for each in read if isinstance(each, Run)}
+            problems = [each for each in read if isinstance(each, Unreadable)]
+            if not (runs or now or any(each.may_yet_begin for each in problems)):
+                return read
+            # A read may fail for a moment: the network drops, or a checkpoint is half written.
+            runs |= now
+            has_ended = now and not any(run.is_going for run in runs.values() if run.place in now)
+            if has_ended or _failures([*now.values()], [name for name in self.fail_on if name != UNPROVEN]):
+                return read
+            news = [(run.verdict.step, run.verdict.headline, len(run.findings)) for run in now.values()]
+            if not now and news != shown:
+                print(printable(f"Waiting: {problems[0].error}"), file=sys.stderr, flush=True)
+            elif now and (news != shown or self._redraws):  # The age of the last step changes in any case.
+                self._show(read, is_live=True, writes_page=news != shown)
+            shown = news
+            time.sleep(SECONDS_BETWEEN_READS)
+
+    @property
+    def _redraws(self) -> bool:
+        return self.follows and not self.as_json and sys.stdout.isatty()
+
+    def _is_few(self, read: Read) -> bool:
+        """One run or two, each named by a path of its own."""
+        return len(read) == len(self.paths) < 3
+
+    def _show(self, read: Read, is_live: bool, writes_page: bool = True) -> None:
+        few = [each for each in read if isinstance(each, Run)] if self._is_few(read) else []
+        runs = to_runs(read, self.paths) if len(read) > 1 else None
+        try:
+            if writes_page and few:
+                self.page = few[0].write_page(few[1] if few[1:] else None, is_live)
+            elif writes_page and runs:
+                self.page = runs.write_page(is_live)
+        finally:  # The folder may be read-only, and the verdict needs no page.
+            text = self._json(few, runs) if self.as_json else printable(self._text(few, runs))
+            console.print_listing(_CLEAR_SCREEN * self._redraws + text)
+
+    def _text(self, few: list[Run], runs: Runs | None) -> str:
+        if runs:
+            parts = [f"=== {name!r}\n\n{run}" for name, run in runs.by_name.items() if few] + [str(runs)]
+        else:
+            parts = [str(few[0])]
+        return "\n\n".join(parts + [f"Report: {self.page}"] * bool(self.page))
+
+    def _json(self, few: list[Run], runs: Runs | None) -> str:
+        """One run's keys are at the top, also where a second is laid over it. When following, a report is one line."""
+        result: dict[str, object] = {"format_version": FIRST_VERSION}
+        if runs:
+            details = {name: _details(run) for name, run in runs.by_name.items()}
+            rows = [record | details.get(record["run"], {"healthy": False}) for record in runs.records()]
+            result |= {"healthy": all(row["healthy"] for row in rows), "runs": rows, "notes": runs.notes()}
+        result |= (_details(few[0]) if few else {}) | {"report": self.page}
+        return json.dumps(to_plain(result), indent=None if self.follows else 2)
+
+
+def _details(run: Run) -> dict[str, object]:
+    return console.as_data(run.findings, run.verdict) | {"best_checkpoint": run.best_checkpoint}
+
+
+def _failures(read: Read, fail_on: Sequence[str]) -> list[str]:
+    failed = []
+    for each in read if fail_on else []:
+        if isinstance(each, Unreadable):  # It has not passed.
+            failed.append(f"an unreadable run ({each.place})")
+        else:
+            names = failures(each.findings, each.verdict, fail_on)
+            failed += [f"{name} ({each.place})" if read[1:] else name for name in names]
+    return failed

@@ -1,0 +1,135 @@
+"""Several runs in order, the best first."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..core.best import SCORES
+from ..core.snapshot import Verdict
+from ..core.text import printable
+from .differences import differing_settings
+from .rendering import number
+from .runs import StoredRun
+
+UNREADABLE = "unreadable"
+_SURE = 2.0  # standard errors
+_SETTINGS_IN_A_TERMINAL, _LONGEST_CELL, _LONGEST_HEADLINE = 5, 40, 90
+
+
+@dataclass
+class Entrant:
+    """Attributes:
+    scores: Where each of `SCORES` that it has ended, and the standard error of that.
+    rewards: Its reward functions and their weights. Only runs that agree in these are ranked against each other.
+    rank: Runs that cannot be told apart share one. A run with no score has none.
+    """
+
+    name: str
+    run: StoredRun
+    verdict: Verdict
+    scores: Mapping[str, tuple[float, float]]
+    rewards: str
+    score: float = math.nan
+    error: float = math.nan
+    rank: int | None = None
+
+    @property
+    def shown_score(self) -> str:
+        return number(self.score) + (f" ± {self.error:.1g}" if math.isfinite(self.error) else "")
+
+
+@dataclass
+class League:
+    """Runs with the same rewards, ranked `by` one of `SCORES`."""
+
+    rewards: str
+    by: str
+    entrants: list[Entrant]
+
+    @property
+    def notes(self) -> list[str]:
+        ranks = Counter(each.rank for each in self.entrants)
+        names = {rank: ", ".join(each.name for each in self.entrants if each.rank == rank) for rank in ranks}
+        notes = [f"These cannot be told apart: {names[rank]}." for rank in ranks if rank and ranks[rank] > 1]
+        return notes + [f"These have no {SCORES[self.by]}, so they are not ranked: {names.get(None)}."] * (
+            None in ranks
+        )
+
+
+@dataclass
+class Ranking:
+    """Attributes:
+    settings: For each setting that differs, its value by the name of each run that has one.
+    unreadable: Why each could not be read, by its name.
+    """
+
+    leagues: list[League]
+    settings: dict[str, dict[str, object]]
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def entrants(self) -> list[Entrant]:
+        return [entrant for league in self.leagues for entrant in league.entrants]
+
+    def title_of(self, league: League) -> str:
+        rewards = f"Rewards: {league.rewards or 'not named in the log'}. " * (len(self.leagues) > 1)
+        return f"{rewards}The score is the {SCORES[league.by]} over the last fifth of each run."
+
+    @property
+    def notes(self) -> list[str]:
+        notes = ["Runs with different rewards are not ranked against each other."] * (len(self.leagues) > 1)
+        return notes + [f"Could not read {name}: {why}" for name, why in self.unreadable.items()]
+
+    def __str__(self) -> str:
+        settings, parts = list(self.settings)[:_SETTINGS_IN_A_TERMINAL], []
+        for league in self.leagues:
+            rows = [["rank", "run", "status", "steps", "score", "best step", *settings, "verdict"]]
+            for each in league.entrants:
+                best = each.verdict.best
+                values = [f"{self.settings[name].get(each.name, '–')!s:.{_LONGEST_CELL}}" for name in settings]
+                row = [each.rank or "–", each.name, each.verdict.status, each.verdict.step, each.shown_score]
+                rows.append([*map(str, [*row, best.step if best else "–", *values]), _cut(each.verdict.headline)])
+            parts.append("\n".join([_one_line(self.title_of(league)), *_aligned(rows), *map(_one_line, league.notes)]))
+        more = len(self.settings) - len(settings)
+        notes = [f"{more} more settings differ, and the page shows them."] * (more > 0) + self.notes
+        return "\n\n".join([*parts, *filter(None, ["\n".join(map(_one_line, notes))])])
+
+
+def rank(entrants: Sequence[Entrant], unreadable: dict[str, str]) -> Ranking:
+    """The rewards that most runs share come first."""
+    sizes = Counter(each.rewards for each in entrants)
+    leagues = [_league([e for e in entrants if e.rewards == rewards]) for rewards, _ in sizes.most_common()]
+    settings = differing_settings({each.name: each.run.settings for each in entrants if each.run.settings})
+    return Ranking(leagues, settings, unreadable)
+
+
+def _league(entrants: list[Entrant]) -> League:
+    """By the most trusted score that most of them have."""
+    by = next((by for by in SCORES if 2 * sum(by in each.scores for each in entrants) > len(entrants)), "training")
+    for each in entrants:
+        each.score, each.error = each.scores.get(by, (math.nan, math.nan))
+    scored = sorted((each for each in entrants if by in each.scores), key=lambda each: -each.score)
+    leader = None
+    for place, each in enumerate(scored, start=1):
+        # A run too short to show its noise is put in its place, but ties nothing else.
+        errors = [error for error in (each.error, leader.error if leader else 0) if math.isfinite(error)]
+        is_tied = leader is not None and leader.score - each.score <= _SURE * math.hypot(*errors)
+        leader = leader if is_tied else each
+        each.rank = leader.rank if leader and is_tied else place
+    return League(entrants[0].rewards, by, scored + [each for each in entrants if by not in each.scores])
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    rows = [list(map(_one_line, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _one_line(text: str) -> str:
+    """So that a name cannot pass for a row of the table."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _LONGEST_HEADLINE else f"{text[: _LONGEST_HEADLINE - 1]}…"
