@@ -35,9 +35,12 @@ def attempt(
     action: Callable[[], T], lets_through: Callable[[Exception], bool] = lambda error: False
 ) -> tuple[T | None, str | None]:
     """The result of `action`, or its traceback."""
-    tracebacks: list[str] = []
-    with catching(tracebacks, lets_through):
+    try:  # This runs for every measurement of every step, and entering `catching` would cost more than most do.
         return action(), None
+    except Exception:
+        tracebacks: list[str] = []
+        with catching(tracebacks, lets_through):
+            raise
     return None, tracebacks[0]
 
 

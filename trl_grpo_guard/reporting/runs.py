@@ -2,14 +2,17 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..core import storage
 from ..core.findings import Finding, stored_finding
+from ..core.logged import with_current_names
 from ..core.shapes import WRONG_SHAPE
 from ..core.snapshot import Snapshot, Status, Verdict
 from .rollout_files import StepKey
@@ -107,12 +110,14 @@ def has_cleared(finding: Finding, verdict: Verdict | None) -> bool:
 
 
 def series_by_key(rows: Iterable[Mapping[str, float]]) -> dict[str, Series]:
-    metrics: dict[str, Series] = {}
+    """Under the keys that TRL logs today."""
+    metrics, present_name = defaultdict[str, Series](dict), cache(lambda key: next(iter(with_current_names({key: 0}))))
     for row in rows:
+        step = int(row["step"])
         for key, value in row.items():
             if key != "step" and math.isfinite(value):
-                metrics.setdefault(key, {})[int(row["step"])] = value
-    return metrics
+                metrics[present_name(key)][step] = value
+    return dict(metrics)
 
 
 def read_findings(folder: Path, damaged: list[str] | None = None) -> list[Finding]:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from ...core import storage
-from ...core.logged import with_current_names
 from ...reporting.runs import Series, series_by_key
 from .log_file import LogFile
 from .stored_log import StoredLog, to_logs
@@ -19,7 +18,7 @@ def read_abandoned(folder: Path, damaged: list[str]) -> list[dict[str, Series]]:
         except OSError:
             logs = []
         if logs:
-            stretches.append(series_by_key(map(with_current_names, logs[-1].rows)))
+            stretches.append(series_by_key(logs[-1].rows))
         elif not path.is_file() or path.stat().st_size:
             damaged.append(path.relative_to(folder).as_posix())
     return stretches

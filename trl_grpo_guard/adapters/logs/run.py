@@ -154,7 +154,7 @@ class Run:
     def _for_the_page(self) -> StoredRun:
         return replace(
             self._stored,
-            metrics=series_by_key(map(with_current_names, self._log.rows)),
+            metrics=series_by_key(self._log.rows),
             label=self._log.name or None,
             damaged=list(self._stored.damaged),
             settings=self._log.settings or None,

@@ -7,7 +7,6 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from .json_rows import load_json
-from .names import CALL, TIME, logged_name
 from .rows import Entry, Note, to_row
 
 MAGIC = b":W&B\xe1\xbe\x00"
@@ -17,7 +16,9 @@ FAILED = Note(state="crashed", error="a non-zero exit code")
 _BLOCK_BYTES = 32_768
 _HEADER = struct.Struct("<IHB")  # CRC-32 of the kind and the data, the data's length, the kind
 _WHOLE, _FIRST, _LAST = 1, 2, 4
+_ITEMS_OF_A_TIMING = 5  # itself, the trainer's step, and W&B's count, run time and clock
 _ENDINGS = {0: Note(state="finished"), 255: Note(state="interrupted")}
+_NO_RECORD = b"\xff"  # Protobuf cannot decode it.
 _DAMAGED = Note(remark="Part of the W&B file is damaged, and was passed over.")
 
 
@@ -28,23 +29,20 @@ def read_wandb(file: IO[bytes], path: Path) -> Iterator[Entry]:
 
     for payload in _payloads(file):
         try:
-            record = Record.FromString(payload or b"\xff")
+            record = Record.FromString(payload)
         except DecodeError:
             yield _DAMAGED
             continue
         kind = record.WhichOneof("record_type")
-        if kind == "history":
-            cells = {item.key or ".".join(item.nested_key): item.value_json for item in record.history.item}
-            # Most rows are TRL's timings, so only what is read is decoded.
-            if any(_is_metric(key) for key in cells):
-                yield from history_entries(
-                    {key: _decoded(value) for key, value in cells.items()}, path.parent / "files"
-                )
+        # Most records are one of TRL's timings, or an update of the summary. Decoding them would take the most time.
+        if kind == "history" and not (len(record.history.item) <= _ITEMS_OF_A_TIMING and _is_timing(payload)):
+            cells = {item.key or ".".join(item.nested_key): _decoded(item.value_json) for item in record.history.item}
+            yield from history_entries(cells, path.parent / "files")
         elif kind == "run":
             yield Note(settings=_values(record.run.config.update), state="running")
         elif kind == "config":
             yield Note(settings=_values(record.config.update))
-        elif kind == "summary":
+        elif kind == "summary" and (b"train_runtime" in payload or b"guard/verdict" in payload):
             yield summary_note(_values(record.summary.update))
         elif kind == "exit":
             yield _ENDINGS.get(record.exit.exit_code, FAILED)
@@ -71,8 +69,8 @@ def summary_note(summary: Mapping[str, Any]) -> Note:
     )
 
 
-def _is_metric(key: str) -> bool:
-    return logged_name(key) not in ("", CALL, TIME, "global_step")
+def _is_timing(payload: bytes) -> bool:
+    return b"profiling/" in payload and b"global_step" in payload
 
 
 def _decoded(value: str) -> Any:
@@ -84,8 +82,8 @@ def _values(items: Any) -> dict[str, Any]:
     return {item.key or ".".join(item.nested_key): load_json(item.value_json) for item in items if item.key != "_wandb"}
 
 
-def _payloads(file: IO[bytes]) -> Iterator[bytes | None]:
-    """Each record's bytes, or `None` for a damaged block. A record that does not fit its block is cut into chunks."""
+def _payloads(file: IO[bytes]) -> Iterator[bytes]:
+    """Each record's bytes, or `_NO_RECORD` for a damaged block. A record may span blocks, in chunks."""
     position = done = max(file.tell(), len(MAGIC))
     file.seek(position)
     chunks: list[bytes] = []
@@ -99,7 +97,7 @@ def _payloads(file: IO[bytes]) -> Iterator[bytes | None]:
             chunk = block[start:at]
             if zlib.crc32(chunk, zlib.crc32(bytes([kind]))) != checksum:
                 chunks = []
-                yield from [None] if checksum or size or kind else []  # Zeros are padding.
+                yield from [_NO_RECORD] if checksum or size or kind else []  # Zeros are padding.
                 break
             chunks = [chunk] if kind in (_WHOLE, _FIRST) else chunks and [*chunks, chunk]
             if kind in (_WHOLE, _LAST) and chunks:
