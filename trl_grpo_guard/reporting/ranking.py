@@ -13,6 +13,7 @@ from .rendering import number
 from .runs import StoredRun
 
 UNREADABLE = "unreadable"
+_OFTEN_SWEPT = ("learning_rate", "beta", "num_generations", "loss_type", "temperature", "seed")
 _SURE = 2.0  # standard errors
 _SETTINGS_IN_A_TERMINAL, _LONGEST_CELL, _LONGEST_HEADLINE = 5, 40, 90
 
@@ -36,22 +37,26 @@ class Entrant:
 
     @property
     def shown_score(self) -> str:
-        return number(self.score) + (f" ± {self.error:.1g}" if math.isfinite(self.error) else "")
+        return number(self.score) + (f" ± {number(float(f'{self.error:.1g}'))}" if math.isfinite(self.error) else "")
 
 
 @dataclass
 class League:
-    """Runs with the same rewards, ranked `by` one of `SCORES`."""
+    """Runs with the same rewards, ranked `by` one of `SCORES`, and the names of the settings in which they differ."""
 
     rewards: str
     by: str
     entrants: list[Entrant]
+    settings: list[str]
 
     @property
     def notes(self) -> list[str]:
         ranks = Counter(each.rank for each in self.entrants)
         names = {rank: ", ".join(each.name for each in self.entrants if each.rank == rank) for rank in ranks}
-        notes = [f"These cannot be told apart: {names[rank]}." for rank in ranks if rank and ranks[rank] > 1]
+        notes = ["The logs do not name their rewards, so these are taken to be alike."] * (
+            not self.rewards and len(self.entrants) > 1
+        )
+        notes += [f"These cannot be told apart: {names[rank]}." for rank in ranks if rank and ranks[rank] > 1]
         return notes + [f"These have no {SCORES[self.by]}, so they are not ranked: {names.get(None)}."] * (
             None in ranks
         )
@@ -82,26 +87,31 @@ class Ranking:
         return notes + [f"Could not read {name}: {why}" for name, why in self.unreadable.items()]
 
     def __str__(self) -> str:
-        settings, parts = list(self.settings)[:_SETTINGS_IN_A_TERMINAL], []
+        parts = []
         for league in self.leagues:
+            settings, more = league.settings[:_SETTINGS_IN_A_TERMINAL], league.settings[_SETTINGS_IN_A_TERMINAL:]
             rows = [["rank", "run", "status", "steps", "score", "best step", *settings, "verdict"]]
             for each in league.entrants:
                 best = each.verdict.best
                 values = [f"{self.settings[name].get(each.name, '–')!s:.{_LONGEST_CELL}}" for name in settings]
                 row = [each.rank or "–", each.name, each.verdict.status, each.verdict.step, each.shown_score]
                 rows.append([*map(str, [*row, best.step if best else "–", *values]), _cut(each.verdict.headline)])
-            parts.append("\n".join([_one_line(self.title_of(league)), *_aligned(rows), *map(_one_line, league.notes)]))
-        more = len(self.settings) - len(settings)
-        notes = [f"{more} more settings differ, and the page shows them."] * (more > 0) + self.notes
-        return "\n\n".join([*parts, *filter(None, ["\n".join(map(_one_line, notes))])])
+            notes = league.notes + [f"The page shows more settings that differ ({len(more)})."] * bool(more)
+            parts.append("\n".join([_one_line(self.title_of(league)), *_aligned(rows), *map(_one_line, notes)]))
+        return "\n\n".join([*parts, *filter(None, ["\n".join(map(_one_line, self.notes))])])
 
 
 def rank(entrants: Sequence[Entrant], unreadable: dict[str, str]) -> Ranking:
     """The rewards that most runs share come first."""
     sizes = Counter(each.rewards for each in entrants)
     leagues = [_league([e for e in entrants if e.rewards == rewards]) for rewards, _ in sizes.most_common()]
+    return Ranking(leagues, _differences(entrants), unreadable)
+
+
+def _differences(entrants: Sequence[Entrant]) -> dict[str, dict[str, object]]:
+    """W&B's config has the model's own settings too, and they must not crowd out those that a sweep varies."""
     settings = differing_settings({each.name: each.run.settings for each in entrants if each.run.settings})
-    return Ranking(leagues, settings, unreadable)
+    return {name: settings[name] for name in (*_OFTEN_SWEPT, *settings) if name in settings}
 
 
 def _league(entrants: list[Entrant]) -> League:
@@ -117,7 +127,8 @@ def _league(entrants: list[Entrant]) -> League:
         is_tied = leader is not None and leader.score - each.score <= _SURE * math.hypot(*errors)
         leader = leader if is_tied else each
         each.rank = leader.rank if leader and is_tied else place
-    return League(entrants[0].rewards, by, scored + [each for each in entrants if by not in each.scores])
+    unscored = [each for each in entrants if by not in each.scores]
+    return League(entrants[0].rewards, by, scored + unscored, list(_differences(entrants)))
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
