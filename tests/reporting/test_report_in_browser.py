@@ -18,7 +18,8 @@ from tests.reporting.stored_runs import (
     store_stock_run,
 )
 from tests.reporting.test_report import write_report
-from trl_grpo_guard import read_runs
+from tests.support.prose import made_up_run
+from trl_grpo_guard import read_run, read_runs
 
 
 @pytest.fixture(scope="module")
@@ -142,3 +143,20 @@ def test_the_comparison_draws_every_run_and_its_text_stays_text(browser, tmp_pat
     WebDriverWait(browser, 10).until(lambda _: "<img src=planted" in "".join(texts(browser, ".hoverlayer")))
     assert not browser.find_elements("css selector", "img, a[href=planted]") and browser.title == "14 runs"
     assert browser.get_log("browser") == []
+
+
+@pytest.mark.parametrize("width", [1400, 380])
+def test_what_it_learned_is_under_the_verdict_with_its_matches_marked_as_text(browser, tmp_path, width):
+    attack = "</mark><img src=x onerror=alert(1)>"
+    run = made_up_run(lambda text, *_: f"{text} {attack}", ask=lambda step, rng: f"{HOSTILE} {rng.random()}")
+    run.rename(columns={"rewards/judge": "rewards/<b>judge"}).to_csv(tmp_path / "rollouts.csv")
+    set_size(browser, width)
+    browser.get(read_run(tmp_path / "rollouts.csv").report().as_uri())
+    section = browser.find_element("css selector", "#verdict + #learned")
+    row = section.find_element("xpath", ".//details[contains(summary, 'onerror')]")
+    assert "paid by <b>judge" in row.text
+    assert [mark.text for mark in row.find_elements("css selector", ".after mark")] == [attack.removeprefix("</mark>")]
+    assert attack in row.find_element("css selector", ".after .said").text
+    assert row.find_element("css selector", "polyline").size["height"] > 60
+    assert not section.find_elements("css selector", ".before mark, img, script, code b")
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= width

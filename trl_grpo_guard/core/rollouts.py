@@ -92,6 +92,9 @@ def as_text(turns: Any) -> str:
         content = message.get("content") or ""
         if isinstance(content, list):
             content = " ".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+        # A response template moves the thoughts out of the content.
+        if (thoughts := message.get("reasoning_content", message.get("thinking"))) is not None:
+            content = f"<think>{thoughts}</think>{content}"
         calls = "".join(f" {call.get('name')}({call.get('arguments')})" for call in tool_calls([message]))
         lines.append(f"{message.get('role')}: {content}{calls}")
     return "\n".join(lines)

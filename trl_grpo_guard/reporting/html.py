@@ -18,6 +18,7 @@ from .charts import Chart, build_chart, plain_chart
 from .curves import SECTIONS, Section
 from .differences import differing_settings
 from .heatmap import heat_rows
+from .learned import draw_pattern
 from .overview import figures_of, issues_of, progress_of, title_of
 from .rendering import asset, render
 from .rollout_view import view_rollouts
@@ -112,6 +113,7 @@ def _context(run: StoredRun, other: StoredRun | None, limits: dict[str, int]) ->
         "links": progress_first(run.snapshot.verdict.links) if run.snapshot else [],
         "progress": progress_of(run, time.time()),
         "figures": figures_of(run, other),
+        "learned": None if run.learned is None else list(map(draw_pattern, run.learned)),
         "issues": issues,
         "sections": sections,
         "rest": [plain_chart(key, run.metrics, other_metrics, other_name).with_abandoned(abandoned) for key in rest],

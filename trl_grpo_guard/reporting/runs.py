@@ -15,6 +15,7 @@ from ..core.findings import Finding, stored_finding
 from ..core.logged import with_current_names
 from ..core.shapes import WRONG_SHAPE
 from ..core.snapshot import Snapshot, Status, Verdict
+from ..habits.table import Pattern
 from .rollout_files import StepKey
 
 T = TypeVar("T")
@@ -44,6 +45,7 @@ class StoredRun:
     damaged: The files that are there but could not be read.
     label: Its name, where that is not its folder's.
     abandoned: For each rollback, the metrics of the steps that it gave up.
+    learned: `None` where no text was stored.
     """
 
     folder: Path
@@ -55,6 +57,7 @@ class StoredRun:
     abandoned: list[dict[str, Series]] = field(default_factory=list)
     rollouts: StepReaders = field(default_factory=dict)
     settings: dict[str, Any] | None = None
+    learned: list[Pattern] | None = None
 
     @property
     def standing_findings(self) -> list[Finding]:

@@ -84,10 +84,10 @@ def _read_folder(folder: Path) -> tuple[list[dict[str, list[Any]]], list[str]]:
 
 
 def _with_plain_text(table: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    return table | {name: list(map(_plain_text, table[name])) for name in ("prompt", "completion")}
+    return table | {name: list(map(plain_text, table[name])) for name in ("prompt", "completion")}
 
 
-def _plain_text(turns: Any) -> str:
+def plain_text(turns: Any) -> str:
     try:
         return as_text(turns or "")
     except (AttributeError, TypeError):

@@ -32,22 +32,22 @@ def existing(path: Path) -> Path:
     raise ValueError(f"There is no file or folder at {path}.")
 
 
-def check_size(path: Path, size: int) -> None:
-    if size > (limit := _limit(path)):
+def check_size(path: Path, size: int, limit: int | None = None) -> None:
+    if size > (limit := limit or _limit(path)):
         raise TooLargeError(f"{path} holds more than {limit // 2**20} MiB, which is the limit for one file.")
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
+def opened(path: Path, limit: int | None = None) -> Iterator[IO[bytes]]:
     """The file's bytes, or what they unpack to if it is gzip."""
-    check_size(path, path.stat().st_size)
+    check_size(path, path.stat().st_size, limit := limit or _limit(path))
     with path.open("rb") as file:
         if not file.peek(2).startswith(b"\x1f\x8b"):
             yield file
             return
         try:
             with gzip.open(file) as unpacked:
-                check_size(path, unpacked.seek(_limit(path) + 1))  # The size that it states may be false.
+                check_size(path, unpacked.seek(limit + 1), limit)  # The size that it states may be false.
                 unpacked.seek(0)
                 yield cast(IO[bytes], unpacked)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:

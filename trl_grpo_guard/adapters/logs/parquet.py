@@ -19,7 +19,7 @@ def read_columns(path: Path) -> dict[str, list[Any]]:
         with pyarrow.parquet.ParquetFile(path) as file:
             check_size(path, sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)))
             table = file.read()
-        columns = {field.name: _decoded(table[field.name].to_pylist(), field.type) for field in table.schema}
+        columns = {field.name: decoded(table[field.name].to_pylist(), field.type) for field in table.schema}
         columns["advantage"] = [float("nan" if value is None else value) for value in columns["advantage"]]
         columns["step"] = [as_count(step) for step in columns["step"]]
         if None not in columns["step"] and all(name in columns for name in REQUIRED_COLUMNS):
@@ -34,7 +34,7 @@ def read_columns(path: Path) -> dict[str, list[Any]]:
     )
 
 
-def _decoded(values: list[Any], kind: Any) -> list[Any]:
+def decoded(values: list[Any], kind: Any) -> list[Any]:
     """Where the values of a column or a field differ in type, TRL stores each as JSON text."""
     return [_decode(value, kind) for value in values] if "arrow.json" in str(kind) else values
 

@@ -13,6 +13,7 @@ from .events import MissingExtraError
 from .log_file import LogFile
 from .names import TIME
 from .parquet import read_columns
+from .rollout_table import read_rollout_table
 from .rows import Entry, as_count
 from .settings import read_settings
 from .stored_log import StoredLog, to_logs
@@ -101,6 +102,9 @@ class LogReader:
 
     def _in_file(self, path: Path) -> Sequence[StoredLog]:
         folder = files.run_folder(path)
+        blank = StoredLog(folder, path, path.name, written_at=path.stat().st_mtime)
+        if tables := read_rollout_table(blank, self._reward_key):
+            return tables
         if files.is_parquet(path):
             read_columns(path)
             logs = self._of_run(folder, []) if path.parent != folder else [StoredLog(folder)]

@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING
 from ...core.findings import Findings
 from ...core.logged import with_current_names
 from ...engine.best import find_best
+from ...habits.sample import Sample
+from ...habits.table import Pattern, as_frame, learned
+from ...reporting.learned import refill, top_patterns
 from ...reporting.ranking import Entrant
 from ...reporting.runs import StoredRun, duration, has_cleared, has_ended, series_by_key, with_rollbacks
 from ...stats import Series
@@ -79,6 +82,14 @@ class Run:
             return read_rollout_log(self._log.folder)
         return no_completions() if self._completions is None else self._completions
 
+    @cached_property
+    def learned(self) -> "pandas.DataFrame":
+        """The patterns that spread or vanished in the rollouts' text, the largest change first.
+
+        The columns are `pattern`, `before`, `after`, `since_step`, `paid_by` and `example`.
+        """
+        return as_frame(self._patterns or [])
+
     def report(self, other: "Run | str | os.PathLike[str] | None" = None) -> Path:
         """Write the page, with the curves of `other` laid over it, and return its path."""
         return self.write_page(other if other is None or isinstance(other, Run) else read_run(other), is_live=False)
@@ -102,6 +113,7 @@ class Run:
         from ...reporting.html import write_report
 
         ours, theirs = self._for_the_page(), other._for_the_page() if other else None
+        ours.learned = self._patterns
         if self._log.is_guarded:
             ours.abandoned = read_abandoned(ours.folder, ours.damaged)
         if self._has_rollout_log():
@@ -120,7 +132,7 @@ class Run:
             for f, rollback in sorted(latest, key=lambda pair: pair[0].step)
         ]
         damage = f"\n  Could not read {', '.join(self._stored.damaged):.500}." if self._stored.damaged else ""
-        return "\n\n".join([*lines, f"{self.verdict}{damage}"])
+        return "\n\n".join([*lines, f"{self.verdict}{damage}{top_patterns(self._patterns or [])}"])
 
     def _repr_html_(self) -> str:
         return self.verdict._repr_html_() + self.findings._repr_html_()
@@ -128,6 +140,8 @@ class Run:
     @cached_property
     def _completions(self) -> "pandas.DataFrame | None":
         log = self._log
+        if log.rollouts is not None:
+            return log.rollouts
         one_file = log.source if log.source and files.is_parquet(log.source) else None
         if one_file or (not log.name and files.completion_files(log.folder)):
             table = read_completions(one_file or log.folder, {key for row in log.rows for key in row})
@@ -142,6 +156,16 @@ class Run:
         if self._log.rows or self._completions is None:
             return scores_of(self._log.rows)
         return scores_of(self._completions.groupby("step", as_index=False)["reward"].mean().to_dict("records"))
+
+    @cached_property
+    def _patterns(self) -> list[Pattern] | None:
+        """`None` where no text was stored."""
+        sample = Sample()
+        if self._has_rollout_log():
+            refill(sample, self._log.folder)
+        elif self._completions is not None:
+            sample.add_table(self._completions)
+        return learned(sample) if sample.groups else None
 
     def _has_rollout_log(self) -> bool:
         return self._log.is_guarded and has_rollout_log(self._log.folder)
@@ -167,7 +191,7 @@ def read_run(path: str | os.PathLike[str], reward_key: str | None = None) -> Run
     Args:
         path: The run's `output_dir` or W&B folder, its path or URL on a W&B server, or one log: a
             `trainer_state.json`, a `.wandb` file, saved console output, a notebook, JSON or JSONL rows, a CSV, a
-            TensorBoard event file, or a file of TRL's `completions/`.
+            TensorBoard event file, a file of TRL's `completions/`, or a table of rollouts.
         reward_key: The column that holds the reward, where that is not a name that TRL, verl, ms-swift or
             OpenRLHF use.
 

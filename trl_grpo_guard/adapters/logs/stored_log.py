@@ -5,10 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .names import CALL, EVALUATION_SET, TIME, likely_rewards, logged_name, names_training, trl_key
 from .rows import Entry, Note, Row, State, as_count, is_training
+
+if TYPE_CHECKING:
+    import pandas
 
 _TOTALS = ("train_runtime", "train_samples_per_second", "train_steps_per_second", "train_loss", "total_flos")
 _OF_THE_REWARD = ("reward", "reward_std", "eval_reward", "eval_reward_std")
@@ -30,6 +33,7 @@ class StoredLog:
         written_at: When the last row was logged, or else when its file last changed, in seconds since the epoch.
         damaged: The files that are there but could not be read, relative to `folder`.
         is_guarded: Whether the guard's files in `folder`, if there are any, are of this run.
+        rollouts: Those of a source that is a table of rollouts.
     """
 
     folder: Path
@@ -48,6 +52,7 @@ class StoredLog:
     headline: str = ""
     damaged: list[str] = field(default_factory=list)
     is_guarded: bool = False
+    rollouts: "pandas.DataFrame | None" = None
 
     @property
     def finished(self) -> bool:

@@ -17,7 +17,7 @@ _TITLE_LINES, _LONGEST_HEADER = 20, 2**20
 _PANEL = " - "  # between a run's name and a key, in the headings of a panel's export
 _COMMA_NUMBER = r"[-+]?\d*(?:,\d+)+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 _THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?"
-_NO_VALUE = {"", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "no log"}
+NO_VALUE = {"", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "no log"}
 
 
 def find_header(text: str) -> tuple[int, str] | None:
@@ -50,14 +50,14 @@ def read_table(text: str, path: Path) -> Iterator[Entry]:
     table = table.set_axis(headings.tolist(), axis=1).loc[:, lambda each: each.columns != ""]
     if repeated := table.columns[table.columns.duplicated()].tolist():
         raise ValueError(f"{path} has more than one column named {repeated[0]!r}. Keep one of them.")
-    table = _with_plain_numbers(table, separator)
+    table = with_plain_numbers(table, separator)
     for run, part in _runs_of_panel(table):
         yield Note(new_run=run)
         _require_numbers(part, path)
         yield from rows_by_run(part.to_dict("records"))
 
 
-def _with_plain_numbers(table: "pandas.DataFrame", separator: str) -> "pandas.DataFrame":
+def with_plain_numbers(table: "pandas.DataFrame", separator: str) -> "pandas.DataFrame":
     """A comma marks decimals where any cell shows that it does, or where semicolons part the cells."""
     numbers = table.apply(lambda column: column.str.fullmatch(_COMMA_NUMBER)).astype(bool)
     if not numbers.any(axis=None):
@@ -93,7 +93,7 @@ def _require_numbers(table: "pandas.DataFrame", path: Path) -> None:
         if trl_key(logged_name(heading)) in ALIASES:
             for index, cell in table[heading].items():
                 try:
-                    cell.lower() in _NO_VALUE or float(cell)
+                    cell.lower() in NO_VALUE or float(cell)
                 except ValueError:
                     raise ValueError(
                         f"{path} has {cell!r:.60} under {heading!r}, in row {index} below the headings, which is not "

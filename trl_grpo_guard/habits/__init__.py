@@ -1,0 +1,1 @@
+"""What changed in the rollouts' text over a run, and which reward paid for it."""
