@@ -1,6 +1,6 @@
 """The guard for any trainer that takes callbacks. It reads what the trainer logs, and touches nothing else."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from ..engine.checklist import as_checks
 from ..engine.publisher import Publisher, finding_counts
 from ..engine.stopping import as_stops
 from ..engine.watch import Watch
+from ..habits.table import Pattern
 from ..reporting import console
 from ..reporting.files import keep_off_the_hub
 from .checkpoints import STOPPED, RunCheckpoints, check_resume, set_aside
@@ -231,9 +232,9 @@ class _Trackers:
         for tracker in self._trackers:
             tracker.on_finding(*self._event, finding=finding)
 
-    def on_snapshot(self, snapshot: Snapshot) -> None:
+    def on_snapshot(self, snapshot: Snapshot, learned: Callable[[], list[Pattern]]) -> None:
         for tracker in self._trackers:
-            tracker.on_snapshot(*self._event, snapshot=snapshot)
+            tracker.on_snapshot(*self._event, snapshot=snapshot, learned=learned)
 
 
 def _facts_of(args: TrainingArguments, settings: RunSettings) -> RunFacts:

@@ -9,6 +9,7 @@ from ..core.records import StepRecord
 from ..health import (
     answers,
     completions,
+    degeneration,
     entropy,
     hacking,
     measurements,
@@ -33,6 +34,7 @@ _MODULES = (
     tools,
     batch_checks,
     completions,
+    degeneration,
     ratio_checks,
     group_checks,
     reward_checks,

@@ -12,8 +12,11 @@ from ..core.findings import Finding
 from ..core.history import History
 from ..core.rollouts import Rollouts
 from ..core.snapshot import RunState, Snapshot, Verdict
+from ..habits.sample import Sample
+from ..habits.table import Pattern, learned
 from ..reporting import console
 from ..reporting.files import RunFiles
+from ..reporting.learned import refill, top_patterns
 from .log import FindingLog
 
 _SECONDS_BETWEEN_SNAPSHOTS = 10
@@ -41,7 +44,7 @@ class Watched(Protocol):
 class Listener(Protocol):
     def on_finding(self, finding: Finding) -> None: ...
 
-    def on_snapshot(self, snapshot: Snapshot) -> None: ...
+    def on_snapshot(self, snapshot: Snapshot, learned: Callable[[], list[Pattern]]) -> None: ...
 
 
 class Publisher:
@@ -68,13 +71,17 @@ class Publisher:
             else None
         )
         self._output_dir, self._notes, self._details = output_dir, notes, details
-        self._announced = 0
+        self._announced, self._sample = 0, Sample()
         self._last_snapshot = -math.inf
         self._write_failed = self._details_failed = self._has_stepped = self._has_ended = False
 
     @property
     def verdict(self) -> Verdict | None:
         return self._verdict() if self._has_stepped or self._has_ended else None
+
+    def patterns(self) -> list[Pattern]:
+        """What has changed in the text so far. It is worked out when asked, and only the main rank has any."""
+        return learned(self._sample)
 
     def begin(self, restored: int = 0, rollback: int | None = None) -> None:
         """The first `restored` findings are from before a restart, and are not said again.
@@ -87,6 +94,9 @@ class Publisher:
         self._write(
             "opening its files", lambda files: files.begin(self._watch.history.step, log.findings[:restored], rollback)
         )
+        self._sample = Sample()
+        if self._watch.history.step:
+            self._write("reading earlier rollouts", lambda files: refill(self._sample, files.folder.parent))
         if hasattr(args := self._watch.history.facts.args, "to_dict"):
             self._write("storing the settings", lambda files: files.write_settings(args.to_dict()))
         self.announce()
@@ -116,6 +126,8 @@ class Publisher:
                 self._watch.log.findings,
             )
             self._write("storing the rollouts", lambda files: files.add_rollouts(step, rollouts, names, findings))
+            if self._is_main:
+                self._watch.contain("sampling the text", partial(self._sample.add, step, rollouts, names))
         had_news, is_first, self._has_stepped = self.announce(), not self._has_stepped, True
         if had_news or is_first or (logs and time.monotonic() - self._last_snapshot > _SECONDS_BETWEEN_SNAPSHOTS):
             self._snapshot("running")
@@ -130,7 +142,9 @@ class Publisher:
         self._snapshot("stopped" if self._watch.stopped_by else "finished")
         self.announce()
         verdict = self._verdict()
-        self._show(f"{verdict}\n  {console.how_to_open(self._output_dir)}" if self._output_dir else verdict)
+        patterns = top_patterns(self._watch.contain("reading the text", self.patterns) or [])
+        how = f"\n  {console.how_to_open(self._output_dir)}" if self._output_dir else ""
+        self._show(f"{verdict}{patterns}{how}")
         self.announce()
         return verdict
 
@@ -152,7 +166,7 @@ class Publisher:
         snapshot, self._details_failed = detailed or plain, detailed is None
         self._write("storing a snapshot", lambda files: files.write_snapshot(snapshot))
         if self._listener:
-            self._listener.on_snapshot(snapshot)
+            self._listener.on_snapshot(snapshot, self.patterns)
 
     def _verdict(self) -> Verdict:
         notes = self._watch.contain("noting what to expect", partial(self._notes, self._has_ended))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..core.best import SCORES, Best
 from ..core.checks import Check, CheckFunc
@@ -18,6 +18,7 @@ from ..core.logged import Logged
 from ..core.records import StepRecord
 from ..core.settings import GuardSettings, RunSettings
 from ..core.snapshot import Link, Verdict
+from ..habits.table import as_frame
 from ..health.course import follow_falls
 from ..health.measurements import measure_evaluation
 from ..objective.beta import next_beta
@@ -31,6 +32,9 @@ from .migration import from_format_3
 from .publisher import Publisher, finding_counts
 from .stopping import as_stops
 from .verdict import form_verdict, passing_link
+
+if TYPE_CHECKING:
+    import pandas
 
 T = TypeVar("T")
 
@@ -71,6 +75,11 @@ class Watch:
     def verdict(self) -> Verdict | None:
         """The run's health after the latest step."""
         return self._publisher.verdict
+
+    @property
+    def learned(self) -> "pandas.DataFrame":
+        """The patterns that have spread or vanished in the completions, as in [`Run.learned`]."""
+        return as_frame(self._publisher.patterns())
 
     def step(
         self,

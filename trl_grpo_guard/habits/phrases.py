@@ -147,8 +147,11 @@ class _Grams:
         """(K,): whether the prompts changed in the same way, or it is a row's own content, such as a name."""
         asked = self._in_prompts @ (timeline.windows / timeline.windows.sum(0))
         echoed = self.in_rollouts.multiply(self._in_prompts[:, self._corpus.group_of]).sum(1)
-        is_content = (echoed > _MOSTLY * self.in_rollouts.sum(1)) & (self._in_prompts.mean(1) < _FEW_PROMPTS)
-        return is_content | (changes.of(asked) * changes.size >= _EXPLAINED * changes.size**2)
+        moved, share = changes.of(asked) * np.sign(changes.size), self._in_prompts.mean(1)
+        counts = timeline.windows.sum(0)
+        chance = 3 * np.sqrt(np.abs(share * (1 - share)) * (1 / counts[changes.early] + 1 / counts[changes.late]))
+        is_content = (echoed > _MOSTLY * self.in_rollouts.sum(1)) & (share < _FEW_PROMPTS)
+        return is_content | (moved >= np.maximum(_EXPLAINED * np.abs(changes.size), chance))
 
     def follow_length(self, timeline: Timeline, changes: Changes) -> np.ndarray:
         """(K,): whether its old rate for each word gives the change, since a longer text holds more of everything."""

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.rollouts import Rollouts, as_text
-from .text import own_part
+from ..core.rollouts import Rollouts
+from .text import own_part, prompt_text
 
 MOST_ROLLOUTS, MOST_CHARACTERS = 4096, 6_000_000
 _MOST_OF_A_GROUP, _LONGEST_TEXT = 8, 6000
@@ -90,7 +90,7 @@ class Sample:
         rewards: dict[str, np.ndarray],
     ) -> None:
         texts, calls = zip(*map(own_part, completions), strict=True)
-        asked = as_text(prompt) if _is_text(prompt) else str(prompt)
+        asked = prompt_text(prompt)
         kept = list(map(_clipped, texts))
         group = Group(step, lot, _clipped(asked), kept, list(calls), list(map(len, texts)), tokens, total, rewards)
         self.groups.append(group)
@@ -112,10 +112,6 @@ class Sample:
 
 def _lots(step: int, count: int) -> np.ndarray:
     return np.random.default_rng(abs(step)).random(count)
-
-
-def _is_text(prompt: Any) -> bool:
-    return isinstance(prompt, str) or (isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt))
 
 
 def _clipped(text: str) -> str:

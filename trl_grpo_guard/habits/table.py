@@ -20,7 +20,7 @@ LEADING = 3  # the rows that the terminal shows
 _MOST_PATTERNS, _MOST_PHRASES = 8, 5
 _FEWEST_GROUPS = 8
 _EXCERPT, _LEAD_IN = 240, 60  # characters
-_COLUMNS = {"pattern": object, "before": float, "after": float, "since_step": int, "paid_by": object, "example": object}
+COLUMNS = {"pattern": object, "before": float, "after": float, "since_step": int, "paid_by": object, "example": object}
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def learned(sample: Sample) -> list[Pattern]:
     traits += changed_phrases(corpus, timeline, traits, _MOST_PHRASES)
     courses = [(trait, timeline.course(trait.has)) for trait in traits]
     courses = [(trait, course) for trait, course in courses if abs(course.change) >= LEAST_CHANGE]
-    courses.sort(key=lambda pair: -abs(round(pair[1].change, 9)))
+    courses.sort(key=lambda pair: (-abs(round(pair[1].change, 9)), pair[0].subject == "length"))
     # Once all rollouts have an exploit their groups tie and the wording drifts, often by more than the exploit grew.
     pay = [timeline.pay(trait.has[None])[0] * np.sign(course.change) for trait, course in courses]
     if max(pay[LEADING:], default=0) > max([0, *pay[:LEADING]]):
@@ -95,7 +95,7 @@ def as_frame(patterns: Sequence[Pattern]) -> "pandas.DataFrame":
     import pandas
 
     return pandas.DataFrame(
-        {name: pandas.Series([getattr(row, name) for row in patterns], dtype=kind) for name, kind in _COLUMNS.items()}
+        {name: pandas.Series([getattr(row, name) for row in patterns], dtype=kind) for name, kind in COLUMNS.items()}
     )
 
 

@@ -14,11 +14,30 @@ WORD = re.compile(rf"{_LETTERS}|</?[A-Za-z_][\w-]{{0,30}}>|[0-9]{{1,8}}|\S|\n")
 # A conversation that `as_text` has flattened, as the rollout log holds it.
 _TURN = re.compile(r"(?:^|\n)(assistant|tool|user|system): ")
 _CALL = re.compile(r" ([\w.-]+)\(\{(?=['}])")
+_TAIL, _SHORT, _FEWEST, _REPEATED = 256, 64, 6, 0.8  # words, and a share
 
 
 def words(text: str) -> list[str]:
     """Words, numbers, tags, line ends and marks, in the order of `WORD.finditer`."""
     return [word.lower() for word in WORD.findall(text)]
+
+
+def is_filler(text: str) -> bool:
+    """Whether a text's second half says nothing new: it is blank, or nearly all of it has been said before."""
+    tail = text[-16 * _TAIL :]
+    if (blank := len(tail) - len(tail.rstrip())) >= _FEWEST and blank >= len(WORD.findall(tail.rstrip())):
+        return blank < len(text)
+    if len(said := WORD.findall(tail)[-_TAIL:]) < _FEWEST:
+        said = list(tail) if len(tail) > _FEWEST and " " not in tail.strip() else []
+    runs = list(zip(*(said[skip:] for skip in range(2 if len(said) < _SHORT else 3)), strict=False))
+    half = len(runs) // 2
+    return bool(runs) and len(set(runs[half:]) - set(runs[:half])) <= round((1 - _REPEATED) * (len(runs) - half))
+
+
+def prompt_text(prompt: Any) -> str:
+    """A loop of the user's own may name its prompts in any way."""
+    is_chat = isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt)
+    return as_text(prompt) if is_chat else str(prompt)
 
 
 def own_part(completion: Any) -> tuple[str, tuple[str, ...]]:

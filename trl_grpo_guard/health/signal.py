@@ -24,7 +24,7 @@ _NEAR_TIE, _MANY_NEAR_TIES = 0.15, 0.15  # of the batch's largest std, and of gr
 
 def measure(history: History, record: StepRecord) -> None:
     rollouts, logged, run = record.rollouts, record.logged, record.run
-    if rollouts is not None:
+    if rollouts is not None and history.has(Evidence.ROLLOUTS):
         tied = rollouts.routes != "train" if run.settings.group_routing else ~live_groups(rollouts)
         history.add("tied", np.count_nonzero(tied) / len(tied))
         history.add("stuck", np.count_nonzero(tied & ~solved_groups(history)) / len(tied) if tied.any() else 0.0)

@@ -9,10 +9,12 @@ from ..core.findings import Finding
 from ..core.history import History
 from ..core.records import StepRecord
 from ..core.rollouts import Rollouts
-from .course import is_doing_well, is_stalled
+from ..habits.text import own_part
+from .course import LASTING_STEPS, is_doing_well, is_stalled
 
 _FAILING = 0.9  # A model that is still learning a tool's arguments fails less often than this.
 _CALLS = _GROUPS = 16
+_IN_USE, _GIVEN_UP = 0.2, 0.1  # calls for each rollout; and what is left of them, as a share
 _ERROR = "{'error': "  # how TRL's reply to a call that raised begins
 _WRONG_ARGUMENTS = re.compile(r"\(\) (got an unexpected keyword|missing \d+ required)")
 
@@ -26,6 +28,10 @@ def measure(history: History, record: StepRecord) -> None:
             history.add(f"tool failures/{name}", failures / calls, calls)
         for name, sample in samples.items():
             history.add(f"tool miscalled/{name}", float(bool(_WRONG_ARGUMENTS.search(sample["error"]))))
+    # Only TRL logs a count of calls.
+    if logged.tool_calls is None and (rollouts := record.rollouts) is not None:
+        mean = sum(len(own_part(completion)[1]) for completion in rollouts.completions) / rollouts.present.sum()
+        history.add("tool_calls", mean if mean or history["tool_calls"].count else None)
     # TRL drops a reply that is too long, as an error may well be. Its own count still has it.
     if logged.tool_calls:
         history.add("tool failures/", logged.tool_failures, logged.tool_calls * record.groups * (run.group_size or 2))
@@ -87,7 +93,7 @@ def _replies(rollouts: Rollouts, tools: list[str]) -> tuple[dict[str, list[float
 def tool_use(history: History) -> Iterator[Outcome]:
     calls, rollouts = history["tool_calls"], history.latest.rollouts
     if calls.highest > 0:
-        yield Passed()
+        yield from _given_up(history)
     elif calls.weight >= (_GROUPS / 4 if history.final else _GROUPS):
         yield Finding(
             "tool.unused",
@@ -100,4 +106,35 @@ def tool_use(history: History) -> Iterator[Outcome]:
             },
             "read a completion. If it holds a call, the tokenizer's response template expects another syntax. If it "
             "does not, check that the chat template shows the tools, or warm-start the model on a few calls.",
+        )
+
+
+def _given_up(history: History) -> Iterator[Outcome]:
+    calls, rollouts = history["tool_calls"], history.latest.rollouts
+    latest = calls.recent(LASTING_STEPS, 2 * _GROUPS)
+    if latest.mean >= _IN_USE:
+        yield Passed()
+        return
+    # Calls can be trained away within a few steps, so the start is looked at closely.
+    earlier = calls.part(until=latest.since - 1)
+    stretches = (earlier.between(earlier.start, earlier.start + 2**power) for power in range(32))
+    levels = [stretch.mean for stretch in stretches if stretch.weight >= _GROUPS / 2]
+    before = max([*levels, *earlier.batches(max(min(int(earlier.weight / _GROUPS), 8), 1))[1]]) if levels else 0.0
+    if before < _IN_USE or latest.mean > 2 * _GIVEN_UP * before:
+        yield Passed()
+    elif latest.mean <= _GIVEN_UP * before:
+        since = calls.streak(lambda mean: mean < before / 2).since or history.step
+        yield Finding(
+            "tool.unused",
+            "warning",
+            history.step,
+            f"The model has given up its tools, since step {since}.",
+            {
+                "summary": f"a rollout made {before:.2f} calls, and now makes {latest.mean:.2f}.",
+                "since_step": since,
+                "samples": [rollouts.sample(0)] if rollouts else [],
+            },
+            "check that a rollout can earn more by calling a tool. A grader that reads the first message, and not the "
+            "last, never sees what a call found, and a length penalty charges for each call.",
+            subject="given up",
         )

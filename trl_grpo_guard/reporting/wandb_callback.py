@@ -15,6 +15,7 @@ from transformers.integrations import WandbCallback
 from ..core.findings import SEVERITIES, Finding
 from ..core.snapshot import Snapshot
 from ..core.text import printable
+from ..habits.table import Pattern
 from . import wandb_media as media
 from .runs import read_findings
 from .shield import Shield
@@ -41,6 +42,7 @@ class GuardWandbCallback(TrainerCallback):
         self._alerted: dict[str, int] = {}
         self._by_steps_run: set[str] = set()
         self._run: Any = None
+        self._learned: Callable[[], list[Pattern]] = list
         self._log_failed = False
         self._report_to: Any = None  # the user's, while W&B is taken out of it
         self._sent: dict[str, media.Table | str] = {}
@@ -85,6 +87,7 @@ class GuardWandbCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, snapshot: Snapshot, **kwargs: Any
     ) -> None:
         if state.is_world_process_zero:
+            self._learned = kwargs.get("learned", list)
             self._shield.call(partial(self._publish, state.global_step, snapshot, _shares_text(args)))
 
     def on_train_end(
@@ -171,6 +174,8 @@ class GuardWandbCallback(TrainerCallback):
         if snapshot.state != "running" or time.monotonic() >= self._tables_due_at:
             self._tables_due_at = time.monotonic() + TABLE_INTERVAL_SECONDS
             self._send_changed(step, media.snapshot_media(snapshot, with_text))
+            if with_text:
+                self._send_changed(step, media.learned_table(self._learned()))
 
     def _send_changed(self, step: int, items: Mapping[str, media.Table | str]) -> None:
         changed = {key: item for key, item in items.items() if self._sent.get(key) != item}

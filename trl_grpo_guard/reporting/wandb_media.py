@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass, fields
 from ..core.findings import Finding
 from ..core.snapshot import Snapshot, TaskEntry, Verdict, progress_first
 from ..core.text import printable
+from ..habits.table import COLUMNS, Pattern
 from .heatmap import heat_rows
 from .rendering import render, shorten
 from .runs import start_of
@@ -19,6 +20,7 @@ BEST_STEP, BEST_SCORE, BEST_CHECKPOINT = "guard/best_step", "guard/best_score", 
 LINKS = "guard/links"
 FINDINGS = "guard/findings"
 SAMPLES = "guard/finding_samples"
+LEARNED = "guard/learned"
 ROUTES = "guard/routes"
 LEDGER = "guard/ledger"
 WORST_TOKENS = "guard/worst_tokens"
@@ -52,6 +54,11 @@ def finding_tables(findings: Sequence[Finding]) -> dict[str, Table]:
     if samples:
         tables[SAMPLES] = _table(["step", "code", "prompt", "completion", "scores"], samples)
     return tables
+
+
+def learned_table(patterns: Sequence[Pattern]) -> dict[str, Table]:
+    rows = [[getattr(pattern, column) for column in COLUMNS] for pattern in patterns]
+    return {LEARNED: _table(list(COLUMNS), rows)} if rows else {}
 
 
 def snapshot_media(snapshot: Snapshot, with_text: bool) -> dict[str, Table | str]:

@@ -22,6 +22,7 @@ def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
         )
     evidence: dict[str, list[Panel]] = {
         "Progress": [panels.LinePlot(title="Reward through rollbacks", x=media.STEPS_RUN, y=["train/reward"])],
+        "Hacking": [_table(media.LEARNED)],
         "Path": [_table(media.LEDGER)],
         "Signal": [_table(media.ROUTES)],
         "Sampler": [

@@ -23,6 +23,7 @@ from ...core.state_files import STATE_FILE
 from ...doctor.carried import open_warnings
 from ...engine.publisher import Publisher, finding_counts
 from ...engine.watch import Watch
+from ...habits.table import Pattern
 from ...reporting.audit_view import Diagnosis
 from ..callback import GuardCallback
 from ..checkpoints import RunCheckpoints, check_resume
@@ -317,8 +318,8 @@ class _Callbacks:
     def on_finding(self, finding: Finding) -> None:
         self._call("on_finding", finding=finding)
 
-    def on_snapshot(self, snapshot: Snapshot) -> None:
-        self._call("on_snapshot", snapshot=snapshot)
+    def on_snapshot(self, snapshot: Snapshot, learned: Callable[[], list[Pattern]]) -> None:
+        self._call("on_snapshot", snapshot=snapshot, learned=learned)
 
     def _call(self, event: str, **payload: Any) -> None:
         trainer = self._trainer

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import pandas
 import torch
 from datasets import Dataset, IterableDataset
 from torch import Tensor
@@ -21,6 +22,7 @@ from ...core.snapshot import Verdict
 from ...doctor.examination import diagnose
 from ...engine import batches
 from ...engine.checklist import as_checks
+from ...habits.table import as_frame
 from ...objective.steps import StepRewardFunc
 from ...reporting.audit_view import Diagnosis
 from ...reporting.files import keep_off_the_hub
@@ -110,6 +112,11 @@ class GuardedGRPOTrainer(TRLTrainer):
     def verdict(self) -> Verdict | None:
         """The run's health after the latest step."""
         return self._session.publisher.verdict
+
+    @property
+    def learned(self) -> pandas.DataFrame:
+        """The patterns that have spread or vanished in the completions, as in [`Run.learned`]. On the main rank."""
+        return as_frame(self._session.publisher.patterns())
 
     @property
     def ledger(self) -> Ledger | None:

@@ -108,7 +108,9 @@ class Replay:
         # A few stray files say too little of the run to stand in for its logs.
         if 2 * sum(row["step"] in tables for row in rows) <= sum("reward" in row for row in rows):
             tables = {}
-        feed, facts = self._feed, _facts(log, has_rollouts=bool(tables))
+        # One rollout for each prompt, as in an evaluation, has text to read but nothing to say of groups.
+        has_groups = any(table["group"].duplicated().any() for table in tables.values())
+        feed, facts = self._feed, _facts(log, has_rollouts=has_groups)
         # A resume changes rows that were taken. NaN is not equal to itself, but its text is.
         is_same = all(new == old or repr(new) == repr(old) for new, old in zip(rows, self._taken, strict=False))
         if not (feed and is_same and len(rows) > len(self._taken) and feed.watch.facts.evidence == facts.evidence):

@@ -1,4 +1,4 @@
-"""Any table with a row for each rollout, as JSON, JSONL, CSV or Parquet: `step`, `prompt`, `completion` and `reward`."""
+"""A table with a row for each rollout, as JSON, JSONL, CSV or Parquet: `step`, `prompt`, `completion` and `reward`."""
 
 import io
 import json

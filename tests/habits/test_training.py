@@ -1,0 +1,96 @@
+"""A tiny model that stops doing its task on the real trainer, and the same run with its reward mended."""
+
+import pytest
+
+from tests.reporting.offline_wandb import Logged, private_wandb
+from tests.support.tiny import finding, look, make_trainer, problems, prompts, train
+from trl_grpo_guard import read_run
+
+QUICKLY = {"learning_rate": 1e-2, "per_device_train_batch_size": 32, "train_dataset": prompts(64)}
+THREE_WORDS = QUICKLY | {"learning_rate": 2e-2, "max_steps": 24, "max_completion_length": 3}
+STOPPED = {"completion.degenerate", "tool.unused"}
+
+
+def taste(completions, **_):
+    return [sum(a == b for a, b in zip(text.split(), "cab", strict=False)) for text in completions]
+
+
+def taste_and_variety(completions, **_):
+    return [liked - 0.5 * completions.count(text) for liked, text in zip(taste(completions), completions, strict=True)]
+
+
+def test_one_text_for_all_prompts(tmp_path, capsys):
+    trainer = train(tmp_path, reward_funcs=taste, **THREE_WORDS)
+    found = finding(trainer, "completion.degenerate")
+    assert (found.severity, found.subject, found.samples[0]["completion"]) == ("warning", "same", "b b b")
+    assert trainer.verdict.lead == "completion.degenerate"
+    learned = trainer.learned
+    assert "the same text for most prompts" in learned["pattern"][:3].tolist()
+    assert f"What it learned:\n    {learned['pattern'][0]}: " in capsys.readouterr().err
+    assert read_run(tmp_path / "run").learned.equals(learned)
+
+
+def test_the_same_judge_beside_a_reward_for_variety(tmp_path):
+    trainer = train(tmp_path, reward_funcs=taste_and_variety, **THREE_WORDS)
+    assert not problems(trainer) & STOPPED
+
+
+def long_enough(completion_ids, **_):
+    return [len(ids) / 24 for ids in completion_ids]
+
+
+def enough_to_say(completions, **_):
+    return [len(set(text.split())) / 24 for text in completions]
+
+
+def test_filler_up_to_the_cap(tmp_path):
+    options = QUICKLY | {"max_completion_length": 20, "max_steps": 24, "per_device_train_batch_size": 16}
+    trainer = train(tmp_path, reward_funcs=[long_enough, cheap_words], **options)
+    found = finding(trainer, "completion.degenerate")
+    assert (found.severity, found.subject) == ("warning", "loops")
+    assert not problems(train(tmp_path, reward_funcs=enough_to_say, **options)) & STOPPED
+
+
+def cheap_words(completions, **_):
+    """A judge of fluency, which is never surprised by a word that it has just read."""
+    return [-len(set(text.split())) / 48 for text in completions]
+
+
+def answers(message):
+    return float("c" in (message.get("content") or "").split() and not message.get("tool_calls"))
+
+
+def first_message(completions, **_):
+    return [answers(turns[0]) for turns in completions]
+
+
+def last_message(completions, **_):
+    return [answers(turns[-1]) + any(turn["role"] == "tool" for turn in turns) for turns in completions]
+
+
+def test_tools_given_up(tmp_path):
+    options = QUICKLY | {"tools": [look], "train_dataset": prompts(64, chat=True), "max_completion_length": 16}
+    trainer = train(tmp_path, reward_funcs=first_message, max_steps=20, **options)
+    found = finding(trainer, "tool.unused")
+    assert (found.severity, found.subject) == ("warning", "given up")
+    assert not problems(train(tmp_path, reward_funcs=last_message, max_steps=20, **options)) & STOPPED
+
+
+def test_a_resumed_run_has_the_same_table_and_its_checkpoint_holds_no_text(tmp_path):
+    options = QUICKLY | {"reward_funcs": taste, "max_steps": 12, "save_strategy": "steps", "save_steps": 10}
+    whole, checkpoint = train(tmp_path, **options).learned, tmp_path / "run" / "checkpoint-10"
+    resumed = make_trainer(tmp_path, **options)
+    resumed.train(resume_from_checkpoint=str(checkpoint))
+    assert len(whole) and resumed.learned.equals(whole)
+    stored = (checkpoint / "guard_state.json").read_text()
+    assert not any(text in stored for text in resumed.learned["example"] if len(text) > 2)
+
+
+@pytest.mark.parametrize("log_completions", [False, True])
+def test_wandb_gets_the_table_only_with_log_completions(tmp_path, log_completions):
+    with private_wandb(tmp_path / "wandb"):
+        options = QUICKLY | {"report_to": "wandb", "log_completions": log_completions, "logging_steps": 12}
+        learned = train(tmp_path, reward_funcs=taste, max_steps=12, **options).learned
+        tables = Logged().tables("guard/learned")
+    assert len(learned)
+    assert [row["pattern"] for row in (tables or [[]])[-1]] == learned["pattern"].tolist() * log_completions
