@@ -122,8 +122,8 @@ def _pattern(corpus: Corpus, timeline: Timeline, trait: Trait, course: Course) -
     old = np.flatnonzero(~is_new & (steps <= course.until_step))
     new = np.flatnonzero(is_new & (steps >= course.settled_step))
     # The same prompt on both sides shows the change best.
-    prompts = [corpus.groups[group].prompt for group in corpus.group_of]
-    asked_before = {prompts[rollout]: rollout for rollout in old}
+    prompts = [corpus.groups[group].prompt for group in corpus.group_of.tolist()]
+    asked_before = {prompts[rollout]: rollout for rollout in old.tolist()}
     after = _typical(corpus, np.array([rollout for rollout in new if prompts[rollout] in asked_before] or new))
     before = asked_before.get(prompts[after], _typical(corpus, old))
 

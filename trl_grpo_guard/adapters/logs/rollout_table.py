@@ -188,5 +188,6 @@ def _number(cell: Any) -> float | None:
 
 def _means(rollouts: "pandas.DataFrame") -> list[dict[str, float]]:
     means = rollouts.filter(regex=r"^(step|reward)$|^rewards/").groupby("step", as_index=False).mean()
-    means["reward_std"] = rollouts.groupby(["step", "group"])["reward"].std().groupby("step").mean().to_numpy()
+    within_groups = rollouts.groupby(["step", "group"])["reward"].std().groupby("step").mean()
+    means["reward_std"] = within_groups.fillna(rollouts.groupby("step")["reward"].std()).to_numpy()
     return [{key: value for key, value in row.items() if value == value} for row in means.to_dict("records")]
