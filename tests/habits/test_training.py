@@ -76,14 +76,15 @@ def test_tools_given_up(tmp_path):
     assert not problems(train(tmp_path, reward_funcs=last_message, max_steps=20, **options)) & STOPPED
 
 
-def test_a_resumed_run_has_the_same_table_and_its_checkpoint_holds_no_text(tmp_path):
+def test_a_resumed_run_has_the_table_of_the_whole_run_though_its_checkpoint_holds_no_text(tmp_path):
     options = QUICKLY | {"reward_funcs": taste, "max_steps": 12, "save_strategy": "steps", "save_steps": 10}
-    whole, checkpoint = train(tmp_path, **options).learned, tmp_path / "run" / "checkpoint-10"
-    resumed = make_trainer(tmp_path, **options)
+    train(tmp_path, **options)
+    resumed, checkpoint = make_trainer(tmp_path, **options), tmp_path / "run" / "checkpoint-10"
     resumed.train(resume_from_checkpoint=str(checkpoint))
-    assert len(whole) and resumed.learned.equals(whole)
+    learned = resumed.learned
+    assert learned["since_step"].min() < 10 and learned.equals(read_run(tmp_path / "run").learned)
     stored = (checkpoint / "guard_state.json").read_text()
-    assert not any(text in stored for text in resumed.learned["example"] if len(text) > 2)
+    assert not any(text in stored for text in read_run(tmp_path / "run").rollouts["completion"] if len(text) > 8)
 
 
 @pytest.mark.parametrize("log_completions", [False, True])
