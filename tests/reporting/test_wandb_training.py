@@ -68,6 +68,7 @@ def test_every_panel_reads_a_key_that_a_real_run_logs(tmp_path, caplog):
     panels = [line.rpartition(": ")[2] for line in describe(build_workspace("a", "b")).splitlines() if line[:2] == "  "]
     wanted = [key for panel in panels for key in panel.split(", ")]
     wanted.remove("completions")  # TRL's own table, which W&B refuses for conversations with tools.
+    wanted.remove("guard/learned")  # It needs a text that changes, and has a test of its own.
     assert len(wanted) > 60
     assert set(logged.values(STEPS_RUN)) == set(range(1, 13))
     assert [
