@@ -93,16 +93,17 @@ def dead_stretch(history: History) -> Stretch | None:
     if tied.lowest == 1:  # None has ever differed.
         enough = 2 if history.final and has_rollouts else _FEWEST_GROUPS
         return tied.between(tied.start) if tied.weight >= enough or tied.count >= wait else None
-    # After a collapse, dead groups are no surprise.
-    mark = 0.5 if has_fallen(history) else _ALIVE
     fewest_steps = tied.end - int(tied.steps[-_FEWEST_POINTS - 1]) if len(tied) > _FEWEST_POINTS else history.step
     for steps in (LASTING_STEPS, wait // 6, wait // 4, wait // 2, wait):
         stretch = tied.recent(max(steps, fewest_steps), _FEWEST_GROUPS)
         has_waited = stretch.steps >= wait or (history.final and steps == wait)
         if stretch.mean > (1 + _DEAD) / 2 and has_waited and stretch.weight >= _FEWEST_GROUPS:
             return stretch
-        if stretch.mean > _DEAD and is_surely_above(tied, mark, stretch.since - 1):
-            return stretch
+        if stretch.mean > _DEAD:
+            # The fewer tied before, the sooner a run of ties is more than chance. After a collapse it is no surprise.
+            earlier = 0.0 if has_fallen(history) else tied.between(0, stretch.since - 1).mean
+            if is_surely_above(tied, max(min(_ALIVE, earlier + 0.2), 0.5), stretch.since - 1):
+                return stretch
     return None
 
 

@@ -91,7 +91,7 @@ def _fall_in(series: Series, points: int | None, least: float, noise: float) -> 
         return None
     first, mostly = start_of_excess(third - values), start_of_excess(half - values)
     held = series.between(steps[mostly])
-    evidence = min(fit.evidence[best], _evidence_of_order(series, held, third, half, most))
+    evidence = _as_far_as_the_order_shows(fit.evidence[best], series, held, third, half, most)
     chances = math.log(series.count * min(len(values), 24) / 64)
     return Fall(
         before,
@@ -134,13 +134,15 @@ def _drops(points: int, fewest_before: int) -> tuple[Regression, list[int]]:
     return Regression(-shapes), [start for start, _ in drops]
 
 
-def _evidence_of_order(series: Series, held: Stretch, third: float, half: float, most: float) -> float:
+def _as_far_as_the_order_shows(
+    evidence: float, series: Series, held: Stretch, third: float, half: float, most: float
+) -> float:
     """The last three are levels, that much of the way down."""
     values, weights = (np.array(column[-held.points - _EXACT :]) for column in (series.values, series.weights))
     start = len(values) - held.points
-    evidence = max(order_evidence(values < level, weights, start) for level in (half, most))
+    evidence = min(evidence, max(order_evidence(values < level, weights, start) for level in (half, most)))
     earlier = values[(values < third).argmin() : start]
     # A value that sits at its ceiling and now and then drops far hides how long its noise remembers.
     if (earlier < third).any() and np.mean(earlier == earlier.max()) >= _AT_THE_CEILING:
-        return min(evidence, -math.log(_STAYS_LOW) * held.weight + 1)
+        return min(evidence, 3 - math.log(_STAYS_LOW) * held.weight) - 2
     return evidence
