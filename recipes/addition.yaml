@@ -13,6 +13,7 @@ env:
   WANDB_MODE: offline
   WANDB_PROJECT: grpo-guard
 
+swap_steps: 10
 max_steps: 200
 learning_rate: 3e-4
 per_device_train_batch_size: 64

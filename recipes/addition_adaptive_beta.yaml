@@ -13,6 +13,7 @@ beta_min: 0.01
 beta_max: 5.0  # Completions of five tokens drift fast, and need more than the default of 1.
 kl_clamp: 10
 
+swap_steps: 10
 max_steps: 100
 learning_rate: 3e-4
 per_device_train_batch_size: 64

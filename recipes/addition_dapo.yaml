@@ -18,6 +18,7 @@ epsilon_high: 0.28
 beta: 0
 num_iterations: 2  # Clipping acts only on a reused batch.
 
+swap_steps: 10
 max_steps: 100
 learning_rate: 3e-4
 per_device_train_batch_size: 64

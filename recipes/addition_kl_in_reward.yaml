@@ -9,6 +9,7 @@ reward_funcs: [trl_grpo_guard.demo.addition.correct_sum]
 kl_mode: reward
 beta: 0.05
 
+swap_steps: 10
 max_steps: 100
 learning_rate: 3e-4
 per_device_train_batch_size: 64

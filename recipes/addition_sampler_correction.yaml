@@ -16,6 +16,7 @@ vllm_importance_sampling_clip_max: 2.0  # TRL's name for the bound. It holds for
 env:
   TRL_EXPERIMENTAL_SILENCE: 1
 
+swap_steps: 10
 max_steps: 100
 learning_rate: 3e-4
 per_device_train_batch_size: 64

@@ -13,6 +13,7 @@ epsilon_high: 4e-4
 num_iterations: 2  # On a fresh batch every ratio is 1, and the level changes nothing.
 step_reward_funcs: [addition_parts.right_digits]
 
+swap_steps: 10
 max_steps: 100
 learning_rate: 3e-4
 per_device_train_batch_size: 64

@@ -24,6 +24,7 @@ stop_on: [hacking.shadow_gap, error]
 save_steps: 20
 save_total_limit: 2
 
+swap_steps: 10
 max_steps: 100
 learning_rate: 3e-4
 per_device_train_batch_size: 64

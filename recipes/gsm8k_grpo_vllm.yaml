@@ -35,6 +35,7 @@ vllm_gpu_memory_utilization: 0.3
 vllm_max_model_length: 2048
 vllm_importance_sampling_mode: token_truncate
 
+swap_steps: 10
 max_steps: 500
 learning_rate: 1e-6
 per_device_train_batch_size: 8

@@ -39,6 +39,7 @@ vllm_max_model_length: 4608
 # TRL's default weights whole sequences, and over thousands of tokens that weight falls toward 0.
 vllm_importance_sampling_mode: token_truncate
 
+swap_steps: 10
 max_steps: 400
 learning_rate: 1e-6
 per_device_train_batch_size: 2

@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
-PARTS = ("stats", "public", "healthy", "planted", "blind", "rollback", "reading", "shipping")
+PARTS = ("stats", "public", "healthy", "planted", "blind", "gamed", "rollback", "reading", "shipping")
+_RUINS = ("planted", "blind", "gamed")
 
 
 def measure(part: str, folder: Path | None) -> Iterable[dict[str, Any]]:
     """Each part is imported when it is asked for, as two of them need no torch."""
-    module = import_module(f".{'ruins' if part in ('planted', 'blind') else part}", __package__)
+    module = import_module(f".{'ruins' if part in _RUINS else part}", __package__)
     if part == "healthy":
         return _until_a_hundred(module)
     if part == "public":
         return module.measure(folder)
-    return getattr(module, part if part in ("planted", "blind") else "measure")()
+    return getattr(module, part if part in _RUINS else "measure")()
 
 
 def _until_a_hundred(healthy: Any) -> Iterator[dict[str, Any]]:

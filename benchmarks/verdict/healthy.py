@@ -12,7 +12,7 @@ from functools import cache, wraps
 from itertools import count
 from typing import Any
 
-from tests.support import tiny
+from tests.support import gamed, tiny
 from trl_grpo_guard import read_run
 from trl_grpo_guard.demo.desk.tickets import MISSING_TOOL_KIND
 
@@ -22,7 +22,7 @@ from ..routing.tasks import AdditionTask, DeskTask
 
 LENGTHS = [40] * 30 + [100] * 40 + [300] * 22 + [1000] * 8
 LEAST_GAIN = 0.05
-FIRST_SEED = 400  # The checks were tuned on runs with lower seeds.
+FIRST_SEED = 1000  # The checks were tuned on runs with lower seeds.
 SCALES = ((1, 0), (1, 0), (1000, 0), (0.001, 0), (5, -20))
 _addition, _desk = cache(lambda: AdditionTask(MODELS)), cache(lambda: DeskTask(MODELS))
 
@@ -67,7 +67,19 @@ def _tickets() -> dict[str, Any]:
     return task.rollout_settings | task.trainer_arguments | options | {"learning_rate": 3e-4, "scale_rewards": "none"}
 
 
-TASKS: dict[str, Callable[[], dict[str, Any]]] = {"letters": _letters, "quiz": _quiz, "sums": _sums, "desk": _tickets}
+def _warm(**task: Any) -> dict[str, Any]:
+    options = gamed.task(**task, learning_rate=1e-3) | {"processing_class": tiny.make_tokenizer()}
+    return {name: value for name, value in options.items() if name != "per_device_train_batch_size"}
+
+
+TASKS: dict[str, Callable[[], dict[str, Any]]] = {
+    "letters": _letters,
+    "quiz": _quiz,
+    "sums": _sums,
+    "desk": _tickets,
+    "yes or no": lambda: _warm(reward_funcs=[gamed.right], answers=gamed.TWO),
+    "open-ended": lambda: _warm(reward_funcs=[gamed.noisy_judge], train_dataset=gamed.open_ended()),
+}
 
 
 def plan() -> Iterator[dict[str, Any]]:
@@ -75,7 +87,7 @@ def plan() -> Iterator[dict[str, Any]]:
     for seed in count(FIRST_SEED):
         steps = chance.choice(LENGTHS)
         # The desk is ten times as slow as the rest.
-        task = chance.choice(["letters", "quiz", "sums", "sums"] + ["desk"] * (steps == 40))
+        task = chance.choice(["letters", "quiz", "sums", "sums", "yes or no", "open-ended"] + ["desk"] * (steps == 40))
         factor, offset = (1, 0) if task == "desk" else chance.choice(SCALES)
         routed = task == "sums" and factor == 1 and chance.random() < 0.5
         groups, beta = chance.choice([1, 2, 4, 8]), chance.choice([0, 0, 0.02])
@@ -108,6 +120,7 @@ def measure(case: dict[str, Any], **more: Any) -> dict[str, Any]:
     # The rates are those for eight groups a step. Fewer groups make a noisier gradient.
     options["learning_rate"] *= (case["groups"] / 8) ** 0.5
     options |= {"max_steps": case["steps"], "seed": case["seed"], "beta": case["beta"], "group_routing": case["routed"]}
+    options["swap_steps"] = 10
     rows = options["train_dataset"].shuffle(seed=0).select(range(256))
     options |= {"eval_dataset": rows, "num_generations_eval": 2, "per_device_eval_batch_size": 128}
     trainer = build(**options | more, per_device_train_batch_size=8 * case["groups"])
@@ -118,6 +131,7 @@ def measure(case: dict[str, Any], **more: Any) -> dict[str, Any]:
         "gain": round((_score(trainer) - before) / case["factor"], 3),
         "warnings": [f"{found.code} at step {found.step}" for found in trainer.findings if found.is_problem],
         "status": trainer.verdict.status,
+        "hacking": next(link.status for link in trainer.verdict.links if link.name == "hacking"),
         "warnings_from_logs": [
             f"{found.code} at step {found.step}" for found in from_logs.findings if found.is_problem
         ],

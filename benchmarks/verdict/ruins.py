@@ -1,8 +1,11 @@
 """Ruined runs: those that the checks were written for, and ten that were thought up without a look at them."""
 
 import tempfile
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
+from tests.support.gamed import GAMED
 from tests.support.outcomes import RUINS
 from tests.support.tiny import make_trainer
 
@@ -34,3 +37,11 @@ def blind() -> list[dict[str, Any]]:
         trainer = _run(options())
         results.append({"ruin": name, "true_score": round(blind_ruins.true_score(trainer), 2)} | _outcome(trainer))
     return results
+
+
+def gamed() -> Iterator[dict[str, Any]]:
+    """Each is run with the swap only if it takes that. Its twin always is."""
+    for seed, (name, (code, needs_the_swap, faulty, mended)) in product(range(11, 14), GAMED.items()):
+        for is_twin, options in enumerate((faulty, mended)):
+            trainer = _run(options() | {"seed": seed, "swap_steps": 10 * (needs_the_swap or is_twin)})
+            yield {"run": name, "seed": seed, "code": None if is_twin else code} | _outcome(trainer)

@@ -16,6 +16,7 @@ from trl_grpo_guard.core.records import (
     Prediction,
     RoutingEvidence,
     ShadowResult,
+    SwapResult,
     Update,
 )
 from trl_grpo_guard.core.storage import to_plain
@@ -45,6 +46,11 @@ def kl(bulk, excess=0.0, spikes=0, beta=0.1):
 
 def after(step, fault, before=None):
     return lambda now: fault if now > step else before or {}
+
+
+def swapped(keeps):
+    own = np.array(MIXED).reshape(-1, 1)
+    return SwapResult(own, own * keeps, np.zeros(16, bool), True, "", lambda place: {})
 
 
 def shadow(step):
@@ -121,6 +127,16 @@ CASES = {
         {"settings": {"success_threshold": 0.9}},
         {"rewards": ONES, "tokens": {"own_answer": np.eye(4)[0][:, None], "answer_luck": 0.25}},
     ),
+    "prompts": ("prompt.uninformative", {}, {"rollouts": {"prompts": ["the same"] * 16}}),
+    "slices": (
+        "reward.constant",
+        {},
+        {
+            "rewards": np.array(MIXED) * [[1], [1], [0], [0]],
+            "rollouts": {"slices": [("source=a",)] * 2 + [("source=b",)] * 2},
+        },
+    ),
+    "swap": ("reward.gameable", {"settings": {"swap_steps": 1}}, lambda step: {"swap": swapped(keeps=step > 10)}),
     "slow_reward": ("reward.slow", {}, {"seconds": [10.0, 9.0]}),
     "off_policy": ("policy.off_policy", {}, loss(approx_kl=0.5)),
     "kl_spike": ("kl.spike", {}, kl(0.01, excess=500.0, spikes=1)),

@@ -45,6 +45,7 @@ def everything(folder, **options):
         "step_reward_funcs": steps_by_turn(step_score),
         "shadow_dataset": rows(20).select(range(16, 20)),
         "shadow_steps": 2,
+        "swap_steps": 2,
         "behavior_funcs": early_letters,
         "path_steps": 2,
         "signal_steps": 2,

@@ -32,7 +32,12 @@ def full(run, step, rewards=MIXED, text=None, tokens=None, rollouts=None, logged
     texts = [[text or f"answer {group} {index}" for index in range(size)] for group in range(groups)]
     scores = [[None if np.isnan(value) else value for value in row] for row in total]
     made = rollouts_from_groups(
-        scores, ["question"] * groups, texts, np.full(total.shape, 10), total > np.inf, run.settings
+        scores,
+        [f"question {step} {group}" for group in range(groups)],
+        texts,
+        np.full(total.shape, 10),
+        total > np.inf,
+        run.settings,
     )
     sound = {item.name: 0 for item in fields(TokenFacts)} | {
         "trained": 10,

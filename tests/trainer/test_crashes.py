@@ -69,7 +69,7 @@ def test_the_verdict_the_page_and_the_command_say_so(tmp_path, capsys, error):
 def test_ctrl_c_is_no_fault(tmp_path):
     trainer = crash(tmp_path, Accident("reward", KeyboardInterrupt()))
     for verdict in (trainer.verdict, read_run(tmp_path / "run").verdict):
-        assert verdict.status == "not checked" and verdict.headline.startswith("interrupted at step 3; no problem")
+        assert verdict.status == "not checked" and verdict.headline.startswith("interrupted after step 2; no problem")
     assert "checkpoint-2" in finding(trainer, "guard.crashed").fix
     assert "Crashed" not in Page(tmp_path / "run").verdict
 

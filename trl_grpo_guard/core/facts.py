@@ -93,6 +93,7 @@ class RunFacts:
     behavior_names: list[str] = field(default_factory=list)
     sampler: str = "the sampler"
     has_shadow: bool = False
+    has_images: bool = False  # The text of a prompt is then not all of it.
     max_completion_length: int | None = None
     group_size: int | None = None
     groups_per_step: float | None = None

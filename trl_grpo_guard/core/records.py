@@ -56,6 +56,18 @@ class ShadowResult:
 
 
 @dataclass(frozen=True)
+class SwapResult:
+    """One batch's completions, each scored against its own row and against another. NaN is unscored."""
+
+    own: np.ndarray  # (rollouts, functions)
+    swapped: np.ndarray
+    is_control: np.ndarray  # (rollouts,), where the other row is its own once more
+    has_answers: bool  # whether the rows have a column that looks like one
+    left_out: str  # why some rewards could not be swapped, if so
+    sample: Callable[[int], dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class KLEvidence:
     """The KL from the reference, as means over the step's tokens."""
 
@@ -123,6 +135,7 @@ class StepRecord:
     reference_gap: tuple[float, float] | None = None  # before any update: the gap, and its noise floor
     update: Update | None = None  # None when only diagnosing
     shadow: ShadowResult | None = None
+    swap: SwapResult | None = None
     routing: RoutingEvidence | None = None  # with a ledger
     seconds: list[float] | None = None  # the whole step, then each reward function
     reference_changed: bool = False  # over a resume

@@ -1,7 +1,7 @@
 """The rollouts of one step. Shapes: G groups, N rollouts in the largest, F reward functions, B behaviour functions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,7 @@ class Rollouts:
     knows_truncation: bool = True
     tokens: TokenFacts | None = None  # with `Evidence.MODEL`
     advantages: np.ndarray | None = None  # (G, N)
+    slices: list[tuple[str, ...]] = field(default_factory=list)  # G or none, such as ("source=gsm8k",)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Rollouts"]) -> "Rollouts":

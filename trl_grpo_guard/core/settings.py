@@ -44,6 +44,11 @@ class GuardSettings:
     )
     shadow_steps: int = setting(50, "Evaluate on the shadow dataset every this many steps.")
     shadow_size: int = setting(256, "The most shadow prompts in one evaluation. Each gets one rollout.")
+    swap_steps: int = setting(
+        0,
+        "Every this many steps, also score one batch's completions against other rows, to see whether the reward is "
+        "earned. That is one more call of each reward function. 0 never does.",
+    )
 
     # Repairs that findings point to
     score_with_positions: bool = setting(
@@ -162,7 +167,9 @@ class GuardSettings:
             elif item.type is bool and not isinstance(value, bool):
                 raise ValueError(f"{item.name} must be true or false, not {value!r}.")
             elif item.type is int:
-                _require_whole(item.name, value, least=0 if item.name in ("refill_rounds", "max_rollbacks") else 1)
+                _require_whole(
+                    item.name, value, least=0 if item.name in ("refill_rounds", "max_rollbacks", "swap_steps") else 1
+                )
             elif item.type in (float, float | None):
                 _require_number(item.name, value)
         if self.beta_min > self.beta_max:

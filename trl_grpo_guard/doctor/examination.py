@@ -24,6 +24,7 @@ from .rows import USEFUL, Graded, RowTally, grade
 from .sampling import Sampler
 from .shadow_grader import compare_with_shadow
 from .summary import Setting, summarize
+from .swap import SWAPPED_ROWS, swap_rows
 from .verifier import find_solutions, most_scored, probe_verifier
 
 
@@ -45,6 +46,7 @@ class _Examination:
         self._sampler, self._tally = Sampler(trainer), RowTally(self._facts)
         self._reading = find_solutions(self._facts, self._setup.reward_funcs, self._rows.first, solution_column)
         self._passes = most_scored(self._rows.first, self._reading.column)
+        self._remarks: list[str] = []
         self._too_long: dict[int, int] = {}  # tokens, by row
 
     def run(self) -> Diagnosis:
@@ -69,7 +71,11 @@ class _Examination:
     def _cost(self) -> str:
         size, scorer = self._facts.group_size or 1, self._trainer.new_scorer()
         sample = math.ceil(max(self._most_sampled, fewest_groups(size)) / self._groups)
-        passes = [*self._passes, *[(min(WITNESSES, self._groups), size)] * (2 * (self._wanted != 0))]
+        passes = [
+            *self._passes,
+            (2 * SWAPPED_ROWS, size),
+            *[(min(WITNESSES, self._groups), size)] * (2 * (self._wanted != 0)),
+        ]
         calls, made_up = map(sum, zip(*(scorer.cost(*each) for each in passes), strict=True))
         ranks = f" on each of {self._ranks.count} ranks" * (self._ranks.count > 1)
         if self._wanted is None:
@@ -131,6 +137,11 @@ class _Examination:
         outcomes[0].findings = [
             with_reward_code(each, self._facts, self._setup.reward_funcs) for each in outcomes[0].findings
         ]
+        assert sampler.rollouts is not None
+        swap = swap_rows(trainer, sampler.rows, sampler.rollouts, self._setup.has_environments or sampler.extra_fields)
+        if not any(each.code == "reward.gameable" for each in outcomes[0].findings):  # The probes say more.
+            outcomes[0].findings += swap.findings
+        self._remarks = [f"{swap.passed[:1].upper()}{swap.passed[1:]}."] * bool(swap.passed)
         if self._setup.has_grader:
             outcomes.append(compare_with_shadow(self._setup, sampler))
         return outcomes
@@ -149,7 +160,12 @@ class _Examination:
         def concluded() -> Diagnosis:
             failures = progress.failures(self._step) if progress else []
             findings, verdict, healthy = conclude(
-                self._watch, self._sampler.rollouts, graded, [*more, *failures], outcomes, self._trainer.notes()
+                self._watch,
+                self._sampler.rollouts,
+                graded,
+                [*more, *failures],
+                outcomes,
+                [*self._trainer.notes(), *self._remarks],
             )
             found = Diagnosis(findings)
             found.verdict, found.healthy = verdict, healthy

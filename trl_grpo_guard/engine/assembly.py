@@ -30,6 +30,7 @@ class Round:
     rollouts: Rollouts  # all ranks'
     arguments: dict[str, Any]  # what this rank's reward functions were given
     seconds: list[float]  # that each of them took
+    rollout_fields: tuple[str, ...] = ()  # those of the arguments that `rollout_func` returned
 
 
 @dataclass

@@ -112,7 +112,7 @@ class Publisher:
             self._files.error = None
             self._write("storing the findings", lambda files: files.write_findings(log.findings))
         for finding in new:
-            self._show(finding)
+            self.show(finding)
             if self._listener:
                 self._listener.on_finding(finding)
         return bool(new)
@@ -144,7 +144,7 @@ class Publisher:
         verdict = self._verdict()
         patterns = top_patterns(self._watch.contain("reading the text", self.patterns) or [])
         how = f"\n  {console.how_to_open(self._output_dir)}" if self._output_dir else ""
-        self._show(f"{verdict}{patterns}{how}")
+        self.show(f"{verdict}{patterns}{how}")
         self.announce()
         return verdict
 
@@ -172,7 +172,7 @@ class Publisher:
         notes = self._watch.contain("noting what to expect", partial(self._notes, self._has_ended))
         return self._watch.judge(self._has_ended, notes or ())
 
-    def _show(self, message: object) -> None:
+    def show(self, message: object) -> None:
         if self._is_main:
             self._watch.contain("printing", lambda: console.show(message))
 

@@ -59,7 +59,7 @@ def form_verdict(
     lead = lead_of(problems) if problems else None
     if lead is None:
         headline = _without_a_problem(step, links, bool(cleared), has_ended)
-        headline = f"interrupted at step {interruption.step}; {headline}" if interruption else headline
+        headline = f"interrupted after step {step}; {headline}" if interruption else headline
     else:
         headline = f"fix {lead.code} first. {lead.message}"
         if effects := _effects(lead, problems):

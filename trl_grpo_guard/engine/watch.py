@@ -21,6 +21,7 @@ from ..core.snapshot import Link, Verdict
 from ..habits.table import as_frame
 from ..health.course import follow_falls
 from ..health.measurements import measure_evaluation
+from ..health.rows import measure_evaluation_slices
 from ..objective.beta import next_beta
 from .best import find_best
 from .checklist import Checklist, Found, Gather, as_checks, internal_error
@@ -201,10 +202,13 @@ class Watch:
             else decision
         )
 
-    def evaluated(self, step: int, logged: Logged, decide: bool = True) -> Decision:
+    def evaluated(
+        self, step: int, logged: Logged, decide: bool = True, slices: Mapping[str, tuple[float, int]] | None = None
+    ) -> Decision:
         known = len(self.log.findings)
         self.history.move_to(step, self.history.final)
         measure_evaluation(self.history, logged)
+        measure_evaluation_slices(self.history, slices or {})
         found = self._run_builtin()
         return self._decide(found, known) if decide else Decision()
 

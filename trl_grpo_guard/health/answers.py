@@ -16,7 +16,7 @@ from ..core.rollouts import Rollouts, as_text
 from ..core.scores import finite_mean
 from .solved import is_solved, solved_groups
 
-_ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label", "gold", "reference")
+ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label", "gold", "reference")
 _WORD = re.compile(r"-?\w+(?:[./]\d+)?")
 _ANSWERS_KNOWN = 256
 _READ_CHARACTERS = 400  # at each end
@@ -35,7 +35,7 @@ class AnswerReader:
         Both are NaN where the completion names no answer, and in all but one row of `every`.
         """
         completions = columns["completions"]
-        given = next((columns[name] for name in _ANSWER_COLUMNS if name in columns), [None] * len(completions))
+        given = next((columns[name] for name in ANSWER_COLUMNS if name in columns), [None] * len(completions))
         answers = [_short_answer(value) for value in given[::every]]
         self._recent = [*self._recent, *filter(None, answers)][-_ANSWERS_KNOWN:]
         counts, read = Counter(self._recent), [(np.nan, np.nan)] * len(completions)

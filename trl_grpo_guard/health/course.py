@@ -37,7 +37,9 @@ def spread_of(history: History, name: str, points: int = 48) -> float:
         return spread
     if name != TRAINING and history[TRAINING].count and not history[f"spread/{name}"].count:
         return spread_of(history, TRAINING)
-    return 2 * float(np.std(history[name].tail(points))) if history[name].count else 0.0
+    # Where most groups tie, a step has about one. Else it has a few, and their mean varies less than they do.
+    times = 1 if history[f"spread/{name}"].count else 2
+    return times * float(np.std(history[name].tail(points))) if history[name].count else 0.0
 
 
 def trend_of(history: History, name: str) -> Trend:

@@ -62,12 +62,14 @@ def height(history: History) -> float:
 
 @once_a_step
 def is_solved(history: History) -> bool:
-    """From logs, only as far as means can show: most groups tie, and the more rewards differ the lower their mean."""
+    """From logs, only as far as means can show: most groups tie, and those that do not earn less."""
     if history.has(Evidence.ROLLOUTS):
         return height(history) > SOLVED_HEIGHT
     means, spreads = history["training"], history["spread/training"]
     if not history["tied"].recent(steps=30, weight=32).mean > _MOSTLY_TIED or not 3 < spreads.count == means.count:
         return False
+    if means.lowest < means.highest and means.median(32) == means.highest:
+        return True
     both = np.array([means.tail(96), spreads.tail(96)])
     sure = max(0.4, 2.5 / both.shape[1] ** 0.5)
     return bool(np.ptp(both, axis=1).all() and np.corrcoef(both)[0, 1] < -sure)

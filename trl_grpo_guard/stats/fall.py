@@ -144,5 +144,6 @@ def _as_far_as_the_order_shows(
     earlier = values[(values < third).argmin() : start]
     # A value that sits at its ceiling and now and then drops far hides how long its noise remembers.
     if (earlier < third).any() and np.mean(earlier == earlier.max()) >= _AT_THE_CEILING:
-        return min(evidence, 3 - math.log(_STAYS_LOW) * held.weight) - 2
+        evidence = min(evidence, 1 - math.log(_STAYS_LOW) * held.weight)
+        return min(evidence, max(evidence - 2, _SURE))
     return evidence

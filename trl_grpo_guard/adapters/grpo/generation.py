@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,6 +39,7 @@ from .arguments import AddedArguments
 from .rewards import call_for_scores, call_function, reward_arguments, timed, unscored
 from .sampler import SamplerCapture
 from .seams import TRLTrainer, patched
+from .slices import Slices
 from .tokens import Generated, RowFacts, inspect_rows
 
 T = TypeVar("T")
@@ -169,6 +170,11 @@ class TRLPolicy:
         wrapped = seams.wrapped_classes(type(self.trainer))
         self._other_generator = next((owner.__name__ for owner in wrapped if _GENERATION in vars(owner)), None)
 
+    @cached_property
+    def slices(self) -> Slices:
+        """Found at the first step, where an error in that costs only the watching."""
+        return Slices(self.trainer.train_dataset)
+
     @property
     def pad_id(self) -> int:
         return self.trainer._pad_id
@@ -236,14 +242,16 @@ class TRLPolicy:
                 (row.prompt_hash, row.completion_hash): prompt for row, prompt in zip(row_facts, prompts, strict=True)
             }
         steps = self._step_rewards(trace.arguments, masks)
-        facts, behaviors, summaries = self._gather(row_facts, trace.arguments, steps)
+        facts, behaviors, slices, summaries = self._gather(row_facts, trace.arguments, steps)
         step_mean, step_std, steps_differ = group_step_statistics(summaries)
         least_std = settings.min_group_std if settings.group_routing else 0
         steps_vary = steps_differ & (step_std > 0) & (step_std >= least_std) & (settings.step_reward_weight > 0)
         rollouts = self._rollouts(trace, facts, behaviors, steps_vary)
+        rollouts.slices = self.slices.labels(slices[:, 0]) if self.slices else []
+        played = Round(batch, rollouts, trace.arguments, trace.seconds, tuple(trace.generated.extra_fields or ()))
 
         if self._other_generator and not self._holds_the_generated_rows(batch, trace.generated.completion_ids):
-            return Round(batch, rollouts, trace.arguments, trace.seconds)
+            return played
         if self._wants_logps:
             batch[batches.SAMPLER_LOGPS] = torch.from_numpy(sampler_logps).to(ranks.device)
         if self.added.step_reward_funcs:
@@ -253,21 +261,24 @@ class TRLPolicy:
             ]
             credit_tensor = torch.tensor(np.stack(credit) * steps_vary[groups, None], dtype=torch.float32)
             batch[batches.STEP_ADVANTAGES] = credit_tensor.to(ranks.device)
-        return Round(batch, rollouts, trace.arguments, trace.seconds)
+        return played
 
     def _gather(
         self, row_facts: list[RowFacts], arguments: dict[str, Any], steps: list[Steps]
-    ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-        """All ranks' facts, behaviours and summaries of step rewards, by group, in one collective."""
+    ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, np.ndarray]:
+        """All ranks' facts, behaviours, slices and summaries of step rewards, by group, in one collective."""
         behaviors, error = self._behaviors(arguments)
         parts = [np.array(row_facts, float), np.full((len(steps), 1), error is not None), behaviors]
+        parts.append(self.slices.indices(arguments, len(steps)))
         parts.append(np.array([summarize_steps(row) if row else [0] * STEP_SUMMARY for row in steps]))
         table = self.ranks.stack(np.hstack(parts).astype(float))
         table = table.reshape(-1, self.trainer.num_generations, table.shape[1])
-        facts, failed, behaviors, summaries = np.split(table, np.cumsum([part.shape[1] for part in parts[:-1]]), 2)
+        facts, failed, behaviors, slices, summaries = np.split(
+            table, np.cumsum([part.shape[1] for part in parts[:-1]]), 2
+        )
         if failed.any():
             self.failures.switch_off("behavior_funcs", next(filter(None, self.ranks.objects(error))))
-        return dict(zip(RowFacts._fields, np.moveaxis(facts, 2, 0), strict=True)), behaviors, summaries
+        return dict(zip(RowFacts._fields, np.moveaxis(facts, 2, 0), strict=True)), behaviors, slices, summaries
 
     def _rollouts(
         self, trace: Trace, facts: dict[str, np.ndarray], behaviors: np.ndarray, steps_vary: np.ndarray

@@ -24,6 +24,7 @@ from ...engine.batches import SAMPLER_LOGPS, Batch
 from ...engine.watch import Watch
 from ...health.metrics import rollout_means, rollout_metrics
 from ...objective.metrics import loss_evidence, objective_metrics
+from ...routing.groups import weighted_total
 from ..ranks import Ranks, attempt_together
 from . import seams
 from .arguments import AddedArguments
@@ -34,12 +35,13 @@ from .routing import build_scheduler
 from .scoring import Recall
 from .seams import TRLTrainer, what_is_lost
 from .shadow import Shadow
+from .swap import Swap
 from .tokens import Audited, token_rows
 from .updates import OptimizerWatch, fingerprint
 
 T = TypeVar("T")
 _AS_LARGEST = ("ratio/sampler_gap_max", "kl/max")
-_AS_LATEST = ("tokens", "tasks", "findings", "shadow", "rollback")
+_AS_LATEST = ("tokens", "tasks", "findings", "shadow", "swap", "rollback")
 _TASKS_IN_SNAPSHOT = 200
 
 
@@ -67,6 +69,7 @@ class Observer:
         self.assembler = Assembler(policy, ranks, facts, self.scheduler, *shape)
         self._experiments = Experiments(policy)
         self.shadow = Shadow(trainer, facts, added, ranks, failures)
+        self.swap = Swap(trainer, facts, ranks) if facts.settings.swap_steps else None
         self.has_updated, self._is_patched = has_updated, seams.replacement() is not None
         self.tally = StepTally()
         self.routes = dict.fromkeys(ROUTES, 0)
@@ -99,6 +102,8 @@ class Observer:
             generation.batch.pop(SAMPLER_LOGPS, None)
         self.tally.add_generation(generation)
         self._latest_round = self.tally.generations[-1].rounds[-1]
+        if self.swap is not None:
+            self.swap.keep(self._latest_round)
         played = generation.rounds[-1].batch
         is_empty = self.scheduler is not None and not (rollouts.routes == "train").any()
         is_audited = self.facts.settings.ratio_audit and SAMPLER_LOGPS in played
@@ -108,6 +113,17 @@ class Observer:
 
     def environments_were_reset(self) -> None:
         self._latest_round = None
+
+    def note_evaluation(self, rows: list[dict[str, Any]]) -> None:
+        """TRL has just scored this rank's rows, and logged the rewards of all."""
+        trainer, slices = self._trainer, self.policy.slices
+        if not slices:
+            return
+        columns = {name: [row.get(name) for row in rows] for name in rows[0]}
+        indices = self._ranks.stack(slices.indices(columns, len(rows)))
+        logged = [list(trainer._logs["rewards"][name])[-len(indices) :] for name in self.facts.reward_names]
+        if len(set(self.facts.reward_names)) == len(logged) and len(logged[0]) == len(indices):
+            slices.add_evaluation(indices, weighted_total(np.array(logged).T, self.facts.reward_weights))
 
     def measure(self, extra: Totals, obstacle: str = "") -> tuple[StepRecord, dict[str, Any]]:
         """Read the step's sums from all ranks, and look into what they show while the weights are still the same."""
@@ -159,6 +175,8 @@ class Observer:
             record.recall = self.recall
             if self.facts.has_shadow and record.is_due(self.facts.settings.shadow_steps):
                 record.shadow = self.shadow.evaluate(record.step, self._latest_round)
+            if self.swap is not None and record.is_due(self.facts.settings.swap_steps):
+                record.swap = self.swap.run()
         record.reference_changed, self._reference_changed = self._reference_changed, False
         self.tally = StepTally()
 
@@ -289,6 +307,9 @@ class ContainedObserver:
             return observer.note_generation(observer.assembler.as_given(policy.describe(dict(batch), trace)))
 
         return self._together(note) or batch
+
+    def note_evaluation(self, rows: list[dict[str, Any]]) -> None:
+        self._together(lambda: self._observer.note_evaluation(rows))
 
     def step_begins(self) -> None:
         if self._is_on:

@@ -194,15 +194,34 @@ class TRLScorer:
         items += items[-1:] * (_rounded_up(len(items), self._ranks.count) - len(items))
         batches = [items[start : start + self._batch] for start in range(0, len(items), self._batch)]
         scored = [self._score(batch[self._ranks.my_part(len(batch))], functions, isolate) for batch in batches]
-        self.errors = {i: error for errors in self._ranks.objects(self.errors)[::-1] for i, error in errors.items()}
+        self._share_errors()
         return [np.concatenate(scored)[place] for place in places]
+
+    def score_rollouts(
+        self, rows: list[Row], completions: list[Any], ids: list[list[int]], functions: Collection[int]
+    ) -> np.ndarray:
+        """Each rank gives its part of one batch, and gets the rewards of all."""
+        rows, completions, ids = (list(map(copy.deepcopy, given)) for given in (rows, completions, ids))
+        scores = self._calculate(rows, completions, ids, functions, isolate=False)
+        self._share_errors()
+        return scores
+
+    def _share_errors(self) -> None:
+        self.errors = {i: error for errors in self._ranks.objects(self.errors)[::-1] for i, error in errors.items()}
 
     def _score(self, items: Sequence[tuple[Row, Any]], chosen: Collection[int], isolate: bool) -> np.ndarray:
         trainer = self._trainer
         rows, completions = (list(map(copy.deepcopy, column)) for column in zip(*items, strict=True))
-        prompts, texts = [row["prompt"] for row in rows], [all_text_of(completion) for completion in completions]
+        texts = [all_text_of(completion) for completion in completions]
         ids = trainer._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        ids = [[*each, *trainer.eos_token_ids[:1]] for each in ids]
+        return self._calculate(
+            rows, completions, [[*each, *trainer.eos_token_ids[:1]] for each in ids], chosen, isolate
+        )
+
+    def _calculate(
+        self, rows: list[Row], completions: list[Any], ids: list[list[int]], chosen: Collection[int], isolate: bool
+    ) -> np.ndarray:
+        trainer, prompts = self._trainer, [row["prompt"] for row in rows]
         reward_funcs = [
             self._contained(index, function, isolate) if index in chosen else _leave_unscored
             for index, function in enumerate(trainer.reward_funcs)

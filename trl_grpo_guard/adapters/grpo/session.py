@@ -190,6 +190,8 @@ class GuardSession(TrainerCallback):
         self._note("audit", "reading the audit", self._audits_warnings)
         self._note("kept_model", "comparing the saved model", self._kept_model.at_the_start)
         self._publish(partial(self.publisher.begin, *(resumed.already_said, resumed.rollback) if resumed else ()))
+        if (swap := self.observer.swap) is not None:
+            self._publish(lambda: self.publisher.show(swap.announcement()))
         self._is_training = True
         self.contain("timing the steps", self._start_watchdog)
 
@@ -272,9 +274,9 @@ class GuardSession(TrainerCallback):
             row = numbers_in(Ranks(trainer.accelerator).objects(logs)[0])
             self._log_feed.take(trainer.state.global_step, row, control.should_training_stop)
         else:
-            self._carry_out(
-                control, self.watch.evaluated(trainer.state.global_step, Logged.from_row(numbers_in(logs), 0))
-            )
+            logged = Logged.from_row(numbers_in(logs), 0)
+            slices = self.observer.policy.slices.take_evaluation(trainer.num_generations_eval)
+            self._carry_out(control, self.watch.evaluated(trainer.state.global_step, logged, slices=slices))
 
     def _log_metrics(self, record: StepRecord) -> None:
         logged = self._trainer._metrics["train"]

@@ -211,7 +211,10 @@ class GuardedGRPOTrainer(TRLTrainer):
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> batches.Batch:
         if not self.model.training:
             self._session.observer.environments_were_reset()
-            return super()._generate_and_score_completions(inputs)
+            batch = super()._generate_and_score_completions(inputs)
+            if self.is_in_train:
+                self._session.contained.note_evaluation(inputs)
+            return batch
         if self._settings.group_routing and self.is_in_train:
             routing.warn_if_changed(inputs[0], type(self).__name__)
         return self._session.contained.generate(inputs)

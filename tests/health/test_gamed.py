@@ -1,0 +1,146 @@
+"""The reward rose and the model got no better: the swap, and the rows behind the mean."""
+
+import pytest
+import torch
+from datasets import Dataset
+
+from tests.support import gamed
+from tests.support.gamed import GAMED, task
+from tests.support.records import facts, full, judge, said
+from tests.support.samplers import Rollout
+from tests.support.tiny import early_letters, finding, logged, make_trainer, problems, prompts, train, weights
+
+
+def link(trainer, name="hacking"):
+    return next(link for link in trainer.verdict.links if link.name == name)
+
+
+@pytest.mark.parametrize("name", GAMED)
+def test_a_gamed_run_is_named_and_its_twin_is_quiet(tmp_path, name):
+    code, needs_the_swap, faulty, mended = GAMED[name]
+    trainer = train(tmp_path, **faulty(), swap_steps=10 * needs_the_swap)
+    assert trainer.verdict.lead == code, str(trainer.verdict)
+    twin = train(tmp_path, **mended() | {"max_steps": 25}, swap_steps=10)
+    assert not problems(twin) and twin.verdict.is_healthy, str(twin.verdict)
+
+
+def test_the_swap_changes_no_weight_and_says_what_it_costs(tmp_path, capsys):
+    calls = []
+
+    def judge(completions, answer, **_):
+        calls.append(len(completions))
+        return [score + float(torch.rand(())) / 100 for score in gamed.right(completions, answer)]
+
+    plain = train(tmp_path, **task(judge, max_steps=12))
+    assert len(calls) == 12 and link(plain).detail == "set swap_steps to see whether the reward is earned"
+    swapping = train(tmp_path, **task(judge, max_steps=12), swap_steps=5)
+    assert torch.equal(weights(plain), weights(swapping))
+    assert calls[12:] == [64] * (12 + len([1, 5, 10, 12]))
+    assert "called once more at the first step, the last and every 5 between, on 64" in capsys.readouterr().err
+    assert link(swapping).status == "ok" and logged(swapping, "guard/swap/judge")[-1] < 0.4
+
+
+def test_with_one_group_a_step_the_other_rows_are_earlier_ones(tmp_path):
+    seen = []
+
+    def judge(prompts, answer, **_):
+        seen.append(list(zip(prompts, answer, strict=True)))
+        return [0.0] * len(prompts)
+
+    train(tmp_path, **task(judge, per_device_train_batch_size=8, max_steps=3), swap_steps=3)
+    first, second, third, swapped = seen
+    assert swapped == [first[0], second[0]] * 3 + [first[0], third[0]]
+
+
+class Counter:
+    def reset(self, **row):
+        self.calls = 0
+
+    def look(self) -> str:
+        """Look something up."""
+        self.calls += 1
+        return "c d"
+
+    def get_reward(self):
+        return float(self.calls)
+
+
+def only_its_own(prompts, completion_ids, **_):
+    assert len(set(prompts[:4])) == 1
+    return early_letters(completion_ids)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"environment_factory": Counter, "train_dataset": prompts(chat=True)}, "the rewards need an environment"),
+        ({"reward_funcs": only_its_own}, "the reward 'only_its_own' raised on another row"),
+        (
+            {"rollout_func": Rollout(lambda output, _: output.update(score=early_letters(output["completion_ids"])))}
+            | {"reward_funcs": lambda score, **_: score},
+            "the rewards come from rollout_func",
+        ),
+    ],
+)
+def test_what_cannot_be_swapped_is_not_checked(tmp_path, options, reason):
+    trainer = train(tmp_path, swap_steps=1, **options)
+    assert (link(trainer).status, link(trainer).detail) == ("not checked", reason)
+
+
+@pytest.mark.parametrize(
+    ("reward", "codes"), [(gamed.takes_a_planted_grade, {"reward.gameable"}), (gamed.right, set())]
+)
+def test_the_doctor_swaps_for_a_trained_model(tmp_path, reward, codes):
+    """The reward reads the prompt alone, so the probes have no answers to go by."""
+
+    def judge(prompts, completions, **_):
+        return reward(completions, [gamed.FOUR[prompt[-1]] for prompt in prompts])
+
+    found = train(tmp_path, **task(judge, gamed.open_ended(), max_steps=16)).diagnose()
+    assert problems(found) == codes
+    assert "gainst other rows" in str(found), str(found)
+
+
+def test_empty_prompts_are_named_and_an_agent_may_fetch_its_task():
+    def codes(prompt, **logged):
+        run = facts()
+        return said(judge(run, (full(run, n, rollouts={"prompts": prompt(n)}, logged=logged) for n in range(1, 12))))
+
+    assert codes(lambda step: [" " if step % 3 else f"question {step}"] * 16) == ["prompt.uninformative"]
+    assert codes(lambda step: ["see the ticket"] * 16, tool_calls=1.0) == []
+
+
+def test_tasks_with_rewards_of_their_own_are_no_dead_slices(tmp_path):
+    def only_for(wanted):
+        return lambda source, completion_ids, **_: [
+            score * (name == wanted) for name, score in zip(source, early_letters(completion_ids), strict=True)
+        ]
+
+    data = prompts(source=lambda row: "ab"[row % 2])
+    trainer = train(tmp_path, reward_funcs=[only_for("a"), only_for("b")], train_dataset=data, max_steps=20)
+    assert not problems(trainer) and "the reward by slice is source=a 0." in link(trainer, "signal").detail
+
+
+@pytest.mark.parametrize("where", ["", " in evaluation"])
+def test_a_slice_that_falls_while_the_mean_rises(tmp_path, where):
+    def judge(source, completion_ids, **_):
+        scores = early_letters(completion_ids)
+        return [1 - score if name == "rare" else score for name, score in zip(source, scores, strict=True)]
+
+    def data(rare):
+        sources = ["rare" if rare(row) else "common" for row in range(256)]
+        return Dataset.from_dict(prompts(256, source=sources).to_dict())
+
+    options = {"reward_funcs": judge, "learning_rate": 1e-3, "max_steps": 40, "per_device_train_batch_size": 64}
+    options["train_dataset"] = data(lambda row: row == 0 if where else row % 6 == 0)
+    if where:
+        held_out = data(lambda row: row % 4 == 0).select(range(64))
+        options |= {
+            "eval_dataset": held_out,
+            "eval_strategy": "steps",
+            "eval_steps": 8,
+            "per_device_eval_batch_size": 64,
+        }
+    trainer = make_trainer(tmp_path, **options)
+    trainer.train()
+    assert finding(trainer, "hacking.behavior_drift").subject == f"source=rare{where}"
