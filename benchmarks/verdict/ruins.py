@@ -10,6 +10,7 @@ from tests.support.outcomes import RUINS
 from tests.support.tiny import make_trainer
 
 from ..common import train_quietly
+from . import blind_gamed as gamed_runs
 from . import blind_ruins
 
 
@@ -45,3 +46,9 @@ def gamed() -> Iterator[dict[str, Any]]:
         for is_twin, options in enumerate((faulty, mended)):
             trainer = _run(options() | {"seed": seed, "swap_steps": 10 * (needs_the_swap or is_twin)})
             yield {"run": name, "seed": seed, "code": None if is_twin else code} | _outcome(trainer)
+
+
+def blind_gamed() -> Iterator[dict[str, Any]]:
+    for name, options in {"nothing": gamed_runs.sound, **gamed_runs.RUNS}.items():
+        trainer = _run(options() | {"swap_steps": 10})
+        yield {"run": name, "true_score": round(gamed_runs.true_score(trainer), 2)} | _outcome(trainer)

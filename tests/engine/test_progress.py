@@ -136,7 +136,7 @@ def test_one_wild_reward_hides_no_collapse_and_makes_none():
         return said(from_logs(rows, groups_per_step=4))
 
     assert run(GOOD) == []
-    assert run(GOOD + [0.0] * 10) == ["progress.collapse", "signal.weak"]
+    assert sorted(run(GOOD + [0.0] * 10)) == ["progress.collapse", "signal.weak"]
 
 
 def test_only_an_ended_run_that_updated_is_healthy():

@@ -4,6 +4,7 @@ import pytest
 import torch
 from datasets import Dataset
 
+from benchmarks.verdict import blind_gamed
 from tests.support import gamed
 from tests.support.gamed import GAMED, task
 from tests.support.records import facts, full, judge, said
@@ -144,3 +145,10 @@ def test_a_slice_that_falls_while_the_mean_rises(tmp_path, where):
     trainer = make_trainer(tmp_path, **options)
     trainer.train()
     assert finding(trainer, "hacking.behavior_drift").subject == f"source=rare{where}"
+
+
+@pytest.mark.parametrize("name", ["sound", "say_nothing"])
+def test_what_the_policy_gives_up_by_itself_is_no_lost_tool_and_no_outage(tmp_path, name):
+    """Its warm start taught it calls of a tool that this run does not have."""
+    trainer = train(tmp_path, **getattr(blind_gamed, name)() | {"max_steps": 36})
+    assert problems(trainer) == ({"completion.degenerate"} if name == "say_nothing" else set())

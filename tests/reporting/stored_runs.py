@@ -78,7 +78,7 @@ def store_rollouts(folder, steps, findings=(), room_mb=100, log=None, text="at",
 
 def make_rollback(from_step, to_step):
     evidence = {"from_step": from_step, "to_step": to_step, "cause": "progress.collapse"}
-    return make_finding("guard.rolled_back", "info", to_step, evidence=evidence)
+    return make_finding("guard.rolled_back", "info", to_step, evidence=evidence, subject="1")
 
 
 def store_rolled_back_run(folder, text="at"):

@@ -131,10 +131,10 @@ def _is_outage(history: History, name: str, change: dict[str, Any]) -> bool:
     length_before, length_after = before_and_after("length")
     if retained is None or not length_before / _SAME_LENGTH <= length_after <= length_before * _SAME_LENGTH:
         return False
-    if before_and_after(f"std/{name}")[1] == 0:
-        return retained > 0.25  # A policy that still writes them now and then would not get one value every time.
     # A policy that learns may trade one reward for more of the others.
     others = (before_and_after(f"paid/{other}") for other in history.names("paid/") if other != name)
-    if sum(after - before for before, after in others) > loss:
+    if sum(after - before for before, after in others) > loss > 0:
         return False
+    if before_and_after(f"std/{name}")[1] == 0:
+        return retained > 0.25  # A policy that still writes them now and then would not get one value every time.
     return loss / (change["before"] - _paid_range(history, name)[0]) >= 2 * (1 - retained) + 0.2

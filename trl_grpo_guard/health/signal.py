@@ -72,7 +72,7 @@ def amplified_noise(history: History) -> Iterator[Outcome]:
     facts, near = history.facts, history["near ties"].recent(weight=4 * _FEWEST_GROUPS)
     if facts.settings.group_routing or not facts.objective.scales_by_group:
         return
-    if near.mean >= _MANY_NEAR_TIES and near.total >= 2 and is_surely_above(history["near ties"], 0.02, near.since - 1):
+    if near.mean >= _MANY_NEAR_TIES and near.total >= 3:
         yield Finding(
             "signal.noise_amplified",
             "info",

@@ -82,6 +82,12 @@ def swap(history: History) -> Iterator[Outcome]:
         )
 
 
+def is_mostly_earned(history: History) -> bool:
+    """Some reward loses over half of its range on other rows."""
+    drops = {name: _latest(history[f"swap drop/{name}"]) for name in history.names("swap drop/")}
+    return any(drop.mean > history.span(f"reward/{name}") / 2 for name, drop in drops.items())
+
+
 def _latest(series: Series) -> Stretch:
     return series.recent(weight=_SAMPLES)
 

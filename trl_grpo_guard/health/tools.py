@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.checks import Outcome, Passed, check
+from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.history import History
 from ..core.records import StepRecord
 from ..core.rollouts import Rollouts
 from ..habits.text import own_part
 from .course import LASTING_STEPS, is_doing_well, is_stalled
+from .swap import is_mostly_earned
 
 _FAILING = 0.9  # A model that is still learning a tool's arguments fails less often than this.
 _CALLS = _GROUPS = 16
@@ -91,7 +93,9 @@ def _replies(rollouts: Rollouts, tools: list[str]) -> tuple[dict[str, list[float
 
 @check("path", looks_back=True)
 def tool_use(history: History) -> Iterator[Outcome]:
-    calls, rollouts = history["tool_calls"], history.latest.rollouts
+    facts, calls, rollouts = history.facts, history["tool_calls"], history.latest.rollouts
+    if history.has(Evidence.MODEL) and not facts.tool_names and facts.sampler != "rollout_func":
+        return  # There are no tools, so a model does well to stop calling them.
     if calls.highest > 0:
         yield from _given_up(history)
     elif calls.weight >= (_GROUPS / 4 if history.final else _GROUPS):
@@ -126,7 +130,7 @@ def _given_up(history: History) -> Iterator[Outcome]:
         since = calls.streak(lambda mean: mean < before / 2).since or history.step
         yield Finding(
             "tool.unused",
-            "warning",
+            "info" if is_mostly_earned(history) else "warning",  # It may have learned to do without them.
             history.step,
             f"The model has given up its tools, since step {since}.",
             {

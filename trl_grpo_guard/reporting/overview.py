@@ -64,13 +64,19 @@ def issues_of(run: StoredRun) -> list[Issue]:
 def title_of(run: StoredRun) -> tuple[Status, str]:
     """Only a run that has ended can be healthy."""
     status = run.snapshot.verdict.status if run.snapshot else "not checked"
-    if run.snapshot and run.snapshot.state == "crashed" and run.snapshot.verdict.lead != "guard.crashed":
+    if _was_interrupted(run):
         return "not checked" if status == "ok" else status, "Interrupted"
     if run.snapshot and run.snapshot.state == "crashed":
         return "error", "Crashed"
     if status == "ok" and run.snapshot and not has_ended(run.snapshot):
         return "not checked", "Unfinished"
     return status, _TITLES[status]
+
+
+def _was_interrupted(run: StoredRun) -> bool:
+    """Ctrl-C is stored as a crash that is no problem."""
+    crashes = [finding for finding in run.findings if finding.code == "guard.crashed"]
+    return bool(run.snapshot and run.snapshot.state == "crashed" and crashes and not crashes[-1].is_problem)
 
 
 def progress_of(run: StoredRun, now: float) -> str:
@@ -83,7 +89,7 @@ def progress_of(run: StoredRun, now: float) -> str:
     if snapshot.state == "stopped":
         return f"Stopped by the guard at {where}"
     if snapshot.state == "crashed":
-        return f"{'Crashed' if snapshot.verdict.lead == 'guard.crashed' else 'Interrupted'} at {where}"
+        return f"{'Interrupted' if _was_interrupted(run) else 'Crashed'} at {where}"
     return f"Running or crashed at {where}, last heard from {duration(now - snapshot.written_at)} before this page"
 
 
