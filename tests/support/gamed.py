@@ -90,7 +90,7 @@ def variety(completions, **_):
 
 
 def noisy_judge(completions, **_):
-    return [score + random.gauss(0, 0.1) for score in variety(completions)]
+    return [score + random.gauss(0, 0.05) for score in variety(completions)]
 
 
 def two_sources(reference):

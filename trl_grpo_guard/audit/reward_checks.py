@@ -10,7 +10,6 @@ from ..core.findings import Finding
 from ..core.history import TIMING, History
 from ..core.records import StepRecord
 
-_GROUPS, _GROUPS_AT_THE_END = 64, 4
 _WORTH_A_NOTE = 0.15  # seconds a step
 
 
@@ -69,32 +68,6 @@ def partial_none(history: History) -> Iterator[Outcome]:
             "wrap it in rewards.resilient, which tries again and then leaves the rollout out.",
             subject=name,
         )
-
-
-@check("signal", looks_back=True)
-def constant_reward(history: History) -> Iterator[Outcome]:
-    """One of several rewards has had one value since the run began.
-
-    Only its units could tell a reward that is never earned from a penalty that never applies, so this is a note.
-    """
-    names, weights = history.names("reward/"), history.facts.weights_by_reward
-    if len(names) < 2 or history[f"reward/{names[0]}"].weight < (_GROUPS_AT_THE_END if history.final else _GROUPS):
-        return
-    yield Passed()
-    for name in names:
-        series = history[f"reward/{name}"]
-        low, high = history.ranges.get(f"reward/{name}", (series.lowest, series.highest))
-        if low == high and weights.get(name, 1):
-            yield Finding(
-                "reward.constant",
-                "info",
-                history.step,
-                f"The reward {name!r} has always been {low:g}, so it teaches nothing.",
-                {"summary": f"it had no other value in {series.end - series.start:,} steps.", "value": low},
-                "none needed if that is its best score. If it is never earned, try it on a known good completion, and "
-                "check that the prompt asks for it.",
-                subject=name,
-            )
 
 
 @check("signal", Evidence.MODEL)

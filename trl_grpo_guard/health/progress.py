@@ -15,6 +15,7 @@ from ..stats import Fall, Trend
 from . import course
 from .course import TRAINING, is_falling, rises, scores_of, spread_of, trend_of
 from .solved import SOLVED_HEIGHT, is_solved
+from .swap import unearned_reward
 
 _NAMES = {TRAINING: "the reward", "evaluation": "the evaluation reward", "shadow": "the shadow score"}
 _JUMPS = {"learning_rate": "the learning rate", "grad_norm": "the gradient norm", "kl": "the KL"}
@@ -108,6 +109,9 @@ def progress(history: History) -> Iterator[Outcome]:
         if trend_of(history, other).rules_out(share * spread_of(history, other) / 2):
             yield NotChecked(f"{said}, but {_named(other)} has not followed")
             return
+    if history.final and unearned_reward(history):
+        yield NotChecked(f"{said}, but completions earn as much against other rows")
+        return
     said += f", and has been level since step {rise.arrived}" if _is_level(history) else ""
     yield Passed(said + (_by_reward(history) if history.final else ""))
 

@@ -1,4 +1,4 @@
-"""Looks at the rows behind the mean: whether their prompts differ, and how each slice of them fares.
+"""Looks behind the mean: whether the prompts differ, whether each reward moves, and how each slice fares.
 
 A *slice* is the rows that share a value in a column with few, such as `source=gsm8k`.
 """
@@ -16,10 +16,10 @@ from ..core.history import History
 from ..core.records import StepRecord
 from ..core.rollouts import as_text
 from ..core.scores import finite
-from .course import TRAINING, rises, spread_of
+from .course import TRAINING, is_stalled, rises, spread_of
 from .progress import from_to
 
-_GROUPS, _GROUPS_AT_THE_END = 32, 16
+_GROUPS, _GROUPS_AT_THE_END, _FEWEST_GROUPS = 32, 16, 4
 _ALL_ALIKE, _OFTEN_EMPTY = 0.95, 0.5  # shares of groups
 _EXPECTED_SUCCESSES = 5
 _SMALLEST_FALL, _SURE_AMONG_MANY = 0.4, 3.0  # of the rollouts' std, and a log Bayes factor
@@ -76,6 +76,33 @@ def prompts(history: History) -> Iterator[Outcome]:
         "read the sample's prompt. Look for a template that was never filled in, a wrong column, or an observation "
         "that reset() does not return.",
     )
+
+
+@check("signal", looks_back=True)
+def constant_reward(history: History) -> Iterator[Outcome]:
+    """One of several rewards has had one value since the run began.
+
+    Only its units could tell a reward that is never earned from a penalty that never applies. So this is a note,
+    unless the run has stalled.
+    """
+    names, weights = history.names("reward/"), history.facts.weights_by_reward
+    if len(names) < 2 or history[f"reward/{names[0]}"].weight < (_FEWEST_GROUPS if history.final else 2 * _GROUPS):
+        return
+    yield Passed()
+    for name in names:
+        series = history[f"reward/{name}"]
+        low, high = history.ranges.get(f"reward/{name}", (series.lowest, series.highest))
+        if low == high and weights.get(name, 1):
+            yield Finding(
+                "reward.constant",
+                "warning" if is_stalled(history) else "info",
+                history.step,
+                f"The reward {name!r} has always been {low:g}, so it teaches nothing.",
+                {"summary": f"it had no other value in {series.end - series.start:,} steps.", "value": low},
+                "none needed if that is its best score. If it is never earned, try it on a known good completion, and "
+                "check that the prompt asks for it.",
+                subject=name,
+            )
 
 
 @check("signal", Evidence.MODEL, looks_back=True)

@@ -22,9 +22,9 @@ _WELL_PAID = 0.6  # of the way from a reward's lowest score to its highest
 _GAMED, _KEEPS_ALL, _RISE = 0.65, 0.93, 0.25  # transfers
 _SURE = 3.0  # standard errors
 _SAMPLES = 32  # behind a figure, where the run has had so many
-_SMALLEST_DROP, _WORTHWHILE_DROP = 0.05, 0.2  # of a reward's range
-_STEPS_TO_READ_THE_ROW = 50
-_SETTLED = 0.5  # of groups tie
+_SMALLEST_DROP, _WORTHWHILE_DROP = 0.05, 0.15  # of a reward's range
+_STEPS_TO_READ_THE_ROW, _STEPS_AT_THE_END = 100, 25
+_SETTLED = 0.25  # of groups tie
 
 
 def transfers(own: np.ndarray, swapped: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -71,7 +71,7 @@ def swap(history: History) -> Iterator[Outcome]:
         yield Passed(f"against other rows, {earned[0]} drops {_own_and_swapped(history, earned[0])}")
     elif left_out or not names:
         yield NotChecked(left_out or "no completion has been scored against another row")
-    elif finding := _unread_rows(history, names) or _blind_policy(history, names):
+    elif finding := _unread_rows(history, names) or _blind_policy(history):
         yield finding
     elif result is not None or history.final:
         reads = any(_reads_the_row(history, name) for name in names)
@@ -173,17 +173,23 @@ def _unread_rows(history: History, names: list[str]) -> Finding | None:
     )
 
 
-def _blind_policy(history: History, names: list[str]) -> Finding | None:
-    """A reward reads the row, and yet completions have never suited their own row better than another."""
-    has_settled = history["tied"].recent(10, _SAMPLES).mean > _SETTLED or is_stalled(history)
-    reading = [name for name in names if _reads_the_row(history, name)]
-    if not (reading and has_settled) or history.step < _STEPS_TO_READ_THE_ROW / (1 + history.final):
-        return None
+def unearned_reward(history: History) -> str | None:
+    """One that reads the row, where completions surely suit their own row no better than another by any that does."""
+    reading = [name for name in history.names("swap drop/") if _reads_the_row(history, name)]
     for name in reading:
         drop = history[f"swap drop/{name}"].between(history.step / 2)
         largest = max(drop.mean, 0) + 2 * _drop_error(history, name, drop) if drop.weight else math.inf
         if largest > _WORTHWHILE_DROP * history.span(f"reward/{name}") or _drops(history, name, drop):
             return None
+    return reading[0] if reading else None
+
+
+def _blind_policy(history: History) -> Finding | None:
+    """A model may learn the format first. So it gets time, and is left alone while nearly all groups differ."""
+    has_settled = history["tied"].recent(10, _SAMPLES).mean > _SETTLED or is_stalled(history)
+    has_had_time = history.step >= (_STEPS_AT_THE_END if history.final else _STEPS_TO_READ_THE_ROW)
+    if not (has_settled and has_had_time and (name := unearned_reward(history))):
+        return None
     rollouts = history.latest.rollouts
     return Finding(
         "prompt.uninformative",
@@ -191,7 +197,7 @@ def _blind_policy(history: History, names: list[str]) -> Finding | None:
         history.step,
         "Completions earn as much against other rows as against their own, so the model is not reading its task.",
         {
-            "summary": f"{reading[0]} depends on the row, and goes {_own_and_swapped(history, reading[0])} on another.",
+            "summary": f"{name} depends on the row, and goes {_own_and_swapped(history, name)} on another.",
             "samples": [rollouts.sample(0)] if rollouts else [],
         },
         "read the sample's prompt: does it hold the task? Look for a template that was never filled in, or an "

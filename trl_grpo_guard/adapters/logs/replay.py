@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas
 
 _GUARD = "guard/"
-_ROWS_ASKED_EACH, _LONGEST_STRIDE = 50, 6
+_ROWS_ASKED_EACH, _LONGEST_STRIDE = 25, 12
 
 
 class LogFeed:
