@@ -4,6 +4,8 @@ The folder has `RUN/trainer_state.json` for each run, and `labels.json`. It need
 """
 
 import json
+import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,30 @@ NAMES = {
     "no_signal": ("signal.weak", "advantage_collapse"),
     "truncated": ("completion.truncated", "length_pathology"),
 }
+UNITS = ((1, -5), (10, 0), (0.001, 3))  # factors and offsets
+
+
+def _in_other_units(row: dict[str, Any], factor: float, offset: float) -> dict[str, Any]:
+    """And under other names."""
+    changed = {}
+    for key, value in row.items():
+        if re.fullmatch(r"(eval_)?(reward|reward_std|rewards/.*)", key) and isinstance(value, int | float):
+            value = value * factor + offset * (not key.endswith("std"))
+        changed[re.sub(r"(?<=rewards/)[^/]+", lambda name: name[0][::-1], key)] = value
+    return changed
+
+
+def _depends_on_units(log: Path) -> bool:
+    def said(run: Any) -> Any:
+        return run.verdict.status, sorted((found.code, found.severity, found.step) for found in run.findings)
+
+    state, verdicts = json.loads(log.read_text()), []
+    with tempfile.TemporaryDirectory() as folder:
+        for units in UNITS:
+            rows = [_in_other_units(row, *units) for row in state["log_history"]]
+            (other := Path(folder, log.name)).write_text(json.dumps(state | {"log_history": rows}))
+            verdicts.append(said(read_run(other)))
+    return verdicts != [said(read_run(log))] * len(UNITS)
 
 
 def _judged(log: Path) -> dict[str, Any]:
@@ -28,6 +54,7 @@ def _judged(log: Path) -> dict[str, Any]:
         "guard": {
             "named": sorted({found.code for found in run.findings}),
             "warned": sorted({found.code for found in run.findings if found.is_problem}),
+            "depends_on_units": _depends_on_units(log),
             "open": ["progress"] * (progress.status in ("warning", "error")),
         },
         "rldoctor": {
@@ -44,6 +71,7 @@ def measure(folder: Path) -> Iterator[dict[str, Any]]:
         labels = [each["label"] for each in run["clear"]] + ["healthy"] * run["healthy"]
         runs.append({"run": run["id"], "labels": labels} | _judged(folder / run["id"] / "trainer_state.json"))
     yield from runs
+    yield {"counts": "changes with units", "guard": sum(run["guard"]["depends_on_units"] for run in runs)}
 
     def count(label: str, *tests: Any, unless: str = "") -> dict[str, Any]:
         chosen = [run for run in runs if label in run["labels"] and unless not in run["labels"]]

@@ -1,5 +1,6 @@
 """A program written against commit a075a49 runs, and what it stored there opens and resumes."""
 
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -8,7 +9,10 @@ import pytest
 import torch
 from trl import GRPOConfig
 
+from trl_grpo_guard import Watch
 from trl_grpo_guard.cli.main import main
+from trl_grpo_guard.core.facts import RunFacts
+from trl_grpo_guard.engine.migration import from_format_3
 
 STORED = Path(__file__).parents[1] / "fixtures/second-release"
 LINKS = ["path", "signal", "tokens", "sampler", "reference", "updates", "hacking", "progress"]
@@ -77,3 +81,11 @@ def test_the_run_with_a_callback_resumes_with_its_own_check(program, stored):
     result = program["with_a_callback"](steps=14, resume=True)
     assert (result["step"], result["stopped by"].subject) == (10, "10")
     assert result["findings"][0] == ("mine.counted", "info", 2)
+
+
+def test_its_reward_curve_carries_over_into_the_history():
+    state = json.loads((STORED / "guarded/checkpoint-8/guard_state.json").read_text())["monitor"]
+    history = Watch.of(RunFacts()).history
+    from_format_3(state, history)
+    assert list(history["training"].steps) == list(range(1, 9))
+    assert history["training"].tail(2) == pytest.approx(state["checks"]["progress"]["training"]["curve"]["latest"])

@@ -201,7 +201,8 @@ class TRLScorer:
         self, rows: list[Row], completions: list[Any], ids: list[list[int]], functions: Collection[int]
     ) -> np.ndarray:
         """Each rank gives its part of one batch, and gets the rewards of all."""
-        rows, completions, ids = (list(map(copy.deepcopy, given)) for given in (rows, completions, ids))
+        rows = [copy.deepcopy(row) for row in rows]  # A row may stand there twice, and a reward may change it.
+        completions, ids = copy.deepcopy((completions, ids))
         scores = self._calculate(rows, completions, ids, functions, isolate=False)
         self._share_errors()
         return scores

@@ -275,7 +275,7 @@ class GuardSession(TrainerCallback):
             self._log_feed.take(trainer.state.global_step, row, control.should_training_stop)
         else:
             logged = Logged.from_row(numbers_in(logs), 0)
-            slices = self.observer.policy.slices.take_evaluation(trainer.num_generations_eval)
+            slices = self.observer.policy.slices.take_evaluation(trainer.num_generations_eval or 1)
             self._carry_out(control, self.watch.evaluated(trainer.state.global_step, logged, slices=slices))
 
     def _log_metrics(self, record: StepRecord) -> None:
