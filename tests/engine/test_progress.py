@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests.support.records import MIXED, facts, from_logs, full, judge, ramp, said, sampled
@@ -190,3 +191,16 @@ def test_memory_is_flat_and_a_restart_changes_nothing():
     assert json.loads(observe(resumed, rows[300:], 301))["history"] == json.loads(late)["history"]
     assert resumed.log.findings == whole.log.findings != []
     assert len(late) < 1.6 * len(early)
+
+
+def test_a_rise_that_slides_into_failure_is_a_collapse_within_ten_steps_of_its_middle():
+    chances = [*np.linspace(0.25, 0.65, 30), *np.linspace(0.65, 0.02, 18), *[0.02] * 20]
+    for seed in range(5):
+        chance, rows = np.random.default_rng(seed), []
+        for mean in chances:
+            # Most prompts are nearly always or nearly never solved.
+            groups = chance.random((8, 8)) < chance.beta(2 * mean, 2 * (1 - mean), (8, 1))
+            tied = float((groups.std(axis=1) == 0).mean())
+            rows.append({"reward": groups.mean(), "reward_std": groups.std(), "frac_reward_zero_std": tied})
+        found = [each.step for each in from_logs(rows, groups_per_step=8).findings if each.code == "progress.collapse"]
+        assert found and found[0] <= 50, seed

@@ -16,7 +16,7 @@ from .solved import is_solved
 TRAINING = "training"
 LASTING_STEPS = 7  # A change that ends sooner is a dip, which runs often have and get over.
 RUNAWAY_KL = 10  # times `kl_target`
-_SMALLEST_RISE, _SMALLEST_COLLAPSE = 0.1, 0.45  # of the rollouts' std
+_SMALLEST_RISE, _SMALLEST_COLLAPSE, _LARGE_FALL = 0.1, 0.45, 0.75  # of the rollouts' std
 _WIPE_OUT = 2  # times that std, which no choice of prompts does to a mean of several
 _SHARE_OF_THE_GAIN = 0.25  # that a collapse must lose
 _SLOW_RISE, _WORTHWHILE_RISE = 0.25, 0.4  # of the rollouts' std, over the whole run
@@ -138,7 +138,12 @@ def _is_a_collapse(history: History, name: str, dip: Fall, least: float) -> bool
     if not has_lasted or (dip.points < 2 and not (history.final and dip.steps >= LASTING_STEPS)):
         return False
     return dip.is_sure or (
-        dip.is_possible and (_is_a_wipe_out(history, name, dip) or _policy_has_changed(history, dip))
+        dip.is_possible
+        and (
+            _is_a_wipe_out(history, name, dip)
+            or _policy_has_changed(history, dip)
+            or _took_the_signal(history, name, dip)
+        )
     )
 
 
@@ -156,6 +161,13 @@ def _policy_has_changed(history: History, dip: Fall) -> bool:
     pairs = ((history[name].median(points), _usual(history[name], dip)) for name in ("entropy", "length"))
     has_enough = history[TRAINING].between(dip.since - 1).weight >= _GROUPS_TO_COMPARE
     return has_enough and any(now > 2 * usual or now < usual / 2 for now, usual in pairs)
+
+
+def _took_the_signal(history: History, name: str, dip: Fall) -> bool:
+    """A rise that turns into a fall looks like a slow drift. But that does not make most groups fail alike."""
+    tied, spread = history["tied"].recent(LASTING_STEPS, _GROUPS_TO_RECOVER), _usual(history["spread/training"], dip)
+    is_large = dip.size > _LARGE_FALL * spread > 0 and tied.weight >= _GROUPS_TO_RECOVER and tied.since >= dip.since
+    return name == TRAINING and is_large and tied.mean > max(0.5, 1.5 * _usual(history["tied"], dip))
 
 
 def _usual(series: Series, dip: Fall) -> float:

@@ -188,7 +188,10 @@ def _blind_policy(history: History) -> Finding | None:
     """A model may learn the format first. So it gets time, and is left alone while nearly all groups differ."""
     has_settled = history["tied"].recent(10, _SAMPLES).mean > _SETTLED or is_stalled(history)
     has_had_time = history.step >= (_STEPS_AT_THE_END if history.final else _STEPS_TO_READ_THE_ROW)
-    if not (has_settled and has_had_time and (name := unearned_reward(history))):
+    has_read = any(
+        _drops(history, name, history[f"swap drop/{name}"].between(0)) for name in history.names("swap drop/")
+    )
+    if has_read or not (has_settled and has_had_time and (name := unearned_reward(history))):
         return None
     rollouts = history.latest.rollouts
     return Finding(

@@ -54,7 +54,7 @@ def find_fall(series: Series, least: float = 0.0, noise: float = 0.0, longest: i
 
     Each of several windows of latest points is cut into batch means, and tested for a step or a ramp down. Where few
     samples stand behind a mean it is far from normal, so the evidence is capped by what the order of the means shows.
-    Read at every step, under 1% of level series ever show a sure fall that lasts 7 steps, for ρ up to 0.9.
+    Read at every step, about 1% or fewer of level series show a sure fall that lasts 7 steps, for ρ up to 0.9.
 
     Args:
         noise: The std of one point, where that is known. It lets a few points tell.

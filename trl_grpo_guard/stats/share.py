@@ -17,7 +17,7 @@ def is_surely_above(series: Series, mark: float, after: float = -math.inf) -> bo
 
     Robbins' beta-binomial mixture: the likelihood under a rate that is uniform above `mark`, over that at `mark`. It is
     a martingale, so by Ville's inequality it passes 100 for at most 1% of series at or under the mark, however often it
-    is read. Trials that hang together are counted as fewer.
+    is read. Trials that hang together are counted as fewer, which keeps that rate up to ρ = 0.6, and not at 0.9.
     """
     stretch = series.between(after)
     if not stretch.mean > mark or _evidence(stretch.mean, stretch.weight, mark) < -math.log(_ERROR_RATE):
