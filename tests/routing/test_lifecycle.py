@@ -36,6 +36,7 @@ def test_stages_unlock_in_order_and_end_with_the_real_task():
     assert [task.stage for task in history] == [0, 0, 0, 1, 1, 1, 2, 2]
     assert [task.succeeded for task in history] == [False] * 7 + [True]
     assert history[-1].status == Status.LEARNING
+    assert (history[-1].solved_at, history[-1].groups_unsolved, history[-1].staged_steps) == (8, 7, 7)
 
 
 def test_a_stalled_stage_gets_hints_before_it_is_blocked():

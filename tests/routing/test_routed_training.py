@@ -9,7 +9,7 @@ from datasets import Dataset
 
 from tests.support.routing import Script, kinds, routed
 from tests.support.tiny import early_letters, finding, give_up, logged, look, make_trainer, problems, prompts, weights
-from trl_grpo_guard import hint_stages
+from trl_grpo_guard import hint_stages, read_run
 
 
 def test_each_kind_of_group_takes_its_route(tmp_path):
@@ -49,6 +49,7 @@ def test_rollouts_go_to_what_can_be_learned(tmp_path):
     assert late["wrong"] == 0
     assert 0 < late["right"] <= 0.11 * late.total()
     assert trainer.ledger.counts() == {"blocked": 2, "staged": 0, "resting": 0, "learning": 2, "mastered": 4}
+    assert {task.skipped_while for task in trainer.ledger if task.status == "mastered"} == {"mastered"}
     assert finding(trainer, "path.blocked").evidence["samples"][0]["prompt"] == rows[3]["prompt"]
     assert set(logged(trainer, "guard/success/review")) == {1}
 
@@ -85,6 +86,10 @@ def test_stages_unlock_in_order_and_never_count_as_success(tmp_path, source):
     trainer, script = routed(tmp_path, rows, max_steps=4, **options)
     assert [row.get("level") for batch in script.batches for row in batch if row["id"] == 0] == [None, 1, 2, None]
     assert logged(trainer, "guard/success/stage") == [1, 1]
+    assert read_run(tmp_path / "run").rollouts.query("kind == 'stage'")["stage"].unique().tolist() == [
+        "stage 1 of 3: kind='right', level=1",
+        "stage 2 of 3: kind='right', level=2",
+    ]
     assert set(logged(trainer, "guard/success/fresh")) == {0}
     assert max(logged(trainer, "reward")) < 0.3
     assert trainer.ledger["row 0"].success_rate == 0

@@ -55,6 +55,7 @@ class Rollouts:
     tokens: TokenFacts | None = None  # with `Evidence.MODEL`
     advantages: np.ndarray | None = None  # (G, N)
     slices: list[tuple[str, ...]] = field(default_factory=list)  # G or none, such as ("source=gsm8k",)
+    stages: list[str] = field(default_factory=list)  # G or none: which stage a group is and what it changes, or ""
 
     @classmethod
     def concatenate(cls, parts: Sequence["Rollouts"]) -> "Rollouts":

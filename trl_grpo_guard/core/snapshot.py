@@ -86,6 +86,10 @@ class TaskEntry:
         groups: Groups generated, stages and reviews included.
         skipped: Times that one of its rows was passed over because of its status.
         last_step: The step of its latest group.
+        solved_step: The step at which a rollout first succeeded on the real task.
+        groups_unsolved: Groups generated before that, stages included.
+        staged_steps: Steps on which it was drawn while in its stages.
+        skipped_while: The statuses that it had when it was passed over, such as `staged or mastered`.
     """
 
     task: str
@@ -97,6 +101,10 @@ class TaskEntry:
     groups: int
     skipped: int
     last_step: int
+    solved_step: int | None = None
+    groups_unsolved: int = 0
+    staged_steps: int = 0
+    skipped_while: str = ""
 
 
 @dataclass(frozen=True)

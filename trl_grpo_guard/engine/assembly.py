@@ -154,6 +154,7 @@ class Assembler:
             played = self.policy.roll_out(self._my_rows(draws), skip_scoring=self.policy.can_score_later)
             played.rollouts.kinds[:] = [draw.kind for draw in draws]
             played.rollouts.tasks[:] = [draw.name for draw in draws]
+            played.rollouts.stages = [draw.about_stage for draw in draws]
             scheduler.observe(draws, played.rollouts)
             routes, keeps_kl = played.rollouts.routes, np.array([draw.keeps_kl for draw in draws])
             kept = np.append(kept, (routes == "train") | (keeps_kl & (routes == "unsolved")))

@@ -55,6 +55,7 @@ def encode_step(step: int, rollouts: Rollouts, reward_names: Sequence[str], grou
         "task": [rollouts.tasks[index] for index in group.tolist()],
         "route": rollouts.routes[group].tolist(),
         "kind": rollouts.kinds[group].tolist(),
+        **({"stage": [rollouts.stages[index] for index in group.tolist()]} if any(rollouts.stages) else {}),
         "prompt": [as_text(rollouts.prompts[row]) for row in rows],
         "completion": [as_text(rollouts.completions[row]) for row in rows],
     }

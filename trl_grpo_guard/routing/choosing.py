@@ -24,6 +24,7 @@ class Draw:
     hints: int = 0
     position: int = 0
     keeps_kl: bool = False  # If all its rollouts fail, the group stays in the loss for the KL term alone.
+    about_stage: str = ""
 
 
 class Scheduler(Protocol):

@@ -50,6 +50,10 @@ class Task:
     groups: int = 0
     skipped: int = 0
     last_step: int = 0
+    solved_at: int = 0  # the step of its first success on the real task
+    groups_unsolved: int = 0  # before that
+    staged_steps: int = 0
+    skipped_while: int = 0  # a bit for each status
 
     @property
     def on_real_task(self) -> bool:
@@ -60,7 +64,7 @@ class Task:
         return self.name.decode(errors="ignore")
 
 
-_WIDE = {"key": "i8", "position": "i8", "name": f"S{_NAME_BYTES}", "status": "u1", "hint": "i2"}
+_WIDE = {"key": "i8", "position": "i8", "name": f"S{_NAME_BYTES}", "status": "u1", "hint": "i2", "skipped_while": "u1"}
 _BY_TYPE: dict[object, str] = {int: "u4", float: "f4", bool: "?"}
 _DTYPE = np.dtype([(item.name, _WIDE.get(item.name) or _BY_TYPE[item.type]) for item in fields(Task)])
 _as_tuple = attrgetter(*(item.name for item in fields(Task)))
@@ -112,8 +116,14 @@ class Ledger:
         )
 
     def most_urgent(self, most: int) -> list[TaskEntry]:
-        slots = [slot for status in Status for slot in self._slots_with(status)[:most]]
-        return [self._entry(slot) for slot in slots[:most]]
+        """By status, and within a status those that took the most groups to solve."""
+        slots: list[int] = []
+        for status in Status:
+            if len(slots) < most:
+                found = self._slots_with(status)
+                hardest = np.argsort(-self._entries["groups_unsolved"][found].astype(int), kind="stable")
+                slots += found[hardest[: most - len(slots)]].tolist()
+        return [self._entry(slot) for slot in slots]
 
     def table(self, most: int = 50) -> str:
         """A text table of the tasks in most need of attention."""
@@ -185,6 +195,10 @@ class Ledger:
             groups=task.groups,
             skipped=task.skipped,
             last_step=task.last_step,
+            solved_step=task.solved_at or None,
+            groups_unsolved=task.groups_unsolved,
+            staged_steps=task.staged_steps,
+            skipped_while=" or ".join(each.name.lower() for each in Status if task.skipped_while >> each & 1),
         )
 
 

@@ -46,11 +46,14 @@ class Lifecycle:
     def observe(self, task: Task, attempt: Attempt) -> str:
         """Update `task`, and return the group's route."""
         task.groups += 1
+        task.staged_steps += task.status == Status.STAGED and task.last_step != attempt.step
         task.last_step = attempt.step
         if attempt.route == "unscored":
             return attempt.route
+        if not task.succeeded and attempt.real and attempt.success > 0:
+            task.succeeded, task.solved_at = True, attempt.step
+        task.groups_unsolved += not task.succeeded
         if attempt.real:
-            task.succeeded |= attempt.success > 0
             task.rate_groups += 1
             window = POOLED_GROUPS if self.pooled else ROW_GROUPS
             task.rate += (attempt.success - task.rate) / min(task.rate_groups, window)

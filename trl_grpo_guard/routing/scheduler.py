@@ -16,7 +16,7 @@ from .ledger import NO_HINT, Ledger, Status, Task, encode_name
 from .lifecycle import Attempt, Lifecycle
 from .naming import task_key, task_name
 from .queues import Allowance, DueQueue
-from .stages import Ladder
+from .stages import Ladder, describe_stage
 
 # For each group of a batch, how many rows the cursor may pass over. The short scan is for when passing over a row means
 # reading it, when there is nothing to look for, and when reviews fail: where each row is a task, the last few to be
@@ -171,6 +171,7 @@ class LedgerScheduler:
     def _pass_over(self, task: Task, counts_as_sample: bool) -> None:
         self._scanned += 1
         task.skipped += 1
+        task.skipped_while |= 1 << task.status
         task.rest = max(task.rest - 1, 0)
         self.ledger.put(task)
         self._passed_over["mastered" if task.status == Status.MASTERED else "unsolved"] += counts_as_sample
@@ -224,7 +225,8 @@ class LedgerScheduler:
             kind = "retry" if from_queue or task.status == Status.BLOCKED else "fresh"
         # Where a stage is stuck, only the KL term can bring back the steps that the policy no longer tries.
         keeps_kl = self._has_kl and task.status == Status.STAGED and (stage, hint) == (task.stage, task.hint)
-        return Draw(row, kind, task.key, task.label, stage, hint, len(hints), task.position, keeps_kl)
+        about = describe_stage(row, stages, stage, hint != NO_HINT) if kind == "stage" else ""
+        return Draw(row, kind, task.key, task.label, stage, hint, len(hints), task.position, keeps_kl, about)
 
     def _task_at(self, position: int) -> Task:
         key = self._key(position)

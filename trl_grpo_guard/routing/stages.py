@@ -78,6 +78,17 @@ class Ladder:
         return [{**row, **hint} for hint in self.hint_func(row) or []] if self.hint_func else []
 
 
+def describe_stage(row: Row, stages: Sequence[Row], stage: int, is_hinted: bool) -> str:
+    """Which of `stages` the row is, and how it differs from the real task, as in "stage 1 of 3: digits=2"."""
+    changes = [
+        "another prompt" if column == "prompt" else f"{column}={value!r:.80}"
+        for column, value in row.items()
+        if value is not stages[-1].get(column)
+    ]
+    place = f"stage {min(stage + 1, len(stages))} of {len(stages)}" if len(stages) > 1 else "the whole task"
+    return f"{place}{', with a hint' * is_hinted}: {', '.join(changes) or 'no change'}"
+
+
 def _stages_column(row: Row, position: int) -> Any:
     stages = row.get("stages")
     if isinstance(stages, str):  # as a CSV file holds it
