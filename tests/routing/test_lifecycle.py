@@ -43,6 +43,8 @@ def test_a_stalled_stage_gets_hints_before_it_is_blocked():
     history = live([0, 0, 0, 1, 1, 0, 0, 0, 0], stages=2, hints=2, blocked_after=4)
     assert [task.hint for task in history] == [NO_HINT, NO_HINT, 0, 1, *[NO_HINT] * 5]
     assert [task.status for task in history] == [Status.STAGED] * 8 + [Status.BLOCKED]
+    (ledger := Ledger(1)).put(history[-1])
+    assert ledger["task"].blocked_because == "no success at stage 1 of 2 in 4 steps, and its reward did not rise from 0"
 
 
 def test_a_task_is_not_blocked_while_its_reward_rises_or_once_it_has_succeeded():

@@ -90,6 +90,7 @@ class TaskEntry:
         groups_unsolved: Groups generated before that, stages included.
         staged_steps: Steps on which it was drawn while in its stages.
         skipped_while: The statuses that it had when it was passed over, such as `staged or mastered`.
+        blocked_because: Empty unless it is blocked.
     """
 
     task: str
@@ -105,6 +106,7 @@ class TaskEntry:
     groups_unsolved: int = 0
     staged_steps: int = 0
     skipped_while: str = ""
+    blocked_because: str = ""
 
 
 @dataclass(frozen=True)

@@ -199,7 +199,13 @@ class Ledger:
             groups_unsolved=task.groups_unsolved,
             staged_steps=task.staged_steps,
             skipped_while=" or ".join(each.name.lower() for each in Status if task.skipped_while >> each & 1),
+            blocked_because=_why_blocked(task) if task.status == Status.BLOCKED else "",
         )
+
+
+def _why_blocked(task: Task) -> str:
+    where = f" at stage {task.stage + 1} of {task.stages}" * (task.stages > 1) + " with a hint" * (task.hint != NO_HINT)
+    return f"no success{where} in {task.dry_tries} steps, and its reward did not rise from {task.early_reward:.2g}"
 
 
 def _shown(entry: TaskEntry) -> list[object]:
