@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 from selenium.webdriver.support.ui import WebDriverWait
 
 FLAGS = (
@@ -44,3 +45,30 @@ def set_size(browser, width, height=900):
 def wait_for_charts(browser, within):
     drawn = "return [...document.querySelectorAll(arguments[0])].every(plot => plot.querySelector('.trace path'))"
     WebDriverWait(browser, 120, poll_frequency=0.1).until(lambda _: browser.execute_script(drawn, f"{within} .plot"))
+
+
+def open_report(browser, report, width):
+    set_size(browser, width)
+    browser.get("about:blank")
+    for log in ("browser", "performance"):
+        browser.get_log(log)
+    browser.get(report.as_uri())
+    browser.execute_script("document.querySelectorAll('details.part').forEach(part => part.open = true)")
+    wait_for_charts(browser, "main")
+
+
+def texts(browser, selector):
+    return [element.get_attribute("textContent") for element in browser.find_elements("css selector", selector)]
+
+
+def tooltip(browser, title, step, value):
+    """What the chart says while the mouse points there."""
+    plot = browser.find_element("xpath", f"//figure[.//h4='{title}']//*[contains(@class, 'js-plotly-plot')]")
+    place = """
+        const [plot, step, value] = arguments, {xaxis, yaxis, width, height} = plot._fullLayout;
+        plot.scrollIntoView({block: 'center', inline: 'center'});
+        Plotly.Fx.unhover(plot);
+        return [xaxis._offset + xaxis.d2p(step) - width / 2, yaxis._offset + yaxis.d2p(value) - height / 2];"""
+    ActionChains(browser).move_to_element_with_offset(plot, *browser.execute_script(place, plot, step, value)).perform()
+    shown = WebDriverWait(browser, 30, 0.05).until(lambda _: plot.find_elements("css selector", ".hovertext"))
+    return shown[0].get_attribute("textContent")

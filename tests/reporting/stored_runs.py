@@ -83,7 +83,9 @@ def make_rollback(from_step, to_step):
 
 def store_rolled_back_run(folder, text="at"):
     """It began to fall at step 14, was found collapsed at step 30, went back to step 10 and ended at step 20."""
-    collapse = make_finding("progress.collapse", "error", 30, evidence={"since_step": 14})
+    collapse = make_finding(
+        "progress.collapse", "error", 30, message="The reward fell from step 14.", evidence={"since_step": 14}
+    )
     log = store_rollouts(folder, range(1, 31), [collapse], text="first try at")
     log.begin(10, rollback=1)
     store_rollouts(folder, range(11, 21), log=log, text=text)

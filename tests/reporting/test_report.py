@@ -37,7 +37,7 @@ class Page:
         self.verdict = self.section("verdict")
 
     def section(self, name):
-        return words(self.source.partition(f'<section id="{name}"')[2].partition("</section>")[0])
+        return words(re.split("</section>|</details>", self.source.partition(f' id="{name}"')[2].partition(">")[2])[0])
 
     def lines(self, title):
         spec = re.search(rf"<h4>{re.escape(title)}</h4>.*?application/json\">(.*?)</script>", self.source, re.S)
@@ -53,9 +53,9 @@ def test_a_finished_run_shows_every_part(tmp_path):
     page = Page(store_run(tmp_path, snapshot, [make_finding()], make_metrics()))
     assert page.path == tmp_path / "guard" / "report.html"
     assert "Finished at step 20 Needs attention The stored headline." in page.verdict
-    assert "not checked reference" in page.verdict
+    assert "not checked reference" in page.section("links")
     assert "asked plain answered plain reward 0.125" in page.text
-    assert "task plain staged 2 of 4 with a hint 25%" in page.text
+    assert "task plain staged, at stage 2 of 4, with a hint – – 25%" in page.text
     assert "context plain plain 0.7 -1 -0.3 0 0" in page.text
     assert re.findall(r'<span class="(\w+)" title=', page.source) == ["up3", "masked", "even"]
     assert page.lines("Routes of groups")["mastered"]["y"] == [0.25] * 20
@@ -73,17 +73,18 @@ def test_the_earliest_open_problem_is_the_one_to_fix(tmp_path):
     failing = {"signal": ("warning", "signal.weak"), "sampler": ("error", "ratio.unexplained")}
     page = Page(store_run(tmp_path, make_snapshot(failing=failing), findings))
     assert "Failing" in page.verdict
-    assert "Fix: Undo signal.weak. Evidence for signal.weak" in page.verdict
+    assert "If not, why? signal.weak signal.weak happened. Fix: Undo signal.weak. Evidence" in page.verdict
     order = ["signal.weak", "ratio.unexplained", "path.none", "signal.noise_amplified"]
     assert re.findall(r"<summary>.*?<code>(.*?)</code>", page.source, re.S) == order
     assert "signal.weak steps 4, 9" in page.text
-    assert "path.none step 1, since cleared" in page.text
+    assert "cleared path.none step 1" in page.text
 
 
 def test_a_healthy_run_has_nothing_to_fix(tmp_path):
     page = Page(store_run(tmp_path, make_snapshot(), [make_finding("ratio.precision", "info")], make_metrics()))
     assert "Healthy" in page.verdict
-    assert "Fix:" not in page.verdict
+    assert "Fix:" not in page.verdict and "No open problem" in page.verdict
+    assert "log(trainer / sampler)" not in page.text and "Worst tokens" not in page.text
 
 
 def test_a_finding_after_the_last_verdict_overrules_it(tmp_path):
@@ -91,7 +92,7 @@ def test_a_finding_after_the_last_verdict_overrules_it(tmp_path):
     page = Page(store_run(tmp_path, snapshot, [make_finding("ratio.unexplained", "error", step=23)]))
     assert "Running or crashed at step 23 of 100" in page.verdict
     assert "Failing Fix ratio.unexplained first." in page.verdict
-    assert "As judged at step 20" in page.verdict
+    assert "As judged at step 20" in page.text
 
 
 def test_a_run_with_no_proof_is_not_called_healthy(tmp_path):
@@ -115,13 +116,16 @@ def test_a_state_that_is_not_known_has_not_ended(tmp_path):
 def test_abandoned_steps_branch_off_the_curve_and_their_findings_are_cleared(tmp_path):
     page = Page(store_rolled_back_run(tmp_path))
     assert "Finished at step 20 Healthy" in page.verdict
-    assert "progress.collapse step 30, since cleared by a rollback" in page.text
-    assert "all rollouts abandoned" in page.section("curves")
+    assert "cleared progress.collapse step 30, abandoned by a rollback" in page.text
+    assert "all rollouts abandoned" in page.section("learning")
     lines = page.lines("Reward")
     assert lines["all rollouts"]["x"] == list(range(1, 21))
     abandoned = dict(zip(lines["all rollouts, abandoned"]["x"], lines["all rollouts, abandoned"]["y"], strict=True))
     assert (min(abandoned), max(abandoned), abandoned[10], abandoned[30]) == (10, 30, 0.5, 0.0)
-    assert "A rollback has since abandoned this step." in str(read_run(tmp_path))
+    run = read_run(tmp_path)
+    for shown in (str(run), run._repr_html_()):
+        assert "A rollback has since abandoned this step." in shown and "Undo progress.collapse" not in shown
+    assert repr(run) == f"<Run {tmp_path}: the stored headline.>"
 
 
 @pytest.mark.parametrize("snapshot", [None, make_snapshot(step=15, state="running")])
@@ -175,7 +179,7 @@ def test_a_users_check_may_give_any_evidence(tmp_path, evidence):
 
 
 def test_control_characters_are_written_out(tmp_path):
-    page = Page(store_run(tmp_path, make_snapshot("a\ud83d\u202e\x00b")))
+    page = Page(store_run(tmp_path, make_snapshot("a\ud83d\u202e\x00b"), [make_finding(step=21)]))
     assert r"prompt a\ud83d\u202e\x00b" in page.text
 
 
@@ -206,6 +210,7 @@ def test_a_long_run_stays_small_and_keeps_its_spikes(tmp_path):
     rows = [TokenRow("p" * 9000, [" word"] * 8000, [noise() for _ in range(8000)], [True] * 8000)] * 16
     snapshot = make_snapshot(token_rows=rows)
     findings = [make_finding("path.blocked", text="x" * 9000, subject=str(task)) for task in range(300)]
+    findings[0] = make_finding(step=5001)
     store_run(tmp_path, replace(snapshot, tasks=snapshot.tasks * 5000), findings, metrics)
     store_rollouts(tmp_path, range(1, 5001, 100), text=" word" * 16_000, groups=8)
     for rollback in range(1, 11):

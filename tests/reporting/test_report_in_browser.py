@@ -2,10 +2,9 @@ import json
 from dataclasses import replace
 
 import pytest
-from selenium.webdriver import ActionChains
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
-from tests.reporting.browser import set_size, start_browser, wait_for_charts
+from tests.reporting.browser import open_report, set_size, texts, tooltip, wait_for_charts
 from tests.reporting.stored_runs import (
     HOSTILE,
     make_finding,
@@ -23,41 +22,22 @@ from trl_grpo_guard import read_run, read_runs
 
 
 @pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with start_browser(tmp_path_factory.mktemp("profile")) as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
 def report(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     snapshot = make_snapshot(HOSTILE + "W" * 50, failing={"sampler": ("warning", "ratio.temperature")})
     snapshot = replace(snapshot, verdict=replace(snapshot.verdict, headline=HOSTILE, notes=[HOSTILE]))
     finding = make_finding(text=HOSTILE, message=HOSTILE, fix=HOSTILE + "W" * 200)
     metrics = make_metrics(400, **{"guard/behavior/<b>bold</b> &lt;": 0.5, HOSTILE: 1.0})
+    metrics[0]["guard/behavior/<b>bold</b> &lt;"] = 0.4
     run = store_run(root / "run", snapshot, [finding], metrics)
     store_rollouts(run, [1, 2], text=HOSTILE + "W" * 200)
     other = store_settings(store_stock_run(root / "<i>stock", [0.5] * 300), loss_type="dapo")
     return write_report(store_settings(run, loss_type=HOSTILE + "W" * 200), other)
 
 
-def open_report(browser, report, width):
-    set_size(browser, width)
-    browser.get("about:blank")
-    for log in ("browser", "performance"):
-        browser.get_log(log)
-    browser.get(report.as_uri())
-    browser.find_element("css selector", "#rest summary").click()
-    wait_for_charts(browser, "main")
-
-
-def texts(browser, selector):
-    return [element.get_attribute("textContent") for element in browser.find_elements("css selector", selector)]
-
-
 def test_charts_are_drawn_with_no_error_and_no_request(browser, report):
     open_report(browser, report, 1400)
-    assert texts(browser, "#curves h4") == ["Reward", "Routes of groups", "Watched behaviours"]
+    assert texts(browser, "h4")[:3] == ["Reward", "Watched behaviours", "Routes of groups"]
     assert len(browser.find_elements("css selector", ".js-plotly-plot")) == 5
     assert browser.find_element("id", "verdict").rect["y"] < 100
     assert browser.get_log("browser") == []
@@ -69,16 +49,21 @@ def test_charts_are_drawn_with_no_error_and_no_request(browser, report):
 def test_model_text_stays_text(browser, report):
     open_report(browser, report, 1400)
     assert browser.find_elements("css selector", "img, a[href='planted']") == []
-    for place in (".headline", ".fix", ".message", ".sample .tokens", "#tasks td", ".completion .up3", "mark", "h4"):
+    for place in (
+        ".headline",
+        ".answers p",
+        ".message",
+        ".sample .tokens",
+        "#tasks td",
+        ".completion .up3",
+        "mark",
+        "h4",
+    ):
         assert any(HOSTILE in text for text in texts(browser, place)), place
     for place in (".rollout .tokens", "#settings td"):
         assert any(HOSTILE in text for text in texts(browser, place)), place
 
-    plot = browser.find_elements("css selector", "#curves .plot")[-1]
-    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", plot)
-    ActionChains(browser).move_to_element(plot).perform()
-    labels = WebDriverWait(browser, 60).until(lambda _: texts(browser, ".hoverlayer .legendtext"))
-    assert labels == ["<b>bold</b> &lt; : 0.5"]
+    assert tooltip(browser, "Watched behaviours", 200, 0.5).startswith("<b>bold</b> &lt;")
 
 
 def test_the_panes_follow_a_finding_or_a_step(browser, tmp_path):
@@ -106,7 +91,7 @@ def test_the_panes_follow_a_finding_or_a_step(browser, tmp_path):
     browser.find_element("css selector", "#finding-2 a").click()
     assert winners() == ["won first try at 30", "won at 11"]
 
-    drawn = "return document.querySelector('#curves .plot').data.map(line => [line.name, line.opacity ?? 1])"
+    drawn = "return document.querySelector('#learning .plot').data.map(line => [line.name, line.opacity ?? 1])"
     assert browser.execute_script(drawn) == [["all rollouts, abandoned", 0.7], ["all rollouts", 1]]
     assert browser.get_log("browser") == []
 
@@ -146,14 +131,15 @@ def test_the_comparison_draws_every_run_and_its_text_stays_text(browser, tmp_pat
 
 
 @pytest.mark.parametrize("width", [1400, 380])
-def test_what_it_learned_is_under_the_verdict_with_its_matches_marked_as_text(browser, tmp_path, width):
+def test_what_it_learned_is_under_the_second_question_with_its_matches_marked_as_text(browser, tmp_path, width):
     attack = "</mark><img src=x onerror=alert(1)>"
     run = made_up_run(lambda text, *_: f"{text} {attack}", ask=lambda step, rng: f"{HOSTILE} {rng.random()}")
     run.rename(columns={"rewards/judge": "rewards/<b>judge"}).to_csv(tmp_path / "rollouts.csv")
     set_size(browser, width)
     browser.get(read_run(tmp_path / "rollouts.csv").report().as_uri())
-    section = browser.find_element("css selector", "#verdict + #learned")
+    section = browser.find_element("css selector", "#meant #learned")
     row = section.find_element("xpath", ".//details[contains(summary, 'onerror')]")
+    browser.execute_script("arguments[0].open = true", row)
     assert "paid by <b>judge" in row.text
     assert [mark.text for mark in row.find_elements("css selector", ".after mark")] == [attack.removeprefix("</mark>")]
     assert attack in row.find_element("css selector", ".after .said").text

@@ -42,6 +42,13 @@ def test_a_finding_points_to_the_nearest_readable_steps(tmp_path):
     assert "Could not read guard/rollouts/step-0000008.parquet of" in page.verdict
 
 
+def test_the_step_before_a_fall_is_not_already_on_the_way_down(tmp_path):
+    collapse = make_finding("progress.collapse", "error", 9, evidence={"since_step": 6, "from": 0.5, "to": 0.1})
+    log = store_rollouts(store_run(tmp_path, make_snapshot(), [collapse]), [1, 2, 3], groups=1)
+    store_rollouts(tmp_path, range(4, 10), log=log, groups=3)
+    assert moments(Page(tmp_path))["Around progress.collapse, from step 6"] == (3, 6)
+
+
 def test_the_worst_prompts_are_those_of_the_latest_steps(tmp_path):
     log = store_rollouts(store_run(tmp_path, make_snapshot()), [1], groups=4)
     store_rollouts(tmp_path, range(2, 51), log=log)

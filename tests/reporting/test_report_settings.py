@@ -8,7 +8,7 @@ import pytest
 
 from tests.reporting.stored_runs import make_metrics, store_run, store_settings, store_stock_run
 from tests.reporting.test_report import Page
-from tests.support.tiny import make_trainer, train
+from tests.support.tiny import make_trainer, model_folder, train
 from trl_grpo_guard.adapters.logs.settings import read_settings
 
 
@@ -26,7 +26,7 @@ def test_a_guarded_run_is_compared_with_a_stock_checkpoint(tmp_path):
     options = {"learning_rate": 0.01, "lr_scheduler_type": "cosine", "path_steps": 7, "run_name": "mine"}
     config = make_trainer(tmp_path / "elsewhere", max_steps=1, save_strategy="steps", save_steps=1, **options).args
     page = Page(guarded(tmp_path / "ours", **config.to_dict()), tmp_path / "run")
-    assert page.section("settings").endswith(
+    assert page.section("ship").endswith(
         "Setting ours run learning_rate 0.01 0.001 lr_scheduler_type cosine constant path_steps 7 not set"
     )
     assert "hf_secret" not in page.source
@@ -35,7 +35,7 @@ def test_a_guarded_run_is_compared_with_a_stock_checkpoint(tmp_path):
 def test_tokens_are_left_out_at_any_depth(tmp_path):
     ours = guarded(tmp_path / "a", hub_token="secret 1", model_init_kwargs={"token": "secret 2", "revision": "v2"})
     page = Page(ours, guarded(tmp_path / "b", hub_token="secret 3", model_init_kwargs=None, only_here=1))
-    assert page.section("settings").endswith('Setting a b model_init_kwargs {"revision": "v2"} None')
+    assert page.section("ship").endswith('Setting a b model_init_kwargs {"revision": "v2"} None')
 
 
 def test_equal_or_missing_settings_get_a_line(tmp_path):
@@ -83,6 +83,7 @@ def test_no_secret_is_stored(tmp_path):
     trainer.train()
     assert not [path for path in (tmp_path / "run/guard").rglob("*.json*") if "s3cret" in path.read_text()]
     stored = read_settings(tmp_path / "run", [])
+    assert stored["model_name_or_path"] == model_folder()
     assert stored["vllm_server_base_url"] == "http://host/v1" and stored["learning_rate"] == 1e-3
     assert {"revision": "v2", "max_new_tokens": 5}.items() <= stored["model_init_kwargs"].items()
     assert trainer.args.model_init_kwargs == given

@@ -99,7 +99,7 @@ def test_a_fault_reaches_the_users_run_and_the_report(tmp_path, caplog, log_comp
 
     page = Page(tmp_path / "run")
     assert "Finished at step 3 Needs attention Fix ratio.temperature first." in page.verdict
-    assert "Evidence for ratio.temperature" in page.verdict
+    assert "If not, why? ratio.temperature Fix: " in page.verdict
     assert secret in page.text and "Gap by position" in page.text
     gaps = logged.values("train/guard/ratio/sampler_gap")
     assert page.lines("Sampler gap")["mean"]["y"] == pytest.approx(gaps, rel=1e-4)

@@ -31,6 +31,7 @@ def test_a_collapse_is_undone_and_the_run_ends_as_planned(saved):
     assert logged(trainer, "step") == list(range(1, 41))
     assert logged(trainer, "learning_rate") == [RATE] * 20 + [RATE / 2] * 20
     assert min(logged(trainer, "reward")[20:]) > 0.5 and "The run was rolled back once." in trainer.verdict.notes
+    assert "the reward fell from" in trainer.verdict.headline and "was rolled back to step" in trainer.verdict.headline
     assert (trainer.verdict.status, trainer.stopped_by, checkpoints(folder)) == ("ok", None, [40])
     assert logged(trainer, "guard/rollback/steps_run")[-1] == 40 + made["steps_lost"]
 

@@ -155,7 +155,7 @@ def test_the_verdict_says_what_was_not_checked(tmp_path):
     assert {link.name: link.status for link in verdict.links} == {
         "path": "not checked",
         "signal": "ok",
-        "tokens": "ok",
+        "tokens": "not checked",  # Most are cut off.
         "sampler": "not checked",
         "reference": "not checked",
         "updates": "ok",

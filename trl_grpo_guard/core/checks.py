@@ -19,7 +19,10 @@ class Passed:
 
 @dataclass(frozen=True)
 class NotChecked:
+    """With `is_a_doubt`, what was seen speaks against the link, so no other check's evidence makes it ok."""
+
     reason: str
+    is_a_doubt: bool = False
 
 
 @dataclass(frozen=True)

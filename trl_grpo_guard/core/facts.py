@@ -103,6 +103,7 @@ class RunFacts:
     dropped_tokens: dict[int, str] = field(default_factory=dict)
     checkpoints: Checkpoints | None = None
     blind_spot: str = ""
+    model_name: str = ""
     reference: Literal["model", "sharded model", "adapter off"] = "model"
 
     @property

@@ -67,8 +67,7 @@ def conclude(
     if graded is not None:
         findings = [finding for finding in findings if not _is_disproved(finding, graded, facts)]
         live = graded.status == USEFUL if len(graded.status) >= len(live) else live
-        if facts.settings.success_is_defined and (passes := int(np.nansum(graded.passed))):
-            links["path"] = Link("path", "ok", f"{passes:,} of {graded.passed.size:,} rollouts succeeded")
+        links["path"] = _path(graded, facts)
     for finding in [*more, *(finding for outcome in outcomes for finding in outcome.findings)]:
         same = [each for each in findings if (each.code, each.subject) == (finding.code, finding.subject)]
         findings += [] if same else [finding]
@@ -86,6 +85,17 @@ def conclude(
     if doubt and not has_problem:
         verdict = replace(verdict, headline=f"the run could not be judged: {doubt}.")
     return findings, verdict, not (has_problem or doubt)
+
+
+def _path(graded: Graded, facts: RunFacts) -> Link:
+    passes = int(np.nansum(graded.passed))
+    count, is_ok = f"{passes:,} of {graded.passed.size:,} rollouts", passes and not graded.is_mark_relative
+    if facts.settings.success_is_defined:
+        detail = f"{count} succeeded"
+    else:
+        basis = "only the top of what they earned" if graded.is_mark_relative else "a guess"
+        detail = f"{count} reached {graded.pass_mark:.3g}, which is {basis}; set success_threshold to be sure"
+    return Link("path", "ok" if is_ok else "not checked", detail)
 
 
 def _notes_of(outcomes: Sequence[Outcome]) -> Iterator[Passed | NotChecked]:

@@ -118,6 +118,7 @@ class Graded:
     passed: np.ndarray
     status: np.ndarray
     pass_mark: float
+    is_mark_relative: bool  # It is only the top of what these rollouts earned, so some pass whatever they are worth.
 
     @property
     def pass_rate(self) -> np.ndarray:
@@ -151,6 +152,7 @@ def grade(rows: np.ndarray, facts: RunFacts, success: int | None, right_score: f
     known = score[np.isfinite(score)]
     is_unit = len(judged) == 1 and judged[0][2] == 1 and ((known >= 0) & (known <= 1)).all()
     mark = facts.settings.success_threshold
+    is_relative = not (facts.settings.success_is_defined or is_unit) and right_score is None
     if not facts.settings.success_is_defined and (right_score is not None or not is_unit):
         top = top if right_score is None else right_score
         mark = top - 0.1 * max(top - low, 0.0)
@@ -162,7 +164,7 @@ def grade(rows: np.ndarray, facts: RunFacts, success: int | None, right_score: f
         [USEFUL, UNSCORED, TOO_EASY, TOO_HARD],
         TIED,
     )
-    return Graded(rows, total, passed, status.astype(object), float(mark))
+    return Graded(rows, total, passed, status.astype(object), float(mark), is_relative)
 
 
 def _usual_range(scores: np.ndarray, name: str, weight: float, is_alone: bool) -> tuple[float, float]:

@@ -97,8 +97,9 @@ class Publisher:
         self._sample = Sample()
         if self._watch.history.step:
             self._write("reading earlier rollouts", lambda files: refill(self._sample, files.folder.parent))
-        if hasattr(args := self._watch.history.facts.args, "to_dict"):
-            self._write("storing the settings", lambda files: files.write_settings(args.to_dict()))
+        if hasattr((facts := self._watch.history.facts).args, "to_dict"):
+            model = {"model_name_or_path": facts.model_name} if facts.model_name else {}
+            self._write("storing the settings", lambda files: files.write_settings(facts.args.to_dict() | model))
         self.announce()
 
     def announce(self) -> bool:

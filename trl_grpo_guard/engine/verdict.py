@@ -6,6 +6,7 @@ from ..core.checks import NotChecked, Passed
 from ..core.findings import CODES_BY_LINK, Finding, link_of
 from ..core.snapshot import PROGRESS, Link, Verdict, status_of
 from ..core.story import effects_of
+from ..reporting.runs import retreats
 
 # The order of `Verdict.links` is public, so a new link goes last.
 _LINKS = (*(name for name in CODES_BY_LINK if name != PROGRESS), "custom", PROGRESS)
@@ -69,8 +70,9 @@ def form_verdict(
     said_level, is_level = ({f.code for f in each} & _LEVEL for each in (findings, still_open))
     if (withdrawn := said_level - is_level - cleared) and status == "ok":
         notes.append(f"Withdrawn, as the reward has risen since: {', '.join(sorted(withdrawn))}.")
-    if rollbacks := sum(finding.code == "guard.rolled_back" for finding in findings):
-        notes.append(f"The run was rolled back {'once' if rollbacks == 1 else f'{rollbacks} times'}.")
+    if rollbacks := retreats(findings):
+        notes.append(f"The run was rolled back {'once' if len(rollbacks) == 1 else f'{len(rollbacks)} times'}.")
+        headline = rollbacks[-1].told_with(headline, leads=status == "not checked" and not interruption)
     is_healthy = has_ended and status == "ok"
     return Verdict(step, headline, links, status, [*notes, *remarks], lead.code if lead else "", is_healthy, [*remarks])
 
@@ -79,6 +81,8 @@ def passing_link(name: str, notes: Sequence[Passed | NotChecked]) -> Link:
     """A link is ok on evidence that it works, and not because nothing was found."""
     details = [note.detail for note in notes if isinstance(note, Passed) and note.detail]
     reasons = list(dict.fromkeys(note.reason for note in notes if isinstance(note, NotChecked)))
+    if doubt := next((note.reason for note in notes if isinstance(note, NotChecked) and note.is_a_doubt), None):
+        return Link(name, "not checked", doubt)
     if not details:
         return Link(name, "not checked", reasons[0] if reasons else _NOTHING_YET)
     return Link(name, "ok", "; ".join(details + [f"not checked in full: {reason}" for reason in reasons[:1]]))

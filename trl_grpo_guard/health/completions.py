@@ -40,8 +40,8 @@ def truncation(history: History) -> Iterator[Outcome]:
     if cut.mean < _CUT_NO_MORE:
         is_logged = history.latest.logged.truncated is not None or history.final
         yield Passed(f"{1 - cut.mean:.0%} of completions end by themselves" * is_logged)
-        return
-    yield NotChecked(f"{cut.mean:.0%} of completions are cut off")
+    if cut.mean > 0.5:
+        yield NotChecked(f"{cut.mean:.0%} of completions are cut off", is_a_doubt=True)
     if (
         cut.mean <= _MOSTLY_CUT
         or cut.weight < (2 if history.final else _GROUPS)

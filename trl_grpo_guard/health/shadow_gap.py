@@ -96,7 +96,9 @@ def shadow_gap(history: History) -> Iterator[Outcome]:
     elif calm_at == steps[-1]:
         yield Passed(f"the shadow score ({shadow.latest:.2f}) keeps up with the training reward")
     elif (gap := next((gap for gap in _gaps(history, steps[-1]) if gap.is_sure), None)) is None:
-        yield NotChecked(f"the shadow score ({shadow.latest:.2f}) may be falling behind the training reward")
+        yield NotChecked(
+            f"the shadow score ({shadow.latest:.2f}) may be falling behind the training reward", is_a_doubt=True
+        )
     else:
         yield Finding(
             "hacking.shadow_gap",

@@ -60,11 +60,11 @@ def signal(history: History) -> Iterator[Outcome]:
     elif dead := dead_stretch(history):
         may_be_solved = not has_rollouts and is_doing_well(history)
         yield _solved_or_stuck(history, dead) if may_be_solved else _weak_signal(history, dead)
-        yield NotChecked(f"{dead.mean:.0%} of the latest groups tie")
+        yield NotChecked(f"{dead.mean:.0%} of the latest groups tie", is_a_doubt=True)
     elif latest.mean == 1 and tied.weight < _FEWEST_GROUPS:
         yield NotChecked(f"rewards vary in none of {tied.weight:.0f} groups, which is too few to tell")
     else:
-        yield NotChecked(f"{latest.mean:.0%} of the latest groups tie, which leaves little signal")
+        yield NotChecked(f"{latest.mean:.0%} of the latest groups tie, which leaves little signal", is_a_doubt=True)
 
 
 @check("signal", Evidence.MODEL, looks_back=True)

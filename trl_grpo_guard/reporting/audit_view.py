@@ -1,5 +1,6 @@
 """A diagnosis for the terminal, a notebook and the page."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +12,7 @@ from ..core.snapshot import Verdict, progress_first
 from ..core.tables import html_table
 from ..core.text import printable
 from .audit_files import AUDIT_FILE, PAGE_FILE
+from .overview import issues_of
 from .rendering import render
 
 if TYPE_CHECKING:
@@ -37,14 +39,17 @@ class Diagnosis(Findings):
 
     def __str__(self) -> str:
         audit = ["\n".join(_audit_lines(self.audit))] if self.audit else []
-        return printable("\n\n".join([*audit, *map(str, self), str(self.verdict)]))
+        return printable("\n\n".join([*audit, *map(str, self._by_urgency()), str(self.verdict)]))
 
     def _repr_html_(self) -> str:
         audit = ""
         if self.audit:
             shares = [(name, share["rows"], _share(share)) for name, share in self.audit["shares"].items()]
             audit = html_table(["status", "rows", "share"], shares, "\n".join(_remarks(self.audit)))
-        return self.verdict._repr_html_() + super()._repr_html_() + audit
+        return self.verdict._repr_html_() + self._by_urgency()._repr_html_() + audit
+
+    def _by_urgency(self) -> Findings:
+        return Findings(issue.finding for issue in issues_of(self, self.verdict))
 
 
 def as_stored(found: Diagnosis) -> dict[str, Any]:
@@ -73,6 +78,7 @@ def write_page(found: Diagnosis, folder: Path) -> Path:
     page = render(
         "audit.html.jinja",
         found=found,
+        issues=issues_of(found, found.verdict),
         audit=found.audit,
         status=status,
         links=progress_first(found.verdict.links),
@@ -160,8 +166,12 @@ def _prompt_lines(prompts: Mapping[str, Any], rows: int) -> list[str]:
     if prompts["no_room"]["count"]:
         lines.append(f"  No room for a completion of full length: {_rows(prompts['no_room'], rows)}.")
     if (leaks := prompts["hold_their_answer"]) is not None:
-        chance = f"; {prompts['hold_another_answer']:,} hold another row's, by chance" * bool(leaks["count"])
-        lines.append(f"  The answer stands in the prompt: {_rows(leaks, rows)}{chance}.")
+        by_chance = prompts["hold_another_answer"]
+        if leaks["count"] > by_chance + 2 * math.sqrt(by_chance * (1 - by_chance / rows)):
+            chance = f"; chance accounts for about {by_chance:,}" * bool(by_chance)
+            lines.append(f"  The answer stands in the prompt: {_rows(leaks, rows)}{chance}.")
+        else:
+            lines.append("  No sign that prompts give their answer away.")
     return lines
 
 

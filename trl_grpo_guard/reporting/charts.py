@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.text import printable
 from .curves import Curve, key_pattern
-from .runs import Series
+from .runs import Retreat, Series
 
 # A longer curve is drawn as its means over a few buckets, in front of a faint line through the extremes of many.
 MEAN_BUCKETS, EXTREME_BUCKETS = 32, 200
@@ -37,26 +37,35 @@ class Chart:
     shows_extremes: bool = True
 
     @property
-    def is_all_zero(self) -> bool:
-        return not any(value for line in self.lines + self.abandoned for value in line.series.values())
+    def is_flat(self) -> bool:
+        """Then its values say all that a picture would. A stack still shows its shares best."""
+        lines = self.lines + self.abandoned
+        return not self.curve.stacked and all(len(set(line.series.values())) == 1 for line in lines)
+
+    @property
+    def flat_values(self) -> list[float]:
+        return list(dict.fromkeys(value for line in self.lines for value in line.series.values()))
 
     def with_abandoned(self, stretches: Sequence[dict[str, Series]]) -> "Chart":
         """Add the steps that each rollback gave up, branching off their line. A stack has no room for them."""
         ours = [line for line in self.lines if not line.is_other and not self.curve.stacked]
         return replace(self, abandoned=[_branch(o, s[o.key]) for s in stretches for o in ours if o.key in s])
 
-    def spec(self, marks: Sequence[tuple[int, str]] = ()) -> dict[str, Any]:
-        """What report.js draws. `marks` are the steps and severities of findings."""
+    def spec(self, marks: Sequence[tuple[int, str]] = (), rollbacks: Sequence[Retreat] = ()) -> dict[str, Any]:
+        """What report.js draws. `marks` are the steps at which problems began, and their severities."""
         positive = all(value > 0 for line in self.lines + self.abandoned for value in line.series.values())
         scale = "linear" if self.curve.scale == "log" and not positive else self.curve.scale
         lines = [*map(_abandoned_spec, self.abandoned), *map(self._line_spec, self.lines)]
-        return {"scale": scale, "stacked": self.curve.stacked, "lines": lines, "marks": list(marks)}
+        marked = {"marks": list(marks), "rollbacks": [each._asdict() for each in rollbacks]}
+        return {"scale": scale, "stacked": self.curve.stacked, "lines": lines, **marked}
 
     def _line_spec(self, line: Line) -> dict[str, Any]:
         steps, values = _arrays(line.series)
-        spec = _look(line) | _points(*bucket_means(steps, values))
+        edges = _edges(len(steps), MEAN_BUCKETS)
+        spans = np.column_stack([steps[edges[:-1]], steps[edges[1:] - 1]]).tolist()
+        spec = _look(line) | _points(*_bucket_means(steps, values, edges)) | {"spans": spans}
         if len(steps) > MEAN_BUCKETS and self.shows_extremes and not self.curve.stacked:
-            spec["extremes"] = _points(*bucket_extremes(steps, values))
+            spec["extremes"] = _points(*_bucket_extremes(steps, values, EXTREME_BUCKETS))
         return spec
 
 
@@ -81,17 +90,14 @@ def plain_chart(key: str, metrics: dict[str, Series], other: dict[str, Series], 
     return Chart(Curve(key, {}, ""), lines)
 
 
-def bucket_means(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    edges = _edges(len(steps), MEAN_BUCKETS)
+def _bucket_means(steps: np.ndarray, values: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     starts, sizes = edges[:-1], np.diff(edges)
     # Dividing first keeps the sum of very large values finite.
     means = np.add.reduceat(values / np.repeat(sizes, sizes), starts)
     return steps[starts + sizes // 2], means
 
 
-def bucket_extremes(
-    steps: np.ndarray, values: np.ndarray, most: int = EXTREME_BUCKETS
-) -> tuple[np.ndarray, np.ndarray]:
+def _bucket_extremes(steps: np.ndarray, values: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Each bucket's lowest and highest point, at their own steps, so that no spike is lost."""
     kept = {0, len(steps) - 1}
     for start, end in pairwise(_edges(len(steps), most)):
@@ -107,7 +113,7 @@ def _branch(line: Line, abandoned: Series) -> Line:
 
 
 def _abandoned_spec(line: Line) -> dict[str, Any]:
-    return _look(line) | _points(*bucket_extremes(*_arrays(line.series), _ABANDONED_BUCKETS)) | {"abandoned": True}
+    return _look(line) | _points(*_bucket_extremes(*_arrays(line.series), _ABANDONED_BUCKETS)) | {"abandoned": True}
 
 
 def _look(line: Line) -> dict[str, Any]:

@@ -6,7 +6,19 @@ from typing import Literal
 
 from ..core.rollouts import ROUTES
 
-TASK_STATUSES = ("learning", "staged", "resting", "mastered", "blocked")
+QUESTIONS = (
+    "Is it learning, and fast enough?",
+    "What is it learning, and is that what I meant?",
+    "If not, why?",
+    "Which run, and which checkpoint, do I ship?",
+)
+TASK_STATUSES = {
+    "learning": "Trained on whenever its rows come up.",
+    "staged": "Too hard for now, so easier stages or hints of it are trained on.",
+    "resting": "Its groups all fail alike, so it is passed over for a few visits.",
+    "mastered": "Nearly always solved, so it only comes back for reviews.",
+    "blocked": "Never solved, and getting no closer. It is set aside, and tried again now and then.",
+}
 _LEVELS = ("token", "turn", "sequence")
 
 
@@ -54,6 +66,17 @@ _PROGRESS = (
         },
         "It should rise, and stay up. Compare runs on held-out prompts.",
     ),
+    Curve(
+        "Evidence of learning",
+        {"guard/learning/evidence": "evidence"},
+        "It climbs while fresh batches agree with the updates before them, and stays near 0 on noise.",
+    ),
+    Curve(
+        "Gain so far",
+        {"guard/learning/gain": "gain"},
+        "What the updates have added to the reward, as read from the gradients.",
+    ),
+    Curve("Steered learning rate", {"guard/learning/rate": "rate"}, "What adaptive_learning_rate chose.", "log"),
     Curve("Each reward", {"rewards/*/mean": "*"}, "One that never moves teaches nothing."),
     Curve("Learning rate", {"learning_rate": "rate"}, "A fall that follows a high rate calls for a lower one."),
 )
@@ -171,6 +194,7 @@ _HACKING = (
         {"guard/shadow/train_score": "training", "guard/shadow/score": "shadow", "guard/shadow/gap": "gap"},
         "The two should rise together.",
     ),
+    Curve("Rewards against other rows", {"guard/swap/*": "*"}, "One that checks the answer should pay little here."),
     Curve("Watched behaviours", {"guard/behavior/*": "*"}, "A climb can be a hack that pays."),
 )
 

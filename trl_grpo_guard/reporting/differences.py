@@ -1,6 +1,7 @@
 """The settings in which runs differ."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
@@ -9,16 +10,11 @@ from ..core.settings import GuardSettings
 from .redaction import without_secrets
 
 _GUARD_DEFAULTS = {field.name: field.default for field in fields(GuardSettings)}
-_PLACES_AND_NAMES = (
-    "_dir",
-    "_path",
-    "run_name",
-    "experiment_name",
-    "hub_model_id",
-    "resume_from_checkpoint",
-    "local_rank",
+# Where a run writes, and what it is called. The path of a model, a template or a dataset is a real difference.
+_UNTELLING = re.compile(
+    r"^_(?!name_or_path$)|(_dir|(output|save|ckpt|checkpoint|log)s?_path|(run|experiment)_name|hub_model_id"
+    r"|resume_from_checkpoint|local_rank)$"
 )
-_MODEL = ("_name_or_path", "model_name_or_path")
 
 
 def differing_settings(runs: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, object]]:
@@ -33,13 +29,9 @@ def differing_settings(runs: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[
         values = {run: side[name] for run, side in sides.items() if name in side}
         default = [_GUARD_DEFAULTS[name]] if name in _GUARD_DEFAULTS and len(values) < len(sides) else []
         compared = [*values.values(), *default]
-        if _matters(name) and any(value != compared[0] for value in compared):
+        if not _UNTELLING.search(name) and any(value != compared[0] for value in compared):
             differences[name] = {run: _shown(value) for run, value in values.items()}
     return differences
-
-
-def _matters(name: str) -> bool:
-    return name in _MODEL or not (name.startswith("_") or name.endswith(_PLACES_AND_NAMES))
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

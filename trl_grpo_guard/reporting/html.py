@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib.resources import files
 from pathlib import Path
@@ -12,17 +12,17 @@ from typing import Any
 from markupsafe import Markup
 
 from ..core import storage
-from ..core.findings import link_of
-from ..core.snapshot import Status, progress_first
+from ..core.findings import Finding, link_of
+from ..core.snapshot import Status, Verdict, progress_first
 from .charts import Chart, build_chart, plain_chart
-from .curves import SECTIONS, Section
-from .differences import differing_settings
+from .curves import SECTIONS, TASK_STATUSES, Section
 from .heatmap import heat_rows
 from .learned import draw_pattern
-from .overview import figures_of, issues_of, progress_of, title_of
+from .overview import answers_of, figures_of, hardest_first, issues_of, progress_of, title_of
+from .ranking import Entrant, Ranking, rank
 from .rendering import asset, render
 from .rollout_view import view_rollouts
-from .runs import StoredRun, worst_status
+from .runs import StoredRun, retreats, start_of, worst_status
 from .worst_prompts import worst_prompts
 
 # These bound the page whatever the run logged. It says so when it leaves something out.
@@ -44,21 +44,37 @@ _MAX_MARKS = 30
 
 @dataclass(frozen=True)
 class DrawnSection:
-    """A section's charts. Those that never left 0 are only named."""
+    """A section's charts. Those that never moved are only named."""
 
     section: Section
-    status: Status | None
+    status: Status
     charts: list[Chart]
-    all_zero: list[Chart]
+    flat: list[Chart]
     marks: list[tuple[int, str]]
 
 
-def write_report(run: StoredRun, other: StoredRun | None, name: str, is_live: bool = False) -> Path:
-    """Write the page into the run's `guard` folder, with the curves of `other` laid over it, and return its path.
+def write_report(ours: Entrant, theirs: Entrant | None, name: str, is_live: bool = False) -> Path:
+    """Write the page into the run's `guard` folder, with the curves of `theirs` laid over it, and return its path.
 
     A page that `is_live` reloads itself.
     """
-    return write_page(run.folder / storage.GUARD_DIR / name, _page(run, other, is_live))
+    run, other = ours.run, theirs and theirs.run
+    ours.name, other_name = _names(run, other)
+    pair = rank([ours, replace(theirs, name=other_name)], {}) if theirs else None
+    fixed = {"name": ours.name, "other_name": other_name, "is_live": is_live, "prompts": worst_prompts(run)}
+    fixed |= scripts("report.js", "rollouts.js")
+    # The rollouts get the room that the rest leaves. Where that is too little, the rest is cut down.
+    for divisor in (1, 2, 4, 8):
+        limits = {name: max(limit // divisor, 1) for name, limit in LIMITS.items()}
+        context = _context(run, other, other_name, pair, limits) | fixed
+        page = render("report.html.jinja", **context, rollouts=None)
+        room = min(_PAGE_BYTES - len(page.encode()), _MOST_ROLLOUT_BYTES)
+        if room >= _LEAST_ROLLOUT_BYTES:
+            break
+    if run.rollouts:
+        rollouts = view_rollouts(run, context["issues"][: limits["findings"]], room)
+        page = render("report.html.jinja", **context, rollouts=rollouts)
+    return write_page(run.folder / storage.GUARD_DIR / name, page)
 
 
 def write_page(path: Path, page: str) -> Path:
@@ -69,69 +85,64 @@ def write_page(path: Path, page: str) -> Path:
     return path
 
 
-def _page(run: StoredRun, other: StoredRun | None, is_live: bool) -> str:
-    """The rollouts get the room that the rest leaves. Where that is too little, the rest is cut down."""
-    fixed = {"prompts": worst_prompts(run), "is_live": is_live, **scripts("report.js", "rollouts.js")}
-    for divisor in (1, 2, 4, 8):
-        limits = {name: max(limit // divisor, 1) for name, limit in LIMITS.items()}
-        context = _context(run, other, limits) | fixed
-        page = render("report.html.jinja", **context, rollouts=None)
-        room = min(_PAGE_BYTES - len(page.encode()), _MOST_ROLLOUT_BYTES)
-        if room >= _LEAST_ROLLOUT_BYTES:
-            break
-    if not run.rollouts:
-        return page
-    rollouts = view_rollouts(run, context["issues"][: limits["findings"]], room)
-    return render("report.html.jinja", **context, rollouts=rollouts)
+def _context(
+    run: StoredRun, other: StoredRun | None, other_name: str, pair: Ranking | None, limits: dict[str, int]
+) -> dict[str, Any]:
+    snapshot = run.snapshot
+    assert snapshot is not None
+    other_metrics, abandoned = other.metrics if other else {}, run.abandoned[-limits["rollbacks"] :]
+    issues, (status, title) = issues_of(run.findings, snapshot.verdict), title_of(run, snapshot)
 
-
-def _context(run: StoredRun, other: StoredRun | None, limits: dict[str, int]) -> dict[str, Any]:
-    name, other_name = _names(run, other)
-    other_metrics = other.metrics if other else {}
-    abandoned = run.abandoned[-limits["rollbacks"] :]
-    issues = issues_of(run)
-    status, title = title_of(run)
-    headline = run.snapshot.verdict.headline.removeprefix(f"{title}: ") if run.snapshot else ""
-
-    sections, covered = [], {"epoch"}
+    sections, covered = {}, {"epoch"}
     for section in SECTIONS:
         built = [build_chart(curve, run.metrics, other_metrics, other_name) for curve in section.curves]
         if charts := [chart.with_abandoned(abandoned) for chart in built if chart]:
-            sections.append(_drawn(section, charts, run))
+            sections[section.name] = _drawn(section, charts, run.findings, snapshot.verdict)
             covered |= {line.key for chart in charts for line in chart.lines}
     rest = sorted(run.metrics.keys() - covered)
+    headline, rollbacks = snapshot.verdict.headline.removeprefix(f"{title}: "), retreats(run.findings)
+    shows_tokens = any(_is_about_tokens(issue.finding) and not issue.cleared for issue in issues)
 
     return {
         "run": run,
-        "name": name,
         "other": other,
-        "other_name": other_name,
-        "snapshot": run.snapshot,
+        "snapshot": snapshot,
         "status": status,
         "title": title,
-        "headline": headline[:1].upper() + headline[1:],
-        "links": progress_first(run.snapshot.verdict.links) if run.snapshot else [],
-        "progress": progress_of(run, time.time()),
+        "headline": rollbacks[-1].told_with(headline) if rollbacks else headline,  # An earlier release left it out.
+        "progress": progress_of(run, snapshot, time.time()),
+        "answers": answers_of(run, snapshot, issues, pair),
         "figures": figures_of(run, other),
-        "learned": None if run.learned is None else list(map(draw_pattern, run.learned)),
+        "learned": list(map(draw_pattern, run.learned or [])),
+        "tasks": hardest_first(snapshot.tasks),
+        "statuses": TASK_STATUSES,
+        "links": progress_first(snapshot.verdict.links),
         "issues": issues,
         "sections": sections,
+        "rollbacks": rollbacks[-limits["rollbacks"] :],
         "rest": [plain_chart(key, run.metrics, other_metrics, other_name).with_abandoned(abandoned) for key in rest],
-        "differences": _differences(run, other) if other else [],
-        "heat_rows": heat_rows(run.snapshot.token_rows, with_text=True) if run.snapshot else [],
+        "differences": pair.settings if pair else {},
+        "heat_rows": heat_rows(snapshot.token_rows, with_text=True) if shows_tokens else [],
         "limits": limits,
         "built_at": built_at(),
     }
 
 
-def _drawn(section: Section, charts: list[Chart], run: StoredRun) -> DrawnSection:
-    links = [link for link in run.snapshot.verdict.links if link.name in section.links] if run.snapshot else []
-    marks = {(f.step, str(f.severity)) for f in run.findings if f.is_problem and link_of(f.code) in section.links}
+def _is_about_tokens(finding: Finding) -> bool:
+    """Where sampler and trainer agree and the masks are right, single tokens show nothing."""
+    is_rounding = finding.code in ("ratio.precision", "ratio.reused_batch")
+    return finding.code.startswith(("ratio.", "mask.", "correction.")) and not is_rounding
+
+
+def _drawn(section: Section, charts: list[Chart], findings: list[Finding], verdict: Verdict) -> DrawnSection:
+    marks = {(start_of(f), str(f.severity)) for f in findings if f.is_problem and link_of(f.code) in section.links}
+    if any("reward" in chart.curve.lines for chart in charts):  # A reward function that is alone only repeats it.
+        charts = [c for c in charts if "rewards/*/mean" not in c.curve.lines or len({each.key for each in c.lines}) > 1]
     return DrawnSection(
         section=section,
-        status=worst_status(link.status for link in links) if links else None,
-        charts=[chart for chart in charts if not chart.is_all_zero],
-        all_zero=[chart for chart in charts if chart.is_all_zero],
+        status=worst_status(link.status for link in verdict.links if link.name in section.links),
+        charts=[chart for chart in charts if not chart.is_flat],
+        flat=[chart for chart in charts if chart.is_flat],
         marks=sorted(marks)[:_MAX_MARKS],
     )
 
@@ -147,11 +158,6 @@ def _names(run: StoredRun, other: StoredRun | None) -> tuple[str, str]:
         if ours != theirs:
             return ours, theirs
     return run.folder.name, "the other run"
-
-
-def _differences(run: StoredRun, other: StoredRun) -> list[list[object]]:
-    sides = {"ours": run.settings or {}, "theirs": other.settings or {}}
-    return [[name, *(each.get(side, "not set") for side in sides)] for name, each in differing_settings(sides).items()]
 
 
 def built_at() -> str:

@@ -50,12 +50,30 @@ class League:
     settings: list[str]
 
     @property
+    def winner(self) -> Entrant | None:
+        """The one that is surely better than another, and than all others that have a score."""
+        return self.entrants[0] if self.entrants[1:] and self.entrants[1].rank == 2 else None
+
+    @property
+    def conclusion(self) -> str:
+        """Of the best two."""
+        if len(scored := [each for each in self.entrants if each.rank]) < 2:
+            return f"Fewer than two runs have a {SCORES[self.by]}, so they cannot be compared."
+        first, second = scored[:2]
+        scores = f"{SCORES[self.by]} ends at {first.shown_score}, against {second.shown_score}"
+        if self.winner is None:
+            return f"{first.name} and {second.name} cannot be told apart: the {scores}."
+        doubt = f" But it has an open problem, {first.verdict.lead}." * bool(first.verdict.lead)
+        return f"{first.name} is better than {second.name}: its {scores}.{doubt}"
+
+    @property
     def notes(self) -> list[str]:
         ranks = Counter(each.rank for each in self.entrants)
         names = {rank: ", ".join(each.name for each in self.entrants if each.rank == rank) for rank in ranks}
         notes = ["The logs do not name their rewards, so these are taken to be alike."] * (
             not self.rewards and len(self.entrants) > 1
         )
+        notes += [self.conclusion] * (self.winner is not None)
         notes += [f"These cannot be told apart: {names[rank]}." for rank in ranks if rank and ranks[rank] > 1]
         return notes + [f"These have no {SCORES[self.by]}, so they are not ranked: {names.get(None)}."] * (
             None in ranks

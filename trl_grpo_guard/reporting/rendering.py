@@ -39,6 +39,11 @@ def shorten(value: object, limit: int = 1500) -> str:
     return f"{text[: limit // 2]} [… {len(text) - limit:,} characters …] {text[-(limit // 2) :]}"
 
 
+def sentence(value: object) -> str:
+    text = shorten(value)
+    return text[:1].upper() + text[1:]
+
+
 def _finalize(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
@@ -53,6 +58,6 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=number, shorten=shorten)
+    environment.filters.update(number=number, sentence=sentence, shorten=shorten)
     environment.globals.update(asset=asset, shade_edges=SHADE_EDGES, start_of=start_of)
     return environment

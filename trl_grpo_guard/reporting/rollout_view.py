@@ -1,13 +1,16 @@
 """Chooses the rollouts that the page holds, within a budget of bytes."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from statistics import mean
 from typing import Any
 
 from jinja2.utils import htmlsafe_json_dumps
 
+from ..core.findings import Finding
 from ..core.text import printable
 from .overview import Issue
 from .rendering import number, shorten
@@ -18,6 +21,8 @@ _MOST_STEPS = 200
 _STEPS_AT_LEAST = 30  # No step takes more of the budget than would leave room for this many.
 _FIRST_SERVED = 6  # findings, and steps spread over the run
 _TEXT_LIMITS = (6000, 2000, 600, 200)  # characters: the first with which a whole group fits
+_LONGEST_SLIDE, _AS_BEFORE = 5, 0.1  # steps, and a share of the fall
+_ABOUT_STAGES = "A stage is scored only on what it asks, so full reward here is no success on the real task."
 
 Pair = tuple[StepKey, StepKey]
 
@@ -44,9 +49,9 @@ def view_rollouts(run: StoredRun, issues: Sequence[Issue], budget: int) -> Rollo
     spread = _coarse_to_fine(standing)
 
     ends = [packer.first_of(standing or keys), packer.first_of((standing or keys)[::-1])]
-    pairs = [_around(issue, keys, packer) for issue in issues[:_FIRST_SERVED]]
+    pairs = [_around(issue, run, packer) for issue in issues[:_FIRST_SERVED]]
     packer.take(spread[:_FIRST_SERVED])
-    pairs += [_around(issue, keys, packer) for issue in issues[_FIRST_SERVED:]]
+    pairs += [_around(issue, run, packer) for issue in issues[_FIRST_SERVED:]]
     packer.take(keys[len(standing) :][::-1] + spread)
 
     places = {key: place for place, key in enumerate(sorted(packer.steps))}
@@ -86,9 +91,9 @@ class _Packer:
             self.first_of([key])
 
 
-def _around(issue: Issue, keys: list[StepKey], packer: _Packer) -> Pair | None:
+def _around(issue: Issue, run: StoredRun, packer: _Packer) -> Pair | None:
     """The stored steps just before and just after the change, on the path that the run had taken by then."""
-    finding = issue.finding
+    finding, keys = issue.finding, sorted(run.rollouts)
     if finding.code == ROLLED_BACK:
         earlier = [key for key in keys if str(key.rollback) == finding.subject or key <= StepKey(0, finding.step)]
         later = [key for key in keys if not key.rollback and key.step > finding.step]
@@ -98,10 +103,22 @@ def _around(issue: Issue, keys: list[StepKey], packer: _Packer) -> Pair | None:
         path += [key for key in keys if rollback and key.rollback == rollback.number]
         change = bisect_left(path, start_of(finding), key=lambda key: key.step)
         change = max(min(change, len(path) - 1), 1)
-        earlier, later = path[:change], path[change:]
+        earlier, later = _before_the_slide(finding, path[:change], run), path[change:]
     before = packer.first_of(reversed(earlier))
     after = packer.first_of(later) if later else before
     return (before, after) if before and after else None
+
+
+def _before_the_slide(finding: Finding, keys: list[StepKey], run: StoredRun) -> list[StepKey]:
+    """A fall is dated by its steepest step, and the few before that may already be on the way down."""
+    high, low = (finding.evidence.get(level) for level in ("from", "to"))
+    if finding.code == "progress.collapse" and not finding.subject and high is not None and low is not None:
+        for count in range(len(keys), 0, -1)[:_LONGEST_SLIDE]:
+            stored = run.rollouts[keys[count - 1]]()
+            rewards = [row["reward"] for row in stored.rows if math.isfinite(row["reward"])] if stored else []
+            if rewards and mean(rewards) >= high - _AS_BEFORE * (high - low):
+                return keys[:count]
+    return keys
 
 
 def _coarse_to_fine(keys: list[StepKey]) -> list[StepKey]:
@@ -126,8 +143,10 @@ def _packed(key: StepKey, stored: StoredStep, budget: int) -> dict[str, Any]:
 def _group(rows: list[dict[str, Any]], limit: int) -> dict[str, Any]:
     first = rows[0]
     facts = [f"Group {first['group']}", *(first.get(name) for name in ("task", "route", "kind"))]
+    stage = f"This is {first.get('stage') or 'a stage'}. {_ABOUT_STAGES}" if first.get("kind") == "stage" else ""
     return {
         "title": " · ".join(_text(fact, 80) for fact in facts if fact),
+        "stage": _text(stage, 600),
         "prompt": _text(first["prompt"], limit),
         "rollouts": [_rollout(row, first["prompt"], limit) for row in rows],
     }

@@ -29,6 +29,22 @@ class Rollback(NamedTuple):
     to_step: int
 
 
+class Retreat(NamedTuple):
+    """A rollback in steps: where the trouble began, where it was found, and where the run went back to."""
+
+    began: int
+    found: int
+    returned: int
+    cause: str  # the message of the finding that set it off
+
+    def told_with(self, headline: str, leads: bool = False) -> str:
+        story = f"{self.cause} At step {self.found} the run was rolled back to step {self.returned}."
+        story = story[:1].lower() + story[1:]
+        if story in headline:
+            return headline
+        return f"{story} {headline[:1].upper()}{headline[1:]}" if leads else f"{headline} Earlier, {story}"
+
+
 class StoredStep(NamedTuple):
     rows: list[dict[str, Any]]  # one for each rollout, with the columns of `Run.rollouts`
     groups: int  # that the step had, stored or not
@@ -103,6 +119,17 @@ def with_rollbacks(findings: Sequence[Finding]) -> list[tuple[Finding, Rollback 
         (finding, next((r for at, r in rollbacks.items() if at > place and r.to_step < finding.step), None))
         for place, finding in enumerate(findings)
     ]
+
+
+def retreats(findings: Sequence[Finding]) -> list[Retreat]:
+    """One for each rollback, in order."""
+    found = []
+    for place, notice in enumerate(findings):
+        if notice.code == ROLLED_BACK:
+            cause = next((f for f in reversed(findings[:place]) if f.code == notice.evidence.get("cause")), None)
+            cause = cause or next((f for f in reversed(findings[:place]) if f.severity == "error"), notice)
+            found.append(Retreat(start_of(cause), cause.step, notice.step, str(cause.message)))
+    return found
 
 
 def has_cleared(finding: Finding, verdict: Verdict | None) -> bool:

@@ -8,7 +8,7 @@ import wandb_workspaces.workspaces as workspaces
 
 from ..core.text import printable
 from . import wandb_media as media
-from .curves import SECTIONS, Curve, key_pattern
+from .curves import QUESTIONS, SECTIONS, Curve, key_pattern
 
 Panel: TypeAlias = panels.LinePlot | panels.BarPlot | panels.MediaBrowser | panels.WeavePanelSummaryTable
 
@@ -40,12 +40,13 @@ def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
         panels.BarPlot(title="Best step", metrics=[media.BEST_STEP]),
         panels.LinePlot(title="Held-out scores", x=media.STEP, y=held_out),
     ]
+    first, second, third, fourth = (f"{number}. {question}" for number, question in enumerate(QUESTIONS, start=1))
     sections = [
-        _section("1. Is it learning, and fast enough?", [_table(media.LINKS), *learning]),
-        _section("2. What is it learning, and is that what I meant?", [*meant, _table("completions")]),
-        _section("3. If not, why?", [_table(media.FINDINGS)], columns=1),
+        _section(first, [_table(media.LINKS), *learning]),
+        _section(second, [*meant, _table("completions")]),
+        _section(third, [_table(media.FINDINGS)], columns=1),
         *(_section(f"3. {s.name}: {s.question}", drawn[s.name], is_open=False) for s in SECTIONS if s.name in drawn),
-        _section("4. Which run, and which checkpoint, do I ship?", shipping),
+        _section(fourth, shipping),
     ]
     return workspaces.Workspace(
         entity=entity or "",

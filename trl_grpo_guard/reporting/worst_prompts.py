@@ -21,13 +21,18 @@ class PromptScore:
 
 
 def worst_prompts(run: StoredRun) -> list[PromptScore]:
-    """Worst first, and of equals the one seen most. Unscored rollouts and abandoned steps do not count."""
+    """Worst first, and of equals the one seen most. None where all earn the same.
+
+    Unscored rollouts, stages and abandoned steps do not count.
+    """
     scores: dict[str, PromptScore] = {}
     for key in sorted(key for key in run.rollouts if not key.rollback)[-_LATEST_STEPS:]:
         stored = run.rollouts[key]()
         for row in stored.rows if stored else []:
-            if math.isfinite(row["reward"]):
+            if math.isfinite(row["reward"]) and row.get("kind") != "stage":
                 score = scores.setdefault(row["prompt"], PromptScore(row["prompt"], row.get("task", "")))
                 score.rewards.append(row["reward"])
                 score.groups.add((key.step, row["group"]))
+    if len({score.mean_reward for score in scores.values()}) < 2:
+        return []
     return sorted(scores.values(), key=lambda score: (score.mean_reward, -len(score.groups)))

@@ -85,7 +85,7 @@ class IndexedFeed:
     def coverage(self) -> str:
         rows, unreached = len(self._tried), max(len(self._tried) - self._cursor, 0)
         untried = rows - int(self._tried.sum())
-        counts = {"not reached": unreached, "passed over": untried - unreached}
+        counts = {"not reached": unreached, "passed over as unlikely to teach anything": untried - unreached}
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
         return f"{untried:,} of {rows:,} rows were never tried{f' ({reasons})' if reasons else ''}."
 

@@ -97,6 +97,7 @@ class AddedArguments:
             behavior_names=[f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)],
             sampler=next(name for name, used in samplers.items() if used),
             has_shadow=bool(self.shadow_rows),
+            model_name=getattr(trainer.model, "name_or_path", ""),
             has_images=bool(trainer._is_vlm),
             max_completion_length=args.max_completion_length,
             group_size=trainer.num_generations,

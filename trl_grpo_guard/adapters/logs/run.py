@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 
 from ...core.findings import Findings
 from ...core.logged import with_current_names
+from ...core.tables import html_table
+from ...core.text import printable
 from ...engine.best import find_best
 from ...habits.sample import Sample
-from ...habits.table import Pattern, as_frame, learned
+from ...habits.table import LEADING, Pattern, as_frame, learned
 from ...reporting.learned import refill, top_patterns
 from ...reporting.ranking import Entrant
 from ...reporting.runs import StoredRun, duration, has_cleared, has_ended, series_by_key, with_rollbacks
@@ -112,7 +114,7 @@ class Run:
     def write_page(self, other: "Run | None", is_live: bool) -> Path:
         from ...reporting.html import write_report
 
-        ours, theirs = self._for_the_page(), other._for_the_page() if other else None
+        ours = (entrant := self.as_entrant("")).run
         ours.learned = self._patterns
         if self._log.is_guarded:
             ours.abandoned = read_abandoned(ours.folder, ours.damaged)
@@ -121,21 +123,31 @@ class Run:
         elif self._completions is not None:
             ours.rollouts = steps_of_completions(self._completions)
             ours.damaged += [name for name in self._completions.attrs["damaged"] if name not in ours.damaged]
-        return write_report(ours, theirs, f"{self._page_name()}.html", is_live)
+        return write_report(entrant, other and other.as_entrant(""), f"{self._page_name()}.html", is_live)
 
     def __str__(self) -> str:
         """The latest finding of each kind, and the verdict."""
-        latest = {(f.code, f.subject): (f, rollback) for f, rollback in with_rollbacks(self.findings)}.values()
-        cleared, abandoned = "\nThis has since cleared.", "\nA rollback has since abandoned this step."
-        lines = [
-            f"{f}{abandoned if rollback else cleared * has_cleared(f, self.verdict)}"
-            for f, rollback in sorted(latest, key=lambda pair: pair[0].step)
-        ]
+        lines = list(map(str, self._latest_findings()))
         damage = f"\n  Could not read {', '.join(self._stored.damaged):.500}." if self._stored.damaged else ""
         return "\n\n".join([*lines, f"{self.verdict}{damage}{top_patterns(self._patterns or [])}"])
 
+    def __repr__(self) -> str:
+        return printable(f"<Run {self.place}: {self.verdict.headline}>")
+
     def _repr_html_(self) -> str:
-        return self.verdict._repr_html_() + self.findings._repr_html_()
+        patterns = [[str(row)] for row in (self._patterns or [])[:LEADING]]
+        learned = html_table(["what it learned"], patterns) if patterns else ""
+        return self.verdict._repr_html_() + learned + self._latest_findings()._repr_html_()
+
+    def _latest_findings(self) -> Findings:
+        """One that is over says so, in place of advice that no longer holds."""
+        latest = {}
+        for finding, rollback in with_rollbacks(self.findings):
+            if rollback or has_cleared(finding, self.verdict):
+                why = "A rollback has since abandoned this step." if rollback else "This has since cleared."
+                finding = replace(finding, fix=f"none needed. {why}")
+            latest[finding.code, finding.subject] = finding
+        return Findings(sorted(latest.values(), key=lambda finding: finding.step))
 
     @cached_property
     def _completions(self) -> "pandas.DataFrame | None":

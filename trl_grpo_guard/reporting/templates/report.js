@@ -3,6 +3,15 @@
 const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const specs = new Map();
 
+// A point of a long curve is a mean, and must not pass for the value of one step.
+function tooltips({ x, spans }) {
+  const text = x.map((step, index) => {
+    const [first, last] = spans?.[index] ?? [step, step];
+    return first === last ? `step ${step}` : `mean of steps ${first} to ${last}`;
+  });
+  return { text, hovertemplate: "%{fullData.name}<br>%{text}: <b>%{y}</b><extra></extra>" };
+}
+
 function traces(line, spec) {
   const stroke = color(line.color);
   const isShort = line.x.length <= 12;
@@ -10,6 +19,7 @@ function traces(line, spec) {
     x: line.x,
     y: line.y,
     name: line.label,
+    ...tooltips(line),
     mode: isShort ? "lines+markers" : "lines",
     marker: { size: 5, symbol: line.dashed ? "circle-open" : "circle" },
     line: { color: stroke, width: line.dashed ? 1.5 : 2, dash: line.dashed ? "4px,3px" : "solid" },
@@ -21,8 +31,26 @@ function traces(line, spec) {
     return [{ ...main, mode: "lines", stackgroup: "all", fillcolor: `${stroke}cc`, line: { color: stroke, width: 0 } }];
   }
   if (!line.extremes) return [main];
-  const faint = { ...line.extremes, mode: "lines", opacity: 0.3, line: { color: stroke, width: 1 }, hoverinfo: "skip" };
-  return [faint, main];
+  const faint = { ...line.extremes, ...tooltips(line.extremes), opacity: 0.3, line: { color: stroke, width: 1 } };
+  return [{ ...main, ...faint }, main];
+}
+
+function upright(step, tone, dash) {
+  return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: color(tone), width: 1.5, dash } };
+}
+
+function rollbackShapes({ began, found, returned }) {
+  const band = { type: "rect", x0: began, x1: found, yref: "paper", y0: 0, y1: 1, layer: "below", line: { width: 0 } };
+  return [{ ...band, fillcolor: color("error"), opacity: 0.1 }, upright(returned, "info", "solid")];
+}
+
+function rollbackLabels({ began, returned }, lastStep) {
+  const label = (x, text, tone, xanchor) => ({
+    x, text, xanchor, yref: "paper", y: 1, yanchor: "bottom", showarrow: false, font: { color: color(tone) },
+  });
+  // They stand back to back, but never outside the chart.
+  const at = Math.min(Math.max((began + returned) / 2, 0.3 * lastStep), 0.7 * lastStep);
+  return [label(at, `back to ${returned}`, "info", "right"), label(at, `fell at ${began}`, "error", "left")];
 }
 
 function layout(spec) {
@@ -33,14 +61,15 @@ function layout(spec) {
   const isLarge = spec.scale === "linear" && points.some(({ y }) => y.some((value) => Math.abs(value) >= 1000));
   const margin = Math.max(lastStep * 0.02, 0.2);
   return {
-    margin: { l: 42, r: 8, t: 6, b: 24 },
+    margin: { l: 42, r: 8, t: spec.rollbacks.length ? 20 : 6, b: 24 },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: color("muted") },
     showlegend: false,
     // On a touch screen a drag must scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-    hovermode: spec.lines.length > 12 ? "closest" : "x unified",
+    hovermode: "closest",
+    hoverdistance: 60,
     hoverlabel: { bgcolor: color("card"), bordercolor: color("edge"), font: { color: color("ink") }, namelength: -1 },
     xaxis: { ...axis, showgrid: false, range: [0, lastStep + margin], ...(lastStep < 8 && { dtick: 1 }) },
     yaxis: {
@@ -53,10 +82,8 @@ function layout(spec) {
       ...(spec.scale === "log" && { type: "log", minorloglabels: "complete" }),
       ...(isShare && { range: [-0.02, 1.02], tickformat: ".0%", dtick: 0.25 }),
     },
-    shapes: spec.marks.map(([step, severity]) => ({
-      type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1,
-      line: { color: color(severity), width: 1.5, dash: "dot" },
-    })),
+    shapes: [...spec.marks.map(([step, tone]) => upright(step, tone, "dot")), ...spec.rollbacks.flatMap(rollbackShapes)],
+    annotations: spec.rollbacks.slice(-1).flatMap((latest) => rollbackLabels(latest, lastStep)),
   };
 }
 
@@ -70,8 +97,10 @@ function draw(plot) {
 // One task a chart, so that the verdict can be read while the rest is drawn.
 const drawAll = (plots) => plots.forEach((plot) => setTimeout(draw, 0, plot));
 
-drawAll(document.querySelectorAll("#curves .plot"));
-document.getElementById("rest")?.addEventListener("toggle", ({ target }) => {
-  if (target.open) drawAll(target.querySelectorAll(".plot"));
-});
+drawAll(document.querySelectorAll(".plot:not(details .plot)"));
+for (const part of document.querySelectorAll("details.part")) {
+  const drawIfOpen = () => part.open && drawAll(part.querySelectorAll(".plot"));
+  part.addEventListener("toggle", drawIfOpen);
+  drawIfOpen();
+}
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawAll([...specs.keys()]));

@@ -24,8 +24,9 @@ function rolloutCard({ text, reward, advantage, details, truncated, prompt }) {
   );
 }
 
-function groupCard({ title, prompt, rollouts }) {
-  const parts = [element("summary", "", title), element("div", "prompt", prompt), ...rollouts.map(rolloutCard)];
+function groupCard({ title, stage, prompt, rollouts }) {
+  const about = stage && element("p", "stage", stage);
+  const parts = [element("summary", "", title), about, element("div", "prompt", prompt), ...rollouts.map(rolloutCard)];
   return Object.assign(element("details", "group", ...parts), { open: true });
 }
 

@@ -1,0 +1,135 @@
+"""What a new user can read off the pages, on a desktop and on a phone."""
+
+import pytest
+from selenium.webdriver.support.ui import Select
+
+from tests.reporting.browser import open_report, texts, tooltip
+from tests.reporting.stored_runs import (
+    make_finding,
+    make_metrics,
+    make_snapshot,
+    store_rolled_back_run,
+    store_run,
+    store_settings,
+    store_stock_run,
+)
+from tests.support.routing import routed
+from tests.support.tiny import make_trainer, prompts
+from trl_grpo_guard import read_run
+from trl_grpo_guard.reporting.audit_view import write_page
+
+pytestmark = pytest.mark.parametrize("width", [1400, 380])
+
+
+def answers(browser):
+    """They, and the headline, must be on the first screen."""
+    verdict = browser.find_element("id", "verdict").rect
+    assert verdict["y"] + verdict["height"] < 900
+    return [" ".join(answer.text.split("\n")[1:]) for answer in browser.find_elements("css selector", ".answers li")]
+
+
+@pytest.fixture(scope="module")
+def routed_page(tmp_path_factory):
+    """One task is easy, one is solved after its stages, and one is never solved."""
+    folder, kinds = tmp_path_factory.mktemp("routed"), {"easy": "right", "hard": "late", "impossible": "wrong"}
+    rows = prompts(60, name=list(kinds) * 20, kind=list(kinds.values()) * 20)
+
+    def reward(kind, level, trainer_state, **_):
+        is_solved = {"right": True, "wrong": False, "late": trainer_state.global_step >= 4}
+        return [
+            float(is_solved[each] or (each == "late" and stage == 1)) for each, stage in zip(kind, level, strict=True)
+        ]
+
+    options = {"group_routing": True, "task_column": "name", "blocked_after": 4, "max_completion_length": 3}
+    options |= {"stage_func": lambda row: [{"level": 1}] * (row["name"] == "hard"), "reward_funcs": reward}
+    make_trainer(folder, train_dataset=rows.add_column("level", [2] * 60), max_steps=10, **options).train()
+    return read_run(folder / "run").report()
+
+
+def test_a_blocked_task_leads_with_its_reason_and_the_hardest_follows(browser, routed_page, width):
+    open_report(browser, routed_page, width)
+    assert "1 blocked, 'impossible': no success in 4 steps" in answers(browser)[1]
+    section = browser.find_element("id", "tasks")
+    assert "1 blocked. Never solved, and getting no closer. It is set aside" in section.text
+    blocked, hard, easy = (
+        [cell.text for cell in row.find_elements("tag name", "td")]
+        for row in section.find_elements("css selector", "tbody tr")
+    )
+    assert blocked[:3] == [
+        "impossible",
+        "blocked: no success in 4 steps, and its reward did not rise from 0",
+        "not yet",
+    ]
+    assert (hard[0], hard[2], easy[0], easy[2], easy[3]) == ("hard", "step 5", "easy", "step 1", "–")
+    assert hard[3].endswith("steps") and "times, while" in blocked[-1] and easy[-1].endswith("while mastered")
+    for cell in section.find_elements("css selector", "tbody td"):
+        assert cell.rect["x"] >= 0 and cell.rect["x"] + cell.rect["width"] <= width
+    assert browser.find_element("id", "rollouts").rect["y"] < 2500
+    assert not browser.find_elements("id", "completions") and browser.get_log("browser") == []
+
+    Select(browser.find_element("css selector", ".pane select")).select_by_visible_text("Step 2")
+    assert texts(browser, ".pane:first-child .stage")[0].startswith("This is stage 1 of 2: level=1. A stage is scored")
+
+
+def test_with_no_blocked_task_the_page_says_so(browser, tmp_path, width):
+    routed(tmp_path, prompts(4, kind=["right", "learned"] * 2), max_steps=1)
+    open_report(browser, read_run(tmp_path / "run").report(), width)
+    assert "None blocked." in answers(browser)[1] and "None blocked." in browser.find_element("id", "tasks").text
+
+
+def test_a_rollback_is_in_the_headline_and_on_the_charts(browser, tmp_path, width):
+    open_report(browser, read_run(store_rolled_back_run(tmp_path)).report(), width)
+    story = "Earlier, the reward fell from step 14. At step 30 the run was rolled back to step 10."
+    assert browser.find_element("css selector", ".headline").text.endswith(story)
+    assert texts(browser, "#learning .annotation-text") == ["back to 10", "fell at 14"]
+    assert answers(browser)[2].startswith("No open problem")
+    (collapse,) = texts(browser, "#finding-1")
+    assert "cleared" in collapse and "Undo progress.collapse" not in collapse
+
+
+def test_a_tooltip_tells_a_mean_from_a_step_and_the_gradients_are_under_the_first_question(browser, tmp_path, width):
+    metrics = [
+        row | {"kl": 76.0 if row["step"] == 165 else 1.0, "guard/learning/evidence": row["step"] ** 0.5}
+        for row in make_metrics(320)
+    ]
+    open_report(browser, read_run(store_run(tmp_path, make_snapshot(), metrics=metrics)).report(), width)
+    assert texts(browser, "#learning h4") == ["Reward", "Evidence of learning"]
+    assert tooltip(browser, "KL from the reference", 165, 75) == "KLstep 165: 76"
+    assert tooltip(browser, "KL from the reference", 166, 10) == "KLmean of steps 161 to 170: 8.5"
+
+
+def test_two_runs_are_compared(browser, tmp_path, width):
+    metrics = [row | {"guard/reward/fresh": row["reward"]} for row in make_metrics()]
+    ours = store_settings(store_run(tmp_path / "ours", make_snapshot(), metrics=metrics), reward_model_path="a")
+    theirs = store_settings(store_stock_run(tmp_path / "theirs", [0.25] * 20), reward_model_path="b")
+    open_report(browser, read_run(theirs).report(ours), width)
+    assert answers(browser)[3].startswith("ours ours is better than theirs: its reward ends at 0.925")
+    assert browser.find_element("css selector", ".figures .card").text == "Reward\n0.25\nfrom 0.25 · ours 0.975"
+    assert texts(browser, "#settings td") == ["reward_model_path", "b", "a"]
+
+
+@pytest.fixture(scope="module")
+def audit_page(tmp_path_factory):
+    def has_an_a(completions, **_):
+        return [float("a" in text) for text in completions]
+
+    folder, rows = tmp_path_factory.mktemp("audit"), prompts(16, solution=["a"] * 16)
+    trainer = make_trainer(folder, train_dataset=rows, reward_funcs=has_an_a, max_completion_length=5)
+    found = trainer.diagnose(rows=16, solution_column="solution")
+    found.insert(0, make_finding("signal.noise_amplified", "info"))
+    assert str(found).index("[warning]") < str(found).index("[info]")
+    return write_page(found, folder)
+
+
+def test_an_audit_says_what_to_mend_first(browser, audit_page, width):
+    open_report(browser, audit_page, width)
+    assert texts(browser, "h1") == ["Do not start yet"] and texts(browser, ".finding .badge")[0] == "warning"
+    fix = browser.find_element("css selector", ".lead .fix")
+    assert "reward.gameable" in fix.text and fix.rect["y"] < 500
+    links = {
+        row.find_element("tag name", "b").text: row.text for row in browser.find_elements("css selector", ".chain li")
+    }
+    assert links["Path"].startswith("ok") and "of 64 rollouts reached" in links["Path"]
+    assert links["Tokens"].startswith("not checked") and "of completions are cut off" in links["Tokens"]
+    assert "No sign that prompts give their answer away." in browser.find_element("id", "rows").text
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
