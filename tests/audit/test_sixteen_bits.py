@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.samplers import Rollout
-from tests.support.tiny import WORDS, make_trainer, problems, train
+from tests.support.tiny import WORDS, load_model, logged, make_trainer, problems, train
 from trl_grpo_guard.adapters.grpo.experiments import rounding_of
 from trl_grpo_guard.audit import causes
 from trl_grpo_guard.audit.sampler_fit import Observations, SamplerModel
@@ -64,6 +64,22 @@ def test_a_cured_warning_clears_and_rounding_is_said_once(tmp_path):
     trainer = train(tmp_path, rollout_func=faulty_for_a_while, max_steps=20, learning_rate=1e-5)
     assert [found.code for found in trainer.findings] == ["ratio.precision", "ratio.temperature"]
     assert next(link.status for link in trainer.verdict.links if link.name == "sampler") == "ok"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sync_every", "found"),
+    [(torch.bfloat16, 1, set()), (torch.float16, 1, set()), (torch.bfloat16, 99, {"ratio.stale_sampler"})],
+)
+def test_a_sampler_that_only_rounds_its_weights_is_not_stale(tmp_path, dtype, sync_every, found):
+    """The first weights fit into 16 bits, as a published model's do, so at first the two agree exactly."""
+
+    class Rounding(Rollout):
+        def _model(self, trainer):
+            return super()._model(trainer).to(dtype).float()
+
+    model = load_model().to(torch.bfloat16).float()
+    trainer = train(tmp_path, model=model, rollout_func=Rounding(sync_every=sync_every), max_steps=8)
+    assert problems(trainer) == found and max(logged(trainer, "guard/ratio/sampler_gap")) > 1e-3
 
 
 @pytest.mark.parametrize(

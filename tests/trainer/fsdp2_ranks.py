@@ -15,6 +15,8 @@ from accelerate.utils import DistributedType
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.routing import Script, kinds
 from tests.support.tiny import finding, logged, make_trainer, problems, prompts
+from tests.trainer.two_ranks import short_of_memory
+from trl_grpo_guard.adapters import ranks
 
 SHARDING = {"fsdp": True, "fsdp_config": {"version": 2}, "ddp_backend": "gloo", "per_device_train_batch_size": 8}
 set_up_state = AcceleratorState.__init__
@@ -81,5 +83,13 @@ if __name__ == "__main__":
         "nan": run(root / "nan", then=spoil_one_shard),
         "rollback": roll_back_by_hand(root / "rollback"),
     }
+    os.environ["TRL_GRPO_GUARD_STRICT"] = "0"
+    results["all short"] = run(root / "all", lambda trainer: short_of_memory(trainer, "run_trials", (0, 1)), **faulty)
     if os.environ["RANK"] == "0":
         (root / "results.json").write_text(json.dumps(results))
+    ranks.PATIENCE = 0.5
+    try:  # This comes last, as the ranks cannot work together after it.
+        run(root / "one", lambda trainer: short_of_memory(trainer, "run_trials"), **faulty)
+    except (ranks.RanksOutOfStepError, RuntimeError) as error:
+        (root / f"ended-{os.environ['RANK']}.txt").write_text(str(error))
+        os._exit(0)

@@ -85,7 +85,7 @@ def test_a_finding_on_one_rank_stops_both(two, root):
     ]
 
 
-@pytest.mark.parametrize("scenario", ["errors", "grader error"])
+@pytest.mark.parametrize("scenario", ["errors", "grader error", "memory"])
 def test_an_exception_on_one_rank_hangs_neither(two, scenario):
     assert (two[scenario]["problems"], two[scenario]["weights"]) == (["guard.internal_error"], two["stock"])
 
@@ -139,5 +139,10 @@ def test_fsdp2(tmp_path):
     assert (results["watched"]["problems"], len(results["watched"]["shadow/score"])) == (["ratio.temperature"], 3)
     assert results["resumed"] == results["routed"] and min(results["routed"]["groups/train"]) < 1
     assert results["nan"]["update/skipped"] == [0, 1, 0, 0] and all(map(math.isfinite, results["nan"]["weights"]))
+    assert results["all short"]["weights"] == results["stock"]["weights"]
+    assert "guard.internal_error" in results["all short"]["problems"]
+    ended = (tmp_path / "ended-1.txt").read_text()
+    assert ended.startswith("Rank 1 failed") and "OutOfMemoryError: planted" in ended
+    assert (tmp_path / "ended-0.txt").exists()
     fix, rollbacks, rate = results["rollback"]
     assert f"resume_from_checkpoint='{tmp_path}/rollback/run/checkpoint-20'" in fix and (rollbacks, rate) == (1, 1.5e-3)

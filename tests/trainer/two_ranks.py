@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import sys
+import traceback
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -180,9 +181,21 @@ def faults(root):
     os.environ["TRL_GRPO_GUARD_STRICT"] = "0"
     results["errors"] = summary(half("errors", checks=failing_on_one_rank, behavior_funcs=failing_on_one_rank))
     results["grader error"] = summary(half("grader", shadow_dataset=shadow, shadow_reward_funcs=failing_on_one_rank))
+    results["memory"] = summary(short_of_memory(half("memory", shadow_dataset=shadow), "_evaluate"))
     results["broken parts"] = {part: broken_on_one_rank(half("broken"), part) for part in PARTS}
     os.environ["TRL_GRPO_GUARD_STRICT"] = "1"
     return results
+
+
+def short_of_memory(trainer, within, ranks=(1,)):
+    """The model's forward pass raises on those ranks, whenever a function of that name has led to it."""
+
+    def run_out(*_):
+        if RANK in ranks and any(frame.f_code.co_name == within for frame, _ in traceback.walk_stack(None)):
+            raise torch.OutOfMemoryError("planted")
+
+    trainer.model.model.layers[0].mlp.register_forward_pre_hook(run_out)
+    return trainer
 
 
 PARTS = [

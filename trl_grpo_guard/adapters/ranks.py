@@ -4,6 +4,8 @@ All of it goes through one kind of collective. So a rank that has failed can ans
 reached, and tell them, where it would otherwise leave them waiting.
 """
 
+import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,13 +13,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate.utils import DistributedType, gather_object
 
 from ..core.containment import attempt
 from ..core.errors import InputError
 from ..core.totals import Totals
 
 T = TypeVar("T")
+PATIENCE = 60.0  # seconds that a rank which has failed waits for the others to come out of the model's collectives
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class _Failure:
 
 class _FailedOnARank(BaseException):
     """Takes every rank to the end of `attempt_together`, past any `except Exception` on the way."""
+
+
+class RanksOutOfStepError(BaseException):
+    """Ends this rank past every `except Exception`, and the launcher then ends the others."""
 
 
 def exchange(value: Any, ranks: int) -> list[Any]:
@@ -52,6 +59,10 @@ class Ranks:
         self.count: int = accelerator.num_processes
         self.index: int = accelerator.process_index
         self.device: torch.device = accelerator.device
+        zero = getattr(accelerator.state, "deepspeed_plugin", None)
+        self.share_the_model = accelerator.distributed_type == DistributedType.FSDP or bool(
+            zero and zero.zero_stage == 3
+        )
 
     def my_part(self, rows: int) -> slice:
         share = rows // self.count
@@ -65,11 +76,34 @@ class Ranks:
         """One value from each rank."""
         return exchange(value, self.count)
 
-    def attempt(self, action: Callable[[], T]) -> tuple[list[T], str | None]:
-        """What `action` gives on each rank, or else nothing and the first traceback. It must send nothing itself."""
-        outcomes = self.objects(attempt(action))
+    def attempt(self, action: Callable[[], T], has_collectives: bool = False) -> tuple[list[T], str | None]:
+        """What `action` gives on each rank, or else nothing and the first traceback.
+
+        It may run the model. If that is sharded, or the action `has_collectives`, the ranks can go on after an error
+        only if all of them come out of it.
+        """
+        outcome = attempt(action)
+        if self.count > 1 and (has_collectives or self.share_the_model):
+            self._leave_together(outcome[1])
+        outcomes = self.objects(outcome)
         error = next((error for _, error in outcomes if error), None)
         return [] if error else [result for result, _ in outcomes], error
+
+    def _leave_together(self, error: str | None) -> None:
+        """The ranks count themselves out in torch's store, as any collective could pair up with one of the model's."""
+        store = torch.distributed.distributed_c10d._get_default_store()
+        key = f"grpo-guard/left/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        deadline = time.monotonic() + PATIENCE
+        store.add(key, 1)
+        while error and store.add(key, 0) % self.count:
+            if time.monotonic() > deadline:
+                raise RanksOutOfStepError(
+                    f"Rank {self.index} failed in one of the guard's own passes through the model, and the other ranks "
+                    "still wait for it there, so the run cannot go on. Resume from the last checkpoint. If memory ran "
+                    "out, make room, or do without that pass: ratio_audit=False leaves out the experiments, and the "
+                    f"shadow evaluation needs a shadow_dataset.\n\n{error}"
+                )
+            time.sleep(0.05)
 
     def ask(self, is_asked: bool, action: Callable[[], T]) -> list[T]:
         """What `action` gives on each rank that is asked, on all ranks. Its error is raised on all of them too."""

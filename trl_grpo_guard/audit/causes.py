@@ -49,6 +49,7 @@ class Trials:
     neighbours: dict[int, Tensor] = field(default_factory=dict)  # the sampler's log-prob this many places on
     misread: dict[int, Tensor] = field(default_factory=dict)  # the token's log-prob under the logits this far on
     pads_in_prompts: bool = False  # rollout_func returned its prompts padded
+    with_rounded_weights: list[Tensor] = field(default_factory=list)  # as `eval_mode`, for each 16-bit type
     drift: float | None = None  # how far the policy has moved since the sampler last agreed with it
     places: Contexts | None = None
     repeatable: bool = True  # whether the sampler gave equal tokens in equal contexts equal log-probs
@@ -60,6 +61,10 @@ class History:
 
     baseline: float | None = None  # what remained of the gap when sampler and trainer first agreed
     model: dict[str, Any] | None = None  # the settings last confirmed for a black box
+
+    @property
+    def was_exact(self) -> bool:
+        return self.baseline is not None and self.baseline < EXACT_FLOOR / 10
 
 
 def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, History]:
@@ -80,7 +85,7 @@ def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, Histor
     floor = own_floor + 1.75 * noise
     # A sampler outside the trainer may round more coarsely than it, unless it has been seen not to.
     outer_floor = max(floor, noise_floor(BF16_ROUNDING, logit_size)) if black_box else floor
-    tolerance = floor if history.baseline is not None and history.baseline < EXACT_FLOOR / 10 else outer_floor
+    tolerance = floor if history.was_exact else outer_floor
 
     known = Explained(data, [], trials.temperature)
     if trials.request is not None:
@@ -89,6 +94,10 @@ def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, Histor
         known = Explained(*replay(data, trials.contexts, trials.processors, trials.temperature), trials.temperature)
     data, model, found = known.data.summary(), None, known.causes
     predicted = data.predict(SamplerModel(trials.temperature))
+    # A sampler that keeps its weights in 16 bits agrees exactly for as long as the trainer's fit into them.
+    shifts = (scores - trials.eval_mode for scores in trials.with_rounded_weights)
+    if any(distance(predicted + shift, data.logps) < distance(predicted, data.logps) / 4 for shift in shifts):
+        tolerance = outer_floor
     may_fit = black_box and known.is_exact
     other_text = (
         trials.places and may_fit and not noise and find_other_context(predicted, data.logps, trials.places, tolerance)

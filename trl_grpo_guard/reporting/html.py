@@ -58,10 +58,15 @@ def write_report(ours: Entrant, theirs: Entrant | None, name: str, is_live: bool
 
     A page that `is_live` reloads itself.
     """
-    run, other = ours.run, theirs and theirs.run
+    run, other = ours.run, theirs.run if theirs else None
     ours.name, other_name = _names(run, other)
     pair = rank([ours, replace(theirs, name=other_name)], {}) if theirs else None
-    fixed = {"name": ours.name, "other_name": other_name, "is_live": is_live, "prompts": worst_prompts(run)}
+    fixed: dict[str, Any] = {
+        "name": ours.name,
+        "other_name": other_name,
+        "is_live": is_live,
+        "prompts": worst_prompts(run),
+    }
     fixed |= scripts("report.js", "rollouts.js")
     # The rollouts get the room that the rest leaves. Where that is too little, the rest is cut down.
     for divisor in (1, 2, 4, 8):

@@ -4,7 +4,7 @@ Weights, modes and random streams stay as they are. Every rank makes as many for
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate import Accelerator
 from torch import Tensor
+from torch.func import functional_call
 from transformers import PreTrainedTokenizerBase
 from trl.trainer.utils import pad
 
@@ -37,6 +38,7 @@ T = TypeVar("T")
 _FAILED = "the experiments failed"
 _MOST_TOKENS = 512
 _MOST_LOGITS = 16_000_000  # 64 MB, whatever the vocabulary
+_HALF_TYPES = (torch.bfloat16, torch.float16)
 _NOT_MODEL_INPUTS = ("num_images", "num_tiles", "sampling_mask")
 
 
@@ -140,7 +142,10 @@ class Experiments:
 
     def _diagnose(self, batch: Batch) -> tuple[GapDiagnosis, History] | None:
         trainer = self._trainer
-        trials = run_trials(trainer, batch, self._anchor, self._settings(), self._given_prompts)
+        may_round = self._history.was_exact and not (self._samples_itself or trainer._is_sharded)
+        trials = run_trials(
+            trainer, batch, self._anchor, self._settings(), self._given_prompts, _HALF_TYPES * may_round
+        )
         if trials is None:
             return None
         diagnosis, history = diagnose_gap(trials, self._history)
@@ -180,6 +185,7 @@ def run_trials(
     anchor: Batch | None,
     settings: SamplerCapture | VllmSettings | None,
     given_prompts: Mapping[tuple[int, int], Any],
+    rounded_to: Sequence[torch.dtype],
 ) -> Trials | None:
     """`anchor` has rows from when the sampler last agreed. `settings` are the sampler's, where they are known."""
     rows = batches.moved_to(telling_rows(batch), trainer.accelerator.device)
@@ -190,6 +196,7 @@ def run_trials(
     with in_mode(trainer.model, training=False):
         in_eval = scoring.score(trainer, rows)
         drift = None if anchor is None else _drift(trainer, anchor)
+        rounded = [_with_rounded_weights(trainer, rows, dtype)[chosen] for dtype in rounded_to]
         places = _places(trainer, rows, chosen, given_prompts)
         bare = rows | {"prompt_mask": _without_leading_pads(rows, trainer._tokenizer)} if trainer.rollout_func else rows
         alone = [_score_alone(trainer, scoring.select(bare, [row]), chosen[row]) for row in range(len(chosen))]
@@ -221,6 +228,7 @@ def run_trials(
         pads_in_prompts=not torch.equal(bare["prompt_mask"], rows["prompt_mask"]),
         contexts=contexts,
         rounding=rounding_of(trainer.model, trainer.accelerator),
+        with_rounded_weights=rounded,
         processors=None if request else chains,
         request=request,
         neighbours={-1: padded[:, :-2][chosen], 1: padded[:, 2:][chosen]},
@@ -315,6 +323,13 @@ def _processors(
             chains[row, start] = settings.processors_after(context[: len(context) - (position - start)])
         by_token.append(chains[row, start])
     return by_token
+
+
+def _with_rounded_weights(trainer: TRLTrainer, rows: Batch, dtype: torch.dtype) -> Tensor:
+    """It takes a copy of the trained weights, so the model's own are never written to."""
+    trained = {name: each for name, each in trainer.model.named_parameters() if each.requires_grad}
+    rounded = {name: each.to(dtype).to(each.dtype) for name, each in trained.items()}
+    return scoring.score(trainer, rows, lambda **inputs: functional_call(trainer.model, rounded, (), inputs))
 
 
 def _drift(trainer: TRLTrainer, anchor: Batch) -> float:

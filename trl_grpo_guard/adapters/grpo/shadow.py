@@ -3,10 +3,12 @@
 import copy
 import math
 from contextlib import suppress
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import Dataset, IterableDataset
 
 from ...core.containment import Failures, attempt, catching
@@ -92,11 +94,17 @@ class Shadow:
         """`latest` is a training round whose environments still hold their final state."""
         if self._failures.is_off("shadow_gap"):
             return None
-        result, error = attempt(lambda: self._evaluate(step, latest))
-        if error := next(filter(None, self._ranks.objects(next(iter(self._errors), error))), None):
+        results: list[ShadowResult] = []
+
+        def evaluate() -> list[str]:
+            results.append(self._evaluate(step, latest))
+            return self._errors[:1]
+
+        noted, raised = self._ranks.attempt(evaluate, has_collectives=True)
+        if error := raised or next(chain(*noted), None):
             self._failures.switch_off("shadow_gap", error)
             return None
-        return result
+        return results[0]
 
     def _evaluate(self, step: int, latest: Round | None) -> ShadowResult:
         trainer = self._trainer
@@ -108,6 +116,7 @@ class Shadow:
             in_mode(trainer.model, training=False),
             # Continuous batching puts the model back into training mode, by which TRL chooses the size of a group.
             patched(trainer, num_generations_eval=1, num_generations=1),
+            patched(trainer.model, generate=partial(self._generate_or_end, trainer.model.generate)),
         ):
             failed = self._rewarded_but_failed(latest) if latest and self._added.shadow_reward_funcs else []
             scores, samples = [], []
@@ -120,6 +129,15 @@ class Shadow:
         lowest = np.argsort(scores)[:_SAMPLES]
         fallback = [as_sample(*samples[index], shadow_score=scores[index]) for index in lowest]
         return ShadowResult(np.array(scores), failed or fallback)
+
+    def _generate_or_end(self, generate: Any, *args: Any, **inputs: Any) -> Any:
+        """A rank whose memory runs out answers with empty completions, and so stays in step through TRL's gathers."""
+        trainer = self._trainer
+        if self._ranks.share_the_model or trainer.rollout_func:
+            return generate(*args, **inputs)
+        with catching(self._errors):
+            return generate(*args, **inputs)
+        return torch.nn.functional.pad(inputs["input_ids"], (0, 1), value=trainer.eos_token_ids[0])
 
     def _score(self, rows: list[dict[str, Any]]) -> list[float]:
         even = [rows[index % len(rows)] for index in range(_padded(len(rows), self._ranks.count))]

@@ -123,7 +123,7 @@ class Run:
         elif self._completions is not None:
             ours.rollouts = steps_of_completions(self._completions)
             ours.damaged += [name for name in self._completions.attrs["damaged"] if name not in ours.damaged]
-        return write_report(entrant, other and other.as_entrant(""), f"{self._page_name()}.html", is_live)
+        return write_report(entrant, other.as_entrant("") if other else None, f"{self._page_name()}.html", is_live)
 
     def __str__(self) -> str:
         """The latest finding of each kind, and the verdict."""
