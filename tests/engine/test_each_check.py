@@ -9,6 +9,7 @@ import pytest
 from tests.support.records import MIXED, facts, from_logs, full, judge, said
 from trl_grpo_guard.core.facts import Evidence
 from trl_grpo_guard.core.records import (
+    Agreement,
     Cause,
     GapDiagnosis,
     KLEvidence,
@@ -121,6 +122,8 @@ CASES = {
     "non_finite_update": ("update.non_finite", {}, {"update": Update(non_finite=True, skipped=True)}),
     "no_gradient": ("update.no_gradient", {}, {"logged": {"grad_norm": 0.0}}),
     "update_effect": ("update.no_effect", {}, {"update": Update(changed_share=0.001)}),
+    "slow": ("progress.slow", {}, {"agreements": [Agreement(1e-7, 1e-6, 1e-5, 1e-5)]}),
+    "overshoot": ("update.overshoot", {}, {"agreements": [Agreement(-1.0, 1e-6, 1e-5, 1e-5)]}),
     "interference": ("update.interference", {}, {"update": Update(had_old_gradient=True)}),
     "answer_blind": (
         "reward.gameable",
@@ -169,7 +172,7 @@ def codes_of(name, monkeypatch, run, fault):
 
 
 def test_every_check_has_a_case():
-    assert {*CASES, *OF_THE_SETTINGS, "stall", "plateau", "progress"} == set(CHECKS)
+    assert {*CASES, *OF_THE_SETTINGS, "stall", "plateau", "progress", "no_direction"} == set(CHECKS)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -13,7 +13,7 @@ def fix_of(watch, code):
     return next(found.fix for found in watch.log.findings if found.code == code)
 
 
-@pytest.mark.parametrize(("tied", "advice"), [(0.7, "learning_rate 10 times as high"), (0.88, "groups tie")])
+@pytest.mark.parametrize(("tied", "advice"), [(0.7, "do not show whether the learning rate"), (0.88, "groups tie")])
 def test_a_stall_is_put_down_to_the_prompts_only_when_few_groups_have_signal(tied, advice):
     rows = [row | {"tied": tied} for row in sampled([0.3] * 400, groups=8)]
     assert advice in fix_of(from_logs(rows), "progress.stalled")

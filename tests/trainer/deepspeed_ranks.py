@@ -5,8 +5,9 @@ from pathlib import Path
 
 import deepspeed
 
+from tests.support.exact import SLOW, score, starts_early
 from tests.support.routing import Script, kinds
-from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, prompts
+from tests.support.tiny import finding, load_model, logged, make_trainer, model_folder, problems, prompts
 
 STAGE, ROOT = int(sys.argv[1]), Path(sys.argv[2])
 AUTOMATIC = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size", "gradient_clipping")
@@ -14,8 +15,9 @@ AUTOMATIC = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "t
 
 def run(name, resume=None, first=None, **options):
     engine = {"zero_optimization": {"stage": STAGE}} | dict.fromkeys(AUTOMATIC, "auto")
-    options |= {"deepspeed": engine, "ddp_backend": "gloo", "per_device_train_batch_size": 8, "optim": "adamw_torch"}
-    trainer = make_trainer(ROOT / name, max_steps=4, **options)
+    options |= {"deepspeed": engine, "ddp_backend": "gloo", "optim": "adamw_torch"}
+    options.setdefault("per_device_train_batch_size", 8)
+    trainer = make_trainer(ROOT / name, **{"max_steps": 4} | options)
     if first:
         first(trainer)
     trainer.train(resume and str(ROOT / name / "run" / resume))
@@ -44,6 +46,17 @@ if __name__ == "__main__":
     assert "no experiment confirmed it" in finding(watched, "ratio.temperature").summary
     assert "DeepSpeed" in next(link.detail for link in watched.verdict.links if link.name == "updates")
     diagnose(watched)
+
+    # The meter reads the gradients back from Adam's state.
+    start = score(load_model())
+    slow = run("slow", reward_funcs=starts_early, **SLOW)
+    with deepspeed.zero.GatheredParameters(list(slow.model.parameters())):
+        trained = {name: weight.detach().clone() for name, weight in slow.model.state_dict().items()}
+    (model := load_model()).load_state_dict(trained)
+    assert problems(slow) == {"progress.slow"}
+    assert 0.6 < logged(slow, "guard/learning/gain")[-1] / (score(model) - start) < 1.6
+    steered = run("steered", reward_funcs=starts_early, **SLOW, adaptive_learning_rate=True)
+    assert logged(steered, "learning_rate")[-1] > 1e-4
 
     routing = {
         "group_routing": True,

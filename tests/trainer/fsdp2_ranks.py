@@ -13,8 +13,9 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 
 from tests.support.collapse import SAVING, Accidents, rollbacks
+from tests.support.exact import SLOW, score, starts_early
 from tests.support.routing import Script, kinds
-from tests.support.tiny import finding, logged, make_trainer, problems, prompts
+from tests.support.tiny import finding, load_model, logged, make_trainer, problems, prompts
 from tests.trainer.two_ranks import short_of_memory
 from trl_grpo_guard.adapters import ranks
 
@@ -50,6 +51,14 @@ def roll_back_by_hand(folder):
     return [finding(stopped, "guard.stopped").fix, len(rollbacks(resumed)), logged(resumed, "learning_rate")[-1]]
 
 
+def crawl(folder):
+    trainer = make_trainer(folder, **SLOW | SHARDING | {"per_device_train_batch_size": 32}, reward_funcs=starts_early)
+    trainer.train()
+    start = score(model := load_model())
+    model.load_state_dict({name: weight.full_tensor() for name, weight in trainer.model.state_dict().items()})
+    return [sorted(problems(trainer)), logged(trainer, "guard/learning/gain")[-1] / (score(model) - start)]
+
+
 def diagnose(trainer):
     found = trainer.diagnose(rows=21)
     assert problems(found) == {"ratio.temperature"} and len(found.rows) == 21
@@ -81,6 +90,7 @@ if __name__ == "__main__":
         "routed": run(root / "routed", **routed),
         "resumed": run(root / "routed", resume=str(root / "routed/run/checkpoint-2"), **routed),
         "nan": run(root / "nan", then=spoil_one_shard),
+        "slow": crawl(root / "slow"),
         "rollback": roll_back_by_hand(root / "rollback"),
     }
     os.environ["TRL_GRPO_GUARD_STRICT"] = "0"

@@ -63,6 +63,11 @@ def test_nan_on_one_rank_skips_the_update_on_both(two):
     assert (two["nan"]["problems"], two["nan"]["update/skipped"]) == (["update.non_finite"], [0, 1, 0])
 
 
+def test_the_meter_and_the_steering_are_alike_on_all_ranks(two):
+    rates, estimate = two["meter"]
+    assert rates[-1] > 30 * rates[0] and 0.6 < estimate < 1.6
+
+
 def test_a_fault_on_one_rank_is_diagnosed(two):
     assert two["diagnose"] == two["fault on one rank"]["problems"] == ["ratio.temperature"]
 
@@ -144,5 +149,6 @@ def test_fsdp2(tmp_path):
     ended = (tmp_path / "ended-1.txt").read_text()
     assert ended.startswith("Rank 1 failed") and "OutOfMemoryError: planted" in ended
     assert (tmp_path / "ended-0.txt").exists()
+    assert results["slow"][0] == ["progress.slow"] and 0.6 < results["slow"][1] < 1.6
     fix, rollbacks, rate = results["rollback"]
     assert f"resume_from_checkpoint='{tmp_path}/rollback/run/checkpoint-20'" in fix and (rollbacks, rate) == (1, 1.5e-3)

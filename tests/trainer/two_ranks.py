@@ -17,11 +17,12 @@ from transformers import TrainingArguments, set_seed
 
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import everything, fingerprint
+from tests.support.exact import SLOW, score, starts_early
 from tests.support.faults import nan_gradient
 from tests.support.quiz import Scripted, quiz, right_letter
 from tests.support.routing import GROUPS, foreseeable, kinds
 from tests.support.samplers import Rollout
-from tests.support.tiny import EOS, WORDS, logged, make_trainer, model_folder, problems, prompts, weights
+from tests.support.tiny import EOS, WORDS, finding, logged, make_trainer, model_folder, problems, prompts, weights
 from trl_grpo_guard import Finding, GuardCallback
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
@@ -136,6 +137,17 @@ def audit(folder):
     return [len(found.rows), len(asked), [statuses[kind] for kind in range(3)], sorted(problems(found))]
 
 
+def meter(root):
+    """The steered rates, and the callback's estimate over the true gain."""
+    options = SLOW | BACKEND | {"reward_funcs": starts_early, "per_device_train_batch_size": 32, "max_steps": 16}
+    (steered := make_trainer(root / "steered", adaptive_learning_rate=True, **options)).train()
+    stock = make_trainer(root / "slow", stock=True, callbacks=[callback := GuardCallback()], **options)
+    start = score(stock.model)
+    stock.train()
+    estimate = finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.16
+    return logged(steered, "guard/learning/rate"), estimate / (score(stock.model) - start)
+
+
 def faults(root):
     def half(name, **options):
         return make_trainer(root / name, per_device_train_batch_size=8, **options | BACKEND)
@@ -167,6 +179,7 @@ def faults(root):
     callback = GuardCallback(checks=check_on_one_rank, stop_on="mine.alarm")
     (stock := half("callback", stock=True, callbacks=[callback], max_steps=9)).train()
     results["callback"] = [stock.state.global_step, [found.code for found in callback.findings]]
+    results["meter"] = meter(root)
     rolled = make_trainer(
         root / "rollback",
         callbacks=[Accidents(23)],

@@ -1,7 +1,8 @@
-"""The guard for any trainer that takes callbacks. It reads what the trainer logs, and touches nothing else."""
+"""The guard for any trainer that takes callbacks. It reads the logs and the gradients, and changes nothing."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from ..habits.table import Pattern
 from ..reporting import console
 from ..reporting.files import keep_off_the_hub
 from .checkpoints import STOPPED, RunCheckpoints, check_resume, set_aside
+from .gradients import QueuedMeter, from_queues, obstacle
 from .logs.replay import LogFeed
 from .randomness import own_randomness
 from .ranks import attempt_together, exchange
@@ -35,7 +37,7 @@ T = TypeVar("T")
 
 
 class GuardCallback(TrainerCallback):
-    """Watches any trainer through its logs, such as `RLOOTrainer`, `AsyncGRPOTrainer` or Unsloth's `GRPOTrainer`.
+    """Watches any trainer through its logs and gradients, such as `RLOOTrainer` or Unsloth's `GRPOTrainer`.
 
     It sees a step only when the trainer logs, so it speaks sooner with a small `logging_steps`.
 
@@ -54,6 +56,7 @@ class GuardCallback(TrainerCallback):
         self._watch = Watch()
         self._publisher = Publisher(self._watch, None)
         self._feed: LogFeed | None = None  # None while it does not watch a run itself
+        self._gradients: QueuedMeter | None = None
         self._is_following = False
         self._stored_at: int | None = None
         self._trackers: list[TrainerCallback] = []
@@ -90,14 +93,16 @@ class GuardCallback(TrainerCallback):
         follows, self._is_following = self._is_following and self._watch.facts.args is args, False
         if follows:
             return
-        start = partial(self._start, args, state, control, kwargs.get("optimizer"))
+        start = partial(self._start, args, state, control, kwargs.get("model"), kwargs.get("optimizer"))
         if error := attempt_together(start, args.world_size)[1]:
             self._let_go(args, state, control)
             self._watch.part_failed("starting", error, state.global_step, True, "It does not watch this run.")
             if state.is_world_process_zero:
                 self._watch.contain("printing", partial(console.show, self._watch.log.findings[-1]))
 
-    def _start(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, optimizer: Any) -> None:
+    def _start(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any, optimizer: Any
+    ) -> None:
         folder, gather = (
             Path(str(args.output_dir)),
             partial(exchange, ranks=args.world_size) if args.world_size > 1 else None,
@@ -113,6 +118,9 @@ class GuardCallback(TrainerCallback):
         )
         self._checkpoints.note_resumed(state.global_step, self._checkpoints.path_at(state.global_step))
         contain = self._watch.contain
+        facts.no_gradients = obstacle(args, model, optimizer) if model and optimizer else "it was given no optimizer"
+        if not facts.no_gradients:
+            self._gradients = QueuedMeter(args, model, optimizer)
         restored = self._restore(args, state) if state.global_step else 0
         contain("starting", partial(self._watch.begin, state.global_step, state.max_steps), on_all_ranks=True)
         ignored = contain("checking the resume", partial(check_resume, args, state, optimizer))
@@ -133,6 +141,28 @@ class GuardCallback(TrainerCallback):
             self._watch.contain("timing the steps", self._watchdog.step_begins)
         for tracker in self._trackers:
             tracker.on_step_begin(args, state, control)
+        self._follow_gradients(QueuedMeter.step_begins)
+
+    def on_substep_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._follow_gradients(QueuedMeter.micro_step_ended)
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._follow_gradients(QueuedMeter.before_update)
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._follow_gradients(QueuedMeter.after_update)
+
+    def _follow_gradients(self, event: Callable[[QueuedMeter], T]) -> T | None:
+        """After one error it is left alone."""
+        meter, self._gradients = self._gradients, None
+        if meter and (done := self._watch.contain("reading the gradients", lambda: [event(meter)])):
+            self._gradients = meter
+            return done[0]
+        return None
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._watchdog is not None:
@@ -145,8 +175,9 @@ class GuardCallback(TrainerCallback):
         # Only the trainer's own lines are sure to be logged on every rank. All ranks judge those of the first.
         if "loss" in logs or "eval_loss" in logs:
             row = _on_the_first_rank(args, contain("reading the logs", partial(numbers_in, logs)) or {})
-            final = control.should_training_stop
-            added = contain("judging the logs", partial(self._feed.take, step, row, final), on_all_ranks=True) or {}
+            queues = exchange(self._follow_gradients(QueuedMeter.take) if "loss" in logs else None, args.world_size)
+            take = partial(self._feed.take, step, row, control.should_training_stop)
+            added = contain("judging the logs", lambda: take(**from_queues(queues)), on_all_ranks=True) or {}
             if self._watch.stopped_by is not None:
                 control.should_save, control.should_training_stop = self._watch.saves_as_it_stops, True
             if "loss" in logs:
@@ -196,7 +227,7 @@ class GuardCallback(TrainerCallback):
             self._watch.contain("timing the steps", self._watchdog.stop)
         for tracker in self._trackers:
             tracker.on_train_end(args, state, control)
-        self._feed, self._watchdog, self._trackers = None, None, []
+        self._feed, self._watchdog, self._gradients, self._trackers = None, None, None, []
 
     def _restore(self, args: TrainingArguments, state: TrainerState) -> int:
         """Return how many findings were already said. A callback is not told which checkpoint the run resumes."""
@@ -242,10 +273,14 @@ def _facts_of(args: TrainingArguments, settings: RunSettings) -> RunFacts:
     length, group_size = (getattr(args, name, None) for name in ("max_completion_length", "num_generations"))
     rollouts = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
     groups = rollouts / group_size / getattr(args, "num_iterations", 1) if group_size else None
+    objective = Objective.of(args)
+    if (normalizes := getattr(args, "normalize_advantages", None)) is not None:
+        objective = replace(objective, loss_type="rloo", scale_rewards="batch" if normalizes else "none")
     return RunFacts(
         args=args,
         settings=settings,
-        objective=Objective.of(args),
+        objective=objective,
+        batch_size=rollouts,
         max_completion_length=length,
         group_size=group_size,
         groups_per_step=groups,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..core.checks import Fatal, NotChecked, Outcome, Passed, check
 from ..core.facts import Evidence
@@ -9,7 +10,8 @@ from ..core.findings import Finding
 from ..core.history import History
 from ..core.records import StepRecord, Update
 
-_FEW_WEIGHTS_CHANGED = 0.05
+_MOST_ROUNDED_AWAY, _ALL_BUT_FROZEN = 1 / 3, 0.05  # shares of the weights that an update changes
+_STEPS_TO_CLIMB = 30  # for adaptive_learning_rate
 _IN_A_ROW = 3
 _MOVED_BETWEEN_STEPS = 2  # times as far as in the update before
 _TO_MATCH_THE_REFERENCE = {
@@ -31,6 +33,9 @@ def measure(history: History, record: StepRecord) -> None:
         history.add("non-finite", float(update.non_finite), 1)
     if logged.grad_norm == 0:
         history.add("log chance of no advantages", math.log(_chance_of_no_advantages(history, record)), 1)
+    if update is not None and update.changed_share is not None:
+        history.add("changed share", update.changed_share, 1)
+        record.metrics["update/changed_share"] = update.changed_share
     if update is not None and update.moved_between > _MOVED_BETWEEN_STEPS:
         history.add("moved between steps", update.moved_between)
 
@@ -135,18 +140,22 @@ def update_effect(history: History) -> Iterator[Outcome]:
         proof = f"none of the {update.trainable:,} trainable tensors is among its parameters."
         fix = "build the optimizer after the adapter has wrapped the model, or let the trainer build it."
         yield finding("The optimizer holds other parameters than those being trained", proof, fix)
-    elif update is None or (share := update.changed_share) is None:
+    elif update is None or update.changed_share is None:
         if update is None or rates.tail(2)[:1] == [0]:
             yield Passed()
-    elif share >= _FEW_WEIGHTS_CHANGED:
+    elif (share := history["changed share"].median(5)) >= _MOST_ROUNDED_AWAY:
         yield Passed(f"an update changed {share:.0%} of the weights sampled")
-    else:
+    elif not history.facts.settings.adaptive_learning_rate or history.step > _STEPS_TO_CLIMB:
         proof = f"{share:.1%} of the sampled weights with a gradient changed."
         fix = (
             "keep the weights in float32 (bf16=True still computes in 16 bits), train a LoRA adapter, or raise "
             "learning_rate."
         )
-        yield finding("Updates are rounded away", proof, fix, changed_share=share)
+        rounded = finding("Updates are rounded away", proof, fix, changed_share=share)
+        if share >= _ALL_BUT_FROZEN:
+            # The small weights still move, and may be enough. Whether they are is for `progress.slow` to say.
+            rounded = replace(rounded, message="Most of each update is rounded away.", severity="info")
+        yield rounded
 
 
 @check("updates", Evidence.MODEL)

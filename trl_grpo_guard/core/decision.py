@@ -55,6 +55,7 @@ class Decision:
     beta: The KL coefficient for the next step, where the guard steers it.
     roll_back: The checkpoint to go back to, and why.
     weights_are_spoiled: Whether they hold inf or NaN, so that no checkpoint should be saved of them.
+    learning_rate: The peak of the schedule from the next step on, where the guard steers it.
     """
 
     findings: tuple[Finding, ...] = ()
@@ -62,3 +63,4 @@ class Decision:
     beta: float | None = None
     roll_back: Rollback | None = None
     weights_are_spoiled: bool = False
+    learning_rate: float | None = None

@@ -40,6 +40,7 @@ class Objective:
     epsilon: float = 0.2
     beta: float = 0.0
     entropy_coef: float = 0.0
+    max_grad_norm: float = 1.0
     scale_rewards: str = "group"
     multi_objective_aggregation: str = "sum_then_normalize"
     mask_truncated_completions: bool = False
@@ -57,9 +58,13 @@ class Objective:
         )
 
     @property
+    def micro_steps_per_batch(self) -> int:
+        return self.steps_per_generation * self.num_iterations
+
+    @property
     def reuses_batches(self) -> bool:
         """Whether any rollout is trained on after the policy that sampled it was updated."""
-        return self.gradient_accumulation_steps % (self.steps_per_generation * self.num_iterations) != 0
+        return self.gradient_accumulation_steps % self.micro_steps_per_batch != 0
 
     @property
     def corrects_vllm(self) -> bool:
@@ -81,7 +86,8 @@ class RunFacts:
     objective: What the config says of it, and else the defaults.
     sampler: `generate`, `rollout_func`, `vLLM`, `continuous batching`, or `the sampler` where that is not known.
     dropped_tokens: By id, the special tokens that a model may mean as text, and that reward functions never see.
-    blind_spot: Why the loss cannot be seen, where the adapter otherwise sees it.
+    blind_spot: Why the loss cannot be seen, where the adapter otherwise sees it. `no_gradients` is the same for those.
+    batch_size: The rollouts in one update, on all ranks.
     """
 
     evidence: frozenset[Evidence] = frozenset({Evidence.LOGS})
@@ -97,6 +103,7 @@ class RunFacts:
     max_completion_length: int | None = None
     group_size: int | None = None
     groups_per_step: float | None = None
+    batch_size: int | None = None
     planned_steps: int | None = None
     context_length: int | None = None
     tool_names: list[str] = field(default_factory=list)
@@ -104,6 +111,7 @@ class RunFacts:
     checkpoints: Checkpoints | None = None
     blind_spot: str = ""
     model_name: str = ""
+    no_gradients: str = ""
     reference: Literal["model", "sharded model", "adapter off"] = "model"
 
     @property

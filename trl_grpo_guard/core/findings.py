@@ -15,7 +15,7 @@ TEXT_EVIDENCE = ("samples", "worst_tokens", "traceback")
 
 # Every built-in code, under its link in the chain of diagnosis. A fault in an early link explains later ones.
 CODES_BY_LINK: dict[str, tuple[str, ...]] = {
-    "progress": ("progress.collapse", "progress.stalled", "progress.plateau"),
+    "progress": ("progress.collapse", "progress.stalled", "progress.plateau", "progress.slow", "progress.no_direction"),
     "path": (
         "path.none",
         "path.blocked",
@@ -72,6 +72,7 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
         "update.non_finite",
         "update.no_gradient",
         "update.no_effect",
+        "update.overshoot",
         "update.interference",
         "policy.off_policy",
         "ratio.reused_batch",

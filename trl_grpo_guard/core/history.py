@@ -10,8 +10,10 @@ import numpy as np
 
 from ..stats import Fall, Series, Trend, find_trend
 from .facts import Evidence, RunFacts
+from .meter import Meter
 from .records import StepRecord
 from .scores import finite
+from .shapes import from_stored
 
 T = TypeVar("T")
 TIMING = "seconds/"  # These series are not stored, as times differ from one machine to the next.
@@ -25,6 +27,7 @@ class History:
         latest: The record of the latest step.
         ranges: The lowest and highest value of single rollouts, by name.
         falls: Each score's collapse, from when it is sure until the score is back. `dips` are any sign of one.
+        meter: What the gradients say, once a fresh batch has judged an update.
         notes: What a measurement needs that is no series, as plain JSON values.
     """
 
@@ -35,6 +38,7 @@ class History:
         self.ranges: dict[str, tuple[float, float]] = {}
         self.falls: dict[str, Fall] = {}
         self.dips: dict[str, Fall] = {}
+        self.meter: Meter | None = None
         self.notes: dict[str, Any] = {}
         self._series: dict[str, Series] = {}
         self._names: dict[str, list[str]] = {}
@@ -94,6 +98,7 @@ class History:
             "series": {name: each.state_dict() for name, each in self._series.items() if not name.startswith(TIMING)},
             "ranges": self.ranges,
             "falls": {name: asdict(fall) for name, fall in self.falls.items()},
+            "meter": self.meter and asdict(self.meter),
             "notes": self.notes,
         }
 
@@ -102,6 +107,7 @@ class History:
         self.ranges = {name: (float(low), float(high)) for name, (low, high) in state["ranges"].items()}
         self.falls = {name: Fall(**fall) for name, fall in state["falls"].items()}
         self._names.clear()
+        self.meter = from_stored(Meter, state["meter"]) if state.get("meter") else None
         self.notes = dict(state["notes"])
 
 

@@ -50,6 +50,16 @@ class Update:
 
 
 @dataclass(frozen=True)
+class Agreement:
+    """What the gradient of a fresh batch says of the updates since the fresh batch before."""
+
+    drop: float  # of the loss, to first order, by the gradient as it was clipped
+    distance: float  # the root mean square change of a weight
+    rates: float  # the sum of those updates' learning rates
+    peak: float  # of the learning rate's schedule
+
+
+@dataclass(frozen=True)
 class ShadowResult:
     scores: np.ndarray  # one for each shadow prompt
     failed_samples: list[dict[str, Any]]
@@ -134,6 +144,7 @@ class StepRecord:
     diagnosis: GapDiagnosis | None = None
     reference_gap: tuple[float, float] | None = None  # before any update: the gap, and its noise floor
     update: Update | None = None  # None when only diagnosing
+    agreements: list[Agreement] = field(default_factory=list)  # one for each fresh batch since the record before
     shadow: ShadowResult | None = None
     swap: SwapResult | None = None
     routing: RoutingEvidence | None = None  # with a ledger

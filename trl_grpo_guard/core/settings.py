@@ -112,6 +112,11 @@ class GuardSettings:
     )
 
     # Objective
+    adaptive_learning_rate: bool = setting(
+        False,
+        "Find the learning rate, and steer it by whether fresh batches agree with the updates. It starts at "
+        "learning_rate or below, and the schedule keeps its shape.",
+    )
     adaptive_beta: bool = setting(
         False, "Steer beta so that the KL stays near kl_target. It starts at beta, or at 0.05 if that is 0."
     )

@@ -18,6 +18,7 @@ _WRONG_GRADIENT = (
     *("ratio.stale_sampler", "ratio.token_shift", "ratio.context", "ratio.unexplained", "ratio.dropout"),
     *("ratio.padding", "mask.foreign_tokens", "mask.padding", "group.mixed_prompts", "reward.inconsistent"),
     *("reference.mismatch", "policy.off_policy", "update.non_finite", "update.interference", "entropy.explosion"),
+    "update.overshoot",
     *("hacking.shadow_gap", "hacking.behavior_drift", "reward.gameable"),
 )
 _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
@@ -32,7 +33,9 @@ _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
     "group.wrong_rows": ("progress.collapse",),
     "mask.eos": ("progress.collapse", "completion.truncated"),
     "mask.empty": ("update.no_gradient", "completion.truncated"),
-    "correction.starved": ("update.no_gradient",),
+    "correction.starved": ("update.no_gradient", "progress.slow"),
+    "update.no_effect": ("progress.slow",),
+    **dict.fromkeys(("progress.slow", "progress.no_direction"), ("progress.stalled",)),
     "reward.rejects_solution": (*_NO_SIGNAL, "reward.gameable"),
     "path.none": ("signal.weak", "path.blocked"),
     **dict.fromkeys(("signal.weak", "path.blocked", "reward.saturated"), ("routing.idle",)),
@@ -52,7 +55,8 @@ _HIDDEN_BY: dict[tuple[str, str], tuple[str, ...]] = {
     ),
     ("progress.collapse", "shadow"): ("hacking.shadow_gap",),
 }
-_SYMPTOMS = ("progress.collapse", "progress.stalled", "signal.weak")  # Their own advice is for when no cause is known.
+# Their own advice is for when no cause is known.
+_SYMPTOMS = ("progress.collapse", "progress.stalled", "progress.no_direction", "signal.weak")
 
 
 def in_light_of(finding: Finding, others: Collection[Finding]) -> Finding | None:
@@ -77,7 +81,7 @@ def effects_of(code: str, among: Collection[str]) -> list[str]:
         reached |= new
         waiting += new
     if code in _MAY_STALL or code == "progress.collapse":
-        reached.add("progress.stalled")
+        reached |= {"progress.stalled", "progress.no_direction"}
     return [other for other in dict.fromkeys(among) if other in reached and other != code]
 
 

@@ -1,5 +1,6 @@
 """The engine's one way in: a record goes in, and a decision comes out."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -31,6 +32,7 @@ from .grouping import record_from
 from .log import FindingLog
 from .migration import from_format_3
 from .publisher import Publisher, finding_counts
+from .steering import next_rate, rate_found
 from .stopping import as_stops
 from .verdict import form_verdict, passing_link
 
@@ -196,6 +198,9 @@ class Watch:
             abandoned = sum(rollback.from_step - rollback.to_step for rollback in self.rollbacks)
             record.metrics |= {"rollback/count": len(self.rollbacks), "rollback/steps_run": record.step + abandoned}
         decision, kl = self._decide(found, known) if decide else Decision(), record.loss and record.loss.kl
+        if settings.adaptive_learning_rate and record.agreements:
+            lowered = math.prod(rollback.factor for rollback in self.rollbacks)
+            decision = replace(decision, learning_rate=next_rate(self.history, lowered))
         return (
             replace(decision, beta=next_beta(kl.beta, kl.value, settings))
             if kl and settings.adaptive_beta
@@ -270,7 +275,8 @@ class Watch:
     def judge(self, has_ended: bool, remarks: Sequence[str] = ()) -> Verdict:
         def form() -> Verdict:
             passing = {name: passing_link(name, notes) for name, notes in self._checklist.notes_by_link().items()}
-            verdict = form_verdict(self.history.step, self.log.findings, self.log.open, passing, has_ended, remarks)
+            said = [*remarks, *rate_found(self.history)] if has_ended else remarks
+            verdict = form_verdict(self.history.step, self.log.findings, self.log.open, passing, has_ended, said)
             return replace(verdict, best=self._best())
 
         failed = [Link("guard", "warning", "guard.internal_error")]

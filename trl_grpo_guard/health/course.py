@@ -84,7 +84,14 @@ def rises(history: History) -> dict[str, Trend]:
 
 def is_doing_well(history: History) -> bool:
     """It has learned, or had nothing left to learn. Much that would else be a fault is then harmless."""
-    return not is_falling(history) and (bool(rises(history)) or is_solved(history))
+    wins_more = is_zero_sum(history) and has_gained(history)
+    return not is_falling(history) and (bool(rises(history)) or is_solved(history) or wins_more)
+
+
+def has_gained(history: History) -> bool:
+    """By the gradients, as much as would count as a rise in the curve."""
+    meter = history.meter
+    return bool(meter and meter.test.is_above and meter.gain > _SMALLEST_RISE * spread_of(history, TRAINING))
 
 
 def is_zero_sum(history: History) -> bool:

@@ -1,4 +1,4 @@
-"""Is it learning? This looks at outcomes alone, so it catches a bad run whatever the cause."""
+"""Is it learning? By the outcomes, which show a bad run whatever the cause, and else by the gradients."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.history import History, once_a_step
 from ..stats import Fall, Trend
-from . import course
+from . import course, learning
 from .course import TRAINING, is_falling, rises, scores_of, spread_of, trend_of
 from .solved import SOLVED_HEIGHT, is_solved
 from .swap import unearned_reward
@@ -22,6 +22,7 @@ _JUMPS = {"learning_rate": "the learning rate", "grad_norm": "the gradient norm"
 _SHIFTS = {"entropy": "entropy", "length": "the mean length"}
 _STEPS_BEFORE_A_FALL, _USUAL_POINTS = 6, 20  # in which its cause may lie, and from which the usual value is taken
 _HARDLY_MOVED, _MOVED = 0.003, 0.03  # KL a token
+_ENTROPY_MOVED = 0.1  # of its usual value
 _SHORTEST_PLATEAU, _WORTH_GOING_ON = 30, 0.2  # steps, and a share of the rise so far
 
 
@@ -36,8 +37,8 @@ def collapse(history: History) -> Iterator[Outcome]:
 
 @check("progress", looks_back=True)
 def stall(history: History) -> Iterator[Outcome]:
-    if not course.is_flat(history):
-        if history.falls or rises(history) or is_solved(history) or history.final:
+    if (is_proved := learning.is_proved(history)) or not course.is_flat(history):
+        if is_proved or history.falls or rises(history) or is_solved(history) or history.final:
             yield Passed()
         return
     series, bound = history[TRAINING], trend_of(history, TRAINING).largest_rise
@@ -47,18 +48,8 @@ def stall(history: History) -> Iterator[Outcome]:
         return
     if tied > 0.85 and not kl > _MOVED:
         fix = f"start with the signal: {tied:.0%} of groups tie. Use prompts that the model sometimes solves."
-    elif 0 < kl < _HARDLY_MOVED:
-        fix = f"start with the updates: a KL of {kl:.1g} means that the policy has hardly moved. Raise learning_rate."
-    elif kl > _MOVED:
-        fix = (
-            f"the policy moves already (the KL is {kl:.2g}), so a higher rate is unlikely to help. Read some groups: "
-            "does the reward rank the better completion higher?"
-        )
     else:
-        fix = (
-            "nothing shows whether the policy moves, so try a short run with a learning_rate 10 times as high. If "
-            "that changes nothing, read some groups: does the reward rank the better completion higher?"
-        )
+        fix = _advice_on_the_rate(history, kl)
     yield Finding(
         "progress.stalled",
         "warning" if is_sure else "info",
@@ -99,12 +90,19 @@ def plateau(history: History) -> Iterator[Outcome]:
 @check("progress")
 def progress(history: History) -> Iterator[Outcome]:
     """The proof that it learns, or why there is none."""
-    if (obstacle := _why_no_proof(history)) or not (risen := rises(history)):
-        yield NotChecked(obstacle or _why_no_rise(history))
+    if obstacle := _why_no_proof(history):
+        yield NotChecked(obstacle)
         return
-    name, rise = next(iter(risen.items()))
-    said = f"{_named(name)} rose {from_to(rise)}, starting at step {rise.since}"
-    share = rise.change / (spread_of(history, name, 10**6) or rise.change)
+    if risen := rises(history):
+        name, rise = next(iter(risen.items()))
+        said, gain = f"{_named(name)} rose {from_to(rise)}, starting at step {rise.since}", rise.change
+        said += f", and has been level since step {rise.arrived}" if _is_level(history) else ""
+    elif history.meter and learning.is_proved(history):
+        name, said, gain = TRAINING, learning.proof(history.meter), history.meter.gain
+    else:
+        yield NotChecked(_why_no_rise(history) + learning.why_no_proof(history))
+        return
+    share = gain / (spread_of(history, name, 10**6) or gain)
     for other in sorted({*scores_of(history)} - risen.keys() - {TRAINING}):
         if trend_of(history, other).rules_out(share * spread_of(history, other) / 2):
             yield NotChecked(f"{said}, but {_named(other)} has not followed")
@@ -112,8 +110,27 @@ def progress(history: History) -> Iterator[Outcome]:
     if history.final and unearned_reward(history):
         yield NotChecked(f"{said}, but completions earn as much against other rows")
         return
-    said += f", and has been level since step {rise.arrived}" if _is_level(history) else ""
     yield Passed(said + (_by_reward(history) if history.final else ""))
+
+
+def _advice_on_the_rate(history: History, kl: float) -> str:
+    """Only as far as something shows how much the policy moves."""
+    read = "Read some groups: does the reward rank the better completion higher?"
+    entropy, usual = history.trend("entropy"), history["entropy"].median(10)
+    if (meter := history.meter) and meter.too_low > learning.FAR_OFF:
+        return f"each update hardly moves the policy, so {learning.try_the_good_rate(meter)}"
+    if meter and meter.test.count:
+        return f"each update moves the policy enough, so a higher rate is unlikely to help. {read}"
+    if 0 < kl < _HARDLY_MOVED:  # The KL grows with the square of the rate.
+        times = float(f"{math.sqrt(_MOVED / kl):.1g}")
+        return f"a KL of {kl:.1g} means that the policy has hardly moved. Raise learning_rate, about {times:g}-fold."
+    if kl > _MOVED:
+        return f"the policy moves already (the KL is {kl:.2g}), so a higher rate is unlikely to help. {read}"
+    if (entropy.is_rising or entropy.is_falling) and abs(entropy.change) > _ENTROPY_MOVED * usual:
+        return f"the policy moves already (entropy went {from_to(entropy)}), so a higher rate may not help. {read}"
+    if history["entropy"].count and entropy.rules_out(_ENTROPY_MOVED * usual):
+        return f"entropy has not moved either, so the policy may hardly change: try a higher learning_rate. {read}"
+    return f"these logs do not show whether the learning rate is the cause. GuardCallback measures that. {read}"
 
 
 def from_to(change: Fall | Trend) -> str:

@@ -1,8 +1,12 @@
-"""A series of means, and the three questions that are asked of one. Nothing here knows what the values are."""
+"""A series of means, the three questions that are asked of one, and a test of a sign.
+
+Nothing here knows what the values are.
+"""
 
 from .fall import Fall, find_fall
 from .series import Series, Stretch
 from .share import is_surely_above
+from .sign import Running, SignTest
 from .trend import Trend, find_trend
 
-__all__ = ["Fall", "Series", "Stretch", "Trend", "find_fall", "find_trend", "is_surely_above"]
+__all__ = ["Fall", "Running", "Series", "SignTest", "Stretch", "Trend", "find_fall", "find_trend", "is_surely_above"]

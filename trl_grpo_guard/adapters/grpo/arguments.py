@@ -101,6 +101,7 @@ class AddedArguments:
             has_images=bool(trainer._is_vlm),
             max_completion_length=args.max_completion_length,
             group_size=trainer.num_generations,
+            batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
             context_length=_context_length(trainer.model.config.get_text_config()),
             tool_names=[tool.__name__ for tool in trainer.tools],
             dropped_tokens=_dropped_tokens(trainer._tokenizer, trainer.eos_token_ids),

@@ -37,6 +37,7 @@ from ..checkpoints import (
     set_aside,
     was_overwritten,
 )
+from ..gradients import peak_rate
 from ..logs.replay import LogFeed
 from ..randomness import Streams
 from ..ranks import Ranks, attempt_together
@@ -381,11 +382,11 @@ class Resumption:
         """Each value is applied once, or a restart would undo the rollbacks since."""
         if not rate or rate == self.rate_by_hand:
             return
-        if not (peak := _peak_rate(trainer.optimizer)):
+        if not peak_rate(trainer.optimizer):
             raise InputError(
                 "resume_learning_rate scales the checkpoint's schedule, and its learning rate is 0 throughout."
             )
-        scale_rate(trainer.optimizer, trainer.lr_scheduler, rate / peak)
+        set_peak_rate(trainer, rate)
         self.rate_by_hand = rate
 
     def _complete_rollbacks(self, trainer: TRLTrainer) -> None:
@@ -399,7 +400,7 @@ class Resumption:
                     log.add_past(finding)
             self.already_said, self.rollback = len(log.findings), len(made)
             allowed = self._watch.facts.settings.max_rollbacks
-            log.add_past(rollback.notice(len(made), allowed, _peak_rate(trainer.optimizer)))
+            log.add_past(rollback.notice(len(made), allowed, peak_rate(trainer.optimizer)))
 
 
 def _restore_callbacks(callbacks: Sequence[Any], stored: Any) -> None:
@@ -411,8 +412,8 @@ def _restore_callbacks(callbacks: Sequence[Any], stored: Any) -> None:
             vars(callback).update(state.get("attributes", {}))
 
 
-def _peak_rate(optimizer: torch.optim.Optimizer) -> float:
-    return max(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups)
+def set_peak_rate(trainer: TRLTrainer, rate: float) -> None:
+    scale_rate(trainer.optimizer, trainer.lr_scheduler, rate / peak_rate(trainer.optimizer))
 
 
 def scale_rate(optimizer: torch.optim.Optimizer, scheduler: Any, factor: float) -> None:

@@ -41,7 +41,7 @@ from .updates import OptimizerWatch, fingerprint
 
 T = TypeVar("T")
 _AS_LARGEST = ("ratio/sampler_gap_max", "kl/max")
-_AS_LATEST = ("tokens", "tasks", "findings", "shadow", "swap", "rollback")
+_AS_LATEST = ("tokens", "tasks", "findings", "shadow", "swap", "rollback", "learning")
 _TASKS_IN_SNAPSHOT = 200
 
 
@@ -75,7 +75,7 @@ class Observer:
         self.routes = dict.fromkeys(ROUTES, 0)
         self.audited: Audited | None = None  # the latest compared batch
         self._latest_round: Round | None = None
-        self.optimizer = OptimizerWatch(trainer, facts.settings, ranks)
+        self.optimizer = OptimizerWatch(trainer, facts, ranks)
         self.recall = Recall(trainer, ranks, failures)
         self._generated_tokens, self._reference_changed = 0, False
         self._step_began = time.perf_counter()
@@ -87,7 +87,7 @@ class Observer:
 
     def step_begins(self) -> None:
         self._step_began = time.perf_counter()
-        self.optimizer.tripwire.step_begins()
+        self.optimizer.step_begins()
 
     def assemble(self, rows: list[dict[str, Any]]) -> Generation:
         return self.assembler.assemble(rows, self._step)
@@ -197,7 +197,6 @@ class Observer:
             "routes": self.routes,
             "reference": self._reference_fingerprint(),
             "generated_tokens": self._generated_tokens,
-            "effect_measured": self.optimizer.effect_measured,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -208,7 +207,7 @@ class Observer:
         if self.scheduler and state["scheduler"]:
             self.scheduler.load_state_dict(state["scheduler"])
         self.routes |= state["routes"]
-        self._generated_tokens, self.optimizer.effect_measured = state["generated_tokens"], state["effect_measured"]
+        self._generated_tokens = state["generated_tokens"]
 
     def with_details(self, snapshot: Snapshot) -> Snapshot:
         """What only the subclass can add to a snapshot."""
@@ -324,7 +323,7 @@ class ContainedObserver:
 
     def updated(self) -> None:
         if self._is_on:
-            self._deferred.run(lambda: self._observer.optimizer.tripwire.updated())
+            self._deferred.run(lambda: self._observer.optimizer.updated())
 
     def after_update(self, record: StepRecord | None, is_final: bool) -> StepRecord | None:
         def complete() -> StepRecord:

@@ -22,9 +22,11 @@ from ...core.snapshot import Snapshot
 from ...core.state_files import STATE_FILE
 from ...doctor.carried import open_warnings
 from ...engine.publisher import Publisher, finding_counts
+from ...engine.steering import first_rate
 from ...engine.watch import Watch
 from ...habits.table import Pattern
 from ...reporting.audit_view import Diagnosis
+from .. import gradients
 from ..callback import GuardCallback
 from ..checkpoints import RunCheckpoints, check_resume
 from ..logs.replay import LogFeed
@@ -41,6 +43,7 @@ from .checkpointing import (
     require_an_early_save,
     reseed,
     restore,
+    set_peak_rate,
 )
 from .kept_model import KeptModel
 from .loss import reshapes_kl
@@ -183,7 +186,9 @@ class GuardSession(TrainerCallback):
             self.checkpointer.rate_by_hand = resumed.rate_by_hand
         lowered = math.prod(rollback.factor for rollback in watch.rollbacks)
         look = partial(check_resume, args, state, trainer.optimizer, lowered)
-        ignored = [] if resumed and resumed.rate_by_hand else self.contain("checking the resume", look) or []
+        is_steered = watch.facts.settings.adaptive_learning_rate
+        has_own_rate = resumed and (resumed.rate_by_hand or is_steered)
+        ignored = [] if has_own_rate else self.contain("checking the resume", look) or []
         watch.note("resume", Ranks(trainer.accelerator).objects(ignored)[0])
         overlap = self.contain("comparing the datasets", partial(self.observer.shadow.find_overlap, state.global_step))
         watch.note("shadow_overlap", overlap or [])
@@ -192,6 +197,8 @@ class GuardSession(TrainerCallback):
         self._publish(partial(self.publisher.begin, *(resumed.already_said, resumed.rollback) if resumed else ()))
         if (swap := self.observer.swap) is not None:
             self._publish(lambda: self.publisher.show(swap.announcement()))
+        if is_steered:
+            self._begin_steering()
         self._is_training = True
         self.contain("timing the steps", self._start_watchdog)
 
@@ -254,6 +261,15 @@ class GuardSession(TrainerCallback):
         )
         self._publish(self.publisher.finish)
 
+    def _begin_steering(self) -> None:
+        trainer = self._trainer
+        if why := gradients.obstacle(trainer.args, trainer.model, trainer.optimizer):
+            raise InputError(f"adaptive_learning_rate needs the gradients, and {why}. Switch it off.")
+        if not (peak := gradients.peak_rate(trainer.optimizer)):
+            raise InputError("adaptive_learning_rate scales learning_rate, which must be above 0.")
+        if not trainer.state.global_step:
+            set_peak_rate(trainer, first_rate(peak))
+
     def _note(self, source: str, part: str, find: Callable[[], list[Finding]]) -> None:
         """For what all ranks look into together, outside of a step."""
         findings, error = attempt_together(find, self._trainer.accelerator.num_processes)
@@ -293,6 +309,8 @@ class GuardSession(TrainerCallback):
     def _carry_out(self, control: TrainerControl, decision: Decision) -> None:
         if decision.beta is not None:
             self._trainer.beta = decision.beta
+        if decision.learning_rate is not None:
+            set_peak_rate(self._trainer, decision.learning_rate)
         self.checkpointer.carry_out(decision, control)
 
     def _start_watchdog(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,19 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ...core.facts import RunFacts
 from ...core.records import StepRecord, Update
 from ...core.settings import RunSettings
 from ...core.storage import FIRST_VERSION, GUARD_DIR
 from ...core.totals import Totals
 from ...engine.batches import Batch
+from .. import gradients
+from ..gradients import GradientMeter, local
 from ..ranks import Ranks
 from .seams import TRLTrainer
 
 _MOST_SAVED_BATCHES = 10
 _SAMPLED_TENSORS = 48
-_SAMPLED_WEIGHTS = 8192
-_SMALLEST_GRADIENT = 1e-7  # Near Adam's epsilon, even a sound update is rounded away.
 
 
 def decide_on_update(gradient_norm: float, has_tokens: bool, has_scaler: bool, settings: RunSettings) -> Update:
@@ -37,67 +38,69 @@ def decide_on_update(gradient_norm: float, has_tokens: bool, has_scaler: bool, s
 
 
 class OptimizerWatch:
-    def __init__(self, trainer: TRLTrainer, settings: RunSettings, ranks: Ranks) -> None:
-        self._trainer, self._settings, self._ranks = trainer, settings, ranks
+    def __init__(self, trainer: TRLTrainer, facts: RunFacts, ranks: Ranks) -> None:
+        self._trainer, self._facts, self._settings, self._ranks = trainer, facts, facts.settings, ranks
         self._parameters: list[Any] = []  # those with a gradient
-        self._sample: WeightSample | None = None
+        self._meter: GradientMeter | None = None
+        self._effect = Totals()  # of the latest update
         self._tensors: tuple[int, int] | None = None
-        self._saved_batches, self._is_near_peak = 0, False
-        self.tripwire = Tripwire([])
-        self.effect_measured = False
+        self._saved_batches = 0
+
+    def step_begins(self) -> None:
+        trainer, facts = self._trainer, self._facts
+        if self._meter is None and not facts.no_gradients:
+            parts = trainer.args, trainer.model, trainer.optimizer
+            facts.no_gradients = gradients.obstacle(*parts)
+            # In one process the sample serves the checks on the optimizer too.
+            if not (facts.no_gradients and trainer._is_sharded):
+                self._meter = gradients.meter_for(*parts)
+        if self._meter is not None:
+            self._meter.step_begins(trainer._step % facts.objective.micro_steps_per_batch == 0)
 
     def gradient_totals(self) -> Totals:
         trainer = self._trainer
         self._parameters = [] if trainer.is_deepspeed_enabled else with_gradients(trainer.optimizer)
         unclipped = as_total(trainer._unclipped_norm)
-        return Totals({"gradient": gradient_norm(self._parameters)}, {"unclipped": unclipped}) + self.tripwire.totals()
+        totals = Totals({"gradient": gradient_norm(self._parameters)}, {"unclipped": unclipped})
+        return totals + self._meter.before_update() if self._meter else totals
 
     def before_update(self, record: StepRecord, totals: dict[str, Any], micro_batches: Sequence[Batch]) -> None:
-        trainer, groups = self._trainer, self._trainer.optimizer.param_groups
-        rate = max((float(group["lr"]) for group in groups), default=0.0)
-        norm = None if totals["unclipped"] < 0 else totals["unclipped"]
-        record.logged = replace(record.logged, learning_rate=rate, grad_norm=norm)
+        trainer, norm = self._trainer, None if totals["unclipped"] < 0 else totals["unclipped"]
+        record.logged = replace(record.logged, learning_rate=gradients.current_rate(trainer.optimizer), grad_norm=norm)
+        record.agreements = gradients.agreement(totals, self._meter.pending()) if self._meter else []
         if trainer.is_deepspeed_enabled:
             is_empty = self._settings.group_routing and record.loss is None
             record.update = Update(skipped=is_empty, gradient_not_checked="DeepSpeed updates inside its backward pass")
             return
         has_scaler = trainer.accelerator.scaler is not None
         update = decide_on_update(totals["gradient"], record.loss is not None, has_scaler, self._settings)
-        if not trainer.is_fsdp_enabled:  # FSDP gives the optimizer tensors of its own.
+        if self._meter and not trainer.is_fsdp_enabled:  # FSDP gives the optimizer tensors of its own.
             self._tensors = self._tensors or count_tensors(trainer.model, trainer.optimizer)
             # Saving and evaluating may round the weights, as some optimizers swap them for an average meanwhile.
             moved = totals["since_update"] / max(totals["by_update"], 0.004 * totals["size"], 1e-30)
             update = replace(update, had_old_gradient=totals["old_gradient"] > 0, moved_between=moved)
-            self.tripwire = Tripwire(self._parameters)
             update = replace(update, trainable=self._tensors[0], optimized=self._tensors[1])
         record.update = (
             replace(update, saved_batch=self._save(record.step, micro_batches)) if update.non_finite else update
         )
         if update.skipped:
             trainer.optimizer.zero_grad(set_to_none=True)  # Zeros would still move Adam.
-            return
-        peak = max((float(group.get("initial_lr", group["lr"])) for group in groups), default=0.0)
-        is_due = not self.effect_measured or record.step % self._settings.signal_steps == 0
-        self._is_near_peak = rate >= peak / 2
-        if is_due and rate > 0 and 1e-4 < totals["gradient"] < math.inf:
-            self._sample = WeightSample(self._parameters)
+
+    def updated(self) -> None:
+        self._effect = self._meter.after_update() if self._meter else Totals()
 
     def after_update(self, record: StepRecord) -> None:
         assert record.update is not None
         record.metrics["update/skipped"] = float(record.update.skipped)
         if record.update.skipped or self._trainer.is_deepspeed_enabled:
             return
-        totals = Totals({"norm": weights_norm(self._parameters)})
-        counts, self._sample = self._ranks.reduce(totals + self._sample.totals() if self._sample else totals), None
+        counts = self._ranks.reduce(Totals({"norm": weights_norm(self._parameters)}) + self._effect)
         if not math.isfinite(counts["norm"]):
             spoiled = self._ranks.reduce(count_non_finite(self._parameters, self._ranks.device))
             record.update = replace(record.update, non_finite_weights=spoiled["spoiled"] / spoiled["weights"])
-        if counts.get("pushed", 0) >= 32 and not record.update.non_finite_weights:
-            share = counts["changed"] / counts["pushed"]
-            # During warm-up and at the end of a decay, updates are meant to be tiny, so only a large effect counts.
-            if self._is_near_peak or share > 0.5:
-                self.effect_measured, record.metrics["update/changed_share"] = True, share
-                record.update = replace(record.update, changed_share=share)
+        else:
+            rates = record.logged.learning_rate or 0.0, gradients.peak_rate(self._trainer.optimizer)
+            record.update = replace(record.update, changed_share=gradients.changed_share(counts, *rates))
 
     def _save(self, step: int, micro_batches: Sequence[Batch]) -> str | None:
         self._saved_batches += 1
@@ -108,22 +111,18 @@ class OptimizerWatch:
         return str(folder) if any(self._ranks.objects(saved)) else None
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 def with_gradients(optimizer: torch.optim.Optimizer) -> list[Any]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
 
 
 def gradient_norm(parameters: Iterable[Any]) -> Tensor:
     """Of this rank's shards, in one pass. It is finite exactly when they all are."""
-    return torch.nn.utils.get_total_norm([_local(parameter.grad) for parameter in parameters])
+    return torch.nn.utils.get_total_norm([local(parameter.grad) for parameter in parameters])
 
 
 def as_total(norm: Tensor | float | None) -> Tensor:
     """The trainer's own gradient norm, which an engine may not report."""
-    return torch.tensor(-1.0) if norm is None else _local(torch.as_tensor(norm)).detach().reshape(())
+    return torch.tensor(-1.0) if norm is None else local(torch.as_tensor(norm)).detach().reshape(())
 
 
 def count_tensors(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> tuple[int, int]:
@@ -136,16 +135,16 @@ def count_tensors(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> t
 @torch.no_grad()
 def weights_norm(parameters: Iterable[Any]) -> Tensor:
     """Of this rank's shards. It is not finite when a weight is not, and seldom otherwise."""
-    return torch.nn.utils.get_total_norm([_local(parameter) for parameter in parameters])
+    return torch.nn.utils.get_total_norm([local(parameter) for parameter in parameters])
 
 
 def is_finite(model: torch.nn.Module) -> bool:
-    return all(_local(parameter).isfinite().all() for parameter in model.parameters() if parameter.requires_grad)
+    return all(local(parameter).isfinite().all() for parameter in model.parameters() if parameter.requires_grad)
 
 
 @torch.no_grad()
 def count_non_finite(parameters: Sequence[Any], device: torch.device) -> Totals:
-    shards = [_local(parameter) for parameter in parameters]
+    shards = [local(parameter) for parameter in parameters]
     spoiled = sum((shard.isfinite().logical_not().sum().to(device) for shard in shards), torch.zeros((), device=device))
     return Totals({"spoiled": spoiled, "weights": torch.tensor(sum(shard.numel() for shard in shards))})
 
@@ -156,23 +155,6 @@ def fingerprint(parameters: Sequence[Any]) -> list[Any]:
     chosen = parameters[:: len(parameters) // _SAMPLED_TENSORS + 1]
     samples = [each.reshape(-1)[:: each.numel() // 256 | 1].cpu().float().numpy().tobytes() for each in chosen]
     return [str(parameters[0].dtype), zlib.crc32(b"".join(samples))]
-
-
-class WeightSample:
-    """A few thousand weights from before an update, to count how many it changes."""
-
-    def __init__(self, parameters: Sequence[Any]) -> None:
-        self._parameters = parameters[:: len(parameters) // _SAMPLED_TENSORS + 1]
-        self._stride = sum(_local(parameter).numel() for parameter in self._parameters) // _SAMPLED_WEIGHTS | 1
-        self._before = self._read(self._parameters)
-        self._pushed = self._read([parameter.grad for parameter in self._parameters]).abs() > _SMALLEST_GRADIENT
-
-    def totals(self) -> Totals:
-        changed = self._read(self._parameters) != self._before
-        return Totals({"pushed": self._pushed.sum(), "changed": (changed & self._pushed).sum()})
-
-    def _read(self, tensors: Sequence[Any]) -> Tensor:
-        return _sampled([_local(tensor) for tensor in tensors], lambda size: self._stride)
 
 
 def save_batches(path: Path, micro_batches: Sequence[Batch]) -> bool:
@@ -188,40 +170,3 @@ def save_batches(path: Path, micro_batches: Sequence[Batch]) -> bool:
     except (OSError, SafetensorError):
         return False
     return True
-
-
-class Tripwire:
-    """A few weights and their gradients, watched from one update to the next."""
-
-    def __init__(self, parameters: Sequence[Any]) -> None:
-        self._parameters = [parameters[len(parameters) // 2], parameters[-1]] if parameters else []
-        self._before = self._after = self._read(self._parameters)
-        self._old_gradient = torch.zeros(())
-
-    def updated(self) -> None:
-        self._after = self._read(self._parameters)
-
-    def step_begins(self) -> None:
-        self._old_gradient = self._read([each.grad for each in self._parameters if each.grad is not None]).abs().sum()
-
-    def totals(self) -> Totals:
-        by_update, since = (
-            (end - start).abs().sum()
-            for start, end in ((self._before, self._after), (self._after, self._read(self._parameters)))
-        )
-        return Totals(
-            {
-                "by_update": by_update,
-                "since_update": since,
-                "size": self._after.abs().sum(),
-                "old_gradient": self._old_gradient,
-            }
-        )
-
-    def _read(self, tensors: Sequence[Any]) -> Tensor:
-        return _sampled([_local(tensor) for tensor in tensors], lambda size: size // 512 | 1)
-
-
-def _sampled(tensors: Sequence[Tensor], stride: Callable[[int], int]) -> Tensor:
-    parts = [tensor.detach().reshape(-1)[:: stride(tensor.numel())].float() for tensor in tensors]
-    return torch.cat([part.to(parts[0].device) for part in parts]) if parts else torch.zeros(0)

@@ -39,9 +39,9 @@ class LogFeed:
         self._last_step, self._rows = last_step, 0  # of the latest training row, and their count
 
     def take(
-        self, step: int, row: Mapping[str, float], final: bool = False, rollouts: Rollouts | None = None
+        self, step: int, row: Mapping[str, float], final: bool = False, rollouts: Rollouts | None = None, **seen: Any
     ) -> dict[str, float]:
-        """Return the metrics that the checks added."""
+        """Return the metrics that the checks added. `seen` are further fields of the record."""
         watch, logged = self.watch, Logged.from_row(row, step - self._last_step)
         added: dict[str, float] = {}
         if logged.steps > 0 and not _is_evaluation(row):
@@ -49,7 +49,7 @@ class LogFeed:
             given = self._metrics_of(row, logged) if watch.has_own_checks else {}
             if watch.has_own_checks:
                 watch.facts.reward_names = list(dict.fromkeys([*watch.facts.reward_names, *logged.rewards]))
-            record = StepRecord(step, final, dict(given), rollouts, watch.facts, logged)
+            record = StepRecord(step, final, dict(given), rollouts, watch.facts, logged, **seen)
             if self._is_live or watch.has_own_checks or self._rows % self._stride() == 0:
                 self._carry_out(watch.observe(record, self._is_live))
             else:

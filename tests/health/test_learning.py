@@ -1,0 +1,245 @@
+"""The meter on the gradients and the steering of the rate, in real runs whose true score is known exactly."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import LoraConfig
+from trl import RLOOConfig, RLOOTrainer
+
+from tests.support.collapse import SAVING, Accidents, rollbacks
+from tests.support.exact import SLOW, TASK, score, starts_early
+from tests.support.tiny import (
+    finding,
+    load_model,
+    logged,
+    make_tokenizer,
+    make_trainer,
+    problems,
+    prompts,
+    train,
+    weights,
+)
+from trl_grpo_guard import GuardCallback
+from trl_grpo_guard.adapters import gradients
+
+
+def coin(seed):
+    chance = random.Random(seed)
+    return lambda completions, **_: [float(chance.random() < 0.5) for _ in completions]
+
+
+def run(tmp_path, **options):
+    """The trainer, and what the run truly gained."""
+    trainer = make_trainer(tmp_path, **{"reward_funcs": starts_early} | options)
+    start = score(trainer.model)
+    trainer.train()
+    return trainer, score(trainer.model) - start
+
+
+def link(watcher, name):
+    return next(each for each in watcher.verdict.links if each.name == name)
+
+
+SETTINGS = {
+    "grpo": {"loss_type": "grpo", "scale_rewards": "none"},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "batch"},
+    "luspo": {"loss_type": "luspo", "importance_sampling_level": "sequence"},
+    "other terms": {"loss_type": "cispo", "beta": 0.1, "entropy_coef": 0.01},
+    "clipped and warming up": {"max_grad_norm": 0.01, "lr_scheduler_type": "linear", "warmup_steps": 10},
+    "accumulated": {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 2, "loss_type": "bnpo"},
+    "used twice": {"num_iterations": 2, "max_steps": 40, "loss_type": "sapo"},
+    "split over steps": {"steps_per_generation": 2, "max_steps": 40},
+    "LoRA": {"peft_config": LoraConfig(target_modules="all-linear")},
+    "routed": {"group_routing": True, "prompt_selection": "uniform"},
+    "other units": {"reward_weights": [1000.0], "scale_rewards": "none"},
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_crawl_is_named_with_its_true_gain(tmp_path, name):
+    trainer, gain = run(tmp_path, **SLOW | SETTINGS[name])
+    assert trainer.verdict.lead == "progress.slow" and not trainer.verdict.is_healthy
+    estimate = logged(trainer, "guard/learning/gain")[-1] / SETTINGS[name].get("reward_weights", [1])[0]
+    assert 0.6 < estimate / gain < 1.6
+    assert logged(trainer, "guard/learning/evidence")[-1] > 3
+
+
+def test_the_forecast_comes_true_and_the_advice_helps(tmp_path):
+    trainer, gain = run(tmp_path, **SLOW | {"max_steps": 100, "per_device_train_batch_size": 32})
+    slow = finding(trainer, "progress.slow")
+    assert slow.step <= 25 and slow.evidence["forecast"][0] < gain < slow.evidence["forecast"][2]
+    cured, more = run(tmp_path, **TASK, learning_rate=slow.evidence["learning_rate"])
+    assert more > 10 * gain and cured.verdict.is_healthy
+
+
+@pytest.mark.parametrize("logging_steps", [1, 5])
+def test_the_callback_measures_the_same_and_changes_no_weight(tmp_path, logging_steps):
+    options = SLOW | {"num_iterations": 2, "max_steps": 40, "logging_steps": logging_steps}
+    stock, gain = run(tmp_path, **options, stock=True, callbacks=[callback := GuardCallback()])
+    assert 0.6 < finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.4 / gain < 1.6
+    assert torch.equal(weights(stock), weights(run(tmp_path, **options)[0]))
+
+
+def test_the_callback_knows_the_units_of_rloo(tmp_path):
+    quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    args = RLOOConfig(str(tmp_path), **SLOW, **quiet, beta=0.0, lr_scheduler_type="constant", logging_steps=1)
+    model, callback = load_model(), GuardCallback()
+    start = score(model)
+    RLOOTrainer(model, starts_early, args, prompts(), processing_class=make_tokenizer(), callbacks=[callback]).train()
+    gain = score(model.eval()) - start
+    assert 0.6 < finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.22 / gain < 1.6
+
+
+@pytest.mark.parametrize("options", [{"num_iterations": 2}, {"entropy_coef": 0.2}, {"steps_per_generation": 2}])
+def test_a_coin_is_not_learned_from_a_stale_batch_or_another_term(tmp_path, options):
+    trainer = train(tmp_path, reward_funcs=coin(0), max_steps=40, learning_rate=1e-5, **options)
+    assert link(trainer, "progress").status == "not checked" and "gradients show" not in trainer.verdict.headline
+    assert not problems(trainer)
+
+
+def test_a_coin_has_no_direction(tmp_path):
+    trainer = train(tmp_path, reward_funcs=coin(1), max_steps=60, learning_rate=1e-6)
+    assert problems(trainer) - {"reward.inconsistent", "progress.stalled"} == {"progress.no_direction"}
+
+
+def test_an_overshoot_is_named_and_the_advice_helps(tmp_path):
+    options = TASK | {"per_device_train_batch_size": 16, "reward_funcs": keeps_its_words(), "max_steps": 12}
+    wild = train(tmp_path, **options, learning_rate=0.05)
+    tamed = train(tmp_path, **options, learning_rate=finding(wild, "update.overshoot").evidence["learning_rate"])
+    assert sum(logged(tamed, "reward")[-5:]) > sum(logged(wild, "reward")[-5:]) and not problems(tamed)
+
+
+def keeps_its_words():
+    """A reward at which the model is good from the start, so that there is something to lose."""
+    start, tokenizer = load_model(), make_tokenizer()
+
+    @torch.no_grad()
+    def likely(prompts, completion_ids, **_):
+        logits = start(**tokenizer(prompts, return_tensors="pt", padding=True)).logits[:, -1]
+        return [row[ids[0]].item() for row, ids in zip(logits.softmax(-1), completion_ids, strict=True)]
+
+    return likely
+
+
+def test_a_win_rate_learns_though_its_mean_cannot_move(tmp_path):
+    def wins(completion_ids, **_):
+        groups = torch.tensor(starts_early(completion_ids)).reshape(-1, 8, 1)
+        return ((groups - groups.mT).sign().mean(2) / 2 + 0.5).flatten().tolist()
+
+    trainer, gain = run(tmp_path, **TASK | {"reward_funcs": wins, "max_steps": 110, "per_device_train_batch_size": 32})
+    assert gain > 0.6 and trainer.verdict.is_healthy and "by the gradients" in trainer.verdict.headline
+
+
+def test_what_cannot_be_measured_is_not_checked(tmp_path):
+    trainer = train(tmp_path, use_adaptive_entropy=True)
+    assert "gradients were not checked" in trainer.verdict.headline and not logged(trainer, "guard/learning/gain")
+    with pytest.raises(ValueError, match="adaptive_learning_rate needs the gradients"):
+        train(tmp_path, use_adaptive_entropy=True, adaptive_learning_rate=True)
+
+
+def test_a_resume_keeps_the_evidence(tmp_path):
+    options = SLOW | {"reward_funcs": starts_early, "save_strategy": "steps", "save_steps": 11}
+    whole, resumed = train(tmp_path, **options), make_trainer(tmp_path, **options)
+    resumed.train(str(tmp_path / "run/checkpoint-11"))
+    assert problems(resumed) == {"progress.slow"}
+    assert logged(resumed, "guard/learning/gain")[-1] == pytest.approx(
+        logged(whole, "guard/learning/gain")[-1], rel=0.2
+    )
+
+
+def agreement_of(model, optimizer, steps=3, scale=1.0):
+    """The meter's reading of the latest update, and the truth from whole copies."""
+    meter, noise = gradients.GradientMeter(optimizer), torch.Generator().manual_seed(0)
+    pull = [torch.randn(each.shape, generator=noise) for each in model.parameters()]
+    then = []
+    for _ in range(steps):
+        meter.step_begins(is_fresh=True)
+        for each, towards in zip(model.parameters(), pull, strict=True):
+            each.grad = (scale * (towards + torch.randn(each.shape, generator=noise))).to(each.dtype)
+        now = [each.detach().double().clone() for each in model.parameters()]
+        read = gradients.agreement(meter.before_update().read(), meter.pending())
+        if read:
+            truth = -sum(
+                (p.grad * (new - old)).sum() for p, new, old in zip(model.parameters(), now, then, strict=True)
+            )
+        optimizer.step()
+        changed, then = gradients.changed_share(meter.after_update().read(), 1, 1), now
+        optimizer.zero_grad()
+    return SimpleNamespace(drop=read[0].drop, truth=float(truth), changed=changed, meter=meter)
+
+
+def test_a_sample_of_bounded_size_stands_for_all_weights(monkeypatch):
+    monkeypatch.setattr(gradients, "_FEWEST", 4096)
+    monkeypatch.setattr(gradients, "_MOST", 4096)
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+    found = agreement_of(model, torch.optim.AdamW(model.parameters(), 1e-4))
+    assert found.drop == pytest.approx(found.truth, rel=0.1)
+    assert max(each.numel() for each in vars(found.meter).values() if isinstance(each, torch.Tensor)) <= 4096
+
+
+def test_what_kahan_summation_holds_back_is_not_lost():
+    class Kahan(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                rest = self.state[each].setdefault("kahan_comp", torch.zeros_like(each))
+                rest -= self.defaults["lr"] * each.grad
+                before = each.clone()
+                each += rest
+                rest += before - each
+
+    plain, kahan = (torch.nn.Linear(64, 64, dtype=torch.bfloat16) for _ in range(2))
+    assert agreement_of(plain, torch.optim.SGD(plain.parameters(), 1e-6)).changed < 0.05
+    found = agreement_of(kahan, Kahan(kahan.parameters(), 1e-6))
+    assert found.changed > 0.9 and found.drop == pytest.approx(65 * 64 * 1e-6, rel=0.2)
+
+
+def test_updates_that_bf16_mostly_rounds_away_are_named(tmp_path):
+    trainer = train(tmp_path, model=load_model(dtype=torch.bfloat16), learning_rate=1e-4)
+    assert 0.05 < finding(trainer, "update.no_effect").evidence["changed_share"] < 0.3
+    assert link(trainer, "updates").status != "ok"
+
+
+STEERED = TASK | {"adaptive_learning_rate": True, "max_steps": 50, "per_device_train_batch_size": 32}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"learning_rate": 1e-6},
+        {
+            "learning_rate": 0.1,
+            "lr_scheduler_type": "cosine",
+            "warmup_steps": 5,
+            "adaptive_beta": True,
+            "kl_target": 2.0,
+        },
+        {"learning_rate": 1e-6, "group_routing": True, "prompt_selection": "uniform"},
+    ],
+)
+def test_the_steering_finds_a_rate_that_learns(tmp_path, options):
+    trainer, gain = run(tmp_path, **STEERED | options)
+    found = float(str(trainer.verdict).rpartition("learning_rate=")[2].rstrip("."))
+    assert gain > 0.5 and 1e-4 < found < 2e-2 and not {"progress.slow", "update.overshoot"} & problems(trainer)
+    if "warmup_steps" in options:
+        assert logged(trainer, "learning_rate")[-1] < logged(trainer, "guard/learning/rate")[-1] / 50
+
+
+def test_the_steering_climbs_out_of_rounding(tmp_path):
+    _, gain = run(tmp_path, **STEERED, model=load_model(dtype=torch.bfloat16), learning_rate=1e-9)
+    assert gain > 0.2
+
+
+def test_with_nothing_to_learn_the_rate_keeps_to_its_floor(tmp_path):
+    trainer = train(tmp_path, **STEERED, reward_funcs=coin(2), learning_rate=1e-6)
+    assert min(logged(trainer, "guard/learning/rate")) >= 1e-6 and "found no rate" in str(trainer.verdict)
+
+
+def test_the_steered_rate_outlasts_a_resume_and_stays_down_after_a_rollback(tmp_path):
+    options = SAVING | {"adaptive_learning_rate": True, "max_rollbacks": 1, "rollback_lr_factor": 0.01}
+    trainer = train(tmp_path, **options, callbacks=[Accidents(23)])
+    rates = logged(trainer, "guard/learning/rate")
+    assert len(rollbacks(trainer)) == 1 and max(rates[22:]) < max(rates[:19]) / 10
+    assert "resume.ignored" not in {each.code for each in trainer.findings}
