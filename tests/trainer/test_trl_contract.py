@@ -14,7 +14,7 @@ from trl import GRPOTrainer
 from trl.trainer import utils
 
 from tests.support.samplers import Rollout
-from tests.support.tiny import logged, look, make_trainer, prompts, train
+from tests.support.tiny import finding, logged, look, make_trainer, problems, prompts, train
 from trl_grpo_guard.adapters.grpo import seams
 from trl_grpo_guard.adapters.grpo.loss import OwnKL
 
@@ -149,6 +149,16 @@ def test_continuous_batching_is_reported_as_not_checked(tmp_path):
     sampler = next(link for link in trainer.verdict.links if link.name == "sampler")
     assert (sampler.status, logged(trainer, "guard/ratio/sampler_gap")) == ("not checked", [])
     assert "continuous batching" in sampler.detail
+
+
+def test_the_advice_on_rounded_updates_works_under_continuous_batching(tmp_path, monkeypatch):
+    # Under autocast, accelerate takes transformers' paged cache for a tensor, and raises.
+    monkeypatch.setattr("accelerate.utils.operations.convert_to_fp32", lambda outputs: outputs)
+    options = {"use_transformers_continuous_batching": True, "learning_rate": 1e-6, "max_steps": 2}
+    options["transformers_continuous_batching_config"] = {"num_blocks": 64, "block_size": 16, "max_batch_tokens": 256}
+    cast = train(tmp_path / "cast", bf16=True, **options)
+    assert cast.model.dtype == torch.bfloat16 and "so set them or" in finding(cast, "update.no_effect").fix
+    assert problems(train(tmp_path / "kept", bf16=False, **options)) == set()
 
 
 def test_under_continuous_batching_each_shadow_row_gets_a_score(tmp_path):

@@ -148,7 +148,10 @@ def update_effect(history: History) -> Iterator[Outcome]:
     elif not history.facts.settings.adaptive_learning_rate or history.step > _STEPS_TO_CLIMB:
         proof = f"{share:.1%} of the sampled weights with a gradient changed."
         fix = (
-            "keep the weights in float32 (bf16=True still computes in 16 bits), train a LoRA adapter, or raise "
+            "keep the weights in float32, or raise learning_rate. Under continuous batching, bf16=True and fp16=True "
+            "make TRL cast all weights to 16 bits, so set them or use_transformers_continuous_batching to False."
+            if history.facts.sampler == "continuous batching"
+            else "keep the weights in float32 (bf16=True still computes in 16 bits), train a LoRA adapter, or raise "
             "learning_rate."
         )
         rounded = finding("Updates are rounded away", proof, fix, changed_share=share)
