@@ -79,17 +79,22 @@ def read_json(path: Path) -> dict[str, Any]:
     return checked_version(json.loads(path.read_bytes()), path)
 
 
+def load_json(text: str | bytes) -> Any:
+    """`None` for what is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """Read a JSONL file, passing over any line that was cut short, or that another program wrote."""
-    records = []
-    for line in path.read_bytes().splitlines():
-        try:
-            records.append(checked_version(json.loads(line), path))
-        except NewerFormatError:
-            raise
-        except (ValueError, RecursionError):
-            continue
-    return records
+    return own_records(path.read_bytes().splitlines(), path)
+
+
+def own_records(lines: Iterable[str | bytes], path: Path) -> list[dict[str, Any]]:
+    """The lines of a JSONL file, but for any that was cut short, or that another program wrote."""
+    records = (record for record in map(load_json, lines) if isinstance(record, dict))
+    return [checked_version(record, path) for record in records if isinstance(record.get("format_version"), int)]
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

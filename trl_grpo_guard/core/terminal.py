@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def whatever_stderr_is() -> Iterator[None]:
+def ignoring_broken_stderr() -> Iterator[None]:
     """It may be closed, missing, on a full disk, or a pipe whose reader has left."""
     try:
         yield
@@ -22,5 +22,5 @@ def whatever_stderr_is() -> Iterator[None]:
 
 def warn(logger: logging.Logger, message: str, *values: object) -> None:
     """`logging` reports a closed stream to stderr, and raises if that is the one."""
-    with whatever_stderr_is():
+    with ignoring_broken_stderr():
         logger.warning(message, *values)

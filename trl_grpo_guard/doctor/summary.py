@@ -7,12 +7,12 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
 from ..core.facts import RunFacts
 from ..core.scores import moments
 from .rows import EXAMPLES, STATUSES, TIED, TOO_EASY, TOO_HARD, UNSCORED, USEFUL, Graded, RowTally
 
-_Z = 1.96
 _MOST_TASKS, _MOST_ROWS_NAMED = 200, 200
 _WORTH_ADVICE = 0.2
 
@@ -67,9 +67,7 @@ def summarize(graded: Graded, tally: RowTally, facts: RunFacts, setting: Setting
 
 def interval(count: int, total: int) -> tuple[float, float]:
     """The 95% score interval of a share (Wilson, 1927), which stays sound at 0 and at 1."""
-    middle = (count + _Z**2 / 2) / (total + _Z**2)
-    half = _Z * math.sqrt(count * (total - count) / total + _Z**2 / 4) / (total + _Z**2)
-    return max(middle - half, 0.0), min(middle + half, 1.0)
+    return tuple(binomtest(count, total).proportion_ci(method="wilson"))
 
 
 def _shares(status: np.ndarray) -> dict[str, dict[str, float]]:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from ..core.terminal import whatever_stderr_is
+from ..core.terminal import ignoring_broken_stderr
 from ..core.text import printable
 
 
 def show(message: object) -> None:
     """Print above any progress bar."""
     text = printable(f"\n{message}")
-    with whatever_stderr_is():
+    with ignoring_broken_stderr():
         tqdm.write(text, file=sys.stderr)
 
 

@@ -14,7 +14,6 @@ from ..core.rollouts import Rollouts, as_text
 if TYPE_CHECKING:
     import pyarrow
 
-ROLLOUTS_DIR = "rollouts"
 REWARD_PREFIX = "rewards/"
 _NEEDED_COLUMNS = {"step", "group", "prompt", "completion", "reward", "advantage"}
 _FILE_NAME = re.compile(r"(?:abandoned-([0-9]+)-)?step-([0-9]+)\.parquet")
@@ -32,7 +31,7 @@ class StepKey(NamedTuple):
 
 
 def log_folder(output_dir: Path) -> Path:
-    return output_dir / storage.GUARD_DIR / ROLLOUTS_DIR
+    return output_dir / storage.GUARD_DIR / storage.ROLLOUTS_DIR
 
 
 def stored_steps(folder: Path) -> list[StepKey]:

@@ -1,6 +1,5 @@
 """A run as the page shows it, and the guard's own files that it is read from."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..core import storage
 from ..core.findings import Finding, stored_finding
-from ..core.logged import with_current_names
+from ..core.logged import numbers_in, with_current_names
 from ..core.shapes import WRONG_SHAPE
 from ..core.snapshot import Snapshot, Status, Verdict
 from ..habits.table import Pattern
@@ -158,18 +157,23 @@ def read_findings(folder: Path, damaged: list[str] | None = None) -> list[Findin
     for record in storage.read_lines(path):
         with suppress(ValueError):
             findings.append(stored_finding(record))
-    if damaged is not None and len(findings) < sum(map(_parses, path.read_bytes().splitlines())):
+    # A line that a kill cut short is no damage.
+    if damaged is not None and len(findings) < sum(map(bool, map(storage.load_json, path.read_bytes().splitlines()))):
         damaged.append(path.relative_to(folder).as_posix())
     return findings
 
 
-def _parses(line: bytes) -> bool:
-    """A line that a kill cut short does not, and is no damage."""
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
+def read_abandoned(folder: Path, damaged: list[str]) -> list[dict[str, Series]]:
+    """For each rollback in order, the metrics of the steps that it gave up."""
+    paths = (folder / storage.GUARD_DIR / storage.ABANDONED_DIR).glob("*.jsonl")
+    stretches = []
+    for path in sorted((path for path in paths if path.stem.isdecimal()), key=lambda path: int(path.stem)):
+        with suppress(OSError):
+            stretches.append(series_by_key(map(numbers_in, storage.read_metrics(path))))
+            if stretches[-1] or not path.stat().st_size:
+                continue
+        damaged.append(path.relative_to(folder).as_posix())
+    return stretches
 
 
 def worst_status(statuses: Iterable[str]) -> Status:

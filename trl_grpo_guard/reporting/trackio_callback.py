@@ -1,6 +1,5 @@
 """Sends findings and the last verdict to Trackio, as alerts."""
 
-import re
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -9,7 +8,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from ..core.findings import Finding
 from ..core.snapshot import Snapshot
-from ..core.text import printable
+from ..core.text import for_chat
 from .shield import Shield
 
 _LEVELS = {"warning": "WARN", "error": "ERROR"}
@@ -52,6 +51,4 @@ class GuardTrackioCallback(TrainerCallback):
 
 
 def _alert(run: Any, title: str, text: str, level: str) -> None:
-    # Alerts are relayed to Slack, where `<...>` is a link or a mention.
-    title, text = (re.sub(r"<(?=\S)", "< ", printable(part)) for part in (title, text))
-    run.alert(title, text, import_module("trackio").AlertLevel[level])
+    run.alert(for_chat(title), for_chat(text), import_module("trackio").AlertLevel[level])

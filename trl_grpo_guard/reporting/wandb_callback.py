@@ -1,7 +1,6 @@
 """Adds the guard's findings, verdict and per-token evidence to the user's W&B run."""
 
 import copy
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,7 +13,7 @@ from transformers.integrations import WandbCallback
 
 from ..core.findings import SEVERITIES, Finding
 from ..core.snapshot import Snapshot
-from ..core.text import printable
+from ..core.text import for_chat
 from ..habits.table import Pattern
 from . import wandb_media as media
 from .runs import read_findings
@@ -187,11 +186,7 @@ class GuardWandbCallback(TrainerCallback):
         while self._unalerted and wandb.run is not None:
             finding = self._unalerted.pop(0)
             if self._mark_alerted(finding):
-                # Alerts are relayed to Slack and by mail, where `<...>` is a link, a mention or a tag.
-                title, text = (
-                    re.sub(r"<(?=\S)", "< ", printable(part))
-                    for part in (f"Guard {finding.severity}: {finding.code}", str(finding))
-                )
+                title, text = for_chat(f"Guard {finding.severity}: {finding.code}"), for_chat(str(finding))
                 wandb.run.alert(title[:_MAX_ALERT_TITLE], text[:_MAX_ALERT_TEXT], _ALERT_LEVELS[finding.severity])
 
     def _mark_alerted(self, finding: Finding) -> bool:

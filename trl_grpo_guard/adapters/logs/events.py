@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from .json_rows import load_json
+from ...core.storage import load_json
 from .names import TIME
 from .rows import Entry, Note, to_row
 

@@ -1,23 +1,15 @@
-"""`trainer_state.json`, JSON lists of rows, JSONL, and the guard's own metrics."""
+"""`trainer_state.json`, JSON lists of rows, and JSONL."""
 
 import json
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...core import storage
+from ...core.storage import load_json
 from .names import names_training
 from .rows import Entry, Note, as_count, rows_by_run
 
 _WRAPPERS = ("data", "metrics", "logs")  # verl writes {"step": 1, "data": {...}}
 _BROKEN = Note(remark="Some lines are not valid JSON, and were passed over.")
-
-
-def load_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def read_document(document: Any) -> list[Entry]:
@@ -36,19 +28,18 @@ def is_json_lines(text: str) -> bool:
     return 2 * starts.count('{"') > len(starts)
 
 
+def records_in(lines: Iterable[str]) -> tuple[list[dict[str, Any]], int]:
+    """The objects, and how many of the lines were none. A comma may follow each, as in a list that was cut short."""
+    records = [load_json(line.strip().rstrip(",")) for line in lines]
+    whole = [record for record in records if isinstance(record, dict)]
+    return whole, len(records) - len(whole)
+
+
 def read_lines(text: str) -> Iterator[Entry]:
-    records = [load_json(line.strip().rstrip(",")) for line in _lines(text) if line.lstrip().startswith("{")]
-    yield from rows_by_run(_flat(record) for record in records if isinstance(record, dict))
-    # A last line without its end is still being written.
-    if None in records[: None if text.endswith("\n") else -1]:
-        yield _BROKEN
-
-
-def read_guards_lines(text: str, path: Path) -> Iterator[Entry]:
-    """A line that a kill cut short, or that another program wrote, is no row of the run."""
-    records = (load_json(line) for line in text.split("\n") if "format_version" in line)
-    ours = (record for record in records if isinstance(record, dict) and isinstance(record.get("format_version"), int))
-    return rows_by_run(storage.checked_version(record, path) for record in ours)
+    records, broken = records_in(line for line in _lines(text) if line.lstrip().startswith("{"))
+    yield from rows_by_run(map(_flat, records))
+    # A line without its end is still being written.
+    yield from [_BROKEN] if broken > (not text.endswith("\n")) else []
 
 
 def why_not_json(text: str) -> str:

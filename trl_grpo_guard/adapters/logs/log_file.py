@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from ...core import storage
 from . import events, files, json_rows, notebooks, tables, wandb_files
 from .console import read_console, with_steps
-from .rows import Entry
+from .rows import Entry, rows_by_run
 
 _SEAM_BYTES = 256
 _TABLE_SUFFIXES = {".csv", ".tsv"}
@@ -67,7 +66,7 @@ class LogFile:
 
     def _read_whole(self, text: str) -> list[Entry] | None:
         """The forms that are written anew each time, or whose lines mean nothing without the first."""
-        document, suffixes = json_rows.load_json(text), set(self.path.suffixes)
+        document, suffixes = storage.load_json(text), set(self.path.suffixes)
         self.flaw = json_rows.why_not_json(text) if document is None and suffixes & {".json", ".ipynb"} else ""
         if notebooks.is_notebook(document):
             return list(notebooks.read_notebook(document))
@@ -83,7 +82,7 @@ class LogFile:
 
     def _reader_of_lines(self, text: str) -> Callable[[str], Iterable[Any]]:
         if text.startswith('{"format_version"') or self.path.parts[-2:] == (storage.GUARD_DIR, storage.METRICS_FILE):
-            return partial(json_rows.read_guards_lines, path=self.path)
+            return lambda lines: rows_by_run(storage.own_records(lines.split("\n"), self.path))
         return json_rows.read_lines if json_rows.is_json_lines(text) else read_console
 
     def _keep(self, file: IO[bytes], new: Iterable[Any]) -> list[Any]:

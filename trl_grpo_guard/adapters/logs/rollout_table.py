@@ -10,11 +10,12 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...core.storage import load_json
 from . import files, tables
 from .completions import plain_text
-from .json_rows import load_json
+from .json_rows import records_in
 from .names import likely_rewards
-from .parquet import decoded
+from .parquet import read_parquet
 from .rows import RUN_COLUMNS, as_count
 from .stored_log import StoredLog
 
@@ -70,20 +71,10 @@ def _names_in(columns: Iterable[Any]) -> dict[str, str]:
 
 def _read_parquet(path: Path) -> "pandas.DataFrame | None":
     import pandas
-    import pyarrow.parquet
 
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            # TRL's own files have a reader that knows more of them.
-            if not _names_in(file.schema_arrow.names) or "advantage" in file.schema_arrow.names:
-                return None
-            size = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
-            files.check_size(path, size, MAX_TABLE_BYTES)
-            table = file.read()
-    except (pyarrow.ArrowException, OSError):
-        return None
-    columns = {field.name: decoded(table[field.name].to_pylist(), field.type) for field in table.schema}
-    return pandas.DataFrame(columns, dtype=object)
+    # TRL's own files have a reader that knows more of them.
+    columns = read_parquet(path, MAX_TABLE_BYTES, lambda names: bool(_names_in(names)) and "advantage" not in names)
+    return None if columns is None else pandas.DataFrame(columns, dtype=object)
 
 
 def _read_text(path: Path) -> "tuple[pandas.DataFrame | None, int]":
@@ -114,11 +105,12 @@ def _read_records(text: IO[str], is_list: bool) -> "tuple[pandas.DataFrame, int]
     import pandas
 
     content = text.read() if is_list else ""
-    if not isinstance(records := load_json(content), list):
-        lines = io.StringIO(content) if is_list else text
-        records = [load_json(line.strip().rstrip(",")) for line in lines if line.strip("[] \n")]
-    whole = [record for record in records if isinstance(record, dict)]
-    return pandas.DataFrame(whole, dtype=object), len(records) - len(whole)
+    if isinstance(records := load_json(content), list):
+        whole = [record for record in records if isinstance(record, dict)]
+        torn = len(records) - len(whole)
+    else:
+        whole, torn = records_in(line for line in (io.StringIO(content) if is_list else text) if line.strip("[] \n"))
+    return pandas.DataFrame(whole, dtype=object), torn
 
 
 def _read_csv(text: IO[str], skipped: int, separator: str, path: Path) -> "pandas.DataFrame":
@@ -126,18 +118,9 @@ def _read_csv(text: IO[str], skipped: int, separator: str, path: Path) -> "panda
 
     for _ in range(skipped):
         text.readline()
-    try:
-        table = pandas.read_csv(text, sep=separator, header=None, dtype=object, na_filter=False, skipinitialspace=True)
-    except pandas.errors.ParserError as error:
-        raise ValueError(f"{path} is not a well-formed table: {str(error).strip()}") from error
-    # A table that was appended to repeats its headings, and a spreadsheet keeps empty rows.
-    headings = table.iloc[0]
-    table = table[~(table == headings).all(axis=1) & (table != "").any(axis=1)]
-    table = table.set_axis(headings.str.strip().tolist(), axis=1).loc[:, lambda each: each.columns != ""]
-    if repeated := table.columns[table.columns.duplicated()].tolist():
-        raise ValueError(f"{path} has more than one column named {repeated[0]!r}. Keep one of them.")
+    table = tables.read_cells(text, separator, path)
     texts = [column for name, column in _names_in(table.columns).items() if name in ("prompt", "completion")]
-    numbers = tables.with_plain_numbers(table.drop(columns=texts).apply(lambda cells: cells.str.strip()), separator)
+    numbers = tables.with_plain_numbers(table.drop(columns=texts), separator)
     return pandas.concat([numbers, table[texts]], axis=1).set_axis(table.index - 1)
 
 

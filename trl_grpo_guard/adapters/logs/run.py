@@ -17,11 +17,10 @@ from ...habits.sample import Sample
 from ...habits.table import LEADING, Pattern, as_frame, learned
 from ...reporting.learned import refill, top_patterns
 from ...reporting.ranking import Entrant
-from ...reporting.runs import StoredRun, duration, has_cleared, has_ended, series_by_key, with_rollbacks
+from ...reporting.runs import StoredRun, duration, has_cleared, has_ended, read_abandoned, series_by_key, with_rollbacks
 from ...stats import Series
 from ...stats.level import final_mean
 from . import files
-from .abandoned import read_abandoned
 from .completions import no_completions, read_completions, without_evaluations
 from .judging import judge
 from .reading import read_log

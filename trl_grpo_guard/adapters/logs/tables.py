@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from .names import ALIASES, CALL, logged_name, names_training, trl_key
 from .rows import Entry, Note, rows_by_run
@@ -31,25 +31,31 @@ def find_header(text: str) -> tuple[int, str] | None:
     return None
 
 
-def read_table(text: str, path: Path) -> Iterator[Entry]:
+def read_cells(text: IO[str], separator: str, path: Path) -> "pandas.DataFrame":
+    """From the headings on. Every cell is text, and the index counts the rows from 1."""
     import pandas
 
+    try:
+        table = pandas.read_csv(text, sep=separator, header=None, dtype=object, na_filter=False, skipinitialspace=True)
+    except (pandas.errors.ParserError, pandas.errors.EmptyDataError) as error:
+        raise ValueError(f"{path} is not a well-formed table: {str(error).strip()}") from error
+    headings = table.iloc[0]
+    # A table that was appended to repeats its headings, Markdown draws a line under them, and Excel keeps empty rows.
+    is_rule = table.iloc[:, 1].str.fullmatch(r":?-{3,}:? *") & (separator == "|")
+    table = table[~(table == headings).all(axis=1) & ~is_rule & (table != "").any(axis=1)]
+    table = table.set_axis(headings.str.strip().tolist(), axis=1).loc[:, lambda each: each.columns != ""]
+    if repeated := table.columns[table.columns.duplicated()].tolist():
+        raise ValueError(f"{path} has more than one column named {repeated[0]!r}. Keep one of them.")
+    return table
+
+
+def read_table(text: str, path: Path) -> Iterator[Entry]:
     skipped, separator = find_header(text) or (0, ",")
     body = text.split("\n", skipped)[-1]
     whole, _, last = body.rpartition("\n")
     if whole and last.count(separator) < body.partition("\n")[0].count(separator):
         body = whole  # The last line was cut short, perhaps in the middle of a number.
-    try:
-        table = pandas.read_csv(io.StringIO(body), sep=separator, header=None, dtype=str, na_filter=False)
-    except (pandas.errors.ParserError, pandas.errors.EmptyDataError) as error:
-        raise ValueError(f"{path} is not a well-formed table: {str(error).strip()}") from error
-    table = table.apply(lambda column: column.str.strip())
-    headings = table.iloc[0]
-    # A table that was appended to repeats its headings. Markdown draws a line under them.
-    table = table[~(table == headings).all(axis=1) & ~table.iloc[:, 1].str.fullmatch(r":?-{3,}:?")]
-    table = table.set_axis(headings.tolist(), axis=1).loc[:, lambda each: each.columns != ""]
-    if repeated := table.columns[table.columns.duplicated()].tolist():
-        raise ValueError(f"{path} has more than one column named {repeated[0]!r}. Keep one of them.")
+    table = read_cells(io.StringIO(body), separator, path)
     table = with_plain_numbers(table, separator)
     for run, part in _runs_of_panel(table):
         yield Note(new_run=run)
@@ -59,6 +65,7 @@ def read_table(text: str, path: Path) -> Iterator[Entry]:
 
 def with_plain_numbers(table: "pandas.DataFrame", separator: str) -> "pandas.DataFrame":
     """A comma marks decimals where any cell shows that it does, or where semicolons part the cells."""
+    table = table.apply(lambda column: column.str.strip())
     numbers = table.apply(lambda column: column.str.fullmatch(_COMMA_NUMBER)).astype(bool)
     if not numbers.any(axis=None):
         return table

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from .json_rows import load_json
+from ...core.storage import load_json
 from .rows import Entry, Note, to_row
 
 MAGIC = b":W&B\xe1\xbe\x00"

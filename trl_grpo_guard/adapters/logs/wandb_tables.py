@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from ...core.findings import Finding, stored_finding
 from ...core.shapes import WRONG_SHAPE, from_stored
 from ...core.snapshot import Link, Snapshot, Verdict, status_of
+from ...core.storage import load_json
 from ...reporting.runs import StoredRun
 from . import files
 from .completions import as_completions
-from .json_rows import load_json
 from .stored_log import StoredLog
 from .wandb_files import COMPLETIONS, FINDINGS, LINKS
 
