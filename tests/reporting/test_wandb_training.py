@@ -63,6 +63,8 @@ def test_every_panel_reads_a_key_that_a_real_run_logs(tmp_path, caplog):
         max_rollbacks=1,
         save_strategy="steps",
         save_steps=6,
+        swap_steps=6,
+        adaptive_learning_rate=True,
     )
     logged = Logged()
     panels = [line.rpartition(": ")[2] for line in describe(build_workspace("a", "b")).splitlines() if line[:2] == "  "]
