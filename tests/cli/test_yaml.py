@@ -22,6 +22,7 @@ def read(tmp_path, content, *flags):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "  # note\r"),
         f"---\n{CLEAN}---\n",
@@ -59,7 +60,6 @@ REFUSED = {
     "line 1 has a no-break space": "seed:\xa01\nbeta: 2",
     "line 2 is not valid YAML": "a: [1\nb: 2",
     "line 1 is not UTF-8": "a: café".encode("cp1252"),
-    "no byte-order mark": "a: 1".encode("utf-16-le"),
     "control character U.001B": "a: \x1b[31m",
     "second document": "a: 1\n---\nb: 2",
     "plain data": "a: !!python/name:os.getcwd",
@@ -70,10 +70,11 @@ REFUSED = {
     "env: expected a mapping": "env: [A]",
     "larger than the limit": "#" * (MAX_BYTES + 1),
     "deeper than the limit": "a: " + "[" * 100_000,
-    "line 3. nests deeper": ALIAS_TOWER,
+    "line 1 nests deeper": ALIAS_TOWER,
     "limit of 10,000 values": ALIAS_BOMB,
     "256 KiB of text": f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 100}]",
-    "no finished &a": "a: &a [*a]",
+    "limit of 32 levels": "a: &a [*a]",
+    "undefined alias": "a: *b",
 }
 
 

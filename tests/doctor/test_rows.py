@@ -12,7 +12,6 @@ from datasets import Dataset
 from tests.support.quiz import Scripted, quiz, right_letter, scripted
 from tests.support.samplers import vllm_trainer
 from tests.support.tiny import early_letters, load_model, make_trainer, problems, prompts, train, weights
-from trl_grpo_guard.doctor.summary import interval
 
 STATUS = {"easy": "too easy", "hard": "too hard", "mixed": "useful", "partial": "tied"}
 pytestmark = pytest.mark.filterwarnings("ignore:task_column will have no effect")
@@ -67,11 +66,6 @@ def test_the_summary(tmp_path):
         assert [line["task"] for line in csv.DictReader(file)][:2] == ["'=1+1", "b"]
     useful = [json.loads(line) for line in Path(audit["useful_file"]).read_text().splitlines()]
     assert useful == [row for row in dataset if row["kind"] == "mixed"]
-
-
-def test_the_interval_is_wilson_s():
-    assert interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
-    assert interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
 
 
 def test_a_sorted_dataset_is_sampled_fairly(tmp_path):

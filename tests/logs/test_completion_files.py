@@ -130,7 +130,6 @@ def test_bad_files_are_passed_over_in_a_folder_and_refused_by_name(tmp_path):
     pandas.DataFrame({"question": ["a"]}).to_parquet(unrelated)
     frame = read_completions(tmp_path)
     assert (len(frame), frame.attrs["damaged"]) == (2, ["completions/torn.parquet", "completions/unrelated.parquet"])
-    for read in (read_completions, read_log):
-        for path in (torn, unrelated):
-            with pytest.raises(ValueError, match="not one of TRL's completions files"):
-                read(path)
+    for path in (torn, unrelated):
+        with pytest.raises(ValueError, match="not one of TRL's completions files"):
+            read_log(path)

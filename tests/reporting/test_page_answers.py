@@ -66,6 +66,7 @@ def test_a_blocked_task_leads_with_its_reason_and_the_hardest_follows(browser, r
         assert cell.rect["x"] >= 0 and cell.rect["x"] + cell.rect["width"] <= width
     assert browser.find_element("id", "rollouts").rect["y"] < 2500
     assert not browser.find_elements("id", "completions") and browser.get_log("browser") == []
+    assert "impossible" in texts(browser, ".pane:last-child .group summary")[0]
 
     Select(browser.find_element("css selector", ".pane select")).select_by_visible_text("Step 2")
     assert texts(browser, ".pane:first-child .stage")[0].startswith("This is stage 1 of 2: level=1. A stage is scored")

@@ -1,4 +1,4 @@
-"""Finds tokens that are in the loss although the model did not choose them."""
+"""Reads what a sampler returned: its shape, tokens that the model did not choose, and prompts of other rows."""
 
 import math
 import numbers
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import InputError
+from ..core.rollouts import as_text
 
 _IMPROBABLE_LOGP = -2.3  # a probability of 0.1
 _NAMES_FOR_ENV_MASK = {
@@ -149,3 +150,17 @@ def foreign_filler(totals: Mapping[str, Any]) -> tuple[int, float] | None:
     stands_out = totals["filler/gap"] / count > 2 * totals["sampled/gap"] / others
     is_foreign = stands_out and totals["filler/improbable"] >= 0.25 * count
     return (int(count), -totals["filler/gap"] / count) if is_foreign else None
+
+
+def question_of(prompt: Any) -> str:
+    """The part of a prompt that survives any template: its last message, with no spaces."""
+    text = prompt if isinstance(prompt, str) else as_text(prompt[-1:]).partition(": ")[2]
+    return "".join(text.split())
+
+
+def is_of_another_row(decoded: str, own: str, questions: Collection[str]) -> bool:
+    """A prompt that was rewritten holds its own question, or else none at all."""
+    text = "".join(decoded.split())
+    if own in text:  # A short question may be there only as a part of a longer one.
+        return any(len(other) > len(own) and own in other and other in text for other in questions)
+    return any(other and other not in own and other in text for other in questions)

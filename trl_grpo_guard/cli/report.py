@@ -1,6 +1,7 @@
 """`grpo-guard report`: one run, two laid over each other, or a ranking of many."""
 
 import json
+import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -8,13 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..adapters.logs.reading import LogReader, Unreadable
-from ..adapters.logs.run import Run
+from ..adapters.logs.run import Run, read_run
 from ..adapters.logs.runs import Runs, judged, to_runs
 from ..core.storage import FIRST_VERSION, to_plain
 from ..core.text import printable
+from ..reporting.audit_files import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, find_audit, has_unfinished_audit
+from ..reporting.audit_view import Diagnosis, read_audit, write_page
 from . import console
-from .audit_report import report_audit
-from .errors import naming
+from .errors import InputError, naming
 from .fail_on import UNPROVEN, exit_code, failures
 
 SECONDS_BETWEEN_READS = 5
@@ -34,7 +36,7 @@ class Report:
 
     def run(self) -> int:
         with naming("report", ValueError, OSError):
-            audit = None if self.follows else report_audit(Path(self.paths[0]), self.as_json, len(self.paths) > 1)
+            audit = None if self.follows else _report_audit(Path(self.paths[0]), self.as_json, len(self.paths) > 1)
             if audit is not None:
                 return exit_code(failures(audit, audit.verdict, self.fail_on))
             reader = LogReader(self.reward_key)
@@ -127,3 +129,35 @@ def _failures(read: Read, fail_on: Sequence[str]) -> list[str]:
             names = failures(each.findings, each.verdict, fail_on)
             failed += [f"{name} ({each.place})" if read[1:] else name for name in names]
     return failed
+
+
+def _report_audit(path: Path, as_json: bool, has_other: bool) -> Diagnosis | None:
+    """Show the audit at `path`, and return it if that is all there is. A run in the same folder comes first."""
+    folder = find_audit(path)
+    if folder is None:
+        if has_unfinished_audit(path) and not _holds_a_run(path):
+            raise InputError(f"the audit in {path} has not finished. Run the same `doctor --rows` again to go on.")
+        return None
+    names_the_audit = folder == path.expanduser() or path.name in (AUDITS_DIR, AUDIT_FILE, TABLE_FILE)
+    if not names_the_audit and _holds_a_run(path):
+        print(
+            printable(f"For the audit before this run: grpo-guard report {shlex.quote(str(folder))}"), file=sys.stderr
+        )
+        return None
+    if has_other:
+        raise InputError(f"{path} holds an audit, and only runs can be compared.")
+    found, page = read_audit(folder), None
+    try:
+        page = write_page(found, folder)
+    finally:  # The folder may be read-only, and the verdict needs no page.
+        as_data = console.as_json(found, found.verdict, healthy=found.healthy, audit=found.audit, report=page)
+        console.print_listing(as_data if as_json else printable(f"{found}\n\nReport: {page}" if page else str(found)))
+    return found
+
+
+def _holds_a_run(path: Path) -> bool:
+    try:
+        read_run(path)
+    except ValueError:
+        return False
+    return True

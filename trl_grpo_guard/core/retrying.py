@@ -14,7 +14,6 @@ from .text import printable
 
 logger = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0  # seconds
-_TIMEOUTS = (asyncio.TimeoutError, futures.TimeoutError)  # They differ before Python 3.11.
 
 
 class Scores(list[Any]):
@@ -90,7 +89,7 @@ class Retrier:
     def _report(self, error: Exception) -> None:
         if type(error) not in self._reported:
             self._reported.add(type(error))
-            message = str(error)[:300] or ("no answer in time" if isinstance(error, _TIMEOUTS) else "")
+            message = str(error)[:300] or ("no answer in time" if isinstance(error, TimeoutError) else "")
             detail = printable(f"{type(error).__name__}: {message}".removesuffix(": "))
             warn(logger, "The reward %r failed (%s). Later errors of this type are only counted.", self._name, detail)
 

@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,18 @@ def append_line(path: Path, record: Mapping[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     return checked_version(json.loads(path.read_bytes()), path)
+
+
+@contextmanager
+def noting_damage(path: Path, folder: Path, damaged: list[str]) -> Iterator[None]:
+    """If the block cannot read a file that is there, name it in `damaged` and go on. A refusal is still raised."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception:  # A broken file can make its reader raise almost anything.
+        if path.exists() and (name := path.relative_to(folder).as_posix()) not in damaged:
+            damaged.append(name)
 
 
 def load_json(text: str | bytes) -> Any:

@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-from scipy.stats import binomtest
+from scipy.stats import betabinom, binomtest
 
 from ..core.facts import RunFacts
 from ..core.scores import moments
@@ -65,16 +65,11 @@ def summarize(graded: Graded, tally: RowTally, facts: RunFacts, setting: Setting
     }
 
 
-def interval(count: int, total: int) -> tuple[float, float]:
-    """The 95% score interval of a share (Wilson, 1927), which stays sound at 0 and at 1."""
-    return tuple(binomtest(count, total).proportion_ci(method="wilson"))
-
-
 def _shares(status: np.ndarray) -> dict[str, dict[str, float]]:
     shares = {}
     for name in STATUSES:
         count = int((status == name).sum())
-        low, high = interval(count, len(status))
+        low, high = binomtest(count, len(status)).proportion_ci(method="wilson")
         shares[name] = {"rows": count, "share": count / len(status), "low": low, "high": high}
     return shares
 
@@ -135,17 +130,14 @@ def _advice(graded: Graded, facts: RunFacts, solution_column: str | None) -> lis
 
 
 def _gain_from_twice_the_group(passed: np.ndarray) -> float:
-    """With rows' chances of a pass as Beta(a, b), fitted by moments, P(all n pass) = Π (a + i) / (a + b + i)."""
+    """The fall in the share of groups that tie, with rows' chances of a pass as Beta(a, b), fitted by moments."""
     rates, size = passed[np.isfinite(passed).all(axis=1)].mean(axis=1), passed.shape[1]
     if not rates.size or not 0 < (mean := float(rates.mean())) < 1:
         return 0.0
     alike = float(np.clip((size * rates.var() / (mean * (1 - mean)) - 1) / (size - 1), 1e-3, 1 - 1e-6))
-    weight = 1 / alike - 1
-
-    def tied(count: int) -> float:
-        return sum(math.prod((side * weight + i) / (weight + i) for i in range(count)) for side in (mean, 1 - mean))
-
-    return tied(size) - tied(2 * size)
+    a, b = np.array([mean, 1 - mean]) * (1 / alike - 1)
+    now, then = (betabinom.pmf([0, count], count, a, b).sum() for count in (size, 2 * size))
+    return float(now - then)
 
 
 def _lengths(rows: np.ndarray, cap: int | None) -> dict[str, Any] | None:

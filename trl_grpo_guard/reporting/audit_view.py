@@ -13,7 +13,7 @@ from ..core.tables import html_table
 from ..core.text import printable
 from .audit_files import AUDIT_FILE, PAGE_FILE
 from .overview import issues_of
-from .rendering import render
+from .rendering import POLICY, render
 
 if TYPE_CHECKING:
     import pandas
@@ -77,6 +77,7 @@ def write_page(found: Diagnosis, folder: Path) -> Path:
     status = found.verdict.status if any(finding.is_problem for finding in found) or not found.healthy else "ok"
     page = render(
         "audit.html.jinja",
+        policy=POLICY,
         found=found,
         issues=issues_of(found, found.verdict),
         audit=found.audit,

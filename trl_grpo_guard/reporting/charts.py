@@ -79,6 +79,9 @@ def build_chart(curve: Curve, metrics: dict[str, Series], other: dict[str, Serie
             lines.append(Line(label, key, color, False, metrics[key]))
         if key in other:
             lines.append(Line(f"{label}, {other_name}", key, color, True, other[key]))
+    # Without routing every task is fresh, and that line would hide under the reward's own.
+    if "reward" in metrics and "guard/reward/dataset" not in metrics:
+        lines = [line for line in lines if line.key != "guard/reward/fresh"]
     return Chart(curve, lines) if lines else None
 
 

@@ -76,9 +76,12 @@ _PROGRESS = (
         {"guard/learning/gain": "gain"},
         "What the updates have added to the reward, as read from the gradients.",
     ),
-    Curve("Steered learning rate", {"guard/learning/rate": "rate"}, "What adaptive_learning_rate chose.", "log"),
     Curve("Each reward", {"rewards/*/mean": "*"}, "One that never moves teaches nothing."),
-    Curve("Learning rate", {"learning_rate": "rate"}, "A fall that follows a high rate calls for a lower one."),
+    Curve(
+        "Learning rate",
+        {"learning_rate": "rate", "guard/learning/rate": "steered peak"},
+        "A fall that follows a high rate calls for a lower one.",
+    ),
 )
 _PATH = (
     Curve(

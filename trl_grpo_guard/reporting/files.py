@@ -42,10 +42,7 @@ class RunFiles:
         self.write_findings(findings)
 
     def stored_findings(self) -> list[Finding]:
-        try:
-            return read_findings(self.folder.parent)
-        except OSError:
-            return []
+        return read_findings(self.folder.parent, [])
 
     def write_findings(self, findings: Sequence[Finding]) -> None:
         """Append the new ones. After a failed write the whole file is written again, so none is lost."""

@@ -20,10 +20,9 @@ from .heatmap import heat_rows
 from .learned import draw_pattern
 from .overview import answers_of, figures_of, hardest_first, issues_of, progress_of, title_of
 from .ranking import Entrant, Ranking, rank
-from .rendering import asset, render
-from .rollout_view import view_rollouts
+from .rendering import POLICY, asset, render
+from .rollout_view import view_rollouts, worst_prompts
 from .runs import StoredRun, retreats, start_of, worst_status
-from .worst_prompts import worst_prompts
 
 # These bound the page whatever the run logged. It says so when it leaves something out.
 LIMITS = {
@@ -98,7 +97,7 @@ def _context(
     other_metrics, abandoned = other.metrics if other else {}, run.abandoned[-limits["rollbacks"] :]
     issues, (status, title) = issues_of(run.findings, snapshot.verdict), title_of(run, snapshot)
 
-    sections, covered = {}, {"epoch"}
+    sections, covered = {}, {"epoch", "guard/reward/fresh"}
     for section in SECTIONS:
         built = [build_chart(curve, run.metrics, other_metrics, other_name) for curve in section.curves]
         if charts := [chart.with_abandoned(abandoned) for chart in built if chart]:
@@ -174,8 +173,4 @@ def scripts(*names: str) -> dict[str, Any]:
     plotly = Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
     sources = [plotly, *map(asset, names)]
     hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in sources)
-    policy = (
-        f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:; "
-        "base-uri 'none'; form-action 'none'"
-    )
-    return {"scripts": sources, "policy": policy}
+    return {"scripts": sources, "policy": f"{POLICY}; script-src {hashes}"}

@@ -1,7 +1,6 @@
 """The patterns that a run has learned, from the rollout log to the terminal and the page."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -37,15 +36,13 @@ class DrawnPattern:
 
 def refill(sample: Sample, output_dir: Path) -> None:
     """Fill an empty sample from the rollout log. Of a long run, more steps are read near its ends."""
-    folder = log_folder(output_dir)
-    keys = [key for key in stored_steps(folder) if not key.rollback]
+    keys = [key for key in stored_steps(log_folder(output_dir)) if not key.rollback]
     if len(keys) > _MOST_STEPS_READ:
         places = (1 - np.cos(np.linspace(0, np.pi, _MOST_STEPS_READ))) / 2 * (len(keys) - _MOST_STEPS_READ)
         keys = [keys[index + round(place)] for index, place in enumerate(places)]
     for key in keys:
-        # The page names a file that is torn. A run that is going on may just have thinned it out.
-        with suppress(ValueError):
-            sample.add_table(read_step(folder / key.file_name).to_pydict())
+        if table := read_step(output_dir, key, []):  # The page names a file that is torn.
+            sample.add_table(table.to_pydict())
 
 
 def top_patterns(patterns: Sequence[Pattern]) -> str:

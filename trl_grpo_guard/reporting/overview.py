@@ -37,6 +37,10 @@ class Issue:
     abandoned_by: Rollback | None = None
 
     @property
+    def is_over(self) -> bool:
+        return self.cleared or self.abandoned_by is not None
+
+    @property
     def is_open_problem(self) -> bool:
         return self.finding.is_problem and not self.cleared
 
@@ -141,6 +145,7 @@ _Said = tuple[Status, str, list[str]]
 
 def _is_it_learning(link: Link | None, problems: Sequence[Finding]) -> _Said:
     status, sentences = _state_of(link, problems)
+    sentences += [sentence(each.summary) for each in problems if link_of(each.code) == PROGRESS and each.summary][:1]
     if "progress.slow" in {finding.code for finding in problems}:
         return status, "Too slowly", sentences
     return status, {"ok": "Yes", "not checked": "Not proven"}.get(status, "No"), sentences

@@ -1,14 +1,18 @@
 """Several runs in order, the best first."""
 
+import json
 import math
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from ..core.best import SCORES
+from ..core.settings import GuardSettings
 from ..core.snapshot import Verdict
 from ..core.text import printable
-from .differences import differing_settings
+from .redaction import without_secrets
 from .rendering import number
 from .runs import StoredRun
 
@@ -16,6 +20,12 @@ UNREADABLE = "unreadable"
 _OFTEN_SWEPT = ("learning_rate", "beta", "num_generations", "loss_type", "temperature", "seed")
 _SURE = 2.0  # standard errors
 _SETTINGS_IN_A_TERMINAL, _LONGEST_CELL, _LONGEST_HEADLINE = 5, 40, 90
+_GUARD_DEFAULTS = {field.name: field.default for field in fields(GuardSettings)}
+# Where a run writes, and what it is called. The path of a model, a template or a dataset is a real difference.
+_UNTELLING = re.compile(
+    r"^_(?!name_or_path$)|(_dir|(output|save|ckpt|checkpoint|log)s?_path|(run|experiment)_name|hub_model_id"
+    r"|resume_from_checkpoint|local_rank)$"
+)
 
 
 @dataclass
@@ -126,12 +136,6 @@ def rank(entrants: Sequence[Entrant], unreadable: dict[str, str]) -> Ranking:
     return Ranking(leagues, _differences(entrants), unreadable)
 
 
-def _differences(entrants: Sequence[Entrant]) -> dict[str, dict[str, object]]:
-    """W&B's config has the model's own settings too, and they must not crowd out those that a sweep varies."""
-    settings = differing_settings({each.name: each.run.settings for each in entrants if each.run.settings})
-    return {name: settings[name] for name in (*_OFTEN_SWEPT, *settings) if name in settings}
-
-
 def _league(entrants: list[Entrant]) -> League:
     """By the most trusted score that most of them have."""
     by = next((by for by in SCORES if 2 * sum(by in each.scores for each in entrants) > len(entrants)), "training")
@@ -162,3 +166,33 @@ def _one_line(text: str) -> str:
 
 def _cut(text: str) -> str:
     return text if len(text) <= _LONGEST_HEADLINE else f"{text[: _LONGEST_HEADLINE - 1]}…"
+
+
+def _differences(entrants: Sequence[Entrant]) -> dict[str, dict[str, object]]:
+    """For each setting that differs, its value in each run that has one. Those that a sweep varies come first.
+
+    A run may lack a setting because it is of another release, so that is no difference. But a run that lacks one of
+    the guard's has its default.
+    """
+    sides = {each.name: dict(_flat(without_secrets(each.run.settings))) for each in entrants if each.run.settings}
+    differences = {}
+    for name in (*_OFTEN_SWEPT, *sorted({name for side in sides.values() for name in side})):
+        values = {run: side[name] for run, side in sides.items() if name in side}
+        default = [_GUARD_DEFAULTS[name]] if name in _GUARD_DEFAULTS and len(values) < len(sides) else []
+        compared = [*values.values(), *default]
+        if not _UNTELLING.search(name) and any(value != compared[0] for value in compared):
+            differences[name] = {run: _shown(value) for run, value in values.items()}
+    return differences
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """verl nests its settings. TRL's `*_kwargs` are one setting each, and `None` where they are not given."""
+    for name, value in settings.items():
+        if isinstance(value, dict) and not str(name).endswith(("_kwargs", "_config")):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _shown(value: Any) -> object:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value

@@ -12,6 +12,8 @@ from ..core.text import printable
 from .heatmap import SHADE_EDGES
 from .runs import start_of
 
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
+
 
 def render(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(context)

@@ -86,23 +86,22 @@ def encode_step(step: int, rollouts: Rollouts, reward_names: Sequence[str], grou
     return content.getvalue().to_pybytes()
 
 
-def read_step(path: Path) -> "pyarrow.Table":
-    """Raises:
-    NewerFormatError: A later release wrote the file.
-    ValueError: The file is torn, or is not of the log.
-    """
-    import pyarrow
+def read_step(output_dir: Path, key: StepKey, damaged: list[str]) -> "pyarrow.Table | None":
+    """`None` for a file that is torn, or that a run which is still going has just thinned out."""
+    with storage.noting_damage(path := log_folder(output_dir) / key.file_name, output_dir, damaged):
+        return _read_table(path)
+    return None
+
+
+def _read_table(path: Path) -> "pyarrow.Table":
     import pyarrow.parquet
 
-    try:
-        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
-            storage.checked_version({"format_version": int(file.schema_arrow.metadata[b"format_version"])}, path)
-            table = file.read(use_threads=False)
-        if table.num_rows and set(table.column_names) >= _NEEDED_COLUMNS and groups_generated(table):
-            return table
-    except (pyarrow.ArrowException, OSError, KeyError, TypeError):
-        pass
-    raise ValueError(f"{path} is not a readable file of the rollout log.")
+    with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
+        storage.checked_version({"format_version": int(file.schema_arrow.metadata[b"format_version"])}, path)
+        table = file.read(use_threads=False)
+    if not (table.num_rows and set(table.column_names) >= _NEEDED_COLUMNS and groups_generated(table)):
+        raise ValueError(f"{path} is not a file of the rollout log.")
+    return table
 
 
 def groups_generated(table: "pyarrow.Table") -> int:

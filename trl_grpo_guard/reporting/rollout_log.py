@@ -1,26 +1,28 @@
 """Stores each step's rollouts within a fixed room on disk."""
 
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from ..core import storage
 from ..core.findings import Finding
 from ..core.rollouts import Rollouts
 from .rollout_files import StepKey, encode_step, log_folder, read_step, stored_steps
-from .thinning import least_needed_first, near_findings
+from .runs import start_of
 
 _ABANDONED_STEPS = 12
 _BLOCK_BYTES = 4096
 # Thinning lists the folder, so it frees enough for many steps at once.
 _SHARE_AFTER_THINNING = 0.9
+_AROUND_A_FINDING, _LATEST = 3, 8
 
 
 class RolloutLog:
     """A step is one file, renamed into place, so a kill loses no earlier step and winding back is deleting."""
 
     def __init__(self, output_dir: Path, room_mb: float) -> None:
-        self._folder = log_folder(output_dir)
+        self._output_dir, self._folder = output_dir, log_folder(output_dir)
         self._room = room_mb * 1e6
         self._used = 0
         self._findings: Sequence[Finding] = ()
@@ -33,11 +35,11 @@ class RolloutLog:
         """
         steps = [key.step for key in stored_steps(self._folder) if not key.rollback]
         if steps:
-            _refuse_newer(self._path(StepKey(0, steps[-1])))
+            read_step(self._output_dir, StepKey(0, steps[-1]), [])
         for left_by_a_kill in self._folder.glob("*.partial"):
             left_by_a_kill.unlink(missing_ok=True)
         dropped = [stored for stored in steps if stored > step]
-        telling = {*dropped[-_ABANDONED_STEPS:], *near_findings(steps, self._findings)}
+        telling = {*dropped[-_ABANDONED_STEPS:], *_near_findings(steps, self._findings)}
         # Oldest first, so that after a kill in here the same call still finds the latest steps.
         for stored in dropped:
             path = self._path(StepKey(0, stored))
@@ -72,7 +74,7 @@ class RolloutLog:
     def _thin(self, target: float, now: int) -> None:
         sizes = self._sizes()
         self._used = sum(sizes.values())
-        for key in least_needed_first(list(sizes), self._findings, now):
+        for key in _least_needed_first(list(sizes), self._findings, now):
             if self._used <= target:
                 break
             self._path(key).unlink(missing_ok=True)
@@ -89,10 +91,39 @@ def _on_disk(size: int) -> int:
     return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
-def _refuse_newer(path: Path) -> None:
-    try:
-        read_step(path)
-    except storage.NewerFormatError:
-        raise
-    except ValueError:
-        pass
+def _near_findings(steps: Sequence[int], findings: Iterable[Finding]) -> dict[int, int]:
+    """The stored steps on either side of each finding and of its start, with how many others lie between."""
+    near: dict[int, int] = {}
+    for anchor in {step for finding in findings for step in (finding.step, start_of(finding))}:
+        after = bisect_left(steps, anchor)
+        for index in range(max(after - _AROUND_A_FINDING, 0), min(after + _AROUND_A_FINDING + 1, len(steps))):
+            between = index - after if index >= after else after - 1 - index
+            near[steps[index]] = min(between, near.get(steps[index], between))
+    return near
+
+
+def _least_needed_first(keys: Sequence[StepKey], findings: Sequence[Finding], now: int) -> Iterator[StepKey]:
+    """All of `keys`, which are sorted. The spared ones come last, from the edges of each stretch inward."""
+    steps = [key.step for key in keys if not key.rollback]
+    spared = {StepKey(0, step): between for step, between in _near_findings(steps, findings).items()}
+    for rollback, stretch in groupby(keys, lambda key: key.rollback):
+        latest_first = list(stretch)[::-1]
+        for age, key in enumerate(latest_first if rollback else latest_first[:_LATEST]):
+            spared[key] = min(age, spared.get(key, age))
+    spared |= {StepKey(0, step): -1 for step in steps[:1]}
+
+    while crowded := _most_crowded(steps, spared, now):
+        yield from (StepKey(0, step) for step in crowded)
+        steps = sorted(set(steps).difference(crowded))
+    yield from sorted(spared, key=lambda key: (-spared[key], key.step))
+
+
+def _most_crowded(steps: list[int], spared: dict[StepKey, int], now: int) -> list[int]:
+    """Some of those whose loss leaves the smallest gap for their age, no two of them neighbours."""
+    free = [index for index, step in enumerate(steps) if StepKey(0, step) not in spared]
+    free.sort(key=lambda index: (steps[index + 1] - steps[index - 1]) / max(now - steps[index], 1))
+    chosen: dict[int, int] = {}
+    for index in free[: len(free) // 8 + 1]:
+        if index - 1 not in chosen and index + 1 not in chosen:
+            chosen[index] = steps[index]
+    return list(chosen.values())

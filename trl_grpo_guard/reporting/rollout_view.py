@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import mean
 from typing import Any
@@ -25,6 +25,7 @@ _LONGEST_SLIDE, _AS_BEFORE = 5, 0.1  # steps, and a share of the fall
 _ABOUT_STAGES = "A stage is scored only on what it asks, so full reward here is no success on the real task."
 
 Pair = tuple[StepKey, StepKey]
+_LATEST_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,7 @@ def _group(rows: list[dict[str, Any]], limit: int) -> dict[str, Any]:
     stage = f"This is {first.get('stage') or 'a stage'}. {_ABOUT_STAGES}" if first.get("kind") == "stage" else ""
     return {
         "title": " · ".join(_text(fact, 80) for fact in facts if fact),
+        "task": _text(first.get("task") or "", 80),
         "stage": _text(stage, 600),
         "prompt": _text(first["prompt"], limit),
         "rollouts": [_rollout(row, first["prompt"], limit) for row in rows],
@@ -174,3 +176,33 @@ def _text(value: object, limit: int) -> str:
 def _size(value: object) -> int:
     """As an item of a list in the page."""
     return len(htmlsafe_json_dumps(value)) + len(", ")
+
+
+@dataclass
+class PromptScore:
+    prompt: str
+    task: str
+    rewards: list[float] = field(default_factory=list)
+    groups: set[tuple[int, int]] = field(default_factory=set)  # step, and group within it
+
+    @property
+    def mean_reward(self) -> float:
+        return sum(self.rewards) / len(self.rewards)
+
+
+def worst_prompts(run: StoredRun) -> list[PromptScore]:
+    """Worst first, and of equals the one seen most. None where all earn the same.
+
+    Unscored rollouts, stages and abandoned steps do not count.
+    """
+    scores: dict[str, PromptScore] = {}
+    for key in sorted(key for key in run.rollouts if not key.rollback)[-_LATEST_STEPS:]:
+        stored = run.rollouts[key]()
+        for row in stored.rows if stored else []:
+            if math.isfinite(row["reward"]) and row.get("kind") != "stage":
+                score = scores.setdefault(row["prompt"], PromptScore(row["prompt"], row.get("task", "")))
+                score.rewards.append(row["reward"])
+                score.groups.add((key.step, row["group"]))
+    if len({score.mean_reward for score in scores.values()}) < 2:
+        return []
+    return sorted(scores.values(), key=lambda score: (score.mean_reward, -len(score.groups)))

@@ -3,21 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..core import storage
 from ..core.findings import Finding, stored_finding
 from ..core.logged import numbers_in, with_current_names
-from ..core.shapes import WRONG_SHAPE
 from ..core.snapshot import Snapshot, Status, Verdict
 from ..habits.table import Pattern
 from .rollout_files import StepKey
 
-T = TypeVar("T")
 Series = dict[int, float]
 
 ROLLED_BACK = "guard.rolled_back"
@@ -88,8 +85,9 @@ class StoredRun:
 def read_guard_files(folder: Path) -> StoredRun:
     """The findings and the snapshot, whether the run finished, crashed or is still going."""
     run, guard = StoredRun(folder), folder / storage.GUARD_DIR
-    run.snapshot = _attempt(run, guard / storage.SNAPSHOT_FILE, lambda p: Snapshot.from_dict(storage.read_json(p)))
-    run.findings = _attempt(run, guard / storage.FINDINGS_FILE, lambda _: read_findings(folder, run.damaged)) or []
+    with storage.noting_damage(guard / storage.SNAPSHOT_FILE, folder, run.damaged):
+        run.snapshot = Snapshot.from_dict(storage.read_json(guard / storage.SNAPSHOT_FILE))
+    run.findings = read_findings(folder, run.damaged)
     return run
 
 
@@ -149,17 +147,13 @@ def series_by_key(rows: Iterable[Mapping[str, float]]) -> dict[str, Series]:
     return dict(metrics)
 
 
-def read_findings(folder: Path, damaged: list[str] | None = None) -> list[Finding]:
-    """Those that can be read. If any whole line cannot, the file is added to `damaged`."""
+def read_findings(folder: Path, damaged: list[str]) -> list[Finding]:
+    """Those that can be read. A line that a kill cut short is no damage."""
     path, findings = folder / storage.GUARD_DIR / storage.FINDINGS_FILE, []
-    if not path.exists():
-        return []
-    for record in storage.read_lines(path):
-        with suppress(ValueError):
-            findings.append(stored_finding(record))
-    # A line that a kill cut short is no damage.
-    if damaged is not None and len(findings) < sum(map(bool, map(storage.load_json, path.read_bytes().splitlines()))):
-        damaged.append(path.relative_to(folder).as_posix())
+    with storage.noting_damage(path, folder, damaged):
+        for record in filter(None, map(storage.load_json, path.read_bytes().splitlines())):
+            with storage.noting_damage(path, folder, damaged):
+                findings.append(stored_finding(storage.checked_version(record, path)))
     return findings
 
 
@@ -168,11 +162,10 @@ def read_abandoned(folder: Path, damaged: list[str]) -> list[dict[str, Series]]:
     paths = (folder / storage.GUARD_DIR / storage.ABANDONED_DIR).glob("*.jsonl")
     stretches = []
     for path in sorted((path for path in paths if path.stem.isdecimal()), key=lambda path: int(path.stem)):
-        with suppress(OSError):
+        with storage.noting_damage(path, folder, damaged):
             stretches.append(series_by_key(map(numbers_in, storage.read_metrics(path))))
-            if stretches[-1] or not path.stat().st_size:
-                continue
-        damaged.append(path.relative_to(folder).as_posix())
+            if path.stat().st_size and not stretches[-1]:
+                raise ValueError("It has no readable row.")
     return stretches
 
 
@@ -180,15 +173,3 @@ def worst_status(statuses: Iterable[str]) -> Status:
     present = set(statuses)
     ranked: tuple[Status, ...] = ("error", "warning", "ok")
     return next((status for status in ranked if status in present), "not checked")
-
-
-def _attempt(run: StoredRun, path: Path, read: Callable[[Path], T]) -> T | None:
-    try:
-        return read(path)
-    except FileNotFoundError:
-        return None
-    except storage.NewerFormatError:
-        raise
-    except (OSError, *WRONG_SHAPE):
-        run.damaged.append(path.relative_to(run.folder).as_posix())
-        return None

@@ -147,7 +147,7 @@ class GuardWandbCallback(TrainerCallback):
 
     def _recall_findings(self, args: TrainingArguments, step: int) -> None:
         """After a resume the table goes on from the stored findings, whose alerts have already gone out."""
-        stored = read_findings(Path(str(args.output_dir))) if step else []
+        stored = read_findings(Path(str(args.output_dir)), []) if step else []
         stored = [f if _shares_text(args) else f.without_text() for f in stored if f.step <= step]
         earlier = [finding for finding in stored if finding not in self._findings]
         self._findings[:0] = earlier

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ...audit.masks import as_list, trailing_padding, unmasked_replies
-from ...audit.rows import is_of_another_row, question_of
+from ...audit.masks import as_list, is_of_another_row, question_of, trailing_padding, unmasked_replies
 from ...audit.tokens import audit_ratio, compared
 from ...core.errors import InputError
 from ...core.facts import RunFacts

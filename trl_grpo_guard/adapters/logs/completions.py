@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...core import storage
 from ...core.rollouts import as_text
 from . import files
 from .advantages import find_groups, total_reward
@@ -19,23 +20,19 @@ _COLUMNS = {"step": int, "group": int, "prompt": str, "completion": str, "reward
 
 
 def read_completions(path: Path, logged_keys: Collection[str] = ()) -> "pandas.DataFrame":
-    """Read the completions of a run's folder, of its completions folder, or of one file.
+    """Read the completions of a run's folder, of its completions folder, or of one of the files.
 
     The files do not say where the rewards end and the columns of `log_extra` begin, but the keys of the run's log do.
 
     Returns:
         A row for each completion: `step`, `group` (from 0 within a step), `prompt` and `completion` as plain text,
-        `reward`, `advantage`, a `rewards/NAME` for each reward function, then any other columns. The files of a folder
-        that could not be read are passed over, and `attrs["damaged"]` lists them, relative to the run's folder.
-
-    Raises:
-        ValueError: The path is missing, a file is too large, or the one file that was named is not of completions.
+        `reward`, `advantage`, a `rewards/NAME` for each reward function, then any other columns. Files that could
+        not be read are passed over, and `attrs["damaged"]` lists them, relative to the run's folder.
     """
-    path = files.existing(path)
-    try:
-        tables, damaged = ([read_columns(path)], []) if files.is_parquet(path) else _read_folder(files.run_folder(path))
-    except OSError as error:
-        raise ValueError(f"{path} could not be read: {error.strerror}.") from error
+    tables, damaged, folder = [], list[str](), files.run_folder(path)
+    for file in [path] if path.is_file() else files.completion_files(folder):
+        with storage.noting_damage(file, folder, damaged):
+            tables.append(read_columns(file))
     frame = as_completions(tables, logged_keys)
     frame.attrs["damaged"] = damaged
     return frame
@@ -69,18 +66,6 @@ def no_completions() -> "pandas.DataFrame":
     import pandas
 
     return pandas.DataFrame(columns=list(_COLUMNS)).astype(_COLUMNS)
-
-
-def _read_folder(folder: Path) -> tuple[list[dict[str, list[Any]]], list[str]]:
-    tables, damaged = [], []
-    for path in files.completion_files(folder):
-        try:
-            tables.append(read_columns(path))
-        except files.TooLargeError:
-            raise
-        except ValueError:
-            damaged.append(path.relative_to(folder).as_posix())
-    return tables, damaged
 
 
 def _with_plain_text(table: dict[str, list[Any]]) -> dict[str, list[Any]]:

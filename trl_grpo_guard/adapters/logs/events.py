@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from ...core.errors import InputError
 from ...core.storage import load_json
 from .names import TIME
 from .rows import Entry, Note, to_row
@@ -12,10 +13,6 @@ MAGIC = b"brain.Event:"
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
 _ARGUMENTS_TAG = "args/text_summary"
 _FIRST_TOTAL_TAG = "train/train_runtime"
-
-
-class MissingExtraError(ValueError):
-    pass
 
 
 def read_events(file: IO[bytes], path: Path) -> Iterator[Entry]:
@@ -44,7 +41,7 @@ def _events(file: IO[bytes], path: Path) -> Iterator[Any]:
         from google.protobuf.message import DecodeError
         from tensorboard.compat.proto.event_pb2 import Event
     except ImportError as error:
-        raise MissingExtraError(
+        raise InputError(
             f"Reading the TensorBoard events of {path} needs an extra: pip install 'trl-grpo-guard[tensorboard]'."
         ) from error
 

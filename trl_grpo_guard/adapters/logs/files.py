@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from ...core import storage
+from ...core.errors import InputError
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_WANDB_BYTES = 2**30  # Such a file is read a block at a time, and most of it is timings.
@@ -15,10 +16,6 @@ MAX_WANDB_BYTES = 2**30  # Such a file is read a block at a time, and most of it
 TRAINER_STATE = "trainer_state.json"
 COMPLETIONS_DIR = "completions"
 _GUARD_FILES = (storage.METRICS_FILE, storage.FINDINGS_FILE, storage.SNAPSHOT_FILE)
-
-
-class TooLargeError(ValueError):
-    """The file is past the limit for its kind."""
 
 
 def existing(path: Path) -> Path:
@@ -34,7 +31,7 @@ def existing(path: Path) -> Path:
 
 def check_size(path: Path, size: int, limit: int | None = None) -> None:
     if size > (limit := limit or _limit(path)):
-        raise TooLargeError(f"{path} holds more than {limit // 2**20} MiB, which is the limit for one file.")
+        raise InputError(f"{path} holds more than {limit // 2**20} MiB, which is the limit for one file.")
 
 
 @contextmanager

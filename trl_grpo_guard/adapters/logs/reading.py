@@ -9,7 +9,6 @@ from pathlib import Path
 
 from ...core import storage
 from . import files
-from .events import MissingExtraError
 from .log_file import LogFile
 from .names import TIME
 from .parquet import read_columns
@@ -185,15 +184,10 @@ class LogReader:
 
     def _attempt(self, path: Path, blank: StoredLog) -> list[Entry]:
         """A file that gives nothing, though it is not empty, is noted as damaged."""
-        try:
-            if (entries := self._entries(path)) or not path.stat().st_size:
-                return entries
-        except (storage.NewerFormatError, files.TooLargeError, MissingExtraError):
-            raise
-        except (OSError, ValueError):
-            pass
-        if (name := path.relative_to(blank.folder).as_posix()) not in blank.damaged:
-            blank.damaged.append(name)
+        with storage.noting_damage(path, blank.folder, blank.damaged):
+            if not (entries := self._entries(path)) and path.stat().st_size:
+                raise _NoLogError
+            return entries
         return []
 
     def _logs(self, paths: list[Path], blank: StoredLog) -> list[StoredLog]:
@@ -247,13 +241,9 @@ def _with_settings(log: StoredLog) -> StoredLog:
 
 def _with_planned_steps(log: StoredLog) -> StoredLog:
     path = log.folder / storage.GUARD_DIR / storage.SNAPSHOT_FILE
-    try:
+    with storage.noting_damage(path, log.folder, []):  # Reading the verdict names the file.
         files.check_size(path, path.stat().st_size)
         log.max_steps = as_count(storage.read_json(path).get("max_steps")) or None
-    except (storage.NewerFormatError, files.TooLargeError):
-        raise
-    except (OSError, ValueError, RecursionError):
-        pass  # Reading the verdict names the file.
     if not log.finished:
         log.state = "finished" if 0 < (log.max_steps or 0) <= log.rows[-1]["step"] else "running"
     return log

@@ -4,14 +4,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...core import storage
 from ...reporting.rollout_files import StepKey, groups_generated, log_folder, read_step, stored_steps
 from ...reporting.runs import StepReaders, StoredStep
 from .completions import no_completions
 
 if TYPE_CHECKING:
     import pandas
-    import pyarrow
 
 
 def has_rollout_log(folder: Path) -> bool:
@@ -23,7 +21,7 @@ def read_rollout_log(folder: Path) -> "pandas.DataFrame":
     import pyarrow
 
     damaged: list[str] = []
-    read = (_attempt(folder, key, damaged) for key in stored_steps(log_folder(folder)) if not key.rollback)
+    read = (read_step(folder, key, damaged) for key in stored_steps(log_folder(folder)) if not key.rollback)
     tables = [table for table in read if table is not None]
     # A resumed run may have other reward functions.
     frame = pyarrow.concat_tables(tables, promote_options="default").to_pandas() if tables else no_completions()
@@ -35,7 +33,7 @@ def steps_of_log(folder: Path, damaged: list[str]) -> StepReaders:
     """A reader that finds its file torn adds it to `damaged`."""
 
     def read(key: StepKey) -> StoredStep | None:
-        table = _attempt(folder, key, damaged)
+        table = read_step(folder, key, damaged)
         return None if table is None else StoredStep(table.to_pylist(), groups_generated(table))
 
     return {key: partial(read, key) for key in stored_steps(log_folder(folder))}
@@ -50,16 +48,3 @@ def steps_of_completions(completions: "pandas.DataFrame") -> StepReaders:
         return StoredStep(rows.to_dict("records"), rows["group"].nunique())
 
     return {StepKey(0, step): partial(read, step) for step in known["step"].unique().tolist()}
-
-
-def _attempt(folder: Path, key: StepKey, damaged: list[str]) -> "pyarrow.Table | None":
-    path = log_folder(folder) / key.file_name
-    try:
-        return read_step(path)
-    except storage.NewerFormatError:
-        raise
-    except ValueError:
-        # A run that is still going may just have thinned it out.
-        if path.exists() and (name := path.relative_to(folder).as_posix()) not in damaged:
-            damaged.append(name)
-        return None

@@ -16,8 +16,9 @@ from ...engine.best import find_best
 from ...habits.sample import Sample
 from ...habits.table import LEADING, Pattern, as_frame, learned
 from ...reporting.learned import refill, top_patterns
+from ...reporting.overview import issues_of
 from ...reporting.ranking import Entrant
-from ...reporting.runs import StoredRun, duration, has_cleared, has_ended, read_abandoned, series_by_key, with_rollbacks
+from ...reporting.runs import StoredRun, duration, has_cleared, has_ended, read_abandoned, series_by_key
 from ...stats import Series
 from ...stats.level import final_mean
 from . import files
@@ -140,13 +141,11 @@ class Run:
 
     def _latest_findings(self) -> Findings:
         """One that is over says so, in place of advice that no longer holds."""
-        latest = {}
-        for finding, rollback in with_rollbacks(self.findings):
-            if rollback or has_cleared(finding, self.verdict):
-                why = "A rollback has since abandoned this step." if rollback else "This has since cleared."
-                finding = replace(finding, fix=f"none needed. {why}")
-            latest[finding.code, finding.subject] = finding
-        return Findings(sorted(latest.values(), key=lambda finding: finding.step))
+        latest = []
+        for issue in sorted(issues_of(self.findings, self.verdict), key=lambda issue: issue.finding.step):
+            why = "A rollback has since abandoned this step." if issue.abandoned_by else "This has since cleared."
+            latest.append(replace(issue.finding, fix=f"none needed. {why}") if issue.is_over else issue.finding)
+        return Findings(latest)
 
     @cached_property
     def _completions(self) -> "pandas.DataFrame | None":

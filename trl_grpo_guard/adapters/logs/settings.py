@@ -22,13 +22,11 @@ def read_settings(folder: Path, damaged: list[str], is_guarded: bool = True) -> 
     pickled = (state.with_name(_TRAINING_ARGS) for state in files.trainer_states(folder))
     ours = [folder / storage.GUARD_DIR / storage.SETTINGS_FILE] if is_guarded else []
     for path in filter(Path.is_file, (*ours, *pickled)):
-        try:
+        with storage.noting_damage(path, folder, damaged):
+            if path.name == _TRAINING_ARGS:
+                return _read_training_args(path)
             files.check_size(path, path.stat().st_size)
-            return _read_training_args(path) if path.name == _TRAINING_ARGS else storage.read_json(path)
-        except storage.NewerFormatError:
-            raise
-        except Exception:  # A broken pickle can raise almost anything.
-            damaged.append(path.relative_to(folder).as_posix())
+            return storage.read_json(path)
     return None
 
 

@@ -1,19 +1,12 @@
 """Bytes to text, whichever editor or spreadsheet saved them."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
 from ...core.settings import did_you_mean
 from ..errors import InputError
 
-# UTF-32 comes first, as its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CODE_FENCE = re.compile(r"(\s*)```\w* *(\n.*\n)```\s*", re.DOTALL)
 
 
@@ -43,9 +36,7 @@ def read_text(path: Path, max_bytes: int | None = None) -> str:
 def _decode(content: bytes) -> str:
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError("this is a workbook or an archive, not text. Export it as CSV UTF-8.")
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\x00" in content[:2]:
-        raise InputError("this looks like UTF-16 with no byte-order mark. Save the file as UTF-8.")
+    encoding = json.detect_encoding(content).removesuffix("-sig")
     try:
         return content.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:

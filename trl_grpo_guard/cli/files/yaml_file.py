@@ -1,7 +1,6 @@
-"""YAML within stated limits. PyYAML parses; values are built here, so that a limit stops the work at once."""
+"""YAML within stated limits. PyYAML parses, and values are built here, so that a key's type decides how it is read."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ MAX_VALUES = 10_000
 MAX_DEPTH = 32
 
 _TAG_PREFIX = "tag:yaml.org,2002:"
-_DATA_TAGS = ("str", "int", "float", "bool", "null", "seq", "map")
+_DATA_TAGS = ("", "str", "int", "float", "bool", "null", "seq", "map")
 _MERGE_KEY = "<<"
 # Text copied from a web page has them. As indentation, they would move a key to another level with no error.
 _NO_BREAK_SPACE_AS_SYNTAX = re.compile(r"^ *(-|(- )?[\w-]+:)?\xa0+[^\s#]", re.MULTILINE)
@@ -36,12 +35,17 @@ def parse_yaml(text: str) -> Any:
         line = text.count("\n", 0, pasted.start()) + 1
         raise InputError(f"line {line} has a no-break space, which YAML does not take for a space. Type it again.")
     try:
-        return _Builder(yaml.parse(text, Loader=yaml.SafeLoader)).document()
+        documents = [node for node in yaml.compose_all(text, Loader=_Loader) if node.value != ""]
+    except RecursionError:
+        raise InputError(f"it nests deeper than the limit of {MAX_DEPTH} levels.") from None
     except yaml.MarkedYAMLError as error:
         raise InputError(_explain(error, text)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"line {line} has the control character U+{error.character:04X}. Remove it.") from None
+    if len(documents) > 1:
+        raise InputError(f"line {_line(documents[1])} starts a second document. Remove the `---`.")
+    return _Builder().value(documents[0]) if documents else None
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
@@ -52,86 +56,51 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     return f"line {numbers[-1]} is not valid YAML: {error.problem}{context}."
 
 
+def _line(node: yaml.Node) -> int:
+    return node.start_mark.line + 1
+
+
+class _Loader(yaml.BaseLoader):
+    # Then `4` can be told from `!!str 4`.
+    DEFAULT_SCALAR_TAG = ""  # type: ignore[misc]
+
+
 class _Builder:
-    def __init__(self, events: Iterator[Any]) -> None:
-        self._events = events
-        self._anchors: dict[str, Any] = {}
-        self._values = 0
-        self._characters = 0
-        self._line = 1
+    """An alias counts against the limits as if it were written out."""
 
-    def document(self) -> Any:
-        content = None
-        for event in self._events:
-            line = event.start_mark.line + 1
-            if isinstance(event, yaml.DocumentStartEvent):
-                found = self._value(next(self._events), depth=0)
-                if content and found:
-                    raise InputError(f"line {line} starts a second document. Remove the `---`.")
-                content = content or found
-        return content
+    def __init__(self) -> None:
+        self._values = self._characters = 0
 
-    def _value(self, event: Any, depth: int) -> Any:
-        self._line = event.start_mark.line + 1
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise InputError(f"line {self._line}: *{event.anchor} has no finished &{event.anchor} before it.")
-            return self._expanded(self._anchors[event.anchor], depth)
-        tag = event.tag and event.tag.removeprefix(_TAG_PREFIX)
-        if tag and tag not in _DATA_TAGS:
-            raise InputError(f"line {self._line}: the tag {shown(tag)} is not allowed, as a recipe holds plain data.")
-        is_scalar = isinstance(event, yaml.ScalarEvent)
-        self._count(event.value if is_scalar else "", depth)
-        value: Any
-        if is_scalar:
-            is_text = tag == "str" if tag else bool(event.style)
-            value = event.value if is_text else Unquoted(event.value.strip())
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, depth + 1) for item in self._until_end()]
-        else:
-            value = self._mapping(depth)
-        if event.anchor:
-            self._anchors[event.anchor] = value
-        return value
+    def value(self, node: yaml.Node, depth: int = 0) -> Any:
+        if (tag := node.tag.removeprefix(_TAG_PREFIX)) not in _DATA_TAGS:
+            raise InputError(f"line {_line(node)}: the tag {shown(tag)} is not allowed, as a recipe holds plain data.")
+        if depth > MAX_DEPTH:
+            raise InputError(f"line {_line(node)} nests deeper than the limit of {MAX_DEPTH} levels.")
+        self._values += 1
+        self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self._values > MAX_VALUES or self._characters > MAX_BYTES:
+            raise InputError(
+                f"it passes the limit of {MAX_VALUES:,} values and {MAX_BYTES // 1024} KiB of text, with aliases "
+                "expanded."
+            )
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if (tag == "str" if tag else node.style) else Unquoted(node.value.strip())
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, depth + 1) for item in node.value]
+        return self._mapping(node, depth + 1)
 
-    def _mapping(self, depth: int) -> dict[str, Any]:
-        entries: dict[str, Any] = {}
-        lines: dict[str, int] = {}
-        for event in self._until_end():
-            key, line = self._value(event, depth + 1), event.start_mark.line + 1
+    def _mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
+        entries, lines = dict[str, Any](), dict[str, int]()
+        for key_node, value_node in node.value:
+            key, line = self.value(key_node, depth), _line(key_node)
             if not isinstance(key, str):
                 raise InputError(f"line {line}: a key must be a name, not {shown(key)}.")
             if key in lines:
                 raise InputError(f"the key {shown(key)} is a duplicate: it is on line {lines[key]} and on line {line}.")
-            lines[key] = line
-            entries[key] = self._value(next(self._events), depth + 1)
+            entries[key], lines[key] = self.value(value_node, depth), line
         merged = entries.pop(_MERGE_KEY, [])
         for source in merged if isinstance(merged, list) else [merged]:
             if not isinstance(source, dict):
                 raise InputError(f"line {lines[_MERGE_KEY]}: `<<` merges mappings, not {shown(source)}.")
             entries = {**source, **entries}
         return entries
-
-    def _until_end(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
-
-    def _expanded(self, value: Any, depth: int) -> Any:
-        """A copy of an aliased value, counted as if it were written out."""
-        self._count(value if isinstance(value, str) else "", depth)
-        if isinstance(value, list):
-            return [self._expanded(item, depth + 1) for item in value]
-        if isinstance(value, dict):
-            return {self._expanded(key, depth + 1): self._expanded(item, depth + 1) for key, item in value.items()}
-        return value
-
-    def _count(self, text: str, depth: int) -> None:
-        self._values += 1
-        self._characters += len(text)
-        if depth > MAX_DEPTH:
-            raise InputError(f"line {self._line} nests deeper than the limit of {MAX_DEPTH} levels.")
-        if self._values > MAX_VALUES or self._characters > MAX_BYTES:
-            raise InputError(
-                f"line {self._line} passes the limit of {MAX_VALUES:,} values and {MAX_BYTES // 1024} KiB of text, "
-                "with aliases expanded."
-            )

@@ -38,10 +38,11 @@ function startReader(section) {
 
   function drawPanes() {
     const chosen = pickers.map((picker) => steps[picker.value]);
-    // Prompts that both steps have come first, in one order, so that like stands beside like.
+    // The task that a finding is about comes first. Then prompts that both steps have, so that like stands beside like.
+    const { subject } = moment.selectedOptions[0].dataset;
     const [left, right] = chosen.map(({ groups }) => groups.map(({ prompt }) => prompt));
     const shared = left.filter((prompt) => right.includes(prompt));
-    const rank = ({ prompt }) => (shared.includes(prompt) ? shared.indexOf(prompt) : shared.length);
+    const rank = ({ task, prompt }) => (task && task === subject ? -1 : [...shared, prompt].indexOf(prompt));
     chosen.forEach(({ groups, generated, rollback }, side) => {
       const list = panes[side].querySelector(".groups");
       list.replaceChildren(...[...groups].sort((a, b) => rank(a) - rank(b)).map(groupCard));
