@@ -105,6 +105,11 @@ def test_a_table_as_people_save_it(read, text):
     assert read(text).rows == read(gzip.compress(text.encode()), "log.gz").rows == ROWS
 
 
+def test_headings_may_be_written_as_words(read):
+    (row,) = read("Global Step,Reward,Learning Rate,Eval Reward,rewards/My Judge\n5,1,2,3,4\n").rows
+    assert row == {"step": 5, "reward": 1, "learning_rate": 2, "eval_reward": 3, "rewards/My Judge": 4}
+
+
 @pytest.mark.parametrize("text", ['step,reward\n"1,000",0.5\n', "step;reward\n1.000;0,5\n"])
 def test_marks_of_thousands(read, text):
     assert read(text).rows == [{"step": 1000, "reward": 0.5}]

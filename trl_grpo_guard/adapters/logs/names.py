@@ -8,7 +8,7 @@ from collections.abc import Iterable
 ALIASES = {
     "step": ("global_step", "training/global_step", "eval_global_step", "steps", "iteration", "iter"),
     "epoch": ("training/epoch",),
-    "loss": ("actor/pg_loss", "policy_loss", "training loss"),
+    "loss": ("actor/pg_loss", "policy_loss", "training_loss"),
     "reward": ("critic/score/mean", "critic/rewards/mean", "rollout/reward_mean"),
     "reward_std": ("group_reward_std", "rollout/reward_std"),
     "kl": ("actor/kl_loss", "actor/reward_kl_penalty", "critic/kl"),
@@ -19,7 +19,7 @@ ALIASES = {
     "completions/max_length": ("response_length/max",),
     "completions/min_length": ("response_length/min",),
     "completions/clipped_ratio": ("response_length/clip_ratio", "response_clip_ratio"),
-    "eval_loss": ("validation loss",),
+    "eval_loss": ("validation_loss",),
 }
 # verl and OpenRLHF put the name of the data set into the key of its score.
 _EVALUATION = re.compile(r"val/test_score/.+|val-core/.+/(?:reward|acc)/mean@\d+|eval_eval_.+_pass1")
@@ -28,6 +28,7 @@ EVALUATION_SET = "eval_reward/set_"  # The second set and those after it. TRL lo
 CALL, TIME = "_step", "_timestamp"  # W&B's count of the calls of `log`, and the time of each
 
 _TRL_KEY = {alias: key for key, aliases in ALIASES.items() for alias in aliases}
+_KNOWN = {*ALIASES, *_TRL_KEY, "eval_reward", "frac_reward_zero_std"}
 _RANK = {alias: rank for rank, alias in enumerate(_TRL_KEY)}
 _PREFIXES = {"train": "", "eval": "eval_", "test": "test_"}
 _TELLING = ("step", "epoch", "loss", "eval_loss", "grad_norm", "kl", "entropy", "train_runtime")
@@ -41,8 +42,8 @@ def logged_name(key: str) -> str:
         return key if key in (CALL, TIME) else ""
     section, _, rest = key.partition("/")
     name = _PREFIXES[section.lower()] + rest if rest and section.lower() in _PREFIXES else key
-    # People and notebooks capitalize a heading, but the name of a reward function keeps its case.
-    return name.lower() if name.lower() in ALIASES or name.lower() in _TRL_KEY else name
+    # People and notebooks write a heading as words, but the name of a reward function stays as it is.
+    return key if (key := name.lower().replace(" ", "_")) in _KNOWN else name
 
 
 def trl_key(name: str) -> str:
