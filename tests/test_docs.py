@@ -1,5 +1,6 @@
 """The manual lists every setting, finding and metric, and its links and examples work."""
 
+import argparse
 import inspect
 import re
 from dataclasses import fields
@@ -11,8 +12,11 @@ import trl_grpo_guard
 from tests.support.everything import everything
 from tests.support.tiny import train
 from trl_grpo_guard import GuardedGRPOConfig, rewards
+from trl_grpo_guard.cli.main import _parser
+from trl_grpo_guard.cli.recipe.keys import RecipeArguments
 from trl_grpo_guard.core.findings import CODES
 from trl_grpo_guard.core.settings import GuardSettings
+from trl_grpo_guard.reporting import wandb_media
 
 ROOT = Path(__file__).parent.parent
 
@@ -45,6 +49,22 @@ def test_the_reference_has_every_public_name_and_its_arguments():
         if function := next((getattr(owner, name) for owner in owners if hasattr(owner, name)), None):
             parameters = [each for each in inspect.signature(function).parameters if each != "self"]
             assert re.findall(r"(?:^|, )([a-z_]+)", listed) == parameters
+
+
+def test_the_recipes_page_has_each_flag_and_each_key_of_our_own():
+    commands = next(action for action in _parser()[0]._actions if isinstance(action, argparse._SubParsersAction))
+    rows = dict(re.findall(r"^\| `(\w+)` \| (`--.+?) \|", page("recipes.md"), re.MULTILINE))
+    assert {name: set(re.findall(r"--[\w-]+", flags)) for name, flags in rows.items()} == {
+        name: {action.option_strings[0] for action in parser._actions if action.option_strings} - {"-h"}
+        for name, parser in commands.choices.items()
+    }
+    unlisted = {key for key in RecipeArguments.__annotations__ if f"`{key}`" not in page("recipes.md")}
+    assert unlisted == {"reward_model_name_or_path"}  # It is one of `trl grpo`.
+
+
+def test_the_trackers_page_has_each_key_that_is_sent_to_wandb():
+    sent = {key for key in vars(wandb_media).values() if isinstance(key, str) and key.startswith("guard/")}
+    assert set(re.findall(r"`(guard/\w+)`", page("trackers.md"))) == sent
 
 
 def test_the_symptoms_name_real_codes():
