@@ -158,8 +158,8 @@ class Series:
         # Relative to each first value, so that a constant stays exactly that.
         offsets = values - np.repeat(values[firsts], np.diff(firsts, append=len(values)))
         means = values[firsts] + np.add.reduceat(weights * offsets, firsts) / merged
-        self.steps[:-_RECENT] = array("d", np.maximum.reduceat(steps, firsts))
-        self.weights[:-_RECENT], self.values[:-_RECENT] = array("d", merged), array("d", means)
+        self.steps[:-_RECENT] = array("d", np.maximum.reduceat(steps, firsts).tobytes())
+        self.weights[:-_RECENT], self.values[:-_RECENT] = array("d", merged.tobytes()), array("d", means.tobytes())
 
 
 def _tamed(values: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Is a series rising, falling, surely level, or is that not known?"""
 
 import math
+import statistics
 from dataclasses import dataclass
 from functools import cache
 
@@ -102,11 +103,11 @@ def _without_dips(values: np.ndarray, regression: Regression, fit: Fit) -> np.nd
     """One step of Huber's method. A dip that the run got over would else pass for noise, and hide its trend."""
     best = int(fit.evidence.argmax())
     rest = values - fit.size[best] * regression.shapes[best]
-    rest -= np.median(rest)
-    limit = _FAR_OFF * np.median(np.abs(rest))
+    rest -= statistics.median(rest.tolist())  # Of so few values, numpy's takes ten times as long.
+    limit = _FAR_OFF * statistics.median(np.abs(rest).tolist())
     if len(values) < _BATCHES or not 0 < limit < np.abs(rest[:-2]).max():
         return values
-    return values - np.r_[(rest - rest.clip(-limit, limit))[:-2], 0, 0]
+    return values - np.append((rest - rest.clip(-limit, limit))[:-2], (0, 0))
 
 
 @cache
