@@ -57,7 +57,7 @@ def rename_to_trl(row: dict[str, float]) -> None:
     for alias in sorted(_TRL_KEY.keys() & row.keys(), key=_RANK.__getitem__):
         if _TRL_KEY[alias] not in row:
             row[_TRL_KEY[alias]] = row.pop(alias)
-    for number, key in enumerate(sorted(filter(_is_evaluation_score, row)), start=1):
+    for number, key in enumerate(_evaluation_scores(tuple(row)), start=1):
         row.setdefault("eval_reward" if number == 1 else f"{EVALUATION_SET}{number}", row[key])
 
 
@@ -72,6 +72,6 @@ def likely_rewards(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(name for word in words for name in means if word in name.lower()))
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_evaluation_score(name: str) -> bool:
-    return _EVALUATION.fullmatch(name) is not None
+@functools.lru_cache(maxsize=64)
+def _evaluation_scores(names: tuple[str, ...]) -> list[str]:
+    return sorted(filter(_EVALUATION.fullmatch, names))
