@@ -88,7 +88,7 @@ def noting_damage(path: Path, folder: Path, damaged: list[str]) -> Iterator[None
     except InputError:
         raise
     except Exception:  # A broken file can make its reader raise almost anything.
-        if path.exists() and (name := path.relative_to(folder).as_posix()) not in damaged:
+        if os.path.exists(path) and (name := path.relative_to(folder).as_posix()) not in damaged:
             damaged.append(name)
 
 
