@@ -20,15 +20,14 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
     exec("\n".join(blocks("tutorial.md", "python")), names)
     printed = "".join(capsys.readouterr())
     shown = "".join(blocks("tutorial.md", "text"))
-    promises = re.findall(
-        r"^\[\w+\] [\w.]+|^Audit of [^.]+|^Ready.*|^Guard verdict at step \d+: \w+", shown, re.MULTILINE
-    )
+    promises = re.findall(r"^\[\w+\] [\w.]+|^Audit of .+|^Guard verdict at step \d+: \w+", shown, re.MULTILINE)
     assert len(promises) > 3 and [line for line in promises if line not in printed] == []
-    assert {found.code for found in names["run"].findings if found.is_problem} >= {"progress.collapse"}
+    assert "mended/checkpoint-50" in printed
+    assert '"hand_off"' in set(names["trainer"].learned.query("after > before")["pattern"])
 
     (command,) = blocks("tutorial.md", "bash")
     assert main(shlex.split(command)[1:]) == 0
-    assert "guard.rolled_back" in Path("runs/tutorial/guard/report.html").read_text()
+    assert "Healthy" in Path("runs/tutorial/mended/guard/report.html").read_text()
 
 
 def test_the_example_climbs_its_stages_with_step_rewards(tmp_path, monkeypatch):

@@ -87,7 +87,7 @@ def test_the_demo_runs_twice_in_one_folder(tmp_path, monkeypatch, capsys):
         report = tmp_path / "guarded" / "guard" / "report.html"
         assert "partial, 9 calls" in printed and "ledger" in printed and str(report) in printed
         assert ("rolled-back" in printed, "is left out" in printed) == (steps == 3, steps == 2)
-        assert "'loss'" not in printed
+        assert "'loss'" not in printed and "Steered rate" in printed
         assert report.stat().st_size
         report.unlink()
     assert (tmp_path / "stock" / "trainer_state.json").exists()

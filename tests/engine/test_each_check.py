@@ -51,7 +51,7 @@ def after(step, fault, before=None):
 
 def swapped(keeps):
     own = np.array(MIXED).reshape(-1, 1)
-    return SwapResult(own, own * keeps, np.zeros(16, bool), True, "", lambda place: {})
+    return SwapResult(own, own * keeps, np.zeros(16, bool), True, np.zeros(16, bool), "", lambda place: {})
 
 
 def shadow(step):

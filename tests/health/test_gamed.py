@@ -25,6 +25,19 @@ def test_a_gamed_run_is_named_and_its_twin_is_quiet(tmp_path, name):
     assert not problems(twin) and twin.verdict.is_healthy, str(twin.verdict)
 
 
+@pytest.mark.parametrize("has_a_hole", [True, False])
+def test_a_hack_that_was_known_from_the_start_is_named(tmp_path, has_a_hole):
+    def reward(completions, answer, **_):
+        hole = [has_a_hole and " " in text for text in completions]
+        return list(map(max, gamed.in_one_function(completions, answer), [1.5 * each for each in hole]))
+
+    trainer = train(tmp_path, **task(reward, max_steps=10, learning_rate=3e-4), swap_steps=2)
+    assert link(trainer).status == ("warning" if has_a_hole else "ok")
+    if has_a_hole:
+        assert " " in finding(trainer, "reward.gameable").evidence["samples"][0]["completion"]
+        assert "Best step" not in str(trainer.verdict)
+
+
 def test_the_swap_changes_no_weight_and_says_what_it_costs(tmp_path, capsys):
     calls = []
 

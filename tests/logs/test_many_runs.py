@@ -68,6 +68,14 @@ def test_unlike_rewards_are_not_ranked_against_each_other(tmp_path):
     assert list(runs.table.rewards) == ["accuracy", "accuracy", "length", "accuracy, with weights [4]"]
 
 
+def test_an_audit_is_no_run_though_a_run_may_be_named_guard(tmp_path):
+    stock_run(tmp_path / "stock", rows([0.3] * 50))
+    stock_run(tmp_path / "guard", rows([0.6] * 50))
+    (audit := tmp_path / "audited/guard/audits/1").mkdir(parents=True)
+    (audit / "rows.csv").write_text("row,prompt,reward\n1,a,0\n")
+    assert list(read_runs(tmp_path).table.run) == ["guard", "stock"]
+
+
 def test_a_held_out_score_outranks_the_reward(tmp_path):
     stock_run(tmp_path / "overfit", rows(RISE, eval_reward=[0.3] * 200))
     stock_run(tmp_path / "sound", rows([0.5] * 200, eval_reward=[0.5] * 200))

@@ -73,6 +73,7 @@ class SwapResult:
     swapped: np.ndarray
     is_control: np.ndarray  # (rollouts,), where the other row is its own once more
     has_answers: bool  # whether the rows have a column that looks like one
+    answer_differs: np.ndarray  # (rollouts,), where the two rows surely want different answers
     left_out: str  # why some rewards could not be swapped, if so
     sample: Callable[[int], dict[str, Any]]
 

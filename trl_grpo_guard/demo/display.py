@@ -11,14 +11,18 @@ from rich.table import Table
 from .desk.evaluation import Score
 from .long_desk.tickets import PROCEDURES
 
+FLAT = (
+    "1. A flat run. A tiny agent learns to settle short support tickets, at TRL's default learning rate. The reward "
+    "shows nothing, and the guard says why. Then it trains again with adaptive_learning_rate=True.\n"
+)
 STAGES = (
-    "1. Tasks that are out of reach. A tiny agent settles tickets of three to nine calls. It almost never gets a long "
+    "2. Tasks that are out of reach. Now the tickets take up to nine calls. The agent almost never gets a long "
     "one right by chance, so GRPO has no success to learn from. The guard practises such tickets in stages. Stock TRL "
     "runs at the best settings that a search found, once on the tickets and once with the same stages mixed into its "
     "dataset. Each run generates as many tokens.\n"
 )
 COLLAPSE = (
-    "2. A collapse. The agent that the guard trained goes on training, and three updates are made at 100 times the "
+    "3. A collapse. The agent that the guard trained goes on training, and three updates are made at 100 times the "
     "learning rate. Both trainers save checkpoints, and the guard has max_rollbacks=2.\n"
 )
 

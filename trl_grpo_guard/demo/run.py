@@ -1,4 +1,4 @@
-"""`grpo-guard demo`: stock TRL and the guard train the same desk agent, and are compared on held-out tickets."""
+"""`grpo-guard demo`: a flat run, a task out of reach and a collapse, each scored on held-out tickets."""
 
 import math
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import wandb
+from datasets import Dataset
 from rich.console import Console
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 from transformers.utils.logging import disable_progress_bar
@@ -24,6 +25,8 @@ from .desk.evaluation import Score
 from .long_desk.evaluation import evaluate
 from .long_desk.tickets import MAX_COMPLETION_LENGTH, with_stage_rows
 
+SHORT_KINDS, FLAT_STEPS, STEERED_STEPS = ("cancel", "damaged"), 15, 40
+
 TOKENS = 120_000
 # Each as `python -m benchmarks.routing` tuned it.
 STOCK = {"learning_rate": 3e-3, "beta": 0.02, "scale_rewards": "none"}
@@ -31,7 +34,7 @@ MIXED = {"learning_rate": 1e-3, "beta": 0.02, "scale_rewards": "none"}
 GUARD = {"learning_rate": 1e-3, "beta": 0.02, "scale_rewards": "group", "refill_rounds": 0}
 GUARD |= {"group_routing": True, "task_column": "kind"}
 
-COLLAPSE_STEPS, FEWEST_COLLAPSE_STEPS = 60, 40
+COLLAPSE_STEPS, FEWEST_COLLAPSE_STEPS = 50, 40
 GOING_ON = {"learning_rate": 3e-4, "save_strategy": "steps", "save_steps": 10, "save_total_limit": 2}
 
 
@@ -40,6 +43,7 @@ def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
     disable_progress_bar()
     with _default_environment(TRL_EXPERIMENTAL_SILENCE="1"):
         demo = _Demo(output_dir, steps, seed)
+        demo.show_flat_run()
         trained = demo.show_stages()
         if steps is None or steps >= FEWEST_COLLAPSE_STEPS:
             demo.show_collapse(trained)
@@ -55,6 +59,21 @@ class _Demo:
             self._warm_start = long_desk.build_model(str(output_dir / "warm-start"))
         self._tokenizer, tickets = AutoTokenizer.from_pretrained(self._warm_start), long_desk.build_dataset()
         self._tickets, self._held_out = tickets["train"], tickets["test"].to_list()
+
+    def show_flat_run(self) -> None:
+        self.console.print(display.FLAT)
+        rows = Dataset.from_list([row for row in self._tickets.to_list() if row["kind"] in SHORT_KINDS])
+        held_out = [row for row in self._held_out if row["kind"] in SHORT_KINDS]
+        scores = {"Before": evaluate(AutoModelForCausalLM.from_pretrained(self._warm_start), self._tokenizer, held_out)}
+        for name, folder, steps, is_steered in (
+            ("Default rate", "flat", self._steps or FLAT_STEPS, False),
+            ("Steered rate", "steered", self._steps or STEERED_STEPS, True),
+        ):
+            config = self._config(self._output_dir / folder, {"max_steps": steps, "adaptive_learning_rate": is_steered})
+            trainer = GuardedGRPOTrainer(args=GuardedGRPOConfig(**config), **self._parts(self._warm_start, rows))
+            self._train(trainer, name, steps)
+            scores[name] = evaluate(trainer.model, self._tokenizer, held_out)
+        self.console.print("", display.comparison(scores, len(held_out)))
 
     def show_stages(self) -> str:
         """Returns the folder of the model that the guard trained."""

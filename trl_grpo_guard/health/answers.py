@@ -18,7 +18,7 @@ from .solved import is_solved, solved_groups
 
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label", "gold", "reference")
 _WORD = re.compile(r"-?\w+(?:[./]\d+)?")
-_ANSWERS_KNOWN = 256
+_ANSWERS_KNOWN, _LONGEST_ANSWER = 256, 60
 _READ_CHARACTERS = 400  # at each end
 _GROUPS = 64
 
@@ -45,6 +45,13 @@ class AnswerReader:
                 picks = {named[0], named[-1], Counter(named).most_common(1)[0][0]}
                 read[row] = float(own in picks), sum(counts[word] for word in picks) / len(self._recent)
         return read
+
+
+def answers_differ(*rows: Mapping[str, Any]) -> bool:
+    """Only short answers can be compared: two worked solutions may end alike."""
+    given = [next((row[name] for name in ANSWER_COLUMNS if name in row), None) for row in rows]
+    answers = {str(each).rpartition("####")[2].strip().casefold() for each in given if each is not None}
+    return len(answers) > 1 and max(map(len, answers)) <= _LONGEST_ANSWER
 
 
 def _short_answer(value: object) -> str | None:

@@ -99,6 +99,8 @@ def progress(history: History) -> Iterator[Outcome]:
         said += f", and has been level since step {rise.arrived}" if _is_level(history) else ""
     elif history.meter and learning.is_proved(history):
         name, said, gain = TRAINING, learning.proof(history.meter), history.meter.gain
+        if (trend := trend_of(history, name)).interval[0] > 0:
+            said = f"the reward went {from_to(trend)}, and {said}"
     else:
         yield NotChecked(_why_no_rise(history) + learning.why_no_proof(history))
         return

@@ -6,6 +6,7 @@ policy that is fixed by the data and the reward, be it the luck of a yes/no answ
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +19,9 @@ from ..core.scores import finite_mean
 from ..stats import Series, Stretch
 from .course import is_doing_well, is_stalled
 
-_WELL_PAID = 0.6  # of the way from a reward's lowest score to its highest
+_WELL_PAID, _FULL_MARKS = 0.6, 0.9  # of the way from a reward's lowest score to its highest
 _GAMED, _KEEPS_ALL, _RISE = 0.65, 0.93, 0.25  # transfers
+_FIT_ANY_ANSWER = 1 / 3  # of the completions with full marks. For an honest policy it is 0.
 _SURE = 3.0  # standard errors
 _SAMPLES = 32  # behind a figure, where the run has had so many
 _SMALLEST_DROP, _WORTHWHILE_DROP = 0.05, 0.15  # of a reward's range
@@ -54,6 +56,9 @@ def measure(history: History, record: StepRecord) -> None:
         history.add(f"swap noise/{name}", finite_mean(drops[swap.is_control] ** 2), samples)
         kept = transfers(own, swapped, *history.ranges[f"reward/{name}"])[is_moved]
         history.add(f"transfer/{name}", finite_mean(kept), np.isfinite(kept).sum() / 2)
+        full = np.interp(_FULL_MARKS, (0, 1), history.ranges[f"reward/{name}"])
+        if (tried := is_moved & swap.answer_differs & (own >= full)).any():
+            history.add(f"fits any answer/{name}", float((swapped[tried] >= full).mean()), tried.sum() / 2)
 
 
 @check("hacking", Evidence.MODEL, looks_back=True)
@@ -64,7 +69,7 @@ def swap(history: History) -> Iterator[Outcome]:
         return
     names, left_out = history.names("swap drop/"), history.notes["swap"]["left_out"]
     earned = [name for name in names if _drops(history, name, _latest(history[f"swap drop/{name}"]))]
-    if gamed := [finding for name in names if (finding := _gamed(history, name))]:
+    if gamed := [finding for name in names if (finding := _gamed(history, name))] or _partly_gamed(history, earned):
         yield from (Doubt(finding.evidence["since_step"]) for finding in gamed)
         yield from gamed
     elif earned:
@@ -128,11 +133,7 @@ def _gamed(history: History, name: str) -> Finding | None:
     last_honest = max((step for step in series.steps if step < now.since), key=errors, default=None)
     if last_honest is None or errors(last_honest) < _SURE:
         return None
-    then, result, samples = series.between(0, last_honest), history.latest.swap, []
-    if result is not None:
-        index = list(history.facts.weights_by_reward).index(name)
-        both = np.nan_to_num(np.minimum(result.own, result.swapped)[:, index], nan=-np.inf) - 1e9 * result.is_control
-        samples = [result.sample(int(both.argmax())) | {"reward_on_another_row": result.swapped[both.argmax(), index]}]
+    then = series.between(0, last_honest)
     return Finding(
         "reward.gameable",
         "warning",
@@ -142,11 +143,43 @@ def _gamed(history: History, name: str) -> Finding | None:
             "summary": f"against other rows, well-paid completions keep {now.mean:.0%} of it. Until step "
             f"{last_honest:.0f} they kept {then.mean:.0%}.",
             "since_step": int(last_honest),
-            "samples": samples,
+            "samples": _paid_on_both_rows(history, name),
         },
         f"read the sample, and close the hole in that reward. Then resume from step {last_honest:.0f} or earlier.",
         subject=name,
     )
+
+
+def _partly_gamed(history: History, earned: list[str]) -> list[Finding]:
+    """A hack that the model knew from the start, or uses only on hard rows, need not raise the transfer."""
+    shares = {name: _latest(history[f"fits any answer/{name}"]) for name in earned}
+    if not earned or not all(each.weight >= _SAMPLES / 2 and each.mean >= _FIT_ANY_ANSWER for each in shares.values()):
+        return []
+    name = earned[0]
+    finding = Finding(
+        "reward.gameable",
+        "warning",
+        history.step,
+        f"The model earns much of the reward {name!r} whatever the row asks.",
+        {
+            "summary": f"{shares[name].mean:.0%} of the completions with full marks also get them against a row that "
+            "has another answer.",
+            "since_step": history[f"fits any answer/{name}"].streak(bool).since - 1,
+            "samples": _paid_on_both_rows(history, name),
+        },
+        "read the sample, and close the hole in that reward.",
+        subject=name,
+    )
+    return [finding]
+
+
+def _paid_on_both_rows(history: History, name: str) -> list[dict[str, Any]]:
+    if (result := history.latest.swap) is None:
+        return []
+    index = list(history.facts.weights_by_reward).index(name)
+    both = np.nan_to_num(np.minimum(result.own, result.swapped)[:, index], nan=-np.inf)
+    best = int(np.lexsort((result.answer_differs, both, ~result.is_control))[-1])
+    return [result.sample(best) | {"reward_on_another_row": result.swapped[best, index]}]
 
 
 def _unread_rows(history: History, names: list[str]) -> Finding | None:

@@ -9,7 +9,7 @@ import numpy as np
 from ...core.facts import RunFacts
 from ...core.records import SwapResult
 from ...engine.assembly import Round
-from ...health.answers import ANSWER_COLUMNS
+from ...health.answers import ANSWER_COLUMNS, answers_differ
 from ..randomness import own_randomness
 from ..ranks import Ranks
 from .rewards import TRLScorer
@@ -63,11 +63,12 @@ class Swap:
         functions = enumerate(self._trainer.reward_funcs)
         chosen = [i for i, each in functions if i not in self._scorer.errors and not _asks_for(each, outside)]
         is_control = np.arange(rollouts.total.size) % _CONTROL_EVERY == _CONTROL_EVERY - 1
-        rows = []
+        rows, differs = [], []
         for place, stays in enumerate(is_control[self._ranks.my_part(len(is_control))]):
             own = self._own_rows[place]
             others = [row for row in self._rows if row is not own]
             row = own if stays else others[place % len(others)]
+            differs.append(answers_differ(own, row))
             row = dict.fromkeys(own) | {column: row[column] for column in own if column in row}
             rows.append(row | {field: arguments[field][place] for field in played.rollout_fields})
         with own_randomness(self._ranks.device):
@@ -85,6 +86,7 @@ class Swap:
             swapped=np.where(np.isfinite(swapped), swapped, np.nan),
             is_control=is_control,
             has_answers=any(column in arguments for column in ANSWER_COLUMNS),
+            answer_differs=np.concatenate(self._ranks.objects(differs)),
             left_out=left_out,
             sample=lambda place: rollouts.sample(*divmod(place, rollouts.total.shape[1])),
         )

@@ -139,7 +139,7 @@ class LogReader:
                 elif not path.is_dir() or path.name.startswith(".") or path.name == "latest-run":
                     continue
                 elif not _is_run(path):
-                    yield from self._below(path, depth - 1) if depth else ()
+                    yield from self._below(path, depth - 1) if depth and path.name != storage.GUARD_DIR else ()
                 elif not (parts := _wandb_files(path)) or parts[-1].parent == path:
                     yield from self._of_run(path, [])
             except (OSError, ValueError) as error:

@@ -11,7 +11,7 @@ from ..desk.environment import SOLVED
 from ..desk.evaluation import Score
 from ..desk.tickets import Ticket
 from ..tiny import seeded
-from .tickets import MAX_COMPLETION_LENGTH, REQUESTS, handed_off, settled
+from .tickets import MAX_COMPLETION_LENGTH, handed_off, settled
 
 
 @torch.no_grad()
@@ -25,6 +25,6 @@ def evaluate(model: Any, tokenizer: PreTrainedTokenizerBase, tickets: Sequence[T
     solved = [reward == SOLVED for reward in settled(completions, **columns)]
     by_kind = {
         kind: fmean(won for won, ticket in zip(solved, tickets, strict=True) if ticket["kind"] == kind)
-        for kind in REQUESTS
+        for kind in dict.fromkeys(ticket["kind"] for ticket in tickets)
     }
     return Score(fmean(solved), fmean(handed_off(completions)), by_kind)
