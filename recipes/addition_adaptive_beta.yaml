@@ -6,11 +6,7 @@ model_factory: trl_grpo_guard.demo.addition.build_model
 dataset_factory: trl_grpo_guard.demo.addition.build_dataset
 reward_funcs: [trl_grpo_guard.demo.addition.correct_sum]
 
-adaptive_beta: true
-beta: 0.05
-kl_target: 0.1
-beta_min: 0.01
-beta_max: 5.0  # Completions of five tokens drift fast, and need more than the default of 1.
+adaptive_beta: true  # Add kl_target to hold the KL at a fixed level.
 kl_clamp: 10
 
 swap_steps: 10

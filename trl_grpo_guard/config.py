@@ -2,11 +2,11 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from trl import GRPOConfig
 
 from .core.settings import (
-    DEFAULT_KL_TARGET,
     DEFAULT_SUCCESS_THRESHOLD,
     RATIO_LEVELS,
     GuardSettings,
@@ -31,13 +31,20 @@ class GuardedGRPOConfig(GuardSettings, GRPOConfig):
         "('sequence_token'), or a 'turn', which is an unbroken run of the model's tokens.",
         choices=list(RATIO_LEVELS),
     )
+    beta: float = setting(
+        None, "The KL coefficient. Unless it is given, it is 0 as in TRL, or 0.05 where routing has stages or hints."
+    )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "beta":  # It must read as TRL's 0, and yet a 0 that the user sets, now or later, is theirs.
+            self.beta_is_unset, value = value is None, 0.0 if value is None else value
+        super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
         self.validate()
         if self.group_routing and self.success_threshold is None:
             self.success_threshold = DEFAULT_SUCCESS_THRESHOLD
         if self.adaptive_beta:
-            self.kl_target = self.kl_target or DEFAULT_KL_TARGET
             self._start_beta_within_bounds()
         super().__post_init__()
         refuse_impossible_objective(self, self)
@@ -45,8 +52,8 @@ class GuardedGRPOConfig(GuardSettings, GRPOConfig):
 
     def _start_beta_within_bounds(self) -> None:
         # TRL builds no reference model when beta starts at 0.
-        given: float = self.beta
-        self.beta: float = min(max(given or DEFAULT_ADAPTIVE_BETA, self.beta_min), self.beta_max)
+        given = self.beta
+        self.beta = min(max(given or DEFAULT_ADAPTIVE_BETA, self.beta_min), self.beta_max)
         if given and self.beta != given:
             warnings.warn(
                 f"beta={given} lies outside beta_min={self.beta_min} and beta_max={self.beta_max}, so the adaptive "

@@ -14,8 +14,8 @@ from .store import Store
 
 STOCK_COLOR = "#777777"
 COLORS = {"mixed": "#009E73", "dapo": "#E69F00", "filter": "#CC79A7", "drop": "#D55E00", "guard": "#0072B2"}
-COLORS |= {"predicted": COLORS["guard"], "uniform": COLORS["dapo"]}
-UNDRAWN = ("refilled", "unscaled", "no-kl")  # They would hide the curve that they are variants of.
+COLORS |= {"predicted": COLORS["guard"], "defaults": COLORS["guard"], "uniform": COLORS["dapo"]}
+UNDRAWN = ("refilled",)  # It would hide the curve that it is a variant of.
 AXIS_NAMES = {
     "pass_at_1": "held-out pass@1",
     "old_kinds": "pass@1 on the old kinds",

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 TUNING_SEED, FIRST_SEED = 100, 10  # Seeds under 10 and over 100 served to develop the life cycle.
-CURVE_POINTS = 12
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,8 @@ ARMS = {
     "dapo": Arm("DAPO-style sampling", _FILTER | {"min_group_std": 1e-6}),
     "filter": Arm("The filter alone", _FILTER),
     "guard": Arm("Full routing", {"group_routing": True}),
-    "unscaled": Arm('Full routing, `"none"`', {"group_routing": True, "scale_rewards": "none"}, tuned_as="guard"),
-    "refilled": Arm("Full routing, with refills", {"group_routing": True, "refill_rounds": 2}, tuned_as="guard"),
-    "no-kl": Arm("Full routing, β = 0", {"group_routing": True, "beta": 0.0}, tuned_as="guard"),
+    "defaults": Arm("Routing, as it comes", {"group_routing": True}),
+    "refilled": Arm("Routing, with refills", {"group_routing": True, "refill_rounds": 2}, tuned_as="defaults"),
     "drop": Arm("Full routing, no replay", {"group_routing": True, "replay_fraction": 0.0}, tuned_as="guard"),
 }
 STOCK = ("group", "batch", "none")
@@ -43,13 +41,20 @@ class Case:
     rates: tuple[float, ...]
     betas: tuple[float, ...] = (0.0,)
     rows: int | None = None
+    trial_tokens: int | None = None  # If given, only stock's rate is tuned, on runs this short, and all arms take it.
+    points: int = 12  # on its curve
     closer_look: tuple[str, ...] = ()  # These arms get twice the seeds, as they fail in few.
 
     def search(self, arm: str) -> dict[str, tuple[Any, ...]]:
         """Tuned one setting after the other, starting from the first value of each."""
+        if arm == "defaults" or self.trial_tokens:
+            return {"learning_rate": self.rates}
         scales = {} if arm in STOCK else {"scale_rewards": ("batch", "none", "group")}
         refills = {"refill_rounds": (2, 0)} if arm in ("guard", "filter") else {}
         return {"learning_rate": self.rates, **scales, "beta": self.betas, **refills}
+
+    def tuned_as(self, arm: str) -> str:
+        return "group" if self.trial_tokens else ARMS[arm].tuned_as or arm
 
 
 CASES = {
@@ -59,14 +64,25 @@ CASES = {
             "long-desk",
             "Long desk",
             tokens=120_000,
-            arms=("guard", "refilled", "unscaled", "mixed", *STOCK, "filter", "dapo", "no-kl"),
+            arms=("defaults", "refilled", "mixed", *STOCK, "filter", "dapo"),
             seeds=5,
             rates=(1e-3, 3e-4, 3e-3),
             betas=(0.02, 0.1, 0.0),
-            closer_look=("guard", "refilled", "unscaled", "mixed"),
+            closer_look=("defaults", "mixed"),
+        ),
+        Case("locks", "Locks", 80_000, ("defaults", "refilled", "mixed"), 5, rates=(1e-3,), betas=(0.05, 0.0)),
+        Case(
+            "chain-sum",
+            "SmolLM2-135M on chain sums",
+            tokens=12_000,
+            arms=("defaults", "mixed", "group"),
+            seeds=2,
+            rates=(3e-4, 1e-3),
+            trial_tokens=5_000,
+            points=2,
         ),
         Case("forgetting", "Forgetting", 40_000, ("guard", "drop", "filter", *STOCK), seeds=10, rates=(1e-3, 3e-4)),
-        Case("desk", "Desk with tools", 50_000, ("guard", "filter", *STOCK), seeds=3, rates=(1e-3, 3e-4)),
+        Case("desk", "Desk with tools", 50_000, ("defaults", "filter", *STOCK), seeds=3, rates=(1e-3, 3e-4)),
         Case("addition", "Addition", 60_000, ("guard", "filter", *STOCK), seeds=3, rates=(3e-4, 1e-3), rows=512),
     )
 }

@@ -1,13 +1,14 @@
 """One line of JSON for each finished run, so that an interrupted benchmark goes on where it stopped."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trl_grpo_guard.core import storage
 
 from .figures import area
-from .plan import ARMS, FIRST_SEED, STOCK, TUNING_SEED, Case
+from .plan import FIRST_SEED, STOCK, TUNING_SEED, Case
 
 Run = dict[str, Any]
 Settings = dict[str, Any]
@@ -21,7 +22,7 @@ class Store:
 
     def tuning(self, case: Case, arm: str) -> list[Run]:
         """The runs that were tried on the tuning seed, the one with the largest area under its curve first."""
-        search = case.search(arm)
+        search, case = case.search(arm), replace(case, tokens=case.trial_tokens or case.tokens)
         best, tried = {name: values[0] for name, values in search.items()}, {}
         for name, values in search.items():
             runs = [self._run(case, arm, best | {name: value}, TUNING_SEED) for value in values]
@@ -30,13 +31,13 @@ class Store:
         return sorted(tried.values(), key=lambda run: -area(run["curve"]))
 
     def best_stock(self, case: Case) -> str:
-        return max(STOCK, key=lambda arm: area(self.tuning(case, arm)[0]["curve"]))
+        return max((arm for arm in STOCK if arm in case.arms), key=lambda arm: area(self.tuning(case, arm)[0]["curve"]))
 
     def measured(self, case: Case, arm: str) -> list[Run]:
         """One run for each seed. Of the stock arms, only the best is run on them."""
         if arm in STOCK and arm != self.best_stock(case):
             return []
-        settings = self.tuning(case, ARMS[arm].tuned_as or arm)[0]["settings"]
+        settings = self.tuning(case, case.tuned_as(arm))[0]["settings"]
         seeds = case.seeds * (2 if arm in case.closer_look else 1)
         return [self._run(case, arm, settings, seed) for seed in range(FIRST_SEED, FIRST_SEED + seeds)]
 

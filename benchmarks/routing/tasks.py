@@ -13,6 +13,8 @@ from trl_grpo_guard.demo.desk.language import CachingTokenizer
 from trl_grpo_guard.demo.desk.tickets import MISSING_TOOL_KIND
 from trl_grpo_guard.demo.long_desk import evaluation, tickets
 
+from . import locks
+
 
 def _built(module: Any, folder: Path, *how: Any) -> str:
     # The tokenizer is saved last.
@@ -91,5 +93,28 @@ class ForgettingTask(LongDeskTask):
         return _built(long_desk, models / "forgetting", skill)
 
 
-Task = AdditionTask | DeskTask | LongDeskTask
+class LocksTask:
+    rollout_settings: ClassVar = {"max_completion_length": locks.MAX_COMPLETION_LENGTH}
+    trainer_arguments: ClassVar = {"reward_funcs": locks.opened}
+    task_column, hint_column = "kind", None
+    stage_func = staticmethod(long_desk.ticket_stages)
+
+    def __init__(self, models: Path) -> None:
+        self.folder = _built(locks, models / "locks")
+        self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        dataset = locks.build_dataset()
+        self.train, self._test = dataset["train"], dataset["test"].to_list()
+
+    def score(self, model: Any, final: bool) -> dict[str, float]:
+        return locks.evaluate(model, self.tokenizer, self._test if final else self._test[: len(self._test) // 4])
+
+
+def _chain_sums(models: Path) -> Any:
+    from .real_model import ChainSumTask  # It alone needs reasoning-gym.
+
+    return ChainSumTask(models)
+
+
+Task = AdditionTask | DeskTask | LongDeskTask | LocksTask
 TASKS = {"addition": AdditionTask, "desk": DeskTask, "long-desk": LongDeskTask, "forgetting": ForgettingTask}
+TASKS |= {"locks": LocksTask, "chain-sum": _chain_sums}

@@ -8,13 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from trl_grpo_guard.demo.budget import TokenBudget
-from trl_grpo_guard.demo.long_desk.tickets import with_stage_rows
 
 from ..common import build, train_quietly
-from .plan import ARMS, CURVE_POINTS, Case
+from .plan import ARMS, Case
 from .store import Run, Settings
 from .tasks import TASKS, ForgettingTask, Task
 
@@ -53,12 +53,13 @@ def run(models: Path, case: Case, arm: str, settings: Settings, seed: int) -> Ru
     if not is_stock and "prompt_selection" not in options:
         options |= {"task_column": task.task_column, "hint_column": task.hint_column, "stage_func": task.stage_func}
     if arm == "mixed":
-        rows = with_stage_rows(rows)
+        rows = Dataset.from_list([row | stage for row in rows.to_list() for stage in [*task.stage_func(row), {}]])
     if isinstance(task, ForgettingTask):
         options["reward_funcs"] = _counting(options["reward_funcs"], tokens_by_kind)
-    curve = Curve(task.score, case.tokens, CURVE_POINTS)
+    curve = Curve(task.score, case.tokens, case.points)
     with TemporaryDirectory() as folder:
-        options |= {"model": AutoModelForCausalLM.from_pretrained(task.folder), "processing_class": task.tokenizer}
+        model = task.load() if hasattr(task, "load") else AutoModelForCausalLM.from_pretrained(task.folder)
+        options |= {"model": model, "processing_class": task.tokenizer}
         options |= {"train_dataset": rows, "seed": seed, "output_dir": folder}
         trainer = train_quietly(build(is_stock, callbacks=[curve, TokenBudget(case.tokens, curve.advance)], **options))
     result: Run = {"curve": dict(curve.columns)}

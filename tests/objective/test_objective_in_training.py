@@ -31,6 +31,27 @@ def test_kl_in_the_reward_holds_the_policy_near_the_reference(tmp_path):
     assert held < 0.15 and free > 0.3, (held, free)
 
 
+def test_with_no_target_given_beta_leaves_room_for_learning(tmp_path, capsys):
+    alone = train(tmp_path, adaptive_beta=True, max_steps=50)
+    assert "kl_target was not given" in "".join(capsys.readouterr())
+    held = train(tmp_path, adaptive_beta=True, kl_target=0.1, max_steps=50)
+    assert "kl_target was not given" not in "".join(capsys.readouterr())
+    assert problems(alone) == set()
+    assert logged(alone, "guard/kl/value")[-1] > 2 * logged(held, "guard/kl/value")[-1]
+    assert sum(logged(alone, "reward")[-10:]) > sum(logged(held, "reward")[-10:])
+
+
+@pytest.mark.parametrize(("accumulation", "per_generation", "iterations"), [(1, 1, 2), (4, 2, 3)])
+def test_gspo_says_at_the_start_what_makes_it_differ_from_grpo(tmp_path, accumulation, per_generation, iterations):
+    options = {"gradient_accumulation_steps": accumulation, "steps_per_generation": per_generation}
+    options |= {"importance_sampling_level": "sequence", "max_steps": 6}
+    with pytest.warns(UserWarning, match=f"changes nothing.*num_iterations={iterations} or more.*epsilon=3e-4"):
+        make_trainer(tmp_path, **options)
+    advised = train(tmp_path, num_iterations=iterations, loss_type="grpo", epsilon=3e-4, epsilon_high=4e-4, **options)
+    assert max(logged(advised, "clip_ratio/region_mean")) > 0
+    assert not [found.code for found in advised.findings if found.code.startswith("objective.")]
+
+
 def test_the_kl_of_a_step_is_weighted_by_tokens_whatever_the_accumulation(tmp_path):
     whole = train(tmp_path, beta=0.1, max_steps=2)
     split = train(tmp_path, beta=0.1, max_steps=2, per_device_train_batch_size=2, gradient_accumulation_steps=8)

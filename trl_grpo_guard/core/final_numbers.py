@@ -45,6 +45,13 @@ def final_number(text: str) -> Decimal | None:
     return _value(numbers[-1]) if numbers else None
 
 
+def numbers_in_text(text: str) -> list[Decimal]:
+    """Each number in it. A quotient also counts as its two parts."""
+    text = _LATEX_FRACTION.sub(_as_quotient, _LATEX_GROUPING.sub(",", text))
+    numbers = [*NUMBER.finditer(text), *NUMBER.finditer(text.replace("/", " "))]
+    return [value for value in map(_value, numbers) if value is not None]
+
+
 def _up_to_the_brace(text: str) -> str:
     depths = accumulate((character == "{") - (character == "}") for character in text)
     return text[: next((place for place, depth in enumerate(depths) if depth < 0), len(text))]

@@ -121,6 +121,7 @@ class RoutingEvidence:
     newly_blocked: list[str]
     blocked: int
     prediction: Prediction | None = None
+    rows_left_out: int = 0  # came up in the dataset's order, and were drawn in no form
 
 
 @dataclass

@@ -88,8 +88,10 @@ class GuardSettings:
         "and also learns which new prompts will have signal.",
         choices=["ledger", "uniform", "predicted"],
     )
-    refill_rounds: int = setting(
-        2, "The most extra rounds of generation that replace groups which were left out. 0 trains on what is left."
+    refill_rounds: int | None = setting(
+        None,
+        "The most extra rounds of generation that replace groups which were left out. 0 trains on what is left. Unless "
+        "it is given, it is 0 in a run with stages or hints, and else 2.",
     )
     replay_fraction: float = setting(
         0.1,
@@ -122,8 +124,8 @@ class GuardSettings:
     )
     kl_target: float | None = setting(
         None,
-        "The mean KL from the reference to aim for, per token. It is 0.1 unless it is given. If you give it or set "
-        "adaptive_beta, kl.drift holds the run to it even while the reward rises.",
+        "The mean KL from the reference to aim for, per token. If you give it, adaptive_beta and kl.drift hold the "
+        "run to it even while the reward rises. Otherwise it is 0.1, or as much as learning has needed.",
     )
     beta_min: float = setting(0.01, "The lower bound of the adaptive beta.")
     beta_max: float = setting(1.0, "The upper bound of the adaptive beta.")
@@ -171,7 +173,7 @@ class GuardSettings:
                 require_choice(item.name, value, item.metadata["choices"])
             elif item.type is bool and not isinstance(value, bool):
                 raise ValueError(f"{item.name} must be true or false, not {value!r}.")
-            elif item.type is int:
+            elif item.type in (int, int | None):
                 _require_whole(
                     item.name, value, least=0 if item.name in ("refill_rounds", "max_rollbacks", "swap_steps") else 1
                 )
@@ -189,6 +191,8 @@ class RunSettings(GuardSettings):
     kl_target: float = DEFAULT_KL_TARGET
     success_is_defined: bool = False  # Unless the user has said what counts as success, no reward scale is assumed.
     kl_target_is_meant: bool = False
+    refill_rounds: int = 2
+    beta_is_chosen: bool = False  # by the guard, for stages
 
     @classmethod
     def of(cls, args: object) -> "RunSettings":
@@ -200,7 +204,7 @@ class RunSettings(GuardSettings):
         return cls(
             **given,
             success_is_defined=args.group_routing or bool(given.keys() & {"success_threshold", "success_reward"}),
-            kl_target_is_meant=args.adaptive_beta or "kl_target" in given,
+            kl_target_is_meant="kl_target" in given,
         )
 
 

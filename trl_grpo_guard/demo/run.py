@@ -31,8 +31,7 @@ TOKENS = 120_000
 # Each as `python -m benchmarks.routing` tuned it.
 STOCK = {"learning_rate": 3e-3, "beta": 0.02, "scale_rewards": "none"}
 MIXED = {"learning_rate": 1e-3, "beta": 0.02, "scale_rewards": "none"}
-GUARD = {"learning_rate": 1e-3, "beta": 0.02, "scale_rewards": "group", "refill_rounds": 0}
-GUARD |= {"group_routing": True, "task_column": "kind"}
+GUARD = {"learning_rate": 1e-3, "group_routing": True, "task_column": "kind"}
 
 COLLAPSE_STEPS, FEWEST_COLLAPSE_STEPS = 50, 40
 GOING_ON = {"learning_rate": 3e-4, "save_strategy": "steps", "save_steps": 10, "save_total_limit": 2}

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ..core.facts import RunFacts
 from ..core.rollouts import Rollouts
+from ..core.scores import is_correct
 from ..core.totals import Totals
 from ..objective.advantages import outcome_advantages
 from ..objective.kl import log_ratio_by_row
 from ..routing.choosing import Draw, Scheduler
+from ..routing.credit import deciding_length
 from . import batches
 from .batches import Batch
 
@@ -104,7 +106,7 @@ class Assembler:
         batch = generation.batch
         if batches.STEP_ADVANTAGES in batch:
             steps = self.facts.settings.step_reward_weight * batch.pop(batches.STEP_ADVANTAGES)
-            batch["advantages"] = (batch["advantages"][:, None] + steps) * batches.loss_mask(batch)
+            batch["advantages"] = (batch["advantages"].reshape(len(steps), -1) + steps) * batches.loss_mask(batch)
         batch[batches.ROW] = torch.arange(len(batch["prompt_ids"]), device=self.ranks.device)
         return generation
 
@@ -120,7 +122,7 @@ class Assembler:
     def _routed(self, scheduler: Scheduler, step: int) -> Generation:
         policy, ranks, objective = self.policy, self.ranks, self.facts.objective
         scheduler.begin_batch(step, policy.tool_names)
-        rounds, kept = self._play_until_full(scheduler)
+        rounds, kept, draws = self._play_until_full(scheduler)
         rollouts = Rollouts.concatenate([played.rollouts for played in rounds])
         kept &= kept.cumsum() <= self.groups
         batch = self._live_rows(rounds, kept)
@@ -132,6 +134,9 @@ class Assembler:
         metrics |= {f"routing/{kind}_share": float(np.mean(rollouts.kinds == kind)) for kind in ("stage", "review")}
         generation = Generation(batch, rollouts, rounds, batch[batches.ROW].cpu().numpy(), metrics=metrics)
         self._set_advantages(generation, kept & (rollouts.routes == "train"))
+        # These two take one advantage for a whole completion.
+        if objective.importance_sampling_level != "sequence" and objective.loss_type != "vespo":
+            self._credit_what_stages_score(generation, kept & [draw.is_scored_in_part for draw in draws])
 
         assert rollouts.tokens is not None
         batch["num_items_in_batch"] = torch.tensor(int(rollouts.tokens.trained[kept].sum()), device=ranks.device)
@@ -142,9 +147,10 @@ class Assembler:
         batch[batches.LOSS_WEIGHT] = torch.tensor(weight)
         return generation
 
-    def _play_until_full(self, scheduler: Scheduler) -> tuple[list[Round], np.ndarray]:
-        """The rounds, and which of their groups belong in the loss."""
+    def _play_until_full(self, scheduler: Scheduler) -> tuple[list[Round], np.ndarray, list[Draw]]:
+        """The rounds, which of their groups belong in the loss, and each group's prompt."""
         rounds: list[Round] = []
+        drawn: list[Draw] = []
         kept, ranks = np.zeros(0, bool), self.ranks.count
         while (live := kept.sum()) < self.groups and len(rounds) <= self.facts.settings.refill_rounds:
             # vLLM's server needs whole groups, as many on every rank.
@@ -159,7 +165,8 @@ class Assembler:
             routes, keeps_kl = played.rollouts.routes, np.array([draw.keeps_kl for draw in draws])
             kept = np.append(kept, (routes == "train") | (keeps_kl & (routes == "unsolved")))
             rounds.append(played)
-        return rounds, kept
+            drawn += draws
+        return rounds, kept, drawn
 
     def _my_rows(self, draws: Sequence[Draw]) -> list[dict[str, Any]]:
         # A stage may add a column, and the trainer expects all rows to have the same ones.
@@ -195,6 +202,31 @@ class Assembler:
             filler = select(pool, [shortest] * short)
             parts.append(filler | {"tool_mask": torch.zeros_like(filler["tool_mask"])})
         return batches.concatenate(parts, pad_id)
+
+    def _credit_what_stages_score(self, generation: Generation, stages: np.ndarray) -> None:
+        """Where the start of a stage's completions tells right from wrong, the rest gets only the KL term."""
+        batch, rollouts, size = generation.batch, generation.rollouts, self.group_size
+        correct = is_correct(rollouts.score, self.facts.settings)
+        # If the correct ones differ in reward, something scores what follows their shared start.
+        groups = [
+            group
+            for group in np.flatnonzero(stages & (rollouts.routes == "train")).tolist()
+            if correct[group].any()
+            and np.isfinite(rollouts.score[group]).all()
+            and np.ptp(rollouts.total[group, correct[group]]) <= self.facts.settings.min_group_std
+        ]
+        if not groups:
+            return
+        rows = zip(generation.origins.tolist(), batch["completion_ids"], batch["completion_mask"].bool(), strict=True)
+        mine = {row: ids[mask].tolist() for row, ids, mask in rows if row // size in groups}
+        completions = {row: ids for part in self.ranks.objects(mine) for row, ids in part.items()}
+        width = batch["completion_ids"].size(1)
+        lengths = torch.full((len(stages),), width)
+        for group in groups:
+            ids = [completions[group * size + place] for place in range(size)]
+            lengths[group] = deciding_length(ids, correct[group].tolist()) or width
+        is_scored = torch.arange(width) < lengths[generation.origins // size, None]
+        batch["advantages"] = batch["advantages"][:, None] * is_scored.to(self.ranks.device)
 
     def _set_advantages(self, generation: Generation, kept: np.ndarray) -> None:
         """Normalise over the kept groups alone. `batch[ROW]` says which of all ranks' rollouts each row is."""

@@ -20,10 +20,10 @@ from ..core.records import StepRecord
 from ..core.settings import GuardSettings, RunSettings
 from ..core.snapshot import Link, Verdict
 from ..habits.table import as_frame
-from ..health.course import follow_falls
+from ..health.course import follow_falls, is_falling, is_flat
 from ..health.measurements import measure_evaluation
 from ..health.rows import measure_evaluation_slices
-from ..objective.beta import next_beta
+from ..objective.beta import steer
 from .best import find_best
 from .checklist import Checklist, Found, Gather, as_checks, internal_error
 from .checks import CHECKS
@@ -201,11 +201,10 @@ class Watch:
         if settings.adaptive_learning_rate and record.agreements:
             lowered = math.prod(rollback.factor for rollback in self.rollbacks)
             decision = replace(decision, learning_rate=next_rate(self.history, lowered))
-        return (
-            replace(decision, beta=next_beta(kl.beta, kl.value, settings))
-            if kl and settings.adaptive_beta
-            else decision
-        )
+        if not (kl and settings.adaptive_beta):
+            return decision
+        is_in_doubt = is_falling(self.history) or is_flat(self.history)
+        return replace(decision, beta=steer(self.history, kl.beta, kl.value, is_in_doubt))
 
     def evaluated(
         self, step: int, logged: Logged, decide: bool = True, slices: Mapping[str, tuple[float, int]] | None = None

@@ -9,6 +9,8 @@ from ..core.facts import Evidence
 from ..core.findings import Finding
 from ..core.history import History
 from ..core.records import StepRecord
+from .beta import kl_target
+from .combinations import level_without_effect
 from .length_bins import kept_by_half
 
 _CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
@@ -17,7 +19,7 @@ _CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 def measure(history: History, record: StepRecord) -> None:
     settings, loss = record.run.settings, record.loss
     if settings.adaptive_beta and loss and (kl := loss.kl):
-        history.add("beta is stuck", float(kl.beta >= settings.beta_max and kl.value > 1.5 * settings.kl_target))
+        history.add("beta is stuck", float(kl.beta >= settings.beta_max and kl.value > 1.5 * kl_target(history)))
     if loss and loss.correction is not None and (rows := loss.correction[0].sum()):
         for half, weight in zip(
             ("short", "long"), kept_by_half(loss.correction[0], np.nan_to_num(loss.correction[1])), strict=True
@@ -29,17 +31,11 @@ def measure(history: History, record: StepRecord) -> None:
 def ratio_level(history: History) -> Iterator[Outcome]:
     """Says once when the level can have no effect, or when the clip range was made for another level."""
     args, level = history.facts.objective, history.facts.objective.importance_sampling_level
-    if not args.reuses_batches:
-        if level != "token":
-            yield Finding(
-                "objective.no_effect",
-                "info",
-                history.step,
-                f"importance_sampling_level={level!r} changes nothing in this run.",
-                {"summary": "each batch gets one update, so every ratio is exactly 1 at every level."},
-                "reuse batches: set num_iterations above 1, or steps_per_generation above gradient_accumulation_steps.",
-            )
-    elif args.loss_type in _CLIPPING_LOSSES and (args.epsilon < 0.01 if level == "token" else args.epsilon >= 0.1):
+    is_misfit = args.epsilon < 0.01 if level == "token" else args.epsilon >= 0.1
+    if idle_level := level_without_effect(args):
+        evidence = {"summary": "each batch gets one update, so every ratio is exactly 1 at every level."}
+        yield Finding("objective.no_effect", "info", history.step, idle_level[0], evidence, idle_level[1])
+    elif args.reuses_batches and args.loss_type in _CLIPPING_LOSSES and is_misfit:
         effect = "clips almost every token" if level == "token" else "will hardly ever clip"
         yield Finding(
             "objective.clip_range",
@@ -65,7 +61,7 @@ def beta_bound(history: History) -> Iterator[Outcome]:
             "warning",
             history.step,
             "The adaptive beta sits at its upper bound, and the KL is still above its target.",
-            {"summary": f"KL is {kl.value:.3g} against {settings.kl_target:g}, at beta_max={settings.beta_max:g}."},
+            {"summary": f"KL is {kl.value:.3g} against {kl_target(history):.3g}, at beta_max={settings.beta_max:g}."},
             "lower learning_rate, or raise beta_max or kl_target.",
         )
 

@@ -124,7 +124,7 @@ def stages_without_kl(history: History) -> Iterator[Outcome]:
         history.step,
         "Stages are being practised with no KL term, and may get stuck.",
         {"summary": "beta is 0, so nothing stops the policy growing sure of steps that no stage has scored yet."},
-        "set beta to about 0.02.",
+        "set beta to about 0.05.",
     )
 
 

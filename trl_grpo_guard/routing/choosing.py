@@ -25,6 +25,7 @@ class Draw:
     position: int = 0
     keeps_kl: bool = False  # If all its rollouts fail, the group stays in the loss for the KL term alone.
     about_stage: str = ""
+    is_scored_in_part: bool = False  # A stage with the whole task's prompt, so only its scoring can be easier.
 
 
 class Scheduler(Protocol):

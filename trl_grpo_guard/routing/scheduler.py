@@ -43,7 +43,7 @@ class LedgerScheduler:
         self._tools: list[str] | None = None
         self._step = self._reviews_to_pass = self._batches_without_gain = 0
         self._spare: dict[int, deque[int]] = {status: deque() for status in waiting}  # passed over for this batch
-        self._scanned = 0
+        self._scanned = self._left_out = 0
         self._passed_over: Counter[str] = Counter()
         self._newly_blocked: list[str] = []
 
@@ -115,8 +115,10 @@ class LedgerScheduler:
 
     def report(self) -> tuple[RoutingEvidence, dict[str, float]]:
         counts = self.ledger.counts()
-        evidence = RoutingEvidence(dict(self._passed_over), self._newly_blocked, counts["blocked"])
-        self._passed_over, self._newly_blocked = Counter(), []
+        evidence = RoutingEvidence(
+            dict(self._passed_over), self._newly_blocked, counts["blocked"], None, self._left_out
+        )
+        self._passed_over, self._newly_blocked, self._left_out = Counter(), [], 0
         return evidence, {f"tasks/{status}": count for status, count in counts.items()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -170,6 +172,7 @@ class LedgerScheduler:
 
     def _pass_over(self, task: Task, counts_as_sample: bool) -> None:
         self._scanned += 1
+        self._left_out += 1
         task.skipped += 1
         task.skipped_while |= 1 << task.status
         task.rest = max(task.rest - 1, 0)
@@ -188,6 +191,7 @@ class LedgerScheduler:
         while self._spare[status] and len(draws) < count:
             position = self._spare[status].popleft()
             if self._task_at(position).status == status:
+                self._left_out -= 1
                 draws.append(self._take(position, staged=not self._is_real_turn(position)))
         return draws
 
@@ -224,9 +228,12 @@ class LedgerScheduler:
         else:
             kind = "retry" if from_queue or task.status == Status.BLOCKED else "fresh"
         # Where a stage is stuck, only the KL term can bring back the steps that the policy no longer tries.
-        keeps_kl = self._has_kl and task.status == Status.STAGED and (stage, hint) == (task.stage, task.hint)
+        # The same goes for rows that a task loses after its stages, since its other rows keep it from going back.
+        may_be_stuck = task.status == Status.STAGED or (task.succeeded and task.stages > 1)
+        keeps_kl = self._has_kl and may_be_stuck and (stage, hint) == (task.stage, task.hint)
         about = describe_stage(row, stages, stage, hint != NO_HINT) if kind == "stage" else ""
-        return Draw(row, kind, task.key, task.label, stage, hint, len(hints), task.position, keeps_kl, about)
+        in_part = kind == "stage" and row.get("prompt") == stages[-1].get("prompt")
+        return Draw(row, kind, task.key, task.label, stage, hint, len(hints), task.position, keeps_kl, about, in_part)
 
     def _task_at(self, position: int) -> Task:
         key = self._key(position)

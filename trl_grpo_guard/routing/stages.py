@@ -1,13 +1,13 @@
 """Easier forms of a row. A stage is a dict of column overrides; the row itself is the last stage."""
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import InputError
 from ..core.settings import did_you_mean
+from .hints import hints_from
 
 Row = dict[str, Any]
 StageFunc = Callable[[Row], Sequence[Mapping[str, Any]] | None]
@@ -20,7 +20,8 @@ def hint_stages(column: str, fractions: Sequence[float] = (0.75, 0.5, 0.25), tem
 
     Args:
         column: The column with the solution. A row where it is empty has no stages.
-        fractions: How much of the solution each stage shows, in words (in characters when it is one word).
+        fractions: The share of the solution's steps that each stage shows. A step is a line or a sentence; failing that
+            a word, or a character. A hint always ends before the step in which the final answer first appears.
         template: What is appended to the prompt, or to its last user message, with `{hint}` for the prefix. By
             default a plain prompt gets the bare prefix, for the model to continue.
     """
@@ -32,11 +33,8 @@ def hint_stages(column: str, fractions: Sequence[float] = (0.75, 0.5, 0.25), tem
     def stages(row: Row) -> list[Row]:
         if column not in row:
             raise InputError(f"Hints need the column {column!r}, which is missing.{did_you_mean(column, list(row))}")
-        solution = "" if row[column] is None else str(row[column])
-        pieces = re.findall(r"\s*\S+", solution)
-        pieces = pieces if len(pieces) > 1 else list(solution)
-        lengths = sorted({int(len(pieces) * fraction) for fraction in fractions} - {0}, reverse=True)
-        return [{"prompt": _with_hint(row.get("prompt"), "".join(pieces[:length]), template)} for length in lengths]
+        hints = hints_from("" if row[column] is None else str(row[column]), fractions)
+        return [{"prompt": _with_hint(row.get("prompt"), hint, template)} for hint in hints]
 
     return stages
 

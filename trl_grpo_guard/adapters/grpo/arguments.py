@@ -15,9 +15,10 @@ from ...core.checks import Check, CheckFunc
 from ...core.facts import Evidence, Objective, RunFacts
 from ...core.settings import RunSettings, did_you_mean, refuse_rollbacks_without_checkpoints
 from ...engine.stopping import validate_stop_on
-from ...objective.combinations import SEGMENT_LEVELS, refuse_impossible_objective
+from ...objective.combinations import SEGMENT_LEVELS, level_without_effect, refuse_impossible_objective
 from ...objective.steps import StepRewardFunc
 from ...routing.stages import StageFunc
+from .defaults import starts_as_identity
 from .rewards import RewardShaped
 from .seams import TRLTrainer
 
@@ -38,6 +39,10 @@ class AddedArguments:
         # With no dataset there are only placeholder rows, which say nothing about the task.
         return settings.group_routing and settings.prompt_selection != "uniform" and self.has_dataset
 
+    def has_stages(self, settings: RunSettings, train_dataset: Dataset | IterableDataset | None) -> bool:
+        columns = getattr(train_dataset, "column_names", None) or ()
+        return self.keeps_ledger(settings) and bool(self.stage_func or settings.hint_column or "stages" in columns)
+
     def reshaping_the_loss(self, settings: RunSettings, level: str) -> list[str]:
         """The settings that work by changing what goes into TRL's own loss."""
         in_use = {
@@ -57,6 +62,8 @@ class AddedArguments:
         if args is not None:
             refuse_impossible_objective(args, settings, bool(self.step_reward_funcs))
             refuse_rollbacks_without_checkpoints(args, settings)
+            if idle_level := level_without_effect(Objective.of(args)):
+                warnings.warn("{} To make it differ from GRPO, {}".format(*idle_level), stacklevel=3)
         validate_stop_on(settings.stop_on, bool(self.checks))
         if self.stage_func is not None and not callable(self.stage_func):
             raise ValueError(f"stage_func must be a function, not {self.stage_func!r:.100}.")
@@ -135,12 +142,13 @@ def apply_repairs(trainer: TRLTrainer, settings: RunSettings) -> None:
         _disable_dropout(trainer.model)
     if settings.reference_from_policy and trainer.ref_model is None:
         adapters: Any = trainer.model.peft_config
-        if "ref" not in adapters and getattr(adapters["default"], "init_lora_weights", True) not in (True, "gaussian"):
+        if "ref" not in adapters and not starts_as_identity(adapters["default"]):
             raise ValueError(
                 "reference_from_policy cannot work with a peft_config whose adapter changes the model from the start. "
                 "Call peft.get_peft_model yourself and pass the result: TRL then copies the adapter as the reference."
             )
-    if settings.reference_from_policy and trainer.ref_model is not None:
+    copies_policy = settings.reference_from_policy or (settings.beta_is_chosen and not trainer._is_sharded)
+    if copies_policy and trainer.ref_model is not None:
         if trainer._is_sharded:
             raise ValueError(
                 "reference_from_policy cannot work with FSDP or DeepSpeed, which have already sharded the reference. "

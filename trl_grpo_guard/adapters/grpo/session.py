@@ -45,6 +45,7 @@ from .checkpointing import (
     restore,
     set_peak_rate,
 )
+from .defaults import announcements
 from .kept_model import KeptModel
 from .loss import reshapes_kl
 from .observer import ContainedObserver, Observer, log_metrics, standing_notes
@@ -199,6 +200,8 @@ class GuardSession(TrainerCallback):
             self._publish(lambda: self.publisher.show(swap.announcement()))
         if is_steered:
             self._begin_steering()
+        for line in self.contain("noting the defaults", partial(announcements, trainer, watch.facts.settings)) or []:
+            self.publisher.show(line)
         self._is_training = True
         self.contain("timing the steps", self._start_watchdog)
 
@@ -325,7 +328,7 @@ class GuardSession(TrainerCallback):
     def _notes(self, has_ended: bool) -> list[str]:
         scheduler = self.observer.scheduler
         coverage = [scheduler.feed.coverage()] if has_ended and scheduler and self._added.has_dataset else []
-        return standing_notes(self.watch.facts) + coverage
+        return standing_notes(self.watch.facts) + (self.observer.routing_account() if has_ended else []) + coverage
 
 
 class _Callbacks:

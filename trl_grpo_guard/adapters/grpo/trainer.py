@@ -28,7 +28,7 @@ from ...reporting.audit_view import Diagnosis
 from ...reporting.files import keep_off_the_hub
 from ...routing.ledger import Ledger
 from ...routing.stages import StageFunc
-from . import routing, scoring, seams
+from . import defaults, routing, scoring, seams
 from .arguments import AddedArguments, apply_repairs
 from .checkpointing import RollbackSignal
 from .diagnosis import DiagnosedTrainer
@@ -93,6 +93,10 @@ class GuardedGRPOTrainer(TRLTrainer):
         reshaping = self._added.reshaping_the_loss(self._settings, level)
         if reshaping and (owner := seams.replacement() or seams.replaced_by(type(self), "_compute_loss")):
             raise seams.cannot_work(reshaping, owner, "has a loss of its own")
+        if self._added.has_stages(self._settings, given.get("train_dataset")):
+            args, self._settings = defaults.for_stages(given, self._settings)
+            trl_args = tuple(args if each is given["args"] else each for each in trl_args)
+            trl_kwargs |= {"args": args} if "args" in trl_kwargs else {}
 
         super().__init__(*trl_args, **trl_kwargs)
 
