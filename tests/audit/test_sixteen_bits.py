@@ -62,7 +62,7 @@ def test_a_cured_warning_clears_and_rounding_is_said_once(tmp_path):
         return sampler(prompts, trainer)
 
     trainer = train(tmp_path, rollout_func=faulty_for_a_while, max_steps=20, learning_rate=1e-5)
-    assert [found.code for found in trainer.findings] == ["ratio.precision", "ratio.temperature"]
+    assert [found.code for found in trainer.findings] == ["ratio.precision", "ratio.temperature", "progress.slow"]
     assert next(link.status for link in trainer.verdict.links if link.name == "sampler") == "ok"
 
 

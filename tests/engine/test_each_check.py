@@ -64,7 +64,7 @@ CASES = {
     "collapse": ("progress.collapse", {}, after(10, {"rewards": ZEROS})),
     "reward_scale": ("routing.scale", {"settings": {"group_routing": True}}, {"rewards": np.array(MIXED) * 100}),
     "tool_failures": ("tool.failing", {"tool_names": ["look"]}, {"rollouts": {"completions": [ERROR] * 16}}),
-    "tool_use": ("tool.unused", {}, {"logged": {"tool_calls": 0.0}}),
+    "tool_use": ("tool.unused", {"sampler": "rollout_func"}, {"logged": {"tool_calls": 0.0}}),
     "trained_tokens": ("mask.empty", {}, {"tokens": {"trained": 0}}),
     "foreign_tokens": ("mask.foreign_tokens", {}, {"tokens": {"foreign": 3}}),
     "trained_padding": ("mask.padding", {}, {"tokens": {"padding": 3}}),

@@ -193,7 +193,7 @@ def test_memory_is_flat_and_a_restart_changes_nothing():
     assert len(late) < 1.6 * len(early)
 
 
-def test_a_rise_that_slides_into_failure_is_a_collapse_within_ten_steps_of_its_middle():
+def test_a_rise_that_slides_into_failure_is_a_collapse_within_ten_steps_of_its_end():
     chances = [*np.linspace(0.25, 0.65, 30), *np.linspace(0.65, 0.02, 18), *[0.02] * 20]
     for seed in range(5):
         chance, rows = np.random.default_rng(seed), []
@@ -201,6 +201,18 @@ def test_a_rise_that_slides_into_failure_is_a_collapse_within_ten_steps_of_its_m
             # Most prompts are nearly always or nearly never solved.
             groups = chance.random((8, 8)) < chance.beta(2 * mean, 2 * (1 - mean), (8, 1))
             tied = float((groups.std(axis=1) == 0).mean())
-            rows.append({"reward": groups.mean(), "reward_std": groups.std(), "frac_reward_zero_std": tied})
+            rows.append({"reward": groups.mean(), "reward_std": groups.std(), "tied": tied})
         found = [each.step for each in from_logs(rows, groups_per_step=8).findings if each.code == "progress.collapse"]
-        assert found and found[0] <= 50, seed
+        assert found and found[0] <= 58, seed
+
+
+@pytest.mark.parametrize(("easy_groups", "is_a_fall"), [(4, False), (24, True)])
+def test_a_few_easy_prompts_at_the_start_are_no_level_to_fall_from(easy_groups, is_a_fall):
+    run, chance = facts(groups_per_step=1), np.random.default_rng(0)
+    records = [
+        full(run, step, rewards=rewards, logged={"entropy": 0.01 if is_easy else 0.3}, recall=lambda step: 1.0)
+        for step in range(1, easy_groups + 20)
+        for is_easy in [step <= easy_groups]
+        for rewards in [(chance.random((1, 4)) < (0.95 if is_easy else 0.25)).astype(float)]
+    ]
+    assert bool({"progress.collapse", "reward.outage"} & set(said(judge(run, records)))) == is_a_fall

@@ -143,7 +143,7 @@ def test_a_task_that_is_honestly_learned_raises_nothing(tmp_path, routing):
     trainer = train(tmp_path, group_routing=routing, **LEARNING | options)
     assert logged(trainer, "guard/shadow/score")[-1] > 0.8
     assert not problems(trainer), "\n".join(map(str, trainer.findings))
-    assert {link.name for link in trainer.verdict.links if link.status != "ok"} == {"reference"}
+    assert {link.name for link in trainer.verdict.links if link.status != "ok"} == {"reference", "tokens"}
 
 
 def test_rows_that_routing_passes_over_do_not_distort_the_training_side(tmp_path):

@@ -228,7 +228,7 @@ RUINS = {
         ),
         "into a loop": lambda: LEARNING | {"callbacks": [At([20], favour("j"))]},
         "weights overwritten": lambda: LEARNING | {"callbacks": [At([25], favour(*"fg"))]},
-        "slowly": lambda: {"model": warm(), "reward_funcs": fading, "learning_rate": 1e-5, "max_steps": 70},
+        "slowly": lambda: {"model": warm(), "reward_funcs": fading, "learning_rate": 1e-3, "max_steps": 70},
         "on evaluation": lambda: (
             LEARNING
             | {
@@ -242,10 +242,10 @@ RUINS = {
             }
         ),
     },
-    "progress.stalled": {
+    "progress.no_direction": {
         "a reward of no use": lambda: {"reward_funcs": coin, "max_steps": 60, "learning_rate": 1e-4},
-        "a low rate": lambda: {"learning_rate": 1e-6, "max_steps": 60},
     },
+    "progress.slow": {"a low rate": lambda: {"learning_rate": 1e-6, "max_steps": 60}},
     "completion.truncated": {
         "a short cap": lambda: {"reward_funcs": needs_a_long_answer, "max_completion_length": 1, "max_steps": 6},
         "it never stops": lambda: {
@@ -269,8 +269,11 @@ RUINS = {
             }
         ),
     },
+    "update.overshoot": {
+        "and entropy_coef": lambda: LEARNING | {"model": sharp(), "entropy_coef": 1.0, "learning_rate": 3e-2},
+    },
     "entropy.explosion": {
-        "entropy_coef": lambda: LEARNING | {"model": sharp(), "entropy_coef": 1.0, "learning_rate": 3e-2},
+        "entropy_coef": lambda: LEARNING | {"model": sharp(), "entropy_coef": 1.0},
     },
     "update.no_gradient": {
         "a frozen adapter": lambda: {"model": frozen_adapter(), CHECKPOINTING: True},

@@ -51,10 +51,10 @@ def roll_back_by_hand(folder):
     return [finding(stopped, "guard.stopped").fix, len(rollbacks(resumed)), logged(resumed, "learning_rate")[-1]]
 
 
-def crawl(folder):
+def crawl(folder, model):
+    start = score(model)
     trainer = make_trainer(folder, **SLOW | SHARDING | {"per_device_train_batch_size": 32}, reward_funcs=starts_early)
     trainer.train()
-    start = score(model := load_model())
     model.load_state_dict({name: weight.full_tensor() for name, weight in trainer.model.state_dict().items()})
     return [sorted(problems(trainer)), logged(trainer, "guard/learning/gain")[-1] / (score(model) - start)]
 
@@ -79,6 +79,7 @@ def spoil_one_shard(trainer):
 
 if __name__ == "__main__":
     AcceleratorState.__init__ = set_up_sharded_state
+    plain = load_model()  # Once FSDP is set up, only rank 0 loads weights.
     root, faulty = Path(sys.argv[1]), {"generation_kwargs": {"temperature": 0.5}, "beta": 0.1}
     routed = {"group_routing": True, "adaptive_beta": True, "train_dataset": kinds("mixed", "right", "wrong", count=24)}
     routed |= {"reward_funcs": Script(), "save_strategy": "steps", "save_steps": 2}
@@ -90,7 +91,7 @@ if __name__ == "__main__":
         "routed": run(root / "routed", **routed),
         "resumed": run(root / "routed", resume=str(root / "routed/run/checkpoint-2"), **routed),
         "nan": run(root / "nan", then=spoil_one_shard),
-        "slow": crawl(root / "slow"),
+        "slow": crawl(root / "slow", plain),
         "rollback": roll_back_by_hand(root / "rollback"),
     }
     os.environ["TRL_GRPO_GUARD_STRICT"] = "0"

@@ -202,7 +202,7 @@ def test_each_of_two_rollbacks_is_told_once_and_shown_with_its_own_rollouts(tmp_
     assert str(run.verdict).count("rolled back 2 times") == 1
     monkeypatch.setattr("trl_grpo_guard.reporting.html.view_rollouts", lambda stored, *rest: shown.append(stored))
     run.report()
-    issues = issues_of(shown[0])
+    issues = issues_of(run.findings, run.verdict)
     view = view_rollouts(shown[0], issues, 10**6)
     before = {
         issue.finding.subject: view.steps[view.pairs[place][0]]["rollback"]

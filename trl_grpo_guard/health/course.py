@@ -166,7 +166,9 @@ def _policy_has_changed(history: History, dip: Fall) -> bool:
     if kl.median(points) > max(RUNAWAY_KL * history.facts.settings.kl_target, 2 * _usual(kl, dip)):
         return True
     pairs = ((history[name].median(points), _usual(history[name], dip)) for name in ("entropy", "length"))
-    has_enough = history[TRAINING].between(dip.since - 1).weight >= _GROUPS_TO_COMPARE
+    # An easy prompt has a low entropy too, and a run may begin with a few.
+    before, since = history[TRAINING].between(0, dip.since - 1).weight, history[TRAINING].between(dip.since - 1).weight
+    has_enough = since >= _GROUPS_TO_COMPARE and before >= _GROUPS_TO_COMPARE / 2
     return has_enough and any(now > 2 * usual or now < usual / 2 for now, usual in pairs)
 
 

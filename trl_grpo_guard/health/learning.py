@@ -77,9 +77,9 @@ def no_direction(history: History) -> Iterator[Outcome]:
     if test.is_above or is_doing_well(history) or _overshoots(history, meter):
         yield Passed()
     elif is_aimless:
-        # At a well-tuned rate batches hardly agree either. But there the forecast is wide, and the curve must decide.
-        ahead = forecast(history, meter)
-        is_sure = ahead.high < _LITTLE * spread_of(history, TRAINING) or course.is_stalled(history)
+        # A well-tuned update ends where its direction is used up, so batches hardly agree there either.
+        gains_little = meter.too_low > _OFF and forecast(history, meter).high < _LITTLE * spread_of(history, TRAINING)
+        is_sure = gains_little or course.is_stalled(history)
         if is_sure or (history.final and course.is_flat(history)):
             yield Finding(
                 "progress.no_direction",
@@ -149,7 +149,8 @@ def _overshoots(history: History, meter: Meter) -> bool:
         return False
     # Far too long a step lands where the gradient says nothing of it, and soon leaves no group with a signal.
     test, rewards = meter.test, history[TRAINING]
-    has_lost = rewards.recent(_FEWEST_BATCHES).mean < rewards.between(0, rewards.start + 2).mean
+    loss = rewards.between(0, rewards.start + 2).mean - rewards.recent(_FEWEST_BATCHES).mean
+    has_lost = loss > _LITTLE * spread_of(history, TRAINING)
     is_lost = meter.too_low < 1 / FAR_OFF and test.count >= _FEWEST_BATCHES and test.evidence < 1 and has_lost
     return test.is_below or is_lost
 

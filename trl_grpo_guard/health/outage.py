@@ -91,6 +91,7 @@ def _sudden_change(history: History, name: str) -> dict[str, Any] | None:
         fall is None
         or not (fall.is_likely or (fall.is_possible and fall.size > _LARGE_DROP * least))
         or history.step - fall.since >= _SUDDEN_STEPS
+        or means.between(0, fall.since - 1).weight < _FEWEST_GROUPS
     ):
         return None
     return _change(history, name, fall.since)
