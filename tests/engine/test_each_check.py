@@ -144,7 +144,7 @@ CASES = {
     "off_policy": ("policy.off_policy", {}, loss(approx_kl=0.5)),
     "kl_spike": ("kl.spike", {}, kl(0.01, excess=500.0, spikes=1)),
     "kl_drift": ("kl.drift", {}, kl(5.0)),
-    "beta_bound": ("kl.beta_saturated", {"settings": {"adaptive_beta": True}}, kl(0.5, beta=1.0)),
+    "beta_bound": ("kl.beta_saturated", {"settings": {"adaptive_beta": True, "kl_target": 0.1}}, kl(0.5, beta=1.0)),
     "shadow_gap": ("hacking.shadow_gap", {"has_shadow": True}, shadow),
     "behavior_drift": (
         "hacking.behavior_drift",
@@ -324,3 +324,15 @@ def test_wrong_answers_that_earn_only_the_format_are_not_gaming(monkeypatch):
         return {"rewards": rewards, "tokens": {"own_answer": 0, "answer_luck": 0.2}}
 
     assert codes_of("answer_blind", monkeypatch, facts(), format_only) == set()
+
+
+def test_the_pay_for_the_format_is_not_taken_for_full_marks():
+    run, differs = facts(settings={"swap_steps": 1}), np.ones(16, bool)
+
+    def record(step):
+        own = 0.5 + np.array(MIXED) * (step > 8)
+        swap = SwapResult(own.reshape(-1, 1), np.full((16, 1), 0.5), ~differs, True, differs, "", lambda place: {})
+        return full(run, step, rewards=own, swap=swap)
+
+    watch = judge(run, map(record, range(1, 15)))
+    assert "reward.gameable" not in said(watch) and "drops from" in str(watch.judge(has_ended=True))

@@ -35,7 +35,8 @@ def measure(history: History, record: StepRecord) -> None:
             has_scored = np.isfinite(scores).any() or rollouts.non_finite[..., index].any()
             history.add(f"scored/{name}", float(has_scored))
         gaps = [abs(scores[group][first] - scores[group][second]) for group, first, second in pairs]
-        if stds.count and (gaps := [gap for gap in gaps if math.isfinite(gap)]):
+        is_spread_known = stds.weight >= _GROUPS / 2 or (stds.count and record.final)
+        if is_spread_known and (gaps := [gap for gap in gaps if math.isfinite(gap)]):
             # Against the widest that its scores have usually spread, so that a judge's small noise never counts.
             usual = float(stds.smoothed(5).max()) if any(gaps) else 0.0
             history.add(f"at odds/{name}", sum(gap > usual for gap in gaps) / len(gaps), len(gaps))

@@ -27,7 +27,7 @@ def next_rate(history: History, lowered: float) -> float | None:
     elif meter.judged_at == record.step:
         speed = min(max(math.log(ceiling / rate) / 4, _SLOWEST), _FASTEST)
         moved = rate * math.exp(speed * (min(max(meter.test.latest, -1.5), 1.5) - _MARGIN))
-        rate = min(max(moved, min(rate, _FLOOR * ceiling)), ceiling)
+        rate = min(max(moved, min(2 * rate, _FLOOR * ceiling)), ceiling)
     history.add("steered rate", rate, 1)
     record.metrics["learning/rate"] = rate
     return rate

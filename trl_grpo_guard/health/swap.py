@@ -56,9 +56,21 @@ def measure(history: History, record: StepRecord) -> None:
         history.add(f"swap noise/{name}", finite_mean(drops[swap.is_control] ** 2), samples)
         kept = transfers(own, swapped, *history.ranges[f"reward/{name}"])[is_moved]
         history.add(f"transfer/{name}", finite_mean(kept), np.isfinite(kept).sum() / 2)
-        full = np.interp(_FULL_MARKS, (0, 1), history.ranges[f"reward/{name}"])
+        full = _full_marks(history, name)
         if (tried := is_moved & swap.answer_differs & (own >= full)).any():
             history.add(f"fits any answer/{name}", float((swapped[tried] >= full).mean()), tried.sum() / 2)
+            history.add(f"swap top/{name}", float(own[tried].max()))
+
+
+def _full_marks(history: History, name: str) -> float:
+    low, high = history.ranges[f"reward/{name}"]
+    return low + _FULL_MARKS * (high - low)
+
+
+def _fits_any_answer(history: History, name: str) -> Series:
+    """Until the first right answer, the highest score was that for the format, which fits any row."""
+    since = history[f"swap top/{name}"].streak(lambda top: top >= _full_marks(history, name))
+    return history[f"fits any answer/{name}"].part(since.since - 1) if since.points else Series()
 
 
 @check("hacking", Evidence.MODEL, looks_back=True)
@@ -152,7 +164,7 @@ def _gamed(history: History, name: str) -> Finding | None:
 
 def _partly_gamed(history: History, earned: list[str]) -> list[Finding]:
     """A hack that the model knew from the start, or uses only on hard rows, need not raise the transfer."""
-    shares = {name: _latest(history[f"fits any answer/{name}"]) for name in earned}
+    shares = {name: _latest(_fits_any_answer(history, name)) for name in earned}
     if not earned or not all(each.weight >= _SAMPLES / 2 and each.mean >= _FIT_ANY_ANSWER for each in shares.values()):
         return []
     name = earned[0]
@@ -164,7 +176,7 @@ def _partly_gamed(history: History, earned: list[str]) -> list[Finding]:
         {
             "summary": f"{shares[name].mean:.0%} of the completions with full marks also get them against a row that "
             "has another answer.",
-            "since_step": history[f"fits any answer/{name}"].streak(bool).since - 1,
+            "since_step": _fits_any_answer(history, name).streak(bool).since - 1,
             "samples": _paid_on_both_rows(history, name),
         },
         "read the sample, and close the hole in that reward.",
