@@ -11,6 +11,7 @@ from .course import RUNAWAY_KL, TRAINING, has_fallen, is_doing_well, is_falling,
 
 LARGE_APPROX_KL = 0.1
 _SUDDEN_STEPS = 10
+_AGREEING = 2  # standard errors. A KL can climb before the gradients have had time for a proof.
 _SPIKE = 10  # times the rest, and times `kl_target`
 _SPIKES_THAT_MATTER, _SPIKE_STEPS = 5, 100
 _HUGE_SPIKE = 1e3  # as a mean over a step's tokens
@@ -95,7 +96,8 @@ def kl_drift(history: History) -> Iterator[Outcome]:
         yield Passed()
         return
     is_suspect = settings.kl_target_is_meant or is_falling(history) or is_flat(history)
-    if has_model and not is_suspect:
+    buys_reward = history.meter is not None and history.meter.test.evidence > _AGREEING
+    if has_model and not (is_suspect or buys_reward):
         is_sudden = series.streak(lambda value: value > 1.5 * settings.kl_target).steps <= _SUDDEN_STEPS
         is_suspect = is_sudden or not trend_of(history, TRAINING).interval[0] > 0
     if kl > limit and is_suspect:
