@@ -216,3 +216,11 @@ def test_a_few_easy_prompts_at_the_start_are_no_level_to_fall_from(easy_groups, 
         for rewards in [(chance.random((1, 4)) < (0.95 if is_easy else 0.25)).astype(float)]
     ]
     assert bool({"progress.collapse", "reward.outage"} & set(said(judge(run, records)))) == is_a_fall
+
+
+@pytest.mark.parametrize(("misses", "is_an_outage"), [(7, False), (26, True)])
+def test_a_few_groups_that_miss_a_rare_reward_are_no_outage(misses, is_an_outage):
+    run, hits = facts(groups_per_step=1), [*map(int, "0130100020200011111"), *[0] * misses, 1, 0, 2]
+    rewards = ([np.arange(8) < hit] for hit in hits)
+    records = [full(run, step, each, recall=lambda step: 1.0) for step, each in enumerate(rewards, 1)]
+    assert ("reward.outage" in said(judge(run, records))) == is_an_outage

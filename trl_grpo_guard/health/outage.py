@@ -9,11 +9,11 @@ from ..core.findings import Finding
 from ..core.history import History
 from ..core.records import StepRecord
 from ..stats import find_fall
-from .course import LASTING_STEPS
+from .course import LASTING_STEPS, has_fallen
 
 _CALM_STEPS = 12  # before a change, which say what was usual
 _SUDDEN_STEPS = 12  # The rollouts from before a change are kept for a few more than this.
-_FEWEST_GROUPS = 12
+_FEWEST_GROUPS, _SURE_GROUPS = 12, 24
 _SMALLEST_DROP = 0.6  # of the rollouts' std
 _LARGE_DROP = 3  # times that. It is tried at once, as each update on a broken reward changes the policy.
 _SAME_LENGTH = 1.5  # times
@@ -42,17 +42,18 @@ def outage(history: History) -> Iterator[Outcome]:
     for name, weight in facts.weights_by_reward.items():
         if (change := changes.get(name)) is None or not change["is_outage"]:
             continue
-        since, after = change["since"], history[f"paid/{name}"].between(change["since"] - 1).mean
+        since, lately = change["since"], history[f"paid/{name}"].between(change["since"] - 1)
         yield Doubt(since - 1)
-        if history.step - since + 1 < LASTING_STEPS:
+        # A few groups can all miss by luck. But a collapse must not be rolled back before this is known.
+        if history.step - since + 1 < LASTING_STEPS or not (lately.weight >= _SURE_GROUPS or has_fallen(history)):
             continue
         kept = facts.checkpoints and facts.checkpoints.newest_until(since - 1)
         yield Finding(
             "reward.outage",
             "error",
             history.step,
-            f"The reward {name!r} went from {change['before'] / weight:z.3g} to {after / weight:z.3g} at step {since}, "
-            "and the policy did not change.",
+            f"The reward {name!r} went from {change['before'] / weight:z.3g} to {lately.mean / weight:z.3g} at step "
+            f"{since}, and the policy did not change.",
             {
                 "summary": f"the policy finds its earlier, well-rewarded rollouts {min(change['retained'], 1):.0%} as "
                 "likely as before, and its completions are about as long.",
