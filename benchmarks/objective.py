@@ -49,6 +49,7 @@ def kl() -> None:
         "adaptive β": {"adaptive_beta": True, "beta_max": 10.0},
         "adaptive β, in the reward": {"adaptive_beta": True, "beta_max": 10.0, "kl_mode": "reward"},
     }
+    arms["adaptive β, with no target"] = {"adaptive_beta": True, "kl_target": None}
     columns = {f"KL (target {KL_TARGET})": "guard/kl/value", "β": "guard/kl/beta"}
     compare("kl", AdditionTask(MODELS), {name: (shared | arm).copy for name, arm in arms.items()}, columns)
 

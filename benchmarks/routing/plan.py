@@ -82,7 +82,7 @@ CASES = {
             points=2,
         ),
         Case("forgetting", "Forgetting", 40_000, ("guard", "drop", "filter", *STOCK), seeds=10, rates=(1e-3, 3e-4)),
-        Case("desk", "Desk with tools", 50_000, ("defaults", "filter", *STOCK), seeds=3, rates=(1e-3, 3e-4)),
+        Case("desk", "Desk with tools", 50_000, ("defaults", *STOCK), seeds=3, rates=(1e-3, 3e-4)),
         Case("addition", "Addition", 60_000, ("guard", "filter", *STOCK), seeds=3, rates=(3e-4, 1e-3), rows=512),
     )
 }

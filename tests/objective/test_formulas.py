@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from tests.support.tiny import WORDS, make_tokenizer
 from trl_grpo_guard import audit_ratio, steps_by_delimiter, steps_by_turn
+from trl_grpo_guard.core.facts import RunFacts
+from trl_grpo_guard.core.history import History
 from trl_grpo_guard.core.settings import RunSettings
 from trl_grpo_guard.objective.advantages import outcome_advantages
-from trl_grpo_guard.objective.beta import next_beta
+from trl_grpo_guard.objective.beta import next_beta, steer
 from trl_grpo_guard.objective.correction import correction_totals, correction_weights
 from trl_grpo_guard.objective.kl import kl_totals, log_ratio_by_row, token_kl
 from trl_grpo_guard.objective.levels import drift_totals, segment_mean
@@ -37,6 +39,15 @@ def test_a_turn_is_an_unbroken_run_of_model_tokens():
 )  # fmt: skip
 def test_beta_steps_toward_the_target_within_its_bounds(beta, kl, expected):
     assert next_beta(beta, kl, RunSettings()) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("is_in_doubt", "expected"), [(False, 0.01), (True, 1.0)])
+def test_with_no_target_beta_resists_only_a_kl_that_earns_nothing(is_in_doubt, expected):
+    history, beta = History(RunFacts()), 0.05
+    for history.step in range(1, 101):
+        history.add("kl", kl := history.step / 100, 1)
+        beta = steer(history, beta, kl, is_in_doubt and history.step > 50)
+    assert beta == expected
 
 
 def test_a_capped_token_has_no_gradient_even_when_it_would_overflow():

@@ -40,6 +40,13 @@ def scripted_rollouts(texts, trainer):
     return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": None, "place": places}
 
 
+def right_by_the_first_token(texts, trainer):
+    rollouts = scripted_rollouts(texts, trainer)
+    for ids, place in zip(rollouts["completion_ids"], rollouts["place"], strict=True):
+        ids.insert(0, 9 + place % 2)
+    return rollouts
+
+
 def scripted_reward(kind, place, **kwargs):
     return [GROUPS[name][index] for name, index in zip(kind, place, strict=True)]
 
@@ -87,6 +94,13 @@ SAME_ROLLOUTS = {
         "cycle": ["mixed", "half", "wrong", "wrong", "wrong", "wrong", "half", "mixed"],
         "rows": 16,
         "refill_rounds": 2,
+    },
+    "a stage spans ranks": {
+        "cycle": ["wrong"],
+        "rows": 12,
+        "task_column": "kind",
+        "stage_func": lambda row: [{"kind": "half"}] * 3,
+        "rollout_func": right_by_the_first_token,
     },
     "predicted": {
         "cycle": ["mixed"],
