@@ -32,6 +32,7 @@ def everything(folder, **options):
         "max_tool_calling_iterations": 1,
         "top_p": 0.9,
         "group_routing": True,
+        "refill_rounds": 2,  # as in the runs that wrote the stored fixtures
         "replay_fraction": 0.3,
         "blocked_after": 4,
         "stage_func": lambda row: [{"level": 0}, {"level": 1}] if row["level"] == 2 else [],
