@@ -38,4 +38,4 @@ def test_the_stored_results_are_whole_and_the_demo_gives_each_arm_its_tuned_sett
     best = store.best_stock(case)
     assert store.tuning(case, best)[0]["settings"] | {"scale_rewards": best} == run.STOCK
     assert store.tuning(case, "mixed")[0]["settings"] == run.MIXED
-    assert store.tuning(case, "guard")[0]["settings"].items() <= run.GUARD.items()
+    assert store.tuning(case, "defaults")[0]["settings"].items() <= run.GUARD.items()

@@ -38,7 +38,8 @@ def test_the_budget_counts_the_models_own_tokens_of_every_round(folder, tmp_path
         return [0.0] * len(completion_ids)
 
     config = {"output_dir": str(tmp_path), **cpu_settings(), **settings.ROLLOUTS}
-    args = GuardedGRPOConfig(**config, **settings.ROUTING, success_reward="Desk") if guarded else GRPOConfig(**config)
+    routing = settings.ROUTING | {"success_reward": "Desk", "refill_rounds": 2}
+    args = GuardedGRPOConfig(**config, **routing) if guarded else GRPOConfig(**config)
     (GuardedGRPOTrainer if guarded else GRPOTrainer)(
         AutoModelForCausalLM.from_pretrained(folder),
         reward_funcs=count,
