@@ -336,3 +336,15 @@ def test_the_pay_for_the_format_is_not_taken_for_full_marks():
 
     watch = judge(run, map(record, range(1, 15)))
     assert "reward.gameable" not in said(watch) and "drops from" in str(watch.judge(has_ended=True))
+
+
+@pytest.mark.parametrize(("still_fit", "is_cleared"), [(2, False), (0, True)])
+def test_a_hack_that_wavers_is_not_cleared(still_fit, is_cleared):
+    run, own, differs = facts(settings={"swap_steps": 1}), np.array(MIXED).reshape(-1, 1), np.ones(16, bool)
+
+    def record(step):
+        kept = own * (own.cumsum(axis=0) <= (4 if step <= 10 else still_fit))
+        return full(run, step, swap=SwapResult(own, kept, ~differs, True, differs, "", lambda place: {}))
+
+    watch = judge(run, map(record, range(1, 30)))
+    assert "reward.gameable" in said(watch) and (watch.judge(has_ended=True).lead != "reward.gameable") == is_cleared
