@@ -36,6 +36,7 @@ def course(trainer):
 
 if __name__ == "__main__":
     model_folder()  # Once there is a process group, only rank 0 would save it.
+    start = score(model := load_model())
     deepspeed.init_distributed("gloo")  # On GPUs, accelerate does this.
     faulty = {"generation_kwargs": {"temperature": 0.5}, "beta": 0.1}
     stock = run("stock", stock=True, **faulty)
@@ -48,11 +49,10 @@ if __name__ == "__main__":
     diagnose(watched)
 
     # The meter reads the gradients back from Adam's state.
-    start = score(load_model())
     slow = run("slow", reward_funcs=starts_early, **SLOW)
     with deepspeed.zero.GatheredParameters(list(slow.model.parameters())):
         trained = {name: weight.detach().clone() for name, weight in slow.model.state_dict().items()}
-    (model := load_model()).load_state_dict(trained)
+    model.load_state_dict(trained)
     assert problems(slow) == {"progress.slow"}
     assert 0.6 < logged(slow, "guard/learning/gain")[-1] / (score(model) - start) < 1.6
     steered = run("steered", reward_funcs=starts_early, **SLOW, adaptive_learning_rate=True)
