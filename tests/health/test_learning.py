@@ -46,7 +46,7 @@ SETTINGS = {
     "grpo": {"loss_type": "grpo", "scale_rewards": "none"},
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "batch"},
     "luspo": {"loss_type": "luspo", "importance_sampling_level": "sequence"},
-    "other terms": {"loss_type": "cispo", "beta": 0.1, "entropy_coef": 0.01},
+    "other terms": {"loss_type": "cispo", "epsilon_high": 0.2, "beta": 0.1, "entropy_coef": 0.01},
     "clipped and warming up": {"max_grad_norm": 0.01, "lr_scheduler_type": "linear", "warmup_steps": 10},
     "accumulated": {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 2, "loss_type": "bnpo"},
     "used twice": {"num_iterations": 2, "max_steps": 40, "loss_type": "sapo"},

@@ -38,6 +38,7 @@ class Objective:
     loss_type: str = "dapo"
     importance_sampling_level: str = "token"
     epsilon: float = 0.2
+    epsilon_high: float | None = None
     beta: float = 0.0
     entropy_coef: float = 0.0
     max_grad_norm: float = 1.0

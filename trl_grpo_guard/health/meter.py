@@ -42,6 +42,8 @@ def _add(meter: Meter, history: History, agreement: Agreement, batch: _Batch) ->
     length, size = logged.length or 1.0, facts.group_size or 2
     tokens = {"dr_grpo": facts.max_completion_length or length, **dict.fromkeys(_NOT_BY_TOKEN, 1.0)}
     per_loss = tokens.get(objective.loss_type, length)
+    if objective.loss_type == "cispo":  # It caps each token's weight, and a cap under 1 scales the whole gradient.
+        per_loss /= min(objective.epsilon_high or objective.epsilon, 1.0) or 1.0
     # A trainer logs the norm of one step beside the means of many.
     norm = history["grad_norm"].latest if logged.steps == 1 else history["grad_norm"].median(8)
     clipped_by = norm / objective.max_grad_norm if norm > objective.max_grad_norm > 0 else 1.0
