@@ -7,6 +7,8 @@ from typing import Any
 from trl import GRPOConfig
 
 from .core.settings import (
+    DEFAULT_KL_TARGET,
+    DEFAULT_REFILL_ROUNDS,
     DEFAULT_SUCCESS_THRESHOLD,
     RATIO_LEVELS,
     GuardSettings,
@@ -16,6 +18,7 @@ from .core.settings import (
 from .objective.combinations import refuse_impossible_objective
 
 DEFAULT_ADAPTIVE_BETA = 0.05
+_USUAL = {"beta": 0.0, "refill_rounds": DEFAULT_REFILL_ROUNDS, "kl_target": None}
 
 
 @dataclass
@@ -36,8 +39,9 @@ class GuardedGRPOConfig(GuardSettings, GRPOConfig):
     )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "beta":  # It must read as TRL's 0, and yet a 0 that the user sets, now or later, is theirs.
-            self.beta_is_unset, value = value is None, 0.0 if value is None else value
+        if name in _USUAL:  # It reads as its usual value, which is the user's own if they set it, now or later.
+            self._unset = tuple(each for each in self._unset if each != name) + (name,) * (value is None)
+            value = _USUAL[name] if value is None else value
         super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
@@ -45,6 +49,7 @@ class GuardedGRPOConfig(GuardSettings, GRPOConfig):
         if self.group_routing and self.success_threshold is None:
             self.success_threshold = DEFAULT_SUCCESS_THRESHOLD
         if self.adaptive_beta:
+            vars(self)["kl_target"] = self.kl_target or DEFAULT_KL_TARGET
             self._start_beta_within_bounds()
         super().__post_init__()
         refuse_impossible_objective(self, self)

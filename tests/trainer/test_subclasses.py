@@ -81,6 +81,14 @@ def test_what_was_not_given_stays_so_through_yaml_and_pickle(tmp_path, given, in
         assert (settings.kl_target, settings.kl_target_is_meant) == (0.1, False)
 
 
+def test_what_was_not_given_reads_as_a_number_and_is_the_users_once_they_set_it(tmp_path):
+    args = pickle.loads(pickle.dumps(make_trainer(tmp_path, adaptive_beta=True).args))
+    assert (args.refill_rounds, args.kl_target) == (2, 0.1)
+    assert not (args.is_given("refill_rounds") or RunSettings.of(args).kl_target_is_meant)
+    args.refill_rounds, args.kl_target = 2, 0.1
+    assert args.is_given("refill_rounds") and RunSettings.of(args).kl_target_is_meant
+
+
 def test_a_default_that_the_first_release_pickled_opens_as_not_given():
     stored = b"\x80\x02ctrl_grpo_guard.settings\n_Assumed\nq\x00G?\xec\xcc\xcc\xcc\xcc\xcc\xcd\x85q\x01\x81q\x02."
     assert pickle.loads(stored) is None

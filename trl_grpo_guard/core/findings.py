@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from .shapes import from_stored
 from .storage import to_plain
-from .tables import html_table
+from .text import html_table
 
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")

@@ -10,6 +10,7 @@ RATIO_LEVELS = ("token", "sequence", "sequence_token", "turn")
 CORRECTION_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 DEFAULT_SUCCESS_THRESHOLD = 0.9
 DEFAULT_KL_TARGET = 0.1
+DEFAULT_REFILL_ROUNDS = 2
 
 
 def setting(default: Any, help: str, **metadata: Any) -> Any:
@@ -29,6 +30,8 @@ def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 @dataclass
 class GuardSettings:
+    _unset = tuple[str, ...]()  # the fields that show a value which the user did not give
+
     # Watching
     ratio_audit: bool = setting(True, "Compare the sampler's log-probs with the trainer's, token by token.")
     skip_non_finite: bool = setting(
@@ -162,6 +165,9 @@ class GuardSettings:
     )
     rollout_log_mb: float = setting(256, "Room on disk for stored rollouts, in megabytes. 0 stores none.")
 
+    def is_given(self, name: str) -> bool:
+        return getattr(self, name) is not None and name not in self._unset
+
     def validate(self) -> None:
         if isinstance(self.stop_on, str):
             self.stop_on = [self.stop_on]
@@ -191,7 +197,7 @@ class RunSettings(GuardSettings):
     kl_target: float = DEFAULT_KL_TARGET
     success_is_defined: bool = False  # Unless the user has said what counts as success, no reward scale is assumed.
     kl_target_is_meant: bool = False
-    refill_rounds: int = 2
+    refill_rounds: int = DEFAULT_REFILL_ROUNDS
     beta_is_chosen: bool = False  # by the guard, for stages
 
     @classmethod
@@ -200,7 +206,7 @@ class RunSettings(GuardSettings):
         if not isinstance(args, GuardSettings):
             return cls()
         args.validate()
-        given = {item.name: value for item in fields(GuardSettings) if (value := getattr(args, item.name)) is not None}
+        given = {item.name: getattr(args, item.name) for item in fields(GuardSettings) if args.is_given(item.name)}
         return cls(
             **given,
             success_is_defined=args.group_routing or bool(given.keys() & {"success_threshold", "success_reward"}),

@@ -4,13 +4,46 @@ import re
 from dataclasses import astuple, dataclass, field
 from typing import Any, Literal, get_args
 
-from .best import Best
 from .shapes import from_stored
-from .tables import html_table
+from .text import html_table
 
 Status = Literal["ok", "warning", "error", "not checked"]
 PROGRESS = "progress"
 RunState = Literal["running", "finished", "stopped", "crashed"]
+# The scores by which the best step is chosen, the most trusted first, and what they are called.
+SCORES = {"shadow": "shadow score", "evaluation": "evaluation reward", "training": "reward"}
+
+
+@dataclass(frozen=True)
+class Best:
+    """Attributes:
+    by: A key of `SCORES`.
+    score: The smoothed score at `step`.
+    checkpoint: The name of the best checkpoint that exists, and `checkpoint_score` the smoothed score at its step.
+    before: The code of the collapse or hack that rules out later steps.
+    enough_at: The step from which the run gained nothing that can be told from noise.
+    """
+
+    by: str
+    step: int
+    score: float
+    checkpoint: str | None = None
+    checkpoint_score: float | None = None
+    before: str | None = None
+    enough_at: int | None = None
+
+    def __str__(self) -> str:
+        name, since = SCORES.get(self.by, self.by), f", from before {self.before} began" if self.before else ""
+        step = f"{self.step}{since} ({name} {self.score:.3g})"
+        if self.checkpoint is None:
+            text = f"Best step: {step}. No checkpoint{' from before that' * bool(self.before)} was found."
+        elif self.checkpoint.endswith(f"-{self.step}"):
+            text = f"Best checkpoint: checkpoint-{step}."
+        else:
+            text = f"Best checkpoint: {self.checkpoint}{since} ({name} {self.checkpoint_score:.3g})."
+            text += f" The best step was {self.step} ({self.score:.3g})."
+        stop = f" The run could have stopped at step {self.enough_at}: what it gained since is within the noise."
+        return text + stop * (self.enough_at is not None)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ..core.best import SCORES, Best
 from ..core.findings import Finding, link_of
+from ..core.snapshot import SCORES, Best
 from ..reporting.runs import start_of, with_rollbacks
 from ..stats import Series
 from ..stats.level import Level, final_mean, find_level

@@ -1,24 +1,26 @@
 """Asks every check, and keeps what each last said. A check that raises is switched off, and the run goes on."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from dataclasses import astuple
+from dataclasses import astuple, fields, replace
 from typing import Any
 
 from ..core.checks import Check, CheckFunc, Doubt, Fatal, NotChecked, Outcome, Passed
 from ..core.containment import attempt
-from ..core.facts import Evidence
+from ..core.facts import Evidence, RunFacts
 from ..core.findings import Finding
 from ..core.history import History
 from ..core.records import StepRecord
+from ..core.settings import GuardSettings
 from ..core.story import in_light_of
-from .advice import say_where_settings_are
 from .checks import CHECKS, MEASUREMENTS
 from .log import FindingLog
 
 Found = Finding | Fatal
 _NOTES = (Passed, NotChecked)
 Gather = Callable[[Any], list[Any]]
+_SETTING = re.compile(rf"\b({'|'.join(item.name for item in fields(GuardSettings))})\b")
 
 
 def as_checks(given: Check | CheckFunc | Sequence[Check | CheckFunc] | None) -> list[Check | CheckFunc]:
@@ -128,7 +130,7 @@ class Checklist:
         if not isinstance(outcome, Finding):
             return outcome
         finding = in_light_of(outcome, others)
-        return Passed() if finding is None else say_where_settings_are(finding, self._history.facts)
+        return Passed() if finding is None else _say_where_settings_are(finding, self._history.facts)
 
     def _take(self, name: str, outcomes: list[Outcome]) -> list[Found]:
         found, doubts, has_passed = list[Found](), list[Doubt](), False
@@ -171,3 +173,15 @@ def _own_outcomes(check: Check | CheckFunc, record: StepRecord) -> list[Outcome]
         if not isinstance(outcome, Outcome):
             raise TypeError(f"A check must return a Finding, several or None, not {outcome!r:.100}.")
     return outcomes or [Passed()]
+
+
+def _say_where_settings_are(finding: Finding, facts: RunFacts) -> Finding:
+    """Someone who changed one import, or added a callback, has a config that lacks the guard's settings."""
+    if isinstance(facts.args, GuardSettings) or not (names := list(dict.fromkeys(_SETTING.findall(finding.fix)))):
+        return finding
+    place = (
+        "GuardedGRPOConfig, in place of GRPOConfig"
+        if Evidence.MODEL in facts.evidence
+        else "GuardedGRPOTrainer and GuardedGRPOConfig"
+    )
+    return replace(finding, fix=f"{finding.fix} For {' and '.join(names)}, use {place}.")

@@ -1,6 +1,6 @@
 """Turns what was found into what to do: go on, go back, or stop."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,15 +13,36 @@ from ..core.shapes import from_stored
 from ..core.story import effects_of
 from .checklist import Found, Gather, finding_of
 from .log import FindingLog
-from .rollback import COLLAPSE, is_incurable, obstacle, seen_in_the_run
 from .stopping import calls_for_stop, stop_notice
 from .verdict import lead_of
 
 _STEPS_TO_SHOW_A_REPAIR = 20
+_COLLAPSE = "progress.collapse"
+# An earlier policy would meet the same broken reward, or learn the same hack again.
+_INCURABLE = ("reward.outage", "reward.gameable", "hacking.shadow_gap", "hacking.behavior_drift")
+_NOT_THE_POLICY = (*_INCURABLE, "tool.failing", "reward.unscored", "group.wrong_rows")
+
+
+def _seen_in_the_run(finding: Finding) -> bool:
+    """A hole that only the audit found says nothing of why this policy has collapsed, or of whether it uses it."""
+    return finding.is_problem and "reward_code" not in finding.evidence
+
+
+def _is_incurable(finding: Finding) -> bool:
+    """A held-out score that falls by itself is hacking or overfitting."""
+    falls_by_itself = finding.code == _COLLAPSE and finding.subject != ""
+    return _seen_in_the_run(finding) and (finding.code in _INCURABLE or falls_by_itself)
+
+
+def _obstacle(open_problems: Collection[str], made: int, allowed: int) -> str:
+    """Why a policy that has collapsed should not be rolled back, if there is a reason."""
+    if other := next((code for code in _NOT_THE_POLICY if code in open_problems), None):
+        return f"going back would not cure {other}"
+    return f"all {allowed} of max_rollbacks are used" if made >= allowed else ""
 
 
 def _blames_weights(causes: Sequence[Finding]) -> bool:
-    return any(cause.code == COLLAPSE or link_of(cause.code) == "hacking" for cause in causes)
+    return any(cause.code == _COLLAPSE or link_of(cause.code) == "hacking" for cause in causes)
 
 
 class Decider:
@@ -61,7 +82,7 @@ class Decider:
             curable = [
                 f
                 for f in waited
-                if (f.code, f.subject) == (COLLAPSE, "") or (spoiled and f.code == "update.non_finite")
+                if (f.code, f.subject) == (_COLLAPSE, "") or (spoiled and f.code == "update.non_finite")
             ]
             if curable and isinstance(way := self._way_back(curable[-1], step, good_until), Rollback):
                 return Decision(roll_back=way, weights_are_spoiled=spoiled)
@@ -69,8 +90,8 @@ class Decider:
                 why_not = str(way)
                 causes += [finding for finding in curable if finding in fresh]
             elif is_falling:  # Its effects may show before a collapse is sure.
-                causes = [finding for finding in causes if not effects_of(COLLAPSE, [finding.code])]
-            if incurable := [finding for finding in fresh if is_incurable(finding)]:
+                causes = [finding for finding in causes if not effects_of(_COLLAPSE, [finding.code])]
+            if incurable := [finding for finding in fresh if _is_incurable(finding)]:
                 causes, why_not = causes + incurable, "going back would not cure that"
         if not causes:
             return Decision()
@@ -101,8 +122,8 @@ class Decider:
     def _way_back(self, cause: Finding, step: int, good_until: int) -> Rollback | str:
         """The rollback to make, or why there is none."""
         settings, checkpoints = self._facts.settings, self._facts.checkpoints
-        problems = {finding.code for finding in self._log.open if seen_in_the_run(finding)}
-        if reason := obstacle(problems, len(self.rollbacks), settings.max_rollbacks):
+        problems = {finding.code for finding in self._log.open if _seen_in_the_run(finding)}
+        if reason := _obstacle(problems, len(self.rollbacks), settings.max_rollbacks):
             return reason
         target = checkpoints.whole_until(good_until) if checkpoints else None
         if (target := self._gather(target)[0] if self._gather else target) is None:

@@ -8,7 +8,8 @@ from ..health.learning import as_typed
 _SOFT_START, _SAFE_RATE = 32, 1e-6
 _MARGIN = 0.2  # of full agreement. Where batches agree less than this, the rate falls.
 _SLOWEST, _FASTEST = 0.1, 0.8  # the change in the rate's log for full agreement
-_CEILING, _FLOOR = 2.0, 1 / 30  # times the good rate
+_CEILING = 2.0  # times the good rate
+_FLOOR = 1 / 30  # of the ceiling
 
 
 def first_rate(given: float) -> float:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..core.best import SCORES, Best
 from ..core.checks import Check, CheckFunc
 from ..core.containment import attempt
 from ..core.decision import Decision, Rollback
@@ -18,7 +17,7 @@ from ..core.history import History
 from ..core.logged import Logged
 from ..core.records import StepRecord
 from ..core.settings import GuardSettings, RunSettings
-from ..core.snapshot import Link, Verdict
+from ..core.snapshot import SCORES, Best, Link, Verdict
 from ..habits.table import as_frame
 from ..health.course import follow_falls, is_falling, is_flat
 from ..health.measurements import measure_evaluation
@@ -170,6 +169,11 @@ class Watch:
         return self._decider.rollbacks
 
     @property
+    def rate_factor(self) -> float:
+        """What the rollbacks have done to the learning rate."""
+        return math.prod(rollback.factor for rollback in self.rollbacks)
+
+    @property
     def is_in_trouble(self) -> bool:
         """Whether an earlier checkpoint may be better than the latest."""
         return self.stopped_by is not None or self._before_the_trouble() is not None
@@ -199,8 +203,7 @@ class Watch:
             record.metrics |= {"rollback/count": len(self.rollbacks), "rollback/steps_run": record.step + abandoned}
         decision, kl = self._decide(found, known) if decide else Decision(), record.loss and record.loss.kl
         if settings.adaptive_learning_rate and record.agreements:
-            lowered = math.prod(rollback.factor for rollback in self.rollbacks)
-            decision = replace(decision, learning_rate=next_rate(self.history, lowered))
+            decision = replace(decision, learning_rate=next_rate(self.history, self.rate_factor))
         if not (kl and settings.adaptive_beta):
             return decision
         is_in_doubt = is_falling(self.history) or is_flat(self.history)

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..core import storage
 from ..core.findings import Finding, Findings
 from ..core.snapshot import Verdict, progress_first
-from ..core.tables import html_table
-from ..core.text import printable
+from ..core.text import html_table, printable
 from .audit_files import AUDIT_FILE, PAGE_FILE
 from .overview import issues_of
 from .rendering import POLICY, render

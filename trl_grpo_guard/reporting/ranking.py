@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ..core.best import SCORES
 from ..core.settings import GuardSettings
-from ..core.snapshot import Verdict
+from ..core.snapshot import SCORES, Verdict
 from ..core.text import printable
 from .redaction import without_secrets
 from .rendering import number

@@ -5,38 +5,44 @@ from collections.abc import Mapping, Sequence
 
 from ..core.rollouts import Rollouts
 
-
-def spending(rounds: Sequence[Rollouts]) -> Counter[str]:
-    """Of one batch, whose first round is followed by its refills. All but `tokens` count rollouts."""
-    spent: Counter[str] = Counter()
-    for number, played in enumerate(rounds):
-        spent["tokens"] += int(played.lengths.sum())
-        for kind, route, size in zip(played.kinds, played.routes, played.present.sum(axis=1).tolist(), strict=True):
-            spent.update({"rollouts": size, kind: size, "refill": size * (number > 0), route: size})
-    return spent
+_STATUSES = ("mastered", "learning", "staged", "resting", "blocked")
 
 
-def not_generated(stock_rollouts: int, rows_drawn: int, rows_left_out: int) -> int:
-    """How many of a stock batch's rollouts would have gone to the rows that routing left out.
-
-    Routing may pass over far more rows than a batch holds, and a group for each would overstate the saving.
+class Account:
+    """Attributes:
+    spent: All but `tokens` count rollouts.
     """
-    return round(stock_rollouts * rows_left_out / max(rows_left_out + rows_drawn, 1))
 
+    def __init__(self, spent: Mapping[str, int] | None = None) -> None:
+        self.spent = Counter(spent)
 
-def describe(account: Counter[str], tasks: Mapping[str, int] | None, is_whole: bool) -> list[str]:
-    """`is_whole` is false after a resume from a checkpoint that kept no account."""
-    if not account["rollouts"]:
-        return []
-    sentences = [
-        f"Routing generated {account['rollouts']:,} rollouts ({account['tokens']:,} tokens)"
-        f"{'' if is_whole else ' since the resume'}: {account['stage']:,} on stages, {account['review']:,} on reviews "
-        f"and {account['refill']:,} in refills. {account['train']:,} had signal to train on."
-    ]
-    if tasks is not None:
-        statuses = ("mastered", "learning", "staged", "resting", "blocked")
-        sentences += [
-            f"It did not generate about {account['not generated']:,} that stock TRL would have spent on rows that were "
-            f"mastered or out of reach. Tasks: {', '.join(f'{tasks[status]:,} {status}' for status in statuses)}."
+    def add_batch(self, rounds: Sequence[Rollouts]) -> None:
+        """Its first round is followed by its refills."""
+        for number, played in enumerate(rounds):
+            self.spent["tokens"] += int(played.lengths.sum())
+            for kind, route, size in zip(played.kinds, played.routes, played.present.sum(axis=1).tolist(), strict=True):
+                self.spent.update({"rollouts": size, kind: size, "refill": size * (number > 0), route: size})
+
+    def add_left_out(self, stock_rollouts: int, rows_drawn: int, rows_left_out: int) -> None:
+        """Count those of a stock batch's rollouts that would have gone to the rows that routing left out.
+
+        Routing may pass over far more rows than a batch holds, and a group for each would overstate the saving.
+        """
+        self.spent["not generated"] += round(stock_rollouts * rows_left_out / max(rows_left_out + rows_drawn, 1))
+
+    def describe(self, tasks: Mapping[str, int] | None, tokens_of_the_run: int) -> list[str]:
+        spent = self.spent
+        if not spent["rollouts"]:
+            return []
+        since = "" if spent["tokens"] == tokens_of_the_run else " since the resume"  # Its checkpoint kept no account.
+        sentences = [
+            f"Routing generated {spent['rollouts']:,} rollouts ({spent['tokens']:,} tokens){since}: {spent['stage']:,} "
+            f"on stages, {spent['review']:,} on reviews and {spent['refill']:,} in refills. {spent['train']:,} had "
+            "signal to train on."
         ]
-    return sentences
+        if tasks is not None:
+            sentences += [
+                f"It did not generate about {spent['not generated']:,} that stock TRL would have spent on rows that "
+                f"were mastered or out of reach. Tasks: {', '.join(f'{tasks[name]:,} {name}' for name in _STATUSES)}."
+            ]
+        return sentences

@@ -11,10 +11,9 @@ from ..core.rollouts import Rollouts
 from ..core.scores import moments, successes
 from ..core.settings import RunSettings
 from .choosing import Draw
-from .feeds import Feed, content_key
+from .feeds import Feed, content_key, task_key, task_name
 from .ledger import NO_HINT, Ledger, Status, Task, encode_name
 from .lifecycle import Attempt, Lifecycle
-from .naming import task_key, task_name
 from .queues import Allowance, DueQueue
 from .stages import Ladder, describe_stage
 

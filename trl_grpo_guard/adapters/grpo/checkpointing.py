@@ -43,9 +43,7 @@ from ..randomness import Streams
 from ..ranks import Ranks, attempt_together
 from .observer import Observer
 from .seams import TRLTrainer, patched
-from .updates import is_finite
-
-_LISTS_OF_RATES = ("base_lrs", "_last_lr", "min_lrs", "max_lrs")
+from .updates import is_finite, scale_rate, set_peak_rate
 
 
 class RollbackSignal(BaseException):
@@ -410,25 +408,6 @@ def _restore_callbacks(callbacks: Sequence[Any], stored: Any) -> None:
         # With several of one class, each save appends their states to a list.
         for callback, state in zip(own, states[-len(own) :] if isinstance(states, list) else [states], strict=False):
             vars(callback).update(state.get("attributes", {}))
-
-
-def set_peak_rate(trainer: TRLTrainer, rate: float) -> None:
-    scale_rate(trainer.optimizer, trainer.lr_scheduler, rate / peak_rate(trainer.optimizer))
-
-
-def scale_rate(optimizer: torch.optim.Optimizer, scheduler: Any, factor: float) -> None:
-    """The whole schedule keeps its shape. Later checkpoints store it so."""
-    for group in optimizer.param_groups:
-        group.update({key: group[key] * factor for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
-    _scale_schedule(scheduler, factor)
-
-
-def _scale_schedule(scheduler: Any, factor: float) -> None:
-    own = vars(scheduler)
-    own.update({key: [rate * factor for rate in own[key]] for key in _LISTS_OF_RATES if key in own})
-    own.update({key: own[key] * factor for key in ("eta_min",) if key in own})
-    for inner in [*own.get("_schedulers", ()), *filter(None, [own.get("scheduler")])]:
-        _scale_schedule(inner, factor)
 
 
 def reseed(seed: int, count: int, rank: int) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -25,7 +24,7 @@ from ...engine.batches import SAMPLER_LOGPS, Batch
 from ...engine.watch import Watch
 from ...health.metrics import rollout_means, rollout_metrics
 from ...objective.metrics import loss_evidence, objective_metrics
-from ...routing import account
+from ...routing.account import Account
 from ...routing.groups import weighted_total
 from ..ranks import Ranks, attempt_together
 from . import seams
@@ -75,7 +74,7 @@ class Observer:
         self.has_updated, self._is_patched = has_updated, seams.replacement() is not None
         self.tally = StepTally()
         self.routes = dict.fromkeys(ROUTES, 0)
-        self._account: Counter[str] = Counter()
+        self._account = Account()
         self.audited: Audited | None = None  # the latest compared batch
         self._latest_round: Round | None = None
         self.optimizer = OptimizerWatch(trainer, facts, ranks)
@@ -198,7 +197,7 @@ class Observer:
             "experiments": self._experiments.state_dict(),
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "routes": self.routes,
-            "account": dict(self._account),
+            "account": dict(self._account.spent),
             "reference": self._reference_fingerprint(),
             "generated_tokens": self._generated_tokens,
         }
@@ -211,13 +210,12 @@ class Observer:
         if self.scheduler and state["scheduler"]:
             self.scheduler.load_state_dict(state["scheduler"])
         self.routes |= state["routes"]
-        self._account = Counter(state.get("account", {}))
+        self._account = Account(state.get("account"))
         self._generated_tokens = state["generated_tokens"]
 
     def routing_account(self) -> list[str]:
         ledger = self.scheduler.ledger if self.scheduler else None
-        is_whole = self._account["tokens"] == self._generated_tokens
-        return account.describe(self._account, None if ledger is None else ledger.counts(), is_whole)
+        return self._account.describe(None if ledger is None else ledger.counts(), self._generated_tokens)
 
     def with_details(self, snapshot: Snapshot) -> Snapshot:
         """What only the subclass can add to a snapshot."""
@@ -263,11 +261,10 @@ class Observer:
             record.routing, metrics = self.scheduler.report()
             record.metrics |= metrics
             for generation in generations:
-                self._account += account.spending([played.rollouts for played in generation.rounds])
+                self._account.add_batch([played.rollouts for played in generation.rounds])
             if record.routing is not None:
                 stock = (self._trainer.args.generation_batch_size or 0) * len(generations)
-                left_out = record.routing.rows_left_out
-                self._account["not generated"] += account.not_generated(stock, len(rollouts.routes), left_out)
+                self._account.add_left_out(stock, len(rollouts.routes), record.routing.rows_left_out)
 
     def _audit(self, record: StepRecord, fresh: Batch, totals: dict[str, Any], obstacle: str) -> None:
         if SAMPLER_LOGPS in fresh:

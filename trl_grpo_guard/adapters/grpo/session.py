@@ -1,6 +1,5 @@
 """Ties the engine to the training loop: its events, and the decisions that come back."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -43,13 +42,13 @@ from .checkpointing import (
     require_an_early_save,
     reseed,
     restore,
-    set_peak_rate,
 )
 from .defaults import announcements
 from .kept_model import KeptModel
 from .loss import reshapes_kl
 from .observer import ContainedObserver, Observer, log_metrics, standing_notes
 from .seams import TRLTrainer
+from .updates import set_peak_rate
 
 T = TypeVar("T")
 
@@ -185,8 +184,7 @@ class GuardSession(TrainerCallback):
             )
             resumed.complete(trainer)
             self.checkpointer.rate_by_hand = resumed.rate_by_hand
-        lowered = math.prod(rollback.factor for rollback in watch.rollbacks)
-        look = partial(check_resume, args, state, trainer.optimizer, lowered)
+        look = partial(check_resume, args, state, trainer.optimizer, watch.rate_factor)
         is_steered = watch.facts.settings.adaptive_learning_rate
         has_own_rate = resumed and (resumed.rate_by_hand or is_steered)
         ignored = [] if has_own_rate else self.contain("checking the resume", look) or []

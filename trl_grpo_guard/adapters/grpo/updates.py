@@ -1,4 +1,4 @@
-"""Looks at the gradient before an optimizer step and at the weights after it, and carries out a skip."""
+"""Looks at the gradient before an update and at the weights after it, and carries out a skip or a new rate."""
 
 import math
 import zlib
@@ -25,6 +25,7 @@ from .seams import TRLTrainer
 
 _MOST_SAVED_BATCHES = 10
 _SAMPLED_TENSORS = 48
+_LISTS_OF_RATES = ("base_lrs", "_last_lr", "min_lrs", "max_lrs")
 
 
 def decide_on_update(gradient_norm: float, has_tokens: bool, has_scaler: bool, settings: RunSettings) -> Update:
@@ -109,6 +110,25 @@ class OptimizerWatch:
         folder = Path(self._trainer._run_folder, GUARD_DIR, "non_finite", f"step-{step}")
         saved = save_batches(folder / f"rank-{self._ranks.index}.safetensors", micro_batches)
         return str(folder) if any(self._ranks.objects(saved)) else None
+
+
+def set_peak_rate(trainer: TRLTrainer, rate: float) -> None:
+    scale_rate(trainer.optimizer, trainer.lr_scheduler, rate / gradients.peak_rate(trainer.optimizer))
+
+
+def scale_rate(optimizer: torch.optim.Optimizer, scheduler: Any, factor: float) -> None:
+    """The whole schedule keeps its shape. Later checkpoints store it so."""
+    for group in optimizer.param_groups:
+        group.update({key: group[key] * factor for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
+    _scale_schedule(scheduler, factor)
+
+
+def _scale_schedule(scheduler: Any, factor: float) -> None:
+    own = vars(scheduler)
+    own.update({key: [rate * factor for rate in own[key]] for key in _LISTS_OF_RATES if key in own})
+    own.update({key: own[key] * factor for key in ("eta_min",) if key in own})
+    for inner in [*own.get("_schedulers", ()), *filter(None, [own.get("scheduler")])]:
+        _scale_schedule(inner, factor)
 
 
 def with_gradients(optimizer: torch.optim.Optimizer) -> list[Any]:

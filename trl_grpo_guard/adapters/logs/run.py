@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from ...core.findings import Findings
 from ...core.logged import with_current_names
-from ...core.tables import html_table
-from ...core.text import printable
+from ...core.text import html_table, printable
 from ...engine.best import find_best
 from ...habits.sample import Sample
 from ...habits.table import LEADING, Pattern, as_frame, learned

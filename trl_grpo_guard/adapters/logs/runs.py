@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...core import storage
-from ...core.tables import html_table
+from ...core.text import html_table
 from ...reporting.ranking import UNREADABLE, rank
 from .reading import Found, LogReader, Unreadable
 from .run import Run

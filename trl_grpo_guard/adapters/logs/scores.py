@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
-from ...core.best import SCORES
 from ...core.logged import Logged, reward_means
+from ...core.snapshot import SCORES
 from ...stats import Series
 from . import files
 from .reading import LogReader, is_of_another_run
