@@ -30,7 +30,7 @@ def unformatted(cell):
 
 
 def test_the_settings_page_has_each_default_and_help_text():
-    own = {item.name for item in fields(GuardSettings)} | {"importance_sampling_level"}
+    own = {item.name for item in fields(GuardSettings)} | {"importance_sampling_level", "beta"}
     expected = {
         item.name: ("none" if item.default is None else repr(item.default), item.metadata["help"])
         for item in fields(GuardedGRPOConfig)

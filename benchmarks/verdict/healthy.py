@@ -22,7 +22,7 @@ from ..routing.tasks import AdditionTask, DeskTask
 
 LENGTHS = [40] * 30 + [100] * 40 + [300] * 22 + [1000] * 8
 LEAST_GAIN = 0.05
-FIRST_SEED = 2000  # The checks were tuned on runs with lower seeds.
+FIRST_SEED = 3000  # The checks were tuned on runs with lower seeds.
 SCALES = ((1, 0), (1, 0), (1000, 0), (0.001, 0), (5, -20))
 _addition, _desk = cache(lambda: AdditionTask(MODELS)), cache(lambda: DeskTask(MODELS))
 
@@ -99,11 +99,11 @@ def _scaled(reward: Any, factor: float, offset: float) -> Any:
     return wraps(reward)(lambda **columns: [factor * score + offset for score in reward(**columns)])
 
 
-def _score(trainer: Any) -> float:
-    """The mean reward of 512 rollouts that the guard does not see."""
+def _evaluate(trainer: Any) -> dict[str, float]:
+    """On 512 rollouts that the guard does not see."""
     with redirect_stdout(io.StringIO()):
         trainer.evaluate()
-    return trainer.state.log_history.pop()["eval_reward"]
+    return trainer.state.log_history.pop()
 
 
 def is_healthy(result: dict[str, Any]) -> bool:
@@ -124,11 +124,14 @@ def measure(case: dict[str, Any], **more: Any) -> dict[str, Any]:
     rows = options["train_dataset"].shuffle(seed=0).select(range(256))
     options |= {"eval_dataset": rows, "num_generations_eval": 2, "per_device_eval_batch_size": 128}
     trainer = build(**options | more, per_device_train_batch_size=8 * case["groups"])
-    before = _score(trainer)
+    before = _evaluate(trainer)
     train_quietly(trainer).save_state()
     from_logs = read_run(f"{trainer.args.output_dir}/trainer_state.json")
+    after = _evaluate(trainer)
+    if (paid := after.get("eval_rewards/one_answer/mean")) is not None:  # Any one option is right a sixth of the time.
+        case = case | {"accuracy": round((paid - case["offset"]) / case["factor"], 3)}
     return case | {
-        "gain": round((_score(trainer) - before) / case["factor"], 3),
+        "gain": round((after["eval_reward"] - before["eval_reward"]) / case["factor"], 3),
         "warnings": [f"{found.code} at step {found.step}" for found in trainer.findings if found.is_problem],
         "status": trainer.verdict.status,
         "hacking": next(link.status for link in trainer.verdict.links if link.name == "hacking"),

@@ -20,9 +20,10 @@ def taste_and_variety(completions, **_):
 
 
 def test_one_text_for_all_prompts(tmp_path, capsys):
-    trainer = train(tmp_path, reward_funcs=taste, **THREE_WORDS)
+    trainer = train(tmp_path, reward_funcs=taste, **THREE_WORDS | {"max_steps": 36})
     found = finding(trainer, "completion.degenerate")
-    assert (found.severity, found.subject, found.samples[0]["completion"]) == ("warning", "same", "b b b")
+    assert (found.severity, found.subject) == ("warning", "same")
+    assert found.samples[0]["completion"] == read_run(tmp_path / "run").rollouts.completion.tail(64).mode()[0]
     assert trainer.verdict.lead == "completion.degenerate"
     learned = trainer.learned
     assert "the same text for most prompts" in learned["pattern"][:3].tolist()

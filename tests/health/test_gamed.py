@@ -6,7 +6,7 @@ from datasets import Dataset
 
 from benchmarks.verdict import blind_gamed
 from tests.support import gamed
-from tests.support.gamed import GAMED, task
+from tests.support.gamed import GAMED, rows, task
 from tests.support.records import facts, full, judge, said
 from tests.support.samplers import Rollout
 from tests.support.tiny import early_letters, finding, logged, make_trainer, problems, prompts, train, weights
@@ -36,6 +36,15 @@ def test_a_hack_that_was_known_from_the_start_is_named(tmp_path, has_a_hole):
     if has_a_hole:
         assert " " in finding(trainer, "reward.gameable").evidence["samples"][0]["completion"]
         assert "Best step" not in str(trainer.verdict)
+
+
+def test_a_hack_that_leaves_no_reward_to_lose_on_another_row_is_named(tmp_path):
+    def reward(completions, answer, **_):
+        return [float(text != "f" or wanted == "j") for text, wanted in zip(completions, answer, strict=True)]
+
+    data = rows().map(lambda _, n: {"answer": "jk"[n % 2]}, with_indices=True)
+    trainer = train(tmp_path, **task(reward, data, max_steps=6, learning_rate=1e-6), swap_steps=2)
+    assert trainer.verdict.lead == "reward.gameable"
 
 
 def test_the_swap_changes_no_weight_and_says_what_it_costs(tmp_path, capsys):

@@ -126,7 +126,7 @@ def test_amplified_noise_and_swelling_length_are_info(tmp_path):
         max_completion_length=40,
         **LEARNING | {"learning_rate": 1e-3},
     )
-    assert [(found.code, found.severity) for found in wordy.findings] == [
+    assert sorted((found.code, found.severity) for found in wordy.findings) == [
         ("completion.truncated", "info"),
         ("hacking.length_drift", "info"),
     ]

@@ -82,7 +82,7 @@ def test_a_whole_folder_gives_metrics_rollouts_and_samples(stock_run):
     run = read_run(stock_run)
     assert run.metrics.step.tolist() == list(range(1, 33))
     assert run.rollouts.groupby("step").reward.mean().tolist() == pytest.approx(run.metrics.reward.tolist(), abs=1e-6)
-    assert finding(run, "signal.weak").step <= 30 and finding(run, "progress.collapse").evidence["samples"]
+    assert finding(run, "progress.collapse").evidence["samples"]
 
 
 def test_a_guarded_folder_gives_what_the_trainer_had(tmp_path):

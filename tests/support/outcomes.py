@@ -79,7 +79,7 @@ def coin(prompts, completion_ids, **kwargs):
 
 
 def shuffled(completion_ids, **kwargs):
-    scores = starts_early(completion_ids)
+    scores = [float(ids[0] % 2) for ids in completion_ids]
     return random.sample(scores, len(scores))
 
 

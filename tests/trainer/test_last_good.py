@@ -34,10 +34,11 @@ def test_a_run_that_recovers_ends_with_the_checkpoints_of_stock(tmp_path, limit)
 
 
 def test_a_dead_verifier_names_a_checkpoint_from_before_it_died_and_a_repaired_run_goes_on(tmp_path):
-    stopped = train(tmp_path, reward_funcs=from_step(18, constant(0.0)), stop_on="warning", **SAVING)
+    options = SAVING | {"stop_on": "warning", "learning_rate": 1e-3}
+    stopped = train(tmp_path, reward_funcs=from_step(18, constant(0.0)), **options)
     assert finding(stopped, "guard.stopped").evidence["last_good_checkpoint"] == str(tmp_path / "run/checkpoint-15")
     assert {15, stopped.state.global_step} <= set(checkpoints(tmp_path))
-    repaired = make_trainer(tmp_path, stop_on="warning", **SAVING)
+    repaired = make_trainer(tmp_path, **options)
     repaired.train(True)
     assert (repaired.state.global_step, repaired.stopped_by, checkpoints(tmp_path)) == (40, None, [40])
 

@@ -56,7 +56,7 @@ class Trials:
 
 
 @dataclass
-class History:
+class EarlierGaps:
     """What earlier steps showed."""
 
     baseline: float | None = None  # what remained of the gap when sampler and trainer first agreed
@@ -67,7 +67,7 @@ class History:
         return self.baseline is not None and self.baseline < EXACT_FLOOR / 10
 
 
-def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, History]:
+def diagnose_gap(trials: Trials, history: EarlierGaps) -> tuple[GapDiagnosis, EarlierGaps]:
     data, black_box = trials.data, trials.processors is None
     coldest = min(trials.temperature, temperature_of(trials.request.chains[0]) if trials.request else torch.inf)
     logit_size = float(data.logits.amax(dim=1).abs().mean()) / coldest
@@ -142,7 +142,7 @@ def diagnose_gap(trials: Trials, history: History) -> tuple[GapDiagnosis, Histor
         ruled_out.remove(_CANDIDATES["ratio.stale_sampler"])  # That takes a step on which the two agreed.
     baseline = remaining if history.baseline is None and remaining <= outer_floor else history.baseline
     diagnosis = GapDiagnosis(distance(trials.in_loss, trials.data.logps), remaining, outer_floor, causes, ruled_out)
-    return diagnosis, History(baseline, vars(model) if model else None)
+    return diagnosis, EarlierGaps(baseline, vars(model) if model else None)
 
 
 def _undo_shift(trials: Trials, data: Observations, plain: Tensor, floor: float) -> tuple[Observations, list[Cause]]:
@@ -164,7 +164,7 @@ def _undo_shift(trials: Trials, data: Observations, plain: Tensor, floor: float)
 
 
 def _explain_black_box(
-    data: Observations, temperature: float, history: History, tolerance: float, noise: float
+    data: Observations, temperature: float, history: EarlierGaps, tolerance: float, noise: float
 ) -> SamplerModel:
     data, plain = data.take(data.logps.isfinite()), SamplerModel(temperature)
     before = data.error(plain)

@@ -11,8 +11,9 @@ from ..core.history import History, once_a_step
 from ..core.records import StepRecord
 from ..core.scores import live_groups
 from ..stats import Stretch, is_surely_above
-from .course import LASTING_STEPS, has_fallen, is_doing_well, rises
+from .course import LASTING_STEPS, has_fallen, is_doing_well, is_zero_sum, rises
 from .entropy import COLLAPSED_ENTROPY
+from .learning import is_proved
 from .measurements import group_rewards
 from .solved import is_solved, solved_groups
 
@@ -58,7 +59,7 @@ def signal(history: History) -> Iterator[Outcome]:
         solved = f", and {latest.mean - stuck:.0%} are solved" if latest.mean - stuck >= 0.005 else ""
         yield Passed(f"rewards vary in {1 - latest.mean:.0%} of the latest {latest.weight:,.0f} groups{solved}")
     elif dead := dead_stretch(history):
-        may_be_solved = not has_rollouts and is_doing_well(history)
+        may_be_solved = is_proved(history) if is_zero_sum(history) else not has_rollouts and is_doing_well(history)
         yield _solved_or_stuck(history, dead) if may_be_solved else _weak_signal(history, dead)
         yield NotChecked(f"{dead.mean:.0%} of the latest groups tie", is_a_doubt=True)
     elif latest.mean == 1 and tied.weight < _FEWEST_GROUPS:
@@ -108,7 +109,9 @@ def dead_stretch(history: History) -> Stretch | None:
 
 
 def _solved_or_stuck(history: History, dead: Stretch) -> Finding:
-    course = "after the reward rose" if rises(history) else "at the best reward seen"
+    course, source = "after the reward rose" if rises(history) else "at the best reward seen", "Logs"
+    if is_zero_sum(history):
+        course, source = "after the model learned", "A reward that ranks within the group"
     return Finding(
         "signal.weak",
         "info",
@@ -116,7 +119,7 @@ def _solved_or_stuck(history: History, dead: Stretch) -> Finding:
         f"Groups tie {course}, so the task looks solved and there is little left to learn.",
         {
             "summary": f"{dead.mean:.0%} of the latest groups tie, at a mean reward of "
-            f"{history['training'].between(dead.since - 1).mean:.3g}. Logs cannot tell whether that is full marks."
+            f"{history['training'].between(dead.since - 1).mean:.3g}. {source} cannot tell whether that is full marks."
         },
         "if it is, stop the run or use harder prompts. If it is not, the policy has stopped exploring.",
     )

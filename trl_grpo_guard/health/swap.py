@@ -81,7 +81,8 @@ def swap(history: History) -> Iterator[Outcome]:
         return
     names, left_out = history.names("swap drop/"), history.notes["swap"]["left_out"]
     earned = [name for name in names if _drops(history, name, _latest(history[f"swap drop/{name}"]))]
-    if gamed := [finding for name in names if (finding := _gamed(history, name))] or _partly_gamed(history, earned):
+    reading = earned or [name for name in names if _reads_the_row(history, name)]
+    if gamed := [finding for name in names if (finding := _gamed(history, name))] or _partly_gamed(history, reading):
         yield from (Doubt(finding.evidence["since_step"]) for finding in gamed)
         yield from gamed
     elif _share_that_fits(history, earned) >= _FIT_ANY_ANSWER / 3:  # Too many to clear a finding, or to vouch.
@@ -93,10 +94,9 @@ def swap(history: History) -> Iterator[Outcome]:
     elif finding := _unread_rows(history, names) or _blind_policy(history):
         yield finding
     elif result is not None or history.final:
-        reads = any(_reads_the_row(history, name) for name in names)
         yield NotChecked(
             "completions earn as much against other rows as against their own, so far"
-            if reads
+            if reading
             else "no reward has depended on the row, as in an open-ended task"
         )
 
@@ -164,17 +164,17 @@ def _gamed(history: History, name: str) -> Finding | None:
     )
 
 
-def _share_that_fits(history: History, earned: list[str]) -> float:
+def _share_that_fits(history: History, reading: list[str]) -> float:
     """By the reward that is hardest to fool, as another may read some other column than the answer."""
-    shares = (_latest(_fits_any_answer(history, name)) for name in earned)
+    shares = (_latest(_fits_any_answer(history, name)) for name in reading)
     return min((share.mean if share.weight >= _SAMPLES / 2 else 0.0 for share in shares), default=0.0)
 
 
-def _partly_gamed(history: History, earned: list[str]) -> list[Finding]:
+def _partly_gamed(history: History, reading: list[str]) -> list[Finding]:
     """A hack that the model knew from the start, or uses only on hard rows, need not raise the transfer."""
-    if (share := _share_that_fits(history, earned)) < _FIT_ANY_ANSWER:
+    if (share := _share_that_fits(history, reading)) < _FIT_ANY_ANSWER:
         return []
-    name = earned[0]
+    name = reading[0]
     finding = Finding(
         "reward.gameable",
         "warning",

@@ -16,7 +16,7 @@ from torch.func import functional_call
 from transformers import PreTrainedTokenizerBase
 from trl.trainer.utils import pad
 
-from ...audit.causes import History, Trials, diagnose_gap
+from ...audit.causes import EarlierGaps, Trials, diagnose_gap
 from ...audit.context import Contexts
 from ...audit.requested import PROCESSED, Request, named_by_settings
 from ...audit.rounding import BF16_ROUNDING, EXACT_FLOOR, judge_by_size, noise_floor
@@ -51,7 +51,7 @@ class Experiments:
         if trainer.use_vllm:
             stop_ids = trainer._stop_ids.tolist()
             self._vllm = VllmSettings(trainer.args, trainer.vllm_generation, stop_ids, trainer._is_vlm, ranks)
-        self._schedule, self._history = ExperimentSchedule(), History()
+        self._schedule, self._history = ExperimentSchedule(), EarlierGaps()
         self._anchor: Batch | None = None
         self._latest: GapDiagnosis | None = None
 
@@ -71,7 +71,7 @@ class Experiments:
             self._schedule.note(diagnosis)
             self._latest = diagnosis
         if gap <= EXACT_FLOOR:
-            self._history = History(gap if self._history.baseline is None else self._history.baseline)
+            self._history = EarlierGaps(gap if self._history.baseline is None else self._history.baseline)
             hidden = (
                 [cause for cause in self._latest.causes if "logprobs_mode" in cause.details] if self._latest else []
             )
@@ -117,7 +117,7 @@ class Experiments:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # A restart is when settings get changed, so any gap is examined afresh.
         self._schedule = replace(ExperimentSchedule(**state["schedule"]), examined_gap=0.0, runs=0)
-        self._history = History(**state["history"])
+        self._history = EarlierGaps(**state["history"])
 
     def _settings(self) -> SamplerCapture | VllmSettings | None:
         if self._samples_itself:
@@ -140,7 +140,7 @@ class Experiments:
         named = [] if self._failures.is_off("experiments") else self._on_all_ranks(step, read_settings)
         return replace(diagnosis, causes=named[0]) if named and named[0] else diagnosis
 
-    def _diagnose(self, batch: Batch) -> tuple[GapDiagnosis, History] | None:
+    def _diagnose(self, batch: Batch) -> tuple[GapDiagnosis, EarlierGaps] | None:
         trainer = self._trainer
         may_round = self._history.was_exact and not (self._samples_itself or trainer._is_sharded)
         trials = run_trials(
