@@ -47,13 +47,14 @@ class FindingLog:
         if case is None:
             case = self._cases[key] = _Case(source, len(self.findings))
         else:
-            earlier, came_back = self.findings[case.latest], not case.is_open
+            earlier = self.findings[case.latest]
+            has_turned = not case.is_open or (earlier.is_problem and not finding.is_problem)
             case.is_open = True
-            # A fault that comes and goes is reported at growing intervals.
+            # A fault that comes and goes, or wavers between a warning and a note, is reported at growing intervals.
             quiet = case.returns >= _FREE_RETURNS and finding.step < earlier.step + 2 ** (case.returns + 2)
-            if not _is_news(finding, earlier) and (quiet or not came_back):
+            if not _is_worse(finding, earlier) and (quiet or not has_turned):
                 return
-            case.latest, case.returns = len(self.findings), case.returns + came_back
+            case.latest, case.returns = len(self.findings), case.returns + has_turned
         self.findings.append(finding)
 
     def add_past(self, finding: Finding) -> None:
@@ -86,10 +87,9 @@ class FindingLog:
                 self.findings[index] = full
 
 
-def _is_news(finding: Finding, earlier: Finding) -> bool:
-    """It got worse, or it has stopped being a problem."""
+def _is_worse(finding: Finding, earlier: Finding) -> bool:
     if finding.severity != earlier.severity:
-        return SEVERITIES.index(finding.severity) > SEVERITIES.index(earlier.severity) or not finding.is_problem
+        return SEVERITIES.index(finding.severity) > SEVERITIES.index(earlier.severity)
     if finding.magnitude is None or earlier.magnitude is None:
         return False
     return finding.magnitude > earlier.magnitude and finding.magnitude >= 2 * earlier.magnitude
