@@ -1,1 +1,1 @@
-"""The figures of docs/learned.md."""
+"""How well the table of patterns finds what a run has learned."""
