@@ -143,8 +143,8 @@ class Observer:
             self._audit(record, fresh, totals, obstacle)
             generation, batch = tally.generations[-1], tally.latest_fresh
             if record.loss is not None:
-                rewards = generation.rollouts.total.ravel()[generation.origins]
-                self.recall.keep(record.step, batch, rewards[: len(batch["prompt_ids"])])
+                total, origins = generation.rollouts.total, generation.origins[: len(batch["prompt_ids"])]
+                self.recall.keep(record.step, batch, total.ravel()[origins], origins % total.shape[1])
             self.policy.given_prompts.clear()
         kl, gap = record.metrics.get("kl/value"), record.metrics.get("ratio/sampler_gap")
         record.logged = replace(record.logged, steps=1, kl=kl, sampler_gap=gap)

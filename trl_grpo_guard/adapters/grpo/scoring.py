@@ -21,7 +21,7 @@ from ..randomness import own_randomness
 from ..ranks import Ranks
 from .seams import TRLTrainer
 
-_ROWS, _STEPS = 4, 16
+_FEWEST_ROWS, _MOST_ROWS, _STEPS = 4, 8, 16
 _INTACT = 0.5  # of their probability
 _DRIFT_PER_TOKEN = 0.005  # Ordinary updates and rounding move a long completion's log-prob by this much.
 
@@ -93,6 +93,13 @@ def with_positions(model: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
+def best_rows(rewards: np.ndarray, places: np.ndarray) -> list[int]:
+    """Equal rewards come from one group after another, as a policy may lose most of its tasks and keep the easiest."""
+    rewards = np.nan_to_num(rewards, nan=-np.inf)
+    count = np.clip(np.count_nonzero(rewards == rewards.max(initial=-np.inf)), _FEWEST_ROWS, _MOST_ROWS)
+    return np.lexsort((places, -rewards))[:count].tolist()
+
+
 class Recall:
     """Keeps a few well-rewarded rollouts of each recent step, to ask later whether the policy still writes them."""
 
@@ -100,10 +107,9 @@ class Recall:
         self._trainer, self._ranks, self._failures = trainer, ranks, failures
         self._kept: deque[tuple[int, Batch]] = deque(maxlen=_STEPS)
 
-    def keep(self, step: int, batch: Batch, rewards: np.ndarray) -> None:
-        """`rewards` has one for each row of this rank's batch."""
-        best = np.argsort(-np.nan_to_num(rewards, nan=-np.inf), kind="stable")[:_ROWS].tolist()
-        self._kept.append((step, batches.moved_to(select(batch, best), "cpu")))
+    def keep(self, step: int, batch: Batch, rewards: np.ndarray, places: np.ndarray) -> None:
+        """For each row of this rank's batch, its reward and its place in its group."""
+        self._kept.append((step, batches.moved_to(select(batch, best_rows(rewards, places)), "cpu")))
 
     def __call__(self, step: int) -> float | None:
         """Every rank calls this at the same step, and gets the same answer."""
