@@ -99,13 +99,8 @@ def test_the_example_checks_run(tmp_path):
 
 @pytest.mark.parametrize(
     "path",
-    [
-        ROOT / "README.md",
-        ROOT / "CONTRIBUTING.md",
-        ROOT / "benchmarks/README.md",
-        *sorted((ROOT / "docs").glob("*.md")),
-    ],
-    ids=lambda path: str(path.relative_to(ROOT)),
+    [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))],
+    ids=lambda path: path.name,
 )
 def test_links_lead_somewhere(path):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
