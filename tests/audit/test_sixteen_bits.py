@@ -30,7 +30,7 @@ def observed(sampler, seed, tokens=200, vocabulary=2000, rounding=0.04):
 def test_rounding_alone_needs_no_fit(monkeypatch, seed):
     monkeypatch.setattr(causes, "fit_sampler", None)
     data = observed(SamplerModel(1.0), seed)
-    assert causes._explain_black_box(data, 1.0, causes.History(), FLOOR, 0.0) == SamplerModel(1.0)
+    assert causes._explain_black_box(data, 1.0, causes.EarlierGaps(), FLOOR, 0.0) == SamplerModel(1.0)
 
 
 @pytest.mark.parametrize(
@@ -44,14 +44,14 @@ def test_rounding_alone_needs_no_fit(monkeypatch, seed):
 def test_a_fault_under_the_floor_is_named_by_its_pattern(sampler, code):
     data = observed(sampler, 0)
     assert data.error(SamplerModel(1.0)) < FLOOR
-    fitted = causes._explain_black_box(data, 1.0, causes.History(), FLOOR, 0.0)
+    fitted = causes._explain_black_box(data, 1.0, causes.EarlierGaps(), FLOOR, 0.0)
     assert [cause.code for cause in causes._fitted_causes(data, fitted, 1.0)] == [code]
 
 
 def test_logits_that_rounded_weights_scale_by_a_hair_are_no_fault():
     data = observed(SamplerModel(1.01), 0, rounding=0.004)
     assert data.pattern(SamplerModel(1.0)) > 0.25
-    assert causes._explain_black_box(data, 1.0, causes.History(), FLOOR, 0.0) == SamplerModel(1.0)
+    assert causes._explain_black_box(data, 1.0, causes.EarlierGaps(), FLOOR, 0.0) == SamplerModel(1.0)
 
 
 def test_a_cured_warning_clears_and_rounding_is_said_once(tmp_path):
