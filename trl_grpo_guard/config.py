@@ -8,9 +8,9 @@ from trl import GRPOConfig
 
 from .core.settings import (
     DEFAULT_KL_TARGET,
-    DEFAULT_REFILL_ROUNDS,
     DEFAULT_SUCCESS_THRESHOLD,
     RATIO_LEVELS,
+    SHOWN_UNLESS_GIVEN,
     GuardSettings,
     refuse_rollbacks_without_checkpoints,
     setting,
@@ -18,7 +18,6 @@ from .core.settings import (
 from .objective.combinations import refuse_impossible_objective
 
 DEFAULT_ADAPTIVE_BETA = 0.05
-_USUAL = {"beta": 0.0, "refill_rounds": DEFAULT_REFILL_ROUNDS, "kl_target": None}
 
 
 @dataclass
@@ -39,9 +38,9 @@ class GuardedGRPOConfig(GuardSettings, GRPOConfig):
     )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _USUAL:  # It reads as its usual value, which is the user's own if they set it, now or later.
+        if name in SHOWN_UNLESS_GIVEN:  # The same value is the user's own if they set it, now or later.
             self._unset = tuple(each for each in self._unset if each != name) + (name,) * (value is None)
-            value = _USUAL[name] if value is None else value
+            value = SHOWN_UNLESS_GIVEN[name] if value is None else value
         super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
@@ -49,7 +48,7 @@ class GuardedGRPOConfig(GuardSettings, GRPOConfig):
         if self.group_routing and self.success_threshold is None:
             self.success_threshold = DEFAULT_SUCCESS_THRESHOLD
         if self.adaptive_beta:
-            vars(self)["kl_target"] = self.kl_target or DEFAULT_KL_TARGET
+            vars(self)["kl_target"] = self.kl_target or DEFAULT_KL_TARGET  # This does not count as giving it.
             self._start_beta_within_bounds()
         super().__post_init__()
         refuse_impossible_objective(self, self)

@@ -6,6 +6,7 @@
 import json
 import os
 from collections import Counter
+from itertools import pairwise
 from typing import Any
 from unittest.mock import patch
 
@@ -59,7 +60,9 @@ def count(**options: Any) -> dict[str, float]:
     trainer.model.generate = unread(generate)
     with reads, Collectives(), patch.object(torch.optim.AdamW, "step", unread(step)):
         train_quietly(trainer)
-    return {name: total / STEPS for name, total in (marks.marks[-1] - marks.marks[1]).items()}
+    # The least, as a snapshot is taken by the clock, and reads only tensors that are on the host already.
+    steps = [after - before for before, after in pairwise(marks.marks[1:])]
+    return {name: min(step[name] for step in steps) for name in steps[0]}
 
 
 if __name__ == "__main__":

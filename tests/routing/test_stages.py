@@ -1,5 +1,6 @@
 """What a run gets when it has stages: hints, credit for the scored tokens, defaults, and the account at its end."""
 
+import json
 import pickle
 
 import pytest
@@ -77,6 +78,8 @@ def test_a_stage_trains_only_the_start_that_it_scores(tmp_path, stage, credited)
 def test_stages_get_a_kl_term_and_no_refills_unless_the_user_chose(tmp_path, capsys, options, beta, refills, said):
     trainer, _ = routed(tmp_path, kinds("wrong", count=32), max_steps=1, **options)
     assert (trainer.beta, trainer.args.beta, *logged(trainer, "guard/routing/refill_rounds")) == (beta, beta, refills)
+    stored = json.loads((tmp_path / "run/guard/settings.json").read_text())
+    assert (stored["beta"], stored["refill_rounds"]) == (beta, refills)
     shown = " ".join("".join(capsys.readouterr()).split())
     assert said in shown if said else "beta was not given" not in shown
 

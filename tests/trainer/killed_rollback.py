@@ -10,12 +10,12 @@ from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import fingerprint
 from tests.support.tiny import logged, make_trainer, model_folder
 from trl_grpo_guard.adapters import checkpoints
-from trl_grpo_guard.adapters.grpo import checkpointing, session
+from trl_grpo_guard.adapters.grpo import checkpointing, resuming, session
 from trl_grpo_guard.core import storage
 
 # It dies just after each of these has been called for the first time.
-STAGES = {"save_rollbacks": checkpointing, "move_aside": checkpoints, "clear_abandoned": checkpointing}
-STAGES |= {"scale_rate": checkpointing, "reseed": session}
+STAGES = {"save_rollbacks": checkpointing, "move_aside": checkpoints, "clear_abandoned": resuming}
+STAGES |= {"scale_rate": resuming, "reseed": session}
 OPTIONS = SAVING | {"max_rollbacks": 2, "max_steps": 32, "save_steps": 2, "per_device_train_batch_size": 32}
 
 

@@ -22,7 +22,7 @@ RUN = {"max_steps": 2, "beta": 0.1, "top_p": 0.9, "max_completion_length": 3, "s
 RUN |= {"per_device_train_batch_size": 8}
 # These hand the step from TRL to the parts, or record the error. Nothing is left to catch one of theirs.
 THE_NET = {
-    *(f"adapters/grpo/{name}" for name in ("trainer", "seams", "checkpointing", "session")),
+    *(f"adapters/grpo/{name}" for name in ("trainer", "seams", "checkpointing", "resuming", "session")),
     *("adapters/callback", "adapters/ranks", "core/containment", "core/findings", "core/storage"),
     *("engine/checklist", "engine/log", "engine/watch"),
 }

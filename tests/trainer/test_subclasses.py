@@ -14,7 +14,7 @@ from tests.support.faults import lora, spoiled
 from tests.support.routing import Script, kinds
 from tests.support.tiny import early_letters, logged, make_trainer, train, weights
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
-from trl_grpo_guard.core.settings import RunSettings
+from trl_grpo_guard.core.settings import RunSettings, is_given
 
 
 def test_routing_sees_the_rewards_that_a_subclass_returns(tmp_path, monkeypatch):
@@ -84,9 +84,9 @@ def test_what_was_not_given_stays_so_through_yaml_and_pickle(tmp_path, given, in
 def test_what_was_not_given_reads_as_a_number_and_is_the_users_once_they_set_it(tmp_path):
     args = pickle.loads(pickle.dumps(make_trainer(tmp_path, adaptive_beta=True).args))
     assert (args.refill_rounds, args.kl_target) == (2, 0.1)
-    assert not (args.is_given("refill_rounds") or RunSettings.of(args).kl_target_is_meant)
+    assert not (is_given(args, "refill_rounds") or RunSettings.of(args).kl_target_is_meant)
     args.refill_rounds, args.kl_target = 2, 0.1
-    assert args.is_given("refill_rounds") and RunSettings.of(args).kl_target_is_meant
+    assert is_given(args, "refill_rounds") and RunSettings.of(args).kl_target_is_meant
 
 
 def test_a_default_that_the_first_release_pickled_opens_as_not_given():

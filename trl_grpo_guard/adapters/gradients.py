@@ -75,10 +75,10 @@ class GradientMeter:
             self._before = self._after = self._weights()
         weights, self._gradient = self._weights(), self._gradients()
         meddling = {
-            "by_update": torch.dist(self._before, self._after, 1),
-            "since_update": torch.dist(self._after, weights, 1),
-            "size": weights.norm(1),
-            "old_gradient": self._old_gradient.norm(1),
+            "by_update": (self._before - self._after).abs().sum(),
+            "since_update": (self._after - weights).abs().sum(),
+            "size": weights.abs().sum(),
+            "old_gradient": self._old_gradient.abs().sum(),
         }
         self._before = weights
         return Totals(meddling) + self._judge(weights)
@@ -87,7 +87,8 @@ class GradientMeter:
     def after_update(self) -> Totals:
         """For `changed_share`."""
         self._after, pushed = self._weights(), self._gradient.abs() > _SMALLEST_GRADIENT
-        return Totals({"pushed": pushed.sum(), "changed": (pushed & (self._after != self._before)).sum()})
+        changed = pushed & (self._after != self._before)
+        return Totals({"pushed": pushed.count_nonzero(), "changed": changed.count_nonzero()})
 
     def pending(self) -> dict[str, float]:
         """The part of this step's `agreement` that is not on the device."""

@@ -11,6 +11,8 @@ CORRECTION_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequen
 DEFAULT_SUCCESS_THRESHOLD = 0.9
 DEFAULT_KL_TARGET = 0.1
 DEFAULT_REFILL_ROUNDS = 2
+# What these read as in a config that does not give them. A run may then choose other values.
+SHOWN_UNLESS_GIVEN = {"beta": 0.0, "refill_rounds": DEFAULT_REFILL_ROUNDS, "kl_target": None}
 
 
 def setting(default: Any, help: str, **metadata: Any) -> Any:
@@ -165,9 +167,6 @@ class GuardSettings:
     )
     rollout_log_mb: float = setting(256, "Room on disk for stored rollouts, in megabytes. 0 stores none.")
 
-    def is_given(self, name: str) -> bool:
-        return getattr(self, name) is not None and name not in self._unset
-
     def validate(self) -> None:
         if isinstance(self.stop_on, str):
             self.stop_on = [self.stop_on]
@@ -206,12 +205,16 @@ class RunSettings(GuardSettings):
         if not isinstance(args, GuardSettings):
             return cls()
         args.validate()
-        given = {item.name: getattr(args, item.name) for item in fields(GuardSettings) if args.is_given(item.name)}
+        given = {item.name: getattr(args, item.name) for item in fields(GuardSettings) if is_given(args, item.name)}
         return cls(
             **given,
             success_is_defined=args.group_routing or bool(given.keys() & {"success_threshold", "success_reward"}),
             kl_target_is_meant="kl_target" in given,
         )
+
+
+def is_given(args: GuardSettings, name: str) -> bool:
+    return getattr(args, name) is not None and name not in args._unset
 
 
 def refuse_rollbacks_without_checkpoints(args: Any, settings: GuardSettings) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from ..core.facts import RunFacts
 from ..core.findings import Finding
 from ..core.history import History
 from ..core.rollouts import Rollouts
@@ -98,8 +99,7 @@ class Publisher:
         if self._watch.history.step:
             self._write("reading earlier rollouts", lambda files: refill(self._sample, files.folder.parent))
         if hasattr((facts := self._watch.history.facts).args, "to_dict"):
-            model = {"model_name_or_path": facts.model_name} if facts.model_name else {}
-            self._write("storing the settings", lambda files: files.write_settings(facts.args.to_dict() | model))
+            self._write("storing the settings", lambda files: files.write_settings(_settings_in_force(facts)))
         self.announce()
 
     def announce(self) -> bool:
@@ -185,6 +185,11 @@ class Publisher:
 def finding_counts(findings: Sequence[Finding]) -> dict[str, float]:
     severities = [finding.severity for finding in findings]
     return {f"findings/{severity}s": severities.count(severity) for severity in ("warning", "error")}
+
+
+def _settings_in_force(facts: RunFacts) -> dict[str, Any]:
+    settings = facts.args.to_dict() | ({"model_name_or_path": facts.model_name} if facts.model_name else {})
+    return settings | ({"refill_rounds": facts.settings.refill_rounds} if "refill_rounds" in settings else {})
 
 
 def _crash(step: int, error: BaseException, checkpoint: Path | None) -> Finding:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ..core.settings import DEFAULT_REFILL_ROUNDS, GuardSettings
+from ..core.settings import SHOWN_UNLESS_GIVEN, GuardSettings
 from ..core.snapshot import SCORES, Verdict
 from ..core.text import printable
 from .redaction import without_secrets
@@ -19,8 +19,7 @@ UNREADABLE = "unreadable"
 _OFTEN_SWEPT = ("learning_rate", "beta", "num_generations", "loss_type", "temperature", "seed")
 _SURE = 2.0  # standard errors
 _SETTINGS_IN_A_TERMINAL, _LONGEST_CELL, _LONGEST_HEADLINE = 5, 40, 90
-_GUARD_DEFAULTS = {field.name: field.default for field in fields(GuardSettings)}
-_GUARD_DEFAULTS["refill_rounds"] = DEFAULT_REFILL_ROUNDS
+_GUARD_DEFAULTS = {field.name: SHOWN_UNLESS_GIVEN.get(field.name, field.default) for field in fields(GuardSettings)}
 # Where a run writes, and what it is called. The path of a model, a template or a dataset is a real difference.
 _UNTELLING = re.compile(
     r"^_(?!name_or_path$)|(_dir|(output|save|ckpt|checkpoint|log)s?_path|(run|experiment)_name|hub_model_id"

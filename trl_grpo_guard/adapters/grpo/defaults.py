@@ -9,7 +9,7 @@ from accelerate.utils import is_peft_model
 from transformers import AutoConfig
 
 from ...config import GuardedGRPOConfig
-from ...core.settings import RunSettings
+from ...core.settings import RunSettings, is_given
 from .seams import TRLTrainer
 
 STAGE_BETA = 0.05
@@ -18,9 +18,9 @@ STAGE_BETA = 0.05
 def for_stages(given: Mapping[str, Any], settings: RunSettings) -> tuple[GuardedGRPOConfig, RunSettings]:
     """`given` are the trainer's arguments. The user's config may serve another trainer too, so it stays as it is."""
     args = given["args"]
-    if not args.is_given("refill_rounds"):  # Stages keep most groups alive, so the tokens buy more as further updates.
+    if not is_given(args, "refill_rounds"):  # Stages keep most groups alive, so the tokens buy more as further updates.
         settings = replace(settings, refill_rounds=0)
-    if not args.is_given("beta") and _can_have_a_reference(given.get("model"), given.get("peft_config")):
+    if not is_given(args, "beta") and _can_have_a_reference(given.get("model"), given.get("peft_config")):
         args, settings = copy.copy(args), replace(settings, beta_is_chosen=True)
         args.beta = STAGE_BETA
     return args, settings

@@ -30,11 +30,12 @@ from ..ranks import Ranks
 from .arguments import AddedArguments
 from .generation import without_logging
 from .loss import StepTally
-from .observer import Observer, latest_mean, standing_notes
+from .observer import Observer, standing_notes
 from .rewards import TRLScorer
 from .scoring import in_mode
 from .seams import TRLTrainer, patched
 from .session import build_watch
+from .trainer_logs import latest_mean
 
 # The batch size and the number of ranks are not among them: running out of memory is one way to be interrupted.
 _DECIDING_SETTINGS = (

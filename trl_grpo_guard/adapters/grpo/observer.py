@@ -1,8 +1,7 @@
 """Turns each optimizer step into a `StepRecord`: tally, gather, experiment, and look at the update."""
 
-import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,7 +15,6 @@ from ...core.errors import UnsupportedTrainerError
 from ...core.facts import Evidence, RunFacts
 from ...core.records import StepRecord
 from ...core.rollouts import ROUTES, Rollouts
-from ...core.scores import finite_mean
 from ...core.snapshot import Snapshot
 from ...core.totals import Totals
 from ...engine.assembly import Assembler, Generation, Round
@@ -38,11 +36,10 @@ from .seams import TRLTrainer, what_is_lost
 from .shadow import Shadow
 from .swap import Swap
 from .tokens import Audited, token_rows
+from .trainer_logs import correct_logs, latest_mean
 from .updates import OptimizerWatch, fingerprint
 
 T = TypeVar("T")
-_AS_LARGEST = ("ratio/sampler_gap_max", "kl/max")
-_AS_LATEST = ("tokens", "tasks", "findings", "shadow", "swap", "rollback", "learning")
 _TASKS_IN_SNAPSHOT = 200
 
 
@@ -95,7 +92,7 @@ class Observer:
         return self.assembler.assemble(rows, self._step)
 
     def note_generation(self, generation: Generation) -> Batch:
-        _correct_logs(self._trainer, self.facts, generation)
+        correct_logs(self._trainer, self.facts, generation)
         rollouts = generation.rollouts
         theirs = self._trainer._latest_logs("advantages", rollouts.total.size) if generation.advantages is None else []
         has_theirs = len(theirs) == rollouts.total.size
@@ -369,35 +366,3 @@ class ContainedObserver:
 
 def standing_notes(facts: RunFacts) -> list[str]:
     return [what_is_lost(facts.blind_spot)] if facts.blind_spot else []
-
-
-def log_metrics(logged: dict[str, list[float]], metrics: Mapping[str, float]) -> None:
-    """`logged` are the lists of which TRL logs the means at its next logging step."""
-    for name, value in metrics.items():
-        values = logged[f"guard/{name}"]
-        if name in _AS_LARGEST:
-            values[:] = [max([*values, float(value)])]
-        elif name.partition("/")[0] in _AS_LATEST:
-            values[:] = [value]
-        else:
-            values.append(float(value))
-
-
-def _correct_logs(trainer: TRLTrainer, facts: RunFacts, generation: Generation) -> None:
-    """TRL logged its own advantages, and a mean reward for each round of routing, stages included."""
-    if (advantages := generation.advantages) is not None:
-        logged = trainer._logs["advantages"]
-        for back in range(1, min(len(logged), advantages.size) + 1):
-            logged[-back] = float(advantages.flat[-back])
-    if facts.settings.group_routing:
-        rollouts = generation.rollouts
-        series = {f"rewards/{name}/mean": rollouts.rewards[..., i] for i, name in enumerate(facts.reward_names)}
-        for key, values in (series | {"reward": rollouts.total}).items():
-            mean = finite_mean(values[rollouts.kinds != "stage"])
-            trainer._metrics["train"][key][-len(generation.rounds) :] = [math.nan if mean is None else mean]
-
-
-def latest_mean(logged: dict[str, list[float]], key: str, count: int) -> float | None:
-    """Of the last `count` values that TRL has noted under `key`."""
-    values = logged.get(key, [])[-count:] if count else []
-    return sum(values) / len(values) if values else None

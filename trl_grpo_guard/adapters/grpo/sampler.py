@@ -75,14 +75,14 @@ class Recorder:
         self._logps, self._count = torch.zeros(0, 0), 0
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        self._record(input_ids[:, -1])
+        self._record(input_ids[:, -1:])
         self._scores = scores
         return scores
 
     def logps(self, completion_ids: list[list[int]]) -> list[list[float]]:
         if not self.usable or self._scores is None or len(self._scores) != len(completion_ids):
             return [[math.nan] * len(ids) for ids in completion_ids]
-        self._record(torch.tensor([ids[-1] for ids in completion_ids], device=self._scores.device))
+        self._record(torch.tensor([ids[-1:] for ids in completion_ids], device=self._scores.device))
         rows = self._logps[:, : self._count].tolist()
         return [row[: len(ids)] for row, ids in zip(rows, completion_ids, strict=True)]
 
@@ -92,7 +92,7 @@ class Recorder:
         # One buffer, as a small tensor for each token would pin the freed logits around it on a CPU's heap.
         if self._count == self._logps.size(1):
             self._logps = pad(self._logps, (0, self._count)) if self._count else scores.new_zeros(len(scores), 64)
-        self._logps[:, self._count] = scores.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
+        torch.gather(scores.log_softmax(dim=1), 1, tokens, out=self._logps.narrow(1, self._count, 1))
         self._count += 1
 
 

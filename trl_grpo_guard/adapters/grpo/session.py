@@ -34,20 +34,14 @@ from ..ranks import Ranks, attempt_together
 from ..trackers import trackers_for
 from ..watchdog import Watchdog
 from .arguments import AddedArguments
-from .checkpointing import (
-    Checkpointer,
-    Resumption,
-    RollbackSignal,
-    choose_checkpoint,
-    require_an_early_save,
-    reseed,
-    restore,
-)
+from .checkpointing import Checkpointer, RollbackSignal, require_an_early_save
 from .defaults import announcements
 from .kept_model import KeptModel
 from .loss import reshapes_kl
-from .observer import ContainedObserver, Observer, log_metrics, standing_notes
+from .observer import ContainedObserver, Observer, standing_notes
+from .resuming import Resumption, choose_checkpoint, reseed, restore
 from .seams import TRLTrainer
+from .trainer_logs import log_metrics
 from .updates import set_peak_rate
 
 T = TypeVar("T")
