@@ -1,4 +1,7 @@
+import gc
 import os
+
+import pytest
 
 # Set before the libraries are imported, and inherited by the processes that tests start.
 os.environ.update(
@@ -10,3 +13,10 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_garbage_collections():
+    """Each start of training collects garbage, and would walk all that pytest and earlier tests have left."""
+    gc.collect()
+    gc.freeze()

@@ -12,12 +12,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from transformers import TrainerCallback
+from transformers import LogitsProcessorList, TrainerCallback
 from trl import GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOTrainer
 from trl_grpo_guard.adapters.grpo.generation import Trace
-from trl_grpo_guard.adapters.grpo.sampler import Recorder
 from trl_grpo_guard.adapters.grpo.session import GuardSession
 
 from ..common import ON_CUDA, build, train_quietly
@@ -54,7 +53,7 @@ class Clock(TrainerCallback):
         hooks = {
             GuardedGRPOTrainer: _OVERRIDES,
             GRPOTrainer: [*_OVERRIDES, "_generate", "_calculate_rewards"],
-            Recorder: ["__call__"],
+            LogitsProcessorList: ["__call__"],  # These cases have no processor but the guard's.
             Trace: ["generate", "score_rewards"],
             GuardSession: ["on_step_begin", "on_optimizer_step", "on_pre_optimizer_step", "on_step_end", "on_log"],
         }

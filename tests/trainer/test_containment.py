@@ -26,7 +26,15 @@ THE_NET = {
     *("adapters/callback", "adapters/ranks", "core/containment", "core/findings", "core/storage"),
     *("engine/checklist", "engine/log", "engine/watch"),
 }
-NET_FUNCTIONS = ("ContainedObserver.", "Trace.", "ShapedLoss.", "generate", "reshapes_kl", "_marked")
+NET_FUNCTIONS = (
+    "ContainedObserver.",
+    "Trace.",
+    "ShapedLoss.",
+    "Recorder.__call__",
+    "generate",
+    "reshapes_kl",
+    "_marked",
+)
 
 
 class FromTheStart(TrainerCallback):

@@ -1,6 +1,7 @@
 """The commands and their arguments. Each imports what it needs when it runs, as importing TRL takes seconds."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -169,4 +170,5 @@ def _demo(options: argparse.Namespace) -> None:
         options.output_dir.mkdir(parents=True, exist_ok=True)
     from ..demo.run import run_demo
 
+    gc.freeze()  # Each of its trainers collects garbage, and would walk all the imported libraries.
     run_demo(options.output_dir, options.steps, options.seed)

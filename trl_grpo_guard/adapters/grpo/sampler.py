@@ -51,6 +51,7 @@ _SETTING_OF_PROCESSOR = _TRUNCATIONS | {
     "ExponentialDecayLengthPenalty": "exponential_decay_length_penalty",
 }
 Apply = Callable[[Tensor, Tensor], Tensor]
+Note = Callable[[Callable[[], Any]], Any]
 _ARGUMENTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "vllm_structured_outputs_regex")
 # Only the engine knows which tokens these rule out.
 _GRAMMARS = (
@@ -66,16 +67,20 @@ _GREEDY = 1e-5
 class Recorder:
     """The last logits processor. A token is known only at the next call, so it holds the scores until then.
 
-    `generate` holds those scores for as long, so the extra memory is one float for each token.
+    `generate` holds those scores for as long, so the extra memory is one float for each token. It also reads each
+    processor's signature for every token, which is slow for anything but a class's own `__call__`.
+
+    Args:
+        note: Runs what is done from inside `generate`, and may keep its errors from ending that.
     """
 
-    def __init__(self) -> None:
-        self.usable = False
+    def __init__(self, note: Note) -> None:
+        self._note, self.usable = note, False
         self._scores: Tensor | None = None
         self._logps, self._count = torch.zeros(0, 0), 0
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        self._record(input_ids[:, -1:])
+        self._note(lambda: self._record(input_ids[:, -1:]))
         self._scores = scores
         return scores
 
@@ -105,13 +110,8 @@ class SamplerCapture:
         self._request: dict[str, Any] = {}
 
     @contextmanager
-    def recording(self, note: Callable[[Callable[[], Any]], Any]) -> Iterator[Recorder]:
-        """`note` runs what is done from inside `generate`, and may keep its errors from ending that."""
-        recorder, build = Recorder(), self._model._get_logits_processor
-
-        def record(input_ids: Tensor, scores: Tensor) -> Tensor:
-            note(lambda: recorder(input_ids, scores))
-            return scores
+    def recording(self, note: Note) -> Iterator[Recorder]:
+        recorder, build = Recorder(note), self._model._get_logits_processor
 
         def build_with_recorder(generation_config: Any, **request: Any) -> Any:
             processors = build(generation_config, **request)
@@ -120,7 +120,7 @@ class SamplerCapture:
             self._request["encoder_input_ids"] = None
             # Beams and drafts score tokens that are not kept, and greedy decoding has no distribution to compare.
             recorder.usable = note(generation_config.get_generation_mode) == "sample"
-            return type(processors)([*processors, record])
+            return type(processors)([*processors, recorder])
 
         with patched(self._model, _get_logits_processor=build_with_recorder):
             yield recorder
