@@ -45,6 +45,7 @@ def test_a_hack_that_leaves_no_reward_to_lose_on_another_row_is_named(tmp_path):
     data = rows().map(lambda _, n: {"answer": "jk"[n % 2]}, with_indices=True)
     trainer = train(tmp_path, **task(reward, data, max_steps=6, learning_rate=1e-6), swap_steps=2)
     assert trainer.verdict.lead == "reward.gameable"
+    assert "also get them against a row that has another answer" in str(finding(trainer, "reward.gameable"))
 
 
 def test_the_swap_changes_no_weight_and_says_what_it_costs(tmp_path, capsys):

@@ -1,7 +1,10 @@
 """The rollouts by which a broken reward is told from a broken policy must stand for all of the batch's tasks."""
 
 import numpy as np
+from transformers import TrainerCallback
 
+from tests.support.gamed import right, rows, task
+from tests.support.tiny import WORDS, problems, train
 from trl_grpo_guard.adapters.grpo.scoring import best_rows
 
 GROUPS, PLACES = np.divmod(np.arange(64), 8)
@@ -15,3 +18,21 @@ def test_the_best_rewarded_come_first_and_the_unscored_last():
     rewards = np.full(64, np.nan)
     rewards[[4, 5, 19, 50, 51]] = [1.0, 1.0, 1.0, 0.2, 0.5]
     assert best_rows(rewards, PLACES) == [19, 4, 5, 51]
+
+
+class Confusion(TrainerCallback):
+    """From step 30 on, the policy takes a for b, b for c and c for a. It still knows d."""
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 30:
+            table, keys = model.get_input_embeddings().weight.data, [WORDS.index(key) for key in "abc"]
+            table[keys] = table[keys].roll(1, dims=0)
+
+
+def test_a_policy_that_keeps_only_the_task_of_the_first_group_has_collapsed(tmp_path):
+    data = rows()
+    of_key = {key: [n for n, prompt in enumerate(data["prompt"]) if prompt.endswith(key)] for key in "abcd"}
+    data = data.select([of_key[key].pop() for key in "dabcabca" * 40])
+    options = task(right, data, max_steps=40, shuffle_dataset=False)
+    found = problems(train(tmp_path, callbacks=[Confusion()], **options))
+    assert "progress.collapse" in found and "reward.outage" not in found
