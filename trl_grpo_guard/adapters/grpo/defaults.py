@@ -18,7 +18,7 @@ STAGE_BETA = 0.05
 def for_stages(given: Mapping[str, Any], settings: RunSettings) -> tuple[GuardedGRPOConfig, RunSettings]:
     """`given` are the trainer's arguments. The user's config may serve another trainer too, so it stays as it is."""
     args = given["args"]
-    if not is_given(args, "refill_rounds"):  # Stages keep most groups alive, so the tokens buy more as further updates.
+    if not is_given(args, "refill_rounds"):  # Stages keep most groups alive, so refills add little.
         settings = replace(settings, refill_rounds=0)
     if not is_given(args, "beta") and _can_have_a_reference(given.get("model"), given.get("peft_config")):
         args, settings = copy.copy(args), replace(settings, beta_is_chosen=True)
