@@ -15,6 +15,7 @@ LIGHT_COMMAND = """
 import sys
 from trl_grpo_guard.cli.main import main
 main([])
+assert "numpy" not in sys.modules
 assert main(["report", "out"]) == 0
 assert not {"torch", "trl", "transformers"} & sys.modules.keys()
 """
