@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import wandb
 from datasets import Dataset
 from rich.console import Console
@@ -40,6 +41,8 @@ GOING_ON = {"learning_rate": 3e-4, "save_strategy": "steps", "save_steps": 10, "
 def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
     """Give each trainer the same number of generated tokens, or else `steps` steps."""
     disable_progress_bar()
+    # A model this small gains little from more, and on a busy machine they wait for each other at every operation.
+    torch.set_num_threads(1)
     with _default_environment(TRL_EXPERIMENTAL_SILENCE="1"):
         demo = _Demo(output_dir, steps, seed)
         demo.show_flat_run()
