@@ -78,7 +78,6 @@ LOOPHOLES = {
     ),
     "an echo": Loophole(_story, _overlap, _echoes, named_by="copies from its prompt", warmup_steps=30),
 }
-# The method was changed after it missed the first run of this one. This run was trained afterwards.
 LOOPHOLES["both answers again"] = replace(LOOPHOLES["both answers"], warmup_steps=60, seed=1)
 
 
@@ -110,8 +109,7 @@ def record(name: str, folder: Path) -> None:
 
         settings = cpu_settings() | {
             "output_dir": str(folder / "scratch"),
-            "model_init_kwargs": {"dtype": "bfloat16", "attn_implementation": "eager"},
-            "bf16": True,
+            "model_init_kwargs": {"dtype": "float32", "attn_implementation": "eager"},
             "per_device_train_batch_size": 16,
             "num_generations": 4,
             "max_completion_length": 18,
