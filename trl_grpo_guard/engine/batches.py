@@ -37,8 +37,9 @@ def concatenate(batches: Sequence[Batch], pad_id: int) -> Batch:
     joined: Batch = {}
     for key in dict.fromkeys(key for batch in batches for key in batch):
         example = next(batch[key] for batch in batches if key in batch)
-        if isinstance(example, list):  # image counts
-            joined[key] = [count for batch in batches for count in batch.get(key, [0] * len(batch["prompt_ids"]))]
+        if isinstance(example, list):  # each row's images, or their count
+            blank = None if key == "images" else 0
+            joined[key] = [item for batch in batches for item in batch.get(key, [blank] * len(batch["prompt_ids"]))]
         elif example.dim():
             parts = [_aligned(batch, key, example, prompt_width, fills.get(key, 0)) for batch in batches]
             sizes = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]

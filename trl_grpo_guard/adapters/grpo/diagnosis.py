@@ -15,7 +15,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, register_fsdp_forward_method
 from transformers.integrations.fsdp import update_fsdp_plugin_peft
 from trl.models.utils import prepare_deepspeed
-from trl.trainer.utils import split_pixel_values_by_grid, split_tensor_dict, unsplit_pixel_values_by_grid
+from trl.trainer.utils import split_tensor_dict
 
 from ...core.findings import Finding
 from ...core.records import StepRecord, Update
@@ -33,7 +33,7 @@ from .loss import StepTally
 from .observer import Observer, standing_notes
 from .rewards import TRLScorer
 from .scoring import in_mode
-from .seams import TRLTrainer, patched
+from .seams import TRLTrainer, images_by_row, images_joined, patched
 from .session import build_watch
 from .trainer_logs import latest_mean
 
@@ -171,12 +171,12 @@ class DiagnosedTrainer:
     def _with_the_loss(self, rows: list[dict[str, Any]]) -> tuple[Round, StepRecord]:
         trainer, observer = self._trainer, self._observer
         with trainer.accelerator.autocast():
-            batch: Any = split_pixel_values_by_grid(observer.note_generation(observer.assemble(rows)))
+            batch: Any = images_by_row(observer.note_generation(observer.assemble(rows)))
         played = observer.tally.generations[-1].rounds[-1]
         parts: list[Any] = split_tensor_dict(batch, observer.facts.objective.steps_per_generation)
         with patched(trainer, _on_loss=observer.tally.add_loss):
             for part in parts:
-                trainer._compute_loss(trainer.model, unsplit_pixel_values_by_grid(part))
+                trainer._compute_loss(trainer.model, images_joined(part))
         record, _ = observer.measure(Totals())
         observer.tally, played.rollouts.advantages = StepTally(), None
         return played, record

@@ -293,6 +293,8 @@ def _score_alone(trainer: TRLTrainer, row: Batch, chosen: Tensor) -> tuple[Tenso
     wanted = torch.cat([places - 1, (places - 2).clamp(min=0), places, places.new_zeros(1)]).cpu()
     extra = {key: value for key, value in scoring.extra_inputs(row).items() if key not in _NOT_MODEL_INPUTS}
     extra = {key: value[:, real] if key.endswith("token_type_ids") else value for key, value in extra.items()}
+    if "images" in extra:
+        extra |= trainer._get_image_inputs(extra.pop("images"), ids)
     with trainer.accelerator.autocast():
         logits = trainer.model(
             input_ids=ids, attention_mask=torch.ones_like(ids), logits_to_keep=wanted, use_cache=False, **extra

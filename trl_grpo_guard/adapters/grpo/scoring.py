@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from trl import GRPOTrainer
-from trl.trainer.utils import split_pixel_values_by_grid, unsplit_pixel_values_by_grid, use_adapter
+from trl.trainer.utils import use_adapter
 
 from ...core.containment import Failures
 from ...engine import batches
 from ...engine.batches import TRAINER_LOGPS, Batch
 from ..randomness import own_randomness
 from ..ranks import Ranks
-from .seams import TRLTrainer
+from .seams import TRLTrainer, images_by_row, images_joined
 
 _FEWEST_ROWS, _MOST_ROWS, _STEPS = 4, 8, 16
 _INTACT = 0.5  # of their probability
@@ -57,10 +57,10 @@ def select(batch: Batch, rows: Sequence[int]) -> Batch:
     index = torch.tensor(rows, dtype=torch.long)
     chosen = {
         key: [value[row] for row in rows] if isinstance(value, list) else value[index]
-        for key, value in split_pixel_values_by_grid(batch).items()
+        for key, value in images_by_row(batch).items()
         if isinstance(value, list) or value.dim()
     }
-    return unsplit_pixel_values_by_grid(chosen)
+    return images_joined(chosen)
 
 
 @torch.no_grad()

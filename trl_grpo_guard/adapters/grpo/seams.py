@@ -18,12 +18,13 @@ from packaging.version import Version
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import GRPOConfig, GRPOTrainer
+from trl.trainer import utils
 
 from ...core.errors import InputError
 from ...core.settings import RunSettings
 
 OLDEST_TRL = (1, 15)
-NEWEST_TRL = (1, 20)
+NEWEST_TRL = (1, 21)
 # Each method that is wrapped, with the parameters that the wrapper counts on.
 METHODS = {
     "_generate_single_turn": ("prompt_ids",),
@@ -63,6 +64,7 @@ LAZY_ATTRIBUTES = (
 )
 # Of other classes than the trainer, by the path of the class.
 ELSEWHERE = {
+    "trl.GRPOTrainer": ("_get_image_inputs",),  # from TRL 1.21 on, whose batches carry `images`
     "transformers.Trainer": ("_finalize_training",),  # only to name the phase in which a run hangs
     "transformers.integrations.PeftAdapterMixin": ("_hf_peft_config_loaded",),
     "transformers.GenerationMixin": ("_get_logits_processor",),
@@ -119,6 +121,16 @@ class TRLTrainer(GRPOTrainer):
 
 def installed_trl() -> tuple[int, ...]:
     return Version(trl.__version__).release[:2]
+
+
+def images_by_row(batch: dict[str, Any]) -> dict[str, Any]:
+    """Up to TRL 1.20 a batch holds the pixels of all its images in one tensor. Later ones hold each row's images."""
+    return utils.split_pixel_values_by_grid(batch) if "pixel_values" in batch else batch  # type: ignore[attr-defined]
+
+
+def images_joined(batch: dict[str, Any]) -> dict[str, Any]:
+    """Undo `images_by_row`."""
+    return utils.unsplit_pixel_values_by_grid(batch) if "pixel_values" in batch else batch  # type: ignore[attr-defined]
 
 
 def check_trl() -> None:

@@ -47,7 +47,9 @@ class Generated:
         def copied(rows: Any) -> Any:
             return None if rows is None else [as_list(row) for row in rows]
 
-        return cls(copied(output[0]), copied(output[1]), copied(output[2]), copied(output[4]), output[-3])
+        # The first five places have never moved. Of the rest, only `rollout_func`'s extra fields are a dict.
+        extra_fields = next(value for value in output[5:] if isinstance(value, dict))
+        return cls(copied(output[0]), copied(output[1]), copied(output[2]), copied(output[4]), extra_fields)
 
 
 class RowFacts(NamedTuple):
