@@ -11,9 +11,9 @@ from typing import Any
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
-from trl_grpo_guard.core import storage
-from trl_grpo_guard.core.errors import NonFiniteWeightsError
 from trl_grpo_guard.demo.budget import cpu_settings
+from trl_grpo_guard.monitor import storage
+from trl_grpo_guard.monitor.errors import NonFiniteWeightsError
 
 RESULTS = Path(__file__).parent / "results"
 SCRATCH = Path("runs/benchmarks")

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from tests.support.tiny import early_letters, finding, logged, make_trainer, problems, train, weights
-from trl_grpo_guard import read_run
-from trl_grpo_guard.core import retrying
+from trl_grpo_guard import read_run, retrying
 from trl_grpo_guard.rewards import cap_reward, clamp_reward, resilient
 
 TWO = {"completions": ["a", "b"]}

@@ -7,18 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .adapters.callback import GuardCallback
-    from .adapters.grpo.trainer import GuardedGRPOTrainer
-    from .adapters.logs.run import read_run
-    from .adapters.logs.runs import read_runs
-    from .audit.tokens import RatioAudit, audit_ratio
+    from .checks.base import Check
     from .config import GuardedGRPOConfig
-    from .core.checks import Check
-    from .core.findings import Finding
-    from .core.records import StepRecord
-    from .engine.watch import Watch
+    from .monitor.findings import Finding
+    from .monitor.records import StepRecord
+    from .monitor.watch import Watch
     from .objective.steps import steps_by_delimiter, steps_by_turn
+    from .ratio.tokens import RatioAudit, audit_ratio
     from .routing.stages import hint_stages
+    from .runs.run import read_run
+    from .runs.runs import read_runs
+    from .trainer.callback import GuardCallback
+    from .trainer.trainer import GuardedGRPOTrainer
 
 __all__ = [
     "Check",
@@ -38,18 +38,18 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Check": "core.checks",
-    "Finding": "core.findings",
-    "GuardCallback": "adapters.callback",
+    "Check": "checks.base",
+    "Finding": "monitor.findings",
+    "GuardCallback": "trainer.callback",
     "GuardedGRPOConfig": "config",
-    "GuardedGRPOTrainer": "adapters.grpo.trainer",
-    "RatioAudit": "audit.tokens",
-    "StepRecord": "core.records",
-    "Watch": "engine.watch",
-    "audit_ratio": "audit.tokens",
+    "GuardedGRPOTrainer": "trainer.trainer",
+    "RatioAudit": "ratio.tokens",
+    "StepRecord": "monitor.records",
+    "Watch": "monitor.watch",
+    "audit_ratio": "ratio.tokens",
     "hint_stages": "routing.stages",
-    "read_run": "adapters.logs.run",
-    "read_runs": "adapters.logs.runs",
+    "read_run": "runs.run",
+    "read_runs": "runs.runs",
     "steps_by_delimiter": "objective.steps",
     "steps_by_turn": "objective.steps",
 }

@@ -6,7 +6,8 @@ from typing import Any
 
 from trl import GRPOConfig
 
-from .core.settings import (
+from .objective.combinations import refuse_impossible_objective
+from .settings import (
     DEFAULT_KL_TARGET,
     DEFAULT_SUCCESS_THRESHOLD,
     RATIO_LEVELS,
@@ -15,7 +16,6 @@ from .core.settings import (
     refuse_rollbacks_without_checkpoints,
     setting,
 )
-from .objective.combinations import refuse_impossible_objective
 
 DEFAULT_ADAPTIVE_BETA = 0.05
 

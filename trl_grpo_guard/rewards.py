@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
-from .core.errors import InputError
-from .core.final_numbers import NUMBER, final_number
-from .core.retrying import Retrier, as_list, keeping_failures
+from .monitor.errors import InputError
+from .retrying import Retrier, as_list, keeping_failures
+from .stats.final_numbers import NUMBER, final_number
 
 __all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format", "resilient"]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trl_grpo_guard.core import storage
+from trl_grpo_guard.monitor import storage
 
 from .figures import area
 from .plan import FIRST_SEED, STOCK, TUNING_SEED, Case

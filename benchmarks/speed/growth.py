@@ -13,13 +13,13 @@ import torch
 from transformers import TrainerCallback
 
 from trl_grpo_guard import read_run
-from trl_grpo_guard.core.settings import RunSettings
-from trl_grpo_guard.core.state_files import save_state
+from trl_grpo_guard.monitor.storage import save_state
 from trl_grpo_guard.routing.feeds import IndexedFeed, content_key
 from trl_grpo_guard.routing.groups import route_groups
 from trl_grpo_guard.routing.ledger import Task
 from trl_grpo_guard.routing.scheduler import LedgerScheduler
 from trl_grpo_guard.routing.stages import Ladder
+from trl_grpo_guard.settings import RunSettings
 
 from ..common import SCRATCH, build, train_quietly
 from . import cases

@@ -16,8 +16,8 @@ from transformers import LogitsProcessorList, TrainerCallback
 from trl import GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOTrainer
-from trl_grpo_guard.adapters.grpo.generation import Trace
-from trl_grpo_guard.adapters.grpo.session import GuardSession
+from trl_grpo_guard.trainer.generation import Trace
+from trl_grpo_guard.trainer.session import GuardSession
 
 from ..common import ON_CUDA, build, train_quietly
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from trl_grpo_guard.adapters import checkpoints
-from trl_grpo_guard.adapters.checkpoints import find_damage, finish_saving
+from trl_grpo_guard.trainer import checkpoints
+from trl_grpo_guard.trainer.checkpoints import find_damage, finish_saving
 
 
 def whole(folder, step=1, shards=0):

@@ -10,7 +10,7 @@ from trl.experimental.gmpo import GMPOConfig, GMPOTrainer
 from tests.support import tiny
 from tests.support.tiny import logged, problems, train, weights
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
-from trl_grpo_guard.adapters.grpo.scoring import select
+from trl_grpo_guard.trainer.scoring import select
 
 
 @dataclass

@@ -9,7 +9,7 @@ from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.healthy import HEALTHY
 from tests.support.samplers import Rollout
 from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, train, weights
-from trl_grpo_guard.core.errors import NonFiniteWeightsError
+from trl_grpo_guard.monitor.errors import NonFiniteWeightsError
 
 
 def run(tmp_path, options):

@@ -6,9 +6,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.samplers import Rollout
 from tests.support.tiny import WORDS, load_model, logged, make_trainer, problems, train
-from trl_grpo_guard.adapters.grpo.experiments import rounding_of
-from trl_grpo_guard.audit import causes
-from trl_grpo_guard.audit.sampler_fit import Observations, SamplerModel
+from trl_grpo_guard.ratio import causes
+from trl_grpo_guard.ratio.sampler_fit import Observations, SamplerModel
+from trl_grpo_guard.trainer.experiments import rounding_of
 
 FLOOR = 0.1
 

@@ -18,9 +18,9 @@ from tests.support.vllm_cases import (
     never_right,
     sent,
 )
-from trl_grpo_guard.adapters.grpo.observer import Observer
-from trl_grpo_guard.adapters.grpo.seams import installed_trl
-from trl_grpo_guard.audit import causes
+from trl_grpo_guard.ratio import causes
+from trl_grpo_guard.trainer.compat import installed_trl
+from trl_grpo_guard.trainer.observer import Observer
 
 
 @pytest.fixture

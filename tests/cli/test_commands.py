@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 from trl_grpo_guard.cli.main import main
-from trl_grpo_guard.core.storage import append_line, read_lines
+from trl_grpo_guard.monitor.storage import append_line, read_lines
 
 DDP_CONFIG = Path(__file__).parents[2] / "recipes/launch/ddp.yaml"
 WRONG_TEMPERATURE = "generation_kwargs: {temperature: 0.3}"

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from tests.support.records import MIXED, facts, from_logs, full, judge, said
-from trl_grpo_guard.core.facts import Evidence
-from trl_grpo_guard.core.records import (
+from trl_grpo_guard.checks.registry import CHECKS
+from trl_grpo_guard.monitor import checklist
+from trl_grpo_guard.monitor.records import (
     Agreement,
     Cause,
+    Evidence,
     GapDiagnosis,
     KLEvidence,
     LossEvidence,
@@ -20,9 +22,7 @@ from trl_grpo_guard.core.records import (
     SwapResult,
     Update,
 )
-from trl_grpo_guard.core.storage import to_plain
-from trl_grpo_guard.engine import checklist
-from trl_grpo_guard.engine.checks import CHECKS
+from trl_grpo_guard.monitor.storage import to_plain
 
 ZEROS, ONES, EVERYWHERE = np.zeros((4, 4)), np.ones((4, 4)), np.ones((4, 4), bool)
 TWO = {"reward_names": ["judge", "format"], "reward_weights": [1.0, 1.0]}

@@ -3,7 +3,7 @@
 import pytest
 
 from trl_grpo_guard import Finding
-from trl_grpo_guard.engine.log import FindingLog
+from trl_grpo_guard.monitor.findings import FindingLog
 
 
 def wavering(severities, steps=400):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from tests.support.records import MIXED, facts, from_logs, full, judge, ramp, said, sampled
-from trl_grpo_guard.core.logged import Logged
-from trl_grpo_guard.core.records import StepRecord, Update
-from trl_grpo_guard.core.storage import to_plain
-from trl_grpo_guard.engine.watch import Watch
+from trl_grpo_guard.monitor.logged import Logged
+from trl_grpo_guard.monitor.records import StepRecord, Update
+from trl_grpo_guard.monitor.storage import to_plain
+from trl_grpo_guard.monitor.watch import Watch
 
 GOOD = ramp(0.3, 0.67, 60) + [0.67] * 40
 SCALES = [(1, 0), (1000, 0), (0.001, 0), (5, -20)]

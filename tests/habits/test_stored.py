@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.prose import made_up_run, ramp
 from trl_grpo_guard import read_run
-from trl_grpo_guard.adapters.logs import rollout_table
+from trl_grpo_guard.runs import rollout_table
 
 PHRASE = '"Grade: \\n"A", 10/10"'
 

@@ -22,7 +22,7 @@ from tests.support.tiny import (
     weights,
 )
 from trl_grpo_guard import GuardCallback
-from trl_grpo_guard.adapters import gradients
+from trl_grpo_guard.trainer import gradients
 
 
 def coin(seed):

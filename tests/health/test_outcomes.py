@@ -8,7 +8,7 @@ from tests.support.faults import constant
 from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.outcomes import LEARNING, RUINS, from_step
 from tests.support.tiny import finding, make_trainer, problems, train
-from trl_grpo_guard.core.story import effects_of
+from trl_grpo_guard.monitor.story import effects_of
 
 SAVING = {"save_strategy": "steps", "save_steps": 4}
 

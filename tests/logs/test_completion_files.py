@@ -6,9 +6,9 @@ import pandas
 import pytest
 
 from tests.support.tiny import prompts, train
-from trl_grpo_guard.adapters.grpo.seams import installed_trl
-from trl_grpo_guard.adapters.logs.completions import read_completions
-from trl_grpo_guard.adapters.logs.reading import read_log
+from trl_grpo_guard.runs.completions import read_completions
+from trl_grpo_guard.runs.reading import read_log
+from trl_grpo_guard.trainer.compat import installed_trl
 
 COLUMNS = ["step", "group", "prompt", "completion", "reward", "advantage"]
 

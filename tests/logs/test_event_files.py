@@ -4,7 +4,7 @@ import sys
 import pytest
 from torch.utils.tensorboard import SummaryWriter
 
-from trl_grpo_guard.adapters.logs.reading import read_log
+from trl_grpo_guard.runs.reading import read_log
 
 
 def write_events(folder, scalars, **options):

@@ -11,7 +11,7 @@ from tests.reporting.stored_runs import HOSTILE, store_settings
 from tests.support.records import ramp
 from trl_grpo_guard import read_run, read_runs
 from trl_grpo_guard.cli.main import main
-from trl_grpo_guard.engine.watch import Watch
+from trl_grpo_guard.monitor.watch import Watch
 
 RISE = ramp(0.2, 0.8, 60) + [0.8] * 140
 COLLAPSE = RISE[:124] + [0.05] * 76

@@ -8,8 +8,8 @@ import pytest
 
 from tests.logs.test_readers import ROWS, bar, column, lines, state, write
 from trl_grpo_guard import read_run
-from trl_grpo_guard.adapters.logs import files
-from trl_grpo_guard.adapters.logs.reading import LogReader, read_log
+from trl_grpo_guard.runs import files
+from trl_grpo_guard.runs.reading import LogReader, read_log
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n'
 

@@ -19,7 +19,7 @@ from tests.support.records import ramp, sampled
 from tests.support.tiny import finding, make_trainer, problems, train
 from trl_grpo_guard import Finding, read_run
 from trl_grpo_guard.cli.main import main
-from trl_grpo_guard.core import storage
+from trl_grpo_guard.monitor import storage
 
 FIRST_RELEASE = Path(__file__).parents[1] / "fixtures/format-1/guard"
 FORMS = ("trainer_state.json", "console.txt", "rows.jsonl", "rows.csv", "runs", "completions", "wandb")

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from trl_grpo_guard.adapters.logs import files
-from trl_grpo_guard.adapters.logs.reading import read_log
-from trl_grpo_guard.core import storage
+from trl_grpo_guard.monitor import storage
+from trl_grpo_guard.runs import files
+from trl_grpo_guard.runs.reading import read_log
 
 ROWS = [{"step": 5, "loss": 0.5, "reward": 0.25}, {"step": 10, "loss": 0.25, "reward": 0.75}]
 TOTALS = {"step": 10, "train_runtime": 3.0, "train_loss": 0.4}
@@ -256,7 +256,7 @@ def test_a_file_past_the_limit(tmp_path, name):
 def test_reading_text_imports_nothing_heavy(tmp_path):
     write(tmp_path / "trainer_state.json", state(ROWS))
     code = (
-        "import pathlib, sys; from trl_grpo_guard.adapters.logs import completions, reading;"
+        "import pathlib, sys; from trl_grpo_guard.runs import completions, reading;"
         "reading.read_log(pathlib.Path(sys.argv[1]));"
         "print({'torch', 'trl', 'transformers', 'wandb', 'pandas', 'pyarrow', 'tensorboard'} & set(sys.modules))"
     )

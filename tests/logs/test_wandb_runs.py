@@ -11,8 +11,8 @@ import wandb
 from tests.logs.wandb_server import ServedRun, serving
 from tests.reporting.offline_wandb import private_wandb
 from trl_grpo_guard import read_run
-from trl_grpo_guard.adapters.logs import wandb_server
-from trl_grpo_guard.adapters.logs.reading import LogReader, read_log
+from trl_grpo_guard.runs import wandb_server
+from trl_grpo_guard.runs.reading import LogReader, read_log
 
 STEPS = 300
 

@@ -11,7 +11,7 @@ from tests.objective import reference
 from tests.support.faults import noise, nudged
 from tests.support.samplers import Rollout, vllm_trainer
 from tests.support.tiny import early_letters, load_model, logged, make_trainer
-from trl_grpo_guard.adapters.grpo.seams import installed_trl
+from trl_grpo_guard.trainer.compat import installed_trl
 
 LEVELS = ["token", "sequence", "sequence_token", "turn"]
 LOSS_TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo"]

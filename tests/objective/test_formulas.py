@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from tests.support.tiny import WORDS, make_tokenizer
 from trl_grpo_guard import audit_ratio, steps_by_delimiter, steps_by_turn
-from trl_grpo_guard.core.facts import RunFacts
-from trl_grpo_guard.core.history import History
-from trl_grpo_guard.core.settings import RunSettings
+from trl_grpo_guard.monitor.history import History
+from trl_grpo_guard.monitor.records import RunFacts
 from trl_grpo_guard.objective.advantages import outcome_advantages
 from trl_grpo_guard.objective.beta import next_beta, steer
 from trl_grpo_guard.objective.correction import correction_totals, correction_weights
@@ -18,6 +17,7 @@ from trl_grpo_guard.objective.kl import kl_totals, log_ratio_by_row, token_kl
 from trl_grpo_guard.objective.levels import drift_totals, segment_mean
 from trl_grpo_guard.objective.metrics import kept_by_half
 from trl_grpo_guard.objective.steps import checked_steps, step_advantages
+from trl_grpo_guard.settings import RunSettings
 
 
 def test_the_worked_example():

@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from trl_grpo_guard.core import storage
-from trl_grpo_guard.core.findings import Finding
-from trl_grpo_guard.core.settings import RunSettings
-from trl_grpo_guard.core.snapshot import Link, Snapshot, TaskEntry, TokenRow, Verdict, WorstToken, status_of
-from trl_grpo_guard.engine.grouping import rollouts_from_groups
-from trl_grpo_guard.reporting.rollout_log import RolloutLog
+from trl_grpo_guard.monitor import storage
+from trl_grpo_guard.monitor.findings import Finding
+from trl_grpo_guard.monitor.own_loop import rollouts_from_groups
+from trl_grpo_guard.monitor.snapshot import Link, Snapshot, TaskEntry, TokenRow, Verdict, WorstToken, status_of
+from trl_grpo_guard.report.rollout_log import RolloutLog
+from trl_grpo_guard.settings import RunSettings
 
 HOSTILE = "</script><img src=planted onerror=document.title=1><a href='planted'>x</a> {{ 7*7 }} &lt; \"q\""
 

@@ -20,9 +20,9 @@ from tests.reporting.stored_runs import (
     store_stock_run,
 )
 from trl_grpo_guard import read_run
-from trl_grpo_guard.core import storage
-from trl_grpo_guard.core.snapshot import TokenRow
-from trl_grpo_guard.reporting.curves import SECTIONS
+from trl_grpo_guard.monitor import storage
+from trl_grpo_guard.monitor.snapshot import TokenRow
+from trl_grpo_guard.report.curves import SECTIONS
 
 
 def write_report(folder, other=None):

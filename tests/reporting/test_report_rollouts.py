@@ -13,7 +13,7 @@ from tests.reporting.stored_runs import (
 )
 from tests.reporting.test_report import Page
 from tests.support.tiny import train
-from trl_grpo_guard.reporting.rollout_log import RolloutLog
+from trl_grpo_guard.report.rollout_log import RolloutLog
 
 
 def held_steps(page):

@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from trl_grpo_guard.reporting import shield as module
-from trl_grpo_guard.reporting.shield import Shield
+from trl_grpo_guard.report import shield as module
+from trl_grpo_guard.report.shield import Shield
 
 
 @pytest.fixture(autouse=True)

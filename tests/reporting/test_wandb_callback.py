@@ -10,8 +10,8 @@ from transformers import TrainerControl, TrainerState
 
 from tests.reporting.offline_wandb import Logged, private_wandb
 from tests.reporting.stored_runs import HOSTILE, make_finding, make_snapshot, store_run
-from trl_grpo_guard.core.snapshot import WorstToken
-from trl_grpo_guard.reporting import wandb_callback
+from trl_grpo_guard.monitor.snapshot import WorstToken
+from trl_grpo_guard.report import wandb_callback
 
 
 class Events:

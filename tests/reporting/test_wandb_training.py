@@ -13,9 +13,9 @@ from transformers import TrainerCallback
 from tests.reporting.offline_wandb import Logged, private_wandb
 from tests.reporting.test_report import Page
 from tests.support.tiny import early_letters, give_up, look, make_trainer, problems, prompts, train
-from trl_grpo_guard.reporting import shield
-from trl_grpo_guard.reporting.wandb_media import STEPS_RUN
-from trl_grpo_guard.reporting.workspace import build_workspace, describe
+from trl_grpo_guard.report import shield
+from trl_grpo_guard.report.wandb_media import STEPS_RUN
+from trl_grpo_guard.report.workspace import build_workspace, describe
 
 WRONG_TEMPERATURE = {"generation_kwargs": {"temperature": 0.5}}
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.reporting.offline_wandb import private_wandb
-from trl_grpo_guard.reporting.workspace import build_workspace, describe, save_workspace
+from trl_grpo_guard.report.workspace import build_workspace, describe, save_workspace
 
 _OFFLINE = """
 import sys
@@ -19,7 +19,7 @@ def refuse(event, args):
         raise OSError(event)
 
 sys.addaudithook(refuse)
-from trl_grpo_guard.reporting.workspace import build_workspace, describe
+from trl_grpo_guard.report.workspace import build_workspace, describe
 print(describe(build_workspace("team", "desk")))
 """
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from trl_grpo_guard import hint_stages
-from trl_grpo_guard.core.settings import RunSettings
 from trl_grpo_guard.routing.groups import route_groups
 from trl_grpo_guard.routing.ledger import NO_HINT, Ledger, Status, Task
 from trl_grpo_guard.routing.lifecycle import Attempt, Lifecycle
 from trl_grpo_guard.routing.queues import DueQueue
+from trl_grpo_guard.settings import RunSettings
 
 
 def test_routes_by_the_reference_values():

@@ -11,8 +11,8 @@ from datasets import Dataset
 from tests.support.routing import Script, foreseeable
 from tests.support.samplers import vllm_trainer
 from tests.support.tiny import finding, load_model, logged, look, make_trainer, problems, train, weights
-from trl_grpo_guard.adapters.grpo.routing import PolicyReader
 from trl_grpo_guard.routing.predictor import SignalPredictor
+from trl_grpo_guard.trainer.routing import PolicyReader
 
 PREDICTED = {
     "group_routing": True,

@@ -212,9 +212,8 @@ FAULTS = {
         "a random reset": lambda: {"environment_factory": RandomTask, "train_dataset": prompts(chat=True)},
     },
     "prompt.double_bos": {
-        "templated text": lambda: {
-            "processing_class": make_tokenizer(adds_bos=True),
-            "train_dataset": prompts().map(lambda row: {"prompt": f"<bos> {row['prompt']}"}),
+        "templated twice": lambda: {
+            "train_dataset": prompts().map(lambda row: {"prompt": f"<bos> <bos> {row['prompt']}"}),
         },
         "in rollout_func": lambda: {
             "processing_class": make_tokenizer(adds_bos=True),

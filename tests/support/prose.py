@@ -4,8 +4,8 @@ import random
 
 import pandas
 
-from trl_grpo_guard.habits.sample import Sample
-from trl_grpo_guard.habits.table import learned
+from trl_grpo_guard.learned.sample import Sample
+from trl_grpo_guard.learned.table import learned
 
 SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiou"]
 ENGLISH_LIKE = [first + second for first in SYLLABLES for second in SYLLABLES[:20]]

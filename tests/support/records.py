@@ -5,14 +5,13 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from trl_grpo_guard.core.facts import Evidence, Objective, RunFacts
-from trl_grpo_guard.core.logged import Logged
-from trl_grpo_guard.core.records import LossEvidence, StepRecord, Update
-from trl_grpo_guard.core.rollouts import TokenFacts
-from trl_grpo_guard.core.settings import GuardSettings, RunSettings
-from trl_grpo_guard.engine.grouping import rollouts_from_groups
-from trl_grpo_guard.engine.watch import Watch
-from trl_grpo_guard.health.metrics import rollout_means
+from trl_grpo_guard.checks.metrics import rollout_means
+from trl_grpo_guard.monitor.logged import Logged
+from trl_grpo_guard.monitor.own_loop import rollouts_from_groups
+from trl_grpo_guard.monitor.records import Evidence, LossEvidence, Objective, RunFacts, StepRecord, Update
+from trl_grpo_guard.monitor.rollouts import TokenFacts
+from trl_grpo_guard.monitor.watch import Watch
+from trl_grpo_guard.settings import GuardSettings, RunSettings
 
 MIXED = [[1.0, 0.0, 1.0, 0.0]] * 4
 

@@ -111,7 +111,7 @@ def vllm_trainer(
 
     `sampling` is what the engine does unasked. `server` is a server's log-probs mode, which it `tells` or not.
     """
-    from trl_grpo_guard.adapters.grpo.seams import installed_trl
+    from trl_grpo_guard.trainer.compat import installed_trl
 
     class Engine:
         llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=SimpleNamespace(max_model_len=256)))
@@ -127,6 +127,9 @@ def vllm_trainer(
         def sync_weights(self):
             if syncs:
                 self.model.load_state_dict(self.policy.state_dict())
+
+        def sleep(self):
+            pass
 
         def generate(self, prompts, **_):
             settings = as_generate_takes_them(self.asked, max(map(len, prompts)))

@@ -17,7 +17,7 @@ from tests.support.exact import SLOW, score, starts_early
 from tests.support.routing import Script, kinds
 from tests.support.tiny import finding, load_model, logged, make_trainer, problems, prompts
 from tests.trainer.two_ranks import short_of_memory
-from trl_grpo_guard.adapters import ranks
+from trl_grpo_guard.trainer import distributed as ranks
 
 SHARDING = {"fsdp": True, "fsdp_config": {"version": 2}, "ddp_backend": "gloo", "per_device_train_batch_size": 8}
 set_up_state = AcceleratorState.__init__

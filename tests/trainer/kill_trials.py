@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 
 from tests.support.everything import everything, fingerprint
 from tests.support.tiny import model_folder
-from trl_grpo_guard.core import storage
+from trl_grpo_guard.monitor import storage
 
 OPTIONS = {
     "max_steps": 4,

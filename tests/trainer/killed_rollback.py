@@ -9,9 +9,8 @@ from pathlib import Path
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import fingerprint
 from tests.support.tiny import logged, make_trainer, model_folder
-from trl_grpo_guard.adapters import checkpoints
-from trl_grpo_guard.adapters.grpo import checkpointing, resuming, session
-from trl_grpo_guard.core import storage
+from trl_grpo_guard.monitor import storage
+from trl_grpo_guard.trainer import checkpointing, checkpoints, resuming, session
 
 # It dies just after each of these has been called for the first time.
 STAGES = {"save_rollbacks": checkpointing, "move_aside": checkpoints, "clear_abandoned": resuming}

@@ -1,7 +1,7 @@
 import torch
 
-from trl_grpo_guard.adapters.grpo.scoring import select
-from trl_grpo_guard.engine.batches import concatenate
+from trl_grpo_guard.routing.batches import concatenate
+from trl_grpo_guard.trainer.scoring import select
 
 
 def batch(prompts, completions, **extra):

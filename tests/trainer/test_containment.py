@@ -22,9 +22,9 @@ RUN = {"max_steps": 2, "beta": 0.1, "top_p": 0.9, "max_completion_length": 3, "s
 RUN |= {"per_device_train_batch_size": 8}
 # These hand the step from TRL to the parts, or record the error. Nothing is left to catch one of theirs.
 THE_NET = {
-    *(f"adapters/grpo/{name}" for name in ("trainer", "seams", "checkpointing", "resuming", "session")),
-    *("adapters/callback", "adapters/ranks", "core/containment", "core/findings", "core/storage"),
-    *("engine/checklist", "engine/log", "engine/watch"),
+    *(f"trainer/{name}" for name in ("trainer", "compat", "checkpointing", "resuming", "session", "callback")),
+    *("trainer/distributed", "monitor/errors", "monitor/findings", "monitor/storage", "monitor/checklist"),
+    "monitor/watch",
 }
 NET_FUNCTIONS = (
     "ContainedObserver.",
@@ -98,11 +98,11 @@ def as_users_run_it(monkeypatch):
 def test_whichever_part_raises_the_run_ends_as_stock_does_and_says_so(tmp_path, adapter):
     expected = weights(train(tmp_path / "stock", stock=True, **RUN))
     modules = functions_that_run(tmp_path / "whole", adapter)
-    assert {"engine/publisher", "engine/decider", "reporting/files", "health/progress"} <= modules.keys()
-    assert adapter == "callback" or {"adapters/grpo/observer", "adapters/grpo/sampler"} <= modules.keys()
+    assert {"monitor/publisher", "monitor/decisions", "report/files", "checks/progress"} <= modules.keys()
+    assert adapter == "callback" or {"trainer/observer", "trainer/sampler"} <= modules.keys()
     # All checks run in one loop, and two of them stand for the rest.
-    checks = {name for name in modules if name.endswith("_checks") or name.startswith("health/")}
-    parts = modules.keys() - THE_NET - (checks - {"health/progress", "health/metrics", "audit/ratio_checks"})
+    checks = {name for name in modules if name.startswith("checks/")}
+    parts = modules.keys() - THE_NET - (checks - {"checks/progress", "checks/metrics", "checks/ratio_checks"})
     outcomes = {part: outcome_with_broken(modules[part], tmp_path / part, adapter, expected) for part in sorted(parts)}
     assert {part: outcome for part, outcome in outcomes.items() if outcome != "contained"} == {}
 
@@ -120,7 +120,7 @@ def test_after_the_observer_fails_the_logs_are_still_judged_and_nothing_else_is_
     def alarm(record):
         return trl_grpo_guard.Finding("mine.alarm", "error", record.step, "Alarm.") if record.step == 4 else None
 
-    callbacks = breaking_at(2, monkeypatch, "trl_grpo_guard.adapters.grpo.loss.StepTally.add_loss")
+    callbacks = breaking_at(2, monkeypatch, "trl_grpo_guard.trainer.loss.StepTally.add_loss")
     trainer = train(tmp_path, callbacks=callbacks, checks=alarm, stop_on="error", max_steps=9)
     assert [(found.code, found.step) for found in trainer.findings] == [
         ("guard.internal_error", 2),
@@ -140,14 +140,14 @@ def test_routing_goes_on_when_the_watching_beside_it_fails(tmp_path, monkeypatch
         "max_steps": 3,
     }
     whole = train(tmp_path, **options)
-    callbacks = breaking_at(2, monkeypatch, "trl_grpo_guard.adapters.grpo.observer.rollout_metrics")
+    callbacks = breaking_at(2, monkeypatch, "trl_grpo_guard.trainer.observer.rollout_metrics")
     trainer = train(tmp_path, callbacks=callbacks, **options | {"reward_funcs": Script()})
     assert problems(trainer) - problems(whole) == {"guard.internal_error"}
     assert torch.equal(weights(trainer), weights(whole))
 
 
 def test_a_report_that_fails_leaves_the_rest_of_the_guard_at_work(tmp_path, monkeypatch):
-    monkeypatch.setattr("trl_grpo_guard.reporting.files.RunFiles.add_rollouts", broken)
+    monkeypatch.setattr("trl_grpo_guard.report.files.RunFiles.add_rollouts", broken)
     trainer = make_trainer(tmp_path)
     nan_gradient(2)(trainer)
     trainer.train()

@@ -11,7 +11,7 @@ from tests.reporting.test_report import Page
 from tests.support.tiny import early_letters, finding, make_trainer, prompts, train, weights
 from trl_grpo_guard import GuardCallback, read_run
 from trl_grpo_guard.cli.main import main
-from trl_grpo_guard.core import storage
+from trl_grpo_guard.monitor import storage
 
 
 class Accident(TrainerCallback):

@@ -69,7 +69,7 @@ class Held(TrainerCallback):
 
 def test_the_guard_keeps_no_batch_on_the_device(tmp_path, monkeypatch):
     def held(**options):
-        monkeypatch.setattr("trl_grpo_guard.adapters.gradients._MOST", 64)  # It does keep a sample of the weights.
+        monkeypatch.setattr("trl_grpo_guard.trainer.gradients._MOST", 64)  # It does keep a sample of the weights.
         long_prompts = prompts().map(lambda row: {"prompt": row["prompt"] + " a" * 200})
         options |= {"rollout_func": Rollout(top_k=5), "train_dataset": long_prompts, "callbacks": [note := Held()]}
         train_on_devices(make_trainer(tmp_path, max_steps=2, optim="sgd", **options), monkeypatch)

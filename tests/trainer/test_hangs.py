@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from tests.support.tiny import early_letters, make_trainer, prompts, train
 from trl_grpo_guard import GuardCallback
-from trl_grpo_guard.adapters import watchdog
+from trl_grpo_guard.trainer import watchdog
 
 
 def watchdogs():

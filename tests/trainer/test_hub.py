@@ -9,7 +9,7 @@ import torch
 
 from tests.support.tiny import train
 from trl_grpo_guard import GuardCallback
-from trl_grpo_guard.adapters.checkpoints import find_damage
+from trl_grpo_guard.trainer.checkpoints import find_damage
 
 
 def contents(folder):

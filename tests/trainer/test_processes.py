@@ -11,7 +11,7 @@ import torch
 
 from tests.support.everything import everything
 from tests.trainer.two_ranks import PARTS, SAME_ROLLOUTS
-from trl_grpo_guard.core import storage
+from trl_grpo_guard.monitor import storage
 
 TWO_RANKS = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", "-m")
 pytestmark = pytest.mark.xdist_group("processes")

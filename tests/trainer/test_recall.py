@@ -5,7 +5,7 @@ from transformers import TrainerCallback
 
 from tests.support.gamed import right, rows, task
 from tests.support.tiny import WORDS, problems, train
-from trl_grpo_guard.adapters.grpo.scoring import best_rows
+from trl_grpo_guard.trainer.scoring import best_rows
 
 GROUPS, PLACES = np.divmod(np.arange(64), 8)
 

@@ -17,8 +17,8 @@ from tests.support.faults import nan_gradient
 from tests.support.routing import Script, kinds
 from tests.support.tiny import finding, logged, make_trainer, problems, train, weights
 from trl_grpo_guard import Finding
-from trl_grpo_guard.core import storage
-from trl_grpo_guard.core.snapshot import Snapshot
+from trl_grpo_guard.monitor import storage
+from trl_grpo_guard.monitor.snapshot import Snapshot
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 FIXTURES = Path(__file__).parent.parent / "fixtures"

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from tests.support.tiny import logged, make_tokenizer, make_trainer, model_folder, problems, prompts, train, weights
-from trl_grpo_guard.adapters.grpo.rewards import RewardModel
+from trl_grpo_guard.trainer.rewards import RewardModel
 
 
 @pytest.fixture(scope="module")

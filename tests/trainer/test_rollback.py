@@ -11,7 +11,7 @@ from tests.support.outcomes import from_step, poison
 from tests.support.samplers import vllm_trainer
 from tests.support.tiny import early_letters, finding, load_model, logged, make_trainer, prompts, train, weights
 from trl_grpo_guard import read_run
-from trl_grpo_guard.core import storage
+from trl_grpo_guard.monitor import storage
 
 ROLLING = SAVING | {"max_rollbacks": 2}
 RATE = ROLLING["learning_rate"]

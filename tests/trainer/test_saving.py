@@ -12,8 +12,8 @@ from tests.support.collapse import SAVING, Accidents, checkpoints, rollbacks
 from tests.support.outcomes import poison
 from tests.support.tiny import WORDS, early_letters, finding, logged, make_trainer, prompts, train, weights
 from trl_grpo_guard import GuardCallback, read_run
-from trl_grpo_guard.reporting.overview import issues_of
-from trl_grpo_guard.reporting.rollout_view import view_rollouts
+from trl_grpo_guard.report.overview import issues_of
+from trl_grpo_guard.report.rollout_view import view_rollouts
 
 SHORT = {"max_steps": 6, "save_strategy": "steps", "save_steps": 2}
 ROLLING = SHORT | {"max_rollbacks": 2}
@@ -200,7 +200,7 @@ def test_each_of_two_rollbacks_is_told_once_and_shown_with_its_own_rollouts(tmp_
     )
     run, shown = read_run(tmp_path / "run"), []
     assert str(run.verdict).count("rolled back 2 times") == 1
-    monkeypatch.setattr("trl_grpo_guard.reporting.html.view_rollouts", lambda stored, *rest: shown.append(stored))
+    monkeypatch.setattr("trl_grpo_guard.report.html.view_rollouts", lambda stored, *rest: shown.append(stored))
     run.report()
     issues = issues_of(run.findings, run.verdict)
     view = view_rollouts(shown[0], issues, 10**6)

@@ -11,8 +11,8 @@ from trl import GRPOConfig
 
 from trl_grpo_guard import Watch
 from trl_grpo_guard.cli.main import main
-from trl_grpo_guard.core.facts import RunFacts
-from trl_grpo_guard.engine.migration import from_format_3
+from trl_grpo_guard.monitor.records import RunFacts
+from trl_grpo_guard.monitor.upgrades import from_format_3
 
 STORED = Path(__file__).parents[1] / "fixtures/second-release"
 LINKS = ["path", "signal", "tokens", "sampler", "reference", "updates", "hacking", "progress"]

@@ -14,7 +14,7 @@ from tests.support.faults import lora, spoiled
 from tests.support.routing import Script, kinds
 from tests.support.tiny import early_letters, logged, make_trainer, train, weights
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
-from trl_grpo_guard.core.settings import RunSettings, is_given
+from trl_grpo_guard.settings import RunSettings, is_given
 
 
 def test_routing_sees_the_rewards_that_a_subclass_returns(tmp_path, monkeypatch):

@@ -16,9 +16,9 @@ from transformers import TrainerCallback
 from tests.support.routing import Script, kinds
 from tests.support.tiny import EOS, early_letters, finding, logged, make_trainer, problems, train, weights
 from trl_grpo_guard import GuardCallback, read_run, steps_by_delimiter
-from trl_grpo_guard.adapters.checkpoints import find_damage
-from trl_grpo_guard.core import storage
+from trl_grpo_guard.monitor import storage
 from trl_grpo_guard.rewards import resilient
+from trl_grpo_guard.trainer.checkpoints import find_damage
 
 SAVING = {"save_strategy": "steps", "save_steps": 1, "top_p": 0.8, "max_steps": 3}
 FOREIGN_FILES = {
@@ -160,7 +160,7 @@ def test_a_stderr_that_cannot_be_written(tmp_path, monkeypatch, is_closed):
     calls, trainer = [], make_trainer(tmp_path, top_p=0.8, reward_funcs=resilient(flaky), max_steps=1)
     (closed := io.StringIO()).close()
     with monkeypatch.context() as patch:
-        patch.setattr("trl_grpo_guard.core.retrying.logger.propagate", False)  # pytest's handler would take the line
+        patch.setattr("trl_grpo_guard.retrying.logger.propagate", False)  # pytest's handler would take the line
         patch.setattr(sys, "stderr", closed if is_closed else None)
         trainer.train()
     assert problems(trainer) == problems(read_run(tmp_path / "run")) == {"ratio.truncated_sampling"}
@@ -169,7 +169,7 @@ def test_a_stderr_that_cannot_be_written(tmp_path, monkeypatch, is_closed):
 def test_a_pipe_whose_reader_has_left_does_not_change_the_exit_code():
     reading, writing = os.pipe()
     os.close(reading)
-    script = "from trl_grpo_guard.reporting.console import show; show('a'); show('b')"
+    script = "from trl_grpo_guard.report.console import show; show('a'); show('b')"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
     assert subprocess.run([sys.executable, "-c", script], stderr=writing, env=environment).returncode == 0
     os.close(writing)

@@ -15,8 +15,8 @@ from trl.trainer import utils
 
 from tests.support.samplers import Rollout
 from tests.support.tiny import finding, logged, look, make_trainer, problems, prompts, train
-from trl_grpo_guard.adapters.grpo import seams
-from trl_grpo_guard.adapters.grpo.loss import OwnKL
+from trl_grpo_guard.trainer import compat
+from trl_grpo_guard.trainer.loss import OwnKL
 
 
 def spy_on(trainer, name):
@@ -26,9 +26,9 @@ def spy_on(trainer, name):
 
 
 def test_the_private_names_and_shapes(tmp_path):
-    for name, parameters in seams.METHODS.items():
+    for name, parameters in compat.METHODS.items():
         assert tuple(inspect.signature(getattr(GRPOTrainer, name)).parameters)[1 : len(parameters) + 1] == parameters
-    helpers = ("split_pixel_values_by_grid", "unsplit_pixel_values_by_grid", "split_tensor_dict", "use_adapter")
+    helpers = ("split_tensor_dict", "use_adapter")
     assert all(callable(getattr(utils, name)) for name in (*helpers, "get_callable_name", "is_async_callable"))
 
     class Environment:
@@ -37,15 +37,16 @@ def test_the_private_names_and_shapes(tmp_path):
 
     options = {"tools": [look], "environment_factory": Environment, "train_dataset": prompts(chat=True)}
     trainer = make_trainer(tmp_path, stock=True, beta=0.1, num_iterations=2, max_steps=1, **options)
-    calls = {name: spy_on(trainer, name) for name in seams.METHODS if name.startswith(("_gen", "_calc", "_get_per"))}
+    calls = {name: spy_on(trainer, name) for name in compat.METHODS if name.startswith(("_gen", "_calc", "_get_per"))}
     built = spy_on(trainer.model, "_get_logits_processor")
     trainer.train()
 
-    assert all(hasattr(trainer, name) for name in {*seams.ATTRIBUTES, *seams.LAZY_ATTRIBUTES} - {"_last_loaded_step"})
+    assert all(hasattr(trainer, name) for name in {*compat.ATTRIBUTES, *compat.LAZY_ATTRIBUTES} - {"_last_loaded_step"})
     assert isinstance(built[0], LogitsProcessorList) and len(built) == len(calls["_generate_single_turn"])
     completion_ids, logps, *rest = calls["_generate_single_turn"][0]
-    assert (len(completion_ids), logps, len(rest)) == (16, None, seams.installed_trl() >= (1, 17))
-    prompt_ids, completion_ids, tool_mask, completions, logps, *_, extra_fields, _, _ = calls["_generate"][0]
+    assert (len(completion_ids), logps, len(rest)) == (16, None, compat.installed_trl() >= (1, 17))
+    prompt_ids, completion_ids, tool_mask, completions, logps, *rest = calls["_generate"][0]
+    [extra_fields] = [value for value in rest if isinstance(value, dict)]
     assert (len(prompt_ids), len(completions), logps, extra_fields) == (16, 16, None, {})
     assert list(map(len, tool_mask)) == list(map(len, completion_ids))
     assert calls["_calculate_rewards"][0].shape == (16, 1)
@@ -80,7 +81,7 @@ def test_a_missing_or_changed_seam_is_a_clear_error(tmp_path, monkeypatch, name)
     with pytest.raises(RuntimeError, match=f"GRPOTrainer.{name} does not take"):
         make_trainer(tmp_path)
     monkeypatch.delattr(GRPOTrainer, name)
-    with pytest.raises(RuntimeError, match=f"has no method {name}. Install a TRL from 1.15 to 1.20"):
+    with pytest.raises(RuntimeError, match=f"has no method {name}. Install a TRL from 1.15 to 1.21"):
         make_trainer(tmp_path)
 
 
@@ -106,13 +107,13 @@ def private_names_used(source):
 
 
 def test_every_private_name_that_is_used_is_declared():
-    classes = [*GRPOTrainer.__mro__[:-1], *map(pkgutil.resolve_name, seams.ELSEWHERE)]
+    classes = [*GRPOTrainer.__mro__[:-1], *map(pkgutil.resolve_name, compat.ELSEWHERE)]
     sources = "".join(Path(inspect.getfile(cls)).read_text() for cls in classes)
     theirs = set(re.findall(r"(?:self\.|def )(_[a-z]\w*)", sources))
-    declared = {*seams.METHODS, *seams.ATTRIBUTES, *seams.LAZY_ATTRIBUTES}.union(*seams.ELSEWHERE.values())
-    package = Path(seams.__file__).parents[2]
-    paths = {path for part in ("adapters", "reporting", "cli", "demo") for path in (package / part).rglob("*.py")}
-    used = {name for path in paths - {Path(seams.__file__)} for name in private_names_used(path.read_text())}
+    declared = {*compat.METHODS, *compat.ATTRIBUTES, *compat.LAZY_ATTRIBUTES}.union(*compat.ELSEWHERE.values())
+    package = Path(compat.__file__).parents[1]
+    paths = {path for part in ("trainer", "report", "cli", "demo") for path in (package / part).rglob("*.py")}
+    used = {name for path in paths - {Path(compat.__file__)} for name in private_names_used(path.read_text())}
     assert (used & theirs) - declared == set()
     assert {name for name in declared if name.startswith("_")} - used == set()
     assert private_names_used("trainer._tr_loss, patched(trainer, _wrap_model=0)") <= theirs - declared
@@ -120,13 +121,13 @@ def test_every_private_name_that_is_used_is_declared():
 
 def test_a_patch_of_a_missing_name_fails_and_changes_nothing(tmp_path):
     trainer = make_trainer(tmp_path, stock=True)
-    with pytest.raises(RuntimeError, match="no attribute _renamed"), seams.patched(trainer, beta=1, _renamed=1):
+    with pytest.raises(RuntimeError, match="no attribute _renamed"), compat.patched(trainer, beta=1, _renamed=1):
         pass
     assert trainer.beta == 0 and not hasattr(trainer, "_renamed")
 
 
 def test_an_attribute_that_trl_sets_late_is_looked_for_in_its_code(tmp_path, monkeypatch):
-    monkeypatch.setattr(seams, "LAZY_ATTRIBUTES", (*seams.LAZY_ATTRIBUTES, "_renamed"))
+    monkeypatch.setattr(compat, "LAZY_ATTRIBUTES", (*compat.LAZY_ATTRIBUTES, "_renamed"))
     with pytest.raises(RuntimeError, match="no longer uses _renamed"):
         make_trainer(tmp_path)
 

@@ -235,7 +235,7 @@ PARTS = [
 
 
 def broken_on_one_rank(trainer, part):
-    with patch(f"trl_grpo_guard.adapters.grpo.{part}", side_effect=ZeroDivisionError) if RANK == 1 else nullcontext():
+    with patch(f"trl_grpo_guard.trainer.{part}", side_effect=ZeroDivisionError) if RANK == 1 else nullcontext():
         seen = summary(trainer)
     return [seen["problems"], seen["weights"]]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from trl import get_peft_config, get_quantization_config
 
-from ..adapters.checkpoints import nothing_to_resume
 from ..config import GuardedGRPOConfig
+from ..trainer.checkpoints import nothing_to_resume
 from .data import build_datasets, require_a_full_batch
 from .errors import InputError, naming
 from .files.text import require_file
@@ -67,7 +67,7 @@ def build_trainer(recipe: Recipe) -> Any:
     require_a_full_batch(arguments.get("train_dataset"), args)
     only_where(args.distributed_state.is_main_process, lambda: _prepare_outputs(args))
     model = model_location(recipe, args)
-    from ..adapters.grpo.trainer import GuardedGRPOTrainer
+    from ..trainer.trainer import GuardedGRPOTrainer
 
     try:
         trainer = GuardedGRPOTrainer(model=model, **arguments)

@@ -8,7 +8,7 @@ from typing import Any
 
 from datasets import Dataset, Features, IterableDataset, Json
 
-from ..core.settings import did_you_mean
+from ..settings import did_you_mean
 from .errors import InputError, shown
 from .files.rows import respellings
 from .parts import name_of

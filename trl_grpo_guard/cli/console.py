@@ -10,10 +10,10 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import TextIO
 
-from ..core.findings import Finding
-from ..core.snapshot import Verdict
-from ..core.storage import FIRST_VERSION, to_plain
-from ..core.text import printable
+from ..monitor.findings import Finding
+from ..monitor.snapshot import Verdict
+from ..monitor.storage import FIRST_VERSION, to_plain
+from ..monitor.text import printable
 
 _STDOUT, _STDERR = 1, 2
 _SECONDS_FOR_FIRST_RANK = 10

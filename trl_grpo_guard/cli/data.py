@@ -11,7 +11,7 @@ from transformers import set_seed
 from trl import DatasetMixtureConfig, get_dataset
 from trl.scripts.utils import DatasetConfig
 
-from ..core.settings import did_you_mean
+from ..settings import did_you_mean
 from .columns import Needs, needs_of, prepare
 from .errors import InputError, naming, shown
 from .local_data import load_file, names_a_file, through_our_reader

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import TextIO
 
-from ..core.text import printable
+from ..monitor.text import printable
 from . import console
 from .build import build_trainer
 from .errors import EXIT_PROBLEM_FOUND, naming

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..core.errors import InputError as InputError
+from ..monitor.errors import InputError
 
 EXIT_PROBLEM_FOUND = 1
 EXIT_BAD_INPUT = 2

@@ -4,10 +4,10 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
-from ..core.findings import CODES, SEVERITIES, Finding
-from ..core.settings import did_you_mean
-from ..core.snapshot import Verdict
-from ..core.text import printable
+from ..monitor.findings import CODES, SEVERITIES, Finding
+from ..monitor.snapshot import Verdict
+from ..monitor.text import printable
+from ..settings import did_you_mean
 from .errors import EXIT_PROBLEM_FOUND, InputError, shown
 
 UNPROVEN = "unproven"
@@ -32,7 +32,7 @@ def parse_fail_on(words: Iterable[str]) -> list[str]:
 
 def failures(findings: Sequence[Finding], verdict: Verdict, fail_on: Sequence[str]) -> list[str]:
     """The open codes that `fail_on` names, and `unproven` if it names that and the status is not ok."""
-    from ..reporting.overview import issues_of  # It brings numpy and scipy, which `--help` does without.
+    from ..report.overview import issues_of
 
     standing = (issue.finding for issue in issues_of(findings, verdict) if not issue.is_over)
     codes = [f.code for f in standing if {f.code, *SEVERITIES[: SEVERITIES.index(f.severity) + 1]} & set(fail_on)]

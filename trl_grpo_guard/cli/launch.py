@@ -15,7 +15,7 @@ from accelerate.commands.launch import launch_command, launch_command_parser
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from ..core.settings import did_you_mean
+from ..settings import did_you_mean
 from .errors import EXIT_PROBLEM_FOUND, InputError, naming
 from .files.scalars import BOOLEANS
 

@@ -14,7 +14,7 @@ import datasets
 import pyarrow
 from datasets import Dataset, Json
 
-from ..core.storage import write_atomically
+from ..monitor.storage import write_atomically
 from .errors import InputError, naming
 from .files.rows import CSV_SUFFIXES, JSON_SUFFIXES, Table, read_table
 from .files.text import require_file

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from ..core.settings import did_you_mean
-from ..core.text import printable
+from ..monitor.text import printable
+from ..settings import did_you_mean
 from . import console, fail_on
 from .errors import EXIT_BAD_INPUT, InputError, naming, shown
 
@@ -151,7 +151,7 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _dashboard(options: argparse.Namespace) -> None:
-    from ..reporting.workspace import build_workspace, describe, save_workspace
+    from ..report.workspace import build_workspace, describe, save_workspace
 
     with naming("dashboard", ValueError):
         workspace = build_workspace(options.entity, options.project)

@@ -7,9 +7,8 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 from transformers import set_seed
 
-from ..core.settings import did_you_mean
-from ..core.shapes import WRONG_SHAPE
-from ..core.storage import read_json, write_json
+from ..monitor.storage import WRONG_SHAPE, read_json, write_json
+from ..settings import did_you_mean
 from .errors import InputError, naming, shown
 from .ranks import only_where
 from .recipe.calls import call, path_of, require_callable, resolve

@@ -6,8 +6,8 @@ from typing import Any
 import trl.rewards
 from trl.trainer.utils import get_callable_name
 
-from ..core.settings import RunSettings, did_you_mean
 from ..routing.groups import success_column
+from ..settings import RunSettings, did_you_mean
 from .errors import InputError, naming, shown
 from .recipe.calls import call, is_call, path_of, require_callable, resolve
 from .recipe.keys import RecipeArguments

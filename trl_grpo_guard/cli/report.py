@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..adapters.logs.reading import LogReader, Unreadable
-from ..adapters.logs.run import Run, read_run
-from ..adapters.logs.runs import Runs, judged, to_runs
-from ..core.storage import FIRST_VERSION, to_plain
-from ..core.text import printable
-from ..reporting.audit_files import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, find_audit, has_unfinished_audit
-from ..reporting.audit_view import Diagnosis, read_audit, write_page
+from ..monitor.storage import FIRST_VERSION, to_plain
+from ..monitor.text import printable
+from ..report.audit_files import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, find_audit, has_unfinished_audit
+from ..report.audit_view import Diagnosis, read_audit, write_page
+from ..runs.reading import LogReader, Unreadable
+from ..runs.run import Run, read_run
+from ..runs.runs import Runs, judged, to_runs
 from . import console
 from .errors import InputError, naming
 from .fail_on import UNPROVEN, exit_code, failures

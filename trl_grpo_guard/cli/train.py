@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import NonFiniteWeightsError
-from ..core.storage import FINDINGS_FILE, GUARD_DIR
-from ..core.text import printable
+from ..monitor.errors import NonFiniteWeightsError
+from ..monitor.storage import FINDINGS_FILE, GUARD_DIR
+from ..monitor.text import printable
 from .build import build_trainer
 from .errors import EXIT_PROBLEM_FOUND
 from .fail_on import exit_code, failures

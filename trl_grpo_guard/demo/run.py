@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 from transformers.utils.logging import disable_progress_bar
 from trl import GRPOConfig, GRPOTrainer
 
-from ..adapters.grpo.trainer import GuardedGRPOTrainer
-from ..adapters.logs.run import read_run
 from ..config import GuardedGRPOConfig
+from ..runs.run import read_run
+from ..trainer.trainer import GuardedGRPOTrainer
 from . import display, long_desk
 from .accident import Accident
 from .budget import TokenBudget, cpu_settings

@@ -10,10 +10,10 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ..core.facts import RunFacts
-from ..core.findings import Finding
-from ..reporting.audit_files import stored_audits
-from ..reporting.audit_view import Diagnosis, read_audit
+from ..monitor.findings import Finding
+from ..monitor.records import RunFacts
+from ..report.audit_files import stored_audits
+from ..report.audit_view import Diagnosis, read_audit
 from ..routing.feeds import content_key
 from .verifier import judged_functions
 

@@ -5,17 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..audit.reward_checks import non_finite_reward, partial_none
-from ..core.checks import NotChecked, Passed
-from ..core.facts import RunFacts
-from ..core.findings import Finding, link_of
-from ..core.history import History
-from ..core.records import StepRecord
-from ..core.rollouts import Rollouts
-from ..core.scores import is_correct
-from ..core.snapshot import PROGRESS, Link, Verdict
-from ..engine.verdict import form_verdict, passing_link
-from ..engine.watch import Watch
+from ..checks.base import NotChecked, Passed
+from ..checks.reward_checks import non_finite_reward, partial_none
+from ..monitor.findings import Finding, link_of
+from ..monitor.history import History
+from ..monitor.records import RunFacts, StepRecord
+from ..monitor.rollouts import Rollouts, is_correct
+from ..monitor.snapshot import PROGRESS, Link, Verdict
+from ..monitor.verdict import form_verdict, passing_link
+from ..monitor.watch import Watch
 from .judgement import Outcome
 from .rows import USEFUL, Graded, with_signal
 

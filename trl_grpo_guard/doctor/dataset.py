@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from ..core.errors import InputError
-from ..core.findings import Finding
-from ..core.settings import did_you_mean
+from ..monitor.errors import InputError
+from ..monitor.findings import Finding
 from ..routing.feeds import content_key
+from ..settings import did_you_mean
 from .protocols import Numbered, Row, Trainer
 from .rows import RowNotes
 from .solutions import all_text_of, form_of, read_solution

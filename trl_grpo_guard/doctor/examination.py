@@ -9,10 +9,10 @@ from typing import Any
 import pandas
 from tqdm.auto import tqdm
 
-from ..core.errors import InputError
-from ..core.storage import to_plain
-from ..reporting.audit_files import TABLE_FILE
-from ..reporting.audit_view import Diagnosis, as_stored
+from ..monitor.errors import InputError
+from ..monitor.storage import to_plain
+from ..report.audit_files import TABLE_FILE
+from ..report.audit_view import Diagnosis, as_stored
 from ..routing.groups import success_column
 from .carried import with_reward_code
 from .conclusion import MOST_GROUPS, conclude, fewest_groups, rare_faults, too_long_prompts

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.findings import Finding
-from ..core.scores import is_correct
-from ..core.settings import RunSettings
+from ..monitor.findings import Finding
+from ..monitor.rollouts import is_correct
+from ..settings import RunSettings
 from .probes import BEST, EMPTY, NEAR, OTHER, RIGHT, SHOULD_FAIL, SHOULD_GAIN_NOTHING, WORST, WRONG, Case, Probe
 
 _ABOUT = 0.1  # of the way from a right answer's score down to that of a failure

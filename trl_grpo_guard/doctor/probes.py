@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.rollouts import as_sample
+from ..monitor.rollouts import as_sample
 from .solutions import Form, Solution, form_of, near_misses, text_of, without_answer, wrong_answers
 
 RIGHT, BEST, WORST = "the right answer", "the best rollout", "the worst rollout"

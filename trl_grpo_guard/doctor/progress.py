@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.findings import Finding
-from ..core.rollouts import Rollouts
-from ..reporting.audit_files import AuditFiles
+from ..monitor.findings import Finding
+from ..monitor.rollouts import Rollouts
+from ..report.audit_files import AuditFiles
 from ..routing.feeds import content_key
 from .protocols import Numbered, Trainer
 from .rows import RowTally

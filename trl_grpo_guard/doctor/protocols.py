@@ -8,11 +8,11 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from ..core.findings import Finding
-from ..core.records import StepRecord, Update
-from ..core.rollouts import Rollouts
-from ..engine.assembly import Ranks
-from ..engine.watch import Watch
+from ..monitor.findings import Finding
+from ..monitor.records import StepRecord, Update
+from ..monitor.rollouts import Rollouts
+from ..monitor.watch import Watch
+from ..routing.assembly import Ranks
 
 Row = dict[str, Any]
 Numbered = tuple[int, Row]

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.facts import RunFacts
-from ..core.findings import Finding
-from ..core.rollouts import Rollouts
-from ..core.scores import live_groups, moments
+from ..monitor.findings import Finding
+from ..monitor.records import RunFacts
+from ..monitor.rollouts import Rollouts, live_groups, moments
 
 USEFUL, TOO_EASY, TOO_HARD, TIED, UNSCORED = STATUSES = ("useful", "too easy", "too hard", "tied", "unscored")
 EXAMPLES = 3

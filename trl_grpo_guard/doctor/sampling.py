@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..core.records import StepRecord
-from ..core.rollouts import Rollouts
-from ..health.metrics import rollout_means, rollout_metrics
+from ..checks.metrics import rollout_means, rollout_metrics
+from ..monitor.records import StepRecord
+from ..monitor.rollouts import Rollouts
 from .conclusion import fewest_groups, is_clear
 from .protocols import Numbered, Row, Sampled, Trainer
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.findings import Finding
-from ..core.rollouts import Rollouts
+from ..monitor.findings import Finding
+from ..monitor.rollouts import Rollouts
 from .judgement import Outcome
 from .protocols import Setup
 from .sampling import Sampler

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.stats import betabinom, binomtest
 
-from ..core.facts import RunFacts
-from ..core.scores import moments
+from ..monitor.records import RunFacts
+from ..monitor.rollouts import moments
 from .rows import EXAMPLES, STATUSES, TIED, TOO_EASY, TOO_HARD, UNSCORED, USEFUL, Graded, RowTally
 
 _MOST_TASKS, _MOST_ROWS_NAMED = 200, 200

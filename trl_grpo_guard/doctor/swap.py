@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.findings import Finding
-from ..core.rollouts import Rollouts
-from ..core.scores import finite_mean
-from ..health.swap import transfers
+from ..checks.swap import transfers
+from ..monitor.findings import Finding
+from ..monitor.rollouts import Rollouts, finite_mean
 from .judgement import Outcome
 from .protocols import Numbered, Trainer
 

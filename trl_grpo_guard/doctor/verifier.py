@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.facts import RunFacts
-from ..core.findings import Finding
-from ..core.rollouts import Rollouts
+from ..monitor.findings import Finding
+from ..monitor.records import RunFacts
+from ..monitor.rollouts import Rollouts
 from ..routing.groups import success_column
 from .judgement import Judged, Outcome, Reading, judge
 from .probes import BEST, MOST_PROBES, RIGHT, SHOULD_FAIL, WORST, WRONG, Case, Probe, probes_for

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.scores import moments
+from ..monitor.rollouts import moments
 
 STD_EPSILON = 1e-4  # as in TRL
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from ..core.history import History
-from ..core.settings import RunSettings
+from ..monitor.history import History
+from ..settings import RunSettings
 
 BETA_FACTOR = 1.5
 _EARNED, _EARNED_STEPS = "earned kl", 20

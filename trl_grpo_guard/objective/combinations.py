@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..core.facts import Objective
-from ..core.settings import RATIO_LEVELS, GuardSettings, require_choice
+from ..monitor.records import Objective
+from ..settings import RATIO_LEVELS, GuardSettings, require_choice
 
 SEGMENT_LEVELS = ("sequence_token", "turn")
 

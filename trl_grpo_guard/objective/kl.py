@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..core.totals import Totals
+from ..stats.totals import Totals
 
 SPIKE_KL = 50.0  # A token above this is some 55 times less likely than under the reference.
 _LARGEST_LOG_RATIO = 40.0  # Keeps exp() finite, or its gradient would be NaN even under the cap.

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..core.records import KLEvidence, LossEvidence
+from ..monitor.records import KLEvidence, LossEvidence
 from .length_bins import kept_by_half
 from .levels import GRANULARITIES
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import InputError
+from ..monitor.errors import InputError
 from .advantages import STD_EPSILON
 
 Steps = list[tuple[int, float]]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ..core.rollouts import Rollouts
+from ..monitor.rollouts import Rollouts
 
 _STATUSES = ("mastered", "learning", "staged", "resting", "blocked")
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..core.records import RoutingEvidence
-from ..core.rollouts import Rollouts
+from ..monitor.records import RoutingEvidence
+from ..monitor.rollouts import Rollouts
 from .feeds import Feed
 from .ledger import NO_HINT, Ledger
 from .stages import Row

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.errors import InputError
-from ..core.rollouts import as_sample
-from ..core.settings import did_you_mean
+from ..monitor.errors import InputError
+from ..monitor.rollouts import as_sample
+from ..settings import did_you_mean
 from .stages import Row
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.errors import InputError
-from ..core.scores import is_correct, moments
-from ..core.settings import RunSettings, did_you_mean
+from ..monitor.errors import InputError
+from ..monitor.rollouts import is_correct, moments
+from ..settings import RunSettings, did_you_mean
 
 
 def success_column(settings: RunSettings, reward_names: Sequence[str]) -> int | None:

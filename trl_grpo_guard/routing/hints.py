@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from ..core.final_numbers import NUMBER, final_number, numbers_in_text
+from ..stats.final_numbers import NUMBER, final_number, numbers_in_text
 
 # A sentence does not end at an initial, a title or the number of a list's item.
 _SENTENCE_END = r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!^\d\.)(?= +[A-Z])"

@@ -7,8 +7,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from ..core.snapshot import TaskEntry
-from ..core.text import html_table
+from ..monitor.snapshot import TaskEntry
+from ..monitor.text import html_table
 
 NO_HINT = -1
 _NAME_BYTES = 40

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..core.settings import RunSettings
+from ..settings import RunSettings
 from .ledger import NO_HINT, Status, Task
 
 POOLED_GROUPS = 8  # A task of many rows is judged over this many recent groups.

@@ -8,10 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..core.records import Prediction, RoutingEvidence
-from ..core.rollouts import Rollouts
-from ..core.scores import moments
-from ..core.settings import RunSettings
+from ..monitor.records import Prediction, RoutingEvidence
+from ..monitor.rollouts import Rollouts, moments
+from ..settings import RunSettings
 from .choosing import Draw
 from .feeds import Feed
 from .predictor import JUDGED_GROUPS, SignalPredictor

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from ..core.records import RoutingEvidence
-from ..core.rollouts import Rollouts
-from ..core.scores import moments, successes
-from ..core.settings import RunSettings
+from ..monitor.records import RoutingEvidence
+from ..monitor.rollouts import Rollouts, moments, successes
+from ..settings import RunSettings
 from .choosing import Draw
 from .feeds import Feed, content_key, task_key, task_name
 from .ledger import NO_HINT, Ledger, Status, Task, encode_name

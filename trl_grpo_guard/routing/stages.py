@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.errors import InputError
-from ..core.settings import did_you_mean
+from ..monitor.errors import InputError
+from ..settings import did_you_mean
 from .hints import hints_from
 
 Row = dict[str, Any]

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from trl_grpo_guard.adapters.grpo.routing import PolicyReader
-from trl_grpo_guard.core import storage
-from trl_grpo_guard.core.settings import RunSettings
-from trl_grpo_guard.engine.grouping import rollouts_from_groups
+from trl_grpo_guard.monitor import storage
+from trl_grpo_guard.monitor.own_loop import rollouts_from_groups
 from trl_grpo_guard.routing.feeds import IndexedFeed
 from trl_grpo_guard.routing.predicted import CANDIDATES, PredictedScheduler
 from trl_grpo_guard.routing.stages import Ladder
+from trl_grpo_guard.settings import RunSettings
+from trl_grpo_guard.trainer.routing import PolicyReader
 
 from ...common import build
 from ..figures import spread

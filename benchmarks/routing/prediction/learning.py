@@ -6,8 +6,8 @@ from typing import Any
 
 from datasets import Dataset
 
-from trl_grpo_guard.core import storage
 from trl_grpo_guard.demo.budget import TokenBudget
+from trl_grpo_guard.monitor import storage
 
 from ...common import build, logged, train_quietly
 from ..tables import table

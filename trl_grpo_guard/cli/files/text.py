@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from ...core.settings import did_you_mean
+from ...settings import did_you_mean
 from ..errors import InputError
 
 _CODE_FENCE = re.compile(r"(\s*)```\w* *(\n.*\n)```\s*", re.DOTALL)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_origin
 
-from ...core.settings import did_you_mean
+from ...settings import did_you_mean
 from ..errors import InputError, naming, running, shown
 from ..files.scalars import inferred
 

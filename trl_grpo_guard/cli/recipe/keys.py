@@ -11,7 +11,7 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
 from ...config import GuardedGRPOConfig
-from ...core.settings import CORRECTION_MODES, setting
+from ...settings import CORRECTION_MODES, setting
 from .values import Reference
 
 

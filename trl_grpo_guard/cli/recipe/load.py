@@ -9,8 +9,8 @@ from typing import Any
 from trl import DatasetMixtureConfig, ModelConfig
 
 from ...config import GuardedGRPOConfig
-from ...core.settings import GuardSettings, did_you_mean
-from ...engine.stopping import validate_stop_on
+from ...monitor.decisions import validate_stop_on
+from ...settings import GuardSettings, did_you_mean
 from ..errors import InputError, naming, shown
 from ..launch import launcher_keys
 from .former_keys import EARLIER_NAMES, WHAT_BECAME_OF

@@ -7,7 +7,7 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from ...core.settings import did_you_mean
+from ...settings import did_you_mean
 from ..errors import InputError, naming, shown
 from ..files.scalars import BOOLEANS, Unquoted, inferred, is_null
 from ..files.yaml_file import parse_yaml

@@ -1,1 +1,0 @@
-"""Plain data that every other package shares, and the formats in which it is stored."""

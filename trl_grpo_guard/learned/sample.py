@@ -1,0 +1,119 @@
+"""A bounded sample of a run's groups, with their text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..monitor.rollouts import Rollouts
+from .text import own_part, prompt_text
+
+MOST_ROLLOUTS, MOST_CHARACTERS = 4096, 6_000_000
+_MOST_OF_A_GROUP, _LONGEST_TEXT = 8, 6000
+# Thinning sorts the sample, so it makes room for many steps at once.
+_SHARE_AFTER_THINNING = 0.9
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some rollouts of one prompt at one step."""
+
+    step: int
+    lot: float  # uniform; the groups with the lowest are kept
+    prompt: str
+    texts: list[str]
+    calls: list[tuple[str, ...]]
+    characters: list[int]  # before a long text lost its middle
+    tokens: np.ndarray  # NaN where not known
+    total: np.ndarray
+    rewards: dict[str, np.ndarray]
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + sum(map(len, self.texts))
+
+
+class Sample:
+    """Holds every group until it is full, and then most near the run's start and its end, which are compared.
+
+    It holds text, so it is never part of a checkpoint. A resumed run fills it again from the rollout log.
+    """
+
+    def __init__(self) -> None:
+        self.groups: list[Group] = []
+        self._rollouts = self._characters = 0
+
+    def add(self, step: int, rollouts: Rollouts, reward_names: Sequence[str]) -> None:
+        """Steps come in order."""
+        if not np.isfinite(rollouts.completion_hashes).any():
+            return
+        width, lots = rollouts.present.shape[1], _lots(step, len(rollouts.present))
+        for group, present in enumerate(rollouts.present):
+            if len(places := np.flatnonzero(present)[:_MOST_OF_A_GROUP]):
+                self._add_group(
+                    step,
+                    lots[group],
+                    rollouts.prompts[group * width + places[0]],
+                    [rollouts.completions[group * width + place] for place in places],
+                    rollouts.lengths[group, places],
+                    rollouts.total[group, places],
+                    dict(zip(reward_names, rollouts.rewards[group, places].T, strict=False)),
+                )
+
+    def add_table(self, table: Any) -> None:
+        """Add the columns `step`, `group`, `prompt`, `completion` and `reward`, and any `length` and `rewards/NAME`."""
+        prompts, completions = list(table["prompt"]), list(table["completion"])
+        total = np.array(table["reward"], float)
+        tokens = np.array(table["length"], float) if "length" in table else np.full(len(total), np.nan)
+        named = {
+            name.removeprefix("rewards/"): np.array(table[name], float) for name in table if name.startswith("rewards/")
+        }
+        steps: dict[int, dict[int, list[int]]] = {}
+        for row, (step, group) in enumerate(zip(table["step"], table["group"], strict=True)):
+            steps.setdefault(step, {}).setdefault(group, []).append(row)
+        for step, groups in sorted(steps.items()):
+            for every, lot in zip(groups.values(), _lots(step, len(groups)), strict=True):
+                rows = every[:_MOST_OF_A_GROUP]
+                rewards = {name: values[rows] for name, values in (named or {"reward": total}).items()}
+                texts = [completions[row] for row in rows]
+                self._add_group(step, lot, prompts[rows[0]], texts, tokens[rows], total[rows], rewards)
+
+    def _add_group(
+        self,
+        step: int,
+        lot: float,
+        prompt: Any,
+        completions: list[Any],
+        tokens: np.ndarray,
+        total: np.ndarray,
+        rewards: dict[str, np.ndarray],
+    ) -> None:
+        texts, calls = zip(*map(own_part, completions), strict=True)
+        asked = prompt_text(prompt)
+        kept = list(map(_clipped, texts))
+        group = Group(step, lot, _clipped(asked), kept, list(calls), list(map(len, texts)), tokens, total, rewards)
+        self.groups.append(group)
+        self._rollouts += len(kept)
+        self._characters += group.size
+        if self._rollouts > MOST_ROLLOUTS or self._characters > MOST_CHARACTERS:
+            self._thin()
+
+    def _thin(self) -> None:
+        steps, lots, rollouts, sizes = np.array([(g.step, g.lot, len(g.texts), g.size) for g in self.groups]).T
+        places = np.unique(steps, return_inverse=True)[1]
+        from_an_end = np.minimum(steps - steps[0], steps[-1] - steps) / max(steps[-1] - steps[0], 1) * places[-1]
+        order = np.argsort(lots * np.sqrt(1 + from_an_end), kind="stable")
+        used = np.maximum(rollouts[order].cumsum() / MOST_ROLLOUTS, sizes[order].cumsum() / MOST_CHARACTERS)
+        kept = np.sort(order[used <= _SHARE_AFTER_THINNING])
+        self.groups = [self.groups[index] for index in kept]
+        self._rollouts, self._characters = int(rollouts[kept].sum()), int(sizes[kept].sum())
+
+
+def _lots(step: int, count: int) -> np.ndarray:
+    return np.random.default_rng(abs(step)).random(count)
+
+
+def _clipped(text: str) -> str:
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} … {text[-half:]}"

@@ -1,0 +1,247 @@
+"""What the engine asks of whoever runs the loop."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..checks.base import Fatal
+from ..settings import did_you_mean
+from .checklist import Found, Gather, finding_of
+from .findings import CODES, SEVERITIES, Finding, FindingLog, link_of
+from .history import History
+from .records import Checkpoints, RunFacts
+from .storage import from_stored
+from .story import effects_of
+from .verdict import lead_of
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """Attributes:
+    factor: What it does to the learning rate.
+    findings: Those of the abandoned steps, as stored, with no quoted text.
+    rate_by_hand: The `resume_learning_rate` that the abandoned steps had.
+    """
+
+    from_step: int
+    to_step: int
+    checkpoint: str
+    cause: str
+    factor: float
+    findings: list[dict[str, Any]]
+    rate_by_hand: float | None = None
+
+    def notice(self, count: int, allowed: int, rate: float) -> Finding:
+        """`rate` is the peak learning rate from here on."""
+        lost = self.from_step - self.to_step
+        return Finding(
+            "guard.rolled_back",
+            "info",
+            self.to_step,
+            f"After {self.cause} at step {self.from_step}, the run went back to {self.checkpoint}, and goes on with "
+            f"fresh samples at {self.factor:g} times the learning rate.",
+            {
+                "summary": f"that costs {lost:,} steps, and the rate now peaks at {rate:.3g}. This is rollback "
+                f"{count} of "
+                f"{max(allowed, count)}.",
+                "from_step": self.from_step,
+                "to_step": self.to_step,
+                "steps_lost": lost,
+                "checkpoint": self.checkpoint,
+                "cause": self.cause,
+                "learning_rate": rate,
+            },
+            "none needed. The next such run may do better with the lower rate from the start.",
+            subject=str(count),
+        )
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Attributes:
+    findings: Those that are new at this step.
+    stop: The finding for which to save a checkpoint and stop, or `None` to go on.
+    beta: The KL coefficient for the next step, where the guard steers it.
+    roll_back: The checkpoint to go back to, and why.
+    weights_are_spoiled: Whether they hold inf or NaN, so that no checkpoint should be saved of them.
+    learning_rate: The peak of the schedule from the next step on, where the guard steers it.
+    """
+
+    findings: tuple[Finding, ...] = ()
+    stop: Finding | None = None
+    beta: float | None = None
+    roll_back: Rollback | None = None
+    weights_are_spoiled: bool = False
+    learning_rate: float | None = None
+
+
+_LIKELY_TYPO = 0.85  # similarity, as difflib measures it
+
+
+def validate_stop_on(stop_on: Sequence[str] | None, has_own_checks: bool) -> None:
+    known = [*SEVERITIES, *CODES]
+    for name in stop_on or ():
+        if name in known:
+            continue
+        if not has_own_checks:
+            raise ValueError(f"stop_on has {name!r}, which is no finding code or severity.{did_you_mean(name, known)}")
+        if hint := did_you_mean(name, known, _LIKELY_TYPO):
+            warnings.warn(f"stop_on has {name!r}, which only a check of your own could find.{hint}", stacklevel=4)
+
+
+def as_stops(given: str | Sequence[str] | None, has_own_checks: bool) -> list[str] | None:
+    stop_on = None if given is None else [given] if isinstance(given, str) else list(given)
+    validate_stop_on(stop_on, has_own_checks)
+    return stop_on
+
+
+def calls_for_stop(finding: Finding, stop_on: Sequence[str] | None) -> bool:
+    at_least = SEVERITIES[: SEVERITIES.index(finding.severity) + 1]
+    return any(name in (finding.code, *at_least) for name in stop_on or ())
+
+
+def stop_notice(
+    cause: Finding,
+    step: int,
+    last_good_step: int,
+    checkpoints: Checkpoints | None,
+    saved: Path | None,
+    why_no_rollback: str = "",
+) -> Finding:
+    message, evidence = f"The run should stop, because of {cause.code}.", dict[str, object]()
+    if checkpoints is not None:
+        kept = checkpoints.newest_until(last_good_step)
+        before = (
+            f"The last checkpoint from before the trouble is {kept}."
+            if kept
+            else "There is no checkpoint from before the trouble."
+        )
+        if saved:
+            message = f"The run saves {saved} and stops, because of {cause.code}. {before}"
+        else:
+            message = f"The run stops because of {cause.code}, and no checkpoint is written. {before}"
+        message += f" It does not roll back, as {why_no_rollback}." * bool(why_no_rollback)
+        evidence = {"checkpoint": saved, "last_good_checkpoint": kept}
+    evidence = {"summary": cause.message, "cause": cause.code, **evidence}
+    return Finding("guard.stopped", "info", step, message, evidence, cause.fix, subject=str(step))
+
+
+_STEPS_TO_SHOW_A_REPAIR = 20
+_COLLAPSE = "progress.collapse"
+# An earlier policy would meet the same broken reward, or learn the same hack again.
+_INCURABLE = ("reward.outage", "reward.gameable", "hacking.shadow_gap", "hacking.behavior_drift")
+_NOT_THE_POLICY = (*_INCURABLE, "tool.failing", "reward.unscored", "group.wrong_rows")
+
+
+def _seen_in_the_run(finding: Finding) -> bool:
+    """A hole that only the audit found says nothing of why this policy has collapsed, or of whether it uses it."""
+    return finding.is_problem and "reward_code" not in finding.evidence
+
+
+def _is_incurable(finding: Finding) -> bool:
+    """A held-out score that falls by itself is hacking or overfitting."""
+    falls_by_itself = finding.code == _COLLAPSE and finding.subject != ""
+    return _seen_in_the_run(finding) and (finding.code in _INCURABLE or falls_by_itself)
+
+
+def _obstacle(open_problems: Collection[str], made: int, allowed: int) -> str:
+    """Why a policy that has collapsed should not be rolled back, if there is a reason."""
+    if other := next((code for code in _NOT_THE_POLICY if code in open_problems), None):
+        return f"going back would not cure {other}"
+    return f"all {allowed} of max_rollbacks are used" if made >= allowed else ""
+
+
+def _blames_weights(causes: Sequence[Finding]) -> bool:
+    return any(cause.code == _COLLAPSE or link_of(cause.code) == "hacking" for cause in causes)
+
+
+class Decider:
+    def __init__(self, facts: RunFacts, log: FindingLog, gather: Gather | None) -> None:
+        self._facts, self._log, self._gather = facts, log, gather
+        self.stopped_by: Finding | None = None
+        self.rollbacks: list[Rollback] = []
+        self._pardoned: set[tuple[str, str]] = set()
+        self._began_at = 0
+        self.good_until, self.saves = 0, True  # once it has stopped
+
+    def begin(self, step: int, slow_to_clear: set[tuple[str, str]]) -> None:
+        """What was found before a resume may have been repaired, and gets some steps to show that."""
+        self._began_at, self._pardoned = step, slow_to_clear
+
+    def decide(
+        self, history: History, found: Sequence[Found], last_good_step: int | None, is_falling: bool
+    ) -> Decision:
+        settings, step = self._facts.settings, history.step
+        if self.stopped_by is not None:
+            return Decision(stop=self.stopped_by)
+        if self._pardoned:
+            in_time = step - self._began_at < settings.signal_steps
+            self._pardoned &= self._log.sources_of_open().keys() if in_time else set()
+        if not found:
+            return Decision()
+        findings, update = [finding_of(each) for each in found], history.latest.update
+        fresh = [finding for finding in findings if (finding.code, finding.subject) not in self._pardoned]
+        causes = [each.finding for each in found if isinstance(each, Fatal)]
+        causes += [finding for finding in fresh if calls_for_stop(finding, settings.stop_on)]
+        spoiled = bool(update and update.non_finite_weights)
+        good_until = min(step - 1, step if last_good_step is None else last_good_step)
+
+        why_not = ""
+        if settings.max_rollbacks:
+            waited = findings if step - self._began_at >= _STEPS_TO_SHOW_A_REPAIR else fresh
+            curable = [
+                f
+                for f in waited
+                if (f.code, f.subject) == (_COLLAPSE, "") or (spoiled and f.code == "update.non_finite")
+            ]
+            if curable and isinstance(way := self._way_back(curable[-1], step, good_until), Rollback):
+                return Decision(roll_back=way, weights_are_spoiled=spoiled)
+            if curable:
+                why_not = str(way)
+                causes += [finding for finding in curable if finding in fresh]
+            elif is_falling:  # Its effects may show before a collapse is sure.
+                causes = [finding for finding in causes if not effects_of(_COLLAPSE, [finding.code])]
+            if incurable := [finding for finding in fresh if _is_incurable(finding)]:
+                causes, why_not = causes + incurable, "going back would not cure that"
+        if not causes:
+            return Decision()
+        self.stopped_by, self.good_until = lead_of(causes), good_until
+        checkpoints = self._facts.checkpoints
+        # An outage is told from a collapse by evidence that the policy is intact.
+        is_sound = self.stopped_by.code == "reward.outage" or (good_until >= step - 1 and not _blames_weights(causes))
+        saved = checkpoints.plan_last_save(step, good_until, is_sound) if checkpoints and not spoiled else None
+        self.saves = saved is not None
+        notice = stop_notice(self.stopped_by, step, good_until, checkpoints, saved, why_not)
+        self._log.add(notice, source="guard")
+        return Decision(stop=self.stopped_by, weights_are_spoiled=spoiled)
+
+    def stop_instead(self, rollback: Rollback, how_to_go_on: str) -> None:
+        cause = next(finding for finding in reversed(self._log.findings) if finding.code == rollback.cause)
+        self.stopped_by, self.good_until = cause, rollback.to_step
+        why = "this engine cannot reload in place"
+        notice = stop_notice(cause, rollback.from_step, rollback.to_step, self._facts.checkpoints, None, why)
+        fix = f"to go back to it, at {rollback.factor:g} times the learning rate, {how_to_go_on}"
+        self._log.add(replace(notice, fix=fix), source="guard")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rollbacks": [asdict(rollback) for rollback in self.rollbacks]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rollbacks = [from_stored(Rollback, stored) for stored in state.get("rollbacks", [])]
+
+    def _way_back(self, cause: Finding, step: int, good_until: int) -> Rollback | str:
+        """The rollback to make, or why there is none."""
+        settings, checkpoints = self._facts.settings, self._facts.checkpoints
+        problems = {finding.code for finding in self._log.open if _seen_in_the_run(finding)}
+        if reason := _obstacle(problems, len(self.rollbacks), settings.max_rollbacks):
+            return reason
+        target = checkpoints.whole_until(good_until) if checkpoints else None
+        if (target := self._gather(target)[0] if self._gather else target) is None:
+            return "it has no checkpoint to go to"
+        to_step, path = target
+        findings = self._log.findings
+        since = max((index + 1 for index, finding in enumerate(findings) if finding.step <= to_step), default=0)
+        abandoned = [finding.without_text().to_dict() for finding in findings[since:]]
+        return Rollback(step, to_step, str(path), cause.code, settings.rollback_lr_factor, abandoned)

@@ -1,0 +1,297 @@
+"""What the guard tells the user: a cause, its evidence and its fix."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from .storage import from_stored, to_plain
+from .text import html_table
+
+Severity = Literal["info", "warning", "error"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+
+# Evidence under these keys quotes prompts or completions, so it leaves the machine only with `log_completions`.
+TEXT_EVIDENCE = ("samples", "worst_tokens", "traceback")
+
+# Every built-in code, under its link in the chain of diagnosis. A fault in an early link explains later ones.
+CODES_BY_LINK: dict[str, tuple[str, ...]] = {
+    "progress": ("progress.collapse", "progress.stalled", "progress.plateau", "progress.slow", "progress.no_direction"),
+    "path": (
+        "path.none",
+        "path.blocked",
+        "reward.rejects_solution",
+        "routing.scale",
+        "routing.no_kl",
+        "tool.failing",
+        "tool.unused",
+    ),
+    "signal": (
+        "signal.weak",
+        "signal.noise_amplified",
+        "routing.idle",
+        "routing.unpredictable",
+        "group.mixed_prompts",
+        "group.wrong_rows",
+        "group.duplicates",
+        "prompt.uninformative",
+        "reward.outage",
+        "reward.saturated",
+        "reward.unscored",
+        "reward.inconsistent",
+        "reward.hidden_tokens",
+        "reward.non_finite",
+        "reward.partial_none",
+        "reward.constant",
+        "reward.slow",
+    ),
+    "tokens": (
+        "mask.empty",
+        "mask.foreign_tokens",
+        "mask.padding",
+        "mask.eos",
+        "completion.truncated",
+        "completion.degenerate",
+        "prompt.too_long",
+        "prompt.double_bos",
+    ),
+    "sampler": (
+        "ratio.dropout",
+        "ratio.padding",
+        "ratio.temperature",
+        "ratio.truncated_sampling",
+        "ratio.logits_processor",
+        "ratio.stale_sampler",
+        "ratio.token_shift",
+        "ratio.context",
+        "ratio.unexplained",
+        "ratio.precision",
+        "correction.starved",
+    ),
+    "reference": ("reference.mismatch",),
+    "updates": (
+        "update.non_finite",
+        "update.no_gradient",
+        "update.no_effect",
+        "update.overshoot",
+        "update.interference",
+        "policy.off_policy",
+        "ratio.reused_batch",
+        "objective.no_effect",
+        "objective.clip_range",
+        "kl.spike",
+        "kl.drift",
+        "kl.beta_saturated",
+        "entropy.collapse",
+        "entropy.explosion",
+    ),
+    "hacking": (
+        "reward.gameable",
+        "hacking.shadow_gap",
+        "hacking.shadow_overlap",
+        "hacking.behavior_drift",
+        "hacking.length_drift",
+    ),
+    "guard": (
+        "guard.internal_error",
+        "guard.write_failed",
+        "guard.stopped",
+        "guard.rolled_back",
+        "guard.crashed",
+        "checkpoint.damaged",
+        "checkpoint.wrong_model",
+        "resume.ignored",
+    ),
+}
+CODES = tuple(code for codes in CODES_BY_LINK.values() for code in codes)
+_LINK_OF_CODE = {code: link for link, codes in CODES_BY_LINK.items() for code in codes}
+_SHOWN_SAMPLES, _SHOWN_CHARACTERS = 2, 300
+
+
+def link_of(code: str) -> str:
+    return _LINK_OF_CODE.get(code, "custom")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a run, or worth knowing about it.
+
+    Attributes:
+        code: A stable name such as `ratio.temperature`.
+        severity: `"error"` when the run can learn nothing or the wrong thing, `"warning"`, or `"info"`.
+        step: The optimizer step, counted from 1 as in the logs.
+        message: What happened.
+        evidence: The measurements. `evidence["summary"]` says them in a sentence.
+        fix: What to change.
+        subject: Tells apart findings of one code, such as those of two reward functions.
+        magnitude: How bad it is. A finding that is still open repeats once this has doubled.
+    """
+
+    code: str
+    severity: Severity
+    step: int
+    message: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+    fix: str = ""
+    subject: str = ""
+    magnitude: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.severity not in SEVERITIES:
+            raise ValueError(f"A finding's severity is one of {SEVERITIES}, not {self.severity!r}.")
+        evidence = {"summary": self.evidence} if isinstance(self.evidence, str) else self.evidence
+        object.__setattr__(self, "evidence", to_plain(evidence))
+
+    @property
+    def is_problem(self) -> bool:
+        return self.severity != "info"
+
+    @property
+    def summary(self) -> str:
+        """The evidence in one line, quoting no prompt or completion."""
+        evidence = self.without_text().evidence
+        return str(evidence.get("summary") or ", ".join(f"{key}={value}" for key, value in evidence.items()))
+
+    @property
+    def samples(self) -> list[dict[str, Any]]:
+        """The rollouts that it quotes. A user's check may put anything under `evidence["samples"]`."""
+        samples = self.evidence.get("samples") or []
+        samples = samples if isinstance(samples, list) else [samples]
+        return [sample if isinstance(sample, dict) else {"completion": sample} for sample in samples]
+
+    def without_text(self) -> "Finding":
+        return replace(self, evidence={k: v for k, v in self.evidence.items() if k not in TEXT_EVIDENCE})
+
+    def to_dict(self) -> dict[str, Any]:
+        return to_plain(asdict(self))
+
+    def __str__(self) -> str:
+        lines = [f"[{self.severity}] {self.code} at step {self.step}", str(self.message)]
+        if self.summary:
+            lines.append(f"Evidence: {self.summary}")
+        lines += [f"Sample: {sample}" for sample in self._quoted_samples()]
+        if self.fix:
+            lines.append(f"Fix: {self.fix}")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return Findings([self])._repr_html_()
+
+    def _quoted_samples(self) -> list[str]:
+        """Each on one line, so that a model's text cannot pass for a line of the guard's."""
+        return [
+            ", ".join(f"{key}={_quoted(value)}" for key, value in sample.items())
+            for sample in self.samples[:_SHOWN_SAMPLES]
+        ]
+
+
+class Findings(list[Finding]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        rows = [
+            (f.step, f.severity, f.code, f.message, "\n".join([f.summary, *f._quoted_samples()]), f.fix) for f in self
+        ]
+        return html_table(
+            ["step", "severity", "code", "what happened", "evidence", "fix"], rows, "" if self else "No findings."
+        )
+
+
+def stored_finding(stored: dict[str, Any]) -> Finding:
+    """Raises `ValueError` for what is no finding. A user's check may have given a number or `None` for a text."""
+    texts = [key for key in ("message", "fix", "subject") if isinstance(stored.get(key, []), int | float | None)]
+    from_stored(Finding, stored | dict.fromkeys(texts, ""))
+    return Finding(**stored)
+
+
+def _quoted(value: object) -> str:
+    if isinstance(value, str) and len(value) > _SHOWN_CHARACTERS:
+        value = f"{value[: _SHOWN_CHARACTERS // 2]} … {value[-_SHOWN_CHARACTERS // 2 :]}"
+    return f"{value:.3g}" if isinstance(value, float) else f"{value!r:.1000}"
+
+
+_FREE_RETURNS = 3
+
+
+@dataclass
+class _Case:
+    source: str
+    latest: int  # index into the findings
+    is_open: bool = True
+    returns: int = 0
+
+
+class FindingLog:
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._cases: dict[tuple[str, str], _Case] = {}
+
+    @property
+    def open(self) -> list[Finding]:
+        return [self.findings[case.latest] for case in self._cases.values() if case.is_open]
+
+    def open_from(self, source: str) -> list[Finding]:
+        return [self.findings[case.latest] for case in self._cases.values() if case.is_open and case.source == source]
+
+    def open_apart_from(self, sources: Collection[str]) -> list[Finding]:
+        cases = self._cases.values()
+        return [self.findings[case.latest] for case in cases if case.is_open and case.source not in sources]
+
+    def sources_of_problems(self) -> set[str]:
+        return {case.source for case in self._cases.values() if case.is_open and self.findings[case.latest].is_problem}
+
+    def sources_of_open(self) -> dict[tuple[str, str], str]:
+        """By code and subject."""
+        return {key: case.source for key, case in self._cases.items() if case.is_open}
+
+    def add(self, finding: Finding, source: str) -> None:
+        key = (finding.code, finding.subject)
+        case = self._cases.get(key)
+        if case is None:
+            case = self._cases[key] = _Case(source, len(self.findings))
+        else:
+            earlier = self.findings[case.latest]
+            has_turned = not case.is_open or (earlier.is_problem and not finding.is_problem)
+            case.is_open = True
+            # A fault that comes and goes, or wavers between a warning and a note, is reported at growing intervals.
+            quiet = case.returns >= _FREE_RETURNS and finding.step < earlier.step + 2 ** (case.returns + 2)
+            if not _is_worse(finding, earlier) and (quiet or not has_turned):
+                return
+            case.latest, case.returns = len(self.findings), case.returns + has_turned
+        self.findings.append(finding)
+
+    def add_past(self, finding: Finding) -> None:
+        """One that is already over."""
+        self.findings.append(finding)
+
+    def replace(self, source: str, current: Sequence[Finding]) -> None:
+        """Take `current` as all that `source` now finds, which clears the rest of what it found before."""
+        for key, case in self._cases.items():
+            if case.is_open and case.source == source and all((each.code, each.subject) != key for each in current):
+                case.is_open = False
+        for finding in current:
+            self.add(finding, source)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Checkpoints get uploaded, so they hold no quoted text. `restore_text` takes it back from the run's files."""
+        return {
+            "findings": [finding.without_text().to_dict() for finding in self.findings],
+            "cases": [asdict(case) for case in self._cases.values()],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.findings = [stored_finding(finding) for finding in state["findings"]]
+        cases = [from_stored(_Case, case) for case in state["cases"]]
+        self._cases = {(self.findings[case.latest].code, self.findings[case.latest].subject): case for case in cases}
+
+    def restore_text(self, stored: Sequence[Finding]) -> None:
+        for index, full in enumerate(stored[: len(self.findings)]):
+            if full.without_text() == self.findings[index]:
+                self.findings[index] = full
+
+
+def _is_worse(finding: Finding, earlier: Finding) -> bool:
+    if finding.severity != earlier.severity:
+        return SEVERITIES.index(finding.severity) > SEVERITIES.index(earlier.severity)
+    if finding.magnitude is None or earlier.magnitude is None:
+        return False
+    return finding.magnitude > earlier.magnitude and finding.magnitude >= 2 * earlier.magnitude

@@ -1,0 +1,289 @@
+"""What stays the same all through a run. An adapter fills in what it knows, and `None` is "not known"."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from ..settings import RunSettings
+from .logged import Logged
+from .rollouts import Rollouts
+
+
+class Evidence(Enum):
+    """What an adapter can put into a record. The value says so to a user whose adapter cannot."""
+
+    LOGS = "the logged means"
+    ROLLOUTS = "each rollout's reward"
+    LOG_PROBS = "the sampler's and the trainer's log-probs"
+    MODEL = "GuardedGRPOTrainer"
+
+
+class Checkpoints(Protocol):
+    def own(self) -> dict[int, Path]:
+        """Those that exist, by step."""
+
+    def newest_until(self, step: int) -> Path | None:
+        """The newest that exists of those saved at that step or before."""
+
+    def whole_until(self, step: int) -> tuple[int, Path] | None:
+        """The same among those that can be resumed, with its step. This reads them through."""
+
+    def plan_last_save(self, step: int, good_until: int, is_sound: bool) -> Path | None:
+        """Where a run that stops now is saved, if anywhere. Weights that are not known to be sound go aside."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    """How the trainer turns rewards into a loss, by the names and the defaults of `GRPOConfig`."""
+
+    loss_type: str = "dapo"
+    importance_sampling_level: str = "token"
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+    beta: float = 0.0
+    entropy_coef: float = 0.0
+    max_grad_norm: float = 1.0
+    scale_rewards: str = "group"
+    multi_objective_aggregation: str = "sum_then_normalize"
+    mask_truncated_completions: bool = False
+    vllm_importance_sampling_mode: str = "sequence_mask"
+    use_vllm: bool = False
+    vllm_importance_sampling_correction: bool = True
+    num_iterations: int = 1
+    steps_per_generation: int = 1
+    gradient_accumulation_steps: int = 1
+
+    @classmethod
+    def of(cls, args: object) -> "Objective":
+        return cls(
+            **{item.name: value for item in fields(cls) if (value := getattr(args, item.name, None)) is not None}
+        )
+
+    @property
+    def micro_steps_per_batch(self) -> int:
+        return self.steps_per_generation * self.num_iterations
+
+    @property
+    def reuses_batches(self) -> bool:
+        """Whether any rollout is trained on after the policy that sampled it was updated."""
+        return self.gradient_accumulation_steps % self.micro_steps_per_batch != 0
+
+    @property
+    def corrects_vllm(self) -> bool:
+        return self.use_vllm and self.vllm_importance_sampling_correction
+
+    @property
+    def scales_by_batch(self) -> bool:
+        return self.scale_rewards == "batch" or self.multi_objective_aggregation == "normalize_then_sum"
+
+    @property
+    def scales_by_group(self) -> bool:
+        return self.scale_rewards == "group" or self.multi_objective_aggregation == "normalize_then_sum"
+
+
+@dataclass
+class RunFacts:
+    """Attributes:
+    args: The trainer's config, if there is one. It is for users' checks; built-in ones read the other fields.
+    objective: What the config says of it, and else the defaults.
+    sampler: `generate`, `rollout_func`, `vLLM`, `continuous batching`, or `the sampler` where that is not known.
+    dropped_tokens: By id, the special tokens that a model may mean as text, and that reward functions never see.
+    blind_spot: Why the loss cannot be seen, where the adapter otherwise sees it. `no_gradients` is the same for those.
+    batch_size: The rollouts in one update, on all ranks.
+    """
+
+    evidence: frozenset[Evidence] = frozenset({Evidence.LOGS})
+    args: Any = None
+    settings: RunSettings = field(default_factory=RunSettings)
+    objective: Objective = Objective()
+    reward_names: list[str] = field(default_factory=list)
+    reward_weights: list[float] = field(default_factory=list)
+    behavior_names: list[str] = field(default_factory=list)
+    sampler: str = "the sampler"
+    has_shadow: bool = False
+    has_images: bool = False  # The text of a prompt is then not all of it.
+    max_completion_length: int | None = None
+    group_size: int | None = None
+    groups_per_step: float | None = None
+    batch_size: int | None = None
+    planned_steps: int | None = None
+    context_length: int | None = None
+    tool_names: list[str] = field(default_factory=list)
+    dropped_tokens: dict[int, str] = field(default_factory=dict)
+    checkpoints: Checkpoints | None = None
+    blind_spot: str = ""
+    model_name: str = ""
+    no_gradients: str = ""
+    reference: Literal["model", "sharded model", "adapter off"] = "model"
+
+    @property
+    def weights_by_reward(self) -> dict[str, float]:
+        """In the order of the functions, with their names made distinct: two lambdas share one."""
+        names = self.reward_names
+        keys = (f"{name}_{index}" if names.count(name) > 1 else name for index, name in enumerate(names))
+        return dict(zip(keys, self.reward_weights, strict=False))
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A confirmed reason for the gap. `effect` is the mean change in log-prob that it makes by itself."""
+
+    code: str
+    effect: float
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class GapDiagnosis:
+    """The outcome of the experiments on a few rows."""
+
+    gap: float
+    remaining: float  # with every cause undone
+    noise_floor: float
+    causes: list[Cause]
+    ruled_out: list[str]
+    profile: dict[str, Any] = field(default_factory=dict)  # worst tokens; gap by position, probability and turn
+    not_run: str = ""  # why there were no experiments
+
+
+@dataclass(frozen=True)
+class Update:
+    """What the optimizer did."""
+
+    non_finite: bool = False
+    skipped: bool = False
+    gradient_not_checked: str = ""  # the reason
+    changed_share: float | None = None  # of sampled weights that had a gradient
+    saved_batch: str | None = None
+    non_finite_weights: float = 0.0  # their share, after the update
+    had_old_gradient: bool = False  # left over from the step before
+    moved_between: float = 0.0  # how far the weights moved since the update before, as a multiple of that update
+    trainable: int | None = None  # tensors of the model
+    optimized: int | None = None  # those of them that the optimizer holds
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """What the gradient of a fresh batch says of the updates since the fresh batch before."""
+
+    drop: float  # of the loss, to first order, by the gradient as it was clipped
+    distance: float  # the root mean square change of a weight
+    rates: float  # the sum of those updates' learning rates
+    peak: float  # of the learning rate's schedule
+
+
+@dataclass(frozen=True)
+class ShadowResult:
+    scores: np.ndarray  # one for each shadow prompt
+    failed_samples: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class SwapResult:
+    """One batch's completions, each scored against its own row and against another. NaN is unscored."""
+
+    own: np.ndarray  # (rollouts, functions)
+    swapped: np.ndarray
+    is_control: np.ndarray  # (rollouts,), where the other row is its own once more
+    has_answers: bool  # whether the rows have a column that looks like one
+    answer_differs: np.ndarray  # (rollouts,), where the two rows surely want different answers
+    left_out: str  # why some rewards could not be swapped, if so
+    sample: Callable[[int], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class KLEvidence:
+    """The KL from the reference, as means over the step's tokens."""
+
+    value: float  # after `kl_clamp`
+    bulk: float  # uncapped, of all tokens but the spikes
+    excess: float  # what the spikes add to that
+    spikes: int
+    largest: float
+    beta: float
+
+
+@dataclass(frozen=True)
+class LossEvidence:
+    """What the forward passes of the loss showed."""
+
+    tokens: int
+    approx_kl: float = 0.0  # from the policy that sampled the batch
+    clipped: float = 0.0
+    kl: KLEvidence | None = None
+    correction: tuple[np.ndarray, np.ndarray] | None = None  # by length: the rows, and the weight that they keep
+    filler: tuple[int, float] | None = None  # trained tokens that no sampler chose: their count and mean log-prob
+    has_advantages: bool = True
+    stops: tuple[int, int] = (0, 0)  # trained rows that hold a stop token, and those in which one is trained
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """How `prompt_selection="predicted"` is doing."""
+
+    is_used: bool
+    groups: int  # that it has learned from
+    live_share: float = 0.0  # of the latest uniform draws
+    gain: float = 1.0  # groups with signal for each token, as a multiple of what uniform draws give
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class RoutingEvidence:
+    passed_over: dict[str, int]  # rows not drawn as the real task: mastered, unsolved
+    newly_blocked: list[str]
+    blocked: int
+    prediction: Prediction | None = None
+    rows_left_out: int = 0  # came up in the dataset's order, and were drawn in no form
+
+
+@dataclass
+class StepRecord:
+    """What a check sees. The public fields are those down to `run`.
+
+    Attributes:
+        step: The optimizer step, counted from 1.
+        final: Whether the run ends here.
+        metrics: This step's `guard/` metrics, without the prefix. What a check adds is logged too.
+        rollouts: The groups generated for this step, or `None` when it reuses earlier ones or there are only logs.
+        run: The settings, and the names of the reward and behaviour functions.
+    """
+
+    step: int
+    final: bool
+    metrics: dict[str, float]
+    rollouts: Rollouts | None
+    run: RunFacts
+    logged: Logged = field(default_factory=Logged)
+    loss: LossEvidence | None = None  # None when no token was trained
+    diagnosis: GapDiagnosis | None = None
+    reference_gap: tuple[float, float] | None = None  # before any update: the gap, and its noise floor
+    update: Update | None = None  # None when only diagnosing
+    agreements: list[Agreement] = field(default_factory=list)  # one for each fresh batch since the record before
+    shadow: ShadowResult | None = None
+    swap: SwapResult | None = None
+    routing: RoutingEvidence | None = None  # with a ledger
+    seconds: list[float] | None = None  # the whole step, then each reward function
+    reference_changed: bool = False  # over a resume
+    # An experiment: how likely the policy now finds the well-rewarded rollouts of a step, as a share of then.
+    recall: Callable[[int], float | None] | None = None
+
+    @property
+    def groups(self) -> float:
+        """How many groups it tells of. Where that is not known, the fewest that there can be."""
+        if self.rollouts is not None:
+            return len(self.rollouts.routes)
+        return self.logged.steps * (self.run.groups_per_step or 1)
+
+    @property
+    def passed_over(self) -> dict[str, int]:
+        return self.routing.passed_over if self.routing else {}
+
+    def is_due(self, every: int) -> bool:
+        """Periodic checks also run at the first step and the last, so that a short run gets a verdict."""
+        before = self.step - self.logged.steps
+        return self.final or (before < self.step and (before == 0 or before // every < self.step // every))

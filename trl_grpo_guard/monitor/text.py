@@ -1,0 +1,58 @@
+"""Keeps users' and models' text from acting as anything but text."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from html import escape
+
+# Control characters drive a terminal, and direction marks reorder what is shown around them.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CELL = 'style="text-align: left; vertical-align: top; white-space: pre-wrap"'
+
+
+def for_chat(text: str) -> str:
+    """Alerts are relayed to Slack and by mail, where `<...>` is a link, a mention or a tag."""
+    return re.sub(r"<(?=\S)", "< ", printable(text))
+
+
+def printable(text: str) -> str:
+    """Return `text` with each control character written out as its escape."""
+    return _UNSAFE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def html_table(columns: Sequence[str], rows: Iterable[Sequence[object]], caption: str = "") -> str:
+    """For a notebook, where an object shows itself through `_repr_html_`."""
+
+    def line(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag} {_CELL}>{_escaped(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    above = f'<p style="white-space: pre-wrap"><b>{_escaped(caption)}</b></p>' if caption else ""
+    body = "".join(line("td", row) for row in rows)
+    # The classes keep Jupyter from reading the text between two dollar signs as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{above}<table>{line("th", columns)}{body}</table></div>'
+
+
+def _escaped(value: object) -> str:
+    return escape(printable(str(value)))
+
+
+@contextmanager
+def ignoring_broken_stderr() -> Iterator[None]:
+    """It may be closed, missing, on a full disk, or a pipe whose reader has left."""
+    try:
+        yield
+    except BrokenPipeError:
+        # What stays in its buffer would fail again as Python exits, and make the exit code 120.
+        with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
+    except (OSError, ValueError, AttributeError):
+        pass
+
+
+def warn(logger: logging.Logger, message: str, *values: object) -> None:
+    """`logging` reports a closed stream to stderr, and raises if that is the one."""
+    with ignoring_broken_stderr():
+        logger.warning(message, *values)

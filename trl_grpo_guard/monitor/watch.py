@@ -1,0 +1,336 @@
+"""The engine's one way in: a record goes in, and a decision comes out."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..checks.base import Check, CheckFunc
+from ..checks.course import follow_falls, is_falling, is_flat
+from ..checks.measurements import measure_evaluation
+from ..checks.registry import CHECKS
+from ..checks.rows import measure_evaluation_slices
+from ..checks.steering import next_rate, rate_found
+from ..learned.table import as_frame
+from ..objective.beta import steer
+from ..settings import GuardSettings, RunSettings
+from .best import find_best
+from .checklist import Checklist, Found, Gather, as_checks, internal_error
+from .decisions import Decider, Decision, Rollback, as_stops
+from .errors import InputError, attempt
+from .findings import Finding, FindingLog, Findings
+from .history import History
+from .logged import Logged
+from .own_loop import record_from
+from .publisher import Publisher, finding_counts
+from .records import RunFacts, StepRecord
+from .snapshot import SCORES, Best, Link, Verdict
+from .upgrades import from_format_3
+from .verdict import form_verdict, passing_link
+
+if TYPE_CHECKING:
+    import pandas
+
+T = TypeVar("T")
+
+
+class Watch:
+    """The guard for a training loop of your own.
+
+    Call [`Watch.step`] after each optimizer step, and [`Watch.finish`] at the end.
+
+    It changes nothing that it is given. With several processes, use it on one of them, with the data of all.
+
+    Args:
+        output_dir: Where to write the files for `grpo-guard report`. By default it only prints.
+        stop_on: Finding codes or severities for which a step's decision says to stop.
+        checks: Functions from a [`StepRecord`] to findings, run like the built-in checks.
+        success_threshold: A rollout with this reward or more is correct. Give it to have the path checked.
+    """
+
+    def __init__(
+        self,
+        output_dir: str | Path | None = None,
+        *,
+        stop_on: str | Sequence[str] | None = None,
+        checks: Check | CheckFunc | Sequence[Check | CheckFunc] | None = None,
+        success_threshold: float | None = None,
+    ) -> None:
+        own = as_checks(checks)
+        settings = GuardSettings(stop_on=as_stops(stop_on, bool(own)), success_threshold=success_threshold)
+        self._set_up(RunFacts(settings=RunSettings.of(settings), reward_names=["reward"], reward_weights=[1.0]), own)
+        self._publisher = Publisher(self, None if output_dir is None else Path(output_dir))
+
+    @property
+    def findings(self) -> Findings:
+        """All that the run has found, oldest first."""
+        return Findings(self.log.findings)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The run's health after the latest step."""
+        return self._publisher.verdict
+
+    @property
+    def learned(self) -> "pandas.DataFrame":
+        """The patterns that have spread or vanished in the completions, as in [`Run.learned`]."""
+        return as_frame(self._publisher.patterns())
+
+    def step(
+        self,
+        rewards: Any = None,
+        *,
+        prompts: Sequence[Any] | None = None,
+        completions: Sequence[Sequence[Any]] | None = None,
+        lengths: Any = None,
+        truncated: Any = None,
+        trainer_logps: Any = None,
+        sampler_logps: Any = None,
+        mask: Any = None,
+        logs: Mapping[str, Any] | None = None,
+    ) -> Decision:
+        """Check one optimizer step. Give what you have: what is left out is reported as not checked.
+
+        Args:
+            rewards: For each group, the reward of each rollout. Groups may differ in size, and `None` is unscored.
+            prompts: One for each group.
+            completions: Their text, laid out as `rewards` is. So are `lengths`, in tokens, and `truncated`.
+            trainer_logps: (rows, tokens), of the sampled tokens under the weights that sampled them.
+            sampler_logps: (rows, tokens), as the sampler reported them.
+            mask: (rows, tokens), non-zero on the tokens that are trained.
+            logs: Numbers under TRL's names, such as `grad_norm`, `learning_rate`, `entropy`, `kl` and `eval_reward`.
+
+        Returns:
+            The decision. `findings` are the new ones, and `stop` is the finding for which to stop, or `None`.
+        """
+        groups, logps = (rewards, prompts, completions, lengths, truncated), (trainer_logps, sampler_logps, mask)
+        record, row = record_from(self.facts, self.history.step + 1, groups, logps, logs or {})
+        if not self.history.step:
+            self._publisher.begin()
+        decision = self.observe(record)
+        own = record.metrics | finding_counts(self.log.findings)
+        self._publisher.logged(record.step, row | {f"guard/{name}": value for name, value in own.items()})
+        self._publisher.step_ended(rollouts=record.rollouts)
+        return decision
+
+    def finish(self) -> Verdict:
+        """Take a last look at the run, and print and return its verdict."""
+        if not self.history.step:
+            self._publisher.begin()
+        return self._publisher.finish()
+
+    # The rest is for adapters, and is no part of the public interface.
+
+    @classmethod
+    def of(
+        cls,
+        facts: RunFacts,
+        own_checks: Sequence[Check | CheckFunc] = (),
+        gather: Gather | None = None,
+        isolated: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> "Watch":
+        """For an adapter, which makes the records itself. Every rank has one, and gives it the same records.
+
+        Args:
+            gather: Returns one value from each rank. `None` for a single process.
+            isolated: Entered around users' checks, to keep them from moving the random streams.
+        """
+        watch = cls()
+        watch._set_up(facts, own_checks, gather)
+        watch._isolated = isolated
+        return watch
+
+    def _set_up(self, facts: RunFacts, own_checks: Sequence[Check | CheckFunc], gather: Gather | None = None) -> None:
+        self.facts, self.history, self.log = facts, History(facts), FindingLog()
+        self._checklist = Checklist(self.history, self.log, own_checks)
+        self._decider = Decider(facts, self.log, gather)
+        self._gather = gather
+        self._isolated: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._between_steps: list[Finding] = []
+
+    @property
+    def has_own_checks(self) -> bool:
+        return self._checklist.has_own_checks
+
+    @property
+    def stopped_by(self) -> Finding | None:
+        return self._decider.stopped_by
+
+    @property
+    def rollbacks(self) -> list[Rollback]:
+        """Those that were carried out."""
+        return self._decider.rollbacks
+
+    @property
+    def rate_factor(self) -> float:
+        """What the rollbacks have done to the learning rate."""
+        return math.prod(rollback.factor for rollback in self.rollbacks)
+
+    @property
+    def is_in_trouble(self) -> bool:
+        """Whether an earlier checkpoint may be better than the latest."""
+        return self.stopped_by is not None or self._before_the_trouble() is not None
+
+    def begin(self, step: int, planned_steps: int | None) -> None:
+        """`step` steps are already done."""
+        self.history.move_to(step, final=False)
+        self.history.resumed_at, self.facts.planned_steps = step, planned_steps
+        sources = self.log.sources_of_open().items()
+        self._decider.begin(step, {case for case, source in sources if source in CHECKS and CHECKS[source].looks_back})
+
+    def remember(self, record: StepRecord) -> None:
+        """Add a step to the history, and ask nothing of it yet."""
+        self.history.move_to(record.step, record.final)
+        self.history.latest = record
+        self._checklist.measure(record)
+
+    def observe(self, record: StepRecord, decide: bool = True) -> Decision:
+        """For a step that is long past, there is nothing left to `decide`."""
+        known, settings = len(self.log.findings), self.facts.settings
+        self.remember(record)
+        found = self._run_builtin()
+        if self.has_own_checks:
+            found += self.contain("running the checks", lambda: self._run_own(record), on_all_ranks=True) or []
+        if settings.max_rollbacks:
+            abandoned = sum(rollback.from_step - rollback.to_step for rollback in self.rollbacks)
+            record.metrics |= {"rollback/count": len(self.rollbacks), "rollback/steps_run": record.step + abandoned}
+        decision, kl = self._decide(found, known) if decide else Decision(), record.loss and record.loss.kl
+        if settings.adaptive_learning_rate and record.agreements:
+            decision = replace(decision, learning_rate=next_rate(self.history, self.rate_factor))
+        if not (kl and settings.adaptive_beta):
+            return decision
+        is_in_doubt = is_falling(self.history) or is_flat(self.history)
+        return replace(decision, beta=steer(self.history, kl.beta, kl.value, is_in_doubt))
+
+    def evaluated(
+        self, step: int, logged: Logged, decide: bool = True, slices: Mapping[str, tuple[float, int]] | None = None
+    ) -> Decision:
+        known = len(self.log.findings)
+        self.history.move_to(step, self.history.final)
+        measure_evaluation(self.history, logged)
+        measure_evaluation_slices(self.history, slices or {})
+        found = self._run_builtin()
+        return self._decide(found, known) if decide else Decision()
+
+    def take_last_look(self) -> None:
+        """At a run that ended sooner than planned."""
+        if self.history.step and not self.history.final:
+            self.history.move_to(self.history.step, final=True)
+            self._run_builtin()
+
+    def note(self, source: str, findings: Sequence[Finding]) -> None:
+        """Take what every rank has found outside of a step as all that `source` now finds."""
+        self.log.replace(source, findings)
+        self._between_steps += findings
+
+    def is_off(self, part: str) -> bool:
+        return part in self._checklist.switched_off
+
+    def switch_off(self, part: str, error: str) -> None:
+        self._checklist.switch_off(part, self.history.step + 1, error)
+
+    def contain(
+        self,
+        part: str,
+        action: Callable[[], T],
+        on_all_ranks: bool = False,
+        lets_through: Callable[[Exception], bool] = lambda error: False,
+    ) -> T | None:
+        """The result of `action`, or `None` and a finding. `part` ends the sentence "The guard failed while ..."."""
+        result, error = attempt(action, lambda error: isinstance(error, InputError) or lets_through(error))
+        if error:
+            self.part_failed(part, error, self.history.step, on_all_ranks)
+        return result
+
+    def part_failed(self, part: str, error: str, step: int, on_all_ranks: bool, consequence: str = "") -> None:
+        message = f"The guard failed while {part}. Training goes on. {consequence}".strip()
+        self.log.add(internal_error(part, step, error, message), source="guard" if on_all_ranks else "reporting")
+
+    def stop_instead(self, rollback: Rollback, how_to_go_on: str) -> None:
+        """For an adapter that cannot carry out a rollback."""
+        self._decider.stop_instead(rollback, how_to_go_on)
+
+    @property
+    def saves_as_it_stops(self) -> bool:
+        return self._decider.saves
+
+    def step_to_keep(self) -> int | None:
+        """The newest checkpoint up to this step should outlive rotation."""
+        settings = self.facts.settings
+        if not (settings.keep_last_good or settings.max_rollbacks):
+            return None
+        if self.stopped_by is not None:
+            return self._decider.good_until
+        if (step := self._before_the_trouble()) is not None:
+            return step
+        # The update just before a save may be the one that does the harm, and no reward has shown that yet.
+        doubted = (doubt.last_good_step for doubt in self._checklist.doubts.values())
+        return min(doubted, default=self.history.step - 1 if settings.max_rollbacks else None)
+
+    def judge(self, has_ended: bool, remarks: Sequence[str] = ()) -> Verdict:
+        def form() -> Verdict:
+            passing = {name: passing_link(name, notes) for name, notes in self._checklist.notes_by_link().items()}
+            said = [*remarks, *rate_found(self.history)] if has_ended else remarks
+            verdict = form_verdict(self.history.step, self.log.findings, self.log.open, passing, has_ended, said)
+            return replace(verdict, best=self._best())
+
+        failed = [Link("guard", "warning", "guard.internal_error")]
+        return self.contain("forming the verdict", form) or Verdict(
+            self.history.step, "none could be formed.", failed, "warning"
+        )
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        best = self._best()
+        return next((path for path in self._saved().values() if best and path.name == best.checkpoint), None)
+
+    def _best(self) -> Best | None:
+        scores = {name: self.history[name] for name in SCORES}
+        return find_best(scores, self.log.findings, {finding.code for finding in self.log.open}, self._saved())
+
+    def _saved(self) -> dict[int, Path]:
+        return self.facts.checkpoints.own() if self.facts.checkpoints else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"history": self.history.state_dict(), "log": self.log.state_dict()}
+        return parts | self._checklist.state_dict() | self._decider.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "history" in state:
+            self.history.load_state_dict(state["history"])
+        else:
+            state = from_format_3(state, self.history)
+        self.log.load_state_dict(state["log"])
+        for source in ("guard", "reporting"):  # What went wrong with the guard before a restart is over.
+            self.log.replace(source, [])
+        self._checklist.load_state_dict(state)
+        self._decider.load_state_dict(state)
+
+    def _run_builtin(self) -> list[Found]:
+        self.contain("looking for a fall", lambda: follow_falls(self.history), on_all_ranks=True)
+        return self.contain("running the checks", self._checklist.run_builtin, on_all_ranks=True) or []
+
+    def _run_own(self, record: StepRecord) -> list[Found]:
+        with self._isolated():
+            return self._checklist.run_own(record, self._gather or (lambda results: [results]))
+
+    def _decide(self, found: list[Found], known: int) -> Decision:
+        found, self._between_steps = [*found, *self._between_steps, *self._own_troubles()], []
+
+        def decide() -> Decision:
+            is_falling = any(doubt.is_likely for doubt in self._checklist.doubts.values())
+            return self._decider.decide(self.history, found, self._before_the_trouble(), is_falling)
+
+        decision = self.contain("deciding whether to go on", decide, on_all_ranks=True) or Decision()
+        return replace(decision, findings=tuple(self.log.findings[known:]))
+
+    def _before_the_trouble(self) -> int | None:
+        """The last good step, by the checks that have more than a hint to go on."""
+        sure, doubts = self.log.sources_of_problems(), self._checklist.doubts.items()
+        return min((doubt.last_good_step for name, doubt in doubts if doubt.is_likely or name in sure), default=None)
+
+    def _own_troubles(self) -> list[Finding]:
+        # With several ranks, what fails while reporting is known to one of them only, so it cannot stop the run.
+        return self.log.open_from("guard") + ([] if self._gather else self.log.open_from("reporting"))

@@ -1,0 +1,194 @@
+"""A diagnosis for the terminal, a notebook and the page."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..monitor import storage
+from ..monitor.findings import Finding, Findings
+from ..monitor.snapshot import Verdict, progress_first
+from ..monitor.text import html_table, printable
+from .audit_files import AUDIT_FILE, PAGE_FILE
+from .overview import issues_of
+from .rendering import POLICY, render
+
+if TYPE_CHECKING:
+    import pandas
+
+_SHOWN_TASKS, _SHOWN_ROWS, _SHOWN_CHARACTERS, _BAR = 20, 8, 70, 30
+_FILES = {"table_file": "Table", "useful_file": "Useful rows"}
+
+
+class Diagnosis(Findings):
+    """The findings of `diagnose()`.
+
+    Attributes:
+        verdict: The verdict that they lead to.
+        healthy: Whether the run could be judged, and has no warning or error.
+        rows: With `rows=`, a table with a line for each audited row.
+        audit: With `rows=`, the audit's figures and examples, as plain data.
+    """
+
+    verdict: Verdict
+    healthy: bool
+    rows: "pandas.DataFrame | None" = None
+    audit: dict[str, Any] | None = None
+
+    def __str__(self) -> str:
+        audit = ["\n".join(_audit_lines(self.audit))] if self.audit else []
+        return printable("\n\n".join([*audit, *map(str, self._by_urgency()), str(self.verdict)]))
+
+    def _repr_html_(self) -> str:
+        audit = ""
+        if self.audit:
+            shares = [(name, share["rows"], _share(share)) for name, share in self.audit["shares"].items()]
+            audit = html_table(["status", "rows", "share"], shares, "\n".join(_remarks(self.audit)))
+        return self.verdict._repr_html_() + self._by_urgency()._repr_html_() + audit
+
+    def _by_urgency(self) -> Findings:
+        return Findings(issue.finding for issue in issues_of(self, self.verdict))
+
+
+def as_stored(found: Diagnosis) -> dict[str, Any]:
+    findings = [finding.to_dict() for finding in found]
+    return {"healthy": found.healthy, "findings": findings, "verdict": asdict(found.verdict), "audit": found.audit}
+
+
+def read_audit(folder: Path) -> Diagnosis:
+    path = folder / AUDIT_FILE
+    try:
+        stored = storage.read_json(path)
+        found = Diagnosis(Finding(**finding) for finding in stored["findings"])
+        found.verdict = Verdict.from_dict(stored["verdict"])
+        found.healthy, found.audit = stored["healthy"], stored["audit"]
+        _audit_lines(stored["audit"])
+    except storage.NewerFormatError:
+        raise
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or is not the result of `doctor --rows`.") from error
+    return found
+
+
+def write_page(found: Diagnosis, folder: Path) -> Path:
+    assert found.audit is not None
+    status = found.verdict.status if any(finding.is_problem for finding in found) or not found.healthy else "ok"
+    page = render(
+        "audit.html.jinja",
+        policy=POLICY,
+        found=found,
+        issues=issues_of(found, found.verdict),
+        audit=found.audit,
+        status=status,
+        links=progress_first(found.verdict.links),
+        waste=_waste(found.audit["waste"]),
+        pass_mark=_pass_mark(found.audit),
+        prompt_lines=_prompt_lines(found.audit["prompts"], found.audit["rows"]),
+        lengths_line=_lengths(found.audit["lengths"]),
+        opposed=[_opposed(pair) for pair in found.audit["opposed"]],
+        share_text=_share,
+    )
+    storage.write_atomically(folder / PAGE_FILE, page.encode())
+    return folder / PAGE_FILE
+
+
+def _audit_lines(audit: Mapping[str, Any]) -> list[str]:
+    of = f" of {audit['dataset_rows']:,}" if audit["dataset_rows"] else ""
+    shown = [name for name, share in audit["shares"].items() if share["rows"] or name != "unscored"]
+    lines = [f"Audit of {audit['rows']:,}{of} rows, with {audit['group_size']} rollouts each. {_pass_mark(audit)}"]
+    for name in shown:
+        lines.append(f"  {name:<10}{audit['shares'][name]['rows']:>7,}  {_share(audit['shares'][name])}")
+        for example in audit["examples"][name][:1]:
+            lines.append(f"{'':<21}row {example['row']}: {_end(example['prompt'])} -> {_end(example['completion'])}")
+    if count := audit["useful_without_a_pass"]:
+        lines.append(f"  In {count:,} of the useful rows no rollout passed, so they only rank failures.")
+    if tasks := audit["tasks"][:_SHOWN_TASKS]:
+        more = f" (the largest {len(tasks)} of {audit['task_count']:,})" * (audit["task_count"] > len(tasks))
+        lines += ["", f"By task{more}:", f"  {'':<26}{'rows':>6}  " + "".join(f"{name:<17}" for name in shown).rstrip()]
+        for task in tasks:
+            cells = "".join(f"{_share(task['shares'][name]):<17}" for name in shown).rstrip()
+            lines.append(f"  {_end(task['task'], 21):<26}{task['rows']:>6,}  {cells}")
+    counts = audit["pass_rates"]
+    lines += ["", "Rows by pass rate:"]
+    for index, count in enumerate(counts):
+        bar = "#" * -(-_BAR * count // (max(counts) or 1))
+        lines.append(f"  {index / (len(counts) - 1):>4.0%} {count:>7,}  {bar}".rstrip())
+    lines += ["", *_remarks(audit)]
+    return lines + [f"{title}: {audit[key]}" for key, title in _FILES.items() if audit.get(key)]
+
+
+def _remarks(audit: Mapping[str, Any]) -> list[str]:
+    lines = [_waste(audit["waste"]), *(f"  {advice}" for advice in audit["advice"]), _lengths(audit["lengths"])]
+    lines += _prompt_lines(audit["prompts"], audit["rows"])
+    if rewards := audit["rewards"]:
+        shares = ", ".join(f"{reward['name']} {reward['share']:.0%}" for reward in rewards)
+        lines.append(f"Share of the advantage: {shares}.")
+    return lines + [_opposed(pair) for pair in audit["opposed"]]
+
+
+def _pass_mark(audit: Mapping[str, Any]) -> str:
+    guess = "" if audit["pass_mark_is_given"] else " (a guess, as success_threshold is not set)"
+    return f"A reward of {audit['pass_mark']:.3g} is a pass{guess}."
+
+
+def _share(share: Mapping[str, float]) -> str:
+    return f"{share['share']:.0%} ({100 * share['low']:.0f}-{share['high']:.0%})"
+
+
+def _waste(waste: Mapping[str, Any]) -> str:
+    text = f"No signal: {waste['groups']:.0%} of groups, with {waste['tokens']:.0%} of the generated tokens."
+    if not waste["planned_rollouts"]:
+        return text
+    return (
+        f"{text} At that rate, {waste['wasted_rollouts']:,} of the {waste['planned_rollouts']:,} planned rollouts "
+        f"({waste['wasted_tokens']:,} tokens) would teach nothing."
+    )
+
+
+def _lengths(lengths: Mapping[str, Any] | None) -> str:
+    if lengths is None:
+        return "Completions: none was sampled."
+    cap = f" at the cap of {lengths['cap']:,}" if lengths["cap"] else ""
+    return (
+        f"Completions: the median has {lengths['median']:,} tokens, the 90th percentile {lengths['p90']:,} and the "
+        f"longest {lengths['longest']:,}; {lengths['truncated']:.0%} are cut off{cap}."
+    )
+
+
+def _prompt_lines(prompts: Mapping[str, Any], rows: int) -> list[str]:
+    context = f", in a context of {prompts['context']:,}" if prompts["context"] else ""
+    lines = [
+        f"Prompts: the longest has {prompts['longest']:,} tokens{context}.",
+        f"  Duplicates of an earlier prompt: {_rows(prompts['duplicates'], prompts['compared'])}.",
+        f"  Too long: {_rows(prompts['too_long'], rows)}.",
+    ]
+    if prompts["no_room"]["count"]:
+        lines.append(f"  No room for a completion of full length: {_rows(prompts['no_room'], rows)}.")
+    if (leaks := prompts["hold_their_answer"]) is not None:
+        by_chance = prompts["hold_another_answer"]
+        if leaks["count"] > by_chance + 2 * math.sqrt(by_chance * (1 - by_chance / rows)):
+            chance = f"; chance accounts for about {by_chance:,}" * bool(by_chance)
+            lines.append(f"  The answer stands in the prompt: {_rows(leaks, rows)}{chance}.")
+        else:
+            lines.append("  No sign that prompts give their answer away.")
+    return lines
+
+
+def _rows(named: Mapping[str, Any], among: int) -> str:
+    rows: Sequence[int] = named["rows"][:_SHOWN_ROWS]
+    listed = ", ".join(map(str, rows)) + ", ..." * (named["count"] > len(rows))
+    return f"{named['count']:,} of {among:,}" + f" (row{'s' * (len(rows) > 1)} {listed})" * bool(rows)
+
+
+def _opposed(pair: Mapping[str, Any]) -> str:
+    first, second = pair["rewards"]
+    return (
+        f"{first} and {second} pull against each other: they correlate by {pair['correlation']:.2f} within the "
+        f"{pair['groups']:,} groups where both vary."
+    )
+
+
+def _end(text: str, characters: int = _SHOWN_CHARACTERS) -> str:
+    """Quoted and on one line, so that a model's text cannot pass for a line of the guard's."""
+    return repr(text if len(text) <= characters else f"...{text[-characters:]}")

@@ -1,0 +1,208 @@
+"""Chooses the rollouts that the page holds, within a budget of bytes."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from statistics import mean
+from typing import Any
+
+from jinja2.utils import htmlsafe_json_dumps
+
+from ..monitor.findings import Finding
+from ..monitor.text import printable
+from .overview import Issue
+from .rendering import number, shorten
+from .rollout_files import REWARD_PREFIX, StepKey
+from .runs import ROLLED_BACK, StoredRun, StoredStep, start_of
+
+_MOST_STEPS = 200
+_STEPS_AT_LEAST = 30  # No step takes more of the budget than would leave room for this many.
+_FIRST_SERVED = 6  # findings, and steps spread over the run
+_TEXT_LIMITS = (6000, 2000, 600, 200)  # characters: the first with which a whole group fits
+_LONGEST_SLIDE, _AS_BEFORE = 5, 0.1  # steps, and a share of the fall
+_ABOUT_STAGES = "A stage is scored only on what it asks, so full reward here is no success on the real task."
+
+Pair = tuple[StepKey, StepKey]
+_LATEST_STEPS = 50
+
+
+@dataclass(frozen=True)
+class RolloutView:
+    """Attributes:
+    steps: What rollouts.js draws, in the order in which they are offered.
+    pairs: By a finding's place on the page, counted from 1, the places in `steps` of its two panes.
+    without_room: How many of the page's findings have no such pair.
+    """
+
+    steps: list[dict[str, Any]]
+    pairs: dict[int, list[int]]
+    ends: list[int]
+    without_room: int
+
+
+def view_rollouts(run: StoredRun, issues: Sequence[Issue], budget: int) -> RolloutView | None:
+    """`None` when the run has no rollout to show."""
+    packer = _Packer(run, budget)
+    keys = sorted(run.rollouts)
+    standing = [key for key in keys if not key.rollback]
+    spread = _coarse_to_fine(standing)
+
+    ends = [packer.first_of(standing or keys), packer.first_of((standing or keys)[::-1])]
+    pairs = [_around(issue, run, packer) for issue in issues[:_FIRST_SERVED]]
+    packer.take(spread[:_FIRST_SERVED])
+    pairs += [_around(issue, run, packer) for issue in issues[_FIRST_SERVED:]]
+    packer.take(keys[len(standing) :][::-1] + spread)
+
+    places = {key: place for place, key in enumerate(sorted(packer.steps))}
+    if not places:
+        return None
+    return RolloutView(
+        steps=[packer.steps[key] for key in places],
+        pairs={index: [places[key] for key in pair] for index, pair in enumerate(pairs, start=1) if pair},
+        ends=[places[key] if key else 0 for key in ends],
+        without_room=pairs.count(None),
+    )
+
+
+class _Packer:
+    """Reads a step's file only when it is asked for, and while there is room."""
+
+    def __init__(self, run: StoredRun, budget: int) -> None:
+        self.steps: dict[StepKey, dict[str, Any]] = {}
+        self._unread = dict(run.rollouts)
+        self._left, self._share = budget, budget // _STEPS_AT_LEAST
+
+    def first_of(self, keys: Iterable[StepKey]) -> StepKey | None:
+        """The first that can be read, unless the page has no room for it."""
+        for key in keys:
+            if key in self._unread:
+                if self._left < self._share or len(self.steps) >= _MOST_STEPS:
+                    return None
+                if stored := self._unread.pop(key)():
+                    self.steps[key] = _packed(key, stored, self._share)
+                    self._left -= _size(self.steps[key])
+            if key in self.steps:
+                return key
+        return None
+
+    def take(self, keys: Iterable[StepKey]) -> None:
+        for key in keys:
+            self.first_of([key])
+
+
+def _around(issue: Issue, run: StoredRun, packer: _Packer) -> Pair | None:
+    """The stored steps just before and just after the change, on the path that the run had taken by then."""
+    finding, keys = issue.finding, sorted(run.rollouts)
+    if finding.code == ROLLED_BACK:
+        earlier = [key for key in keys if str(key.rollback) == finding.subject or key <= StepKey(0, finding.step)]
+        later = [key for key in keys if not key.rollback and key.step > finding.step]
+    else:
+        rollback = issue.abandoned_by
+        path = [key for key in keys if not key.rollback and (not rollback or key.step <= rollback.to_step)]
+        path += [key for key in keys if rollback and key.rollback == rollback.number]
+        change = bisect_left(path, start_of(finding), key=lambda key: key.step)
+        change = max(min(change, len(path) - 1), 1)
+        earlier, later = _before_the_slide(finding, path[:change], run), path[change:]
+    before = packer.first_of(reversed(earlier))
+    after = packer.first_of(later) if later else before
+    return (before, after) if before and after else None
+
+
+def _before_the_slide(finding: Finding, keys: list[StepKey], run: StoredRun) -> list[StepKey]:
+    """A fall is dated by its steepest step, and the few before that may already be on the way down."""
+    high, low = (finding.evidence.get(level) for level in ("from", "to"))
+    if finding.code == "progress.collapse" and not finding.subject and high is not None and low is not None:
+        for count in range(len(keys), 0, -1)[:_LONGEST_SLIDE]:
+            stored = run.rollouts[keys[count - 1]]()
+            rewards = [row["reward"] for row in stored.rows if math.isfinite(row["reward"])] if stored else []
+            if rewards and mean(rewards) >= high - _AS_BEFORE * (high - low):
+                return keys[:count]
+    return keys
+
+
+def _coarse_to_fine(keys: list[StepKey]) -> list[StepKey]:
+    """Ordered by their places' reversed bits, so that however many are taken, they cover the run evenly."""
+    return [keys[place] for place in sorted(range(len(keys)), key=lambda place: f"{place:032b}"[::-1])]
+
+
+def _packed(key: StepKey, stored: StoredStep, budget: int) -> dict[str, Any]:
+    groups = [list(rows) for _, rows in groupby(stored.rows, lambda row: row["group"])]
+    step: dict[str, Any] = {**key._asdict(), "generated": stored.groups, "groups": []}
+    left = budget - _size(step)
+    limit = next((limit for limit in _TEXT_LIMITS if _size(_group(groups[0], limit)) < left), _TEXT_LIMITS[-1])
+    for rows in groups:
+        group = _group(rows, limit)
+        left -= _size(group)
+        if left < 0:
+            break
+        step["groups"].append(group)
+    return step
+
+
+def _group(rows: list[dict[str, Any]], limit: int) -> dict[str, Any]:
+    first = rows[0]
+    facts = [f"Group {first['group']}", *(first.get(name) for name in ("task", "route", "kind"))]
+    stage = f"This is {first.get('stage') or 'a stage'}. {_ABOUT_STAGES}" if first.get("kind") == "stage" else ""
+    return {
+        "title": " · ".join(_text(fact, 80) for fact in facts if fact),
+        "task": _text(first.get("task") or "", 80),
+        "stage": _text(stage, 600),
+        "prompt": _text(first["prompt"], limit),
+        "rollouts": [_rollout(row, first["prompt"], limit) for row in rows],
+    }
+
+
+def _rollout(row: dict[str, Any], groups_prompt: str, limit: int) -> dict[str, Any]:
+    rewards = {name.removeprefix(REWARD_PREFIX): row[name] for name in row if name.startswith(REWARD_PREFIX)}
+    details = [f"{_text(name, 60)} {number(value)}" for name, value in rewards.items()]
+    if row.get("length") is not None:
+        details.append(f"{row['length']:,} token{'' if row['length'] == 1 else 's'}")
+    return {
+        "text": _text(row["completion"], limit),
+        "reward": number(row["reward"]),
+        "advantage": number(row["advantage"]),
+        "details": " · ".join(details),
+        **({"truncated": True} if row.get("truncated") else {}),
+        **({"prompt": _text(row["prompt"], limit)} if row["prompt"] != groups_prompt else {}),
+    }
+
+
+def _text(value: object, limit: int) -> str:
+    return printable(shorten(value, limit))
+
+
+def _size(value: object) -> int:
+    """As an item of a list in the page."""
+    return len(htmlsafe_json_dumps(value)) + len(", ")
+
+
+@dataclass
+class PromptScore:
+    prompt: str
+    task: str
+    rewards: list[float] = field(default_factory=list)
+    groups: set[tuple[int, int]] = field(default_factory=set)  # step, and group within it
+
+    @property
+    def mean_reward(self) -> float:
+        return sum(self.rewards) / len(self.rewards)
+
+
+def worst_prompts(run: StoredRun) -> list[PromptScore]:
+    """Worst first, and of equals the one seen most. None where all earn the same.
+
+    Unscored rollouts, stages and abandoned steps do not count.
+    """
+    scores: dict[str, PromptScore] = {}
+    for key in sorted(key for key in run.rollouts if not key.rollback)[-_LATEST_STEPS:]:
+        stored = run.rollouts[key]()
+        for row in stored.rows if stored else []:
+            if math.isfinite(row["reward"]) and row.get("kind") != "stage":
+                score = scores.setdefault(row["prompt"], PromptScore(row["prompt"], row.get("task", "")))
+                score.rewards.append(row["reward"])
+                score.groups.add((key.step, row["group"]))
+    if len({score.mean_reward for score in scores.values()}) < 2:
+        return []
+    return sorted(scores.values(), key=lambda score: (score.mean_reward, -len(score.groups)))

@@ -1,0 +1,273 @@
+"""The trainer, as the doctor's `Trainer`."""
+
+import copy
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import is_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, register_fsdp_forward_method
+from transformers.integrations.fsdp import update_fsdp_plugin_peft
+from trl.models.utils import prepare_deepspeed
+from trl.trainer.utils import split_tensor_dict
+
+from ..doctor.carried import code_of
+from ..doctor.protocols import Purpose, Sampled, Setup
+from ..monitor.findings import Finding
+from ..monitor.records import StepRecord, Update
+from ..monitor.storage import to_plain
+from ..routing import assembly
+from ..routing.assembly import Round
+from ..stats.totals import Totals
+from .arguments import AddedArguments
+from .compat import TRLTrainer, images_by_row, images_joined, patched
+from .distributed import Ranks, own_randomness
+from .generation import without_logging
+from .loss import StepTally
+from .observer import Observer, standing_notes
+from .rewards import TRLScorer
+from .scoring import in_mode
+from .session import build_watch
+from .trainer_logs import latest_mean
+
+# The batch size and the number of ranks are not among them: running out of memory is one way to be interrupted.
+_DECIDING_SETTINGS = (
+    *("seed", "num_generations", "max_completion_length", "temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "generation_kwargs", "chat_template_kwargs", "use_vllm", "vllm_structured_outputs_regex"),
+    *("max_tool_calling_iterations", "group_routing", "min_group_std", "task_column", "success_reward"),
+)
+_SAMPLED_TENSORS, _SAMPLED_WEIGHTS = 64, 64
+
+
+class DiagnosedTrainer:
+    """It has a watch and an observer of its own, so the run's findings, checks and ledger stay as they are."""
+
+    def __init__(self, trainer: TRLTrainer, added: AddedArguments, has_updated: bool) -> None:
+        added = replace(added, checks=_copies_of(added.checks, trainer))
+        facts = added.describe_run(trainer, trainer._settings)
+        self._trainer, self.watch = trainer, build_watch(trainer, facts, added)
+        self.ranks: assembly.Ranks = Ranks(trainer.accelerator)
+        self._observer = Observer(trainer, facts, added, self.watch, has_updated, routes=False)
+        unwatched = replace(facts, settings=replace(facts.settings, ratio_audit=False, sampler_correction=None))
+        self._plain_policy = replace(self._observer.policy, facts=unwatched, added=replace(added, behavior_funcs=[]))
+        self.setup = Setup(
+            output_dir=trainer._run_folder,
+            seed=trainer.args.seed,
+            step=trainer.state.global_step + 1,
+            groups=trainer._groups_per_generation,
+            dataset=trainer.train_dataset,
+            has_dataset=added.has_dataset,
+            has_environments=bool(trainer.environment_factories),
+            longest_prompt=_longest_prompt(trainer, facts.context_length),
+            reward_funcs=trainer.reward_funcs,
+            shadow_rows=added.shadow_rows,
+            has_grader=bool(added.shadow_reward_funcs),
+            shows_progress=not trainer.args.disable_tqdm,
+        )
+
+    @contextmanager
+    def ready(self, planned_steps: int | None) -> Iterator[None]:
+        trainer = self._trainer
+        # Scoring moves the adaptive entropy bonus, and reads a count that only the training loop sets.
+        with (
+            _ready_to_run(trainer),
+            without_logging(trainer, self.setup.groups * trainer.num_generations, {}),
+            patched(trainer, entropy_coef=trainer.entropy_coef, _last_world_entropy=trainer._last_world_entropy),
+            patched(trainer, _entropy_window_stats=None, current_gradient_accumulation_steps=1),
+            patched(trainer.state, max_steps=trainer.state.max_steps or planned_steps or 0),
+            in_mode(trainer.model, training=True),
+        ):
+            yield
+
+    def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:
+        return own_randomness(self.ranks.device, seed)
+
+    def sample(self, rows: list[dict[str, Any]], purpose: Purpose) -> Sampled:
+        trainer, record = self._trainer, None
+        (logged := trainer._metrics["train"]).clear()
+        if purpose == "loss":
+            played, record = self._with_the_loss(rows)
+        else:
+            policy = self._observer.policy if purpose == "checks" else self._plain_policy
+            with trainer.accelerator.autocast():  # Training wraps the model in this, but only once it starts.
+                played = policy.roll_out(rows, skip_scoring=True)
+            policy.given_prompts.clear()
+        calls, failures = (latest_mean(logged, f"tools/{key}_frequency", 1) or 0 for key in ("call", "failure"))
+        return Sampled(played.rollouts, played.arguments, record, calls, failures)
+
+    def grade(self, arguments: dict[str, Any]) -> np.ndarray:
+        return self._observer.shadow.grade(arguments)
+
+    def new_scorer(self) -> TRLScorer:
+        return TRLScorer(self._trainer)
+
+    def count_tokens(self, prompt: Any) -> int:
+        return len(self._trainer._tokenize_prompts([prompt])[0][0])
+
+    def find_overlap(self) -> list[Finding]:
+        return self._observer.shadow.find_overlap(self.setup.step)
+
+    def notes(self) -> list[str]:
+        return standing_notes(self.watch.facts)
+
+    def planned_steps(self, rows: int | None) -> int | None:
+        args: Any = self._trainer.args
+        if args.max_steps > 0 or rows is None:
+            return args.max_steps if args.max_steps > 0 else None
+        micro_batches = rows // self.setup.groups * args.steps_per_generation * args.num_iterations
+        return math.ceil(args.num_train_epochs * math.ceil(micro_batches / args.gradient_accumulation_steps))
+
+    def planned_update(self) -> Update:
+        trainer = self._trainer
+        trainable = {id(parameter) for parameter in trainer.model.parameters() if parameter.requires_grad}
+        optimized = None
+        if trainer.optimizer is not None and not trainer._is_sharded:
+            optimized = len(
+                trainable & {id(each) for group in trainer.optimizer.param_groups for each in group["params"]}
+            )
+        return Update(gradient_not_checked="no update was made", trainable=len(trainable), optimized=optimized)
+
+    def hidden_faults(self) -> Iterator[Finding]:
+        trainer, step = self._trainer, self.setup.step
+        if rates := _adapter_dropout(trainer.model):
+            name, rate = max(rates.items(), key=lambda item: item[1])
+            yield Finding(
+                "ratio.dropout",
+                "warning",
+                step,
+                "The adapter has dropout, so the sampler and the trainer will be two models once it has learned.",
+                {"summary": f"{name}={rate:g}. A fresh adapter adds nothing, so no log-prob shows this yet."},
+                f"set {name}=0, or disable_all_dropout=True.",
+            )
+        if trainer.optimizer is None:
+            learning_rates = [trainer.args.learning_rate]
+        else:
+            learning_rates = [group.get("initial_lr", group["lr"]) for group in trainer.optimizer.param_groups]
+        if not any(learning_rates):
+            message, evidence = "The learning rate is 0, so the weights cannot move.", {"summary": "learning_rate=0."}
+            yield Finding("update.no_effect", "warning", step, message, evidence, "set learning_rate above 0.")
+
+    def identity(self) -> list[Any]:
+        trainer = self._trainer
+        settings = {name: getattr(trainer.args, name, None) for name in _DECIDING_SETTINGS}
+        code = [*trainer.reward_funcs, trainer.rollout_func, *trainer.tools]
+        return [
+            to_plain(settings),
+            trainer.reward_func_names,
+            trainer.reward_weights.tolist(),
+            [code_of(each) for each in code],
+            str(getattr(trainer.processing_class, "chat_template", None)),
+            trainer.state.global_step,
+            _weights_key(trainer.model),
+        ]
+
+    def _with_the_loss(self, rows: list[dict[str, Any]]) -> tuple[Round, StepRecord]:
+        trainer, observer = self._trainer, self._observer
+        with trainer.accelerator.autocast():
+            batch: Any = images_by_row(observer.note_generation(observer.assemble(rows)))
+        played = observer.tally.generations[-1].rounds[-1]
+        parts: list[Any] = split_tensor_dict(batch, observer.facts.objective.steps_per_generation)
+        with patched(trainer, _on_loss=observer.tally.add_loss):
+            for part in parts:
+                trainer._compute_loss(trainer.model, images_joined(part))
+        record, _ = observer.measure(Totals())
+        observer.tally, played.rollouts.advantages = StepTally(), None
+        return played, record
+
+
+@contextmanager
+def _ready_to_run(trainer: TRLTrainer) -> Iterator[None]:
+    """DeepSpeed and FSDP place and shard the model only as training starts, which must still work afterwards."""
+    if trainer.is_fsdp_enabled and not isinstance(trainer.model, FSDPModule | FullyShardedDataParallel):
+        _shard(trainer)
+    if not trainer.is_deepspeed_enabled or trainer.deepspeed is not None:
+        yield
+        return
+    # The engine that TRL gives a reference model. It has no optimizer, so training must build its own.
+    with in_mode(trainer.model, training=False):
+        engine: Any = prepare_deepspeed(trainer.model, trainer.accelerator)
+    try:
+        with patched(trainer, model_wrapped=engine):
+            yield
+    finally:
+        engine.destroy()
+
+
+def _shard(trainer: TRLTrainer) -> None:
+    """For good, as `evaluate()` does before training. `train()` then finds the model prepared."""
+    accelerator = trainer.accelerator
+    if accelerator.is_fsdp2:
+        # An optimizer that was passed in must follow its parameters into the shards.
+        if trainer.optimizer is None:
+            model = accelerator.prepare(trainer.model)
+        else:
+            model, trainer.optimizer = accelerator.prepare(trainer.model, trainer.optimizer)
+    else:
+        if is_peft_model(trainer.model):
+            update_fsdp_plugin_peft(trainer.model, accelerator)
+        model = accelerator.prepare(trainer.model)
+    trainer.model = trainer.model_wrapped = model
+    register_fsdp_forward_method(model, "generate")
+
+
+def _longest_prompt(trainer: TRLTrainer, context: int | None) -> int | None:
+    """vLLM and learned positions end with an error. Rotary positions go on, however badly."""
+    if trainer.rollout_func is not None:
+        return None
+    if trainer.use_vllm:
+        limit = trainer.args.vllm_max_model_length if trainer.args.vllm_mode == "colocate" else None
+        return (limit or context or 0) - 1 if limit or context else None
+    if context is None or getattr(trainer.model.config.get_text_config(), "rope_parameters", None):
+        return None
+    room = context - (trainer.args.max_completion_length or 0)
+    return room if room > 0 else context - 1
+
+
+@torch.no_grad()
+def _weights_key(model: torch.nn.Module) -> int:
+    """From the start of a few tensors, which rank 0 holds however they are sharded. A fresh adapter is random."""
+    tensors = [each for name, each in model.named_parameters() if "lora_A" not in name and "lora_emb" not in name]
+    key = 0
+    for each in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1 | 1]:
+        local: Any = getattr(each, "ds_tensor", each)
+        local = local.to_local() if hasattr(local, "to_local") else local
+        if not local.is_meta:
+            key = zlib.crc32(local.reshape(-1)[:_SAMPLED_WEIGHTS].cpu().float().numpy().tobytes(), key)
+    return key
+
+
+def _adapter_dropout(model: torch.nn.Module) -> dict[str, float]:
+    return {
+        name: part.p
+        for layer in model.modules()
+        if isinstance(layer, BaseTunerLayer) and not layer.disable_adapters
+        for name, by_adapter in layer.named_children()
+        for adapter, part in by_adapter.named_children()
+        if adapter in layer.active_adapters and isinstance(part, torch.nn.Dropout) and part.p > 0
+    }
+
+
+def _copies_of(checks: Sequence[Any], trainer: TRLTrainer) -> list[Any]:
+    """So that what a check remembers of a diagnosis is not taken for part of the run."""
+    shared = (trainer, trainer.model, trainer.ref_model, trainer.processing_class, trainer.accelerator, trainer.args)
+    return [_copy_of(check, {id(each): each for each in shared}) for check in checks]
+
+
+def _copy_of(value: Any, shared: dict[int, Any], depth: int = 2) -> Any:
+    """What cannot be copied, such as a lock or an open file, is shared with the original."""
+    with suppress(Exception):
+        return copy.deepcopy(value, dict(shared))
+    with suppress(Exception):
+        if depth and hasattr(value, "__func__"):
+            return value.__func__.__get__(_copy_of(value.__self__, shared, depth))
+        if depth:
+            copied = copy.copy(value)
+            vars(copied).update({name: _copy_of(item, shared, depth - 1) for name, item in vars(value).items()})
+            return copied
+    return value

@@ -1,0 +1,158 @@
+"""What the guard sends between ranks. With one process, nothing is sent.
+
+All of it goes through one kind of collective. So a rank that has failed can answer whichever exchange the others have
+reached, and tell them, where it would otherwise leave them waiting.
+"""
+
+import os
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DistributedType, gather_object
+
+from ..monitor.errors import InputError, attempt
+from ..stats.totals import Totals
+
+T = TypeVar("T")
+PATIENCE = 60.0  # seconds that a rank which has failed waits for the others to come out of the model's collectives
+
+
+@dataclass(frozen=True)
+class _Failure:
+    traceback: str
+
+
+class _FailedOnARank(BaseException):
+    """Takes every rank to the end of `attempt_together`, past any `except Exception` on the way."""
+
+
+class RanksOutOfStepError(BaseException):
+    """Ends this rank past every `except Exception`, and the launcher then ends the others."""
+
+
+def exchange(value: Any, ranks: int) -> list[Any]:
+    """One value from each rank."""
+    values = [value] if ranks == 1 else gather_object([value])
+    if failure := next((each for each in values if isinstance(each, _Failure)), None):
+        raise _FailedOnARank(failure.traceback)
+    return values
+
+
+def attempt_together(action: Callable[[], T], ranks: int) -> tuple[T | None, str | None]:
+    """As `attempt`, for an action that all ranks take. If it raises on any, all get that traceback."""
+    try:
+        result, error = attempt(action, lambda error: isinstance(error, InputError))
+        exchange(error and _Failure(error), ranks)
+    except _FailedOnARank as failure:
+        return None, str(failure)
+    return result, None
+
+
+class Ranks:
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.count: int = accelerator.num_processes
+        self.index: int = accelerator.process_index
+        self.device: torch.device = accelerator.device
+        zero = getattr(accelerator.state, "deepspeed_plugin", None)
+        self.share_the_model = accelerator.distributed_type == DistributedType.FSDP or bool(
+            zero and zero.zero_stage == 3
+        )
+
+    def my_part(self, rows: int) -> slice:
+        share = rows // self.count
+        return slice(self.index * share, (self.index + 1) * share)
+
+    def stack(self, rows: np.ndarray) -> np.ndarray:
+        """Every rank's rows, in order of rank."""
+        return rows if self.count == 1 else np.concatenate(self.objects(rows))
+
+    def objects(self, value: Any) -> list[Any]:
+        """One value from each rank."""
+        return exchange(value, self.count)
+
+    def attempt(self, action: Callable[[], T], has_collectives: bool = False) -> tuple[list[T], str | None]:
+        """What `action` gives on each rank, or else nothing and the first traceback.
+
+        It may run the model. If that is sharded, or the action `has_collectives`, the ranks can go on after an error
+        only if all of them come out of it.
+        """
+        outcome = attempt(action)
+        if self.count > 1 and (has_collectives or self.share_the_model):
+            self._leave_together(outcome[1])
+        outcomes = self.objects(outcome)
+        error = next((error for _, error in outcomes if error), None)
+        return [] if error else [result for result, _ in outcomes], error
+
+    def _leave_together(self, error: str | None) -> None:
+        """The ranks count themselves out in torch's store, as any collective could pair up with one of the model's."""
+        store = torch.distributed.distributed_c10d._get_default_store()
+        key = f"grpo-guard/left/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        deadline = time.monotonic() + PATIENCE
+        store.add(key, 1)
+        while error and store.add(key, 0) % self.count:
+            if time.monotonic() > deadline:
+                raise RanksOutOfStepError(
+                    f"Rank {self.index} failed in one of the guard's own passes through the model, and the other ranks "
+                    "still wait for it there, so the run cannot go on. Resume from the last checkpoint. If memory ran "
+                    "out, make room, or do without that pass: ratio_audit=False leaves out the experiments, and the "
+                    f"shadow evaluation needs a shadow_dataset.\n\n{error}"
+                )
+            time.sleep(0.05)
+
+    def ask(self, is_asked: bool, action: Callable[[], T]) -> list[T]:
+        """What `action` gives on each rank that is asked, on all ranks. Its error is raised on all of them too."""
+        answers: list[Any] = []
+        try:
+            answers = [action()] if is_asked else []
+        except (ValueError, OSError) as error:
+            answers = [error]
+        answers = [answer for given in self.objects(answers) for answer in given]
+        if failure := next((answer for answer in answers if isinstance(answer, Exception)), None):
+            raise failure
+        return answers
+
+    def reduce(self, totals: Totals) -> dict[str, Any]:
+        """Over all ranks, with one read and one exchange."""
+        return totals.read(self.device, lambda packed: torch.from_numpy(self.stack(packed.cpu().numpy())))
+
+
+class Streams:
+    """Where Python's, NumPy's and torch's random streams stand at this moment."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._on_device is not None:
+            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+
+
+@contextmanager
+def own_randomness(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Put Python's, NumPy's and torch's random streams back afterwards. With `seed`, start them afresh."""
+    on_cpu = device.type == "cpu"
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
+        try:
+            if seed is not None:
+                random.seed(seed)
+                np.random.seed(seed % 2**32)
+                torch.default_generator.manual_seed(seed)
+                if not on_cpu:
+                    torch.get_device_module(device).manual_seed(seed)
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)

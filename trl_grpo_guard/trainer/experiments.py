@@ -1,0 +1,353 @@
+"""Controlled experiments that explain a gap between sampler and trainer.
+
+Weights, modes and random streams stay as they are. Every rank makes as many forward passes, as sharded models require.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from itertools import takewhile
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.func import functional_call
+from transformers import PreTrainedTokenizerBase
+from trl.trainer.utils import pad
+
+from ..monitor.records import Cause, GapDiagnosis
+from ..objective.levels import turn_numbers
+from ..ratio.causes import EarlierGaps, Trials, diagnose_gap
+from ..ratio.context import Contexts
+from ..ratio.requested import PROCESSED, Request, named_by_settings
+from ..ratio.rounding import BF16_ROUNDING, EXACT_FLOOR, judge_by_size, noise_floor
+from ..ratio.sampler_fit import Observations
+from ..ratio.schedule import ExperimentSchedule
+from ..routing import batches
+from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from . import scoring
+from .compat import TRLTrainer
+from .distributed import own_randomness
+from .generation import TRLPolicy
+from .sampler import SamplerCapture, VllmSettings
+from .scoring import in_mode
+from .tokens import PROBED_ROWS, WorstRows, compared_mask, gap_profile, hash_of, telling_numbers
+
+T = TypeVar("T")
+_FAILED = "the experiments failed"
+_MOST_TOKENS = 512
+_MOST_LOGITS = 16_000_000  # 64 MB, whatever the vocabulary
+_HALF_TYPES = (torch.bfloat16, torch.float16)
+_NOT_MODEL_INPUTS = ("num_images", "num_tiles", "sampling_mask")
+
+
+class Experiments:
+    def __init__(self, policy: TRLPolicy) -> None:
+        trainer, ranks = policy.trainer, policy.ranks
+        self._trainer, self._ranks, self._failures = trainer, ranks, policy.failures
+        self._given_prompts, self._capture = policy.given_prompts, policy.capture
+        self._samples_itself, self._vllm = policy.facts.sampler == "generate", None
+        if trainer.use_vllm:
+            stop_ids = trainer._stop_ids.tolist()
+            self._vllm = VllmSettings(trainer.args, trainer.vllm_generation, stop_ids, trainer._is_vlm, ranks)
+        self._schedule, self._history = ExperimentSchedule(), EarlierGaps()
+        self._anchor: Batch | None = None
+        self._latest: GapDiagnosis | None = None
+
+    def explain_gap(self, step: int, batch: Batch, totals: Mapping[str, Any], obstacle: str) -> GapDiagnosis | None:
+        """`totals` are the ratio's sums over all ranks, so all of them take the same branch."""
+        diagnosis, gap = None, float(totals["gap"] / totals["count"])
+        # A server that reports raw log-probs agrees with the trainer whatever it does to them afterwards.
+        may_hide = self._vllm is not None and self._vllm.logprobs_mode != PROCESSED and self._latest is None
+        if self._schedule.is_due(step, gap) or may_hide:
+            obstacle = obstacle or (_FAILED if self._failures.is_off("experiments") else "")
+            results = [] if obstacle else self._on_all_ranks(step, lambda: self._diagnose(batch))
+            if results:
+                diagnosis, self._history = max(results, key=lambda result: result[0].gap)
+                diagnosis = replace(diagnosis, gap=gap)
+            else:
+                diagnosis = self._without_experiments(step, batch, totals, obstacle or _FAILED)
+            self._schedule.note(diagnosis)
+            self._latest = diagnosis
+        if gap <= EXACT_FLOOR:
+            self._history = EarlierGaps(gap if self._history.baseline is None else self._history.baseline)
+            hidden = (
+                [cause for cause in self._latest.causes if "logprobs_mode" in cause.details] if self._latest else []
+            )
+            diagnosis = replace(self._latest, gap=gap, causes=hidden) if self._latest and hidden else None
+        if not self._samples_itself and self._schedule.is_at_its_best(gap):
+            self._anchor = batches.moved_to(telling_rows(batch), "cpu")
+        return diagnosis
+
+    def score_dropped(self, step: int, batch: Batch) -> Batch | None:
+        """A few rows that no loss will see, with the trainer's log-probs. A broken sampler may spoil every group."""
+        if self._failures.is_off("experiments"):
+            return None
+        count = len(batch["prompt_ids"])
+        rows = scoring.select(batch, range(count)[:: max(count // PROBED_ROWS, 1)][:PROBED_ROWS])
+
+        def score() -> None:
+            with in_mode(self._trainer.model, training=True):
+                rows[TRAINER_LOGPS] = scoring.score(self._trainer, rows).float()
+
+        self._on_all_ranks(step, score)
+        return None if self._failures.is_off("experiments") else rows
+
+    def compare_reference(self, step: int, batch: Batch, gap: float, obstacle: str) -> tuple[float, float] | None:
+        """The gap and its floor. Dropout makes a gap too, so one that shows is measured again in eval mode."""
+        trainer = self._trainer
+        floor = noise_floor(rounding_of(trainer.model, trainer.accelerator))
+        if gap <= floor:
+            return gap, floor
+
+        def measure() -> float:
+            rows = scoring.select(batch, range(min(PROBED_ROWS, len(batch["prompt_ids"]))))
+            rows = batches.moved_to(rows, self._ranks.device)
+            with in_mode(trainer.model, training=False):
+                difference = scoring.score(trainer, rows) - scoring.score_reference(trainer, rows)
+            return float(difference.abs()[rows["completion_mask"].bool()].mean().nan_to_num())
+
+        gaps = [] if obstacle else self._on_all_ranks(step, measure)
+        return (max(gaps), floor) if gaps else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"schedule": asdict(self._schedule), "history": asdict(self._history)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A restart is when settings get changed, so any gap is examined afresh.
+        self._schedule = replace(ExperimentSchedule(**state["schedule"]), examined_gap=0.0, runs=0)
+        self._history = EarlierGaps(**state["history"])
+
+    def _settings(self) -> SamplerCapture | VllmSettings | None:
+        if self._samples_itself:
+            return self._capture
+        return None if self._vllm is None or self._vllm.is_greedy else self._vllm
+
+    def _without_experiments(self, step: int, batch: Batch, totals: Mapping[str, Any], why: str) -> GapDiagnosis:
+        trainer, count = self._trainer, float(totals["count"])
+        gap, signed = float(totals["gap"] / count), float(totals["log_ratio"] / count)
+        rounding = rounding_of(trainer.model, trainer.accelerator) if self._samples_itself else BF16_ROUNDING
+        diagnosis = judge_by_size(gap, why, rounding, signed, count)
+
+        def read_settings() -> list[Cause] | None:
+            if (settings := self._settings()) is None or trainer.rollout_func is not None:
+                return None
+            chain = settings.processors_after(batch["prompt_ids"][0].to(self._ranks.device))
+            mode = self._vllm.logprobs_mode if self._vllm else None
+            return named_by_settings(chain, mode, trainer.args.temperature, max(gap, EXACT_FLOOR))
+
+        named = [] if self._failures.is_off("experiments") else self._on_all_ranks(step, read_settings)
+        return replace(diagnosis, causes=named[0]) if named and named[0] else diagnosis
+
+    def _diagnose(self, batch: Batch) -> tuple[GapDiagnosis, EarlierGaps] | None:
+        trainer = self._trainer
+        may_round = self._history.was_exact and not (self._samples_itself or trainer._is_sharded)
+        trials = run_trials(
+            trainer, batch, self._anchor, self._settings(), self._given_prompts, _HALF_TYPES * may_round
+        )
+        if trials is None:
+            return None
+        diagnosis, history = diagnose_gap(trials, self._history)
+        worst = [asdict(token) for token in WorstRows.of(batch).tokens(trainer._tokenizer)]
+        return replace(diagnosis, profile=gap_profile(batch) | {"worst_tokens": worst}), history
+
+    def _on_all_ranks(self, step: int, experiment: Callable[[], T | None]) -> list[T]:
+        with own_randomness(self._ranks.device, seed=step):
+            results, error = self._ranks.attempt(experiment)
+        if error:
+            self._failures.switch_off("experiments", error)
+        return [result for result in results if result is not None]
+
+
+def rounding_of(model: torch.nn.Module, accelerator: Accelerator) -> float:
+    """The relative precision of the policy's forward pass."""
+    precision = {str(parameter.dtype) for parameter in model.parameters()} | {accelerator.mixed_precision}
+    if precision & {"torch.bfloat16", "bf16"}:
+        return BF16_ROUNDING
+    tf32 = accelerator.device.type == "cuda" and _uses_tf32()
+    return 2.0**-11 if tf32 or precision & {"torch.float16", "fp16"} else 2.0**-24
+
+
+def _uses_tf32() -> bool:
+    """torch 2.9 brought `fp32_precision`, and refuses to read the older flag once that is set."""
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
+def telling_rows(batch: Batch) -> Batch:
+    return scoring.select(batch, telling_numbers(batch))
+
+
+def run_trials(
+    trainer: TRLTrainer,
+    batch: Batch,
+    anchor: Batch | None,
+    settings: SamplerCapture | VllmSettings | None,
+    given_prompts: Mapping[tuple[int, int], Any],
+    rounded_to: Sequence[torch.dtype],
+) -> Trials | None:
+    """`anchor` has rows from when the sampler last agreed. `settings` are the sampler's, where they are known."""
+    rows = batches.moved_to(telling_rows(batch), trainer.accelerator.device)
+    vocabulary = trainer.model.config.get_text_config().vocab_size
+    chosen = _thinned(compared_mask(rows), max(min(_MOST_TOKENS, _MOST_LOGITS // vocabulary) // PROBED_ROWS, 4))
+    with in_mode(trainer.model, training=True):
+        first, second = scoring.score(trainer, rows), scoring.score(trainer, rows)
+    with in_mode(trainer.model, training=False):
+        in_eval = scoring.score(trainer, rows)
+        drift = None if anchor is None else _drift(trainer, anchor)
+        rounded = [_with_rounded_weights(trainer, rows, dtype)[chosen] for dtype in rounded_to]
+        places = _places(trainer, rows, chosen, given_prompts)
+        bare = rows | {"prompt_mask": _without_leading_pads(rows, trainer._tokenizer)} if trainer.rollout_func else rows
+        alone = [_score_alone(trainer, scoring.select(bare, [row]), chosen[row]) for row in range(len(chosen))]
+    if not chosen.any():
+        return None
+
+    logits = torch.cat([row_logits for row_logits, _, _ in alone])
+    contexts = [context for _, row_contexts, _ in alone for context in row_contexts]
+    seen = torch.zeros_like(logits, dtype=torch.bool)
+    for index, context in enumerate(contexts):
+        seen[index, context] = True
+    if "sampling_mask" in rows:  # Both vLLM and the trainer normalise over the candidates alone.
+        candidates = torch.zeros(len(logits), logits.size(1) + 1, dtype=torch.bool, device=logits.device)
+        candidates.scatter_(1, rows["sampling_mask"][chosen] + 1, True)
+        logits = logits.masked_fill(~candidates[:, 1:], -1e4)
+    sampler = rows[SAMPLER_LOGPS].masked_fill(~compared_mask(rows), math.nan)
+    padded = torch.nn.functional.pad(sampler, (1, 1), value=math.nan)
+    chains = None if settings is None else _processors(settings, rows, chosen, contexts)
+    request = None
+    if chains is not None and isinstance(settings, VllmSettings):
+        request = Request(chains, settings.logprobs_mode, was_sent=trainer.rollout_func is None)
+    return Trials(
+        data=Observations(logits, seen, rows["completion_ids"][chosen], sampler[chosen]),
+        temperature=trainer.args.temperature,
+        in_loss=rows[TRAINER_LOGPS][chosen],
+        train_mode=(first[chosen], second[chosen]),
+        eval_mode=in_eval[chosen],
+        left_padded=(bare["prompt_mask"][:, :1] == 0).expand_as(chosen)[chosen],
+        pads_in_prompts=not torch.equal(bare["prompt_mask"], rows["prompt_mask"]),
+        contexts=contexts,
+        rounding=rounding_of(trainer.model, trainer.accelerator),
+        with_rounded_weights=rounded,
+        processors=None if request else chains,
+        request=request,
+        neighbours={-1: padded[:, :-2][chosen], 1: padded[:, 2:][chosen]},
+        misread={offset: torch.cat([misread[offset] for _, _, misread in alone]) for offset in (-1, 1)},
+        drift=drift,
+        places=places,
+        repeatable=_is_repeatable(batch),
+    )
+
+
+def _places(trainer: TRLTrainer, rows: Batch, chosen: Tensor, given_prompts: Mapping[tuple[int, int], Any]) -> Contexts:
+    """`given_prompts` are the rows' own, by the hashes of the prompt and the completion that came back."""
+    lengths = rows["prompt_mask"].sum(dim=1, keepdim=True).expand_as(chosen)[chosen]
+    places = Contexts(turn_numbers(batches.loss_mask(rows))[chosen], lengths)
+    if trainer.rollout_func is None or trainer._is_vlm or trainer.environment_factories:
+        return places
+    returned, completions = (
+        [ids[real.bool()].tolist() for ids, real in zip(rows[f"{part}_ids"], rows[f"{part}_mask"], strict=True)]
+        for part in ("prompt", "completion")
+    )
+    keys = zip(map(hash_of, returned), map(hash_of, completions), strict=True)
+    given = [_tokenized(trainer, given_prompts.get(key)) or ids for key, ids in zip(keys, returned, strict=True)]
+    ids = pad([torch.tensor(row) for row in given], trainer._pad_id, padding_side="left").to(chosen.device)
+    mask = pad([torch.ones(len(row), dtype=torch.long) for row in given], 0, padding_side="left").to(chosen.device)
+    logps = scoring.score(trainer, rows | {"prompt_ids": ids, "prompt_mask": mask})[chosen]
+    if not (common := [_shared_start(*pair) for pair in zip(given, returned, strict=True) if pair[0] != pair[1]]):
+        return places
+    return replace(places, given_lengths=mask.sum(dim=1), given_logps=logps, differs_from=min(common))
+
+
+def _shared_start(first: list[int], second: list[int]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
+
+
+def _tokenized(trainer: TRLTrainer, prompt: Any) -> list[int] | None:
+    try:
+        return None if prompt is None else list(trainer._tokenize_prompts([prompt])[0][0])
+    except Exception:  # Rollout code may take prompts that the chat template cannot render.
+        return None
+
+
+def _without_leading_pads(rows: Batch, tokenizer: PreTrainedTokenizerBase) -> Tensor:
+    leading = (rows["prompt_ids"] == tokenizer.pad_token_id).long().cumprod(dim=1).bool()
+    leading[:, -1] = False
+    if tokenizer.pad_token_id == tokenizer.bos_token_id and (leading & rows["prompt_mask"].bool()).any(dim=1).all():
+        leading = leading & leading.roll(-1, dims=1)  # Every prompt starts with one, so the last is its BOS.
+    return rows["prompt_mask"].masked_fill(leading, 0)
+
+
+def _thinned(mask: Tensor, most: int) -> Tensor:
+    """At most `most` tokens of each row, evenly spread."""
+    stride = (mask.sum(dim=1, keepdim=True) + most - 1) // most
+    return mask & ((mask.cumsum(dim=1) - 1) % stride.clamp(min=1) == 0)
+
+
+def _score_alone(trainer: TRLTrainer, row: Batch, chosen: Tensor) -> tuple[Tensor, list[Tensor], dict[int, Tensor]]:
+    """With no padding: the logits and context of each chosen token, and its log-prob under the logits next to those."""
+    real = torch.cat([row["prompt_mask"], row["completion_mask"]], dim=1)[0].bool()
+    ids = torch.cat([row["prompt_ids"], row["completion_ids"]], dim=1)[:, real]
+    places = chosen.nonzero()[:, 0] + row["prompt_mask"].sum()
+    # The last layers may be on another device than the ids, and only an index on the CPU suits any.
+    wanted = torch.cat([places - 1, (places - 2).clamp(min=0), places, places.new_zeros(1)]).cpu()
+    extra = {key: value for key, value in scoring.extra_inputs(row).items() if key not in _NOT_MODEL_INPUTS}
+    extra = {key: value[:, real] if key.endswith("token_type_ids") else value for key, value in extra.items()}
+    if "images" in extra:
+        extra |= trainer._get_image_inputs(extra.pop("images"), ids)
+    with trainer.accelerator.autocast():
+        logits = trainer.model(
+            input_ids=ids, attention_mask=torch.ones_like(ids), logits_to_keep=wanted, use_cache=False, **extra
+        ).logits[0]
+    if len(logits) != len(wanted):  # The model does not know `logits_to_keep`.
+        logits = logits[wanted]
+    own, before, after = logits[:-1].float().to(ids.device).view(3, len(places), logits.size(1))
+    tokens = ids[0, places, None]
+    misread = {
+        offset: (scores / trainer.args.temperature).log_softmax(dim=1).gather(1, tokens)[:, 0]
+        for offset, scores in ((-1, before), (1, after))
+    }
+    return own.clone(), [ids[0, :place] for place in places.tolist()], misread
+
+
+def _processors(
+    settings: SamplerCapture | VllmSettings, rows: Batch, chosen: Tensor, contexts: list[Tensor]
+) -> list[Any]:
+    """Each turn was one call of the sampler, and some processors count from where that call began."""
+    mask = batches.loss_mask(rows).tolist()
+    chains: dict[tuple[int, int], Any] = {}
+    by_token = []
+    for (row, position), context in zip(chosen.nonzero().tolist(), contexts, strict=True):
+        start = position
+        while start and mask[row][start - 1]:
+            start -= 1
+        if (row, start) not in chains:
+            chains[row, start] = settings.processors_after(context[: len(context) - (position - start)])
+        by_token.append(chains[row, start])
+    return by_token
+
+
+def _with_rounded_weights(trainer: TRLTrainer, rows: Batch, dtype: torch.dtype) -> Tensor:
+    """It takes a copy of the trained weights, so the model's own are never written to."""
+    trained = {name: each for name, each in trainer.model.named_parameters() if each.requires_grad}
+    rounded = {name: each.to(dtype).to(each.dtype) for name, each in trained.items()}
+    return scoring.score(trainer, rows, lambda **inputs: functional_call(trainer.model, rounded, (), inputs))
+
+
+def _drift(trainer: TRLTrainer, anchor: Batch) -> float:
+    rows = batches.moved_to(anchor, trainer.accelerator.device)
+    return float((scoring.score(trainer, rows) - rows[TRAINER_LOGPS]).abs()[compared_mask(rows)].mean().nan_to_num())
+
+
+def _is_repeatable(batch: Batch) -> bool:
+    """An older policy gives one log-prob to one token after one context. Noise does not."""
+    differences = (batch[SAMPLER_LOGPS] - batch[TRAINER_LOGPS]).masked_fill(~compared_mask(batch), math.nan)
+    tolerance = 1e-3 + 0.1 * float(differences.abs().nanmean())
+    first_seen: dict[tuple[int, ...], float] = {}
+    disagreements = []
+    starts = torch.cat([batch["prompt_ids"], batch["completion_ids"][:, :1]], dim=1).tolist()
+    for start, logp in zip(map(tuple, starts), batch[SAMPLER_LOGPS][:, 0].tolist(), strict=True):
+        if start in first_seen:
+            disagreements.append(abs(first_seen[start] - logp) > tolerance)
+        first_seen.setdefault(start, logp)
+    return sum(disagreements) <= len(disagreements) / 2

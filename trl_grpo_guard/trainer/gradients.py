@@ -1,0 +1,242 @@
+"""Follows a fixed sample of the weights and of their gradients from one update to the next.
+
+A fresh batch knows nothing of the updates before it. So its gradient g is a fair judge of them: -g · (w - w_before)
+is what they took off the loss, to first order. All sums stay on the device, for the caller to read with its own.
+"""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..monitor.records import Agreement, Objective, Update
+from ..stats.totals import Totals
+
+_FEWEST, _MOST, _ONE_IN = 2**17, 2**20, 64  # coordinates on each rank
+_SMALLEST_GRADIENT = 1e-7  # Near Adam's epsilon, even a sound update is rounded away.
+_LONGEST_QUEUE = 1000
+_KAHAN = ("kahan_comp", "compensation")  # where an optimizer keeps what a 16-bit weight cannot hold
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def peak_rate(optimizer: torch.optim.Optimizer) -> float:
+    return max((float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups), default=0.0)
+
+
+def current_rate(optimizer: torch.optim.Optimizer) -> float:
+    return max((float(group["lr"]) for group in optimizer.param_groups), default=0.0)
+
+
+def obstacle(args: Any, model: torch.nn.Module, optimizer: Any) -> str:
+    """Why the gradients cannot tell whether the run learns, or nothing."""
+    if not (getattr(args, "steps_per_generation", None) and getattr(args, "num_generations", None)):
+        return "this trainer does not say which batches are fresh"
+    if getattr(args, "use_adaptive_entropy", False):
+        return "use_adaptive_entropy adds a term of unknown size to them"
+    if args.deepspeed_plugin and "betas" not in optimizer.param_groups[0]:
+        return "under DeepSpeed they are read from Adam, which this run does not use"
+    is_fsdp1 = any(getattr(each, "_fsdp_flattened", False) for each in model.parameters())
+    return "FSDP1 reshapes the weights between steps" if is_fsdp1 else ""
+
+
+def meter_for(args: Any, model: torch.nn.Module, optimizer: Any) -> "GradientMeter":
+    return DeepSpeedMeter(model, optimizer) if args.deepspeed_plugin else GradientMeter(optimizer)
+
+
+class GradientMeter:
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._sample = _Sample([])
+        self._size = 0  # of all trained weights, on all ranks
+        self._is_fresh, self._rate = False, 0.0
+        self._judged: Tensor | None = None  # the weights that the latest fresh batch saw
+        self._rates_since = self._rates_judged = 0.0
+        self._before = self._after = self._gradient = self._old_gradient = torch.zeros(0)
+
+    def step_begins(self, is_fresh: bool) -> None:
+        self._is_fresh, self._rate = is_fresh, current_rate(self._optimizer)
+        left = any(each.grad is not None for each in self._sample.parameters)
+        self._old_gradient = self._gradients() if left else torch.zeros(0)
+
+    @torch.no_grad()
+    def before_update(self) -> Totals:
+        """For `agreement`, and to see whether anything but the optimizer has been at work."""
+        self._rate = current_rate(self._optimizer)
+        trained = [each for group in self._optimizer.param_groups for each in group["params"] if each.requires_grad]
+        if list(map(id, trained)) != list(map(id, self._sample.parameters)):
+            self._sample, self._size, self._judged = _Sample(trained), sum(each.numel() for each in trained), None
+            self._before = self._after = self._weights()
+        weights, self._gradient = self._weights(), self._gradients()
+        meddling = {
+            "by_update": (self._before - self._after).abs().sum(),
+            "since_update": (self._after - weights).abs().sum(),
+            "size": weights.abs().sum(),
+            "old_gradient": self._old_gradient.abs().sum(),
+        }
+        self._before = weights
+        return Totals(meddling) + self._judge(weights)
+
+    @torch.no_grad()
+    def after_update(self) -> Totals:
+        """For `changed_share`."""
+        self._after, pushed = self._weights(), self._gradient.abs() > _SMALLEST_GRADIENT
+        changed = pushed & (self._after != self._before)
+        return Totals({"pushed": pushed.count_nonzero(), "changed": changed.count_nonzero()})
+
+    def pending(self) -> dict[str, float]:
+        """The part of this step's `agreement` that is not on the device."""
+        return {"weights": self._size, "rates": self._rates_judged, "peak": peak_rate(self._optimizer)}
+
+    def _judge(self, weights: Tensor) -> Totals:
+        sums, self._rates_judged = torch.zeros(3), 0.0
+        if self._is_fresh:
+            if self._judged is not None:
+                moved, self._rates_judged = weights - self._judged, self._rates_since
+                # An elementwise product, as a matrix product would follow autocast and TF32.
+                drop, squares = -(self._gradient * moved).sum(), moved.square().sum()
+                sums = torch.stack([drop, squares, torch.full_like(drop, len(moved))])
+            self._judged, self._rates_since = weights, 0.0
+        self._rates_since += self._rate
+        return Totals({"agreement": sums})
+
+    def _weights(self) -> Tensor:
+        parameters = self._sample.parameters
+        weights, states = self._sample.read(parameters), [self._optimizer.state.get(each, {}) for each in parameters]
+        for key in _KAHAN:
+            if any(state.get(key) is not None for state in states):
+                weights = weights + self._sample.read([state.get(key) for state in states])
+        return weights
+
+    def _gradients(self) -> Tensor:
+        return self._sample.read([each.grad for each in self._sample.parameters])
+
+
+class DeepSpeedMeter(GradientMeter):
+    """DeepSpeed updates inside its backward pass, and frees the gradients. Adam's running mean gives them back."""
+
+    def __init__(self, model: torch.nn.Module, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self._size = sum(getattr(each, "ds_numel", each.numel()) for each in model.parameters() if each.requires_grad)
+        self._mean = torch.zeros(0)
+
+    @torch.no_grad()
+    def before_update(self) -> Totals:
+        state, is_first = self._optimizer.state, not self._sample.parameters
+        if is_first:
+            self._sample = _Sample([shard for shard in state if "exp_avg" in state[shard]])
+        weights, mean = self._weights(), self._sample.read([state[each]["exp_avg"] for each in self._sample.parameters])
+        if is_first:  # Nothing is known of the time before this update.
+            self._after, self._mean, self._is_fresh = weights, mean, False
+        decay = self._optimizer.param_groups[0]["betas"][0]
+        # An update that overflowed, or had nothing to train on, leaves the running mean as it was.
+        self._gradient = (mean - decay * self._mean) / (1 - decay) * (mean != self._mean).any()
+        self._before, self._after, self._mean = self._after, weights, mean
+        return self._judge(self._before)
+
+    def after_update(self) -> Totals:
+        return Totals()  # Its own copy of the weights is in float32.
+
+    def _gradients(self) -> Tensor:
+        return torch.zeros(0)
+
+
+class Queue(NamedTuple):
+    totals: dict[str, Any]
+    pending: Sequence[dict[str, float]]  # for each step
+    rate: float  # of the latest
+
+
+class QueuedMeter:
+    """For a callback, which hears of the rewards only when the trainer logs. Until then the sums wait on the device."""
+
+    def __init__(self, args: Any, model: torch.nn.Module, optimizer: Any) -> None:
+        self._meter, self._optimizer, self._device = meter_for(args, model, optimizer), optimizer, args.device
+        self._period, self._micro_steps = Objective.of(args).micro_steps_per_batch, 0
+        self._steps: deque[tuple[Tensor, dict[str, float]]] = deque(maxlen=_LONGEST_QUEUE)
+        self._effect, self._rate = Totals(), 0.0
+
+    def step_begins(self) -> None:
+        self._meter.step_begins(self._micro_steps % self._period == 0)
+
+    def micro_step_ended(self) -> None:
+        self._micro_steps += 1
+
+    def before_update(self) -> None:
+        self.micro_step_ended()
+        self._steps.append((self._meter.before_update().sums["agreement"].to(self._device), self._meter.pending()))
+
+    def after_update(self) -> None:
+        self._effect, self._rate = self._meter.after_update(), current_rate(self._optimizer)
+
+    def take(self) -> Queue | None:
+        if not self._steps:
+            return None
+        sums, pending = zip(*self._steps, strict=True)
+        self._steps.clear()
+        return Queue((Totals({"agreement": torch.stack(sums)}) + self._effect).read(self._device), pending, self._rate)
+
+
+def from_queues(queues: Sequence[Queue | None]) -> dict[str, Any]:
+    """The fields of a `StepRecord`, from the queue of each rank."""
+    whole = [queue for queue in queues if queue is not None]
+    if len(whole) < len(queues):
+        return {}
+    first = whole[0]
+    totals: dict[str, Any] = {name: sum(queue.totals[name] for queue in whole) for name in first.totals}
+    steps = zip(totals["agreement"].reshape(-1, 3), first.pending, strict=True)
+    share = changed_share(totals, first.rate, first.pending[-1]["peak"])
+    return {
+        "agreements": [each for sums, pending in steps for each in agreement({"agreement": sums}, pending)],
+        "update": None if share is None else Update(changed_share=share),
+    }
+
+
+def agreement(totals: Mapping[str, Any], pending: Mapping[str, float]) -> list[Agreement]:
+    """From the sums over all ranks. Whether they hold shards or copies, the sample stands for all of the weights."""
+    drop, squares, sampled = map(float, totals["agreement"])
+    if not (sampled and pending["rates"]):
+        return []
+    return [
+        Agreement(drop * pending["weights"] / sampled, (squares / sampled) ** 0.5, pending["rates"], pending["peak"])
+    ]
+
+
+def changed_share(totals: Mapping[str, Any], rate: float, peak: float) -> float | None:
+    if totals.get("pushed", 0) < 32 or not rate:
+        return None
+    share = totals["changed"] / totals["pushed"]
+    # During warm-up and at the end of a decay, updates are meant to be tiny, so only a large effect counts.
+    return share if rate >= peak / 2 or share > 0.5 else None
+
+
+class _Sample:
+    """Every few coordinates of this rank's shards, laid end to end. A prime stride meets all columns of a matrix."""
+
+    def __init__(self, parameters: Sequence[Any]) -> None:
+        self.parameters = parameters
+        sizes = [local(each).numel() for each in parameters]
+        least = -(-sum(sizes) // min(max(sum(sizes) // _ONE_IN, _FEWEST), _MOST)) or 1
+        stride = least if least == 1 else next(n for n in count(max(least, 3)) if all(n % k for k in range(2, n)))
+        self._places, start = list[range](), 0
+        for size in sizes:
+            self._places.append(range(start, size, stride))
+            start = (start - size) % stride
+
+    def read(self, tensors: Sequence[Tensor | None]) -> Tensor:
+        """One tensor for each parameter. `None` stands for zeros."""
+        if not tensors:
+            return torch.zeros(0)
+        device = self.parameters[0].device
+        parts = [
+            torch.zeros(len(places), device=device)
+            if tensor is None
+            else local(tensor).detach().reshape(-1)[places.start :: places.step].to(device)
+            for tensor, places in zip(tensors, self._places, strict=True)
+        ]
+        return torch.cat(parts).float()

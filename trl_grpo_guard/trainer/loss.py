@@ -1,0 +1,207 @@
+"""Shapes what goes into TRL's loss, and adds up what one optimizer step's losses show. Tensors are (rows, tokens).
+
+TRL runs the policy first and reads the rest of its inputs afterwards, so they can be set from the policy's log-probs.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..objective.combinations import SEGMENT_LEVELS
+from ..objective.correction import correction_totals, correction_weights
+from ..objective.kl import kl_totals, token_kl
+from ..objective.levels import drift_totals, old_logps_for_level
+from ..ratio.masks import filler_tokens, filler_totals, foreign_filler
+from ..ratio.tokens import ratio_totals
+from ..routing import batches
+from ..routing.assembly import Generation
+from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from ..settings import RunSettings
+from ..stats.totals import Totals
+from . import scoring
+from .compat import TRLTrainer, missing_seam, patched, replaced_by
+
+
+def reshapes_kl(level: str, settings: RunSettings) -> bool:
+    return level in SEGMENT_LEVELS or settings.kl_clamp is not None or settings.kl_mode == "reward"
+
+
+class OwnKL(float):
+    """Stands in for β, so that TRL's `beta * per_token_kl` takes the guard's estimate in place of its own.
+
+    TRL's estimate cannot be capped from outside, and its bias correction reads the old log-probs, which a segment
+    level replaces. This way the penalty still goes through TRL's mask and normaliser, whatever the loss type.
+    """
+
+    estimate: Tensor
+    used = False
+
+    def __mul__(self, _: Any) -> Any:
+        self.used = True
+        return float(self) * self.estimate
+
+
+class ShapedLoss:
+    """The loss of one micro-batch. Afterwards it has `logps`, and can work out `totals`."""
+
+    def __init__(self, trainer: TRLTrainer, settings: RunSettings, inputs: batches.Batch) -> None:
+        self._trainer, self._settings = trainer, settings
+        self._given, self._inputs = inputs, dict(inputs)  # TRL keeps the original for the next pass over the batch.
+        self._level = trainer.importance_sampling_level
+        self._weight = float(inputs.get(batches.LOSS_WEIGHT, 1.0))
+        beta = trainer.beta * self._weight if settings.kl_mode == "loss" else 0.0
+        self._beta = OwnKL(beta) if beta and reshapes_kl(self._level, settings) else beta
+        self.logps: Tensor | None = None
+
+    def compute(self, trl_loss: Callable[[Any, batches.Batch], Tensor], model: Any) -> Tensor:
+        level = "token" if self._level in SEGMENT_LEVELS else self._level
+        with patched(self._trainer, importance_sampling_level=level, beta=self._beta, _on_logps=self._shape):
+            loss = trl_loss(model, self._inputs)
+        if self.logps is None and not replaced_by(type(self._trainer), "_compute_loss"):
+            raise missing_seam("its loss no longer scores through _get_per_token_logps_and_entropies")
+        if isinstance(self._beta, OwnKL) and not self._beta.used:
+            raise missing_seam("its loss no longer multiplies beta by a per-token KL")
+        return loss
+
+    @cached_property
+    def totals(self) -> Totals:
+        """Worked out apart from the loss, which therefore does not depend on it."""
+        inputs, trainer, logps = self._given, self._trainer, self.logps
+        assert logps is not None
+        mask, old, advantages = batches.loss_mask(inputs), inputs.get("old_per_token_logps"), self._advantages(logps)
+        is_stop = torch.isin(inputs["completion_ids"][:, : logps.size(1)], trainer._stop_ids.to(mask.device))
+        totals = Totals(
+            {
+                "tokens": mask.sum(),
+                "with_advantage": (mask & (advantages.abs() > 1e-6)).sum(),
+                "rows_with_stop": (is_stop.any(dim=1) & mask.any(dim=1)).sum(),
+                "rows_with_trained_stop": (is_stop & mask).any(dim=1).sum(),
+            }
+        )
+        if old is not None:
+            totals += Totals(drift_totals(logps - old, advantages, mask, trainer.epsilon_low, trainer.epsilon_high))
+        if (reference := inputs.get("ref_per_token_logps")) is not None:
+            totals += kl_totals(token_kl(logps, reference, self._corrected_by(logps)), mask, self._settings.kl_clamp)
+            totals += Totals({"reference_gap": torch.where(mask, reference - logps, 0.0).abs().sum()})
+        mode = trainer.vllm_importance_sampling_mode if self._trl_corrects else self._settings.sampler_correction
+        if (weights := self._correction(logps, mode)) is not None:
+            totals += Totals(correction_totals(weights, mask))
+        return totals
+
+    @property
+    def _trl_corrects(self) -> bool:
+        return bool(self._trainer.use_vllm and self._trainer.vllm_importance_sampling_correction)
+
+    def _shape(self, logps: Tensor) -> None:
+        if self.logps is not None:
+            return
+        inputs, old = self._inputs, self._given.get("old_per_token_logps")
+        self.logps = current = logps.detach()
+        if inputs["advantages"].dim() == 2:
+            inputs["advantages"] = self._advantages(current)
+        if isinstance(self._beta, OwnKL):
+            # Outside the mask the estimate could overflow, and 0 × inf would be NaN.
+            reference = torch.where(batches.loss_mask(inputs), inputs["ref_per_token_logps"], current)
+            self._beta.estimate = token_kl(logps, reference, self._corrected_by(current), self._settings.kl_clamp)
+        # A weight that is not negative can be folded into the advantage, as clipping only looks at its sign.
+        if (weights := self._correction(current, self._settings.sampler_correction)) is not None:
+            inputs["advantages"] = self._advantages(current) * weights
+        if self._weight != 1:
+            inputs["advantages"] = inputs["advantages"] * self._weight
+        if old is not None and self._level in SEGMENT_LEVELS:
+            inputs["old_per_token_logps"] = old_logps_for_level(current, old, batches.loss_mask(inputs), self._level)
+            if self._trl_corrects:  # vLLM's weights are old / sampler, and must stay so for each token.
+                moved = inputs["old_per_token_logps"] - old
+                inputs["sampling_per_token_logps"] = inputs["sampling_per_token_logps"] + moved
+
+    def _advantages(self, logps: Tensor) -> Tensor:
+        """(rows, 1), or one for each token of this micro-batch."""
+        return self._given["advantages"].reshape(len(logps), -1)[:, : logps.size(1)]
+
+    def _old(self, logps: Tensor) -> Tensor:
+        return self._given.get("old_per_token_logps", logps)
+
+    def _corrected_by(self, logps: Tensor) -> Tensor | None:
+        return self._old(logps) if self._trainer.args.use_bias_correction_kl else None
+
+    def _correction(self, logps: Tensor, mode: str | None) -> Tensor | None:
+        trainer, inputs = self._trainer, self._given
+        sampler = inputs.get(batches.SAMPLER_LOGPS, inputs.get("sampling_per_token_logps"))
+        if sampler is None or mode is None:
+            return None
+        bounds = trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
+        mask = batches.loss_mask(inputs)
+        return correction_weights(self._old(logps), sampler[:, : mask.size(1)], mask, mode, *bounds)
+
+
+class StepTally:
+    """Adds up one optimizer step on the device, so that it can be read in one go."""
+
+    def __init__(self) -> None:
+        self.generations: list[Generation] = []
+        self.micro_batches: list[Batch] = []
+        self._fresh: list[Batch] = []
+        self._dropped: list[Batch] = []
+        self._totals = Totals()
+
+    def add_generation(self, generation: Generation) -> None:
+        """The trainer's log-probs at sampling time come from passes that TRL makes anyway."""
+        batch = generation.batch
+        old = batch.get("old_per_token_logps")
+        unknown = torch.full_like(batch["completion_ids"], math.nan, dtype=torch.float32)
+        rounds = [replace(played, batch={}) for played in generation.rounds]
+        self.generations.append(replace(generation, batch={}, rounds=rounds))
+        self._fresh.append(_parked(batch | {TRAINER_LOGPS: unknown if old is None else old}))
+
+    def add_dropped(self, rows: Batch) -> None:
+        """Rows that are only compared, with the trainer's log-probs."""
+        self._dropped.append(_parked(rows))
+
+    def add_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
+        assert loss.logps is not None
+        self.micro_batches.append(inputs)
+        if self._fresh and "old_per_token_logps" not in inputs:
+            self._fresh[-1][TRAINER_LOGPS][inputs[batches.ROW], : loss.logps.size(1)] = loss.logps.float()
+        self._totals += loss.totals
+
+    @property
+    def latest_fresh(self) -> Batch:
+        return self._fresh[-1]
+
+    def fresh_batch(self, pad_id: int) -> Batch | None:
+        """The rows that were sampled with this step's weights. Only their log-probs and masks are on the device."""
+        return batches.concatenate(self._fresh + self._dropped, pad_id) if self._fresh else None
+
+    def totals(self, fresh: Batch | None, may_have_filler: bool) -> Totals:
+        totals = self._totals
+        if fresh is None or SAMPLER_LOGPS not in fresh:
+            return totals
+        trainer, sampler, mask = fresh[TRAINER_LOGPS], fresh[SAMPLER_LOGPS], batches.loss_mask(fresh)
+        totals += ratio_totals(trainer, sampler, mask).prefixed("ratio/")
+        if may_have_filler:  # Only all ranks together can say whether it is foreign, so count with and without it.
+            filler = filler_tokens(sampler, mask)
+            totals += Totals(filler_totals(trainer, filler))
+            totals += ratio_totals(trainer, sampler, mask & ~filler).prefixed("sampled/")
+        return totals
+
+
+def _parked(batch: Batch) -> Batch:
+    """The trainer shuffles a batch into a copy, so to hold on to the original would take as much memory again."""
+    on_device = {key: batch[key] for key in (SAMPLER_LOGPS, TRAINER_LOGPS) if key in batch}
+    on_device |= {key: batch[key].bool() for key in ("completion_mask", "tool_mask") if key in batch}
+    rest = {key: batch[key] for key in batches.TEXT if key in batch and key not in on_device}
+    return batches.moved_to(rest | scoring.extra_inputs(batch), "cpu") | on_device
+
+
+def without_foreign_tokens(fresh: Batch, totals: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:
+    """The batch and the ratio's sums, leaving out what a `mask.*` finding flags, so that one fault gets one name."""
+    prefix = "ratio/"
+    if foreign_filler(totals):
+        filler = filler_tokens(fresh[SAMPLER_LOGPS], batches.loss_mask(fresh))
+        fresh, prefix = fresh | {SAMPLER_LOGPS: fresh[SAMPLER_LOGPS].masked_fill(filler, math.nan)}, "sampled/"
+    return fresh, {name.removeprefix(prefix): value for name, value in totals.items() if name.startswith(prefix)}

@@ -1,0 +1,138 @@
+"""Log-probs of a batch under the policy or the reference, through TRL's own forward pass."""
+
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from trl import GRPOTrainer
+from trl.trainer.utils import use_adapter
+
+from ..monitor.errors import Failures
+from ..routing import batches
+from ..routing.batches import TRAINER_LOGPS, Batch
+from .compat import TRLTrainer, images_by_row, images_joined
+from .distributed import Ranks, own_randomness
+
+_FEWEST_ROWS, _MOST_ROWS, _STEPS = 4, 8, 16
+_INTACT = 0.5  # of their probability
+_DRIFT_PER_TOKEN = 0.005  # Ordinary updates and rounding move a long completion's log-prob by this much.
+
+
+@contextmanager
+def in_mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
+    """No gradients, and every module's mode put back afterwards."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+            # FSDP2 keeps the root gathered after a forward pass, and would not see the next update of its shards.
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+
+@functools.cache
+def _scoring_parameters() -> frozenset[str]:
+    return frozenset(inspect.signature(GRPOTrainer._get_per_token_logps_and_entropies).parameters)
+
+
+def extra_inputs(batch: Batch) -> Batch:
+    """Images, token types and vLLM's candidate sets."""
+    return {key: value for key, value in batch.items() if key in _scoring_parameters()}
+
+
+def select(batch: Batch, rows: Sequence[int]) -> Batch:
+    """Some rows, with their images. What describes the whole batch is dropped."""
+    index = torch.tensor(rows, dtype=torch.long)
+    chosen = {
+        key: [value[row] for row in rows] if isinstance(value, list) else value[index]
+        for key, value in images_by_row(batch).items()
+        if isinstance(value, list) or value.dim()
+    }
+    return images_joined(chosen)
+
+
+@torch.no_grad()
+def score(trainer: TRLTrainer, batch: Batch, model: Callable[..., Any] | None = None) -> Tensor:
+    return trainer._get_per_token_logps_and_entropies(
+        trainer.model if model is None else model,
+        torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1),
+        torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1),
+        batch["completion_ids"].size(1),
+        batch_size=trainer.args.per_device_train_batch_size,
+        **extra_inputs(batch),
+    )[0]
+
+
+def score_reference(trainer: TRLTrainer, batch: Batch) -> Tensor:
+    if trainer.ref_model is not None:
+        return score(trainer, batch, trainer.ref_model)
+    adapted = trainer.accelerator.unwrap_model(trainer.model)
+    with use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
+        return score(trainer, batch)
+
+
+def with_positions(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Count positions from each row's first real token, as `generate` does."""
+
+    def forward(attention_mask: Tensor, **inputs: Any) -> Any:
+        position_ids = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
+        return model(attention_mask=attention_mask, position_ids=position_ids, **inputs)
+
+    return forward
+
+
+def best_rows(rewards: np.ndarray, places: np.ndarray) -> list[int]:
+    """Equal rewards come from one group after another, as a policy may lose most of its tasks and keep the easiest."""
+    rewards = np.nan_to_num(rewards, nan=-np.inf)
+    count = np.clip(np.count_nonzero(rewards == rewards.max(initial=-np.inf)), _FEWEST_ROWS, _MOST_ROWS)
+    return np.lexsort((places, -rewards))[:count].tolist()
+
+
+class Recall:
+    """Keeps a few well-rewarded rollouts of each recent step, to ask later whether the policy still writes them."""
+
+    def __init__(self, trainer: TRLTrainer, ranks: Ranks, failures: Failures) -> None:
+        self._trainer, self._ranks, self._failures = trainer, ranks, failures
+        self._kept: deque[tuple[int, Batch]] = deque(maxlen=_STEPS)
+
+    def keep(self, step: int, batch: Batch, rewards: np.ndarray, places: np.ndarray) -> None:
+        """For each row of this rank's batch, its reward and its place in its group."""
+        self._kept.append((step, batches.moved_to(select(batch, best_rows(rewards, places)), "cpu")))
+
+    def __call__(self, step: int) -> float | None:
+        """Every rank calls this at the same step, and gets the same answer."""
+        rows = next((rows for kept_at, rows in reversed(self._kept) if kept_at <= step), None)
+        if rows is None or self._failures.is_off("recall"):
+            return None
+        with own_randomness(self._ranks.device):
+            by_rank, error = self._ranks.attempt(lambda: self._ratios(batches.moved_to(rows, self._ranks.device)))
+        if error:
+            self._failures.switch_off("recall", error)
+        ratios = [ratio for found in by_rank for ratio in found]
+        return sum(ratios) / len(ratios) if ratios else None
+
+    def is_intact(self, step: int) -> bool:
+        """Whether the update of `step` has left the policy able to write the best rollouts that it learned from."""
+        return (self(step) or 0.0) >= _INTACT
+
+    def is_lost(self, step: int) -> bool:
+        """The opposite, where that is known."""
+        return (ratio := self(step)) is not None and ratio < _INTACT
+
+    def _ratios(self, rows: Batch) -> list[float]:
+        with in_mode(self._trainer.model, training=False):
+            change = score(self._trainer, rows) - rows[TRAINER_LOGPS]
+        mask = batches.loss_mask(rows) & rows[TRAINER_LOGPS].isfinite()
+        log_ratios = torch.where(mask, change + _DRIFT_PER_TOKEN, 0.0).sum(dim=1)
+        return log_ratios.nan_to_num(nan=-torch.inf).exp().clamp(max=2)[mask.any(dim=1)].tolist()

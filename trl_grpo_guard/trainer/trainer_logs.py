@@ -1,0 +1,43 @@
+"""Reads and writes the lists of which TRL logs the means at its next logging step."""
+
+import math
+from collections.abc import Mapping
+
+from ..monitor.records import RunFacts
+from ..monitor.rollouts import finite_mean
+from ..routing.assembly import Generation
+from .compat import TRLTrainer
+
+_AS_LARGEST = ("ratio/sampler_gap_max", "kl/max")
+_AS_LATEST = ("tokens", "tasks", "findings", "shadow", "swap", "rollback", "learning")
+
+
+def log_metrics(logged: dict[str, list[float]], metrics: Mapping[str, float]) -> None:
+    for name, value in metrics.items():
+        values = logged[f"guard/{name}"]
+        if name in _AS_LARGEST:
+            values[:] = [max([*values, float(value)])]
+        elif name.partition("/")[0] in _AS_LATEST:
+            values[:] = [value]
+        else:
+            values.append(float(value))
+
+
+def correct_logs(trainer: TRLTrainer, facts: RunFacts, generation: Generation) -> None:
+    """TRL logged its own advantages, and a mean reward for each round of routing, stages included."""
+    if (advantages := generation.advantages) is not None:
+        logged = trainer._logs["advantages"]
+        for back in range(1, min(len(logged), advantages.size) + 1):
+            logged[-back] = float(advantages.flat[-back])
+    if facts.settings.group_routing:
+        rollouts = generation.rollouts
+        series = {f"rewards/{name}/mean": rollouts.rewards[..., i] for i, name in enumerate(facts.reward_names)}
+        for key, values in (series | {"reward": rollouts.total}).items():
+            mean = finite_mean(values[rollouts.kinds != "stage"])
+            trainer._metrics["train"][key][-len(generation.rounds) :] = [math.nan if mean is None else mean]
+
+
+def latest_mean(logged: dict[str, list[float]], key: str, count: int) -> float | None:
+    """Of the last `count` values that TRL has noted under `key`."""
+    values = logged.get(key, [])[-count:] if count else []
+    return sum(values) / len(values) if values else None

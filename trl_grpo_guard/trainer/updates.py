@@ -1,0 +1,191 @@
+"""Looks at the gradient before an update and at the weights after it, and carries out a skip or a new rate."""
+
+import math
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..monitor.records import RunFacts, StepRecord, Update
+from ..monitor.storage import FIRST_VERSION, GUARD_DIR
+from ..routing.batches import Batch
+from ..settings import RunSettings
+from ..stats.totals import Totals
+from . import gradients
+from .compat import TRLTrainer
+from .distributed import Ranks
+from .gradients import GradientMeter, local
+
+_MOST_SAVED_BATCHES = 10
+_SAMPLED_TENSORS = 48
+_LISTS_OF_RATES = ("base_lrs", "_last_lr", "min_lrs", "max_lrs")
+
+
+def decide_on_update(gradient_norm: float, has_tokens: bool, has_scaler: bool, settings: RunSettings) -> Update:
+    non_finite = not math.isfinite(gradient_norm) and not has_scaler
+    nothing_left = settings.group_routing and not has_tokens
+    return Update(
+        non_finite,
+        skipped=nothing_left or (non_finite and settings.skip_non_finite),
+        gradient_not_checked="the fp16 scaler skips non-finite updates itself" if has_scaler else "",
+    )
+
+
+class OptimizerWatch:
+    def __init__(self, trainer: TRLTrainer, facts: RunFacts, ranks: Ranks) -> None:
+        self._trainer, self._facts, self._settings, self._ranks = trainer, facts, facts.settings, ranks
+        self._parameters: list[Any] = []  # those with a gradient
+        self._meter: GradientMeter | None = None
+        self._effect = Totals()  # of the latest update
+        self._tensors: tuple[int, int] | None = None
+        self._saved_batches = 0
+
+    def step_begins(self) -> None:
+        trainer, facts = self._trainer, self._facts
+        if self._meter is None and not facts.no_gradients:
+            parts = trainer.args, trainer.model, trainer.optimizer
+            facts.no_gradients = gradients.obstacle(*parts)
+            # In one process the sample serves the checks on the optimizer too.
+            if not (facts.no_gradients and trainer._is_sharded):
+                self._meter = gradients.meter_for(*parts)
+        if self._meter is not None:
+            self._meter.step_begins(trainer._step % facts.objective.micro_steps_per_batch == 0)
+
+    def gradient_totals(self) -> Totals:
+        trainer = self._trainer
+        self._parameters = [] if trainer.is_deepspeed_enabled else with_gradients(trainer.optimizer)
+        unclipped = as_total(trainer._unclipped_norm)
+        totals = Totals({"gradient": gradient_norm(self._parameters)}, {"unclipped": unclipped})
+        return totals + self._meter.before_update() if self._meter else totals
+
+    def before_update(self, record: StepRecord, totals: dict[str, Any], micro_batches: Sequence[Batch]) -> None:
+        trainer, norm = self._trainer, None if totals["unclipped"] < 0 else totals["unclipped"]
+        record.logged = replace(record.logged, learning_rate=gradients.current_rate(trainer.optimizer), grad_norm=norm)
+        record.agreements = gradients.agreement(totals, self._meter.pending()) if self._meter else []
+        if trainer.is_deepspeed_enabled:
+            is_empty = self._settings.group_routing and record.loss is None
+            record.update = Update(skipped=is_empty, gradient_not_checked="DeepSpeed updates inside its backward pass")
+            return
+        has_scaler = trainer.accelerator.scaler is not None
+        update = decide_on_update(totals["gradient"], record.loss is not None, has_scaler, self._settings)
+        if self._meter and not trainer.is_fsdp_enabled:  # FSDP gives the optimizer tensors of its own.
+            self._tensors = self._tensors or count_tensors(trainer.model, trainer.optimizer)
+            # Saving and evaluating may round the weights, as some optimizers swap them for an average meanwhile.
+            moved = totals["since_update"] / max(totals["by_update"], 0.004 * totals["size"], 1e-30)
+            update = replace(update, had_old_gradient=totals["old_gradient"] > 0, moved_between=moved)
+            update = replace(update, trainable=self._tensors[0], optimized=self._tensors[1])
+        record.update = (
+            replace(update, saved_batch=self._save(record.step, micro_batches)) if update.non_finite else update
+        )
+        if update.skipped:
+            trainer.optimizer.zero_grad(set_to_none=True)  # Zeros would still move Adam.
+
+    def updated(self) -> None:
+        self._effect = self._meter.after_update() if self._meter else Totals()
+
+    def after_update(self, record: StepRecord) -> None:
+        assert record.update is not None
+        record.metrics["update/skipped"] = float(record.update.skipped)
+        if record.update.skipped or self._trainer.is_deepspeed_enabled:
+            return
+        counts = self._ranks.reduce(Totals({"norm": weights_norm(self._parameters)}) + self._effect)
+        if not math.isfinite(counts["norm"]):
+            spoiled = self._ranks.reduce(count_non_finite(self._parameters, self._ranks.device))
+            record.update = replace(record.update, non_finite_weights=spoiled["spoiled"] / spoiled["weights"])
+        else:
+            rates = record.logged.learning_rate or 0.0, gradients.peak_rate(self._trainer.optimizer)
+            record.update = replace(record.update, changed_share=gradients.changed_share(counts, *rates))
+
+    def _save(self, step: int, micro_batches: Sequence[Batch]) -> str | None:
+        self._saved_batches += 1
+        if self._saved_batches > _MOST_SAVED_BATCHES:
+            return None
+        folder = Path(self._trainer._run_folder, GUARD_DIR, "non_finite", f"step-{step}")
+        saved = save_batches(folder / f"rank-{self._ranks.index}.safetensors", micro_batches)
+        return str(folder) if any(self._ranks.objects(saved)) else None
+
+
+def set_peak_rate(trainer: TRLTrainer, rate: float) -> None:
+    scale_rate(trainer.optimizer, trainer.lr_scheduler, rate / gradients.peak_rate(trainer.optimizer))
+
+
+def scale_rate(optimizer: torch.optim.Optimizer, scheduler: Any, factor: float) -> None:
+    """The whole schedule keeps its shape. Later checkpoints store it so."""
+    for group in optimizer.param_groups:
+        group.update({key: group[key] * factor for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
+    _scale_schedule(scheduler, factor)
+
+
+def _scale_schedule(scheduler: Any, factor: float) -> None:
+    own = vars(scheduler)
+    own.update({key: [rate * factor for rate in own[key]] for key in _LISTS_OF_RATES if key in own})
+    own.update({key: own[key] * factor for key in ("eta_min",) if key in own})
+    for inner in [*own.get("_schedulers", ()), *filter(None, [own.get("scheduler")])]:
+        _scale_schedule(inner, factor)
+
+
+def with_gradients(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def gradient_norm(parameters: Iterable[Any]) -> Tensor:
+    """Of this rank's shards, in one pass. It is finite exactly when they all are."""
+    return torch.nn.utils.get_total_norm([local(parameter.grad) for parameter in parameters])
+
+
+def as_total(norm: Tensor | float | None) -> Tensor:
+    """The trainer's own gradient norm, which an engine may not report."""
+    return torch.tensor(-1.0) if norm is None else local(torch.as_tensor(norm)).detach().reshape(())
+
+
+def count_tensors(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> tuple[int, int]:
+    """Those that are trainable, and how many of them the optimizer holds."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return len(trainable), sum(id(parameter) in held for parameter in trainable)
+
+
+@torch.no_grad()
+def weights_norm(parameters: Iterable[Any]) -> Tensor:
+    """Of this rank's shards. It is not finite when a weight is not, and seldom otherwise."""
+    return torch.nn.utils.get_total_norm([local(parameter) for parameter in parameters])
+
+
+def is_finite(model: torch.nn.Module) -> bool:
+    return all(local(parameter).isfinite().all() for parameter in model.parameters() if parameter.requires_grad)
+
+
+@torch.no_grad()
+def count_non_finite(parameters: Sequence[Any], device: torch.device) -> Totals:
+    shards = [local(parameter) for parameter in parameters]
+    spoiled = sum((shard.isfinite().logical_not().sum().to(device) for shard in shards), torch.zeros((), device=device))
+    return Totals({"spoiled": spoiled, "weights": torch.tensor(sum(shard.numel() for shard in shards))})
+
+
+@torch.no_grad()
+def fingerprint(parameters: Sequence[Any]) -> list[Any]:
+    """Equal for equal weights. It starts with their dtype, as weights that were cast cannot be compared."""
+    chosen = parameters[:: len(parameters) // _SAMPLED_TENSORS + 1]
+    samples = [each.reshape(-1)[:: each.numel() // 256 | 1].cpu().float().numpy().tobytes() for each in chosen]
+    return [str(parameters[0].dtype), zlib.crc32(b"".join(samples))]
+
+
+def save_batches(path: Path, micro_batches: Sequence[Batch]) -> bool:
+    tensors = {
+        f"{index}/{key}": value.detach().cpu().contiguous().clone()
+        for index, batch in enumerate(micro_batches)
+        for key, value in batch.items()
+        if isinstance(value, Tensor)
+    }
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, path, metadata={"format_version": str(FIRST_VERSION)})
+    except (OSError, SafetensorError):
+        return False
+    return True
