@@ -97,9 +97,8 @@ class GuardSettings:
     prompt_selection: str = setting(
         "ledger",
         "How routing chooses prompts. 'ledger' passes over mastered and hopeless tasks, and adds reviews and stages. "
-        "'uniform' takes rows as they come, and only filters and refills, as DAPO does. 'predicted' is the ledger, "
-        "and also learns which new prompts will have signal.",
-        choices=["ledger", "uniform", "predicted"],
+        "'uniform' takes rows as they come, and only filters and refills, as DAPO does.",
+        choices=["ledger", "uniform"],
     )
     refill_rounds: int | None = setting(
         None,
@@ -178,6 +177,8 @@ class GuardSettings:
     def validate(self) -> None:
         if isinstance(self.stop_on, str):
             self.stop_on = [self.stop_on]
+        if self.prompt_selection == "predicted":  # Stored recipes name it. It was the ledger with one more filter.
+            self.prompt_selection = "ledger"
         for item in fields(GuardSettings):
             value = getattr(self, item.name)
             if value is None and item.default is None:

@@ -9,11 +9,10 @@ from pathlib import Path
 from .plan import CASES, Case
 
 HERE = Path(__file__).parent
-REAL_MODEL_CASES = ("choice", "learning")
 
 
 def main() -> None:
-    names = [*CASES, *REAL_MODEL_CASES]
+    names = list(CASES)
     parser = argparse.ArgumentParser("python -m benchmarks.routing", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--results", type=Path, default=HERE / "results", help="give a new folder to measure afresh")
@@ -28,16 +27,11 @@ def main() -> None:
 
     store = Store(options.results, partial(_train, options.models))
     for name in options.cases:
-        if name in CASES:
-            print(describe(store, CASES[name]), end="\n\n", flush=True)
-        else:
-            from . import prediction
-
-            print(getattr(prediction, name).describe(options.results), end="\n\n", flush=True)
+        print(describe(store, CASES[name]), end="\n\n", flush=True)
     if options.images:
         from .curves import draw
 
-        draw(store, options.results, options.images)
+        draw(store, options.images)
 
 
 def _train(models: Path, case: Case, arm: str, settings: dict, seed: int) -> dict:

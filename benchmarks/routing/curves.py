@@ -9,34 +9,25 @@ from matplotlib.figure import Figure
 
 from .figures import Curve, mean_curve
 from .plan import ARMS, CASES, Case
-from .prediction import learning
 from .store import Store
 
 STOCK_COLOR = "#777777"
 COLORS = {"mixed": "#009E73", "dapo": "#E69F00", "filter": "#CC79A7", "drop": "#D55E00", "guard": "#0072B2"}
-COLORS |= {"predicted": COLORS["guard"], "defaults": COLORS["guard"], "uniform": COLORS["dapo"]}
+COLORS |= {"defaults": COLORS["guard"]}
 UNDRAWN = ("refilled",)  # It would hide the curve that it is a variant of.
 AXIS_NAMES = {
     "pass_at_1": "held-out pass@1",
     "old_kinds": "pass@1 on the old kinds",
     "tokens": "generated tokens",
-    "seconds": "processor seconds",
 }
 
 
-def draw(store: Store, results: Path, folder: Path) -> None:
+def draw(store: Store, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     figure, (left, right) = _panels()
     _compare(left, store, CASES["long-desk"], "pass_at_1")
     _compare(right, store, CASES["forgetting"], "old_kinds")
     figure.savefig(folder / "routing-desk.png")
-
-    figure, panels = _panels()
-    for axes, cost in zip(panels, ("tokens", "seconds"), strict=True):
-        for run in learning.measured(results):
-            _plot(axes, [run["curve"]], cost, "pass_at_1", learning.ARMS[run["arm"]], COLORS[run["arm"]])
-        _label(axes, "SmolLM2-135M, one seed", cost, "pass_at_1")
-    figure.savefig(folder / "routing-predicted.png")
 
 
 def _panels() -> tuple[Figure, Sequence[Axes]]:

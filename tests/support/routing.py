@@ -1,10 +1,6 @@
 """Rewards that follow a script, so that a test knows each group's route."""
 
-import random
-
-from datasets import Dataset
-
-from .tiny import LETTERS, make_trainer, prompts
+from .tiny import make_trainer, prompts
 
 GROUPS = {
     "mixed": [0.92, 0.31, 0.68, 0.14],
@@ -18,16 +14,6 @@ GROUPS = {
 
 def kinds(*cycle, count=4, chat=False):
     return prompts(count, chat, kind=lambda row: cycle[row % len(cycle)], id=lambda row: row)
-
-
-def foreseeable(count):
-    """Distinct prompts. The quarter of them that end in "a" have signal."""
-    chance, rows = random.Random(0), []
-    for row in range(count):
-        last = chance.choice("abcd")
-        prompt = " ".join([*(LETTERS[int(digit)] for digit in str(row)), last])
-        rows.append({"prompt": prompt, "kind": "mixed" if last == "a" else "wrong", "id": row})
-    return Dataset.from_list(rows)
 
 
 class Script:

@@ -70,9 +70,8 @@ if __name__ == "__main__":
 
     # After one step with signal, Adam's momentum would move the weights in the three empty ones.
     rows = kinds(*["mixed"] * 4, *["wrong"] * 12, count=16)
-    empty = {"group_routing": True, "refill_rounds": 0, "shuffle_dataset": False, "prompt_selection": "predicted"}
+    empty = {"group_routing": True, "refill_rounds": 0, "shuffle_dataset": False}
     idle = run("idle", train_dataset=rows, reward_funcs=Script(), **empty)
     assert logged(idle, "guard/update/skipped") == [0, 1, 1, 1]
     assert {int(state["step"]) for state in idle.model_wrapped.basic_optimizer.state.values()} == {1}
-    assert "learned from 16 groups" in finding(idle, "routing.unpredictable").evidence["summary"]
     print(f"ZeRO-{STAGE} passed on rank {routed.accelerator.process_index}")

@@ -20,7 +20,7 @@ from tests.support.everything import everything, fingerprint
 from tests.support.exact import SLOW, score, starts_early
 from tests.support.faults import nan_gradient
 from tests.support.quiz import Scripted, quiz, right_letter
-from tests.support.routing import GROUPS, foreseeable, kinds
+from tests.support.routing import GROUPS, kinds
 from tests.support.samplers import Rollout
 from tests.support.tiny import EOS, WORDS, finding, logged, make_trainer, model_folder, problems, prompts, weights
 from trl_grpo_guard import Finding, GuardCallback
@@ -73,7 +73,6 @@ def same_rollouts(folder, cycle, rows, **options):
         "guard/groups/train",
         "guard/groups/mastered",
         "guard/routing/refill_rounds",
-        "guard/routing/predicted_share",
         "guard/kl/beta",
         "guard/kl/value",
     )
@@ -101,14 +100,6 @@ SAME_ROLLOUTS = {
         "task_column": "kind",
         "stage_func": lambda row: [{"kind": "half"}] * 3,
         "rollout_func": right_by_the_first_token,
-    },
-    "predicted": {
-        "cycle": ["mixed"],
-        "rows": 48,
-        "train_dataset": foreseeable(500),
-        "prompt_selection": "predicted",
-        "learning_rate": 0.001,
-        "max_steps": 9,
     },
     "no routing": {
         "cycle": ["mixed", "half"],

@@ -96,4 +96,4 @@ def dataset_mean(history: History, name: str, values: np.ndarray) -> tuple[float
         if kind in typical:
             rows += record.passed_over.get(kind, 0)
             total += record.passed_over.get(kind, 0) * typical[kind]
-    return total / rows if rows else None, max(int((real & (rollouts.kinds != "predicted")).sum()), 1)
+    return total / rows if rows else None, max(int(real.sum()), 1)

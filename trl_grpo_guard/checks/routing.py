@@ -11,13 +11,10 @@ from .base import Outcome, Passed, check
 
 _NAMED_ONE_BY_ONE = 8
 _IDLE_STEPS, _IDLE_GROUPS = 10, 32
-_GROUPS_TO_LEARN_FROM = 128
 
 
 def measure(history: History, record: StepRecord) -> None:
-    update, routing = record.update, record.routing
-    if routing is not None and routing.prediction is not None and routing.prediction.is_used:
-        history.notes["predicted"] = True
+    update = record.update
     if record.run.settings.group_routing and update is not None and not update.non_finite:
         history.add("idle", float(update.skipped), 1)
         for route, groups in Counter(record.rollouts.routes if update.skipped and record.rollouts else ()).items():
@@ -125,32 +122,3 @@ def stages_without_kl(history: History) -> Iterator[Outcome]:
         {"summary": "beta is 0, so nothing stops the policy growing sure of steps that no stage has scored yet."},
         "set beta to about 0.05.",
     )
-
-
-@check("signal", Evidence.MODEL)
-def unpredictable(history: History) -> Iterator[Outcome]:
-    if history.latest.routing is None or (prediction := history.latest.routing.prediction) is None:
-        return
-    if prediction.is_used:
-        yield Passed(f"predicted prompts give about {prediction.gain:.1f} times the signal for each token")
-    elif prediction.error is not None:
-        yield Finding(
-            "routing.unpredictable",
-            "warning",
-            history.step,
-            "The policy's hidden states could not be read, so prompts are drawn uniformly.",
-            {"summary": "reading them raised an exception.", "traceback": prediction.error},
-            "read the traceback in guard/findings.jsonl, or set prompt_selection='ledger'.",
-        )
-    elif "predicted" in history.notes or prediction.groups >= _GROUPS_TO_LEARN_FROM or history.final:
-        yield Finding(
-            "routing.unpredictable",
-            "info",
-            history.step,
-            "Signal is predicted no better than by chance, so prompts are drawn uniformly until it is.",
-            {
-                "summary": f"it has learned from {prediction.groups:,} groups, and {prediction.live_share:.0%} of "
-                "the latest uniform ones had signal."
-            },
-            "if this lasts, set prompt_selection='ledger', which saves a forward pass over each prompt.",
-        )

@@ -29,7 +29,6 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
         "signal.weak",
         "signal.noise_amplified",
         "routing.idle",
-        "routing.unpredictable",
         "group.mixed_prompts",
         "group.wrong_rows",
         "group.duplicates",

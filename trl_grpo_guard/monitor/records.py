@@ -222,22 +222,10 @@ class LossEvidence:
 
 
 @dataclass(frozen=True)
-class Prediction:
-    """How `prompt_selection="predicted"` is doing."""
-
-    is_used: bool
-    groups: int  # that it has learned from
-    live_share: float = 0.0  # of the latest uniform draws
-    gain: float = 1.0  # groups with signal for each token, as a multiple of what uniform draws give
-    error: str | None = None
-
-
-@dataclass(frozen=True)
 class RoutingEvidence:
     passed_over: dict[str, int]  # rows not drawn as the real task: mastered, unsolved
     newly_blocked: list[str]
     blocked: int
-    prediction: Prediction | None = None
     rows_left_out: int = 0  # came up in the dataset's order, and were drawn in no form
 
 

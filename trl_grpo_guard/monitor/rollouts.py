@@ -48,7 +48,7 @@ class Rollouts:
     prompts: list[Any]  # G × N, row by row
     completions: list[Any]  # G × N
     routes: np.ndarray  # (G,), of ROUTES
-    kinds: np.ndarray  # (G,): fresh, predicted, stage, review or retry
+    kinds: np.ndarray  # (G,): fresh, stage, review or retry
     tasks: list[str]  # G ledger names, empty strings with no ledger
     non_finite: np.ndarray  # (G, N, F), where a function returned inf or NaN
     steps_vary: np.ndarray  # (G,), whether step rewards differ between rollouts

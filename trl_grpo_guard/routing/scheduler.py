@@ -113,9 +113,7 @@ class LedgerScheduler:
 
     def report(self) -> tuple[RoutingEvidence, dict[str, float]]:
         counts = self.ledger.counts()
-        evidence = RoutingEvidence(
-            dict(self._passed_over), self._newly_blocked, counts["blocked"], None, self._left_out
-        )
+        evidence = RoutingEvidence(dict(self._passed_over), self._newly_blocked, counts["blocked"], self._left_out)
         self._passed_over, self._newly_blocked, self._left_out = Counter(), [], 0
         return evidence, {f"tasks/{status}": count for status, count in counts.items()}
 
@@ -149,7 +147,7 @@ class LedgerScheduler:
     def _from_dataset(self, count: int) -> list[Draw]:
         return [self._take(position, staged) for position, staged in islice(self._walk(), count)]
 
-    def _walk(self, counts_as_sample: bool = True) -> Iterator[tuple[int, bool]]:
+    def _walk(self) -> Iterator[tuple[int, bool]]:
         """The next rows that are worth a group, and whether to draw each at its task's stage."""
         is_forgetting = self._settings.task_column is None and self._reviews_to_pass > 0
         is_short = is_forgetting or self.feed.reads_to_pass_over or not self.ledger.has_rows_to_find()
@@ -160,22 +158,22 @@ class LedgerScheduler:
             is_resting = task.status == Status.RESTING and task.rest > 0
             is_settled = is_resting or task.status in (Status.MASTERED, Status.BLOCKED)
             if is_settled or (is_capped and self._settings.stage_fraction):
-                self._pass_over(task, counts_as_sample)
+                self._pass_over(task)
             else:
                 staged = not task.on_real_task and not is_capped and not self._is_real_turn(position)
                 if staged:
                     self._practice.spend()
-                    self._passed_over["unsolved"] += counts_as_sample
+                    self._passed_over["unsolved"] += 1
                 yield position, staged
 
-    def _pass_over(self, task: Task, counts_as_sample: bool) -> None:
+    def _pass_over(self, task: Task) -> None:
         self._scanned += 1
         self._left_out += 1
         task.skipped += 1
         task.skipped_while |= 1 << task.status
         task.rest = max(task.rest - 1, 0)
         self.ledger.put(task)
-        self._passed_over["mastered" if task.status == Status.MASTERED else "unsolved"] += counts_as_sample
+        self._passed_over["mastered" if task.status == Status.MASTERED else "unsolved"] += 1
         if task.status in self._queues:
             self._spare[task.status].append(task.position)
             if task.key not in self._queues[task.status]:

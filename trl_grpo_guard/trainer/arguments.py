@@ -77,7 +77,6 @@ class AddedArguments:
             "stage_func": self.stage_func,
             "task_column": settings.task_column,
             "hint_column": settings.hint_column,
-            "prompt_selection='predicted'": settings.prompt_selection == "predicted" or None,
         }
         if (idle := [name for name, value in given.items() if value is not None]) and not self.keeps_ledger(settings):
             warnings.warn(

@@ -1,34 +1,26 @@
-"""What routing needs of the trainer: its rows, prompts' hidden states, and TRL kept right on batches of any size."""
+"""What routing needs of the trainer: its rows, and TRL kept right on batches of any size."""
 
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, cached_property
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
-import numpy as np
-import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOTrainer
 
 from ..routing.batches import Batch, loss_mask
 from ..routing.choosing import Scheduler, UniformScheduler
 from ..routing.feeds import Feed, IndexedFeed, StreamFeed
-from ..routing.predicted import PredictedScheduler
 from ..routing.scheduler import LedgerScheduler
 from ..routing.stages import Ladder, hint_stages
 from ..settings import RunSettings
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
-from .distributed import Ranks, own_randomness
-from .scoring import in_mode
-
-_DEPTH = 2 / 3  # The last layers turn to the next token, and say less of the prompt as a whole.
-
+from .distributed import Ranks
 
 _BLANK_ROW = {"prompt": ""}
 
@@ -44,8 +36,6 @@ def build_scheduler(trainer: TRLTrainer, settings: RunSettings, added: AddedArgu
         return UniformScheduler(feed)
     ladder = Ladder(added.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)
     groups, has_kl = trainer._groups_per_generation, bool(trainer.args.beta) and settings.kl_mode == "loss"
-    if settings.prompt_selection == "predicted":
-        return PredictedScheduler(feed, ladder, settings, groups, has_kl, PolicyReader(trainer))
     return LedgerScheduler(feed, ladder, settings, groups, has_kl)
 
 
@@ -143,82 +133,3 @@ def no_effect_if_empty(trainer: TRLTrainer, micro_batches: Callable[[], Sequence
     if is_last and trainer.use_adaptive_entropy and is_empty():
         trainer.entropy_coef, trainer._last_world_entropy = entropy_state
         trainer._metrics["train"]["entropy_coef"][-1:] = [trainer.entropy_coef]
-
-
-class _DeepEnough(Exception):
-    """Ends a forward pass whose remaining layers are not needed."""
-
-
-class PolicyReader:
-    """The trainer, as routing's `PromptReader`. Weights, modes and random streams stay untouched."""
-
-    def __init__(self, trainer: TRLTrainer) -> None:
-        self._trainer, self._ranks = trainer, Ranks(trainer.accelerator)
-        self.error: str | None = None
-
-    def hidden_states(self, rows: Sequence[dict[str, Any]]) -> np.ndarray | None:
-        if self.error is not None:
-            return None
-        # A sharded model needs as many forward passes on every rank.
-        padded = [*rows, *[rows[-1]] * (-len(rows) % self._ranks.count)]
-        with own_randomness(self._ranks.device), in_mode(self._trainer.model, training=False):
-            states, self.error = self._ranks.attempt(lambda: self._read(padded[self._ranks.my_part(len(padded))]))
-        if self.error is not None:
-            return None
-        return np.nan_to_num(np.concatenate(states)[: len(rows)], posinf=0, neginf=0)
-
-    def agreed(self, scores: np.ndarray) -> np.ndarray:
-        return self._ranks.objects(scores)[0]
-
-    @cached_property
-    def _layer(self) -> torch.nn.Module:
-        model = self._trainer.model
-        count = model.config.get_text_config().num_hidden_layers
-        stacks = [
-            module
-            for name, module in model.named_modules()
-            if isinstance(module, torch.nn.ModuleList) and len(module) == count and "vis" not in name
-        ]
-        if not stacks:
-            raise ValueError(f"The model has no list of {count} layers to read a hidden state from.")
-        return stacks[0][max(round(_DEPTH * count), 1) - 1]
-
-    def _read(self, rows: list[dict[str, Any]]) -> np.ndarray:
-        trainer = self._trainer
-        rows = trainer.data_collator([dict(row) for row in rows])
-        names = [row.get("environment") if trainer._multi_environment else None for row in rows]
-        with patched(trainer, _batch_environments=names):
-            ids = trainer._tokenize_prompts([_text_of(row.get("prompt")) for row in rows])[0]
-        size = trainer.args.per_device_train_batch_size
-        return torch.cat([self._forward(ids[at : at + size]) for at in range(0, len(ids), size)]).numpy()
-
-    def _forward(self, prompts: list[list[int]]) -> Tensor:
-        trainer, seen = self._trainer, []
-        # Padded on the right, so that no token's position moves, and by one token more for TRL to score.
-        ids = pad_sequence([torch.tensor([*row, trainer._pad_id]) for row in prompts], True, trainer._pad_id)
-        lengths = torch.tensor([len(row) for row in prompts])
-        mask = (torch.arange(ids.size(1)) <= lengths[:, None]).long()
-
-        def keep(module: torch.nn.Module, inputs: Any, output: Any) -> None:
-            states = output[0] if isinstance(output, tuple) else output
-            # Counted from the end, as prompt tuning puts tokens of its own in front.
-            seen.append(states[torch.arange(len(prompts)), lengths - 1 - ids.size(1)].float().cpu())
-            if not trainer._is_sharded:  # These follow a pass to its end.
-                raise _DeepEnough
-
-        with self._layer.register_forward_hook(keep), suppress(_DeepEnough):
-            device = self._ranks.device
-            trainer._get_per_token_logps_and_entropies(trainer.model, ids.to(device), mask.to(device), 1)
-        return seen[0]
-
-
-def _text_of(prompt: Any) -> Any:
-    """The prompt without its images. An environment's row may have no prompt."""
-    if isinstance(prompt, str):
-        return prompt
-    return [
-        {**message, "content": [part for part in message["content"] if part.get("type") == "text"]}
-        if isinstance(message.get("content"), list)
-        else message
-        for message in prompt or [{"role": "user", "content": ""}]
-    ]

@@ -140,7 +140,7 @@ def _suggestion(name: str) -> str:
 
 def _checked(name: str, given: Any) -> Any:
     key = recipe_keys()[name]
-    value = convert(given, key.hint, key.choices)
+    value = convert("ledger" if given == "predicted" and "ledger" in key.choices else given, key.hint, key.choices)
     if value is not None:
         if name in _ABOVE_ZERO and value <= 0:
             raise InputError(f"expected a number above 0, not {given}.")
