@@ -46,7 +46,7 @@ def test_the_reference_has_every_public_name_and_its_arguments():
     assert [name for name in rewards.__all__ if f"| `{name}" not in reference] == []
     for name, listed in re.findall(r"`(\w+)\((\w.*?)\)`", reference):
         owners = (trl_grpo_guard, rewards, trl_grpo_guard.GuardedGRPOTrainer)
-        if function := next((getattr(owner, name) for owner in owners if hasattr(owner, name)), None):
+        if function := next((getattr(owner, name) for owner in owners if callable(getattr(owner, name, None))), None):
             parameters = [each for each in inspect.signature(function).parameters if each != "self"]
             assert re.findall(r"(?:^|, )([a-z_]+)", listed) == parameters
 

@@ -56,7 +56,7 @@ def ledger(tasks: int) -> str:
     rows, settings = Rows(tasks), RunSettings(group_routing=True)
     scheduler = LedgerScheduler(IndexedFeed(rows, shuffle=True, seed=0), Ladder(), settings, GROUPS)
     for position in range(tasks):
-        scheduler.ledger.put(Task(content_key(rows[position]), f"row {position}".encode(), position))
+        scheduler.ledger.put(Task(content_key(rows[position]), "", position, position))
     rewards = np.array([[1.0] * 8, [0.0] * 8, [1.0, 0.0] * 4])[np.arange(GROUPS) % 3]
     seconds = []
     for step in range(1, 301):

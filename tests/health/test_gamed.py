@@ -142,7 +142,7 @@ def test_tasks_with_rewards_of_their_own_are_no_dead_slices(tmp_path):
 
     data = prompts(source=lambda row: "ab"[row % 2])
     trainer = train(tmp_path, reward_funcs=[only_for("a"), only_for("b")], train_dataset=data, max_steps=20)
-    assert not problems(trainer) and "the reward by slice is source=a 0." in link(trainer, "signal").detail
+    assert not problems(trainer) and "the reward by slice is «source=a» 0." in link(trainer, "signal").detail
 
 
 @pytest.mark.parametrize("where", ["", " in evaluation"])

@@ -20,7 +20,7 @@ def test_routes_by_the_reference_values():
 
 def live(successes, stages=1, hints=0, reward=lambda step: 0.0, **settings):
     """The task after each group, which is always drawn at its current stage."""
-    lifecycle, task, history = Lifecycle(RunSettings(**settings)), Task(1, b"task", 0, stages, stages - 1), []
+    lifecycle, task, history = Lifecycle(RunSettings(**settings)), Task(1, "task", 0, 0, stages, stages - 1), []
     for step, success in enumerate(successes, 1):
         route = {0: "unsolved", 1: "mastered"}.get(success, "train")
         attempt = Attempt(
@@ -56,14 +56,14 @@ def test_a_task_is_not_blocked_while_its_reward_rises_or_once_it_has_succeeded()
 
 @pytest.mark.parametrize(("has_kl", "tries"), [(False, 4), (True, 16)])
 def test_a_stuck_stage_is_given_longer_where_a_kl_term_can_free_it(has_kl, tries):
-    lifecycle, task = Lifecycle(RunSettings(blocked_after=4), has_kl), Task(1, b"task", 0, 3, 1, Status.STAGED)
+    lifecycle, task = Lifecycle(RunSettings(blocked_after=4), has_kl), Task(1, "task", 0, 0, 3, 1, Status.STAGED)
     attempts = (Attempt("unsolved", 0.0, 0.0, 0.0, 1, NO_HINT, 0, False, step) for step in range(1, 30))
     assert [lifecycle.observe(task, attempt) for attempt in attempts].index("blocked") + 1 == tries
 
 
 def blocked_at(rise, seed, steps=36):
     """A shared task beside one that succeeds: 4 groups of 4 a step, with a dense reward and no success."""
-    lifecycle, task = Lifecycle(RunSettings(task_column="kind")), Task(1, b"task", 0)
+    lifecycle, task = Lifecycle(RunSettings(task_column="kind")), Task(1, "task", 0, 0)
     for step in range(1, steps + 1):
         for group in np.random.default_rng([seed, step]).normal(0.18 + rise * step, 0.12, (4, 4)):
             attempt = Attempt("train", 0.0, group.mean(), group.std(ddof=1) / 2, 0, NO_HINT, 0, True, step)
@@ -79,10 +79,10 @@ def test_all_of_a_steps_groups_tell_a_slow_rise_from_noise():
 
 def test_a_ledger_with_the_fields_of_the_first_release_opens():
     old = Ledger(1)
-    old.put(Task(1, b"task", 0, dry_tries=5, early_reward=0.25))
+    old.put(Task(1, "task", 0, 0, dry_tries=5, early_reward=0.25))
     columns = {name: column for name, column in old.state_dict().items() if name not in ("early_groups", "tried_at")}
     (ledger := Ledger(1)).load_state_dict(columns | {"misses": np.ones(1, "u4"), "climbed": np.ones(1, bool)})
-    assert ledger.get(1) == Task(1, b"task", 0, dry_tries=5, early_reward=0.25, early_groups=5)
+    assert ledger.get(1) == Task(1, "task", 0, 0, dry_tries=5, early_reward=0.25, early_groups=5)
 
 
 def test_reviews_and_rests_grow_longer():
@@ -93,7 +93,7 @@ def test_reviews_and_rests_grow_longer():
 def test_the_ledger_and_the_queues_are_bounded():
     ledger, queue = Ledger(100), DueQueue(10)
     for key in range(1000):
-        ledger.put(Task(key, f"row {key}".encode(), key, status=key % 2))
+        ledger.put(Task(key, "", key, key, status=key % 2))
         queue.push(key, due=-key)
     assert (len(ledger), ledger.counts()["blocked"], ledger.get(899), ledger["row 900"].status) == (
         100,
@@ -109,7 +109,7 @@ def test_the_ledger_and_the_queues_are_bounded():
 
 def test_a_task_name_cannot_drive_the_terminal():
     ledger = Ledger(1)
-    ledger.put(Task(1, b"a\x1b[2J\nb", 0))
+    ledger.put(Task(1, "a\x1b[2J\nb", 0, 0))
     assert "\x1b" not in ledger.table() and len(ledger.table().splitlines()) == 2
 
 

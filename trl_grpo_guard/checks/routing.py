@@ -7,6 +7,7 @@ from ..monitor.findings import Finding
 from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import ROUTES
+from ..monitor.text import private
 from .base import Outcome, Passed, check
 
 _NAMED_ONE_BY_ONE = 8
@@ -36,7 +37,7 @@ def blocked_tasks(history: History) -> Iterator[Outcome]:
             "path.blocked",
             "warning",
             history.step,
-            f"Task {task!r} has never succeeded, and is left out of training"
+            f"Task {private(task)} has never succeeded, and is left out of training"
             + ("." if few else f", as are {blocked - 1:,} others."),
             {
                 "summary": f"no success and no rise in reward over its last {tries} tries.",

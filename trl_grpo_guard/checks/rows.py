@@ -10,9 +10,10 @@ from itertools import pairwise
 import numpy as np
 
 from ..monitor.findings import Finding
-from ..monitor.history import History
+from ..monitor.history import History, slice_key
 from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import as_text, finite
+from ..monitor.text import private
 from .base import Outcome, Passed, check
 from .course import TRAINING, is_stalled, rises, spread_of
 from .progress import from_to
@@ -38,7 +39,7 @@ def measure(history: History, record: StepRecord) -> None:
     groups_of: dict[str, list[int]] = {}
     for group in fresh if rollouts.slices else ():
         for label in rollouts.slices[group]:
-            groups_of.setdefault(label, []).append(group)
+            groups_of.setdefault(_remember(history, label), []).append(group)
     for label, groups in groups_of.items():
         if totals := finite(rollouts.total[groups]):
             history.add(f"slice/{label}", sum(totals) / len(totals), len(groups))
@@ -49,8 +50,24 @@ def measure(history: History, record: StepRecord) -> None:
 def measure_evaluation_slices(history: History, slices: Mapping[str, tuple[float, int]]) -> None:
     """Each has its mean reward, and its groups."""
     for label, (mean, groups) in slices.items():
-        if history[f"held-out slice/{label}"].end < history.step:  # Of several sets, the first.
-            history.add(f"held-out slice/{label}", mean, groups)
+        name = f"held-out slice/{_remember(history, label)}"
+        if history[name].end < history.step:  # Of several sets, the first.
+            history.add(name, mean, groups)
+
+
+def _remember(history: History, label: str) -> str:
+    key = slice_key(label)
+    history.slice_labels[key] = label
+    return key
+
+
+def _label(history: History, key: str) -> str:
+    """After a restart only the digest is known, until a row of that slice comes up."""
+    return history.slice_labels.get(key) or key.partition("=")[2]
+
+
+def _shown(history: History, key: str) -> str:
+    return private(_label(history, key))
 
 
 @check("signal", Evidence.ROLLOUTS, looks_back=True)
@@ -107,7 +124,8 @@ def constant_reward(history: History) -> Iterator[Outcome]:
 def slices(history: History) -> Iterator[Outcome]:
     if not (labels := sorted(history.names("slice/"))):
         return
-    latest = [f"{label} {history[f'slice/{label}'].recent(weight=_GROUPS).mean:.3g}" for label in labels]
+    means = {_shown(history, key): history[f"slice/{key}"].recent(weight=_GROUPS).mean for key in labels}
+    latest = [f"{label} {mean:.3g}" for label, mean in sorted(means.items())]
     yield Passed(
         f"the reward by slice is {', '.join(latest)}" if history.final and len(labels) <= _SHOWN_SLICES else ""
     )
@@ -125,13 +143,14 @@ def slices(history: History) -> Iterator[Outcome]:
                     "hacking.behavior_drift",
                     "warning",
                     history.step,
-                    f"The mean reward rises, while that of the rows with {label} falls{where}.",
+                    f"The mean reward rises, while that of the rows with {_shown(history, label)} falls{where}.",
                     {
                         "summary": f"it went {from_to(trend)}, starting at step {trend.since}.",
                         "since_step": trend.since,
+                        "slice": _label(history, label),
                     },
                     "read their rollouts. The other rows may pay for what these do not, or outnumber them.",
-                    subject=label + where,
+                    subject=_label(history, label) + where,
                 )
 
 
@@ -155,18 +174,20 @@ def _never_earned(history: History, label: str, labels: list[str]) -> str | None
 
 def _never_earns(history: History, label: str, name: str) -> Finding:
     value, rollouts = history.ranges[f"slice/{label}/{name}"][0], history.latest.rollouts
-    groups = [group for group, labels in enumerate(rollouts.slices if rollouts else ()) if label in labels]
+    slices = rollouts.slices if rollouts else []
+    groups = [group for group, labels in enumerate(slices) if label in map(slice_key, labels)]
     return Finding(
         "reward.constant",
         "warning",
         history.step,
-        f"The rows with {label} never earn the reward {name!r}, though other rows do.",
+        f"The rows with {_shown(history, label)} never earn the reward {name!r}, though other rows do.",
         {
             "summary": f"it was {value:g} in all {history[f'slice/{label}'].weight:,.0f} of their groups.",
             "value": value,
+            "slice": _label(history, label),
             "samples": [rollouts.sample(group) for group in groups[:1] if rollouts],
         },
         "score one of those rows' own references by hand: the grader may not be able to read their form. If it can, "
         "they are too hard for this model.",
-        subject=f"{name} on {label}",
+        subject=f"{name} on {_label(history, label)}",
     )

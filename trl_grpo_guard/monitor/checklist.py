@@ -14,6 +14,7 @@ from .findings import Finding, FindingLog
 from .history import History
 from .records import Evidence, RunFacts, StepRecord
 from .story import in_light_of
+from .text import redacted
 
 Found = Finding | Fatal
 _NOTES = (Passed, NotChecked)
@@ -111,7 +112,7 @@ class Checklist:
             name: {key: value for key, value in state.items() if value != self._initial[name].get(key)}
             for name, state in self._own_states().items()
         }
-        passed = {name: note.detail for name, note in self._notes.items() if isinstance(note, Passed)}
+        passed = {name: redacted(note.detail) for name, note in self._notes.items() if isinstance(note, Passed)}
         return {"checks": changed, "passed": passed, "doubts": {name: astuple(d) for name, d in self.doubts.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -154,10 +155,16 @@ def internal_error(name: str, step: int, error: str, message: str = "") -> Findi
         step,
         message or f"The check {name} raised an exception, and is switched off. Training goes on.",
         # An exception's message may quote a prompt, so it is kept with the evidence that stays local.
-        {"summary": error.strip().splitlines()[-1].partition(":")[0][:80] + ".", "traceback": error},
+        {"summary": f"{_type_raised(error)}.", "traceback": error},
         "see the traceback in findings.jsonl. If it is not in your own code, please report it.",
         subject=name,
     )
+
+
+def _type_raised(traceback: str) -> str:
+    """It is on the first line after the frames. The message that follows may take many lines."""
+    types = re.findall(r'^  File ".*\n(?:  .*\n)*([\w.<>]+)', traceback, re.MULTILINE)
+    return types[-1] if types else "An exception"
 
 
 def finding_of(found: Found) -> Finding:

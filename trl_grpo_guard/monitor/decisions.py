@@ -182,7 +182,7 @@ class Decider:
         if not found:
             return Decision()
         findings, update = [finding_of(each) for each in found], history.latest.update
-        fresh = [finding for finding in findings if (finding.code, finding.subject) not in self._pardoned]
+        fresh = [finding for finding in findings if finding.key not in self._pardoned]
         causes = [each.finding for each in found if isinstance(each, Fatal)]
         causes += [finding for finding in fresh if calls_for_stop(finding, settings.stop_on)]
         spoiled = bool(update and update.non_finite_weights)

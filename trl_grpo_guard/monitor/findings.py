@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from .storage import from_stored, to_plain
-from .text import html_table
+from .text import html_table, private, redacted
 
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
 
-# Evidence under these keys quotes prompts or completions, so it leaves the machine only with `log_completions`.
-TEXT_EVIDENCE = ("samples", "worst_tokens", "traceback")
+# Evidence under these keys quotes the dataset or the model, so it leaves the machine only with `log_completions`.
+TEXT_EVIDENCE = ("samples", "worst_tokens", "traceback", "task", "slice")
 
 # Every built-in code, under its link in the chain of diagnosis. A fault in an early link explains later ones.
 CODES_BY_LINK: dict[str, tuple[str, ...]] = {
@@ -147,7 +147,7 @@ class Finding:
     @property
     def summary(self) -> str:
         """The evidence in one line, quoting no prompt or completion."""
-        evidence = self.without_text().evidence
+        evidence = self._plain_evidence()
         return str(evidence.get("summary") or ", ".join(f"{key}={value}" for key, value in evidence.items()))
 
     @property
@@ -157,8 +157,22 @@ class Finding:
         samples = samples if isinstance(samples, list) else [samples]
         return [sample if isinstance(sample, dict) else {"completion": sample} for sample in samples]
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """The same for all findings of one problem, with their text or without it."""
+        subject, value = self.subject, self.evidence.get("task") or self.evidence.get("slice")
+        if isinstance(subject, str) and isinstance(value, str):
+            subject = subject.replace(value, private(value))
+        return self.code, _public(subject)
+
     def without_text(self) -> "Finding":
-        return replace(self, evidence={k: v for k, v in self.evidence.items() if k not in TEXT_EVIDENCE})
+        """As it may go to a tracker or into a checkpoint: with no prompt, completion or value of the dataset."""
+        evidence = {name: _public(value) for name, value in self._plain_evidence().items()}
+        message, fix = _public(self.message), _public(self.fix)
+        return replace(self, message=message, evidence=evidence, fix=fix, subject=self.key[1])
+
+    def _plain_evidence(self) -> dict[str, Any]:
+        return {name: value for name, value in self.evidence.items() if name not in TEXT_EVIDENCE}
 
     def to_dict(self) -> dict[str, Any]:
         return to_plain(asdict(self))
@@ -202,6 +216,10 @@ def stored_finding(stored: dict[str, Any]) -> Finding:
     return Finding(**stored)
 
 
+def _public(value: Any) -> Any:
+    return redacted(value) if isinstance(value, str) else value
+
+
 def _quoted(value: object) -> str:
     if isinstance(value, str) and len(value) > _SHOWN_CHARACTERS:
         value = f"{value[: _SHOWN_CHARACTERS // 2]} … {value[-_SHOWN_CHARACTERS // 2 :]}"
@@ -239,11 +257,11 @@ class FindingLog:
         return {case.source for case in self._cases.values() if case.is_open and self.findings[case.latest].is_problem}
 
     def sources_of_open(self) -> dict[tuple[str, str], str]:
-        """By code and subject."""
+        """By `Finding.key`."""
         return {key: case.source for key, case in self._cases.items() if case.is_open}
 
     def add(self, finding: Finding, source: str) -> None:
-        key = (finding.code, finding.subject)
+        key = finding.key
         case = self._cases.get(key)
         if case is None:
             case = self._cases[key] = _Case(source, len(self.findings))
@@ -251,9 +269,11 @@ class FindingLog:
             earlier = self.findings[case.latest]
             has_turned = not case.is_open or (earlier.is_problem and not finding.is_problem)
             case.is_open = True
+            # An error must not stand for a problem that is now only a warning.
+            has_eased = (earlier.severity, finding.severity) == ("error", "warning")
             # A fault that comes and goes, or wavers between a warning and a note, is reported at growing intervals.
             quiet = case.returns >= _FREE_RETURNS and finding.step < earlier.step + 2 ** (case.returns + 2)
-            if not _is_worse(finding, earlier) and (quiet or not has_turned):
+            if not (_is_worse(finding, earlier) or has_eased) and (quiet or not has_turned):
                 return
             case.latest, case.returns = len(self.findings), case.returns + has_turned
         self.findings.append(finding)
@@ -265,7 +285,7 @@ class FindingLog:
     def replace(self, source: str, current: Sequence[Finding]) -> None:
         """Take `current` as all that `source` now finds, which clears the rest of what it found before."""
         for key, case in self._cases.items():
-            if case.is_open and case.source == source and all((each.code, each.subject) != key for each in current):
+            if case.is_open and case.source == source and all(each.key != key for each in current):
                 case.is_open = False
         for finding in current:
             self.add(finding, source)
@@ -280,11 +300,11 @@ class FindingLog:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.findings = [stored_finding(finding) for finding in state["findings"]]
         cases = [from_stored(_Case, case) for case in state["cases"]]
-        self._cases = {(self.findings[case.latest].code, self.findings[case.latest].subject): case for case in cases}
+        self._cases = {self.findings[case.latest].key: case for case in cases}
 
     def restore_text(self, stored: Sequence[Finding]) -> None:
         for index, full in enumerate(stored[: len(self.findings)]):
-            if full.without_text() == self.findings[index]:
+            if full.without_text() == self.findings[index].without_text():
                 self.findings[index] = full
 
 

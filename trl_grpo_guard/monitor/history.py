@@ -12,6 +12,7 @@ from ..stats import Fall, Running, Series, SignTest, Trend, find_trend
 from .records import Evidence, RunFacts, StepRecord
 from .rollouts import finite
 from .storage import from_stored
+from .text import private, redacted
 
 # How far a well-tuned update moves the policy: the std of the change in a completion's log-prob, over the root of
 # its entropy. That held within a factor of two for the entropies in this range, and is not carried beyond it.
@@ -65,6 +66,7 @@ class History:
         ranges: The lowest and highest value of single rollouts, by name.
         falls: Each score's collapse, from when it is sure until the score is back. `dips` are any sign of one.
         meter: What the gradients say, once a fresh batch has judged an update.
+        slice_labels: What each slice's key stands for. These are values of the dataset, so they are not stored.
         notes: What a measurement needs that is no series, as plain JSON values.
     """
 
@@ -76,6 +78,7 @@ class History:
         self.falls: dict[str, Fall] = {}
         self.dips: dict[str, Fall] = {}
         self.meter: Meter | None = None
+        self.slice_labels: dict[str, str] = {}
         self.notes: dict[str, Any] = {}
         self._series: dict[str, Series] = {}
         self._names: dict[str, list[str]] = {}
@@ -146,6 +149,11 @@ class History:
         self._names.clear()
         self.meter = from_stored(Meter, state["meter"]) if state.get("meter") else None
         self.notes = dict(state["notes"])
+
+
+def slice_key(label: str) -> str:
+    """What stands for a label such as `source=gsm8k` in the names of series: its column, and a digest."""
+    return f"{label.partition('=')[0]}={redacted(private(label))}"
 
 
 def once_a_step(question: Callable[[History], T]) -> Callable[[History], T]:

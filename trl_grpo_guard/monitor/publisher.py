@@ -18,6 +18,7 @@ from .history import History
 from .records import RunFacts
 from .rollouts import Rollouts
 from .snapshot import RunState, Snapshot, Verdict
+from .upgrades import upgraded_finding
 
 _SECONDS_BETWEEN_SNAPSHOTS = 10
 
@@ -89,8 +90,12 @@ class Publisher:
         `rollback` is the number of the one that this start completes.
         """
         log, self._announced = self._watch.log, restored
+
+        def restore_text(files: RunFiles) -> None:
+            log.restore_text([upgraded_finding(finding) for finding in files.stored_findings()])
+
         if restored:
-            self._write("reading earlier findings", lambda files: log.restore_text(files.stored_findings()))
+            self._write("reading earlier findings", restore_text)
         self._write(
             "opening its files", lambda files: files.begin(self._watch.history.step, log.findings[:restored], rollback)
         )

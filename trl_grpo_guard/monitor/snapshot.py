@@ -65,6 +65,7 @@ class Verdict:
         is_healthy: The run has ended, and its status is `ok`.
         remarks: Those of the notes that do not follow from the findings.
         best: The step and the checkpoint to ship, once there is a score.
+        still_open: The `Finding.key` of each open warning and error. Up to format 4 they were not stored.
     """
 
     step: int
@@ -76,6 +77,7 @@ class Verdict:
     is_healthy: bool = False
     remarks: list[str] = field(default_factory=list)
     best: Best | None = None
+    still_open: list[tuple[str, str]] | None = None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Verdict":

@@ -15,7 +15,7 @@ import numpy as np
 from .errors import InputError
 
 # The newest that this release reads. A file carries the version in which its own shape last changed.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 FIRST_VERSION = 1
 
 GUARD_DIR = "guard"
@@ -173,7 +173,7 @@ def save_state(checkpoint: Path, state: dict[str, Any]) -> None:
         buffer = io.BytesIO()
         np.savez(buffer, **arrays)
         write_atomically(checkpoint / ARRAYS_FILE, buffer.getvalue())
-    write_json(checkpoint / STATE_FILE, plain, version=4)
+    write_json(checkpoint / STATE_FILE, plain, version=5)
 
 
 def discard_state(checkpoint: Path) -> None:

@@ -1,5 +1,6 @@
-"""Keeps users' and models' text from acting as anything but text."""
+"""Users' and models' text: it acts as nothing but text, and what is private can be taken out of it."""
 
+import hashlib
 import logging
 import os
 import re
@@ -10,7 +11,24 @@ from html import escape
 
 # Control characters drive a terminal, and direction marks reorder what is shown around them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PRIVATE = re.compile("«([^»]*)»?")  # A sentence may have been cut short inside the marks.
 _CELL = 'style="text-align: left; vertical-align: top; white-space: pre-wrap"'
+
+
+def private(value: str) -> str:
+    """Mark a value of the dataset within a sentence, so that `redacted` can take it out of whatever quotes that."""
+    if re.fullmatch(r"row \d+|‹[0-9a-f]{6}›", value):  # A row's number and a digest give nothing away.
+        return value
+    return "«" + value.replace("»", "\\xbb") + "»"
+
+
+def redacted(text: str) -> str:
+    """Replace each marked value by a short digest, which is the same on every rank and after a restart."""
+
+    def digest(match: re.Match[str]) -> str:
+        return f"‹{hashlib.blake2b(match[1].encode(errors='replace'), digest_size=3).hexdigest()}›"
+
+    return _PRIVATE.sub(digest, text)
 
 
 def for_chat(text: str) -> str:

@@ -1,19 +1,94 @@
-"""Opens the state of formats 1 to 3, in which each check kept its own."""
+"""Brings what earlier releases stored up to the present format. What is already in it passes unchanged."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..stats import Fall
-from .history import History
+from .findings import Finding, stored_finding
+from .history import History, slice_key
+from .text import private
 
 _RENAMED = {"progress": "collapse", "logged_signal": "signal", "never_earned": "constant_reward"}
 _SOURCE_OF_CODE = {"progress.stalled": "stall", "progress.plateau": "plateau"}
 _MOVES = ("learning_rate", "grad_norm", "kl", "entropy", "length", "truncated")
 
+# Where the findings of formats 1 to 4 quote a value of the dataset.
+_TASK = re.compile(r"""^Task (['"])(?!row \d+')(.*)\1(?= has never succeeded)""", re.DOTALL)
+_SLICE = re.compile(r"(?<=rows with )(?![«‹])[^=]+=.*(?= never earn the reward| falls)", re.DOTALL)
+
+
+def upgraded_monitor(state: dict[str, Any], history: History) -> dict[str, Any]:
+    """The state of a `Watch`. `history` is an empty one of the same run."""
+    if "history" not in state:
+        state = from_format_3(state, history) | {"history": history.state_dict()}
+    findings = [upgraded_finding(stored_finding(each)).to_dict() for each in state["log"]["findings"]]
+    return state | {
+        "history": _without_slice_labels(state["history"]),
+        "log": state["log"] | {"findings": findings},
+        "passed": {name: detail for name, detail in state["passed"].items() if name != "slices"},
+        "rollbacks": [upgraded_rollback(each) for each in state.get("rollbacks", [])],
+    }
+
+
+def upgraded_rollback(rollback: dict[str, Any]) -> dict[str, Any]:
+    findings = [upgraded_finding(stored_finding(each)) for each in rollback["findings"]]
+    return rollback | {"findings": [finding.without_text().to_dict() for finding in findings]}
+
+
+def upgraded_finding(finding: Finding) -> Finding:
+    """With the dataset's values marked as private, which formats 1 to 4 did not do."""
+
+    def marked(text: str) -> str:
+        text = _TASK.sub(lambda match: f"Task {private(match[2])}", text)
+        return _SLICE.sub(lambda match: private(match[0]), text)
+
+    if finding.code == "guard.stopped":  # It quotes the message of its cause.
+        return replace(finding, evidence=finding.evidence | {"summary": marked(finding.summary)})
+    if finding.code == "path.blocked":
+        return replace(finding, message=marked(finding.message))
+    if finding.code in ("reward.constant", "hacking.behavior_drift") and (label := _SLICE.search(finding.message)):
+        return replace(finding, message=marked(finding.message), evidence=finding.evidence | {"slice": label[0]})
+    return finding
+
+
+def upgraded_ledger(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Formats 1 to 4 stored each task's name, which was `row N` for a task with none."""
+    if "early_groups" not in columns:  # Its means took one group from each try.
+        columns = columns | {"early_groups": columns["dry_tries"]}
+    if "name" not in columns:
+        return columns
+    names, first_rows = np.char.decode(columns["name"], "utf-8", "ignore").astype(object), columns["position"].copy()
+    for index, name in enumerate(names):
+        if row := re.fullmatch(r"row (\d+)", name):
+            names[index], first_rows[index] = "", int(row[1])
+    return columns | {"name": names, "first_row": first_rows}
+
+
+def _without_slice_labels(history: dict[str, Any]) -> dict[str, Any]:
+    """Format 4 named a slice's series and ranges by its label."""
+    labels = {name.partition("/")[2] for name in history["series"] if name.startswith(("slice/", "held-out slice/"))}
+    labels = {label for label in labels if not re.search("=‹[0-9a-f]+›$", label)}
+
+    def renamed(name: str) -> str:
+        kind, _, rest = name.partition("/")
+        matching = [label for label in labels if kind.endswith("slice") and f"{rest}/".startswith(f"{label}/")]
+        if not matching:
+            return name
+        label = max(matching, key=len)
+        return f"{kind}/{slice_key(label)}{rest.removeprefix(label)}"
+
+    parts = {part: {renamed(name): each for name, each in history[part].items()} for part in ("series", "ranges")}
+    return history | parts
+
 
 def from_format_3(state: dict[str, Any], history: History) -> dict[str, Any]:
-    """Fills the history with all that looks back over the whole run. Windows over the latest steps start afresh."""
+    """Up to format 3 each check kept its own state.
+
+    This fills the history with all that looks back over the whole run. Windows over the latest steps start afresh.
+    """
     checks, log = state["checks"], state["log"]
     _add_scores(history, checks.get("progress", {}))
     _add_shadow(history, checks.get("shadow_gap", {}))

@@ -74,7 +74,17 @@ def form_verdict(
         notes.append(f"The run was rolled back {'once' if len(rollbacks) == 1 else f'{len(rollbacks)} times'}.")
         headline = rollbacks[-1].told_with(headline, leads=status == "not checked" and not interruption)
     is_healthy = has_ended and status == "ok"
-    return Verdict(step, headline, links, status, [*notes, *remarks], lead.code if lead else "", is_healthy, [*remarks])
+    return Verdict(
+        step,
+        headline,
+        links,
+        status,
+        [*notes, *remarks],
+        lead.code if lead else "",
+        is_healthy,
+        [*remarks],
+        still_open=[finding.key for finding in problems],
+    )
 
 
 def passing_link(name: str, notes: Sequence[Passed | NotChecked]) -> Link:

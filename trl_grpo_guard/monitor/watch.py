@@ -27,7 +27,7 @@ from .own_loop import record_from
 from .publisher import Publisher, finding_counts
 from .records import RunFacts, StepRecord
 from .snapshot import SCORES, Best, Link, Verdict
-from .upgrades import from_format_3
+from .upgrades import upgraded_monitor
 from .verdict import form_verdict, passing_link
 
 if TYPE_CHECKING:
@@ -298,10 +298,8 @@ class Watch:
         return parts | self._checklist.state_dict() | self._decider.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "history" in state:
-            self.history.load_state_dict(state["history"])
-        else:
-            state = from_format_3(state, self.history)
+        state = upgraded_monitor(state, History(self.facts))
+        self.history.load_state_dict(state["history"])
         self.log.load_state_dict(state["log"])
         for source in ("guard", "reporting"):  # What went wrong with the guard before a restart is over.
             self.log.replace(source, [])

@@ -49,7 +49,7 @@ class AuditFiles:
             writer = csv.writer(file)
             writer.writerow(table)
             writer.writerows(map(_cell, row) for row in zip(*table.values(), strict=True))
-        storage.write_json(folder / AUDIT_FILE, result, version=4)
+        storage.write_json(folder / AUDIT_FILE, result, version=5)
         self._progress.unlink(missing_ok=True)
 
 

@@ -61,7 +61,7 @@ class RunFiles:
         self._try(lambda: storage.append_line(self.folder / storage.METRICS_FILE, {**metrics, "step": step}))
 
     def write_snapshot(self, snapshot: Snapshot) -> None:
-        self._try(lambda: storage.write_json(self.folder / storage.SNAPSHOT_FILE, asdict(snapshot), version=4))
+        self._try(lambda: storage.write_json(self.folder / storage.SNAPSHOT_FILE, asdict(snapshot), version=5))
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
         self._try(lambda: storage.write_json(self.folder / storage.SETTINGS_FILE, without_secrets(settings)))

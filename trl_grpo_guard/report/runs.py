@@ -132,8 +132,11 @@ def retreats(findings: Sequence[Finding]) -> list[Retreat]:
 def has_cleared(finding: Finding, verdict: Verdict | None) -> bool:
     if verdict is None or not finding.is_problem or finding.step > verdict.step:
         return False
-    # A failing link's detail lists its open codes.
-    return not any(finding.code in link.detail for link in verdict.links if link.status in ("warning", "error"))
+    if verdict.still_open is not None:
+        return finding.key not in verdict.still_open
+    # An older verdict lists the open codes in its failing links, each of which has the status of the worst.
+    failing = [link for link in verdict.links if link.status in ("error", finding.severity)]
+    return not any(finding.code in link.detail for link in failing)
 
 
 def series_by_key(rows: Iterable[Mapping[str, float]]) -> dict[str, Series]:

@@ -194,10 +194,9 @@ def task_key(feed: Feed, position: int, column: str | None) -> int:
 
 
 def task_name(feed: Feed, position: int, column: str | None) -> str:
-    """Names reach dashboards and checkpoints, so one that is much of the prompt gives way to the row's number."""
-    if column is not None:
-        row = feed.row(position)
-        name, text = str(row[column]), as_sample(row.get("prompt") or "", "")["prompt"]
-        if column != "prompt" and not (name in text and len(name) > min(20, len(text) / 2)):
-            return name
-    return f"row {position}"
+    """Empty where the row's number makes a better name, as it does for a value that is much of the prompt."""
+    if column is None or column == "prompt":
+        return ""
+    row = feed.row(position)
+    name, text = str(row[column]), as_sample(row.get("prompt") or "", "")["prompt"]
+    return "" if name in text and len(name) > min(20, len(text) / 2) else name

@@ -1,5 +1,6 @@
 """One fixed-size entry for each task, in one array, so that a million tasks stay small and save quickly."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, fields
 from enum import IntEnum
@@ -9,9 +10,9 @@ import numpy as np
 
 from ..monitor.snapshot import TaskEntry
 from ..monitor.text import html_table
+from ..monitor.upgrades import upgraded_ledger
 
 NO_HINT = -1
-_NAME_BYTES = 40
 
 
 class Status(IntEnum):
@@ -27,7 +28,8 @@ class Status(IntEnum):
 @dataclass(slots=True)
 class Task:
     key: int
-    name: bytes
+    name: str  # its value in `task_column`, or "" where it goes by `first_row`
+    first_row: int
     position: int  # of its latest row in the dataset
     stages: int = 1
     stage: int = 0  # counted from 0; stages − 1 is the real task
@@ -61,17 +63,13 @@ class Task:
 
     @property
     def label(self) -> str:
-        return self.name.decode(errors="ignore")
+        return self.name or f"row {self.first_row}"
 
 
-_WIDE = {"key": "i8", "position": "i8", "name": f"S{_NAME_BYTES}", "status": "u1", "hint": "i2", "skipped_while": "u1"}
-_BY_TYPE: dict[object, str] = {int: "u4", float: "f4", bool: "?"}
+_WIDE = {"key": "i8", "first_row": "i8", "position": "i8", "status": "u1", "hint": "i2", "skipped_while": "u1"}
+_BY_TYPE: dict[object, str] = {int: "u4", float: "f4", bool: "?", str: "O"}
 _DTYPE = np.dtype([(item.name, _WIDE.get(item.name) or _BY_TYPE[item.type]) for item in fields(Task)])
 _as_tuple = attrgetter(*(item.name for item in fields(Task)))
-
-
-def encode_name(name: str) -> bytes:
-    return name.encode(errors="replace")[:_NAME_BYTES]
 
 
 class Ledger:
@@ -91,7 +89,11 @@ class Ledger:
         return map(self._entry, range(len(self)))
 
     def __getitem__(self, name: object) -> TaskEntry:
-        slots = np.flatnonzero(self._entries["name"][: len(self)] == encode_name(str(name)))
+        entries = self._entries[: len(self)]
+        is_named = entries["name"] == str(name)
+        if row := re.fullmatch(r"row (\d{1,18})", str(name)):
+            is_named |= (entries["name"] == "") & (entries["first_row"] == int(row[1]))
+        slots = np.flatnonzero(is_named)
         if not len(slots):
             raise KeyError(name)
         return self._entry(slots[0])
@@ -149,21 +151,24 @@ class Ledger:
         self._entries[slot] = _as_tuple(task)
         self._counts[task.status] += 1
 
+    def tasks(self) -> list[Task]:
+        return [Task(*entry) for entry in self._entries[: len(self)].tolist()]
+
     def tasks_with(self, status: Status) -> list[Task]:
         return [Task(*entry) for entry in self._entries[self._slots_with(status)].tolist()]
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """One array for each field, oldest task first, so that a later release can add fields."""
+        """One array for each field, oldest task first. Names are values of the dataset, so they are left out."""
         entries = np.roll(self._entries[: len(self)], -self._oldest)
-        return {name: entries[name] for name in _DTYPE.names or ()}
+        return {name: entries[name] for name in _DTYPE.names or () if name != "name"}
 
     def load_state_dict(self, columns: dict[str, np.ndarray]) -> None:
         keys = columns["key"][-self._capacity :]
         self._entries = np.zeros(len(keys), _DTYPE)
+        columns = upgraded_ledger(columns)
+        self._entries["name"] = ""
         for name in columns.keys() & set(_DTYPE.names or ()):
             self._entries[name] = columns[name][-self._capacity :]
-        if "early_groups" not in columns:  # An older ledger, whose means took one group from each try.
-            self._entries["early_groups"] = self._entries["dry_tries"]
         self._slots = {key: slot for slot, key in enumerate(keys.tolist())}
         self._oldest = 0
         self._counts = np.bincount(self._entries["status"], minlength=len(Status)).tolist()

@@ -11,7 +11,7 @@ from ..monitor.rollouts import Rollouts, moments, successes
 from ..settings import RunSettings
 from .choosing import Draw
 from .feeds import Feed, content_key, task_key, task_name
-from .ledger import NO_HINT, Ledger, Status, Task, encode_name
+from .ledger import NO_HINT, Ledger, Status, Task
 from .lifecycle import Attempt, Lifecycle
 from .queues import Allowance, DueQueue
 from .stages import Ladder, describe_stage
@@ -137,7 +137,13 @@ class LedgerScheduler:
             self._reviews.balance, self._practice.balance = state["review_balance"], state["practice_balance"]
             self._tools, self._reviews_to_pass = state["tools"], state["reviews_to_pass"]
             self._batches_without_gain = state.get("batches_without_gain", 0)
-        self.feed.load_state_dict(state["feed"], self._waiting_positions())
+        named = self.ledger.tasks() if self._settings.task_column else []
+        self.feed.load_state_dict(state["feed"], self._waiting_positions() | {task.position for task in named})
+        for task in named:  # A checkpoint holds no names, so they are read from the dataset again.
+            if self.feed.has(task.position) and self._key(task.position) == task.key:
+                task.name = task_name(self.feed, task.position, self._settings.task_column)
+                self.ledger.put(task)
+        self.feed.hold_only(self._waiting_positions())
 
     @property
     def _lacks_gain(self) -> bool:
@@ -209,6 +215,8 @@ class LedgerScheduler:
 
     def _draw_row(self, task: Task, staged: bool, from_queue: bool) -> Draw:
         stages = self._ladder.stages(self.feed.row(task.position), task.position)
+        # After a resume on other rows, a task's name may not be known until now.
+        task.name = task.name or task_name(self.feed, task.position, self._settings.task_column)
         if len(stages) > task.stages:  # Rows of one task may differ in how many stages they have.
             task.stage = len(stages) - 1 if task.stage == task.stages - 1 else task.stage
             task.stages = len(stages)
@@ -235,7 +243,7 @@ class LedgerScheduler:
         key = self._key(position)
         task = self.ledger.get(key)
         if task is None:
-            task = Task(key, encode_name(task_name(self.feed, position, self._settings.task_column)), position)
+            task = Task(key, task_name(self.feed, position, self._settings.task_column), position, position)
         task.position = position
         return task
 

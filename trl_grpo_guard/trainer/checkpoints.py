@@ -23,8 +23,9 @@ from transformers import TrainerState, TrainingArguments
 from ..monitor import storage
 from ..monitor.decisions import Rollback
 from ..monitor.errors import InputError
-from ..monitor.findings import Finding, stored_finding
+from ..monitor.findings import Finding
 from ..monitor.storage import ARRAYS_FILE, STATE_FILE, WRONG_SHAPE, from_stored
+from ..monitor.upgrades import upgraded_rollback
 
 MANIFEST_FILE = "guard_manifest.json"
 # A save of the guard's own is named `WHY-checkpoint-N`, which transformers neither rotates nor resumes.
@@ -300,9 +301,7 @@ def load_rollbacks(folder: Path) -> list[Rollback] | Path:
     """A file that cannot be read is moved aside, and its new path returned."""
     path = folder / storage.GUARD_DIR / storage.ROLLBACKS_FILE
     try:
-        rollbacks = [from_stored(Rollback, stored) for stored in storage.read_json(path)["rollbacks"]]
-        for stored in (stored for rollback in rollbacks for stored in rollback.findings):
-            stored_finding(stored)
+        rollbacks = [from_stored(Rollback, upgraded_rollback(each)) for each in storage.read_json(path)["rollbacks"]]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except storage.NewerFormatError:

@@ -49,7 +49,6 @@ ATTRIBUTES = (
     "_last_world_entropy",
     "_logs",
     "_metrics",
-    "_multi_environment",
     "_pending_extra_logs",
     "_pending_metrics",
     "_step",
@@ -57,7 +56,6 @@ ATTRIBUTES = (
 )
 # Set only with some settings or inside the training loop, so they are looked for in the trainer's code.
 LAZY_ATTRIBUTES = (
-    "_batch_environments",
     "_environment_pool",
     "_last_loaded_step",
     "current_gradient_accumulation_steps",
