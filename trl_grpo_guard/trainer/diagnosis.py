@@ -31,9 +31,9 @@ from .distributed import Ranks, own_randomness
 from .generation import without_logging
 from .loss import StepTally
 from .observer import Observer, standing_notes
-from .rewards import TRLScorer
 from .scoring import in_mode
 from .session import build_watch
+from .swap import TRLScorer
 from .trainer_logs import latest_mean
 
 # The batch size and the number of ranks are not among them: running out of memory is one way to be interrupted.
