@@ -16,8 +16,6 @@ RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_every_recipe_builds_all_but_its_model(path):
     flags = ["--use_cpu"]
-    if "chain_sum" in path.stem:
-        pytest.importorskip("reasoning_gym")
     if "gsm8k" in path.stem:
         Path("own.jsonl").write_text(json.dumps({"question": "3 and 4?", "answer": "3 + 4 = 7\n#### 7"}))
         flags += ["--dataset_name", "own.jsonl", "--shadow_dataset", "own.jsonl"]
