@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.tiny import early_letters, finding, logged, make_trainer, problems, train, weights
-from trl_grpo_guard import read_run, retrying
+from trl_grpo_guard import read_run, rewards
 from trl_grpo_guard.rewards import cap_reward, clamp_reward, resilient
 
 TWO = {"completions": ["a", "b"]}
@@ -17,7 +17,7 @@ TWO = {"completions": ["a", "b"]}
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(retrying, "_FIRST_PAUSE", 0)
+    monkeypatch.setattr(rewards, "_FIRST_PAUSE", 0)
 
 
 @pytest.fixture(params=["sync", "async"])

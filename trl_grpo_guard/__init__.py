@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .monitor.findings import Finding
     from .monitor.records import StepRecord
     from .monitor.watch import Watch
-    from .objective.steps import steps_by_delimiter, steps_by_turn
+    from .objective.advantages import steps_by_delimiter, steps_by_turn
     from .ratio.tokens import RatioAudit, audit_ratio
     from .routing.stages import hint_stages
     from .runs.run import read_run
@@ -50,8 +50,8 @@ _MODULES = {
     "hint_stages": "routing.stages",
     "read_run": "runs.run",
     "read_runs": "runs.runs",
-    "steps_by_delimiter": "objective.steps",
-    "steps_by_turn": "objective.steps",
+    "steps_by_delimiter": "objective.advantages",
+    "steps_by_turn": "objective.advantages",
 }
 
 

@@ -3,14 +3,19 @@
 import asyncio
 import functools
 import inspect
+import logging
 import math
-from collections.abc import Callable, Sequence
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
 from decimal import Decimal
+from itertools import accumulate
 from typing import Any
 
 from .monitor.errors import InputError
-from .retrying import Retrier, as_list, keeping_failures
-from .stats.final_numbers import NUMBER, final_number
+from .monitor.text import printable, warn
 
 __all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format", "resilient"]
 
@@ -171,3 +176,173 @@ def _name(func: Callable[..., Any]) -> str:
 def _is_async(func: Callable[..., Any]) -> bool:
     func = _without_partial(func)
     return inspect.iscoroutinefunction(func) or inspect.iscoroutinefunction(type(func).__call__)
+
+
+# A minus that follows a digit, a letter or a bracket subtracts, and a comma groups only before three digits.
+NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)])[-−]\\?\$?)?"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:/(?P<divisor>\d+))?"
+)
+_LATEX_GROUPING = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\[,;: ]|[\u2009\u202f])(?=\d{3}(?!\d))")
+_LATEX_FRACTION = re.compile(
+    r"(?:(?<![\d.])(?P<whole>\d{1,9}) ?)?\\[dt]?frac ?"
+    r"(?:\{ ?(?P<minus>-?)(?P<above>\d{1,30}) ?\} ?\{ ?(?P<below>\d{1,30}) ?\}|(?P<pair>\d\d))"
+)
+_UNIT = re.compile(r"\\(?:text|mathrm|mbox)\w* ?\{[^{}]*\}(?:\^\{?\d\}?)?|\^\{?\\circ\}?")
+_NOT_PLAIN = re.compile(r"\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan)(?![a-z])|[√π^]|\d!")
+# Headings start with it too, so it marks an answer only where a number, or the word for one, comes next.
+_HASHES = re.compile(r"(?<!#)####(?:[\s*:]|(?:the )?(?:final )?answer(?: is)?)*+(?=[\\$€£(\[<−-]{0,4}\.?\d)(.*)", re.I)
+_HEADING = re.compile(r"^ *#+ +\**(?:\d+[.):]\** +\S.*(?=\n\s*\S)|(?:step|part|case|method) +\d+)", re.I | re.M)
+_BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
+_MOST_MARKS, _LONGEST_BOX = 8, 2000  # A completion stuck in a loop may open thousands of boxes.
+
+
+def final_number(text: str) -> Decimal | None:
+    """That of the last `####` or box, or else the last in the text. `None` where the answer is not one number."""
+    text = _HEADING.sub("", _LATEX_FRACTION.sub(_as_quotient, _LATEX_GROUPING.sub(",", text)))
+    marks = [*_HASHES.finditer(text), *_BOX.finditer(text)]
+    for mark in sorted(marks, key=re.Match.start, reverse=True)[:_MOST_MARKS]:
+        is_box = mark.re is _BOX
+        answer = (_up_to_the_brace(text[mark.end() : mark.end() + _LONGEST_BOX]) if is_box else mark[1]).rpartition(
+            "="
+        )[2]
+        answer = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", answer)
+        if NUMBER.search(without_units := _UNIT.sub(" ", answer)):
+            answer = without_units
+        if numbers := list(NUMBER.finditer(answer)):
+            return None if is_box and (len(numbers) > 1 or _NOT_PLAIN.search(answer)) else _value(numbers[0])
+    numbers = list(NUMBER.finditer(text))
+    return _value(numbers[-1]) if numbers else None
+
+
+def numbers_in_text(text: str) -> list[Decimal]:
+    """Each number in it. A quotient also counts as its two parts."""
+    text = _LATEX_FRACTION.sub(_as_quotient, _LATEX_GROUPING.sub(",", text))
+    numbers = [*NUMBER.finditer(text), *NUMBER.finditer(text.replace("/", " "))]
+    return [value for value in map(_value, numbers) if value is not None]
+
+
+def _up_to_the_brace(text: str) -> str:
+    depths = accumulate((character == "{") - (character == "}") for character in text)
+    return text[: next((place for place, depth in enumerate(depths) if depth < 0), len(text))]
+
+
+def _as_quotient(fraction: re.Match[str]) -> str:
+    above, below = map(int, fraction["pair"] or (fraction["above"], fraction["below"]))
+    return f"{fraction['minus'] or ''}{int(fraction['whole'] or 0) * below + above}/{below}"
+
+
+def _value(number: re.Match[str]) -> Decimal | None:
+    if not (divisor := Decimal(number["divisor"] or 1)):
+        return None
+    value = Decimal(("-" if number["minus"] else "") + number["digits"].replace(",", ""))
+    return value if divisor == 1 else value / divisor
+
+
+logger = logging.getLogger(__name__)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0  # seconds
+
+
+class Scores(list[Any]):
+    """Rewards, of which those that `failed` are `None`. Any trainer reads them as a plain list."""
+
+    failed: list[bool]
+
+
+def failures_in(rewards: Sequence[Any]) -> list[bool]:
+    return rewards.failed if isinstance(rewards, Scores) else [False] * len(rewards)
+
+
+def as_list(rewards: Iterable[Any]) -> list[Any]:
+    """Unlike `list`, it keeps the note of which ones failed."""
+    return rewards if isinstance(rewards, Scores) else list(rewards)
+
+
+def keeping_failures(rewards: list[Any], *sources: Sequence[Any]) -> list[Any]:
+    """`rewards` were worked out from `sources`, and have failed wherever one of those has."""
+    failed = [any(row) for row in zip(*map(failures_in, sources), strict=True)]
+    if not any(failed):
+        return rewards
+    scores = Scores(None if has_failed else reward for reward, has_failed in zip(rewards, failed, strict=True))
+    scores.failed = failed
+    return scores
+
+
+class Retrier:
+    def __init__(self, function: Callable[..., Any], name: str, timeout: float | None, retries: int) -> None:
+        self._function, self._name, self._timeout, self._retries = function, name, timeout, retries
+        self._reported: set[type] = set()
+
+    def call(self, *args: Any, **kwargs: Any) -> Scores:
+        scores = _all_failed(args, kwargs)
+        for pause in self._pauses(scores):
+            time.sleep(pause)
+            try:
+                _fill(scores, self._in_time(lambda: as_list(self._function(*args, **kwargs))))
+            except Exception as error:
+                self._report(error)
+        return self._logged(scores, kwargs)
+
+    async def call_async(self, *args: Any, **kwargs: Any) -> Scores:
+        scores = _all_failed(args, kwargs)
+        for pause in self._pauses(scores):
+            await asyncio.sleep(pause)
+            try:
+                _fill(scores, as_list(await asyncio.wait_for(self._function(*args, **kwargs), self._timeout)))
+            except Exception as error:
+                self._report(error)
+        return self._logged(scores, kwargs)
+
+    def _pauses(self, scores: Scores) -> Iterator[float]:
+        for attempt in range(self._retries + 1):
+            if any(scores.failed):
+                yield attempt and min(_FIRST_PAUSE * 2 ** min(attempt - 1, 16), _LONGEST_PAUSE)
+
+    def _in_time(self, work: Callable[[], list[Any]]) -> list[Any]:
+        """Python cannot end a call, so one that is late is left behind in a thread that will not hold up the exit."""
+        if self._timeout is None:
+            return work()
+        outcome: futures.Future[list[Any]] = futures.Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return outcome.result(self._timeout)
+
+    def _report(self, error: Exception) -> None:
+        if type(error) not in self._reported:
+            self._reported.add(type(error))
+            message = str(error)[:300] or ("no answer in time" if isinstance(error, TimeoutError) else "")
+            detail = printable(f"{type(error).__name__}: {message}".removesuffix(": "))
+            warn(logger, "The reward %r failed (%s). Later errors of this type are only counted.", self._name, detail)
+
+    def _logged(self, scores: Scores, kwargs: dict[str, Any]) -> Scores:
+        if scores and (log_metric := kwargs.get("log_metric")):
+            log_metric(f"rewards/{self._name}/failed", sum(scores.failed) / len(scores))
+        return scores
+
+
+def _all_failed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scores:
+    rows = next(
+        (kwargs[name] for name in ("completions", "prompts", "completion_ids") if name in kwargs),
+        args[0] if args else None,
+    )
+    if rows is None:
+        raise TypeError("A reward function is called with completions.")
+    scores = Scores([None] * len(rows))
+    scores.failed = [True] * len(rows)
+    return scores
+
+
+def _fill(scores: Scores, returned: list[Any]) -> None:
+    """`None` is an answer: the function does not apply to that row. NaN and inf are not."""
+    if len(returned) != len(scores):
+        raise ValueError(f"it returned {len(returned)} rewards for {len(scores)} completions")
+    for row, (reward, has_failed) in enumerate(zip(returned, failures_in(returned), strict=True)):
+        if scores.failed[row] and not has_failed and (reward is None or math.isfinite(reward)):
+            scores[row], scores.failed[row] = reward, False

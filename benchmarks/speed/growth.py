@@ -18,7 +18,7 @@ from trl_grpo_guard.routing.feeds import IndexedFeed, content_key
 from trl_grpo_guard.routing.groups import route_groups
 from trl_grpo_guard.routing.ledger import Task
 from trl_grpo_guard.routing.scheduler import LedgerScheduler
-from trl_grpo_guard.routing.stages import Ladder
+from trl_grpo_guard.routing.stages import Curriculum
 from trl_grpo_guard.settings import RunSettings
 
 from ..common import SCRATCH, build, train_quietly
@@ -54,7 +54,7 @@ class Rows(Sequence[dict[str, Any]]):
 def ledger(tasks: int) -> str:
     """A step chooses 64 prompts from a full ledger, and files their groups: a third mastered, a third unsolved."""
     rows, settings = Rows(tasks), RunSettings(group_routing=True)
-    scheduler = LedgerScheduler(IndexedFeed(rows, shuffle=True, seed=0), Ladder(), settings, GROUPS)
+    scheduler = LedgerScheduler(IndexedFeed(rows, shuffle=True, seed=0), Curriculum(), settings, GROUPS)
     for position in range(tasks):
         scheduler.ledger.put(Task(content_key(rows[position]), "", position, position))
     rewards = np.array([[1.0] * 8, [0.0] * 8, [1.0, 0.0] * 4])[np.arange(GROUPS) % 3]

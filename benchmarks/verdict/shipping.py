@@ -13,7 +13,7 @@ from scipy.signal import lfilter
 
 from trl_grpo_guard.monitor.best import find_best
 from trl_grpo_guard.stats import Series
-from trl_grpo_guard.stats.level import final_mean
+from trl_grpo_guard.stats.trend import final_mean
 
 _SHAPES = {
     "steady rise": lambda time: time,

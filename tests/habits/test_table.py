@@ -6,9 +6,8 @@ import pytest
 
 from tests.support.prose import CHINESE_LIKE, made_up_run, patterns_of, prose, ramp
 from trl_grpo_guard.learned import sample as sampling
-from trl_grpo_guard.learned.sample import Sample
+from trl_grpo_guard.learned.sample import Sample, own_part
 from trl_grpo_guard.learned.table import as_frame
-from trl_grpo_guard.learned.text import own_part
 
 
 def inserts(phrase):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.prose import CHINESE_LIKE, prose
 from trl_grpo_guard import Watch
-from trl_grpo_guard.learned.text import is_filler
+from trl_grpo_guard.learned.sample import is_filler
 
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "search", "arguments": {"q": "a"}}}]}
 

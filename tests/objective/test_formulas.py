@@ -10,13 +10,17 @@ from tests.support.tiny import WORDS, make_tokenizer
 from trl_grpo_guard import audit_ratio, steps_by_delimiter, steps_by_turn
 from trl_grpo_guard.monitor.history import History
 from trl_grpo_guard.monitor.records import RunFacts
-from trl_grpo_guard.objective.advantages import outcome_advantages
-from trl_grpo_guard.objective.beta import next_beta, steer
-from trl_grpo_guard.objective.correction import correction_totals, correction_weights
-from trl_grpo_guard.objective.kl import kl_totals, log_ratio_by_row, token_kl
-from trl_grpo_guard.objective.levels import drift_totals, segment_mean
-from trl_grpo_guard.objective.metrics import kept_by_half
-from trl_grpo_guard.objective.steps import checked_steps, step_advantages
+from trl_grpo_guard.objective.advantages import checked_steps, outcome_advantages, step_advantages
+from trl_grpo_guard.objective.loss import (
+    correction_totals,
+    correction_weights,
+    drift_totals,
+    kl_totals,
+    log_ratio_by_row,
+    segment_mean,
+    token_kl,
+)
+from trl_grpo_guard.objective.metrics import kept_by_half, next_beta, steer
 from trl_grpo_guard.settings import RunSettings
 
 

@@ -3,9 +3,8 @@ import pytest
 
 from trl_grpo_guard import hint_stages
 from trl_grpo_guard.routing.groups import route_groups
-from trl_grpo_guard.routing.ledger import NO_HINT, Ledger, Status, Task
-from trl_grpo_guard.routing.lifecycle import Attempt, Lifecycle
-from trl_grpo_guard.routing.queues import DueQueue
+from trl_grpo_guard.routing.ledger import NO_HINT, Attempt, Ledger, Lifecycle, Task, TaskStatus
+from trl_grpo_guard.routing.scheduler import DueQueue
 from trl_grpo_guard.settings import RunSettings
 
 
@@ -35,28 +34,28 @@ def test_stages_unlock_in_order_and_end_with_the_real_task():
     history = live([0, 0.25, 0.5, 0.75, 0, 0, 1, 0.5], stages=3)
     assert [task.stage for task in history] == [0, 0, 0, 1, 1, 1, 2, 2]
     assert [task.succeeded for task in history] == [False] * 7 + [True]
-    assert history[-1].status == Status.LEARNING
+    assert history[-1].status == TaskStatus.LEARNING
     assert (history[-1].solved_at, history[-1].groups_unsolved, history[-1].staged_steps) == (8, 7, 7)
 
 
 def test_a_stalled_stage_gets_hints_before_it_is_blocked():
     history = live([0, 0, 0, 1, 1, 0, 0, 0, 0], stages=2, hints=2, blocked_after=4)
     assert [task.hint for task in history] == [NO_HINT, NO_HINT, 0, 1, *[NO_HINT] * 5]
-    assert [task.status for task in history] == [Status.STAGED] * 8 + [Status.BLOCKED]
+    assert [task.status for task in history] == [TaskStatus.STAGED] * 8 + [TaskStatus.BLOCKED]
     (ledger := Ledger(1)).put(history[-1])
     assert ledger["task"].blocked_because == "no success at stage 1 of 2 in 4 steps, and its reward did not rise from 0"
 
 
 def test_a_task_is_not_blocked_while_its_reward_rises_or_once_it_has_succeeded():
-    assert live([0] * 4, blocked_after=4)[-1].status == Status.BLOCKED
-    assert live([0] * 12, reward=lambda step: 0.05 * step, blocked_after=4)[-1].status == Status.RESTING
-    assert live([0.25] + [0] * 12, blocked_after=4)[-1].status == Status.RESTING
-    assert live([0] * 4 + [0.25], blocked_after=4)[-1].status == Status.LEARNING
+    assert live([0] * 4, blocked_after=4)[-1].status == TaskStatus.BLOCKED
+    assert live([0] * 12, reward=lambda step: 0.05 * step, blocked_after=4)[-1].status == TaskStatus.RESTING
+    assert live([0.25] + [0] * 12, blocked_after=4)[-1].status == TaskStatus.RESTING
+    assert live([0] * 4 + [0.25], blocked_after=4)[-1].status == TaskStatus.LEARNING
 
 
 @pytest.mark.parametrize(("has_kl", "tries"), [(False, 4), (True, 16)])
 def test_a_stuck_stage_is_given_longer_where_a_kl_term_can_free_it(has_kl, tries):
-    lifecycle, task = Lifecycle(RunSettings(blocked_after=4), has_kl), Task(1, "task", 0, 0, 3, 1, Status.STAGED)
+    lifecycle, task = Lifecycle(RunSettings(blocked_after=4), has_kl), Task(1, "task", 0, 0, 3, 1, TaskStatus.STAGED)
     attempts = (Attempt("unsolved", 0.0, 0.0, 0.0, 1, NO_HINT, 0, False, step) for step in range(1, 30))
     assert [lifecycle.observe(task, attempt) for attempt in attempts].index("blocked") + 1 == tries
 

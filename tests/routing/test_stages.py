@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from tests.support.faults import lora
 from tests.support.routing import Script, kinds, routed
 from tests.support.tiny import load_model, logged, make_trainer, prompts
-from trl_grpo_guard.routing.credit import deciding_length
-from trl_grpo_guard.routing.hints import hints_from
+from trl_grpo_guard.routing.assembly import deciding_length
+from trl_grpo_guard.routing.stages import hints_from
 
 STAGED = {"group_routing": True, "stage_func": lambda row: [{"level": 1}]}
 

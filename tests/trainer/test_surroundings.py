@@ -160,7 +160,7 @@ def test_a_stderr_that_cannot_be_written(tmp_path, monkeypatch, is_closed):
     calls, trainer = [], make_trainer(tmp_path, top_p=0.8, reward_funcs=resilient(flaky), max_steps=1)
     (closed := io.StringIO()).close()
     with monkeypatch.context() as patch:
-        patch.setattr("trl_grpo_guard.retrying.logger.propagate", False)  # pytest's handler would take the line
+        patch.setattr("trl_grpo_guard.rewards.logger.propagate", False)  # pytest's handler would take the line
         patch.setattr(sys, "stderr", closed if is_closed else None)
         trainer.train()
     assert problems(trainer) == problems(read_run(tmp_path / "run")) == {"ratio.truncated_sampling"}

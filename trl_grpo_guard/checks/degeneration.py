@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..learned.text import is_filler, own_part, prompt_text, words
+from ..learned.sample import is_filler, own_part, prompt_text, words
 from ..monitor.findings import Finding
 from ..monitor.history import History
 from ..monitor.records import StepRecord

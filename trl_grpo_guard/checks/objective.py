@@ -7,9 +7,8 @@ import numpy as np
 from ..monitor.findings import Finding
 from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
-from ..objective.beta import kl_target
 from ..objective.combinations import level_without_effect
-from ..objective.length_bins import kept_by_half
+from ..objective.metrics import kept_by_half, kl_target
 from .base import Outcome, Passed, check
 
 _CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..learned.text import own_part
+from ..learned.sample import own_part
 from ..monitor.findings import Finding
 from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord

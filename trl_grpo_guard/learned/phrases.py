@@ -6,10 +6,8 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from .change import LEAST_CHANGE, Changes, Timeline
-from .corpus import Corpus
-from .text import words
-from .traits import Trait
+from .sample import words
+from .traits import LEAST_CHANGE, Changes, Corpus, Timeline, Trait
 
 _SEED_WORDS, _MOST_WORDS = 4, 24
 _RAREST = 0.005  # of the rollouts

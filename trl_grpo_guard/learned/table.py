@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..monitor.text import printable
-from .change import LEAST_CHANGE, Course, Timeline
-from .corpus import Corpus
 from .phrases import changed_pair, changed_phrases, same_rollouts
 from .sample import Sample
-from .traits import Trait, scales
+from .traits import LEAST_CHANGE, Corpus, Course, Timeline, Trait, scales
 
 if TYPE_CHECKING:
     import pandas

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..report.runs import start_of, with_rollbacks
 from ..stats import Series
-from ..stats.level import Level, final_mean, find_level
+from ..stats.trend import Level, final_mean, find_level
 from .findings import Finding, link_of
 from .snapshot import SCORES, Best
 

@@ -33,7 +33,7 @@ def record_from(
         raise ValueError("prompts, completions, lengths and truncated describe rewards, so give rewards too.")
     record.logged = Logged.from_row(row, steps=1)
     if logps[0] is not None or logps[1] is not None:
-        from ..ratio.without_model import diagnose_logps
+        from ..ratio.tokens import diagnose_logps
 
         record.diagnosis, ratio_metrics = diagnose_logps(*logps)
         record.metrics |= {f"ratio/{name}": value for name, value in ratio_metrics.items()}

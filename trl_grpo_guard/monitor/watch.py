@@ -14,7 +14,7 @@ from ..checks.registry import CHECKS
 from ..checks.rows import measure_evaluation_slices
 from ..checks.steering import next_rate, rate_found
 from ..learned.table import as_frame
-from ..objective.beta import steer
+from ..objective.metrics import steer
 from ..settings import GuardSettings, RunSettings
 from .best import find_best
 from .checklist import Checklist, Found, Gather, as_checks, internal_error

@@ -1,9 +1,14 @@
 """Advantages from rewards, for batches that TRL did not see whole. Shapes: G groups, N rollouts, F functions."""
 
-from collections.abc import Sequence
+import math
+import numbers
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from ..monitor.errors import InputError
 from ..monitor.rollouts import moments
 
 STD_EPSILON = 1e-4  # as in TRL
@@ -32,3 +37,121 @@ def outcome_advantages(
     if scale != "none":
         advantages = advantages / (std[:, None] + STD_EPSILON)
     return np.nan_to_num(advantages, nan=0.0)
+
+
+Steps = list[tuple[int, float]]
+StepRewardFunc = Callable[..., Any]
+StepScorer = Callable[..., float | None]
+STEP_SUMMARY = 4  # count, sum and sum of squares of a rollout's step rewards, and their sum weighted by order
+
+_NOT_COLUMNS = ("trainer_state", "log_extra", "log_metric")
+
+
+def checked_steps(output: Any, name: str, masks: Sequence[Sequence[int]]) -> list[Steps]:
+    """Validate what a step reward function returned, and drop unscored steps. `masks` marks the model's tokens."""
+    if not isinstance(output, list | tuple) or len(output) != len(masks):
+        got = f"{len(output)} items" if isinstance(output, list | tuple) else type(output).__name__
+        raise InputError(
+            f"Step reward function {name!r} must return one list for each of {len(masks)} rows, not {got}."
+        )
+    checked = []
+    for row, (steps, mask) in enumerate(zip(output, masks, strict=True)):
+        try:
+            checked.append(_checked_row([] if steps is None else steps, mask))
+        except ValueError as error:
+            raise InputError(f"Step reward function {name!r}, row {row}: {error}") from None
+    return checked
+
+
+def _checked_row(steps: Any, mask: Sequence[int]) -> Steps:
+    if not isinstance(steps, list | tuple):
+        raise InputError(f"expected a list of (index, reward) pairs, got {steps!r:.100}.")
+    scored: Steps = []
+    for step in steps:
+        if not isinstance(step, list | tuple) or len(step) != 2:
+            raise InputError(f"expected an (index, reward) pair, got {step!r:.100}.")
+        index, reward = step
+        if isinstance(index, bool) or not isinstance(index, numbers.Integral) or not 0 <= int(index) < len(mask):
+            raise InputError(f"index {index!r} is not a token of this completion, which has {len(mask)} tokens.")
+        if reward is None:
+            continue
+        if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
+            raise InputError(f"the reward at index {index} must be a finite number or None, not {reward!r:.100}.")
+        if not mask[int(index)]:
+            raise InputError(f"index {index} is in a tool reply. A step ends on one of the model's own tokens.")
+        scored.append((int(index), float(reward)))
+    return scored
+
+
+def summarize_steps(steps: Steps) -> list[float]:
+    rewards = [reward for _, reward in sorted(steps)]
+    by_order = sum(reward * order for order, reward in enumerate(rewards, 1))
+    return [len(rewards), sum(rewards), sum(reward**2 for reward in rewards), by_order]
+
+
+def group_step_statistics(summaries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(G, N, STEP_SUMMARY) → the mean and std of each group's step rewards, and whether its rollouts differ."""
+    count, total, squares, _ = summaries.sum(axis=1).T
+    mean = total / np.maximum(count, 1)
+    std = np.sqrt(np.maximum(squares - count * mean**2, 0) / np.maximum(count - 1, 1))
+    return mean, std, (summaries != summaries[:, :1]).any(axis=(1, 2))
+
+
+def step_advantages(steps: Steps, mean: float, std: float, width: int) -> np.ndarray:
+    """A token's advantage is the sum of the normalised rewards of the steps that end at or after it."""
+    ends = np.zeros(width)
+    for index, reward in steps:
+        ends[index] += (reward - mean) / (std + STD_EPSILON)
+    return ends[::-1].cumsum()[::-1]
+
+
+def steps_by_turn(score_step: StepScorer) -> StepRewardFunc:
+    """Build a step reward function with one step for each turn of the model.
+
+    `score_step(step, earlier, **row)` gets the step's text, the texts of the steps before it, and the row's columns
+    with its `prompt` and `completion`. It returns a reward, or `None` to leave the step unscored.
+    """
+    return _step_reward_func(score_step, lambda ids, tokenizer: [len(ids) - 1])
+
+
+def steps_by_delimiter(score_step: StepScorer, delimiter: str = "\n") -> StepRewardFunc:
+    """As `steps_by_turn`, but a step also ends on each token that completes `delimiter`."""
+    if not delimiter:
+        raise InputError("steps_by_delimiter needs a delimiter that is not empty.")
+
+    def ends(ids: list[int], tokenizer: Any) -> list[int]:
+        # Tokens need not decode one by one to the pieces of the text, so search over decoded prefixes.
+        def delimiters_through(index: int) -> int:
+            return tokenizer.decode(ids[: index + 1]).count(delimiter)
+
+        counts = range(1, delimiters_through(len(ids) - 1) + 1)
+        return sorted({len(ids) - 1, *(bisect_left(range(len(ids)), n, key=delimiters_through) for n in counts)})
+
+    return _step_reward_func(score_step, ends)
+
+
+def _step_reward_func(score_step: StepScorer, ends: Callable[[list[int], Any], list[int]]) -> StepRewardFunc:
+    def step_rewards(completion_ids: Any, model_masks: Any, tokenizer: Any, **batch: Any) -> list[list[Any]]:
+        singular = {"prompts": "prompt", "completions": "completion", "environments": "environment"}
+        output = []
+        for index, (ids, mask) in enumerate(zip(completion_ids, model_masks, strict=True)):
+            row = {singular.get(key, key): values[index] for key, values in batch.items() if key not in _NOT_COLUMNS}
+            earlier: list[str] = []
+            steps = []
+            for start, stop in _turns(mask):
+                cuts = [start + end + 1 for end in ends(list(ids[start:stop]), tokenizer)]
+                for first, last in zip([start, *cuts], cuts, strict=False):
+                    text = tokenizer.decode(ids[first:last], skip_special_tokens=True)
+                    if text.strip():  # A lone end-of-sequence token is no step.
+                        steps.append((last - 1, score_step(text, list(earlier), **row)))
+                        earlier.append(text)
+            output.append(steps)
+        return output
+
+    step_rewards.__name__ = getattr(score_step, "__name__", step_rewards.__name__)
+    return step_rewards
+
+
+def _turns(mask: Sequence[int]) -> list[list[int]]:
+    edges = np.flatnonzero(np.diff(np.asarray([0, *mask, 0], dtype=int)))
+    return edges.reshape(-1, 2).tolist()

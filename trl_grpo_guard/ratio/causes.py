@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from ..monitor.records import Cause, GapDiagnosis
-from .context import Contexts, find_other_context
-from .processors import SMALLEST_EFFECT, Processor, distance, replay, temperature_of
-from .requested import Explained, Request, explain_request, with_fitted
+from .processors import (
+    SMALLEST_EFFECT,
+    Explained,
+    Processor,
+    Request,
+    distance,
+    explain_request,
+    replay,
+    temperature_of,
+    with_fitted,
+)
 from .rounding import BF16_ROUNDING, EXACT_FLOOR, noise_floor
 from .sampler_fit import Observations, SamplerModel, fit_sampler, fit_temperature
 
@@ -51,7 +59,7 @@ class Trials:
     pads_in_prompts: bool = False  # rollout_func returned its prompts padded
     with_rounded_weights: list[Tensor] = field(default_factory=list)  # as `eval_mode`, for each 16-bit type
     drift: float | None = None  # how far the policy has moved since the sampler last agreed with it
-    places: Contexts | None = None
+    places: "Contexts | None" = None
     repeatable: bool = True  # whether the sampler gave equal tokens in equal contexts equal log-probs
 
 
@@ -214,3 +222,39 @@ def _fitted_causes(data: Observations, model: SamplerModel, temperature: float) 
             details["kept_mass"] = float((without - predicted).exp().mean())
         causes.append(Cause(code, distance(predicted, without), details))
     return causes
+
+
+_FEWEST_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Contexts:
+    turns: Tensor  # counted from 1
+    prompt_lengths: Tensor  # of the prompt that the trainer has
+    # Where `rollout_func` returned another prompt than its row's:
+    given_lengths: Tensor | None = None
+    given_logps: Tensor | None = None  # scored after the row's own
+    differs_from: int = 0  # the first place at which the two differ
+
+
+def find_other_context(plain: Tensor, sampler: Tensor, contexts: Contexts, floor: float) -> tuple[Cause, float] | None:
+    """The cause, and the gap that is left without it. `plain` are the trainer's log-probs."""
+    gaps = (plain - sampler).abs()
+    if (gap := float(gaps.mean())) <= floor:
+        return None
+    if contexts.given_logps is not None and contexts.given_lengths is not None:
+        left = float((contexts.given_logps - sampler).abs().mean())
+        if left < max(floor, gap / 5) and left < gap / 2:
+            lengths = [int(each.max()) for each in (contexts.prompt_lengths, contexts.given_lengths)]
+            details = {"where": "prompt", "from_token": contexts.differs_from, "prompt_lengths": lengths}
+            return Cause("ratio.context", gap - left, details), left
+    for name, values in (("turn", contexts.turns), ("length", contexts.prompt_lengths)):
+        levels = values.unique().tolist()
+        by_level = [float(gaps[values == level].mean()) for level in levels]
+        for index in range(1, len(levels) if name == "turn" or len(levels) > 2 else 0):
+            later = values >= levels[index]
+            agreed, parted = max(by_level[:index]), float(gaps[later].mean())
+            enough = min(int(later.sum()), int((~later).sum())) >= _FEWEST_TOKENS
+            if enough and agreed <= min(floor, parted / 5) and min(by_level[index:]) > max(floor / 2, 5 * agreed):
+                return Cause("ratio.context", gap - agreed, {"where": name, f"from_{name}": levels[index]}), agreed
+    return None

@@ -4,14 +4,16 @@ KL, k3, χ² and ESS follow verl's definitions, so that figures compare.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..monitor.records import Cause, GapDiagnosis
 from ..stats.totals import Totals
+from .rounding import EXACT_FLOOR, judge_by_size
 
 # Histograms, unlike quantiles, can be summed over ranks. The first and last bins take the tails.
 GAP_EDGES = np.logspace(-8, 2, 201)
@@ -150,3 +152,27 @@ def audit_ratio(trainer_logps: Tensor, sampler_logps: Tensor, mask: Tensor | Non
         by_turn=gap_by(turns[rows, positions], str),
         worst=[(int(rows[i]), int(positions[i])) for i in np.argsort(-gaps, kind="stable")[:8]],
     )
+
+
+_FEWEST_FOR_A_SHIFT = 8
+
+
+def diagnose_logps(trainer_logps: Any, sampler_logps: Any, mask: Any) -> tuple[GapDiagnosis | None, dict[str, float]]:
+    """The diagnosis, and the ratio's metrics. There are none where no token can be compared."""
+    if trainer_logps is None or sampler_logps is None:
+        raise ValueError("trainer_logps and sampler_logps are compared with each other, so give both.")
+    trainer, sampler, mask = as_tensors(trainer_logps, sampler_logps, mask)
+    if not (metrics := ratio_metrics(ratio_totals(trainer, sampler, mask).read())):
+        return None, {}
+    gap = metrics["sampler_gap"]
+    if gap <= EXACT_FLOOR:
+        return GapDiagnosis(gap, gap, EXACT_FLOOR, [], []), metrics
+    tokens = int(compared(trainer, sampler, mask).sum())
+    diagnosis = judge_by_size(gap, "there is no model to experiment on", signed=metrics["kl"], tokens=tokens)
+    padded = torch.nn.functional.pad(sampler.masked_fill(~mask, torch.nan), (1, 1), value=torch.nan)
+    for offset, shifted in ((-1, padded[:, :-2]), (1, padded[:, 2:])):
+        gaps = (trainer - shifted).abs()[compared(trainer, shifted, mask)]
+        if len(gaps) >= _FEWEST_FOR_A_SHIFT and (left := float(gaps.mean())) < 0.4 * gap:
+            cause = Cause("ratio.token_shift", gap - left, {"offset": offset, "wrong_logits": False})
+            return replace(diagnosis, remaining=left, causes=[cause], not_run=""), metrics
+    return diagnosis, metrics

@@ -13,12 +13,11 @@ from torch import Tensor
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, is_correct
 from ..objective.advantages import outcome_advantages
-from ..objective.kl import log_ratio_by_row
+from ..objective.loss import log_ratio_by_row
 from ..stats.totals import Totals
 from . import batches
 from .batches import Batch
-from .choosing import Draw, Scheduler
-from .credit import deciding_length
+from .scheduler import Draw, Scheduler
 
 _NORMALISED_BY_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
 # The loss is never normalised by less than this share of a batch, or a group or two would move the weights the most.
@@ -247,3 +246,22 @@ class Assembler:
             facts.objective.multi_objective_aggregation,
         )
         batch["advantages"] = torch.from_numpy(advantages.ravel()).to(self.ranks.device)[batch[batches.ROW]]
+
+
+def deciding_length(completions: Sequence[Sequence[int]], is_correct: Sequence[bool]) -> int | None:
+    """The length of the shortest start that all correct completions share, and no wrong one does.
+
+    `None` where there is no such start, as when a stage can be solved in many ways. A lone success shows nothing,
+    since every completion has a start of its own.
+    """
+    right = [ids for ids, correct in zip(completions, is_correct, strict=True) if correct]
+    wrong = [ids for ids, correct in zip(completions, is_correct, strict=True) if not correct]
+    if len(right) < 2 or not wrong:
+        return None
+    length = 1 + max(_shared_length(right[0], ids) for ids in wrong)
+    return length if all(_shared_length(right[0], ids) >= length for ids in right) else None
+
+
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = list(zip(first, second, strict=False))
+    return next((place for place, (one, other) in enumerate(pairs) if one != other), len(pairs))

@@ -1,20 +1,158 @@
-"""Chooses the next prompts by what the ledger knows of their tasks."""
+"""What the engine asks of whatever chooses the prompts, and the plainest such chooser."""
 
+import heapq
 import math
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from ..monitor.records import RoutingEvidence
 from ..monitor.rollouts import Rollouts, moments, successes
 from ..settings import RunSettings
-from .choosing import Draw
 from .feeds import Feed, content_key, task_key, task_name
-from .ledger import NO_HINT, Ledger, Status, Task
-from .lifecycle import Attempt, Lifecycle
-from .queues import Allowance, DueQueue
-from .stages import Ladder, describe_stage
+from .ledger import NO_HINT, Attempt, Ledger, Lifecycle, Task, TaskStatus
+from .stages import Curriculum, Row, describe_stage
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The prompt of one group."""
+
+    row: Row
+    kind: str = "fresh"
+    key: int = 0
+    name: str = ""
+    stage: int = 0
+    hint: int = NO_HINT
+    hints: int = 0
+    position: int = 0
+    keeps_kl: bool = False  # If all its rollouts fail, the group stays in the loss for the KL term alone.
+    about_stage: str = ""
+    is_scored_in_part: bool = False  # A stage with the whole task's prompt, so only its scoring can be easier.
+
+
+class Scheduler(Protocol):
+    """Chooses the next prompts. Every rank runs the same one on the same gathered rewards, so all agree."""
+
+    @property
+    def feed(self) -> Feed: ...
+
+    @property
+    def ledger(self) -> Ledger | None: ...
+
+    def begin_batch(self, step: int, tools: Sequence[str]) -> None: ...
+
+    def draw(self, count: int, multiple_of: int, refill: bool) -> list[Draw]:
+        """At most `count` prompts: all of them or a multiple of `multiple_of`. Only a refill may get none."""
+
+    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> None:
+        """Learn from the round that was last drawn, and set the route of its blocked groups."""
+
+    def report(self) -> tuple[RoutingEvidence | None, dict[str, float]]:
+        """What it has done since the last report: evidence for the checks, and metrics."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class UniformScheduler:
+    """Takes rows as they come. With refills this is DAPO's dynamic sampling (arXiv 2503.14476, section 3.2)."""
+
+    ledger = None
+
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+
+    def begin_batch(self, step: int, tools: Sequence[str]) -> None:
+        self.feed.hold_only(())
+        self.feed.forget_latest()
+
+    def draw(self, count: int, multiple_of: int, refill: bool) -> list[Draw]:
+        positions = [self.feed.advance() for _ in range(count)]
+        for position in positions:
+            self.feed.mark_tried(position)
+        return [Draw(self.feed.row(position), position=position) for position in positions]
+
+    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> None:
+        pass
+
+    def report(self) -> tuple[None, dict[str, float]]:
+        return None, {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"feed": self.feed.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.feed.load_state_dict(state["feed"], ())
+
+
+class DueQueue:
+    """Task keys by due step. When it is full the oldest entry leaves; it comes back when the cursor meets it."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: OrderedDict[int, tuple[int, int, int]] = OrderedDict()
+        self._heap: list[tuple[int, int, int]] = []  # (due, arrival, key), replaced entries included
+        self._arrivals = 0
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._entries)
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._entries
+
+    def push(self, key: int, due: int) -> None:
+        self.discard(key)
+        if len(self) == self._capacity:
+            self._entries.popitem(last=False)
+        self._arrivals += 1
+        self._entries[key] = (due, self._arrivals, key)
+        heapq.heappush(self._heap, self._entries[key])
+        if len(self._heap) > 2 * self._capacity:
+            self._heap = sorted(self._entries.values())
+
+    def discard(self, key: int) -> None:
+        self._entries.pop(key, None)
+
+    def pop(self, step: float) -> int | None:
+        """Take out the task that is longest overdue at `step`."""
+        while self._heap and self._heap[0][0] <= step:
+            entry = heapq.heappop(self._heap)
+            if self._entries.get(entry[2]) == entry:
+                return self._entries.pop(entry[2])[2]
+        return None
+
+    def state_dict(self) -> list[list[int]]:
+        return [[key, due] for due, _, key in self._entries.values()]
+
+    def load_state_dict(self, entries: list[list[int]]) -> None:
+        for key, due in entries:
+            self.push(key, due)
+
+
+@dataclass
+class Allowance:
+    """Groups a step. Fractions carry over, so a tenth of a batch of eight is four groups in five steps."""
+
+    per_step: float
+    balance: float = 0.0
+
+    @property
+    def available(self) -> bool:
+        return self.balance >= 1
+
+    def renew(self) -> None:
+        self.balance = self.balance % 1 + self.per_step
+
+    def spend(self) -> None:
+        self.balance -= 1
+
 
 # For each group of a batch, how many rows the cursor may pass over. The short scan is for when passing over a row means
 # reading it, when there is nothing to look for, and when reviews fail: where each row is a task, the last few to be
@@ -29,12 +167,12 @@ class LedgerScheduler:
     """Spends rollouts on what can be learned now, and keeps the rest in view with reviews and retries."""
 
     def __init__(
-        self, feed: Feed, ladder: Ladder, settings: RunSettings, groups_per_batch: int, has_kl: bool = False
+        self, feed: Feed, curriculum: Curriculum, settings: RunSettings, groups_per_batch: int, has_kl: bool = False
     ) -> None:
         self.feed, self.ledger = feed, Ledger(settings.ledger_capacity)
-        self._ladder, self._settings, self._lifecycle = ladder, settings, Lifecycle(settings, has_kl)
+        self._curriculum, self._settings, self._lifecycle = curriculum, settings, Lifecycle(settings, has_kl)
         self._groups, self._has_kl = groups_per_batch, has_kl
-        waiting = (Status.MASTERED, Status.BLOCKED, Status.STAGED)
+        waiting = (TaskStatus.MASTERED, TaskStatus.BLOCKED, TaskStatus.STAGED)
         self._queues: dict[int, DueQueue] = {status: DueQueue(settings.replay_capacity) for status in waiting}
         self._reviews = Allowance(settings.replay_fraction * groups_per_batch)
         self._practice = Allowance(settings.stage_fraction * groups_per_batch)
@@ -54,10 +192,10 @@ class LedgerScheduler:
         for positions in self._spare.values():
             positions.clear()
         if self._tools is not None and sorted(tools) != self._tools:
-            for task in self.ledger.tasks_with(Status.BLOCKED):
+            for task in self.ledger.tasks_with(TaskStatus.BLOCKED):
                 self._lifecycle.unblock(task)
                 self._file(task)
-                self._queues[Status.STAGED].push(task.key, due=0)
+                self._queues[TaskStatus.STAGED].push(task.key, due=0)
         self._tools = sorted(tools)
         if self.feed.rows_held() > 2 * sum(map(len, self._queues.values())) + 256:
             self.feed.hold_only(self._waiting_positions())
@@ -65,14 +203,14 @@ class LedgerScheduler:
     def draw(self, count: int, multiple_of: int, refill: bool) -> list[Draw]:
         draws: list[Draw] = []
         if not refill:
-            draws += self._due(Status.MASTERED, self._reviews, count)
-            draws += self._due(Status.BLOCKED, Allowance(1, balance=1), count - len(draws), early=self._lacks_gain)
-            draws += self._due(Status.STAGED, self._practice, count - len(draws))
+            draws += self._due(TaskStatus.MASTERED, self._reviews, count)
+            draws += self._due(TaskStatus.BLOCKED, Allowance(1, balance=1), count - len(draws), early=self._lacks_gain)
+            draws += self._due(TaskStatus.STAGED, self._practice, count - len(draws))
         draws += self._from_dataset(count - len(draws))
         # Room that no other row can use goes to stages and then reviews, as a group or two make a noisy update.
-        draws += self._spares(Status.STAGED, count - len(draws))
+        draws += self._spares(TaskStatus.STAGED, count - len(draws))
         if self._settings.replay_fraction and not refill:
-            draws += self._spares(Status.MASTERED, count - len(draws))
+            draws += self._spares(TaskStatus.MASTERED, count - len(draws))
         # The batch shrinks to what the ranks can share, and any row fills that up.
         size = min(count, multiple_of * math.ceil(max(len(draws), not refill) / multiple_of))
         return draws + [self._take(self.feed.advance(), staged=False) for _ in range(size - len(draws))]
@@ -103,7 +241,7 @@ class LedgerScheduler:
             if draw.kind == "review" and route != "unscored":
                 passed = route == "mastered"
                 self._reviews_to_pass = max(self._reviews_to_pass - 1, 0) if passed else REVIEWS_TO_END_FORGETTING
-            was_blocked = task.status == Status.BLOCKED
+            was_blocked = task.status == TaskStatus.BLOCKED
             if self._lifecycle.observe(task, attempt) == "blocked":
                 rollouts.routes[group] = "blocked"
                 self._newly_blocked += [] if was_blocked else [task.label]
@@ -121,7 +259,7 @@ class LedgerScheduler:
         return {
             "feed": self.feed.state_dict(),
             "ledger": self.ledger.state_dict(),
-            "queues": {Status(status).name.lower(): queue.state_dict() for status, queue in self._queues.items()},
+            "queues": {TaskStatus(status).name.lower(): queue.state_dict() for status, queue in self._queues.items()},
             "review_balance": self._reviews.balance,
             "practice_balance": self._practice.balance,
             "reviews_to_pass": self._reviews_to_pass,
@@ -133,7 +271,7 @@ class LedgerScheduler:
         if "ledger" in state:
             self.ledger.load_state_dict(state["ledger"])
             for name, entries in state["queues"].items():
-                self._queues[Status[name.upper()]].load_state_dict(entries)
+                self._queues[TaskStatus[name.upper()]].load_state_dict(entries)
             self._reviews.balance, self._practice.balance = state["review_balance"], state["practice_balance"]
             self._tools, self._reviews_to_pass = state["tools"], state["reviews_to_pass"]
             self._batches_without_gain = state.get("batches_without_gain", 0)
@@ -161,8 +299,8 @@ class LedgerScheduler:
             position = self.feed.advance()
             task = self._task_at(position)
             is_capped = not task.on_real_task and self.feed.has_unseen_rows and not self._practice.available
-            is_resting = task.status == Status.RESTING and task.rest > 0
-            is_settled = is_resting or task.status in (Status.MASTERED, Status.BLOCKED)
+            is_resting = task.status == TaskStatus.RESTING and task.rest > 0
+            is_settled = is_resting or task.status in (TaskStatus.MASTERED, TaskStatus.BLOCKED)
             if is_settled or (is_capped and self._settings.stage_fraction):
                 self._pass_over(task)
             else:
@@ -179,7 +317,7 @@ class LedgerScheduler:
         task.skipped_while |= 1 << task.status
         task.rest = max(task.rest - 1, 0)
         self.ledger.put(task)
-        self._passed_over["mastered" if task.status == Status.MASTERED else "unsolved"] += 1
+        self._passed_over["mastered" if task.status == TaskStatus.MASTERED else "unsolved"] += 1
         if task.status in self._queues:
             self._spare[task.status].append(task.position)
             if task.key not in self._queues[task.status]:
@@ -188,7 +326,7 @@ class LedgerScheduler:
     def _is_real_turn(self, position: int) -> bool:
         return self._settings.task_column is not None and content_key([position, self._step]) % REAL_EVERY == 0
 
-    def _spares(self, status: Status, count: int) -> list[Draw]:
+    def _spares(self, status: TaskStatus, count: int) -> list[Draw]:
         draws: list[Draw] = []
         while self._spare[status] and len(draws) < count:
             position = self._spare[status].popleft()
@@ -197,7 +335,7 @@ class LedgerScheduler:
                 draws.append(self._take(position, staged=not self._is_real_turn(position)))
         return draws
 
-    def _due(self, status: Status, allowance: Allowance, most: int, early: bool = False) -> list[Draw]:
+    def _due(self, status: TaskStatus, allowance: Allowance, most: int, early: bool = False) -> list[Draw]:
         draws: list[Draw] = []
         while allowance.available and len(draws) < most:
             key = self._queues[status].pop(math.inf if early else self._step)
@@ -214,7 +352,7 @@ class LedgerScheduler:
         return self._draw_row(self._task_at(position), staged, from_queue=False)
 
     def _draw_row(self, task: Task, staged: bool, from_queue: bool) -> Draw:
-        stages = self._ladder.stages(self.feed.row(task.position), task.position)
+        stages = self._curriculum.stages(self.feed.row(task.position), task.position)
         # After a resume on other rows, a task's name may not be known until now.
         task.name = task.name or task_name(self.feed, task.position, self._settings.task_column)
         if len(stages) > task.stages:  # Rows of one task may differ in how many stages they have.
@@ -223,17 +361,17 @@ class LedgerScheduler:
         self.ledger.put(task)
         stage, hint = (task.stage, task.hint) if staged else (task.stages - 1, NO_HINT)
         row = stages[min(stage, len(stages) - 1)]
-        hints = self._ladder.hints(row)
+        hints = self._curriculum.hints(row)
         row = hints[min(hint, len(hints) - 1)] if hints and hint != NO_HINT else row
         if row is not stages[-1]:
             kind = "stage"
-        elif task.status == Status.MASTERED:
+        elif task.status == TaskStatus.MASTERED:
             kind = "review"
         else:
-            kind = "retry" if from_queue or task.status == Status.BLOCKED else "fresh"
+            kind = "retry" if from_queue or task.status == TaskStatus.BLOCKED else "fresh"
         # Where a stage is stuck, only the KL term can bring back the steps that the policy no longer tries.
         # The same goes for rows that a task loses after its stages, since its other rows keep it from going back.
-        may_be_stuck = task.status == Status.STAGED or (task.succeeded and task.stages > 1)
+        may_be_stuck = task.status == TaskStatus.STAGED or (task.succeeded and task.stages > 1)
         keeps_kl = self._has_kl and may_be_stuck and (stage, hint) == (task.stage, task.hint)
         about = describe_stage(row, stages, stage, hint != NO_HINT) if kind == "stage" else ""
         in_part = kind == "stage" and row.get("prompt") == stages[-1].get("prompt")
@@ -254,7 +392,7 @@ class LedgerScheduler:
         self.ledger.put(task)
         for status, queue in self._queues.items():
             if status == task.status:
-                queue.push(task.key, self._step + (1 if status == Status.STAGED else task.interval))
+                queue.push(task.key, self._step + (1 if status == TaskStatus.STAGED else task.interval))
             else:
                 queue.discard(task.key)
 

@@ -1,13 +1,14 @@
 """Easier forms of a row. A stage is a dict of column overrides; the row itself is the last stage."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..monitor.errors import InputError
+from ..rewards import NUMBER, final_number, numbers_in_text
 from ..settings import did_you_mean
-from .hints import hints_from
 
 Row = dict[str, Any]
 StageFunc = Callable[[Row], Sequence[Mapping[str, Any]] | None]
@@ -52,7 +53,7 @@ def _with_hint(prompt: Any, hint: str, template: str | None) -> Any:
 
 
 @dataclass(frozen=True)
-class Ladder:
+class Curriculum:
     """Where the stages and hints of a row come from."""
 
     stage_func: StageFunc | None = None
@@ -98,3 +99,35 @@ def _stages_column(row: Row, position: int) -> Any:
         # Arrow gives every stage the keys of all the others, filled with None.
         return [{key: value for key, value in stage.items() if value is not None} for stage in stages]
     return stages
+
+
+# A sentence does not end at an initial, a title or the number of a list's item.
+_SENTENCE_END = r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!^\d\.)(?= +[A-Z])"
+_STEP_END = re.compile(rf"(?<=\S)(?=[^\S\n]*\n)|{_SENTENCE_END}", re.M)
+_WORD_END = re.compile(r"(?<=\S)(?=\s)")
+_MARKED_ANSWER = re.compile(r"(?:####|\\boxed\{|<answer>|\banswer(?: is\b:?|:))[\s*$]*([^\n<]*)", re.I)
+
+
+def hints_from(solution: str, fractions: Sequence[float]) -> list[str]:
+    """Starts of the solution, longest first. A step is a line or a sentence; failing that a word, or a character."""
+    solution = solution.rstrip()
+    steps = next((parts for end in (_STEP_END, _WORD_END) if len(parts := end.split(solution)) > 1), list(solution))
+    gives_it_away = _answer_test(solution)
+    safe = next((count for count in range(len(steps)) if gives_it_away("".join(steps[: count + 1]))), len(steps))
+    counts = {min(int(len(steps) * fraction), safe) for fraction in fractions} - {0}
+    return ["".join(steps[:count]) for count in sorted(counts, reverse=True)]
+
+
+def _answer_test(solution: str) -> Callable[[str], bool]:
+    if not re.search(r"[^\s,;]", NUMBER.sub("", solution)):  # Bare numbers are all answer, and none is the final one.
+        return lambda hint: False
+    marks = list(_MARKED_ANSWER.finditer(solution))
+    answer = marks[-1][1].rstrip(" .$*") if marks else ""
+    answer = answer[:-1] if answer.count("}") > answer.count("{") else answer
+    number = final_number(solution) if not marks or NUMBER.search(answer) else None
+    words = re.compile(rf"(?<!\w){re.escape(answer)}(?!\w)", re.I) if answer and number is None else None
+    return lambda hint: bool(
+        (marks and len(hint) > marks[-1].start())
+        or (words and words.search(hint))
+        or (number is not None and abs(number) in map(abs, numbers_in_text(hint)))
+    )

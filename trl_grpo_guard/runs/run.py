@@ -19,7 +19,7 @@ from ..report.overview import issues_of
 from ..report.ranking import Entrant
 from ..report.runs import StoredRun, duration, has_cleared, has_ended, read_abandoned, series_by_key
 from ..stats import Series
-from ..stats.level import final_mean
+from ..stats.trend import final_mean
 from . import files
 from .completions import no_completions, read_completions, without_evaluations
 from .judging import judge

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from .regression import Regression, order_evidence, start_of_excess
 from .series import Series, Stretch
+from .trend import Regression, order_evidence, start_of_excess
 
 _WINDOWS = (12, 24, 48, 96, 192, None)  # in points, and last the whole series
 _EXACT, _BATCHES = 96, 48  # A longer window than this is cut into so many batches.

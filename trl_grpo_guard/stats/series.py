@@ -5,10 +5,12 @@ import statistics
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from operator import mul
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import betainc, betaln
 
 _MOST_POINTS = 384
 _RECENT, _OLDER = 96, 224  # the points that stay as they are, and the most that the rest are merged into
@@ -169,3 +171,129 @@ def _tamed(values: np.ndarray) -> np.ndarray:
         return values
     low, high = ordered[1] - room, ordered[-2] + room
     return values if low <= ordered[0] and ordered[-1] <= high else values.clip(low, high)
+
+
+_ERROR_RATE = 0.01
+_CONTEXT = 64  # points from which to learn how much of a sample each trial is worth
+_LARGEST_RHO = 0.9
+
+
+def is_surely_above(series: Series, mark: float, after: float = -math.inf) -> bool:
+    """Of the points after that step, each a share of as many trials as its weight.
+
+    Robbins' beta-binomial mixture: the likelihood under a rate that is uniform above `mark`, over that at `mark`. It is
+    a martingale, so by Ville's inequality it passes 100 for at most 1% of series at or under the mark, however often it
+    is read. Trials that hang together are counted as fewer, which keeps that rate up to ρ = 0.6, and not at 0.9.
+    """
+    stretch = series.between(after)
+    if not stretch.mean > mark or _evidence(stretch.mean, stretch.weight, mark) < -math.log(_ERROR_RATE):
+        return False
+    earlier, later = series.part(until=after), series.part(after)
+    dependence = max(_design_effect(earlier), _design_effect(later))
+    # With nothing to learn it from, the trials of one point count as one.
+    dependence = dependence or max(stretch.weight / stretch.points, 1.0)
+    return _evidence(stretch.mean, stretch.weight / dependence, mark) >= -math.log(_ERROR_RATE)
+
+
+def _evidence(share: float, trials: float, mark: float) -> float:
+    hits, misses = share * trials, max(1 - share, 0.0) * trials
+    mixture = betaln(hits + 1, misses + 1) + math.log(betainc(misses + 1, hits + 1, 1 - mark) / (1 - mark))
+    return mixture - hits * math.log(mark) - misses * math.log(1 - mark)
+
+
+def _design_effect(series: Series) -> float:
+    """How many times the binomial variance the mean has, from overdispersion and autocorrelation (Kish), or 0."""
+    if len(series) < 4 or series.lowest == series.highest:
+        return 0.0
+    _, shares, trials = series.batches(_CONTEXT, _CONTEXT)
+    time, mean = np.linspace(-1, 1, len(shares)), shares.mean()
+    rest = shares - mean - time * (shares @ time) / (time @ time)
+    if not 0 < mean < 1 or (squares := rest @ rest) < 1e-12:
+        return 1.0
+    rho = rest[1:] @ rest[:-1] / squares
+    rho = min(max(rho + (2 + 4 * rho) / len(rest), 0.0), _LARGEST_RHO)  # The estimate is too low in a short series.
+    return max(squares / (len(rest) - 2) * trials / (mean * (1 - mean)) * (1 + rho) / (1 - rho), 1.0)
+
+
+_STAKES = (0.125, 0.25, 0.5, 1.0, 2.0)
+_SURE_WEALTH = math.log(200)
+_MEMORY = 0.9  # of the values' size, which may change over a run
+_WIDTH = 2.5  # standard errors
+
+
+@dataclass
+class Running:
+    """A mean in which older values count less, by `memory` each time."""
+
+    memory: float = 1.0
+    weight: float = 0.0
+    squared_weights: float = 0.0
+    total: float = 0.0
+    squares: float = 0.0
+
+    def add(self, value: float) -> None:
+        self.weight, self.squared_weights = self.memory * self.weight + 1, self.memory**2 * self.squared_weights + 1
+        self.total, self.squares = self.memory * self.total + value, self.memory * self.squares + value * value
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.weight if self.weight else 0.0
+
+    @property
+    def size(self) -> float:
+        """The root mean square."""
+        return math.sqrt(self.squares / self.weight) if self.weight else 0.0
+
+    @property
+    def std(self) -> float:
+        """Too large at first: it takes one further value to have been as far from the mean as they are from 0."""
+        around_the_mean = max(self.squares - self.total * self.mean, 0.0)
+        return math.sqrt((around_the_mean + self.size**2) / self.weight) if self.weight else 0.0
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        half = _WIDTH * self.std * math.sqrt(self.squared_weights) / self.weight if self.weight else math.inf
+        return self.mean - half, self.mean + half
+
+
+@dataclass
+class SignTest:
+    """A test by betting. A gambler stakes a share of their wealth on each value's being positive, and wins by its tanh.
+
+    Where values are as likely to be x as -x, wealth is a martingale, so by Ville's inequality it grows 200-fold in at
+    most 1 series of 200, however often it is read. The mean over several stakes keeps that, and suits any signal.
+    """
+
+    positive: int = 0
+    is_above: bool = False
+    is_below: bool = False
+    latest: float = 0.0  # as a multiple of the usual size
+    sizes: Running = field(default_factory=lambda: Running(_MEMORY))
+    scaled: Running = field(default_factory=Running)
+    for_above: list[float] = field(default_factory=lambda: [0.0] * len(_STAKES))  # the log of each stake's wealth
+    for_below: list[float] = field(default_factory=lambda: [0.0] * len(_STAKES))
+
+    def add(self, value: float, may_be_above: float = 0.0, may_be_below: float = 0.0) -> None:
+        """The margins are how far from 0 the mean may be for other reasons, in standard deviations."""
+        noise = self.scaled.std or 1.0
+        self.sizes.add(value)
+        self.latest = scaled = value / self.sizes.size
+        self.scaled.add(scaled)
+        self.positive += value > 0
+        self.is_above |= _bet(self.for_above, scaled - may_be_above * noise)
+        self.is_below |= _bet(self.for_below, -scaled - may_be_below * noise)
+
+    @property
+    def count(self) -> int:
+        return int(self.scaled.weight)
+
+    @property
+    def evidence(self) -> float:
+        """It is about normal where there is nothing to find, and at most the root of the count."""
+        return self.scaled.total / math.sqrt(self.scaled.squares or 1.0)
+
+
+def _bet(log_wealth: list[float], outcome: float) -> bool:
+    for index, stake in enumerate(_STAKES):
+        log_wealth[index] += math.log1p(math.tanh(max(stake * outcome, -15.0)))
+    return sum(math.exp(min(each - _SURE_WEALTH, 10.0)) for each in log_wealth) >= len(_STAKES)

@@ -1,14 +1,105 @@
-"""Is a series rising, falling, surely level, or is that not known?"""
+"""Does a curve have one of some shapes, or is it level, with noise that has a memory?
+
+The model is y = μ + δ·shape + e, where e is AR(1) noise with unknown variance and autocorrelation ρ. Flat priors on μ
+and log σ make the answer independent of the offset and scale of y. With Zellner's g-prior on δ, the marginal
+likelihood has a closed form (Liang et al., 2008), which is worked out for a few values of ρ at once.
+"""
 
 import math
 import statistics
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
+from scipy.special import xlogy
 
-from .regression import Fit, Regression, order_evidence, start_of_excess
 from .series import Series
+
+_RHOS = np.array([0.0, 0.3, 0.55, 0.75, 0.9])
+_USUAL = np.array([0.5, 0.25, 0.15, 0.07, 0.03])[:, None]  # the prior of each ρ, around a curve that has a shape
+_EFFECTS = np.array([10.0, 300.0])[:, None, None]  # g: the prior variance of δ, as a multiple of its sampling variance
+_DOUBT = 3.0  # the log odds against more autocorrelation than ρ = 0.9 from step to step leaves in a mean of several
+_ORDER_PENALTY = 3.0  # for having chosen the level and the start
+_NOISE_POINTS = 8  # what a known noise counts for
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One value for each shape."""
+
+    evidence: np.ndarray  # the log Bayes factor against the level curve that fits best, at any ρ
+    size: np.ndarray  # δ
+    error: np.ndarray  # its standard error, with the doubt about ρ in it
+
+
+class Regression:
+    """Args:
+    shapes: (shapes, points). All that depends on them alone is worked out once.
+    """
+
+    def __init__(self, shapes: np.ndarray) -> None:
+        self.shapes, points = shapes, shapes.shape[1]
+        whiten = np.eye(points) - _RHOS[:, None, None] * np.eye(points, k=-1)
+        whiten[:, 0, 0] = np.sqrt(1 - _RHOS**2)
+        level = whiten.sum(axis=2, keepdims=True)
+        length = (level**2).sum(axis=1, keepdims=True)
+        self._residuals = whiten - level @ (level.transpose(0, 2, 1) @ whiten) / length
+        self._volume = np.log((1 - _RHOS[:, None] ** 2) / length[:, 0]) / 2
+        whitened = shapes @ self._residuals.transpose(0, 2, 1)
+        self._norms = np.linalg.norm(whitened, axis=2)
+        self._directions = whitened / self._norms[..., None]
+
+    def fit(self, values: np.ndarray, steps: float, noise: float = 0.0) -> Fit:
+        """`values` are means over `steps` steps each, and not all equal. `noise` is their std, where that is known."""
+        unit = values.max() - values.min()
+        residuals = self._residuals @ ((values - values[-1]) / unit)
+        freedom = len(values) - 1 + _NOISE_POINTS * (noise > 0)
+        squares = (residuals**2).sum(axis=1, keepdims=True) + _NOISE_POINTS * (noise / unit) ** 2
+        explained = (self._directions @ residuals[..., None])[..., 0]
+        level = self._volume + _log_prior(round(steps)) - freedom / 2 * np.log(squares)
+        left = 1 - explained**2 / squares * (_EFFECTS / (1 + _EFFECTS))
+        odds = (np.exp(level - level.max() - freedom / 2 * np.log(left)) / np.sqrt(1 + _EFFECTS)).sum(axis=0) * _USUAL
+        total = odds.sum(axis=0)
+        sizes = explained / self._norms
+        size = (odds * sizes).sum(axis=0) / total
+        variances = np.abs(squares - explained**2) / max(freedom - 3, 0.3) / self._norms**2
+        error = np.sqrt((odds * (variances + (sizes - size) ** 2)).sum(axis=0) / total)
+        return Fit(np.log(total / len(_EFFECTS)), size * unit, error * unit)
+
+
+@lru_cache(128)
+def _log_prior(steps: int) -> np.ndarray:
+    """Of each ρ. `most` is the lag-1 autocorrelation of means over so many steps of the most persistent AR(1)."""
+    rho, steps = _RHOS[-1], max(steps, 1)
+    kept = 1 - rho**steps
+    most = rho * kept**2 / (steps * (1 - rho**2) - 2 * rho * kept)
+    return -max(_DOUBT, _DOUBT / 2 * np.log(steps)) * np.clip((_RHOS[:, None] - most) / 0.2, 0, 1)
+
+
+def start_of_excess(excess: np.ndarray) -> int:
+    """The place from which the values, to the end, add up to the most: Page's estimate of a change point."""
+    return len(excess) - 1 - int(excess[::-1].cumsum().argmax())
+
+
+def order_evidence(is_beyond: np.ndarray, weights: np.ndarray, start: int) -> float:
+    """A cap on the evidence for a change at `start`, from which side of a level the values lie on.
+
+    A mean of few samples is far from normal: one group's reward is often 0 or 1, and stays so for some steps. This is
+    the log likelihood ratio of a sign test, and no more than the lengths of earlier excursions allow.
+    """
+    weights = np.sqrt(weights)  # The samples behind a mean need not all lie on its side.
+
+    def likelihood(part: slice) -> float:
+        beyond, count = weights[part] @ is_beyond[part], weights[part].sum()
+        return float(xlogy(beyond, beyond / count) + xlogy(count - beyond, max(1 - beyond / count, 0))) if count else 0
+
+    evidence = likelihood(slice(start)) + likelihood(slice(start, None)) - likelihood(slice(None))
+    earlier = is_beyond[is_beyond.argmin() : start]  # Where the series began is no excursion.
+    if points := earlier.sum():
+        stays = ((earlier[1:] & earlier[:-1]).sum() + 0.5) / (points + 1)
+        evidence = min(evidence, np.log(start) - np.log(stays) * (weights[start:] @ is_beyond[start:]))
+    return float(evidence) - _ORDER_PENALTY
+
 
 _BATCHES = 40
 _SURE = 1.2  # a log Bayes factor
@@ -118,3 +209,79 @@ def _rises(points: int) -> Regression:
     late = [np.tanh((time - middle) * rate) for middle in (0.15, 0.3, 0.5, 0.7, 0.85) for rate in (6, 20)]
     shapes = np.array([time, *slowing, *late])
     return Regression((shapes - shapes[:, :1]) / (shapes[:, -1:] - shapes[:, :1]))
+
+
+_LEVEL_BATCHES, _FEWEST_POINTS = 40, 8
+_WALKS = np.geomspace(0.2, 2e5, 10)  # the walk's variance over the whole series, in that of the noise
+
+
+@dataclass(frozen=True)
+class Level:
+    """At some steps, spread over the series: the estimates, and their covariance."""
+
+    steps: np.ndarray
+    means: np.ndarray
+    covariance: np.ndarray
+
+    def at(self, step: float) -> float:
+        return float(np.interp(step, self.steps, self.means))
+
+    def error(self, step: float, other: float) -> float:
+        """The standard error of the difference between the levels at two steps."""
+        weights = self._weights(step) - self._weights(other)
+        return float(np.sqrt(max(weights @ self.covariance @ weights, 0.0)))
+
+    def _weights(self, step: float) -> np.ndarray:
+        places = np.arange(len(self.steps))
+        return np.clip(1 - np.abs(places - np.interp(step, self.steps, places)), 0, 1)
+
+
+def find_level(series: Series, largest_rho: float) -> Level:
+    """`series` has at least one point. `largest_rho` is the most that its noise may correlate from step to step."""
+    bounds, values, _ = series.batches(_LEVEL_BATCHES)
+    steps = bounds[1:] if len(values) == len(series) else np.append((bounds[:-2] + bounds[1:-1]) // 2, bounds[-1])
+    if not (unit := np.ptp(values)):
+        return Level(steps, values, np.zeros((len(values), len(values))))
+    apart = (bounds[-1] - bounds[0]) / len(values)  # Means over so many steps are about as alike as steps 2/3 as far.
+    scaled = (values - values[-1]) / unit
+    precisions, volumes, to_noise, covariances = _models(len(values), round(largest_rho ** (apart * 2 / 3), 1))
+    squares = precisions @ scaled @ scaled
+    evidence = volumes - (len(values) - 1) / 2 * np.log(squares)
+    odds = np.exp(evidence - evidence.max())
+    odds /= odds.sum()
+    fits = scaled - to_noise @ scaled
+    doubt = fits - odds @ fits
+    covariance = np.tensordot(odds * squares / max(len(values) - 3, 0.3), covariances, 1) + doubt.T * odds @ doubt
+    return Level(steps, values[-1] + unit * (odds @ fits), unit**2 * covariance)
+
+
+def final_mean(series: Series) -> tuple[float, float]:
+    """The mean over the last fifth of the steps, and its standard error, which is infinite under four points.
+
+    The noise is read from the error of a line's gain, which is √12 times that of a mean. The last half tells it
+    better than the fifth alone does, unless the series changed course in that half.
+    """
+    length = series.end - series.start
+    fifth = series.recent(length // 5)
+
+    def error_from(steps: int) -> float:
+        part = series.part(min(series.end - steps, series.steps[-_FEWEST_POINTS:][0] - 1))
+        return find_trend(part).error * math.sqrt(part.weight / fifth.weight / 12)
+
+    return fifth.mean, min(error_from(length // 2), 2 * error_from(length // 5))
+
+
+@lru_cache(4)
+def _models(points: int, largest_rho: float) -> tuple[np.ndarray, ...]:
+    """For each model: the precision of the centred values, its log volume, and the noise's estimator and doubt."""
+    places = np.arange(points)
+    jumps, bends = np.tri(points), np.minimum(places, places[:, None])  # Each column is one change of the walk.
+    shapes = [changes / (places + 1) ** slowing for changes in (jumps, bends) for slowing in (0, 1)]
+    walks = np.array([size * shape @ shape.T / np.ptp(shape @ shape.T) for shape in shapes for size in _WALKS])
+    rhos = np.linspace(0, largest_rho, 4).repeat(len(walks))
+    noise = rhos[:, None, None] ** np.abs(places - places[:, None])
+    inverse = np.linalg.inv(noise + np.tile(walks, (4, 1, 1)))
+    sums, total = inverse.sum(axis=1, keepdims=True), inverse.sum(axis=(1, 2), keepdims=True)
+    precision = inverse - sums.transpose(0, 2, 1) @ sums / total
+    volume = (np.linalg.slogdet(inverse)[1] - np.log(total.ravel())) / 2
+    return precision, volume, noise @ precision, noise - noise @ precision @ noise

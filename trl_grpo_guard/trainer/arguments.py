@@ -14,8 +14,8 @@ from trl.trainer.utils import get_callable_name
 from ..checks.base import Check, CheckFunc
 from ..monitor.decisions import validate_stop_on
 from ..monitor.records import Evidence, Objective, RunFacts
+from ..objective.advantages import StepRewardFunc
 from ..objective.combinations import SEGMENT_LEVELS, level_without_effect, refuse_impossible_objective
-from ..objective.steps import StepRewardFunc
 from ..routing.stages import StageFunc
 from ..settings import RunSettings, did_you_mean, refuse_rollbacks_without_checkpoints
 from .compat import TRLTrainer

@@ -17,13 +17,11 @@ from transformers import PreTrainedTokenizerBase
 from trl.trainer.utils import pad
 
 from ..monitor.records import Cause, GapDiagnosis
-from ..objective.levels import turn_numbers
-from ..ratio.causes import EarlierGaps, Trials, diagnose_gap
-from ..ratio.context import Contexts
-from ..ratio.requested import PROCESSED, Request, named_by_settings
-from ..ratio.rounding import BF16_ROUNDING, EXACT_FLOOR, judge_by_size, noise_floor
+from ..objective.loss import turn_numbers
+from ..ratio.causes import Contexts, EarlierGaps, Trials, diagnose_gap
+from ..ratio.processors import PROCESSED, Request, named_by_settings
+from ..ratio.rounding import BF16_ROUNDING, EXACT_FLOOR, ExperimentSchedule, judge_by_size, noise_floor
 from ..ratio.sampler_fit import Observations
-from ..ratio.schedule import ExperimentSchedule
 from ..routing import batches
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
 from . import scoring

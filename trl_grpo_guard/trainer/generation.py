@@ -18,7 +18,7 @@ from ..checks.answers import AnswerReader
 from ..monitor.errors import DeferredError, Failures, InputError, attempt
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, TokenFacts
-from ..objective.steps import (
+from ..objective.advantages import (
     STEP_SUMMARY,
     Steps,
     checked_steps,

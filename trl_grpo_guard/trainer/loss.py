@@ -13,9 +13,14 @@ import torch
 from torch import Tensor
 
 from ..objective.combinations import SEGMENT_LEVELS
-from ..objective.correction import correction_totals, correction_weights
-from ..objective.kl import kl_totals, token_kl
-from ..objective.levels import drift_totals, old_logps_for_level
+from ..objective.loss import (
+    correction_totals,
+    correction_weights,
+    drift_totals,
+    kl_totals,
+    old_logps_for_level,
+    token_kl,
+)
 from ..ratio.masks import filler_tokens, filler_totals, foreign_filler
 from ..ratio.tokens import ratio_totals
 from ..routing import batches

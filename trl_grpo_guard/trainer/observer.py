@@ -17,10 +17,9 @@ from ..monitor.watch import Watch
 from ..objective.metrics import loss_evidence, objective_metrics
 from ..ratio.masks import foreign_filler
 from ..ratio.tokens import GAP_EDGES, RATIO_EDGES, ratio_metrics
-from ..routing.account import Account
 from ..routing.assembly import Assembler, Generation, Round
 from ..routing.batches import SAMPLER_LOGPS, Batch
-from ..routing.groups import weighted_total
+from ..routing.groups import Account, weighted_total
 from ..stats.totals import Totals
 from . import compat
 from .arguments import AddedArguments

@@ -17,7 +17,7 @@ from trl import GRPOTrainer
 from trl.trainer.utils import is_async_callable
 
 from ..monitor.errors import catching
-from ..retrying import Scores
+from ..rewards import Scores
 
 Row = dict[str, Any]
 RewardShaped = Callable[..., Any]

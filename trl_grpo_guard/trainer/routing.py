@@ -13,10 +13,9 @@ from torch import Tensor
 from trl import GRPOTrainer
 
 from ..routing.batches import Batch, loss_mask
-from ..routing.choosing import Scheduler, UniformScheduler
 from ..routing.feeds import Feed, IndexedFeed, StreamFeed
-from ..routing.scheduler import LedgerScheduler
-from ..routing.stages import Ladder, hint_stages
+from ..routing.scheduler import LedgerScheduler, Scheduler, UniformScheduler
+from ..routing.stages import Curriculum, hint_stages
 from ..settings import RunSettings
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
@@ -34,9 +33,9 @@ def build_scheduler(trainer: TRLTrainer, settings: RunSettings, added: AddedArgu
     feed = _build_feed(trainer.train_dataset, bool(trainer.shuffle_dataset), trainer.args.seed, settings.task_column)
     if not added.keeps_ledger(settings):
         return UniformScheduler(feed)
-    ladder = Ladder(added.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)
+    curriculum = Curriculum(added.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)
     groups, has_kl = trainer._groups_per_generation, bool(trainer.args.beta) and settings.kl_mode == "loss"
-    return LedgerScheduler(feed, ladder, settings, groups, has_kl)
+    return LedgerScheduler(feed, curriculum, settings, groups, has_kl)
 
 
 def _build_feed(dataset: Dataset | IterableDataset, shuffles: bool, seed: int, task_column: str | None) -> Feed:

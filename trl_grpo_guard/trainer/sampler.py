@@ -22,8 +22,7 @@ from transformers import (
 )
 from trl import GRPOConfig
 
-from ..ratio.processors import PENALTY, TEMPERATURE, TRUNCATION, Processor
-from ..ratio.requested import PROCESSED
+from ..ratio.processors import PENALTY, PROCESSED, TEMPERATURE, TRUNCATION, Processor
 from .compat import patched
 from .distributed import Ranks
 

@@ -21,7 +21,7 @@ from ..learned.table import as_frame
 from ..monitor.checklist import as_checks
 from ..monitor.findings import Finding, Findings
 from ..monitor.snapshot import Verdict
-from ..objective.steps import StepRewardFunc
+from ..objective.advantages import StepRewardFunc
 from ..report.audit_view import Diagnosis
 from ..report.files import keep_off_the_hub
 from ..routing import batches
