@@ -3,7 +3,7 @@
 import pytest
 
 from tests.audit.test_planted_faults import run
-from tests.support.faults import FAULTS, NEVER, lora
+from tests.support.faults import FAULTS, KEEP_REFERENCE, NEVER, lora
 from tests.support.fixes import assert_fixes_are_accepted, settings_in
 from tests.support.samplers import Rollout, vllm_trainer
 from tests.support.tiny import finding, problems
@@ -87,7 +87,7 @@ def test_restarting_a_server_as_told_cures(tmp_path, monkeypatch):
     ("code", "options"),
     [
         ("ratio.stale_sampler", {"rollout_func": Rollout(sync_every=NEVER), "loss_type": "vespo"}),
-        ("reference.mismatch", {"beta": 0.1, "peft_config": lora(init_lora_weights=False)}),
+        ("reference.mismatch", KEEP_REFERENCE | {"beta": 0.1, "peft_config": lora(init_lora_weights=False)}),
     ],
 )
 def test_no_setting_is_offered_that_the_run_would_refuse(tmp_path, code, options):

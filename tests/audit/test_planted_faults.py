@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.faults import FAULTS, NEVER, noise, with_generation_config
+from tests.support.faults import FAULTS, KEEP_DROPOUT, KEEP_PADDING, NEVER, noise, with_generation_config
 from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.healthy import HEALTHY
 from tests.support.samplers import Rollout
@@ -75,7 +75,7 @@ TOGETHER = {
 
 @pytest.mark.parametrize("causes", TOGETHER)
 def test_several_causes_can_hold_at_once(tmp_path, causes):
-    trainer = run(tmp_path, TOGETHER[causes]())
+    trainer = run(tmp_path, KEEP_DROPOUT | KEEP_PADDING | TOGETHER[causes]())
     assert problems(trainer) == {f"ratio.{cause}" for cause in causes.split()}, "\n".join(map(str, trainer.findings))
     assert sum(found.evidence["share"] for found in trainer.findings if found.step == 1) == pytest.approx(1)
 

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.verdict import blind_ruins
 from tests.audit.test_planted_faults import run
-from tests.support.faults import constant
+from tests.support.faults import KEEP_REFERENCE, constant
 from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.outcomes import LEARNING, RUINS, from_step
 from tests.support.tiny import finding, make_trainer, problems, train
@@ -52,7 +52,7 @@ def test_spoiled_weights_are_not_saved(tmp_path):
 def test_a_resume_that_loses_the_synced_reference_is_named(tmp_path, stock_first, synced):
     options = {"beta": 0.05, "sync_ref_model": synced, "ref_model_sync_steps": 2, "max_steps": 6} | SAVING
     train(tmp_path, stock=stock_first, **options)
-    resumed = make_trainer(tmp_path, **options)
+    resumed = make_trainer(tmp_path, **options, **KEEP_REFERENCE)
     resumed.train(str(tmp_path / "run/checkpoint-4"))
     assert problems(resumed) == ({"reference.mismatch"} if synced else set())
 

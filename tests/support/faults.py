@@ -12,6 +12,10 @@ from .samplers import Rollout
 from .tiny import BOS, EOS, PAD, WORDS, early_letters, load_model, make_tokenizer, model_folder, prompts
 
 NEVER = 10**6
+# Each keeps stock's behaviour, where the guard would repair the fault.
+KEEP_DROPOUT = {"disable_all_dropout": False}
+KEEP_PADDING = {"score_with_positions": False}
+KEEP_REFERENCE = {"reference_from_policy": False}
 
 
 def lora(**options):
@@ -135,17 +139,21 @@ def overflowing_kl(trainer):
 J = WORDS.index("j")
 FAULTS = {
     "ratio.dropout": {
-        "residual": lambda: {"model": model_folder("gpt2", resid_pdrop=0.1), "score_with_positions": True, "beta": 0.1},
-        "attention": lambda: {"model": model_folder(attention_dropout=0.2), "disable_dropout": True},
-        "lora": lambda: {"peft_config": lora(lora_dropout=0.3), "learning_rate": 1e-2},
-        "black box": lambda: {"model": model_folder(attention_dropout=0.2), "rollout_func": Rollout()},
+        "residual": lambda: (
+            KEEP_DROPOUT | {"model": model_folder("gpt2", resid_pdrop=0.1), "score_with_positions": True, "beta": 0.1}
+        ),
+        "attention": lambda: KEEP_DROPOUT | {"model": model_folder(attention_dropout=0.2), "disable_dropout": True},
+        "lora": lambda: KEEP_DROPOUT | {"peft_config": lora(lora_dropout=0.3), "learning_rate": 1e-2},
+        "black box": lambda: KEEP_DROPOUT | {"model": model_folder(attention_dropout=0.2), "rollout_func": Rollout()},
     },
     "ratio.padding": {
-        "unequal prompts": lambda: {"model": model_folder("gpt2")},
-        "pad_to_multiple_of": lambda: {"model": model_folder("gpt2"), "pad_to_multiple_of": 16},
-        "left in prompt_ids": lambda: {"rollout_func": edited("prompt_ids", lambda row: [PAD] * (5 - len(row)) + row)},
-        "black box": lambda: {"model": model_folder("gpt2"), "rollout_func": Rollout()},
-        "bf16": lambda: {"model": load_model("gpt2", torch.bfloat16), "learning_rate": 1e-2},
+        "unequal prompts": lambda: KEEP_PADDING | {"model": model_folder("gpt2")},
+        "pad_to_multiple_of": lambda: KEEP_PADDING | {"model": model_folder("gpt2"), "pad_to_multiple_of": 16},
+        "left in prompt_ids": lambda: (
+            KEEP_PADDING | {"rollout_func": edited("prompt_ids", lambda row: [PAD] * (5 - len(row)) + row)}
+        ),
+        "black box": lambda: KEEP_PADDING | {"model": model_folder("gpt2"), "rollout_func": Rollout()},
+        "bf16": lambda: KEEP_PADDING | {"model": load_model("gpt2", torch.bfloat16), "learning_rate": 1e-2},
     },
     "ratio.temperature": {
         "generation_kwargs": lambda: {"generation_kwargs": {"temperature": 0.5}},
@@ -221,9 +229,11 @@ FAULTS = {
         },
     },
     "reference.mismatch": {
-        "policy changed in memory": lambda: {"model": nudged(load_model()), "beta": 0.1},
-        "reference replaced": lambda: {"beta": 0.1, "then": lambda trainer: nudged(trainer.ref_model)},
-        "an adapter that starts off": lambda: {"beta": 0.1, "peft_config": lora(init_lora_weights=False)},
+        "policy changed in memory": lambda: KEEP_REFERENCE | {"model": nudged(load_model()), "beta": 0.1},
+        "reference replaced": lambda: KEEP_REFERENCE | {"beta": 0.1, "then": lambda trainer: nudged(trainer.ref_model)},
+        "an adapter that starts off": lambda: (
+            KEEP_REFERENCE | {"beta": 0.1, "peft_config": lora(init_lora_weights=False)}
+        ),
     },
     "reward.non_finite": {
         "inf": lambda: {"reward_funcs": spoiled(math.inf), "scale_rewards": "none"},
