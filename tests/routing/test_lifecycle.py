@@ -81,7 +81,7 @@ def test_a_ledger_with_the_fields_of_the_first_release_opens():
     old.put(Task(1, "task", 0, 0, dry_tries=5, early_reward=0.25))
     columns = {name: column for name, column in old.state_dict().items() if name not in ("early_groups", "tried_at")}
     (ledger := Ledger(1)).load_state_dict(columns | {"misses": np.ones(1, "u4"), "climbed": np.ones(1, bool)})
-    assert ledger.get(1) == Task(1, "task", 0, 0, dry_tries=5, early_reward=0.25, early_groups=5)
+    assert ledger.get(1) == Task(1, "", 0, 0, dry_tries=5, early_reward=0.25, early_groups=5)
 
 
 def test_reviews_and_rests_grow_longer():

@@ -86,6 +86,24 @@ def reward_means(row: Mapping[str, float]) -> dict[str, float]:
     return {match[1] or match[2]: row[match[0]] for match in matches if match and match[2] not in _PREFERENCE_KEYS}
 
 
+def evaluation_prefix(row: Mapping[str, Any]) -> str | None:
+    """How an evaluation's keys start: `eval`, or `eval_NAME` for one of a dict of sets. `None` for any other row."""
+    for ending in ("_runtime", "_loss", "_reward"):
+        prefixes = [key.removesuffix(ending) for key in row if key.startswith("eval_") and key.endswith(ending)]
+        prefixes = [prefix for prefix in prefixes if not prefix.startswith("eval_rewards/")]
+        if prefixes:
+            return min(prefixes, key=len)
+    return None
+
+
+def with_plain_evaluation_keys(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The row of one evaluation, with `eval_NAME_reward` and its like as `eval_reward`."""
+    prefix = evaluation_prefix(row)
+    if prefix is None:
+        return dict(row)
+    return {f"eval{key.removeprefix(prefix)}" if key.startswith(f"{prefix}_") else key: row[key] for key in row}
+
+
 def numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
     """The numbers among what was given to `Trainer.log`, tensors of one element included."""
     scalars = {key: value.item() if getattr(value, "ndim", None) == 0 else value for key, value in logs.items()}
