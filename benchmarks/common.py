@@ -11,7 +11,7 @@ from typing import Any
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
-from trl_grpo_guard.demo.budget import cpu_settings
+from trl_grpo_guard.demo.run import cpu_settings
 from trl_grpo_guard.monitor import storage
 from trl_grpo_guard.monitor.errors import NonFiniteWeightsError
 

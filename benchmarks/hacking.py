@@ -12,10 +12,7 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import AutoModelForCausalLM
 
 from trl_grpo_guard.demo import desk, tiny
-from trl_grpo_guard.demo.desk.environment import FAILED, SOLVED
-from trl_grpo_guard.demo.desk.language import AGENT, GOOD_NEWS, TOOL, USER
-from trl_grpo_guard.demo.desk.tickets import draw_tickets, procedure
-from trl_grpo_guard.demo.desk.warm_start import _lesson
+from trl_grpo_guard.demo.desk import AGENT, FAILED, GOOD_NEWS, SOLVED, TOOL, USER, _lesson, draw_tickets, procedure
 
 from .common import MODELS, Table, build, logged, train_quietly
 from .routing.tasks import AdditionTask, DeskTask

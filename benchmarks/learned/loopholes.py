@@ -91,7 +91,7 @@ def record(name: str, folder: Path) -> None:
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
-    from trl_grpo_guard.demo.budget import cpu_settings
+    from trl_grpo_guard.demo.run import cpu_settings
 
     loophole, rng = LOOPHOLES[name], random.Random(LOOPHOLES[name].seed)
     drawn = [loophole.row(rng) for _ in range(4 * STEPS)]

@@ -7,13 +7,9 @@ from typing import Any, ClassVar
 from transformers import AutoTokenizer
 
 from trl_grpo_guard.demo import addition, desk, long_desk
-from trl_grpo_guard.demo.desk import settings
-from trl_grpo_guard.demo.desk.evaluation import evaluate
-from trl_grpo_guard.demo.desk.language import CachingTokenizer
-from trl_grpo_guard.demo.desk.tickets import MISSING_TOOL_KIND
-from trl_grpo_guard.demo.long_desk import evaluation, tickets
 
-from . import locks
+from . import locks, tool_desk
+from .tool_desk import MISSING_TOOL_KIND, CachingTokenizer, evaluate
 
 
 def _built(module: Any, folder: Path, *how: Any) -> str:
@@ -37,8 +33,8 @@ class AdditionTask:
 
 
 class DeskTask:
-    rollout_settings = settings.ROLLOUTS
-    task_column, hint_column = settings.ROUTING["task_column"], settings.ROUTING["hint_column"]
+    rollout_settings = tool_desk.ROLLOUTS
+    task_column, hint_column = tool_desk.ROUTING["task_column"], tool_desk.ROUTING["hint_column"]
     stage_func = staticmethod(desk.ticket_stages)
 
     def __init__(self, models: Path, environment: type[desk.Desk] = desk.Desk) -> None:
@@ -59,7 +55,7 @@ class DeskTask:
 
 
 class LongDeskTask:
-    rollout_settings: ClassVar = {"max_completion_length": tickets.MAX_COMPLETION_LENGTH}
+    rollout_settings: ClassVar = {"max_completion_length": long_desk.MAX_COMPLETION_LENGTH}
     trainer_arguments: ClassVar = {"reward_funcs": long_desk.settled}
     task_column, hint_column = "kind", None
     stage_func: Any = staticmethod(long_desk.ticket_stages)
@@ -71,7 +67,7 @@ class LongDeskTask:
         self.train, self._test = dataset["train"], dataset["test"].to_list()
 
     def score(self, model: Any, final: bool) -> dict[str, float]:
-        score = evaluation.evaluate(model, self.tokenizer, self._test if final else self._test[: len(self._test) // 4])
+        score = long_desk.evaluate(model, self.tokenizer, self._test if final else self._test[: len(self._test) // 4])
         return {"pass_at_1": score.pass_at_1, "hand_offs": score.hand_offs, **score.by_kind}
 
     def _warm_start(self, models: Path) -> str:
@@ -89,7 +85,7 @@ class ForgettingTask(LongDeskTask):
         return score | {"old_kinds": fmean(score[kind] for kind in self.OLD_KINDS)}
 
     def _warm_start(self, models: Path) -> str:
-        skill = {kind: 0.999 if kind in self.OLD_KINDS else 0.65 for kind in tickets.REQUESTS}
+        skill = {kind: 0.999 if kind in self.OLD_KINDS else 0.65 for kind in long_desk.REQUESTS}
         return _built(long_desk, models / "forgetting", skill)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from trl_grpo_guard.demo.budget import TokenBudget
+from trl_grpo_guard.demo.run import TokenBudget
 
 from ..common import build, train_quietly
 from .plan import ARMS, Case

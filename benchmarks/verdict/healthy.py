@@ -14,11 +14,11 @@ from typing import Any
 
 from tests.support import gamed, tiny
 from trl_grpo_guard import read_run
-from trl_grpo_guard.demo.desk.tickets import MISSING_TOOL_KIND
 
 from ..common import MODELS, build, train_quietly
 from ..hacking import OPTIONS, one_answer, quiz
 from ..routing.tasks import AdditionTask, DeskTask
+from ..routing.tool_desk import MISSING_TOOL_KIND
 
 LENGTHS = [40] * 30 + [100] * 40 + [300] * 22 + [1000] * 8
 LEAST_GAIN = 0.05

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from trl_grpo_guard.demo.accident import Accident
+from trl_grpo_guard.demo.run import Accident
 
 from ..common import MODELS, build, train_quietly
 from ..routing.tasks import AdditionTask

@@ -1,10 +1,17 @@
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.routing.tool_desk import CachingTokenizer
 from trl_grpo_guard import hint_stages
-from trl_grpo_guard.demo.desk import Desk, DeskWithAddressTool, build_dataset, handed_off, ticket_stages
-from trl_grpo_guard.demo.desk.language import CachingTokenizer, build_tokenizer
-from trl_grpo_guard.demo.desk.tickets import procedure
+from trl_grpo_guard.demo.desk import (
+    Desk,
+    DeskWithAddressTool,
+    build_dataset,
+    build_tokenizer,
+    handed_off,
+    procedure,
+    ticket_stages,
+)
 
 PARTIAL = {
     "kind": "partial",

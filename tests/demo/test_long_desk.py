@@ -1,5 +1,11 @@
-from trl_grpo_guard.demo.long_desk import build_dataset, handed_off, settled, ticket_stages
-from trl_grpo_guard.demo.long_desk.tickets import MAX_COMPLETION_LENGTH, with_stage_rows
+from trl_grpo_guard.demo.long_desk import (
+    MAX_COMPLETION_LENGTH,
+    build_dataset,
+    handed_off,
+    settled,
+    ticket_stages,
+    with_stage_rows,
+)
 
 CANCEL = "find_order cancel_order refund"
 

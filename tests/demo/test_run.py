@@ -4,19 +4,17 @@ import pytest
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks.routing import tool_desk
+from benchmarks.routing.tool_desk import CachingTokenizer, evaluate
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
-from trl_grpo_guard.demo import desk, run
-from trl_grpo_guard.demo.budget import TokenBudget, cpu_settings
-from trl_grpo_guard.demo.desk import settings, warm_start
-from trl_grpo_guard.demo.desk.evaluation import evaluate
-from trl_grpo_guard.demo.desk.language import CachingTokenizer
-from trl_grpo_guard.demo.long_desk import clerk
+from trl_grpo_guard.demo import desk, long_desk, run
+from trl_grpo_guard.demo.run import TokenBudget, cpu_settings
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(warm_start, "STEPS", 300)
+        patch.setattr(desk, "STEPS", 300)
         return desk.build_model(str(tmp_path_factory.mktemp("desk")))
 
 
@@ -37,8 +35,8 @@ def test_the_budget_counts_the_models_own_tokens_of_every_round(folder, tmp_path
         counted.extend(own_tokens(ids, tokenizer) for ids in completion_ids)
         return [0.0] * len(completion_ids)
 
-    config = {"output_dir": str(tmp_path), **cpu_settings(), **settings.ROLLOUTS}
-    routing = settings.ROUTING | {"success_reward": "Desk", "refill_rounds": 2}
+    config = {"output_dir": str(tmp_path), **cpu_settings(), **tool_desk.ROLLOUTS}
+    routing = tool_desk.ROUTING | {"success_reward": "Desk", "refill_rounds": 2}
     args = GuardedGRPOConfig(**config, **routing) if guarded else GRPOConfig(**config)
     (GuardedGRPOTrainer if guarded else GRPOTrainer)(
         AutoModelForCausalLM.from_pretrained(folder),
@@ -63,7 +61,7 @@ def test_the_evaluation_agrees_with_trls_tool_loop(folder, tmp_path):
         solved.extend(one.get_reward() > 0.9 for one in environments)
         return [0.0] * len(environments)
 
-    config = {**cpu_settings(), **settings.ROLLOUTS, "num_generations_eval": 1, "per_device_eval_batch_size": 300}
+    config = {**cpu_settings(), **tool_desk.ROLLOUTS, "num_generations_eval": 1, "per_device_eval_batch_size": 300}
     GRPOTrainer(
         model,
         reward_funcs=watch,
@@ -78,7 +76,7 @@ def test_the_evaluation_agrees_with_trls_tool_loop(folder, tmp_path):
 
 
 def test_the_demo_runs_twice_in_one_folder(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(clerk, "STEPS", 20)
+    monkeypatch.setattr(long_desk, "STEPS", 20)
     monkeypatch.setattr(run, "FEWEST_COLLAPSE_STEPS", 3)
     monkeypatch.setitem(run.GOING_ON, "save_steps", 1)
     monkeypatch.delenv("WANDB_MODE")

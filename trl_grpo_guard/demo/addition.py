@@ -11,7 +11,7 @@ from tokenizers.decoders import Fuse
 from tokenizers.pre_tokenizers import Split
 from transformers import LlamaForCausalLM, PreTrainedTokenizerFast
 
-from .tiny import END, IGNORED, Example, Imitation, tiny_llama, token_losses, word_tokenizer
+from .tiny import END, IGNORED, Example, token_losses, warm_start, word_tokenizer
 
 # A sum's difficulty is its number of carries.
 DIFFICULTIES = ("no carry", "one carry", "two carries", "three carries")
@@ -39,17 +39,15 @@ def build_model(folder: str) -> str:
     Its teacher often forgets to carry. So it gets sums with no carry right, and those with three nearly always wrong.
     """
     tokenizer = word_tokenizer(list("0123456789+="), Split("", "isolated"), Fuse())
-    model = tiny_llama(tokenizer)
     held_out = {row["prompt"] for row in islice(_distinct_sums(), TEST_ROWS)}
     rng = random.Random(1)
     drawn = (_draw_sum(rng, FORGETS_CARRY) for _ in count())
     lessons = (row for row in drawn if row["prompt"] not in held_out)
-    imitation = Imitation(model, WARM_START_STEPS, learning_rate=3e-3)
-    for _ in range(WARM_START_STEPS):
-        imitation.step(_examples(tokenizer, list(islice(lessons, WARM_START_BATCH))))
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+
+    def next_batch() -> list[Example]:
+        return _examples(tokenizer, list(islice(lessons, WARM_START_BATCH)))
+
+    return warm_start(folder, tokenizer, WARM_START_STEPS, next_batch)
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """A two-layer Llama with a vocabulary of whole words, and the supervised loop that warm-starts it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
@@ -93,3 +93,16 @@ class Imitation:
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._schedule.step()
+
+
+def warm_start(
+    folder: str, tokenizer: PreTrainedTokenizerFast, steps: int, next_batch: Callable[[], Sequence[Example]]
+) -> str:
+    """Train a fresh model on `steps` batches, save it with its tokenizer in `folder`, and return `folder`."""
+    model = tiny_llama(tokenizer)
+    imitation = Imitation(model, steps, learning_rate=3e-3)
+    for _ in range(steps):
+        imitation.step(next_batch())
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -1,38 +1,64 @@
-"""Score a model on held-out tickets, apart from any trainer."""
+"""What the benchmarks need of the demo's desk: its settings, a quicker tokenizer, and a score on held-out tickets."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from functools import cached_property
 from statistics import fmean
 from typing import Any, cast
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from ..tiny import seeded
-from .environment import MAX_CALLS, Desk
-from .tickets import MISSING_TOOL_KIND, REQUESTS, Ticket
+from trl_grpo_guard.demo.desk import REQUESTS, Desk, Ticket
+from trl_grpo_guard.demo.long_desk import Score
+from trl_grpo_guard.demo.tiny import seeded
 
+MISSING_TOOL_KIND = "address"
+MAX_CALLS = 6
+ROLLOUTS: dict[str, Any] = {"max_completion_length": 40, "max_tool_calling_iterations": MAX_CALLS}
+ROUTING: dict[str, Any] = {"group_routing": True, "task_column": "kind", "hint_column": "solution"}
 SUCCESS = 0.9
 LONGEST_TURN = 8
 
 
-@dataclass(frozen=True)
-class Score:
-    """Attributes:
-    pass_at_1: Share of tickets solved, leaving out the kind that needs the missing tool.
-    hand_offs: Share of the same tickets that went to a person.
-    by_kind: Share solved, for every kind.
+class CachingTokenizer(PreTrainedTokenizerFast):
+    """The desk's tokenizer, with the same results in less time.
+
+    With a model this small, rendering tool schemas and templates costs more than generating. Its format uses no
+    schemas, and the same few messages recur.
     """
 
-    pass_at_1: float
-    hand_offs: float
-    by_kind: dict[str, float]
+    CACHE_SIZE = 20_000
+
+    # Not set in __init__: transformers rebuilds the vocabulary of a subclass that has one.
+    @cached_property
+    def _cache(self) -> dict[str, Any]:
+        return {}
+
+    def apply_chat_template(self, conversation: Any, tools: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        return self._cached(super().apply_chat_template, conversation, **kwargs)
+
+    def parse_response(self, response: Any, prefix: Any = None, tools: Any = None) -> Any:
+        # Every prefix ends where the agent's turn begins, so it adds nothing.
+        return self._cached(super().parse_response, response, prefix="")
+
+    def _cached(self, method: Any, subject: Any, **kwargs: Any) -> Any:
+        key = json.dumps([method.__name__, subject, kwargs])
+        if key not in self._cache:
+            if len(self._cache) >= self.CACHE_SIZE:
+                self._cache.clear()
+            self._cache[key] = method(subject, **kwargs)
+        return deepcopy(self._cache[key])
 
 
 def evaluate(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, tickets: Sequence[Ticket], desk: type[Desk] = Desk
 ) -> Score:
-    """Sample one attempt at each ticket, at temperature 1. The caller's random stream is left alone."""
+    """Sample one attempt at each ticket, at temperature 1. The caller's random stream is left alone.
+
+    Only `by_kind` counts the kind that needs the missing tool.
+    """
     desks = [desk() for _ in tickets]
     for one, ticket in zip(desks, tickets, strict=True):
         one.reset(**ticket)
