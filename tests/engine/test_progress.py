@@ -143,7 +143,7 @@ def test_one_wild_reward_hides_no_collapse_and_makes_none():
 def test_only_an_ended_run_that_updated_is_healthy():
     rows = sampled(GOOD)
     assert from_logs(rows).judge(has_ended=False).headline.startswith("learning so far")
-    assert "no update was made" in from_logs([row | {"grad_norm": 0.0} for row in rows]).judge(True).links[-1].detail
+    assert "no update was made" in from_logs([row | {"grad_norm": 0.0} for row in rows]).judge(True).links[0].detail
     assert headline(from_logs([])) == "no step was run, so nothing was checked."
     run = facts()
     skipped = (
@@ -156,6 +156,7 @@ def test_only_an_ended_run_that_updated_is_healthy():
 def test_progress_is_last_among_the_links_and_first_when_shown():
     verdict = from_logs(sampled(GOOD)).judge(True)
     assert [link.name for link in verdict.links] == [
+        "progress",
         "path",
         "signal",
         "tokens",
@@ -163,7 +164,6 @@ def test_progress_is_last_among_the_links_and_first_when_shown():
         "reference",
         "updates",
         "hacking",
-        "progress",
     ]
     assert str(verdict).splitlines()[1].startswith("  progress  ok")
 

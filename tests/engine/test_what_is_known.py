@@ -119,7 +119,7 @@ def test_groups_that_tie_are_not_said_to_vary():
     watch = Watch()
     for rewards in ([[1, 0], [0, 1]], [[0, 0], [0, 0]], [[0, 0], [0, 0]]):
         watch.step(rewards)
-    assert watch.verdict.links[1].detail.startswith("rewards vary in 33% of the latest 6 groups")
+    assert watch.verdict.links[2].detail.startswith("rewards vary in 33% of the latest 6 groups")
 
 
 def test_ties_under_batch_scaling_are_read_from_a_stock_run(tmp_path):

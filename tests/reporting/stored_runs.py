@@ -51,7 +51,10 @@ def make_metrics(steps=20, **extra):
 def store_run(folder, snapshot=None, findings=None, metrics=None):
     guard = folder / storage.GUARD_DIR
     if snapshot is not None:
-        storage.write_json(guard / storage.SNAPSHOT_FILE, asdict(snapshot))
+        stored = asdict(snapshot)
+        if not snapshot.verdict.still_open:  # As in format 4, the failing links then say what is open.
+            del stored["verdict"]["still_open"]
+        storage.write_json(guard / storage.SNAPSHOT_FILE, stored)
     if findings is not None:
         storage.write_lines(guard / storage.FINDINGS_FILE, [finding.to_dict() for finding in findings])
     if metrics is not None:

@@ -18,7 +18,7 @@ from tests.support.routing import Script, kinds
 from tests.support.tiny import finding, logged, make_trainer, problems, train, weights
 from trl_grpo_guard import Finding
 from trl_grpo_guard.monitor import storage
-from trl_grpo_guard.monitor.snapshot import Snapshot
+from trl_grpo_guard.monitor.upgrades import stored_snapshot
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -213,7 +213,7 @@ def test_what_earlier_releases_stored_still_opens(tmp_path, stored):
     shutil.copytree(stored / "guard", tmp_path / "run/guard", dirs_exist_ok=True)
     resumed = everything(tmp_path, max_steps=4)
     resumed.train(True)
-    snapshot = Snapshot.from_dict(storage.read_json(stored / "guard/snapshot.json"))
+    snapshot = stored_snapshot(storage.read_json(stored / "guard/snapshot.json"), [])
     assert resumed.findings == [Finding(**line) for line in storage.read_lines(stored / "guard/findings.jsonl")] != []
     assert resumed.ledger.most_urgent(200) == snapshot.tasks != []
     further = everything(tmp_path, max_steps=6)

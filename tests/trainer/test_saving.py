@@ -12,7 +12,7 @@ from tests.support.collapse import SAVING, Accidents, checkpoints, rollbacks
 from tests.support.outcomes import poison
 from tests.support.tiny import WORDS, early_letters, finding, logged, make_trainer, prompts, train, weights
 from trl_grpo_guard import GuardCallback, read_run
-from trl_grpo_guard.report.overview import issues_of
+from trl_grpo_guard.monitor.verdict import issues_of
 from trl_grpo_guard.report.rollout_view import view_rollouts
 
 SHORT = {"max_steps": 6, "save_strategy": "steps", "save_steps": 2}

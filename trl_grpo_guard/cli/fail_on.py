@@ -31,12 +31,18 @@ def parse_fail_on(words: Iterable[str]) -> list[str]:
 
 
 def failures(findings: Sequence[Finding], verdict: Verdict, fail_on: Sequence[str]) -> list[str]:
-    """The open codes that `fail_on` names, and `unproven` if it names that and the status is not ok."""
-    from ..report.overview import issues_of
+    """The open codes that `fail_on` names, and `unproven` if it names that and the run has not ended healthy."""
+    from ..monitor.verdict import issues_of  # It imports the checks, which `--help` does not need.
 
-    standing = (issue.finding for issue in issues_of(findings, verdict) if not issue.is_over)
-    codes = [f.code for f in standing if {f.code, *SEVERITIES[: SEVERITIES.index(f.severity) + 1]} & set(fail_on)]
-    return [*dict.fromkeys(codes), *[UNPROVEN] * (UNPROVEN in fail_on and verdict.status != "ok")]
+    failed = []
+    for issue in issues_of(findings, verdict):
+        finding = issue.finding
+        names = [finding.code, *SEVERITIES[: SEVERITIES.index(finding.severity) + 1]]
+        if not issue.is_over and finding.code not in failed and any(name in fail_on for name in names):
+            failed.append(finding.code)
+    if UNPROVEN in fail_on and not verdict.is_healthy:
+        failed.append(UNPROVEN)
+    return failed
 
 
 def exit_code(failed: Sequence[str]) -> int:

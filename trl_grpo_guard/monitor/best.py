@@ -4,10 +4,9 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ..report.runs import start_of, with_rollbacks
 from ..stats import Series
 from ..stats.trend import Level, final_mean, find_level
-from .findings import Finding, link_of
+from .findings import Finding, link_of, start_of, with_rollbacks
 from .snapshot import SCORES, Best
 
 _SURE = 2.0  # standard errors

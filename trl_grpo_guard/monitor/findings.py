@@ -104,6 +104,7 @@ CODES_BY_LINK: dict[str, tuple[str, ...]] = {
 CODES = tuple(code for codes in CODES_BY_LINK.values() for code in codes)
 _LINK_OF_CODE = {code: link for link, codes in CODES_BY_LINK.items() for code in codes}
 _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 2, 300
+ROLLED_BACK = "guard.rolled_back"
 
 
 def link_of(code: str) -> str:
@@ -214,6 +215,59 @@ def stored_finding(stored: dict[str, Any]) -> Finding:
     texts = [key for key in ("message", "fix", "subject") if isinstance(stored.get(key, []), int | float | None)]
     from_stored(Finding, stored | dict.fromkeys(texts, ""))
     return Finding(**stored)
+
+
+def start_of(finding: Finding) -> int:
+    """The step at which the change began, where the finding says, or else its own."""
+    since = finding.evidence.get("since_step")
+    return since if type(since) is int else finding.step
+
+
+@dataclass(frozen=True)
+class PastRollback:
+    """A rollback that was carried out, as the findings record it.
+
+    Attributes:
+        number: Counted from 1.
+        began: The step at which the trouble began. `found` is the step at which it was found.
+        cause: The message of the finding that set it off.
+    """
+
+    number: int
+    began: int
+    found: int
+    to_step: int
+    cause: str
+
+    def added_to(self, headline: str, leads: bool = False) -> str:
+        """Return the headline with a sentence on this rollback after it, or before it if that `leads`."""
+        story = f"{self.cause} At step {self.found} the run was rolled back to step {self.to_step}."
+        story = story[:1].lower() + story[1:]
+        if story in headline:
+            return headline
+        return f"{story} {headline[:1].upper()}{headline[1:]}" if leads else f"{headline} Earlier, {story}"
+
+
+def past_rollbacks(findings: Sequence[Finding]) -> list[PastRollback]:
+    rollbacks: list[PastRollback] = []
+    for index, notice in enumerate(findings):
+        if notice.code == ROLLED_BACK:
+            named = [each for each in findings[:index] if each.code == notice.evidence.get("cause")]
+            errors = [each for each in findings[:index] if each.severity == "error"]
+            cause = (named or errors or [notice])[-1]
+            number = len(rollbacks) + 1
+            rollbacks.append(PastRollback(number, start_of(cause), cause.step, notice.step, str(cause.message)))
+    return rollbacks
+
+
+def with_rollbacks(findings: Sequence[Finding]) -> list[tuple[Finding, PastRollback | None]]:
+    """Pair each finding with the rollback that later abandoned its step, if one did."""
+    later, pairs = past_rollbacks(findings), []
+    for finding in findings:
+        if finding.code == ROLLED_BACK:
+            later = later[1:]
+        pairs.append((finding, next((each for each in later if each.to_step < finding.step), None)))
+    return pairs
 
 
 def _public(value: Any) -> Any:

@@ -25,6 +25,8 @@ _KEYS = {
     "eval_reward": ("eval_reward",),
     "eval_reward_std": ("eval_reward_std",),
 }
+# In a table with one row for each step, the first evaluation set has `eval_reward`, and the others this and a number.
+EVALUATION_SET = "eval_reward/set_"
 _HUGE = 1e100  # Beyond this, squares and sums overflow.
 _REWARD_MEAN = re.compile(r"rewards/(?:(.+)/mean|([^/]+))")
 # Trainers of preferences log these, and they are no scores of rollouts.

@@ -11,8 +11,9 @@ from typing import Any, Protocol, TypeVar
 from ..learned.sample import Sample
 from ..learned.table import Pattern, learned
 from ..report import console
+from ..report.console import top_patterns
 from ..report.files import RunFiles
-from ..report.learned import refill, top_patterns
+from ..report.rollout_files import refill
 from .findings import Finding, FindingLog
 from .history import History
 from .records import RunFacts

@@ -1,10 +1,9 @@
 """The present state of a run as plain data, for reporters. Importing it needs neither torch nor TRL."""
 
-import re
 from dataclasses import astuple, dataclass, field
-from typing import Any, Literal, get_args
+from typing import Literal
 
-from .storage import from_stored
+from .findings import Finding
 from .text import html_table
 
 Status = Literal["ok", "warning", "error", "not checked"]
@@ -57,7 +56,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The run's health, link by link in the order of diagnosis, and last whether it learns.
+    """The run's health, link by link: first whether it learns, then the rest in the order of diagnosis.
 
     Attributes:
         status: That of the worst link. It is `ok` only with proof that the run learns.
@@ -65,7 +64,7 @@ class Verdict:
         is_healthy: The run has ended, and its status is `ok`.
         remarks: Those of the notes that do not follow from the findings.
         best: The step and the checkpoint to ship, once there is a score.
-        still_open: The `Finding.key` of each open warning and error. Up to format 4 they were not stored.
+        still_open: The `Finding.key` of each open warning and error.
     """
 
     step: int
@@ -77,20 +76,20 @@ class Verdict:
     is_healthy: bool = False
     remarks: list[str] = field(default_factory=list)
     best: Best | None = None
-    still_open: list[tuple[str, str]] | None = None
+    still_open: list[tuple[str, str]] = field(default_factory=list)
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Verdict":
-        return from_stored(cls, _with_fields(stored))
+    def has_cleared(self, finding: Finding) -> bool:
+        """Whether the finding is a problem that was over when this verdict was formed."""
+        return finding.is_problem and finding.step <= self.step and finding.key not in self.still_open
 
     def __str__(self) -> str:
         lines = [f"Guard verdict at step {self.step}: {self.headline}"]
-        lines += [f"  {link.name:<10}{link.status:<13}{link.detail}" for link in progress_first(self.links)]
+        lines += [f"  {link.name:<10}{link.status:<13}{link.detail}" for link in self.links]
         return "\n".join(lines + [f"  {note}" for note in self._footnotes()])
 
     def _repr_html_(self) -> str:
         above = "\n".join([f"Guard verdict at step {self.step}: {self.headline}", *self._footnotes()])
-        return html_table(["link", "status", "detail"], map(astuple, progress_first(self.links)), above)
+        return html_table(["link", "status", "detail"], map(astuple, self.links), above)
 
     def _footnotes(self) -> list[str]:
         return [str(self.best), *self.notes] if self.best else self.notes
@@ -100,11 +99,6 @@ def status_of(links: list[Link]) -> Status:
     failing = [status for status in ("error", "warning") for link in links if link.status == status]
     learns = any(link.name == PROGRESS and link.status == "ok" for link in links)
     return failing[0] if failing else "ok" if learns else "not checked"
-
-
-def progress_first(links: list[Link]) -> list[Link]:
-    """The order in which they are shown."""
-    return sorted(links, key=lambda link: link.name != PROGRESS)
 
 
 @dataclass(frozen=True)
@@ -191,22 +185,6 @@ class Snapshot:
     token_rows: list[TokenRow] = field(default_factory=list)
     worst_tokens: list[WorstToken] = field(default_factory=list)
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Snapshot":
-        """A state that a later release has added reads as one that has not ended."""
-        state = stored["state"] if stored.get("state") in get_args(RunState) else "running"
-        return from_stored(cls, stored | {"state": state, "verdict": _with_fields(stored["verdict"])})
-
-
-def _with_fields(verdict: dict[str, Any]) -> dict[str, Any]:
-    """Up to format 3, only a verdict's words held what its fields now do."""
-    if "status" in verdict:
-        return verdict
-    lead, notes = re.match(r"fix (\S+) first", verdict["headline"]), verdict.get("notes", [])
-    from_findings = ("Found earlier", "Likely effects", "A reward can rise", "The run was rolled back")
-    return verdict | {
-        "status": status_of([from_stored(Link, link) for link in verdict["links"]]),
-        "lead": lead[1] if lead else "",
-        "is_healthy": verdict["headline"].startswith("Healthy"),
-        "remarks": [note for note in notes if not note.startswith(from_findings)],
-    }
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("finished", "stopped")

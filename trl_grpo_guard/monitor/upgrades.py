@@ -1,14 +1,17 @@
 """Brings what earlier releases stored up to the present format. What is already in it passes unchanged."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from ..stats import Fall
 from .findings import Finding, stored_finding
 from .history import History, slice_key
+from .snapshot import PROGRESS, Link, RunState, Snapshot, Verdict, status_of
+from .storage import from_stored
 from .text import private
 
 _RENAMED = {"progress": "collapse", "logged_signal": "signal", "never_earned": "constant_reward"}
@@ -52,6 +55,40 @@ def upgraded_finding(finding: Finding) -> Finding:
     if finding.code in ("reward.constant", "hacking.behavior_drift") and (label := _SLICE.search(finding.message)):
         return replace(finding, message=marked(finding.message), evidence=finding.evidence | {"slice": label[0]})
     return finding
+
+
+def stored_snapshot(stored: dict[str, Any], findings: Sequence[Finding]) -> Snapshot:
+    """Read a snapshot of any format. A state that a later release has added reads as one that has not ended."""
+    state = stored["state"] if stored.get("state") in get_args(RunState) else "running"
+    return from_stored(Snapshot, stored | {"state": state, "verdict": stored_verdict(stored["verdict"], findings)})
+
+
+def stored_verdict(stored: dict[str, Any], findings: Sequence[Finding]) -> Verdict:
+    """Read a verdict of any format. `findings` are those of its run."""
+    links = [from_stored(Link, link) for link in stored["links"]]
+    links.sort(key=lambda link: link.name != PROGRESS)  # It came last up to format 4.
+    fields: dict[str, Any] = {"links": links}
+    if "status" not in stored:  # Up to format 3, only the words held these.
+        lead = re.match(r"fix (\S+) first", stored["headline"])
+        from_findings = ("Found earlier", "Likely effects", "A reward can rise", "The run was rolled back")
+        fields["status"] = status_of(links)
+        fields["lead"] = lead[1] if lead else ""
+        fields["is_healthy"] = stored["headline"].startswith("Healthy")
+        fields["remarks"] = [note for note in stored.get("notes", []) if not note.startswith(from_findings)]
+    if "still_open" not in stored:
+        fields["still_open"] = _open_by_links(links, findings)
+    return from_stored(Verdict, stored | fields)
+
+
+def _open_by_links(links: Sequence[Link], findings: Sequence[Finding]) -> list[tuple[str, str]]:
+    """Up to format 4, a failing link listed its open codes, and had the status of the worst."""
+    latest = {finding.key: finding for finding in findings}
+    return [
+        key
+        for key, finding in latest.items()
+        if finding.is_problem
+        and any(link.status in ("error", finding.severity) and finding.code in link.detail for link in links)
+    ]
 
 
 def upgraded_ledger(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

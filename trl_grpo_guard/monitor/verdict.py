@@ -1,15 +1,16 @@
 """The run's health in a few lines, led by the likeliest cause of whatever is wrong."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from ..checks.base import NotChecked, Passed
-from ..report.runs import retreats
-from .findings import CODES_BY_LINK, Finding, link_of
+from .findings import CODES_BY_LINK, SEVERITIES, Finding, PastRollback, link_of, past_rollbacks, with_rollbacks
 from .snapshot import PROGRESS, Link, Verdict, status_of
 from .story import effects_of
 
-# The order of `Verdict.links` is public, so a new link goes last.
-_LINKS = (*(name for name in CODES_BY_LINK if name != PROGRESS), "custom", PROGRESS)
+_LINKS = (*CODES_BY_LINK, "custom")
+# A fault in any other link may be why the run makes no progress.
+_CAUSES_FIRST = (*(name for name in _LINKS if name != PROGRESS), PROGRESS)
 _SHOWN_ONLY_WHEN_FAILING = ("guard", "custom")
 _LEVEL = {"progress.plateau", "progress.stalled"}
 _NOTHING_YET = "there has been nothing to check yet"
@@ -17,7 +18,9 @@ _NOTHING_YET = "there has been nothing to check yet"
 
 def lead_of(findings: Sequence[Finding]) -> Finding:
     """The one to fix first: it accounts for the most of the others, or else it is in the earliest link."""
-    ordered = sorted(findings, key=lambda finding: (_LINKS.index(link_of(finding.code)), finding.severity != "error"))
+    ordered = sorted(
+        findings, key=lambda finding: (_CAUSES_FIRST.index(link_of(finding.code)), finding.severity != "error")
+    )
 
     if crash := next((finding for finding in findings if finding.code == "guard.crashed"), None):
         return crash
@@ -70,9 +73,9 @@ def form_verdict(
     said_level, is_level = ({f.code for f in each} & _LEVEL for each in (findings, still_open))
     if (withdrawn := said_level - is_level - cleared) and status == "ok":
         notes.append(f"Withdrawn, as the reward has risen since: {', '.join(sorted(withdrawn))}.")
-    if rollbacks := retreats(findings):
+    if rollbacks := past_rollbacks(findings):
         notes.append(f"The run was rolled back {'once' if len(rollbacks) == 1 else f'{len(rollbacks)} times'}.")
-        headline = rollbacks[-1].told_with(headline, leads=status == "not checked" and not interruption)
+        headline = rollbacks[-1].added_to(headline, leads=status == "not checked" and not interruption)
     is_healthy = has_ended and status == "ok"
     return Verdict(
         step,
@@ -101,8 +104,48 @@ def passing_link(name: str, notes: Sequence[Passed | NotChecked]) -> Link:
 def _without_a_problem(step: int, links: list[Link], had_one: bool, has_ended: bool) -> str:
     if not step:
         return "no step was run, so nothing was checked."
-    progress, unchecked = links[-1], sum(link.status == "not checked" for link in links)
+    progress, unchecked = links[0], sum(link.status == "not checked" for link in links)
     gaps = f" {unchecked} of {len(links)} links {'was' if unchecked == 1 else 'were'} not checked." if unchecked else ""
     if progress.status != "ok":
         return f"no problem {'now' if had_one else 'found'}, but no proof that it learns: {progress.detail}.{gaps}"
     return f"{'Healthy' if has_ended else 'learning so far'}: {progress.detail}.{gaps}"
+
+
+@dataclass(frozen=True)
+class Issue:
+    """The latest finding of one code and subject, with every step at which it was raised."""
+
+    finding: Finding
+    steps: list[int]
+    cleared: bool = False
+    abandoned_by: PastRollback | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.cleared or self.abandoned_by is not None
+
+    @property
+    def is_open_problem(self) -> bool:
+        return self.finding.is_problem and not self.cleared
+
+
+def issues_of(findings: Sequence[Finding], verdict: Verdict) -> list[Issue]:
+    """Open problems, the verdict's lead first, then cleared ones, then notes."""
+    issues: dict[tuple[str, str], Issue] = {}
+    for finding, rollback in with_rollbacks(findings):
+        key = finding.code, finding.subject
+        earlier = issues.get(key)
+        steps = earlier.steps if earlier else []
+        if finding.step not in steps:  # A rollback runs steps twice.
+            steps.append(finding.step)
+        # A problem from before the abandoned steps outlives its repeats among them.
+        if not (rollback and earlier and earlier.is_open_problem):
+            cleared = finding.is_problem if rollback else verdict.has_cleared(finding)
+            issues[key] = Issue(finding, steps, cleared, rollback)
+
+    def urgency(issue: Issue) -> tuple[int, ...]:
+        finding = issue.finding
+        link, severity = _LINKS.index(link_of(finding.code)), SEVERITIES.index(finding.severity)
+        return not finding.is_problem, issue.cleared, finding.code != verdict.lead, link, -severity
+
+    return sorted(issues.values(), key=urgency)

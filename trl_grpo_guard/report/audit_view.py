@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from ..monitor import storage
 from ..monitor.findings import Finding, Findings
-from ..monitor.snapshot import Verdict, progress_first
+from ..monitor.snapshot import Verdict
 from ..monitor.text import html_table, printable
+from ..monitor.upgrades import stored_verdict
+from ..monitor.verdict import issues_of
 from .audit_files import AUDIT_FILE, PAGE_FILE
-from .overview import issues_of
 from .rendering import POLICY, render
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def read_audit(folder: Path) -> Diagnosis:
     try:
         stored = storage.read_json(path)
         found = Diagnosis(Finding(**finding) for finding in stored["findings"])
-        found.verdict = Verdict.from_dict(stored["verdict"])
+        found.verdict = stored_verdict(stored["verdict"], found)
         found.healthy, found.audit = stored["healthy"], stored["audit"]
         _audit_lines(stored["audit"])
     except storage.NewerFormatError:
@@ -81,7 +82,7 @@ def write_page(found: Diagnosis, folder: Path) -> Path:
         issues=issues_of(found, found.verdict),
         audit=found.audit,
         status=status,
-        links=progress_first(found.verdict.links),
+        links=found.verdict.links,
         waste=_waste(found.audit["waste"]),
         pass_mark=_pass_mark(found.audit),
         prompt_lines=_prompt_lines(found.audit["prompts"], found.audit["rows"]),

@@ -3,15 +3,16 @@
 import html
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from ..monitor.findings import PastRollback
 from ..monitor.text import printable
 from .curves import Curve, key_pattern
-from .runs import Retreat, Series
+from .runs import Series
 
 # A longer curve is drawn as its means over a few buckets, in front of a faint line through the extremes of many.
 MEAN_BUCKETS, EXTREME_BUCKETS = 32, 200
@@ -51,12 +52,12 @@ class Chart:
         ours = [line for line in self.lines if not line.is_other and not self.curve.stacked]
         return replace(self, abandoned=[_branch(o, s[o.key]) for s in stretches for o in ours if o.key in s])
 
-    def spec(self, marks: Sequence[tuple[int, str]] = (), rollbacks: Sequence[Retreat] = ()) -> dict[str, Any]:
+    def spec(self, marks: Sequence[tuple[int, str]] = (), rollbacks: Sequence[PastRollback] = ()) -> dict[str, Any]:
         """What report.js draws. `marks` are the steps at which problems began, and their severities."""
         positive = all(value > 0 for line in self.lines + self.abandoned for value in line.series.values())
         scale = "linear" if self.curve.scale == "log" and not positive else self.curve.scale
         lines = [*map(_abandoned_spec, self.abandoned), *map(self._line_spec, self.lines)]
-        marked = {"marks": list(marks), "rollbacks": [each._asdict() for each in rollbacks]}
+        marked = {"marks": list(marks), "rollbacks": [asdict(each) for each in rollbacks]}
         return {"scale": scale, "stacked": self.curve.stacked, "lines": lines, **marked}
 
     def _line_spec(self, line: Line) -> dict[str, Any]:

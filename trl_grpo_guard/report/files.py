@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ..monitor import storage
-from ..monitor.findings import Finding
+from ..monitor.findings import Finding, stored_finding
 from ..monitor.rollouts import Rollouts
 from ..monitor.snapshot import Snapshot
 from .redaction import without_secrets
 from .rollout_log import RolloutLog
-from .runs import read_findings
 
 _OF_THE_WHOLE_RUN = (storage.SETTINGS_FILE, storage.ROLLBACKS_FILE, storage.ABANDONED_DIR, storage.ROLLOUTS_DIR)
 _FILES = (storage.FINDINGS_FILE, storage.METRICS_FILE, storage.SNAPSHOT_FILE)
@@ -97,3 +96,13 @@ class RunFiles:
             self.error = error
             return False
         return True
+
+
+def read_findings(folder: Path, damaged: list[str]) -> list[Finding]:
+    """Those that can be read. A line that a kill cut short is no damage."""
+    path, findings = folder / storage.GUARD_DIR / storage.FINDINGS_FILE, []
+    with storage.noting_damage(path, folder, damaged):
+        for record in filter(None, map(storage.load_json, path.read_bytes().splitlines())):
+            with storage.noting_damage(path, folder, damaged):
+                findings.append(stored_finding(storage.checked_version(record, path)))
+    return findings

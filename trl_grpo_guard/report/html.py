@@ -12,17 +12,18 @@ from typing import Any
 from markupsafe import Markup
 
 from ..monitor import storage
-from ..monitor.findings import Finding, link_of
-from ..monitor.snapshot import Status, Verdict, progress_first
+from ..monitor.findings import Finding, link_of, past_rollbacks, start_of
+from ..monitor.snapshot import Status, Verdict
+from ..monitor.verdict import issues_of
 from .charts import Chart, build_chart, plain_chart
 from .curves import SECTIONS, TASK_STATUSES, Section
 from .heatmap import heat_rows
 from .learned import draw_pattern
-from .overview import answers_of, figures_of, hardest_first, issues_of, progress_of, title_of
+from .overview import answers_of, figures_of, hardest_first, progress_of, title_of
 from .ranking import Entrant, Ranking, rank
 from .rendering import POLICY, asset, render
 from .rollout_view import view_rollouts, worst_prompts
-from .runs import StoredRun, retreats, start_of, worst_status
+from .runs import StoredRun, worst_status
 
 # These bound the page whatever the run logged. It says so when it leaves something out.
 LIMITS = {
@@ -104,7 +105,7 @@ def _context(
             sections[section.name] = _drawn(section, charts, run.findings, snapshot.verdict)
             covered |= {line.key for chart in charts for line in chart.lines}
     rest = sorted(run.metrics.keys() - covered)
-    headline, rollbacks = snapshot.verdict.headline.removeprefix(f"{title}: "), retreats(run.findings)
+    headline, rollbacks = snapshot.verdict.headline.removeprefix(f"{title}: "), past_rollbacks(run.findings)
     shows_tokens = any(_is_about_tokens(issue.finding) and not issue.cleared for issue in issues)
 
     return {
@@ -113,14 +114,14 @@ def _context(
         "snapshot": snapshot,
         "status": status,
         "title": title,
-        "headline": rollbacks[-1].told_with(headline) if rollbacks else headline,  # An earlier release left it out.
+        "headline": rollbacks[-1].added_to(headline) if rollbacks else headline,  # An earlier release left it out.
         "progress": progress_of(run, snapshot, time.time()),
         "answers": answers_of(run, snapshot, issues, pair),
         "figures": figures_of(run, other),
         "learned": list(map(draw_pattern, run.learned or [])),
         "tasks": hardest_first(snapshot.tasks),
         "statuses": TASK_STATUSES,
-        "links": progress_first(snapshot.verdict.links),
+        "links": snapshot.verdict.links,
         "issues": issues,
         "sections": sections,
         "rollbacks": rollbacks[-limits["rollbacks"] :],

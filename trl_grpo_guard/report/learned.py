@@ -1,17 +1,10 @@
 """The patterns that a run has learned, from the rollout log to the terminal and the page."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 
-import numpy as np
+from ..learned.table import Example, Pattern
 
-from ..learned.sample import Sample
-from ..learned.table import LEADING, Example, Pattern
-from .rollout_files import log_folder, read_step, stored_steps
-
-_MOST_STEPS_READ = 256
 _SHOWN_CHARACTERS, _SHOWN_OF_A_PROMPT = 900, 300
 
 
@@ -32,22 +25,6 @@ class DrawnPattern:
     points: str
     onset: float
     examples: list[Quoted]
-
-
-def refill(sample: Sample, output_dir: Path) -> None:
-    """Fill an empty sample from the rollout log. Of a long run, more steps are read near its ends."""
-    keys = [key for key in stored_steps(log_folder(output_dir)) if not key.rollback]
-    if len(keys) > _MOST_STEPS_READ:
-        places = (1 - np.cos(np.linspace(0, np.pi, _MOST_STEPS_READ))) / 2 * (len(keys) - _MOST_STEPS_READ)
-        keys = [keys[index + round(place)] for index, place in enumerate(places)]
-    for key in keys:
-        if table := read_step(output_dir, key, []):  # The page names a file that is torn.
-            sample.add_table(table.to_pydict())
-
-
-def top_patterns(patterns: Sequence[Pattern]) -> str:
-    """Lines to print under the verdict. They quote the model, so they are no part of it: a verdict goes to trackers."""
-    return "\n  What it learned:" * bool(patterns) + "".join(f"\n    {row}" for row in patterns[:LEADING])
 
 
 def draw_pattern(row: Pattern) -> DrawnPattern:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean
 
-from ..monitor.findings import CODES_BY_LINK, SEVERITIES, Finding, link_of
+from ..monitor.findings import Finding, link_of
 from ..monitor.snapshot import PROGRESS, Link, Snapshot, Status, TaskEntry, Verdict
+from ..monitor.verdict import Issue
 from .curves import QUESTIONS
 from .ranking import Ranking
 from .rendering import number, sentence
-from .runs import Rollback, Series, StoredRun, duration, has_cleared, has_ended, with_rollbacks
+from .runs import Series, StoredRun, duration, has_ended
 
 _TITLES = {"ok": "Healthy", "warning": "Needs attention", "error": "Failing", "not checked": "Not proven"}
-_LINK_ORDER = {link: order for order, link in enumerate(CODES_BY_LINK)}
 _PATTERNS_NAMED = 2
 
 # Title, keys in order of preference, and whether it is a share. Two runs may have it under different keys.
@@ -25,24 +25,6 @@ _FIGURES = (
     ("KL from the reference", ("guard/kl/value", "kl"), False),
     ("Entropy", ("entropy",), False),
 )
-
-
-@dataclass(frozen=True)
-class Issue:
-    """The latest finding of one code and subject, with every step at which it was raised."""
-
-    finding: Finding
-    steps: list[int]
-    cleared: bool = False
-    abandoned_by: Rollback | None = None
-
-    @property
-    def is_over(self) -> bool:
-        return self.cleared or self.abandoned_by is not None
-
-    @property
-    def is_open_problem(self) -> bool:
-        return self.finding.is_problem and not self.cleared
 
 
 @dataclass(frozen=True)
@@ -59,20 +41,6 @@ class Figure:
     first: str
     last: str
     other: str | None
-
-
-def issues_of(findings: Sequence[Finding], verdict: Verdict) -> list[Issue]:
-    """Open problems in the order of diagnosis, then cleared ones, then notes."""
-    issues: dict[tuple[str, str], Issue] = {}
-    for finding, rollback in with_rollbacks(findings):
-        earlier = issues.get(key := (finding.code, finding.subject))
-        steps = earlier.steps if earlier else []
-        steps += [] if finding.step in steps else [finding.step]  # A rollback runs steps twice.
-        # A problem from before the abandoned steps outlives its repeats among them.
-        if not (rollback and earlier and earlier.is_open_problem):
-            cleared = finding.is_problem if rollback else has_cleared(finding, verdict)
-            issues[key] = Issue(finding, steps, cleared, rollback)
-    return sorted(issues.values(), key=lambda issue: _urgency(issue, verdict.lead))
 
 
 def title_of(run: StoredRun, snapshot: Snapshot) -> tuple[Status, str]:
@@ -213,12 +181,6 @@ def _was_interrupted(run: StoredRun, snapshot: Snapshot) -> bool:
     """Ctrl-C is stored as a crash that is no problem."""
     crashes = [finding for finding in run.findings if finding.code == "guard.crashed"]
     return bool(snapshot.state == "crashed" and crashes and not crashes[-1].is_problem)
-
-
-def _urgency(issue: Issue, lead: str) -> tuple[int, ...]:
-    finding = issue.finding
-    order = _LINK_ORDER.get(link_of(finding.code), len(_LINK_ORDER))
-    return not finding.is_problem, issue.cleared, finding.code != lead, order, -SEVERITIES.index(finding.severity)
 
 
 def _ends(series: Series, is_share: bool) -> tuple[str, str]:

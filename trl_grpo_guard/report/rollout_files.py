@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from ..learned.sample import Sample
 from ..monitor import storage
 from ..monitor.rollouts import Rollouts, as_text
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 REWARD_PREFIX = "rewards/"
 _NEEDED_COLUMNS = {"step", "group", "prompt", "completion", "reward", "advantage"}
+_MOST_STEPS_READ = 256
 _FILE_NAME = re.compile(r"(?:abandoned-([0-9]+)-)?step-([0-9]+)\.parquet")
 
 
@@ -121,3 +123,14 @@ def _reward_columns(names: Sequence[str]) -> list[str]:
 def _utf8(text: str) -> bytes:
     # A lone surrogate has no UTF-8.
     return text.encode(errors="backslashreplace")
+
+
+def refill(sample: Sample, output_dir: Path) -> None:
+    """Fill an empty sample from the rollout log. Of a long run, more steps are read near its ends."""
+    keys = [key for key in stored_steps(log_folder(output_dir)) if not key.rollback]
+    if len(keys) > _MOST_STEPS_READ:
+        places = (1 - np.cos(np.linspace(0, np.pi, _MOST_STEPS_READ))) / 2 * (len(keys) - _MOST_STEPS_READ)
+        keys = [keys[index + round(place)] for index, place in enumerate(places)]
+    for key in keys:
+        if table := read_step(output_dir, key, []):  # The page names a file that is torn.
+            sample.add_table(table.to_pydict())

@@ -6,10 +6,9 @@ from itertools import groupby
 from pathlib import Path
 
 from ..monitor import storage
-from ..monitor.findings import Finding
+from ..monitor.findings import Finding, start_of
 from ..monitor.rollouts import Rollouts
 from .rollout_files import StepKey, encode_step, log_folder, read_step, stored_steps
-from .runs import start_of
 
 _ABANDONED_STEPS = 12
 _BLOCK_BYTES = 4096

@@ -10,12 +10,12 @@ from typing import Any
 
 from jinja2.utils import htmlsafe_json_dumps
 
-from ..monitor.findings import Finding
+from ..monitor.findings import ROLLED_BACK, Finding, start_of
 from ..monitor.text import printable
-from .overview import Issue
+from ..monitor.verdict import Issue
 from .rendering import number, shorten
 from .rollout_files import REWARD_PREFIX, StepKey
-from .runs import ROLLED_BACK, StoredRun, StoredStep, start_of
+from .runs import StoredRun, StoredStep
 
 _MOST_STEPS = 200
 _STEPS_AT_LEAST = 30  # No step takes more of the budget than would leave room for this many.

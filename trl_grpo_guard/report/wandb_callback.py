@@ -16,7 +16,7 @@ from ..monitor.findings import SEVERITIES, Finding
 from ..monitor.snapshot import Snapshot
 from ..monitor.text import for_chat
 from . import wandb_media as media
-from .runs import read_findings
+from .files import read_findings
 from .shield import Shield
 
 # Each table is a new artifact version and a request that blocks training, so routine ones go out seldom.

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 
 from ..learned.table import COLUMNS, Pattern
-from ..monitor.findings import Finding
-from ..monitor.snapshot import Snapshot, TaskEntry, Verdict, progress_first
+from ..monitor.findings import Finding, start_of
+from ..monitor.snapshot import Snapshot, TaskEntry, Verdict
 from ..monitor.text import printable
 from .heatmap import heat_rows
 from .rendering import render, shorten
-from .runs import start_of
 
 STEP = "train/global_step"
 STEPS_RUN = "train/guard/rollback/steps_run"
@@ -68,7 +67,7 @@ def snapshot_media(snapshot: Snapshot, with_text: bool) -> dict[str, Table | str
     worst_columns = ["row", "position", "sampler_logp", "trainer_logp", *(["context", "token"] if with_text else [])]
     worst = [[getattr(token, column) for column in worst_columns] for token in snapshot.worst_tokens]
     tables = {
-        LINKS: _table(["link", "status", "detail"], [astuple(link) for link in progress_first(snapshot.verdict.links)]),
+        LINKS: _table(["link", "status", "detail"], [astuple(link) for link in snapshot.verdict.links]),
         ROUTES: _table(["route", "groups", "share"], routes),
         LEDGER: _table([field.name for field in fields(TaskEntry)], [astuple(task) for task in snapshot.tasks]),
         WORST_TOKENS: _table(worst_columns, worst),

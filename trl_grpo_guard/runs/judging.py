@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..monitor import storage
-from ..monitor.findings import Finding
+from ..monitor.findings import ROLLED_BACK, Finding
 from ..monitor.logged import reward_means
 from ..monitor.snapshot import PROGRESS, Link, RunState, Snapshot, Verdict
 from ..monitor.verdict import form_verdict
 from ..monitor.watch import Watch
-from ..report.runs import ROLLED_BACK, StoredRun, has_cleared, has_ended, read_guard_files
+from ..report.runs import StoredRun, has_ended, read_guard_files
 from . import files
 from .names import likely_rewards
 from .replay import Replay
@@ -113,7 +113,7 @@ def _joined(stored: StoredRun, watch: Watch, replayed: Verdict, ended: bool) -> 
     known = {finding.code for finding in standing}
     links = {link.name: link for verdict in (replayed, theirs) if verdict for link in verdict.links}
     step = max([replayed.step, theirs.step if theirs else 0, *(finding.step for finding in standing)])
-    still_open = [finding for finding in standing if not has_cleared(finding, theirs)]
+    still_open = [finding for finding in standing if not (theirs and theirs.has_cleared(finding))]
     still_open += [finding for finding in watch.log.open if finding.code not in known]
     passing = {name: link for name, link in links.items() if link.status in ("ok", "not checked")}
     notes = theirs.remarks if theirs else []

@@ -4,6 +4,8 @@ import functools
 import re
 from collections.abc import Iterable
 
+from ..monitor.logged import EVALUATION_SET
+
 # TRL's key, and its aliases, the best first. `monitor/logged.py` knows the keys of TRL's own earlier releases.
 ALIASES = {
     "step": ("global_step", "training/global_step", "eval_global_step", "steps", "iteration", "iter"),
@@ -24,7 +26,6 @@ ALIASES = {
 # verl and OpenRLHF put the name of the data set into the key of its score.
 _EVALUATION = re.compile(r"val/test_score/.+|val-core/.+/(?:reward|acc)/mean@\d+|eval_eval_.+_pass1")
 
-EVALUATION_SET = "eval_reward/set_"  # The second set and those after it. TRL logs all under one key, in turn.
 CALL, TIME = "_step", "_timestamp"  # W&B's count of the calls of `log`, and the time of each
 
 _TRL_KEY = {alias: key for key, aliases in ALIASES.items() for alias in aliases}

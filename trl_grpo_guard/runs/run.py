@@ -14,10 +14,11 @@ from ..monitor.best import find_best
 from ..monitor.findings import Findings
 from ..monitor.logged import with_current_names
 from ..monitor.text import html_table, printable
-from ..report.learned import refill, top_patterns
-from ..report.overview import issues_of
+from ..monitor.verdict import issues_of
+from ..report.console import top_patterns
 from ..report.ranking import Entrant
-from ..report.runs import StoredRun, duration, has_cleared, has_ended, read_abandoned, series_by_key
+from ..report.rollout_files import refill
+from ..report.runs import StoredRun, duration, has_ended, read_abandoned, series_by_key
 from ..stats import Series
 from ..stats.trend import final_mean
 from . import files
@@ -56,7 +57,7 @@ class Run:
         by_name = {path.name: path for path in saved.values()}
         # The guard's own choice stands while its checkpoint does.
         if not (best := verdict.best) or (best.checkpoint not in by_name and (saved or best.checkpoint)):
-            still_open = {finding.code for finding in stored.findings if not has_cleared(finding, verdict)}
+            still_open = {finding.code for finding in stored.findings if not verdict.has_cleared(finding)}
             verdict = replace(verdict, best=find_best(self._scores, stored.findings, still_open, saved))
         stored.snapshot = replace(stored.snapshot, verdict=verdict)
         self.findings, self.verdict = Findings(stored.findings), verdict

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..monitor.findings import Finding, stored_finding
-from ..monitor.snapshot import Link, Snapshot, Verdict, status_of
-from ..monitor.storage import WRONG_SHAPE, from_stored, load_json
+from ..monitor.snapshot import Snapshot
+from ..monitor.storage import WRONG_SHAPE, load_json
+from ..monitor.upgrades import stored_verdict
 from ..report.runs import StoredRun
 from . import files
 from .completions import as_completions
@@ -36,20 +37,18 @@ def read_guard_tables(log: StoredLog) -> StoredRun:
     run = StoredRun(log.folder)
     try:
         run.findings = [_finding(row) for path in log.tables.get(FINDINGS, [])[-1:] for row in _rows(path)]
-        links = [_link(row) for path in log.tables.get(LINKS, [])[-1:] for row in _rows(path)]
+        links = [
+            {"name": row["link"], "status": row["status"], "detail": row["detail"]}
+            for path in log.tables.get(LINKS, [])[-1:]
+            for row in _rows(path)
+        ]
+        if links and log.finished and log.headline:
+            step = int(log.rows[-1]["step"])
+            verdict = stored_verdict({"step": step, "headline": log.headline, "links": links}, run.findings)
+            run.snapshot = Snapshot(step, log.max_steps or 0, "finished", log.written_at, verdict)
     except (OSError, *WRONG_SHAPE):
         return StoredRun(log.folder, damaged=["the guard's tables in W&B"])
-    if links and log.finished and log.headline:
-        step = int(log.rows[-1]["step"])
-        links = [*links[1:], links[0]]  # The table shows the last link first.
-        status = status_of(links)
-        verdict = Verdict(step, log.headline, links, status, is_healthy=status == "ok")
-        run.snapshot = Snapshot(step, log.max_steps or 0, "finished", log.written_at, verdict)
     return run
-
-
-def _link(row: dict[str, Any]) -> Link:
-    return from_stored(Link, {"name": row["link"], "status": row["status"], "detail": row["detail"]})
 
 
 def _finding(row: dict[str, Any]) -> Finding:

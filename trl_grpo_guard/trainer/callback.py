@@ -13,6 +13,7 @@ from ..checks.base import Check, CheckFunc
 from ..learned.table import Pattern
 from ..monitor.checklist import as_checks
 from ..monitor.decisions import as_stops
+from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding, Findings
 from ..monitor.logged import numbers_in
 from ..monitor.publisher import Publisher, finding_counts
@@ -23,7 +24,6 @@ from ..monitor.watch import Watch
 from ..report import console
 from ..report.files import keep_off_the_hub
 from ..report.trackers import trackers_for
-from ..runs.replay import LogFeed
 from ..settings import RunSettings
 from .checkpoints import STOPPED, RunCheckpoints, check_resume, set_aside
 from .distributed import attempt_together, exchange, own_randomness

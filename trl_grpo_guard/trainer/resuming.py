@@ -11,11 +11,11 @@ from trl import GRPOConfig
 
 from ..monitor.decisions import Rollback
 from ..monitor.errors import InputError
+from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding
 from ..monitor.storage import load_state
 from ..monitor.watch import Watch
 from ..routing.feeds import content_key
-from ..runs.replay import LogFeed
 from .checkpoints import (
     Judge,
     RunCheckpoints,

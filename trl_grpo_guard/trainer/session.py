@@ -15,6 +15,7 @@ from ..doctor.carried import open_warnings
 from ..learned.table import Pattern
 from ..monitor.decisions import Decision, Rollback
 from ..monitor.errors import InputError
+from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding
 from ..monitor.logged import Logged, numbers_in
 from ..monitor.publisher import Publisher, finding_counts
@@ -24,7 +25,6 @@ from ..monitor.storage import STATE_FILE, WRONG_SHAPE
 from ..monitor.watch import Watch
 from ..report.audit_view import Diagnosis
 from ..report.trackers import trackers_for
-from ..runs.replay import LogFeed
 from . import gradients
 from .arguments import AddedArguments
 from .callback import GuardCallback

@@ -39,18 +39,18 @@ function upright(step, tone, dash) {
   return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: color(tone), width: 1.5, dash } };
 }
 
-function rollbackShapes({ began, found, returned }) {
+function rollbackShapes({ began, found, to_step }) {
   const band = { type: "rect", x0: began, x1: found, yref: "paper", y0: 0, y1: 1, layer: "below", line: { width: 0 } };
-  return [{ ...band, fillcolor: color("error"), opacity: 0.1 }, upright(returned, "info", "solid")];
+  return [{ ...band, fillcolor: color("error"), opacity: 0.1 }, upright(to_step, "info", "solid")];
 }
 
-function rollbackLabels({ began, returned }, lastStep) {
+function rollbackLabels({ began, to_step }, lastStep) {
   const label = (x, text, tone, xanchor) => ({
     x, text, xanchor, yref: "paper", y: 1, yanchor: "bottom", showarrow: false, font: { color: color(tone) },
   });
   // They stand back to back, but never outside the chart.
-  const at = Math.min(Math.max((began + returned) / 2, 0.3 * lastStep), 0.7 * lastStep);
-  return [label(at, `back to ${returned}`, "info", "right"), label(at, `fell at ${began}`, "error", "left")];
+  const at = Math.min(Math.max((began + to_step) / 2, 0.3 * lastStep), 0.7 * lastStep);
+  return [label(at, `back to ${to_step}`, "info", "right"), label(at, `fell at ${began}`, "error", "left")];
 }
 
 function layout(spec) {
