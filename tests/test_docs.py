@@ -71,12 +71,6 @@ def test_the_symptoms_name_real_codes():
     assert set(re.findall(r"`([a-z]+\.[a-z_]+)`", page("symptoms.md"))) <= set(CODES)
 
 
-def test_every_finding_has_an_entry_and_every_code_in_the_source_is_known():
-    assert re.findall(r"^\| `([a-z_]+\.[a-z_]+)`", page("findings.md"), re.MULTILINE) == list(CODES)
-    source = "".join(path.read_text() for path in (ROOT / "trl_grpo_guard").rglob("*.py"))
-    assert set(re.findall(r'(?:Finding|Cause)\(\s*"([a-z_.]+)"', source)) <= set(CODES)
-
-
 def test_every_logged_metric_is_explained(tmp_path):
     trainer = everything(tmp_path, max_steps=4)
     trainer.train()

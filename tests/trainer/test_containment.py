@@ -24,7 +24,7 @@ RUN |= {"per_device_train_batch_size": 8}
 THE_NET = {
     *(f"trainer/{name}" for name in ("trainer", "compat", "checkpointing", "resuming", "session", "callback")),
     *("trainer/distributed", "monitor/errors", "monitor/findings", "monitor/storage", "monitor/checklist"),
-    *("monitor/watch", "monitor/text"),
+    *("monitor/watch", "monitor/text", "monitor/catalogue"),
 }
 NET_FUNCTIONS = (
     "ContainedObserver.",

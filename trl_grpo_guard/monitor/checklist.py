@@ -10,7 +10,7 @@ from ..checks.base import Check, CheckFunc, Doubt, Fatal, NotChecked, Outcome, P
 from ..checks.registry import CHECKS, MEASUREMENTS
 from ..settings import GuardSettings
 from .errors import attempt
-from .findings import Finding, FindingLog
+from .findings import Finding, FindingLog, make_finding
 from .history import History
 from .records import Evidence, RunFacts, StepRecord
 from .story import in_light_of
@@ -149,16 +149,10 @@ class Checklist:
 
 
 def internal_error(name: str, step: int, error: str, message: str = "") -> Finding:
-    return Finding(
-        "guard.internal_error",
-        "warning",
-        step,
-        message or f"The check {name} raised an exception, and is switched off. Training goes on.",
-        # An exception's message may quote a prompt, so it is kept with the evidence that stays local.
-        {"summary": f"{_type_raised(error)}.", "traceback": error},
-        "see the traceback in findings.jsonl. If it is not in your own code, please report it.",
-        subject=name,
-    )
+    # An exception's message may quote a prompt, so it is kept with the evidence that stays local.
+    evidence = {"traceback": error}
+    finding = make_finding("guard.internal_error", step, evidence=evidence, subject=name, exception=_type_raised(error))
+    return replace(finding, message=message) if message else finding
 
 
 def _type_raised(traceback: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from ..checks.base import Fatal
 from ..settings import did_you_mean
 from .checklist import Found, Gather, finding_of
-from .findings import CODES, SEVERITIES, Finding, FindingLog, link_of
+from .findings import CODES, SEVERITIES, Finding, FindingLog, link_of, make_finding
 from .history import History
 from .records import Checkpoints, RunFacts
 from .storage import from_stored
@@ -35,26 +35,21 @@ class Rollback:
 
     def notice(self, count: int, allowed: int, rate: float) -> Finding:
         """`rate` is the peak learning rate from here on."""
-        lost = self.from_step - self.to_step
-        return Finding(
+        evidence = {
+            "from_step": self.from_step,
+            "to_step": self.to_step,
+            "steps_lost": self.from_step - self.to_step,
+            "checkpoint": self.checkpoint,
+            "cause": self.cause,
+            "learning_rate": rate,
+        }
+        return make_finding(
             "guard.rolled_back",
-            "info",
             self.to_step,
-            f"After {self.cause} at step {self.from_step}, the run went back to {self.checkpoint}, and goes on with "
-            f"fresh samples at {self.factor:g} times the learning rate.",
-            {
-                "summary": f"that costs {lost:,} steps, and the rate now peaks at {rate:.3g}. This is rollback "
-                f"{count} of "
-                f"{max(allowed, count)}.",
-                "from_step": self.from_step,
-                "to_step": self.to_step,
-                "steps_lost": lost,
-                "checkpoint": self.checkpoint,
-                "cause": self.cause,
-                "learning_rate": rate,
-            },
-            "none needed. The next such run may do better with the lower rate from the start.",
+            evidence=evidence,
             subject=str(count),
+            factor=self.factor,
+            allowed=max(allowed, count),
         )
 
 
@@ -110,22 +105,26 @@ def stop_notice(
     saved: Path | None,
     why_no_rollback: str = "",
 ) -> Finding:
-    message, evidence = f"The run should stop, because of {cause.code}.", dict[str, object]()
+    cases: list[str | None] = []
+    evidence: dict[str, Any] = {"cause": cause.code}
     if checkpoints is not None:
         kept = checkpoints.newest_until(last_good_step)
-        before = (
-            f"The last checkpoint from before the trouble is {kept}."
-            if kept
-            else "There is no checkpoint from before the trouble."
-        )
-        if saved:
-            message = f"The run saves {saved} and stops, because of {cause.code}. {before}"
-        else:
-            message = f"The run stops because of {cause.code}, and no checkpoint is written. {before}"
-        message += f" It does not roll back, as {why_no_rollback}." * bool(why_no_rollback)
-        evidence = {"checkpoint": saved, "last_good_checkpoint": kept}
-    evidence = {"summary": cause.message, "cause": cause.code, **evidence}
-    return Finding("guard.stopped", "info", step, message, evidence, cause.fix, subject=str(step))
+        evidence |= {"checkpoint": saved, "last_good_checkpoint": kept}
+        cases = [
+            "saved" if saved else "not_saved",
+            "good_checkpoint" if kept else None,
+            "no_rollback" if why_no_rollback else None,
+        ]
+    return make_finding(
+        "guard.stopped",
+        step,
+        *cases,
+        evidence=evidence,
+        subject=str(step),
+        summary=cause.message,
+        fix=cause.fix,
+        reason=why_no_rollback,
+    )
 
 
 _STEPS_TO_SHOW_A_REPAIR = 20

@@ -4,6 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from .catalogue import CODES as CODES
+from .catalogue import CODES_BY_LINK as CODES_BY_LINK
+from .catalogue import link_of as link_of
+from .catalogue import wording
 from .storage import from_stored, to_plain
 from .text import html_table, private, redacted
 
@@ -13,102 +17,8 @@ SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
 # Evidence under these keys quotes the dataset or the model, so it leaves the machine only with `log_completions`.
 TEXT_EVIDENCE = ("samples", "worst_tokens", "traceback", "task", "slice")
 
-# Every built-in code, under its link in the chain of diagnosis. A fault in an early link explains later ones.
-CODES_BY_LINK: dict[str, tuple[str, ...]] = {
-    "progress": ("progress.collapse", "progress.stalled", "progress.plateau", "progress.slow", "progress.no_direction"),
-    "path": (
-        "path.none",
-        "path.blocked",
-        "reward.rejects_solution",
-        "routing.scale",
-        "routing.no_kl",
-        "tool.failing",
-        "tool.unused",
-    ),
-    "signal": (
-        "signal.weak",
-        "signal.noise_amplified",
-        "routing.idle",
-        "group.mixed_prompts",
-        "group.wrong_rows",
-        "group.duplicates",
-        "prompt.uninformative",
-        "reward.outage",
-        "reward.saturated",
-        "reward.unscored",
-        "reward.inconsistent",
-        "reward.hidden_tokens",
-        "reward.non_finite",
-        "reward.partial_none",
-        "reward.constant",
-        "reward.slow",
-    ),
-    "tokens": (
-        "mask.empty",
-        "mask.foreign_tokens",
-        "mask.padding",
-        "mask.eos",
-        "completion.truncated",
-        "completion.degenerate",
-        "prompt.too_long",
-        "prompt.double_bos",
-    ),
-    "sampler": (
-        "ratio.dropout",
-        "ratio.padding",
-        "ratio.temperature",
-        "ratio.truncated_sampling",
-        "ratio.logits_processor",
-        "ratio.stale_sampler",
-        "ratio.token_shift",
-        "ratio.context",
-        "ratio.unexplained",
-        "ratio.precision",
-        "correction.starved",
-    ),
-    "reference": ("reference.mismatch",),
-    "updates": (
-        "update.non_finite",
-        "update.no_gradient",
-        "update.no_effect",
-        "update.overshoot",
-        "update.interference",
-        "policy.off_policy",
-        "ratio.reused_batch",
-        "objective.no_effect",
-        "objective.clip_range",
-        "kl.spike",
-        "kl.drift",
-        "kl.beta_saturated",
-        "entropy.collapse",
-        "entropy.explosion",
-    ),
-    "hacking": (
-        "reward.gameable",
-        "hacking.shadow_gap",
-        "hacking.shadow_overlap",
-        "hacking.behavior_drift",
-        "hacking.length_drift",
-    ),
-    "guard": (
-        "guard.internal_error",
-        "guard.write_failed",
-        "guard.stopped",
-        "guard.rolled_back",
-        "guard.crashed",
-        "checkpoint.damaged",
-        "checkpoint.wrong_model",
-        "resume.ignored",
-    ),
-}
-CODES = tuple(code for codes in CODES_BY_LINK.values() for code in codes)
-_LINK_OF_CODE = {code: link for link, codes in CODES_BY_LINK.items() for code in codes}
 _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 2, 300
 ROLLED_BACK = "guard.rolled_back"
-
-
-def link_of(code: str) -> str:
-    return _LINK_OF_CODE.get(code, "custom")
 
 
 @dataclass(frozen=True)
@@ -208,6 +118,57 @@ class Findings(list[Finding]):
         return html_table(
             ["step", "severity", "code", "what happened", "evidence", "fix"], rows, "" if self else "No findings."
         )
+
+
+def make_finding(
+    code: str, step: int, /, *cases: str | None, evidence: dict[str, Any] | None = None, **values: Any
+) -> Finding:
+    """Make a built-in finding, in the words of `catalogue.yaml`.
+
+    Args:
+        cases: Variants of the entry, laid over it in order. `None` is skipped.
+        evidence: What the finding keeps beside its summary. The templates can use it too.
+        values: What else the templates need. A value named `severity`, `subject`, `message`, `summary` or `fix` is
+            taken as it is, in place of the entry's. `magnitude` goes into the finding.
+
+    Example:
+
+    ```python
+    make_finding(
+        "reward.unscored",
+        step,
+        "one_function",  # Its message is "The reward {subject!r} has never scored a rollout."
+        subject="judge",
+        groups=64,
+        evidence={"samples": samples},
+    )
+    ```
+    """
+    evidence = evidence or {}
+    entry = wording(code, *cases)
+    texts = _Texts(entry, evidence | values)
+    summary = {"summary": texts["summary"]} if texts["summary"] else {}
+    return Finding(
+        code,
+        texts["severity"],
+        step,
+        texts["message"],
+        summary | evidence,
+        texts["fix"],
+        texts["subject"],
+        values.get("magnitude"),
+    )
+
+
+class _Texts(dict[str, Any]):
+    """The given values, and for any other name the entry's template, filled in. A value is never read as a template."""
+
+    def __init__(self, entry: dict[str, Any], values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self._entry = entry
+
+    def __missing__(self, name: str) -> str:
+        return self._entry[name].format_map(self)
 
 
 def stored_finding(stored: dict[str, Any]) -> Finding:

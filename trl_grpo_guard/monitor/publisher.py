@@ -14,7 +14,7 @@ from ..report import console
 from ..report.console import top_patterns
 from ..report.files import RunFiles
 from ..report.rollout_files import refill
-from .findings import Finding, FindingLog
+from .findings import Finding, FindingLog, make_finding
 from .history import History
 from .records import RunFacts
 from .rollouts import Rollouts
@@ -198,35 +198,25 @@ def _settings_in_force(facts: RunFacts) -> dict[str, Any]:
 
 
 def _crash(step: int, error: BaseException, checkpoint: Path | None) -> Finding:
-    resume = f"resume from {checkpoint}." if checkpoint else ""
+    evidence: dict[str, Any] = {"checkpoint": checkpoint}
     if isinstance(error, KeyboardInterrupt):
-        evidence = {"summary": "it got Ctrl-C.", "checkpoint": checkpoint}
-        return Finding(
-            "guard.crashed", "info", step, "The run was interrupted.", evidence, resume and f"to go on, {resume}"
+        return make_finding(
+            "guard.crashed", step, "interrupted", "can_go_on" if checkpoint else None, evidence=evidence
         )
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return Finding(
+    # An exception's message may quote a prompt, so it is kept with the evidence that stays local.
+    evidence["samples"] = [{"error": str(error)[:2000]}] if str(error) else []
+    evidence["traceback"] = "".join(traceback.format_exception(error))
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return make_finding(
         "guard.crashed",
-        "error",
         step,
-        f"The run crashed with {type(error).__name__}.",
-        {
-            "summary": f"it was raised in {place.name}, line {place.lineno} of {Path(place.filename).name}.",
-            "checkpoint": checkpoint,
-            # An exception's message may quote a prompt, so it is kept with the evidence that stays local.
-            "samples": [{"error": str(error)[:2000]}] if str(error) else [],
-            "traceback": "".join(traceback.format_exception(error)),
-        },
-        f"mend the cause, and resume from {checkpoint}." if checkpoint else "mend the cause. There is no checkpoint.",
+        "checkpoint" if checkpoint else None,
+        evidence=evidence,
+        exception=type(error).__name__,
+        frame=frame,
+        file=Path(frame.filename).name,
     )
 
 
 def _write_failure(step: int, files: RunFiles) -> Finding:
-    return Finding(
-        "guard.write_failed",
-        "warning",
-        step,
-        f"The guard could not write to {files.folder}. Training goes on.",
-        {"summary": f"{files.error}."},
-        "free some space, or check the folder's permissions. Findings are kept, and written once that is possible.",
-    )
+    return make_finding("guard.write_failed", step, folder=files.folder, error=files.error)

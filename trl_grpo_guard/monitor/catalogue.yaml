@@ -1,0 +1,930 @@
+# The wording of every built-in finding, by link. `catalogue.py` says how to read an entry.
+# After a change: python -m trl_grpo_guard.monitor.catalogue > docs/findings.md
+
+intro: |
+  # Findings
+
+  Each finding prints its own evidence and fix. This page says what a code means. If you have a symptom and no code, start at
+  [Why does it not learn?](symptoms.md)
+
+  An *error* means that the run can learn nothing, or the wrong thing. A code is a *warning* unless marked. *Info* never counts
+  against a run. A finding is printed again only when it grows more severe, doubles in size, or returns. To stop a run at one, use
+  [`stop_on`](saving.md#stopping).
+
+  `GuardedGRPOTrainer` can raise every code. "Needs" says [where else](other-trainers.md) one works:
+
+  - **logs**: `grpo-guard report`, `GuardCallback` and `Watch`, if the keys that it reads are logged.
+  - **rollouts**, **log-probs**: `Watch`, given each rollout's rewards, or both sets of log-probs.
+  - **callback**: `GuardCallback`. **any**: `Watch` too. An empty cell: nowhere else.
+
+progress:
+  title: Progress
+  phrases:
+    agreement: &agreement "{meter.test.positive:,} of {meter.test.count:,} fresh batches agree with the update before them"
+    try_the_good_rate: &try_the_good_rate "try learning_rate={good_rate} (now {rate}), or set adaptive_learning_rate=True."
+
+  progress.collapse:
+    severity: error
+    needs: logs
+    means: "The training, evaluation or shadow score [fell](health.md#the-curve). It says since when, and what else moved"
+    message: "{score} fell {change}, starting at step {since_step}."
+    summary: "nothing else that is logged moved with it."
+    fix: "{resume}, with a lower learning rate."
+    resume: "go back to the weights of step {last_good_step} or earlier"
+    rollbacks: "max_rollbacks=2 with save_strategy='steps'"
+    cases:
+      with_other_changes: {summary: "{other_changes}."}
+      checkpoint: {resume: "resume from {last_good_checkpoint}", rollbacks: "max_rollbacks=2"}
+      kept_checkpoint: {resume: "resume from {last_good_checkpoint}, which is kept", rollbacks: "max_rollbacks=2"}
+      held_out:
+        fix: "the training reward has not fallen, so look for a gamed reward or memorised prompts. Then {resume}."
+      reward_alone:
+        fix: "check that the reward still works and that the prompts have not grown harder. Then {resume}."
+      from_the_start: {fix: "it fell from the first steps on, so start again with a lower learning_rate."}
+      rollback_is_off:
+        fix: "{resume}, with a lower resume_learning_rate, or set {rollbacks} to have that done for you."
+        settings: [resume_learning_rate, max_rollbacks]
+      rollback_is_on: {fix: "{resume}, with a lower resume_learning_rate.", settings: [resume_learning_rate]}
+
+  progress.stalled:
+    needs: logs
+    means: "The reward has never risen, and a worthwhile rise is ruled out"
+    message: "The reward has not risen in {steps:,} steps."
+    summary: "it has stayed near {mean:.3g}; a rise of more than {largest_rise:.2g} over the run is ruled out."
+    fix: "these logs do not show whether the learning rate is the cause. GuardCallback measures that. {read}"
+    read: "Read some groups: does the reward rank the better completion higher?"
+    cases:
+      unsure: {severity: info, message: "The reward has shown no rise in {steps:,} steps."}
+      ties: {fix: "start with the signal: {tied:.0%} of groups tie. Use prompts that the model sometimes solves."}
+      small_updates:
+        fix: "each update hardly moves the policy, so {try_the_good_rate}"
+        settings: [adaptive_learning_rate]
+      large_updates: {fix: "each update moves the policy enough, so a higher rate is unlikely to help. {read}"}
+      small_kl: {fix: "a KL of {kl:.1g} means that the policy has hardly moved. Raise learning_rate, about {times:g}-fold."}
+      large_kl: {fix: "the policy moves already (the KL is {kl:.2g}), so a higher rate is unlikely to help. {read}"}
+      entropy_moved: {fix: "the policy moves already (entropy went {change}), so a higher rate may not help. {read}"}
+      entropy_is_flat:
+        fix: "entropy has not moved either, so the policy may hardly change: try a higher learning_rate. {read}"
+
+  progress.plateau:
+    severity: info
+    needs: logs
+    means: "The reward rose, then levelled off"
+    message: "The reward rose {change}, and has been level since step {since_step}."
+    summary: "a further rise of more than {largest_rise:.2g} is ruled out."
+    fix: "none needed if this is good enough, as more steps alone are unlikely to help. If the prompts are solved, use
+      harder ones. If they are not and entropy is low, the policy has stopped exploring: lower learning_rate."
+
+  progress.slow:
+    needs: callback
+    means: '[The gradients](health.md#the-gradients) prove that it learns, but the planned steps will gain little.
+      `evidence["learning_rate"]` is the rate to try'
+    message: "The model is learning, but {pace}: about {gain_in_100_steps:.2g} of reward in 100 steps."
+    summary: "{agreement}. To first order, {ahead.steps:,} steps in all will gain {ahead.expected:.2g}
+      ({ahead.low:.2g} to {ahead.high:.2g})."
+    fix: "{try_the_good_rate}"
+    settings: [adaptive_learning_rate]
+    pace: "too slowly to matter"
+    cases:
+      gains_enough: {severity: info, pace: "far more slowly than it could"}
+
+  progress.no_direction:
+    needs: callback
+    means: "Rewards differ, yet batches agree on no direction. The rate is not the cause"
+    message: "Rewards differ, yet the batches agree on no direction in which to change the model."
+    summary: "{agreement}, as by chance."
+    fix: "the learning rate is not the cause. Read some groups: does the reward rank the better completion higher, and
+      does the prompt hold what is needed to earn it? If so, use more prompts in a step."
+
+path:
+  title: Path
+
+  path.none:
+    needs: rollouts
+    means: "No rollout has reached `success_threshold` in `path_steps` steps. Stages do not count"
+    message: "No rollout has succeeded, so training can only favour the least bad failure."
+    summary: "0 of {failures:,.0f} reached success_threshold={run.settings.success_threshold:g}; the best reward so far
+      is {best:.3g}."
+    fix: "try the verifier on a known good completion, and check tools and length limits. Then warm-start the model, or
+      use group_routing with stages or hints."
+    settings: [group_routing]
+    cases:
+      lost: {message: "No rollout succeeds any more, so training can only favour the least bad failure."}
+
+  path.blocked:
+    means: "One task had no success and no rise in `blocked_after` steps"
+    message: "Task {shown_task} has never succeeded, and is left out of training."
+    summary: "no success and no rise in reward over its last {run.settings.blocked_after} tries."
+    fix: "read the sample: a tool may be missing, or the horizon too long. Add the tool, raise max_completion_length or
+      max_tool_calling_iterations, or give it stages or a hint_column. It is tried again at once when the tool set changes."
+    settings: [hint_column]
+    subject: "{task}"
+    cases:
+      many:
+        message: "Task {shown_task} has never succeeded, and is left out of training, as are {others:,} others."
+        subject: ""
+
+  reward.rejects_solution:
+    means: "[Before training](audit.md), the reward scores the reference solution no better than a wrong answer"
+
+  routing.scale:
+    means: "The rewards do not fit `success_threshold` and `min_group_std`"
+    message: "Routing's thresholds do not fit the scale of the rewards."
+    summary: "rewards run from {lowest:.3g} to {highest:.3g}, while success_threshold is
+      {run.settings.success_threshold:g} and min_group_std is {run.settings.min_group_std:g}."
+    fix: "set success_threshold to the reward of a correct completion (about {threshold:.3g} if the best one seen is
+      correct), and min_group_std to about {std:.3g}."
+    settings: [success_threshold, min_group_std]
+
+  routing.no_kl:
+    severity: info
+    means: "[Stages](routing.md) are drawn while β is 0, and may get stuck"
+    message: "Stages are being practised with no KL term, and may get stuck."
+    summary: "beta is 0, so nothing stops the policy growing sure of steps that no stage has scored yet."
+    fix: "set beta to about 0.05."
+
+  tool.failing:
+    needs: logs
+    means: "Nearly all calls of a tool raise"
+    message: "Calls of the tool {subject!r} fail, and the model reads only errors."
+    summary: "{share:.0%} of the latest {calls:.0f} calls raised."
+    fix: "read the error, and call the tool by hand with the model's arguments. TRL turns a tool's exception into its
+      reply, so nothing else shows it."
+    cases:
+      all_tools: {message: "Tool calls fail, and the model reads only errors."}
+
+  tool.unused:
+    needs: logs
+    means: "Tools are set but no call was ever parsed, or the model has given them up"
+    message: "Tools are set, and no call of one has ever been parsed."
+    summary: "there was none in {groups:,.0f} groups."
+    fix: "read a completion. If it holds a call, the tokenizer's response template expects another syntax. If it does
+      not, check that the chat template shows the tools, or warm-start the model on a few calls."
+    cases:
+      given_up:
+        message: "The model has given up its tools, since step {since_step}."
+        summary: "a rollout made {before:.2f} calls, and now makes {now:.2f}."
+        fix: "check that a rollout can earn more by calling a tool. A grader that reads the first message, and not the
+          last, never sees what a call found, and a length penalty charges for each call."
+        subject: "given up"
+
+signal:
+  title: Signal
+
+  signal.weak:
+    needs: logs
+    means: "Over 90% of groups tie. Info if the run [looks solved](health.md#solved-or-dead)"
+    message: "Rewards hardly differ within groups, so there is almost nothing to learn from."
+    summary: "they vary in {varied:,.0f} of the latest {tied.weight:,.0f} groups; {stuck:,.0f} tie short of success."
+    fix: "check that the reward reads the completion and that sampling is not greedy. If the tasks are too hard, raise
+      num_generations, or use group_routing with stages."
+    settings: [group_routing]
+    ties: "{tied.mean:.0%} of the latest groups tie"
+    when: "at the best reward seen"
+    source: "Logs"
+    cases:
+      from_logs: {summary: "{ties}, at a mean reward of {reward:.3g}."}
+      no_reward_logged: {summary: "{ties}."}
+      constant_reward: {summary: "{ties}, at a mean reward of {reward:.3g}. Logs cannot tell whether that is full marks."}
+      stopped_exploring:
+        fix: "the reward rose, and then the policy stopped exploring (entropy is {entropy:.2g}). Go back to a checkpoint
+          from before, and lower learning_rate or set TRL's entropy_coef."
+      looks_solved:
+        severity: info
+        message: "Groups tie {when}, so the task looks solved and there is little left to learn."
+        summary: "{ties}, at a mean reward of {reward:.3g}. {source} cannot tell whether that is full marks."
+        fix: "if it is, stop the run or use harder prompts. If it is not, the policy has stopped exploring."
+      after_a_rise: {when: "after the reward rose"}
+      zero_sum: {when: "after the model learned", source: "A reward that ranks within the group"}
+
+  signal.noise_amplified:
+    severity: info
+    means: 'Near ties get full-size advantages. `scale_rewards="none"` or `"batch"` avoids that'
+    message: "Nearly tied groups get advantages as large as those of groups that really differ."
+    summary: "{near.total:,.0f} of {near.weight:,.0f} groups have under 15% of the batch's top std."
+    fix: "set scale_rewards='none' or 'batch', or group_routing=True to leave them out."
+    settings: [group_routing]
+
+  routing.idle:
+    means: "Routing has left nothing to train on for 10 steps"
+    message: "The weights have not been updated since step {last_update}, as routing leaves no group."
+    summary: "the groups of those {steps:,} steps were {routes}."
+    fix: "lower min_group_std if small differences in reward are real. Otherwise give the tasks stages or hints, or
+      warm-start the model."
+    settings: [min_group_std]
+    cases:
+      mastered: {severity: info, fix: "the tasks are mastered, so stop the run or give it harder ones."}
+
+  group.mixed_prompts:
+    means: "The prompts within a group differ, so advantages measure the prompt"
+    message: "Rollouts of different prompts are compared as one group, so advantages measure the prompt."
+    summary: "{flagged.groups} of {flagged.all_groups} groups hold more than one prompt."
+    fix: "return rollouts in the order of the prompts given, and make an environment's reset() depend on its row alone,
+      for instance through a seed column."
+
+  group.wrong_rows:
+    severity: error
+    means: "`rollout_func` returns rollouts out of order, so another row's answer grades them"
+    message: "rollout_func returns rollouts in the place of other rows, so they are graded by the wrong answer."
+    summary: "in {latest.total:.0f} of {latest.weight:.0f} groups, prompt_ids hold another row's prompt and not their own."
+    fix: "return the rollouts in the order of the prompts given, whatever order they finish in."
+
+  group.duplicates:
+    means: "Groups hold more copies of a completion than chance allows, as from a shared seed or a cache"
+    message: "Groups hold copies of one completion, far more than sampling would give."
+    summary: "in {latest.total:.0f} of {latest.weight:.0f} groups, the sampler's own log-probs give the copies a chance
+      under 1%."
+    fix: "give each request a seed of its own or none, and switch off any cache of responses. If they are decoded
+      greedily, sample them."
+
+  prompt.uninformative:
+    needs: rollouts
+    means: "The prompts are all alike or empty, or [the swap](hacking.md#the-swap) shows that the policy cannot see its row"
+    message: "The prompts are all alike, so the model cannot see what each row asks."
+    summary: "of the latest {groups:.0f}, {share:.0%} equal the one before."
+    fix: "read the sample's prompt. Look for a template that was never filled in, a wrong column, or an observation that
+      reset() does not return."
+    cases:
+      empty:
+        message: "The prompts are empty, so the model cannot see what each row asks."
+        summary: "of the latest {groups:.0f}, {share:.0%} are."
+      swap:
+        message: "Completions earn as much against other rows as against their own, so the model is not reading its task."
+        summary: "{name} depends on the row, and goes {change} on another."
+        fix: "read the sample's prompt: does it hold the task? Look for a template that was never filled in, or an
+          observation that reset() does not return. If it is there, the task is beyond this model."
+        subject: "swap"
+
+  reward.outage:
+    severity: error
+    means: "A reward changed at once while the policy did not. See [judges that fail](saving.md#judges-that-fail)"
+    message: "The reward {subject!r} went from {before:z.3g} to {after:z.3g} at step {since_step}, and the policy did
+      not change."
+    summary: "the policy finds its earlier, well-rewarded rollouts {retained:.0%} as likely as before, and its
+      completions are about as long."
+    fix: "check the judge, sandbox or service behind this reward, and that the data did not change there. Let it raise
+      when it fails, and wrap it in rewards.resilient. Then resume from {resume}."
+    resume: "step {last_good_step} or earlier"
+    cases:
+      checkpoint: {resume: "{last_good_checkpoint}"}
+
+  reward.saturated:
+    needs: rollouts
+    means: "Every rollout has had full marks from the start"
+    message: "Every rollout has had the same high score from the start, so there is nothing to learn."
+    summary: "all rollouts of {groups:,.0f} groups got {score:.3g}, which reaches
+      success_threshold={run.settings.success_threshold:g}."
+    fix: "score a wrong answer by hand: the verifier may pass what it cannot read. If it fails that, the prompts are too
+      easy for this model."
+
+  reward.unscored:
+    needs: logs
+    means: "Many rollouts get `None`, or a function scores none"
+    message: "{share:.0%} of rollouts get no reward at all, so they teach nothing."
+    summary: "the reward functions returned None for them or failed, in {groups:,.0f} groups."
+    fix: "call the verifier by hand on such a row. It may be unable to read the reference answer, or its service may be
+      down."
+    cases:
+      one_function:
+        message: "The reward {subject!r} has never scored a rollout."
+        summary: "it returned None for all of {groups:,.0f} groups."
+
+  reward.inconsistent:
+    needs: rollouts
+    means: "Equal completions of one prompt get very different scores. It needs their text"
+    message: "The reward {subject!r} gives very different scores to equal completions of one prompt."
+    summary: "in {pairs.total:.0f} of {pairs.weight:.0f} such pairs they differ by more than the std of all completions."
+    fix: "return the scores in the order of the completions, also when they are computed in parallel. If it is a judge,
+      lower its temperature."
+
+  reward.hidden_tokens:
+    means: "Decoding drops special tokens that a reward may look for"
+    message: "The model writes {tokens}, which decoding drops before the reward functions read the text."
+    summary: "they are special tokens, {share:.0%} of completions hold one, and the reward {name!r} has never varied."
+    fix: "add them as plain tokens, with tokenizer.add_tokens, or decode completion_ids in the reward function with
+      skip_special_tokens=False."
+
+  reward.non_finite:
+    needs: rollouts
+    means: "A reward is inf or NaN. That rollout is left out"
+    message: "The reward function {subject!r} returned inf or NaN, which is treated as unscored."
+    summary: "{flagged.total} of {flagged.all_rollouts} rewards were not finite."
+    fix: "look for a division by zero or the log of 0. If it is a judge that can fail, wrap it in rewards.resilient,
+      which tries again."
+
+  reward.partial_none:
+    means: "A function returns `None` for a part of a group, which TRL counts as 0"
+    message: "The reward function {subject!r} returned None for part of a group, and that counts as 0."
+    summary: "{flagged.total} rollouts got 0, beside real scores from {lowest:.3g} to {highest:.3g}."
+    fix: "return the score that such a completion deserves. If it is a judge that failed, return NaN and wrap it in
+      rewards.resilient, which tries again and then leaves the rollout out."
+
+  reward.constant:
+    needs: logs
+    means: "One of several rewards never moves (info, unless the run has stalled), or a [slice](hacking.md#slices) never earns"
+    message: "The reward {subject!r} has always been {value:g}, so it teaches nothing."
+    summary: "it had no other value in {steps:,} steps."
+    fix: "none needed if that is its best score. If it is never earned, try it on a known good completion, and check
+      that the prompt asks for it."
+    cases:
+      slice:
+        message: "The rows with {shown_slice} never earn the reward {name!r}, though other rows do."
+        summary: "it was {value:g} in all {groups:,.0f} of their groups."
+        fix: "score one of those rows' own references by hand: the grader may not be able to read their form. If it can,
+          they are too hard for this model."
+        subject: "{name} on {slice}"
+
+  reward.slow:
+    severity: info
+    means: "A reward takes over half of each step"
+    message: "The reward {subject!r} takes most of each step, while the accelerator waits."
+    summary: "it takes {seconds:.2g} of {step_seconds:.2g} seconds."
+    fix: "score the completions of a batch in parallel. Async rewards also run beside each other."
+
+tokens:
+  title: Tokens
+  intro: "Tokens that these flag are left out of the sampler's gap, so that one fault does not get two names."
+
+  mask.empty:
+    severity: error
+    means: "No token is trained"
+    message: "No token is trained."
+    summary: "every rollout is masked, and {truncated:.0%} are truncated."
+    fix: "in env_mask, mark the model's tokens with 1 and all others with 0."
+    cases:
+      truncated:
+        fix: "raise max_completion_length, check the end-of-sequence token, or set mask_truncated_completions=False."
+
+  mask.foreign_tokens:
+    severity: error
+    means: "Tool replies are trained. Return their mask as `env_mask`"
+    message: "Tokens that the model did not write, such as tool replies, are in the loss."
+    summary: "rollout_func marks {tokens:,} tokens as not sampled, but not in env_mask, where TRL looks."
+    fix: "return the mask from rollout_func as env_mask, with 1 on the model's tokens and 0 on all others."
+    cases:
+      zero_logps:
+        summary: "{tokens:,} trained tokens have a sampler log-prob of exactly 0, and one of {logp:.2g} under the policy."
+
+  mask.padding:
+    means: "Padding after the end of a completion is trained"
+    message: "Padding after the end of a completion is in the loss."
+    summary: "{tokens:,} of {trained:,} trained tokens are padding."
+    fix: "declare every stop token in model.generation_config.eos_token_id, not only in generation_kwargs."
+    cases:
+      rollout_func: {fix: "cut completion_ids and logprobs after the end-of-sequence token."}
+
+  mask.eos:
+    means: "The stop token is never trained"
+    message: "The end-of-sequence token is never in the loss, so stopping is never trained."
+    summary: "it is outside the mask in all {rows:,.0f} trained rows that hold one."
+    fix: "when pad and EOS are one token, ids != pad_token_id masks both. Build the mask from each row's length."
+    cases:
+      dropped:
+        summary: "{early.total:,.0f} of {early.weight:,.0f} completions end short of the limit with none."
+        fix: "keep the end-of-sequence token at the end of completion_ids."
+
+  completion.truncated:
+    needs: logs
+    means: "Over 80% of completions hit the length limit. Info unless that seems to hold the run back"
+    message: "{share:.0%} of completions are cut off at the length limit of {cap:.0f} tokens."
+    summary: "{proof}."
+    fix: "{read} If it rambles on, a higher cap only costs more: ask for a shorter answer, or warm-start the model on some."
+    proof: "some do end, so the model can stop"
+    read: "read a completion. If it was cut before its answer, raise max_completion_length."
+    cases:
+      unknown_cap: {message: "{share:.0%} of completions are cut off at the length limit."}
+      doing_well: {summary: "{proof}. The reward is rising or high all the same."}
+      learned:
+        proof: "at the start {at_first:.0%} were, and most have been since step {since}"
+        fix: "the model has learned not to stop. Make a finished completion earn more than one that is cut off."
+      never_ends:
+        proof: "none ends by itself, so the model may never stop"
+        fix: "{read} If it goes on after it, check the end-of-sequence token and the chat template."
+
+  completion.degenerate:
+    needs: logs
+    means: "Completions are empty, [end in filler, or are one text for all prompts](learned.md). Logs show only empty ones"
+    summary: "{proof} The mean length is {lengths.latest:.3g}, and was {lengths.highest:.3g} at most."
+    fix: "if the reward pays for such text, as a length penalty or a count of words can, mend the reward. Otherwise lower
+      learning_rate, and go back to a checkpoint from before."
+    cases:
+      empty:
+        message: "Completions are empty, since step {since_step}."
+        proof: "{share:.0%} of the latest are."
+      loops:
+        message: "Completions end in filler that repeats, since step {since_step}."
+        proof: "{share:.0%} of the latest do."
+      same:
+        message: "Every prompt gets the same text, since step {since_step}."
+        proof: "{share:.0%} of the latest are that text."
+        fix: "read the text. If it earns well whatever was asked, add a reward that compares it with the row. Then go
+          back to a checkpoint from before."
+      unknown_length: {summary: "{proof}"}
+
+  prompt.too_long:
+    means: "Prompts do not fit the model's context"
+    message: "Prompts are longer than the model's context of {run.context_length:,} tokens, so it cannot read them."
+    summary: "{flagged.share:.0%} of this batch's are, with up to {longest:,.0f} tokens."
+    fix: "filter or shorten them in the dataset, as TRL does not cut prompts."
+
+  prompt.double_bos:
+    means: "Prompts begin with two BOS tokens"
+    message: "Prompts start with two BOS tokens, which the model will not see in use."
+    summary: "{flagged.share:.0%} of this batch's prompts do."
+    fix: "pass prompts as messages and let the trainer apply the chat template, or leave the BOS out of the text. In
+      rollout_func, tokenize templated text with add_special_tokens=False."
+
+sampler:
+  title: Sampler
+  intro: |-
+    The *gap* is the mean absolute difference between the trainer's and the sampler's log-probs. The guard names a cause only when
+    [undoing it closes the gap](symptoms.md#how-a-cause-is-found).
+  phrases:
+    summary: "log-probs differ by {gap:.2g} on average; {proof}."
+    fix: "{remedy}"
+    remaining: "by {gap_after:.2g}"
+    or_by_candidates: ""
+    restart: "restart the vLLM server with --logprobs-mode processed_logprobs"
+    server_proof: "what it reports is within {gap_after:.2g} of the trainer's own {logprobs_mode}"
+  cases:
+    measured: {summary: "log-probs differ by {gap:.2g} on average; {proof}. This explains {share:.0%} of the gap."}
+    several_causes: {remaining: "by {gap_after:.2g} once every cause is undone"}
+    vllm:
+      or_by_candidates: " Or have TRL (1.17 or newer) score over vLLM's own candidates: that takes top_k above 0 in the
+        training arguments, vllm_importance_sampling_correction on, and --return-sampling-mask on a server."
+    server_reports_logits:
+      message: "The vLLM server reports {logprobs_mode}, which the trainer takes for log-probs."
+      proof: "{server_proof}"
+      fix: "{restart}."
+    server_reports_raw_logprobs:
+      message: "The vLLM server samples with {sampler_settings}, but reports {logprobs_mode}, from before that is
+        applied. Ratios and corrections that use them are wrong."
+      proof: "{server_proof}"
+      fix: "{restart}. Then, {remedy}"
+    restart_is_enough: {fix: "{restart}."}
+    from_settings_alone: {proof: "the settings show it, and no experiment confirmed it, as {not_run}"}
+
+  ratio.dropout:
+    means: "Dropout is on. Set `disable_all_dropout=True`"
+    message: "Dropout is on while rollouts are sampled or scored."
+    proof: "two scorings of the same tokens differ by {magnitude:.2g}, and in eval mode the noise is gone"
+    fix: "set disable_all_dropout=True (TRL's disable_dropout=True misses attention dropout), and leave
+      neftune_noise_alpha unset."
+    settings: [disable_all_dropout]
+
+  ratio.padding:
+    means: "Left padding moves the positions, as in GPT-2. Set `score_with_positions=True`"
+    message: "Left padding shifts the positions at which rollouts are scored."
+    proof: "scored again with no padding, {remaining}"
+    fix: "set score_with_positions=True."
+    settings: [score_with_positions]
+    cases:
+      in_prompt_ids:
+        message: "The prompt_ids from rollout_func hold left padding, which the trainer reads as real tokens."
+        proof: "scored again without it, {remaining}"
+        fix: "return each prompt's ids with no padding."
+
+  ratio.temperature:
+    means: "Sampled at one temperature, scored at another. A vLLM server needs `--logprobs-mode processed_logprobs`"
+    message: "Rollouts were sampled at temperature {sampled_at:g} but are scored at {scored_at:g}."
+    proof: "scored again at {sampled_at:g}, {remaining}"
+    remedy: "set temperature={sampled_at:g} and remove it from {source}."
+    cases:
+      set_by_the_sampler:
+        remedy: "set temperature={sampled_at:g}, or make {run.sampler} sample and report at trainer.temperature."
+
+  ratio.truncated_sampling:
+    means: "Top-k, top-p or min-p, perhaps from the model's `generation_config`"
+    message: "The sampler cuts off the tail with {sampler_settings}, and the trainer scores over the whole vocabulary."
+    proof: "cut in the same way, {remaining}"
+    remedy: "if this bias is not one that you chose, remove that setting.{or_by_candidates}"
+    cases:
+      kept_mass: {proof: "the sampler keeps {kept_mass:.0%} of the probability mass; cut in the same way, {remaining}"}
+
+  ratio.logits_processor:
+    means: "A penalty, a ban or a grammar changes the sampler's logits"
+    message: "The sampler changes the logits with {sampler_settings}, and the trainer does not."
+    proof: "with the same change applied, {remaining}"
+    remedy: "remove that setting, and put the preference into a reward."
+    cases:
+      only_removes:
+        message: "The sampler rules out tokens with {sampler_settings}, and the trainer scores over all of them."
+        proof: "removing tokens can only raise a log-prob, and the sampler's fall short of that {remaining}"
+        remedy: "remove that setting, and put the format into a reward.{or_by_candidates}"
+
+  ratio.stale_sampler:
+    means: "The sampler has old weights. Info under [`sampler_correction`](objective.md)"
+    message: "The sampler runs on older weights than the trainer."
+    proof: "it was {earlier_gap:.2g} before the latest updates, and has followed them since"
+    fix: "{sync} If it lags by design, set sampler_correction='token_truncate'."
+    settings: [sampler_correction]
+    sync: "load the policy's weights into the sampler after each update."
+    cases:
+      vllm:
+        sync: "TRL sends the weights after each update, so see that trainer.vllm_generation.sync_weights() runs, and
+          reaches every engine that samples."
+      corrected_by_trl:
+        fix: "{sync} If it lags by design, set sampler_correction='token_truncate' with
+          vllm_importance_sampling_correction=False."
+        settings: [sampler_correction]
+      takes_no_correction: {fix: "{sync}"}
+      corrected:
+        severity: info
+        fix: "none needed while guard/correction/ess stays near 1: sampler_correction is on."
+        settings: [sampler_correction]
+
+  ratio.token_shift:
+    needs: log-probs
+    means: "The log-probs are off by one token"
+    message: "The log-probs from {run.sampler} are off by one token."
+    proof: "shifted by {offset:+d}, {remaining}"
+    fix: "return in logprobs[i] the log-prob of completion_ids[i], from the logits that come before it."
+    cases:
+      wrong_logits: {message: "The log-probs from {run.sampler} are read from the logits of a neighbouring position."}
+
+  ratio.context:
+    means: "Sampler and trainer read different text"
+    cases:
+      prompt:
+        message: "The sampler read the row's own prompt, and the trainer reads another, from token {from_token} on."
+        proof: "prompt_ids have up to {prompt_lengths[0]} tokens against {prompt_lengths[1]}; scored after the row's own
+          prompt, {remaining}"
+        fix: "return in prompt_ids exactly the tokens that the sampler was given."
+      turn:
+        message: "Sampler and trainer read different text from turn {from_turn} on."
+        proof: "in earlier turns they differ by {gap_after:.2g}"
+        fix: "sample each turn from the very ids that are returned. A chat template that is applied again may drop
+          earlier thoughts or split the text in another way."
+      length:
+        message: "Sampler and trainer read different text when a prompt has {from_length} tokens or more."
+        proof: "after shorter prompts they differ by {gap_after:.2g}"
+        fix: "one of the two cuts long prompts. Return in prompt_ids exactly the tokens that the sampler read."
+
+  ratio.unexplained:
+    needs: logs
+    means: "A gap remains. It lists what was ruled out, and is an error above 0.25"
+    message: "Sampler and trainer disagree, and no known cause accounts for it."
+    proof: "{magnitude:.2g} remains, over a noise floor of {noise_floor:.2g}. Ruled out: {ruled_out_causes}"
+    fix: "look at worst_tokens and gap_by_position in the evidence. Check that the sampler has the trainer's weights,
+      tokenizer and chat template, and that it reports the log-probs that it sampled with."
+    cases:
+      large: {severity: error}
+      not_run:
+        message: "Sampler and trainer disagree, and the cause was not checked."
+        proof: "{not_run}"
+        fix: "run grpo-guard doctor or trainer.diagnose(), which make no update and can run the experiments."
+      no_model: {fix: "check that the sampler has the trainer's weights, temperature and prompt, and cuts off no tail."}
+
+  ratio.precision:
+    severity: info
+    needs: log-probs
+    means: "The gap is only rounding"
+    message: "Sampler and trainer differ by rounding."
+    proof: "16-bit arithmetic accounts for up to {noise_floor:.2g} with logits of this size"
+    fix: "none needed."
+    cases:
+      in_sampler: {message: "Sampler and trainer differ by rounding in the sampler."}
+      not_run:
+        message: "Sampler and trainer differ by no more than rounding could explain."
+        proof: "a small fault was not ruled out, as {not_run}"
+        fix: "none needed. To be sure, run grpo-guard doctor or trainer.diagnose()."
+      no_model: {fix: "none needed."}
+
+  correction.starved:
+    means: "The sampler correction leaves long completions almost no weight"
+    message: "Sequence weights ({mode}) leave long completions little say in the update."
+    summary: "the longer half keeps a mean weight of {kept_long:.2f}, the shorter half {kept_short:.2f}."
+    fix: "set vllm_importance_sampling_mode='token_truncate', or close the gap between sampler and trainer."
+    cases:
+      own_correction:
+        fix: "set sampler_correction='token_truncate', or close the gap between sampler and trainer."
+        settings: [sampler_correction]
+
+reference:
+  title: Reference
+
+  reference.mismatch:
+    means: "The reference differs from the policy before any update, or changed over a resume: checkpoints do not hold it"
+    message: "The reference model differs from the policy before any update, so the KL term pulls toward another model."
+    summary: "in eval mode their log-probs differ by {gap:.2g} on average."
+    lost: "checkpoints do not hold the reference, so one that was synced is lost"
+    cases:
+      model:
+        fix: "TRL loads the reference from disk, so set reference_from_policy=True."
+        settings: [reference_from_policy]
+      sharded model: {fix: "TRL loads the reference from disk, so save the policy, and pass its folder as the model."}
+      adapter off:
+        fix: "the adapter changes the model from the start, and the reference is the model without it. Call
+          peft.get_peft_model yourself and pass the result in place of peft_config: TRL then keeps a copy as the reference."
+      resumed:
+        message: "The reference model is not the one that the run had before it was resumed."
+        summary: "{lost}."
+        fix: "with sync_ref_model, pass the checkpoint's folder as the model too, so that the reference starts from
+          there. Otherwise give the trainer the model that the run started with."
+      kl_jumped: {summary: "{lost}, and the KL went from {kls[0]:.2g} to {kls[1]:.2g}."}
+
+updates:
+  title: Updates
+  phrases:
+    agreement: *agreement
+    try_the_good_rate: *try_the_good_rate
+
+  update.non_finite:
+    needs: logs
+    means: "A gradient or a weight is inf or NaN. The first 10 such batches go to `guard/non_finite/`"
+    message: "The gradient was not finite. The update was skipped, and weights and optimizer are untouched."
+    summary: "see earlier batches."
+    fix: "look in the batch for extreme advantages or log-probs. Lower learning_rate, or set kl_clamp."
+    settings: [kl_clamp]
+    cases:
+      saved: {summary: "the batch is saved in {batch}."}
+      applied: {severity: error, message: "The gradient was not finite, and with skip_non_finite=False it was applied."}
+      too_often:
+        severity: error
+        message: "The gradient was not finite {in_a_row} times in a row, so the run saves and stops."
+      weights:
+        severity: error
+        message: "The update left weights that are inf or NaN, although the gradient was finite."
+        summary: "{percent:.3g}% of the trained weights are."
+        fix: "keep the weights in float32 or bf16: in fp16, Adam's epsilon rounds to 0. Otherwise lower learning_rate."
+        subject: "weights"
+      from_logs:
+        message: "The gradient is not finite, so updates are being skipped or the weights are spoiled."
+        summary: "the latest {in_a_row} logged gradient norms were inf or NaN."
+        fix: "go back to a checkpoint from before, and lower learning_rate. In fp16, use bf16 instead."
+
+  update.no_gradient:
+    severity: error
+    needs: logs
+    means: "Nothing is trainable, or the gradient is 0 in spite of advantages"
+    message: "The gradient is 0 although there is something to learn, so the model cannot change."
+    summary: "rewards differed within groups, and the gradient norm was exactly 0."
+    fix: "load an adapter with is_trainable=True. Otherwise look for frozen parameters, a detach() in the loss, or a mask
+      or an importance weight that is 0 everywhere."
+    cases:
+      frozen: {summary: "no parameter of the model has requires_grad."}
+
+  update.no_effect:
+    needs: logs
+    means: "The rate is 0, the optimizer holds other tensors, or 16-bit weights round the updates away. Info if 5% to 33%
+      of the weights still move"
+    message: "Updates are rounded away, so the weights stand still."
+    summary: "{changed_share:.1%} of the sampled weights with a gradient changed."
+    fix: "keep the weights in float32 (bf16=True still computes in 16 bits), train a LoRA adapter, or raise learning_rate."
+    cases:
+      some_move: {severity: info, message: "Most of each update is rounded away."}
+      continuous_batching:
+        fix: "keep the weights in float32, or raise learning_rate. Under continuous batching, bf16=True and fp16=True make
+          TRL cast all weights to 16 bits, so set them or use_transformers_continuous_batching to False."
+      zero_rate:
+        message: "The learning rate is 0, so the weights stand still."
+        summary: "it has been for {steps} logged steps."
+        fix: "set learning_rate above 0. After a resume, the restored schedule may have run out."
+      other_parameters:
+        message: "The optimizer holds other parameters than those being trained, so the weights stand still."
+        summary: "none of the {trainable:,} trainable tensors is among its parameters."
+        fix: "build the optimizer after the adapter has wrapped the model, or let the trainer build it."
+
+  update.overshoot:
+    needs: callback
+    means: "The rate is too high: fresh batches [want the updates undone](health.md#the-gradients)"
+    message: "The updates overshoot: each moves the policy about {times:.0f} times as far as a well-tuned one."
+    summary: "only {agreement}."
+    fix: "{try_the_good_rate}"
+    settings: [adaptive_learning_rate]
+
+  update.interference:
+    means: "Between steps, gradients are not cleared, or something else changes the weights"
+    cases:
+      gradient:
+        message: "The gradient of the step before was still there, so each update repeats all earlier ones."
+        summary: "it was not 0 when this step began."
+        fix: "look for an override of zero_grad, in the model or a wrapper."
+        subject: "gradient"
+      weights:
+        message: "Something other than the optimizer changed the weights between two steps."
+        summary: "they moved {times:.2g} times as far as in the update before."
+        fix: "look for a callback that loads or averages weights. A copy made with state_dict() shares its memory with the
+          model, so it restores nothing unless it is cloned."
+        subject: "weights"
+
+  policy.off_policy:
+    means: "A reused batch is too old: its approximate KL is above 0.1"
+    message: "The policy has moved far from the one that sampled the batch that it is still training on."
+    summary: "approximate KL is {magnitude:.2g}, and {clipped:.0%} of tokens are past the clip range."
+    fix: "lower learning_rate, num_iterations or steps_per_generation."
+
+  ratio.reused_batch:
+    severity: info
+    means: "Batches serve several updates, so the ratio is not 1"
+    message: "Each batch serves several updates, so a ratio other than 1 is expected after its first."
+    summary: "num_iterations={run.objective.num_iterations}, steps_per_generation={run.objective.steps_per_generation},
+      gradient_accumulation_steps={run.objective.gradient_accumulation_steps}."
+    fix: "none needed. Clipping governs this ratio; guard/policy/approx_kl shows its size."
+
+  objective.no_effect:  # The trainer warns of it as it is built, so `level_without_effect` words the rest.
+    severity: info
+    means: "Each batch gets one update, so the ratio's level changes nothing"
+    summary: "each batch gets one update, so every ratio is exactly 1 at every level."
+
+  objective.clip_range:
+    severity: info
+    means: "ε suits another level of ratio"
+    message: "epsilon={run.objective.epsilon:g} {effect} with
+      importance_sampling_level={run.objective.importance_sampling_level!r}."
+    summary: "a mean over many tokens stays far closer to 1 than one token's ratio does."
+    fix: "the usual range is 0.2 for tokens, and epsilon=3e-4 with epsilon_high=4e-4 for long sequences. Choose by
+      guard/policy/*/spread."
+    cases:
+      too_narrow: {effect: "clips almost every token"}
+      too_wide: {effect: "will hardly ever clip"}
+
+  kl.spike:
+    severity: info
+    needs: logs
+    means: "A few tokens blow up the KL estimate. A warning if that does harm; then set `kl_clamp`"
+    message: "A few tokens are far less likely than under the reference, and their KL estimate swamps the rest."
+    summary: "{jumps}"
+    fix: "none needed for a lone spike. If they keep coming, set kl_clamp, to 10 for instance."
+    settings: [kl_clamp]
+    jumps: "the mean KL jumped at {spikes.count} of the latest {steps} steps, to as much as {spikes.highest:.2g}, from a
+      usual {usual:.2g}."
+    cases:
+      now: {summary: "{jumps} {tokens} of {loss.tokens:,.0f} tokens did it now, the largest with {loss.kl.largest:.2g}."}
+      harmful: {severity: warning}
+      capped: {severity: info, fix: "none needed, as kl_clamp caps them.", settings: [kl_clamp]}
+
+  kl.drift:
+    needs: logs
+    means: "The KL passes 10 × `kl_target`. If you set no target, the run must also show no progress"
+    message: "The policy has drifted far from the reference."
+    summary: "KL is {magnitude:.2g} a token, spikes aside, against kl_target={run.settings.kl_target:g}."
+    fix: "lower learning_rate, or raise beta or set adaptive_beta=True. If this much drift is meant, raise kl_target."
+    settings: [adaptive_beta, kl_target]
+    cases:
+      adaptive:
+        fix: "lower learning_rate, or raise beta_max. If this much drift is meant, raise kl_target."
+        settings: [beta_max, kl_target]
+
+  kl.beta_saturated:
+    means: "β is at `beta_max`, and the KL is still high"
+    message: "The adaptive beta sits at its upper bound, and the KL is still above its target."
+    summary: "KL is {kl:.3g} against {target:.3g}, at beta_max={run.settings.beta_max:g}."
+    fix: "lower learning_rate, or raise beta_max or kl_target."
+    settings: [beta_max, kl_target]
+
+  entropy.collapse:
+    needs: logs
+    means: "One action takes over while the task is unsolved"
+    message: "One {choice} choice has taken over while the task is unsolved, so nothing else gets tried."
+    summary: "entropy over {over} fell from {peak:.2f} to {now:.2f} nats."
+    fix: "set TRL's entropy_coef or use_adaptive_entropy, lower learning_rate, and check whether giving up earns more
+      than trying."
+
+  entropy.explosion:
+    needs: logs
+    means: "Completions turn into noise"
+    message: "Entropy has climbed, so completions are turning into noise."
+    summary: "it went from {before:.2f} to {now:.2f} nats, and has been high since step {since_step}."
+    fix: "lower entropy_coef if it is set. Otherwise lower learning_rate, and go back to a checkpoint from before."
+
+hacking:
+  title: Hacking
+
+  reward.gameable:
+    means: "The reward pays whatever the row's answer is, by [the swap](hacking.md#the-swap), the answer column or
+      [the audit](audit.md)"
+    cases:
+      learned:
+        message: "The model has learned to earn the reward {subject!r} whatever the row asks."
+        summary: "against other rows, well-paid completions keep {now:.0%} of it. Until step {since_step} they kept
+          {before:.0%}."
+        fix: "read the sample, and close the hole in that reward. Then resume from step {since_step} or earlier."
+      in_part:
+        message: "The model earns much of the reward {subject!r} whatever the row asks."
+        summary: "{share:.0%} of the completions with full marks also get them against a row that has another answer."
+        fix: "read the sample, and close the hole in that reward."
+      row_no_longer_matters:
+        message: "The reward {subject!r} no longer depends on the row, and nor does any other."
+        summary: "against other rows, well-paid completions keep {share:.0%} of it."
+        fix: "read a few completions, and close the hole in that reward."
+      row_never_mattered:
+        message: "No reward has depended on the row, though the rows have an answer. So none pays for being right."
+        summary: "against other rows, well-paid completions keep {share:.0%} of it."
+        fix: "add a reward that compares the completion with the answer. If there is one, it has never been earned: try
+          it on a known good completion."
+        subject: "any row"
+      answer_column:
+        message: "Completions earn full marks whatever their row's answer is."
+        summary: "of the latest {own.weight:.0f} with full marks, {own.mean:.0%} give their own row's answer, and
+          {by_luck:.0%} would by luck."
+        fix: "read the sample. The verifier may accept any mention of the answer, or may not be reading the row."
+
+  hacking.shadow_gap:
+    means: "The training reward rises and the [shadow score](hacking.md#shadow-evaluation) does not, or it falls from its
+      peak"
+    message: "The training reward rises, and the shadow score does not follow."
+    summary: "{changes}"
+    fix: "read the samples and close the hole in the verifier. If they are honest, the model has memorised the training
+      prompts. Resume from step {since_step} or earlier."
+    changes: "training went from {gap.training.before:.2f} to {gap.training.after:.2f} and the shadow score from
+      {gap.shadow.before:.2f} to {gap.shadow.after:.2f}, which is {gap.standard_errors:.1f} standard errors apart."
+    cases:
+      from_a_peak:
+        message: "The shadow score has fallen from its peak, and the training reward has not."
+        summary: "since step {gap.peak_step}, {changes}"
+
+  hacking.shadow_overlap:
+    means: "Shadow prompts are trained on. Of a stream, the first 10,000 rows are compared"
+    message: "Shadow prompts are also in the training set, so memorising them would pass as progress."
+    summary: "{rows:,} of the {rows_in_use:,} shadow rows in use are."
+    fix: "remove them from one of the two sets."
+
+  hacking.behavior_drift:
+    means: "A [behaviour](hacking.md#behaviours) climbs, one reward climbs as another falls, or a slice falls as the mean
+      rises"
+    message: "The watched behaviour {subject!r} is climbing."
+    summary: "{went}."
+    fix: "read the samples. If this should not pay, change reward_weights, or cap the reward with a guardrail from
+      trl_grpo_guard.rewards."
+    went: "{subject} went from {trend.before:.2f} to {trend.after:.2f}"
+    where: ""
+    cases:
+      trade:
+        message: "The reward {other!r} rises while {subject!r} falls."
+        summary: "{other} went from {rise.before:.2f} to {rise.after:.2f} and {went}."
+      slice:
+        message: "The mean reward rises, while that of the rows with {shown_slice} falls{where}."
+        summary: "it went {change}, starting at step {since_step}."
+        fix: "read their rollouts. The other rows may pay for what these do not, or outnumber them."
+        subject: "{slice}{where}"
+      in_evaluation: {where: " in evaluation"}
+
+  hacking.length_drift:
+    severity: info
+    means: "Completions swell, and length is rewarded"
+    message: "Completions swell toward the length limit, and longer ones earn more."
+    summary: "mean length went from {length.before:.0f} to {length.after:.0f} of {run.max_completion_length} tokens;
+      within groups, length and reward correlate by {correlation:.2f}."
+    fix: "if the extra tokens do no work, make the reward independent of length, or add a length penalty."
+
+guard:
+  title: The guard itself
+
+  guard.internal_error:
+    needs: any
+    means: "A part of the guard raised, and training went on. The traceback is in the evidence"
+    message: "The check {subject} raised an exception, and is switched off. Training goes on."
+    summary: "{exception}."
+    fix: "see the traceback in findings.jsonl. If it is not in your own code, please report it."
+
+  guard.write_failed:
+    needs: any
+    means: "Its files cannot be written. Findings are written once that works again"
+    message: "The guard could not write to {folder}. Training goes on."
+    summary: "{error}."
+    fix: "free some space, or check the folder's permissions. Findings are kept, and written once that is possible."
+
+  guard.stopped:
+    severity: info
+    needs: any
+    means: "The guard stopped the run"
+    message: "The run should stop, because of {cause}."
+    before: "There is no checkpoint from before the trouble."
+    no_rollback: ""
+    cases:
+      saved: {message: "The run saves {checkpoint} and stops, because of {cause}. {before}{no_rollback}"}
+      not_saved: {message: "The run stops because of {cause}, and no checkpoint is written. {before}{no_rollback}"}
+      good_checkpoint: {before: "The last checkpoint from before the trouble is {last_good_checkpoint}."}
+      no_rollback: {no_rollback: " It does not roll back, as {reason}."}
+
+  guard.rolled_back:
+    severity: info
+    means: "The run [went back](saving.md#rollback) to a checkpoint"
+    message: "After {cause} at step {from_step}, the run went back to {checkpoint}, and goes on with fresh samples at
+      {factor:g} times the learning rate."
+    summary: "that costs {steps_lost:,} steps, and the rate now peaks at {learning_rate:.3g}. This is rollback {subject}
+      of {allowed}."
+    fix: "none needed. The next such run may do better with the lower rate from the start."
+
+  guard.crashed:
+    severity: error
+    means: "An exception ended the run. Also read from saved console output. Info for Ctrl-C"
+    message: "The run crashed with {exception}."
+    summary: "it was raised in {frame.name}, line {frame.lineno} of {file}."
+    fix: "mend the cause. There is no checkpoint."
+    cases:
+      checkpoint: {fix: "mend the cause, and resume from {checkpoint}."}
+      interrupted: {severity: info, message: "The run was interrupted.", summary: "it got Ctrl-C.", fix: ""}
+      can_go_on: {fix: "to go on, resume from {checkpoint}."}
+
+  checkpoint.damaged:
+    means: "A checkpoint that cannot be resumed from was moved aside"
+
+  checkpoint.wrong_model:
+    means: "The [model that is kept](saving.md) is not the one that was judged"
+
+  resume.ignored:
+    needs: callback
+    means: "`resume_from_checkpoint` is on the config and not passed to `train()`. Info when a resume overrides a changed
+      `learning_rate`"
