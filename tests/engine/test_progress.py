@@ -153,7 +153,7 @@ def test_only_an_ended_run_that_updated_is_healthy():
     assert "no update was made" in headline(judge(run, skipped))
 
 
-def test_progress_is_last_among_the_links_and_first_when_shown():
+def test_progress_is_first_among_the_links():
     verdict = from_logs(sampled(GOOD)).judge(True)
     assert [link.name for link in verdict.links] == [
         "progress",

@@ -1,18 +1,22 @@
 """`read_runs`, the checkpoint to ship, `--fail_on` and `--follow`."""
 
 import json
+import os
 import random
 import time
+from dataclasses import replace
 
 import pytest
 
 from tests.logs.test_readers import lines, state, write
-from tests.reporting.stored_runs import HOSTILE, store_settings
+from tests.reporting.stored_runs import HOSTILE, make_finding, make_snapshot, store_run, store_settings
 from tests.support.records import ramp
-from trl_grpo_guard import read_run, read_runs
+from trl_grpo_guard import Finding, read_run, read_runs
 from trl_grpo_guard.cli.main import main
+from trl_grpo_guard.monitor.snapshot import Best
 from trl_grpo_guard.monitor.watch import Watch
 
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n'
 RISE = ramp(0.2, 0.8, 60) + [0.8] * 140
 COLLAPSE = RISE[:124] + [0.05] * 76
 
@@ -27,10 +31,22 @@ def rows(curve, seed=0, reward="accuracy", **held_out):
     return made
 
 
+def save_checkpoint(folder, history, step):
+    write(folder / f"checkpoint-{step}/pytorch_model.bin", "weights")
+    return write(folder / f"checkpoint-{step}/trainer_state.json", state(history[:step], max_steps=len(history)))
+
+
+def killed_run(folder, history, best=None):
+    """Its last verdict is ten steps old."""
+    step = len(history) - 10
+    verdict = replace(make_snapshot().verdict, step=step, best=best)
+    return store_run(folder, make_snapshot(state="running", step=step, max_steps=500, verdict=verdict), [], history)
+
+
 def stock_run(folder, history, saved=(), **settings):
     write(folder / "trainer_state.json", state(history, max_steps=len(history)))
     for step in saved:
-        write(folder / f"checkpoint-{step}/trainer_state.json", state(history[:step], max_steps=len(history)))
+        save_checkpoint(folder, history, step)
     return store_settings(folder, **settings) if settings else folder
 
 
@@ -173,6 +189,77 @@ def test_a_log_gets_only_the_checkpoints_of_its_own_run(tmp_path):
     stock_run(tmp_path, rows(RISE), [200])
     ours, other = (write(tmp_path / f"{seed}.jsonl", lines(rows(RISE, seed))) for seed in (0, 1))
     assert (read_run(ours).best_checkpoint, read_run(other).best_checkpoint) == (tmp_path / "checkpoint-200", None)
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_the_checkpoint_of_an_earlier_trial_in_the_folder_is_not_shipped(tmp_path, is_guarded):
+    save_checkpoint(tmp_path, rows(RISE, seed=1), 120)
+    history = rows(COLLAPSE)
+    save_checkpoint(tmp_path, history, 200)
+    if is_guarded:
+        verdict = replace(make_snapshot().verdict, step=200, best=Best("training", 120, 0.8, "checkpoint-120", 0.8))
+        collapse = make_finding("progress.collapse", "error", 130, evidence={"since_step": 125})
+        store_run(tmp_path, make_snapshot(step=200, verdict=verdict), [collapse], history)
+    assert read_run(tmp_path).best_checkpoint is None
+    save_checkpoint(tmp_path, history, 40)
+    assert read_run(tmp_path).best_checkpoint == tmp_path / "checkpoint-40"
+
+
+def test_a_trial_that_went_further_does_not_stand_for_a_later_stock_run(tmp_path):
+    os.utime(save_checkpoint(tmp_path, rows(RISE, seed=1), 120), (0, 0))
+    save_checkpoint(tmp_path, rows(RISE), 40)
+    run = read_run(tmp_path)
+    assert (run.verdict.step, run.best_checkpoint) == (40, tmp_path / "checkpoint-40")
+
+
+def test_after_a_kill_the_best_checkpoint_that_is_whole_is_named(tmp_path):
+    history = rows(ramp(0.2, 0.8, 60))
+    for step in (20, 40, 60):
+        save_checkpoint(tmp_path, history, step)
+    killed_run(tmp_path, history, Best("training", 50, 0.7, "checkpoint-40", 0.6))
+    assert read_run(tmp_path).best_checkpoint == tmp_path / "checkpoint-60"
+    (tmp_path / "checkpoint-60/pytorch_model.bin").write_bytes(b"")
+    (tmp_path / "checkpoint-40/pytorch_model.bin").unlink()
+    run = read_run(tmp_path)
+    assert run.best_checkpoint == tmp_path / "checkpoint-20" and "Best checkpoint: checkpoint-20" in str(run)
+
+
+def test_the_guards_choice_from_before_its_log_began_stands(tmp_path):
+    history = rows(COLLAPSE)
+    save_checkpoint(tmp_path, history, 120)
+    verdict = replace(make_snapshot().verdict, step=200, best=Best("training", 120, 0.8, "checkpoint-120", 0.8))
+    store_run(tmp_path, make_snapshot(step=200, verdict=verdict), [], history[120:])
+    assert read_run(tmp_path).best_checkpoint == tmp_path / "checkpoint-120"
+
+
+@pytest.mark.parametrize("ending", ["killed", "killed under stock", "interrupted", "crashed"])
+def test_a_run_that_has_not_ended_is_unproven(tmp_path, capsys, ending):
+    history = rows(ramp(0.2, 0.8, 60))
+    if ending == "killed":
+        killed_run(tmp_path, history)
+    elif ending == "killed under stock":
+        save_checkpoint(tmp_path, history + [{}] * 440, 60)
+    else:
+        error = "KeyboardInterrupt" if ending == "interrupted" else "OSError: full"
+        write(tmp_path / "out.log", "".join(f"{row}\n" for row in history) + f"{TRACEBACK}{error}\n")
+    assert main(["report", str(tmp_path), "--fail_on", "unproven"]) == 1
+    printed = capsys.readouterr()
+    assert "progress  ok" in printed.out and "failed on unproven" in printed.err
+
+
+@pytest.mark.parametrize("subjects", [("a", "b"), ("a", "a")], ids=["other subject", "same subject"])
+def test_a_cleared_error_does_not_fail_beside_an_open_warning_of_its_code(tmp_path, subjects):
+    def check(record):
+        if record.step == 1:
+            return Finding("mine.odd", "error", 1, "It is very odd.", subject=subjects[0])
+        return Finding("mine.odd", "warning", record.step, "It is odd.", subject=subjects[1])
+
+    watch = Watch(tmp_path, checks=check)
+    for _ in range(3):
+        watch.step([[0.0, 1.0]])
+    watch.finish()
+    assert [finding.severity for finding in read_run(tmp_path).findings] == ["error", "warning"]
+    assert [main(["report", str(tmp_path), "--fail_on", name]) for name in ("error", "warning")] == [0, 1]
 
 
 @pytest.fixture

@@ -232,3 +232,21 @@ def test_the_report_needs_no_training_library(tmp_path):
     store_run(tmp_path, make_snapshot(), [make_finding()], make_metrics())
     store_rollouts(tmp_path, [1])
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).strip() == "[]"
+
+
+def test_a_users_own_file_is_kept_and_an_earlier_page_is_replaced(tmp_path):
+    guard = store_run(tmp_path, metrics=make_metrics()) / "guard"
+    for text in ("first notes", "second notes"):
+        (guard / "report.html").write_text(text)
+        write_report(tmp_path)
+    assert "GRPO guard" in write_report(tmp_path).read_text()
+    kept = {path.name: path.read_text() for path in guard.glob("report.*.html")}
+    assert kept == {"report.yours-1.html": "first notes", "report.yours-2.html": "second notes"}
+
+
+def test_a_page_in_an_output_dir_is_kept_off_the_hub(tmp_path):
+    write_report(store_stock_run(tmp_path / "stock", [0.5]))
+    assert "guard/" in (tmp_path / "stock/.gitignore").read_text()
+    (tmp_path / "log.jsonl").write_text('{"step": 1, "reward": 0.5}\n')
+    assert write_report(tmp_path / "log.jsonl") == tmp_path / "guard/log.html"
+    assert not (tmp_path / ".gitignore").exists()

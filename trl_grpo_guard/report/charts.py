@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..monitor.findings import PastRollback
+from ..monitor.logged import EVALUATION_SET
 from ..monitor.text import printable
 from .curves import Curve, key_pattern
 from .runs import Series
@@ -146,4 +147,7 @@ def _labels(curve: Curve, metrics: dict[str, Series]) -> list[tuple[str, str]]:
             labels += [(match[0], label.replace("*", match[1])) for match in matches]
         else:
             labels.append((key, label))
+        if key == "eval_reward":
+            others = [name for name in sorted(metrics) if name.startswith(EVALUATION_SET)]
+            labels += [(name, f"evaluation set {name.removeprefix(EVALUATION_SET)}") for name in others]
     return labels

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from .charts import PALETTE_SIZE, Chart, Line
 from .curves import Curve
-from .html import built_at, scripts, write_page
+from .html import built_at, scripts
 from .ranking import Entrant, Ranking
-from .rendering import render
+from .rendering import render, save_page
 
 # These bound the page, which says when it leaves something out.
 LIMITS = {"curves": 100, "settings": 40, "findings": 8}
@@ -33,7 +33,7 @@ def write_comparison(ranking: Ranking, path: Path, is_live: bool = False) -> Pat
         is_live=is_live,
         **scripts("report.js"),
     )
-    return write_page(path, page)
+    return save_page(path, page)
 
 
 def _look(place: int) -> tuple[str, bool]:

@@ -21,7 +21,7 @@ from .heatmap import heat_rows
 from .learned import draw_pattern
 from .overview import answers_of, figures_of, hardest_first, progress_of, title_of
 from .ranking import Entrant, Ranking, rank
-from .rendering import POLICY, asset, render
+from .rendering import POLICY, asset, render, save_page
 from .rollout_view import view_rollouts, worst_prompts
 from .runs import StoredRun, worst_status
 
@@ -79,15 +79,7 @@ def write_report(ours: Entrant, theirs: Entrant | None, name: str, is_live: bool
     if run.rollouts:
         rollouts = view_rollouts(run, context["issues"][: limits["findings"]], room)
         page = render("report.html.jinja", **context, rollouts=rollouts)
-    return write_page(run.folder / storage.GUARD_DIR / name, page)
-
-
-def write_page(path: Path, page: str) -> Path:
-    try:
-        storage.write_atomically(path, page.encode())
-    except OSError as error:
-        raise ValueError(f"Could not write {path}: {error.strerror or error}.") from error
-    return path
+    return save_page(run.folder / storage.GUARD_DIR / name, page)
 
 
 def _context(

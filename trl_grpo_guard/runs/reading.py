@@ -1,6 +1,5 @@
 """Finds the logs of the runs at a path, whether they finished, crashed or are still going."""
 
-import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..monitor import storage
+from ..monitor.checkpoints import is_same_row, last_training_row
 from . import files
 from .log_file import LogFile
 from .names import TIME
@@ -153,7 +153,8 @@ class LogReader:
         logs = self._first(first_choice, blank)
         if not logs and (logs := self._first([guard / storage.METRICS_FILE], blank)):
             logs = self._later_run(logs[-1], blank) or [_with_planned_steps(log) for log in logs]
-        logs = logs or self._first(files.trainer_states(folder), blank)
+        if not logs and (logs := self._first(files.trainer_states(folder), blank)):
+            logs = self._later_run(logs[-1], blank) or logs
         logs = logs or self._logs(_wandb_files(folder), blank) or self._event_logs(blank)
         logs = logs or [log for log in self._below(folder, 0) if isinstance(log, StoredLog) and log.folder == folder]
         if not (logs or files.has_guard_files(guard) or files.completion_files(folder)):
@@ -162,13 +163,13 @@ class LogReader:
             logs = [replace(logs[0], name="", is_guarded=True, damaged=blank.damaged)]
         return [_with_settings(log) for log in logs or [blank]]
 
-    def _later_run(self, guarded: StoredLog, blank: StoredLog) -> list[StoredLog]:
-        """A state that was saved after the guard's last line, and whose last step the guard did not see."""
+    def _later_run(self, earlier: StoredLog, blank: StoredLog) -> list[StoredLog]:
+        """A state that was saved after the last line of `earlier`, and whose last step is not in it."""
         written = {path: path.stat().st_mtime for path in files.trainer_states(blank.folder) if path.is_file()}
         # Files that were copied together have much the same time, in no order.
-        later = [path for path, time in written.items() if time > guarded.written_at + _COPIED_WITHIN]
+        later = [path for path, time in written.items() if time > earlier.written_at + _COPIED_WITHIN]
         logs = self._first(sorted(later, key=lambda path: -written[path]), blank)
-        return [replace(log, is_guarded=False) for log in logs if is_of_another_run(log, guarded)]
+        return [replace(log, is_guarded=False) for log in logs if _is_of_another_run(log, earlier)]
 
     def _event_logs(self, blank: StoredLog) -> list[StoredLog]:
         """Every start or resume makes a file, and its name does not sort by time."""
@@ -203,11 +204,11 @@ class LogReader:
         return self._files.setdefault(path, LogFile(path)).entries()
 
 
-def is_of_another_run(state: StoredLog, log: StoredLog) -> bool:
-    """Whether the last reward of `state` is not in `log`."""
-    last = next((row for row in reversed(state.rows) if math.isfinite(row.get("reward", math.nan))), None)
-    seen = next((row for row in log.rows if last and row["step"] == last["step"]), {})
-    return last is not None and not math.isclose(seen.get("reward", math.inf), last["reward"], rel_tol=1e-3)
+def _is_of_another_run(state: StoredLog, log: StoredLog) -> bool:
+    last = last_training_row(state.rows)
+    if not last:
+        return False
+    return not is_same_row(last, last_training_row([row for row in log.rows if row["step"] == last["step"]]))
 
 
 def _is_run(folder: Path) -> bool:

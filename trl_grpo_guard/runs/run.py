@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from ..learned.sample import Sample
 from ..learned.table import LEADING, Pattern, as_frame, learned
-from ..monitor.best import find_best
 from ..monitor.findings import Findings
 from ..monitor.logged import with_current_names
 from ..monitor.text import html_table, printable
@@ -27,7 +26,7 @@ from .judging import judge
 from .reading import read_log
 from .replay import Replay
 from .rollouts import has_rollout_log, read_rollout_log, steps_of_completions, steps_of_log
-from .scores import checkpoints_of, rewards_of, scores_of
+from .scores import choose_best, rewards_of, scores_of
 from .stored_log import StoredLog
 from .wandb_files import COMPLETIONS
 from .wandb_tables import read_wandb_completions
@@ -53,15 +52,10 @@ class Run:
             self._completions = earlier._completions
         self._stored = stored = judge(log, lambda: self._completions, self._replay)
         assert stored.snapshot is not None
-        saved, verdict = checkpoints_of(log), stored.snapshot.verdict
-        by_name = {path.name: path for path in saved.values()}
-        # The guard's own choice stands while its checkpoint does.
-        if not (best := verdict.best) or (best.checkpoint not in by_name and (saved or best.checkpoint)):
-            still_open = {finding.code for finding in stored.findings if not verdict.has_cleared(finding)}
-            verdict = replace(verdict, best=find_best(self._scores, stored.findings, still_open, saved))
+        best, self.best_checkpoint = choose_best(log, self._scores, stored.findings, stored.snapshot)
+        verdict = replace(stored.snapshot.verdict, best=best)
         stored.snapshot = replace(stored.snapshot, verdict=verdict)
         self.findings, self.verdict = Findings(stored.findings), verdict
-        self.best_checkpoint = by_name.get(verdict.best.checkpoint or "") if verdict.best else None
         if not has_ended(stored.snapshot) and (written_at := log.written_at or stored.snapshot.written_at):
             age = f"The run has not finished, and its last step is {duration(time.time() - written_at)} old."
             self.verdict = replace(verdict, notes=[*verdict.notes, age])

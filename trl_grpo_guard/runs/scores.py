@@ -1,13 +1,16 @@
 """A stored run's scores, and the checkpoints that are its own."""
 
 import math
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
+from ..monitor.best import find_best
+from ..monitor.checkpoints import checkpoints_in, is_of_run, why_not_whole
+from ..monitor.findings import Finding
 from ..monitor.logged import Logged, reward_means
-from ..monitor.snapshot import SCORES
+from ..monitor.snapshot import SCORES, Best, Snapshot
 from ..stats import Series
-from . import files
-from .reading import LogReader, is_of_another_run
 from .stored_log import StoredLog
 
 
@@ -31,26 +34,44 @@ def rewards_of(log: StoredLog) -> str:
     return ", ".join(names) + f", with weights {weights}" * is_weighted
 
 
-def checkpoints_of(log: StoredLog) -> dict[int, Path]:
-    """Those in the run's folder, or in the `output_dir` that its settings name."""
-    named = log.settings.get("output_dir")
-    # W&B keeps its runs in `wandb/`, in the working directory.
-    bases = [log.folder.parent.parent, Path.cwd()] if isinstance(named, str) else []
-    for folder in (log.folder, *(base / str(named) for base in bases)):
-        try:
-            states = [state for state in files.trainer_states(folder)[1:] if state.is_file()]
-        except (OSError, ValueError):
-            continue
-        last = log.rows[-1]["step"] if log.rows else math.inf
-        saved = {step: path.parent for path in states if (step := files.checkpoint_step(path.parent))}
-        # A folder that was used again may still hold an earlier run's checkpoints, from steps that this one never did.
-        interval = last / max(len(log.rows), 1)
-        saved = {step: path for step, path in saved.items() if step <= log.reached or step < last + interval}
-        if saved and ((folder == log.folder and not log.name) or _is_ours(saved[max(saved)], log)):
-            return saved
-    return {}
+def choose_best(
+    log: StoredLog, scores: dict[str, Series], findings: Sequence[Finding], snapshot: Snapshot
+) -> tuple[Best | None, Path | None]:
+    """The step to ship, and the path of the best checkpoint that is whole and this run's own."""
+    verdict = snapshot.verdict
+    chosen = verdict.best.checkpoint if verdict.best else None
+    first_step = log.rows[0]["step"] if log.rows else math.inf
+
+    def may_ship(step: int, path: Path) -> bool:
+        # The guard's log lacks the steps before it took over a stock run, but the guard knew their checkpoints.
+        is_inherited = path.name == chosen and step < first_step
+        return (is_inherited or is_of_run(path, log.rows)) and why_not_whole(path) is None
+
+    open_codes = {finding.code for finding in findings if not verdict.has_cleared(finding)}
+    for folder in _output_dirs(log):
+        saved = checkpoints_in(folder)
+        # A run that was killed may have saved another since its last verdict.
+        for step, path in saved.items():
+            if path.name == chosen and snapshot.state != "running" and may_ship(step, path):
+                return verdict.best, path
+        # Each check reads a whole `trainer_state.json`, so only those that would be named are checked.
+        while saved:
+            best = find_best(scores, findings, open_codes, saved)
+            if best is None or best.checkpoint is None:
+                break
+            step = next(step for step, path in saved.items() if path.name == best.checkpoint)
+            if may_ship(step, saved[step]):
+                return best, saved[step]
+            del saved[step]
+    if verdict.best and not chosen:
+        return verdict.best, None
+    return find_best(scores, findings, open_codes, {}), None
 
 
-def _is_ours(checkpoint: Path, log: StoredLog) -> bool:
-    state, *_ = LogReader().read(checkpoint / files.TRAINER_STATE)
-    return isinstance(state, StoredLog) and not is_of_another_run(state, log)
+def _output_dirs(log: StoredLog) -> list[Path]:
+    """The run's folder, and the `output_dir` that its settings name."""
+    folders, named = [log.folder], log.settings.get("output_dir")
+    if isinstance(named, str):
+        # W&B keeps its runs in `wandb/`, in the working directory.
+        folders += [log.folder.parent.parent / named, Path.cwd() / named]
+    return [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)]

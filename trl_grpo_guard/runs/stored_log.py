@@ -7,6 +7,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..monitor.logged import evaluation_prefix
 from .names import CALL, EVALUATION_SET, TIME, likely_rewards, logged_name, names_training, trl_key
 from .rows import Entry, Note, Row, State, as_count, is_training
 
@@ -75,12 +76,13 @@ def to_logs(entries: Iterable[Entry], blank: StoredLog, reward_key: str | None =
     logs = []
     for name, section in named.items():
         rows = [entry for entry in section if isinstance(entry, dict)]
-        if reward_key:
-            _choose_reward(rows, reward_key, blank)
+        reward_name = _choose_reward(rows, reward_key, blank) if reward_key else "reward"
         if not any("step" in row for row in rows) and all(CALL in row for row in rows):
             for row in rows:
                 row["step"] = int(row[CALL])
-        parts = [log for part in _split_at_restarts(_in_order(section)) if (log := _to_log(part, blank)).rows]
+        parts = [
+            log for part in _split_at_restarts(_in_order(section)) if (log := _to_log(part, blank, reward_name)).rows
+        ]
         logs += [(f"{name} #{n}" if len(parts) > 1 else name, log) for n, log in enumerate(parts, start=1)]
     if len(logs) > 1:
         for name, log in logs:
@@ -88,11 +90,12 @@ def to_logs(entries: Iterable[Entry], blank: StoredLog, reward_key: str | None =
     return [log for _, log in logs]
 
 
-def _choose_reward(rows: list[Row], key: str, blank: StoredLog) -> None:
+def _choose_reward(rows: list[Row], key: str, blank: StoredLog) -> str:
+    """Put the column that the user named under `reward`, and return its name in the rows."""
     names = dict.fromkeys(name for row in rows for name in row)
     name = logged_name(key) if logged_name(key) in names else trl_key(logged_name(key))
     if name == "reward" or not (name in names or names_training(names)):
-        return
+        return "reward"
     if name not in names:
         listed = ", ".join((likely_rewards(names) or list(names))[:_COLUMNS_NAMED])
         raise ValueError(f"{blank.source or blank.name} has no column {key!r}. Likely columns: {listed:.600}.")
@@ -101,6 +104,39 @@ def _choose_reward(rows: list[Row], key: str, blank: StoredLog) -> None:
         for other in _OF_THE_REWARD if replaces else ():
             row.pop(other, None)
         row |= {prefix + "reward": row[prefix + name] for prefix in ("", "eval_") if prefix + name in row}
+    return name
+
+
+def _number_evaluation_sets(rows: list[Row], reward_name: str) -> None:
+    """Put the reward of the set that was logged first under `eval_reward`, and the others' under `EVALUATION_SET`.
+
+    For a dict of sets, TRL logs `eval_NAME_reward`. Up to 1.20 it logged `eval_reward`, beside `eval_NAME_loss`.
+    """
+    names = {key for row in rows for key in row}
+    ending = f"_{reward_name}"
+    keys = {key for key in names if key.endswith(ending) and _is_evaluation_set(key, ending, names)}
+    if not keys:
+        return
+    numbers: dict[str | None, int] = {}
+    for row in rows:
+        if "eval_reward" in row:
+            numbers.setdefault(evaluation_prefix(row), len(numbers) + 1)
+        # A row of TensorBoard's events or of a table holds all the sets of its step.
+        for prefix in [key.removesuffix(ending) for key in row if key in keys]:
+            number = numbers.setdefault(prefix, len(numbers) + 1)
+            row["eval_reward" if number == 1 else f"{EVALUATION_SET}{number}"] = row[prefix + ending]
+            if number == 1 and reward_name == "reward" and f"{prefix}_reward_std" in row:
+                row["eval_reward_std"] = row[f"{prefix}_reward_std"]
+
+
+def _is_evaluation_set(key: str, ending: str, names: set[str]) -> bool:
+    """`eval_format_reward` may also be a metric `format_reward`, or a reward function under an early release's key."""
+    prefix = key.removesuffix(ending)
+    if not prefix.startswith("eval_") or "rewards/" in prefix:
+        return False
+    if any(name.startswith("eval_") and name.endswith("_runtime") for name in names):
+        return f"{prefix}_runtime" in names
+    return "eval_reward" not in names and key.removeprefix("eval_") not in names
 
 
 def _clock(entries: list[Entry]) -> tuple[str, list[tuple[int, float]]]:
@@ -157,7 +193,7 @@ def _looks_back(entry: Entry, key: str, first: float) -> bool:
     return _is_end(entry) or entry.get(key, 0) > first
 
 
-def _to_log(entries: list[Entry], blank: StoredLog) -> StoredLog:
+def _to_log(entries: list[Entry], blank: StoredLog, reward_name: str) -> StoredLog:
     log = replace(blank, settings=dict(blank.settings), remarks=[], tables={}, damaged=list(blank.damaged))
     rows, totals = [], {}
     for entry in entries:
@@ -178,6 +214,7 @@ def _to_log(entries: list[Entry], blank: StoredLog) -> StoredLog:
             rows.append(row)
     if not any(map(names_training, rows)):
         return log
+    _number_evaluation_sets(rows, reward_name)
     log.steps_known = _clock(list(rows))[0] == "step"
     if not log.steps_known:
         rows = _numbered(rows, totals, log)

@@ -24,12 +24,28 @@ def read_wandb_completions(log: StoredLog) -> "pandas.DataFrame":
         try:
             table = _columns(path)
             table["step"] = [int(step) for step in table["step"]]  # Early releases of TRL made it text.
-            by_step[table["step"][0]] = table | {name: table[name] for name in ("prompt", "completion")}
+            by_step[table["step"][0]] = table | _with_chats(table["prompt"], table["completion"])
         except (OSError, *WRONG_SHAPE):
             lost += 1
     frame = as_completions(list(by_step.values()), {key for row in log.rows for key in row})
     frame.attrs["damaged"] = [f"{lost} of W&B's tables of completions"] if lost else []
     return frame
+
+
+def _with_chats(prompts: list[Any], completions: list[Any]) -> dict[str, list[Any]]:
+    """From 1.21 on, TRL sends a chat as JSON text. A completion is a chat only where its prompt is one."""
+    columns: dict[str, list[Any]] = {"prompt": [], "completion": []}
+    for prompt, completion in zip(prompts, completions, strict=True):
+        chat = _as_chat(prompt)
+        columns["prompt"].append(chat or prompt)
+        columns["completion"].append((_as_chat(completion) or completion) if chat else completion)
+    return columns
+
+
+def _as_chat(text: Any) -> list[Any] | None:
+    messages = load_json(text) if isinstance(text, str) and text.startswith("[{") else None
+    is_chat = messages and all(isinstance(message, dict) and "role" in message for message in messages)
+    return messages if is_chat else None
 
 
 def read_guard_tables(log: StoredLog) -> StoredRun:
