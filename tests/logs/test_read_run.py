@@ -16,7 +16,7 @@ from tests.reporting.offline_wandb import private_wandb
 from tests.support.faults import constant
 from tests.support.outcomes import LEARNING, from_step
 from tests.support.records import ramp, sampled
-from tests.support.tiny import finding, make_trainer, problems, train
+from tests.support.tiny import early_letters, finding, make_trainer, problems, train
 from trl_grpo_guard import Finding, read_run
 from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.monitor import storage
@@ -25,12 +25,18 @@ FIRST_RELEASE = Path(__file__).parents[1] / "fixtures/format-1/guard"
 FORMS = ("trainer_state.json", "console.txt", "rows.jsonl", "rows.csv", "runs", "completions", "wandb")
 
 
+def one_easy_prompt(prompts, completion_ids, **_):
+    """At a low learning rate its group is the only one that ties, whatever the seed."""
+    scores = early_letters(completion_ids)
+    return [1.0 if prompt == "a a" else score for prompt, score in zip(prompts, scores, strict=True)]
+
+
 @pytest.fixture(scope="module")
 def stock_run(tmp_path_factory):
     """One collapse under stock TRL, in every form that it can be left in."""
     root = tmp_path_factory.mktemp("stock")
-    options = {"reward_funcs": from_step(21, constant(0.0)), "max_steps": 32, "log_completions": True}
-    options |= {"report_to": ["tensorboard", "wandb"], "num_completions_to_print": 0}
+    options = {"reward_funcs": from_step(21, constant(0.0), one_easy_prompt), "learning_rate": 1e-3, "max_steps": 32}
+    options |= {"log_completions": True, "report_to": ["tensorboard", "wandb"], "num_completions_to_print": 0}
     with private_wandb(root / "home", WANDB_MODE="offline"):
         trainer = make_trainer(root, stock=True, **LEARNING | options)
         trainer.add_callback(PrinterCallback)
@@ -82,7 +88,7 @@ def test_a_whole_folder_gives_metrics_rollouts_and_samples(stock_run):
     run = read_run(stock_run)
     assert run.metrics.step.tolist() == list(range(1, 33))
     assert run.rollouts.groupby("step").reward.mean().tolist() == pytest.approx(run.metrics.reward.tolist(), abs=1e-6)
-    assert finding(run, "progress.collapse").evidence["samples"]
+    assert finding(run, "signal.weak").step <= 30 and finding(run, "progress.collapse").evidence["samples"]
 
 
 def test_a_guarded_folder_gives_what_the_trainer_had(tmp_path):
