@@ -13,6 +13,7 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
 )
+gc.set_threshold(50_000)  # Collecting at the default of 700 objects takes a twentieth of a tiny run.
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -4,8 +4,10 @@ import copy
 import functools
 import gc
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+import accelerate.utils.imports
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer
@@ -16,10 +18,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
+from trl_grpo_guard.monitor.errors import NonFiniteWeightsError
 
 # Accelerate collects garbage whenever training starts, and walking the imported libraries takes a third of a tiny run.
 # Note that gc.get_objects() leaves out what is frozen.
 gc.freeze()
+# Accelerate parses PEFT's metadata anew each time that it unwraps a model.
+accelerate.utils.imports._is_package_available = functools.cache(accelerate.utils.imports._is_package_available)
 
 PAD, EOS, BOS = 0, 1, 2
 # transformers renamed it.
@@ -111,6 +116,11 @@ def prompts(count=32, chat=False, **columns):
     )
 
 
+@functools.cache
+def _default_prompts():
+    return prompts()
+
+
 def early_letters(completion_ids, **kwargs):
     """The share of tokens from a to e, which varies within groups and can be learned."""
     return [sum(WORDS[token] in "abcde" for token in ids) / len(ids) for ids in completion_ids]
@@ -146,7 +156,8 @@ def make_trainer(tmp_path, stock=False, plain_config=False, **options):
         "disable_tqdm": True,
     }
     settings |= {name: options.pop(name) for name in list(options) if name in config_class.__dataclass_fields__}
-    arguments = {"reward_funcs": early_letters, "train_dataset": prompts(), "processing_class": make_tokenizer()}
+    dataset = copy.copy(_default_prompts())
+    arguments = {"reward_funcs": early_letters, "train_dataset": dataset, "processing_class": make_tokenizer()}
     arguments |= {name: copy.copy(value) if isinstance(value, list) else value for name, value in options.items()}
     arguments.setdefault("model", model_folder())
     trainer = (GRPOTrainer if stock else GuardedGRPOTrainer)(args=config_class(**settings), **arguments)
@@ -158,6 +169,21 @@ def train(tmp_path, **options):
     trainer = make_trainer(tmp_path, **options)
     trainer.train()
     return trainer
+
+
+def run(tmp_path, options):
+    """Train a route of `faults.py` or `outcomes.py`, whose `then(trainer)` is called before training."""
+    options = dict(options)
+    then = options.pop("then", lambda trainer: None)
+    trainer = make_trainer(tmp_path, **options)
+    then(trainer)
+    with suppress(NonFiniteWeightsError):  # The findings say so too.
+        trainer.train()
+    return trainer
+
+
+def link(watcher, name):
+    return next(each for each in watcher.verdict.links if each.name == name)
 
 
 def problems(trainer_or_findings):
