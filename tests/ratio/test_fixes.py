@@ -2,11 +2,10 @@
 
 import pytest
 
-from tests.audit.test_planted_faults import run
 from tests.support.faults import FAULTS, KEEP_REFERENCE, NEVER, lora
 from tests.support.fixes import assert_fixes_are_accepted, settings_in
 from tests.support.samplers import Rollout, vllm_trainer
-from tests.support.tiny import finding, problems
+from tests.support.tiny import finding, problems, run
 from tests.support.vllm_cases import BY_TOKEN, ON_A_RAW_SERVER, SETTINGS, UNCORRECTED
 
 BY_A_SETTING = [

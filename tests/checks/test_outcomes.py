@@ -3,11 +3,10 @@
 import pytest
 
 from benchmarks.verdict import blind_ruins
-from tests.audit.test_planted_faults import run
 from tests.support.faults import KEEP_REFERENCE, constant
 from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.outcomes import LEARNING, RUINS, from_step
-from tests.support.tiny import finding, make_trainer, problems, train
+from tests.support.tiny import finding, make_trainer, problems, run, train
 from trl_grpo_guard.monitor.story import effects_of
 
 SAVING = {"save_strategy": "steps", "save_steps": 4}

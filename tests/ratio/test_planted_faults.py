@@ -1,24 +1,12 @@
 """Each fault is planted in a real run, by several routes, and must be named with no wrong cause."""
 
-from contextlib import suppress
-
 import pytest
 
 from tests.support.faults import FAULTS, KEEP_DROPOUT, KEEP_PADDING, NEVER, noise, with_generation_config
 from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.healthy import HEALTHY
 from tests.support.samplers import Rollout
-from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, train, weights
-from trl_grpo_guard.monitor.errors import NonFiniteWeightsError
-
-
-def run(tmp_path, options):
-    then = options.pop("then", lambda trainer: None)
-    trainer = make_trainer(tmp_path, **options)
-    then(trainer)
-    with suppress(NonFiniteWeightsError):  # The findings say so too.
-        trainer.train()
-    return trainer
+from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, run, train, weights
 
 
 @pytest.mark.parametrize(("code", "route"), [(code, route) for code, routes in FAULTS.items() for route in routes])
