@@ -1,1 +1,1 @@
-"""Ratio statistics and their causes; checks on masks, rewards, the reference and updates."""
+"""Compares the sampler's log-probs with the trainer's, token by token, and names the cause of a gap."""

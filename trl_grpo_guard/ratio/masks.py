@@ -26,18 +26,20 @@ def validate_rollout(output: Any, rows: int) -> None:
     if not isinstance(output, Mapping):
         raise InputError(f"rollout_func must return a dict, not {type(output).__name__}.")
     for field in ("prompt_ids", "completion_ids", "logprobs", "env_mask"):
-        if field not in output or (output[field] is None and field in ("logprobs", "env_mask")):
-            continue  # TRL names a missing key itself.
+        if field not in output:  # TRL names a missing key itself.
+            continue
+        if output[field] is None and field in ("logprobs", "env_mask"):
+            continue
         values = output[field]
         if _length(values) != rows:
             raise InputError(
                 f"rollout_func returned {field} with {_describe(values, 'rows')}, for {rows} prompts. It needs one "
                 "row for each prompt that it was given, repeats included."
             )
+        completions = None if field.endswith("_ids") else output.get("completion_ids")
         for row, entries in enumerate(values):
-            completions = output.get("completion_ids")
-            expected = None if field.endswith("_ids") or completions is None else len(completions[row])
-            if problem := _row_problem(field, entries, expected):
+            problem = _row_problem(field, entries, None if completions is None else len(completions[row]))
+            if problem:
                 raise InputError(f"rollout_func returned a bad {field} in row {row}: {problem}.")
     for field, values in output.items():
         if isinstance(values, list) and len(values) != rows:
@@ -45,8 +47,11 @@ def validate_rollout(output: Any, rows: int) -> None:
 
 
 def _length(values: Any) -> int | None:
+    """Return the length of a list or an array, and None for anything else."""
+    if isinstance(values, str | Mapping):
+        return None
     try:
-        return None if isinstance(values, str | Mapping) else len(values)
+        return len(values)
     except TypeError:
         return None
 
@@ -61,11 +66,12 @@ def _row_problem(field: str, entries: Any, expected: int | None) -> str | None:
     if expected is not None and len(entries) != expected:
         return f"it has {len(entries)} values, and completion_ids has {expected}"
     entries = as_list(entries)
-    kind = numbers.Integral if field.endswith("_ids") else numbers.Real
-    for entry in {type(entry): entry for entry in entries}.values():
-        scalar = isinstance(entry, kind) or getattr(entry, "ndim", None) == 0
-        if not scalar and not (entry is None and field == "logprobs"):
-            return f"it must hold one {'token id' if field.endswith('_ids') else 'number'} a token, not {entry!r:.60}"
+    kind, noun = (numbers.Integral, "token id") if field.endswith("_ids") else (numbers.Real, "number")
+    one_of_each_type = {type(entry): entry for entry in entries}.values()
+    for entry in one_of_each_type:
+        is_scalar = isinstance(entry, kind) or getattr(entry, "ndim", None) == 0
+        if not is_scalar and not (entry is None and field == "logprobs"):
+            return f"it must hold one {noun} a token, not {entry!r:.60}"
     if field == "env_mask" and not all(entry in (0, 1) for entry in entries):
         return "it must hold 1 for the model's tokens and 0 for all others"
     return None
@@ -76,16 +82,20 @@ def as_list(values: Any) -> list[Any]:
 
 
 def trailing_padding(ids: list[int], logps: Sequence[Any] | None, pad_id: int, stop_ids: Collection[int]) -> int:
-    """The number of pad or stop tokens left on after the end of a completion. One that was really sampled is none."""
-    filler, end = ids[-1] if ids[-1] in stop_ids else pad_id, len(ids)
+    """Return how many pad or stop tokens were left on after a completion's end. One that was sampled is not counted."""
+    filler = ids[-1] if ids[-1] in stop_ids else pad_id
+    end = len(ids)
     while end and ids[end - 1] == filler:
         end -= 1
-    stopped = end > 0 and ids[end - 1] in stop_ids
-    if filler in stop_ids and not stopped and end < len(ids):
-        end, stopped = end + 1, True  # The first of them is the real end-of-sequence token.
+    has_stopped = end > 0 and ids[end - 1] in stop_ids
+    if filler in stop_ids and not has_stopped and end < len(ids):
+        end += 1  # The first of them is the real end-of-sequence token.
+        has_stopped = True
     count = len(ids) - end
-    unsampled = logps is not None and not any(logps[end:]) and any(logps[:end])
-    return count if (stopped and (count > 1 or unsampled)) or (unsampled and count > 1) else 0
+    has_zero_logps = logps is not None and not any(logps[end:]) and any(logps[:end])
+    # Any one of these signs could be the model's own doing.
+    signs = [has_stopped, has_zero_logps, count > 1]
+    return count if sum(signs) >= 2 else 0
 
 
 def unmasked_replies(
@@ -93,19 +103,23 @@ def unmasked_replies(
 ) -> list[list[int]]:
     """For each row of a rollout with no `env_mask`, the positions that its own data shows the model did not write."""
     for name, rows in extra_fields.items():
-        if (excluded := _zeros_of_mask(name, rows, completion_ids)) is not None:
-            # A mask that only serves a reward function excludes tokens that were really sampled.
-            unsampled = logps and not any(logps[row][i] for row, zeros in enumerate(excluded) for i in zeros)
-            if unsampled or name in _NAMES_FOR_ENV_MASK:
-                return excluded
+        excluded = _zeros_of_mask(name, rows, completion_ids)
+        if excluded is None:
+            continue
+        # A mask that only serves a reward function excludes tokens that were really sampled.
+        were_not_sampled = logps and not any(logps[row][i] for row, zeros in enumerate(excluded) for i in zeros)
+        if were_not_sampled or name in _NAMES_FOR_ENV_MASK:
+            return excluded
     runs = [_placeholder_runs(row) for row in logps or [[] for _ in completion_ids]]
     # A sampler that fails to score does so anywhere, while a template opens every reply with the same token.
     openings = Counter(ids[run[0]] for ids, row in zip(completion_ids, runs, strict=True) for run in row)
-    templated = max(openings.values(), default=0) >= max(2, 0.75 * openings.total())
-    return [[index for run in row for index in run] if templated else [] for row in runs]
+    if max(openings.values(), default=0) < max(2, 0.75 * openings.total()):
+        return [[] for _ in runs]
+    return [[index for run in row for index in run] for row in runs]
 
 
 def _zeros_of_mask(name: str, rows: Any, completion_ids: Sequence[list[int]]) -> list[list[int]] | None:
+    """If this field is a mask over the completions and has any zeros, return their positions in each row."""
     if "mask" not in name or _length(rows) != len(completion_ids):
         return None
     if any(_length(row) != len(ids) for row, ids in zip(rows, completion_ids, strict=True)):
@@ -115,14 +129,14 @@ def _zeros_of_mask(name: str, rows: Any, completion_ids: Sequence[list[int]]) ->
 
 
 def _placeholder_runs(logps: list[Any]) -> list[list[int]]:
-    """Runs, after the first token, of one value that no sampler reports: None, NaN, above 0, or far below it."""
+    """Return the runs, after the first token, of one value that no sampler reports: None, NaN, above 0 or far below."""
     values = [math.inf if logp is None or logp != logp else logp for logp in logps]
     runs = [(value, list(places)) for value, places in groupby(range(len(values)), key=values.__getitem__)]
-    return [run for value, run in runs if len(run) > 1 and run[0] and not -30 < value <= 0]
+    return [run for value, run in runs if len(run) > 1 and run[0] > 0 and not -30 < value <= 0]
 
 
 def filler_tokens(sampler_logps: Tensor, mask: Tensor) -> Tensor:
-    """Trained tokens with a log-prob of exactly 0, which is how rollout code fills in text that it did not sample.
+    """Mark the trained tokens whose log-prob is exactly 0, which is how rollout code fills in what it did not sample.
 
     A lone 0 at either end is what log-probs that are off by one look like, so it does not count.
     """
@@ -143,7 +157,10 @@ def filler_totals(trainer_logps: Tensor, filler: Tensor) -> dict[str, Tensor]:
 
 
 def foreign_filler(totals: Mapping[str, Any]) -> tuple[int, float] | None:
-    """Its count and mean log-prob. A truncating sampler also reports 0, but only for a token that is likely."""
+    """If the filler tokens were not the model's, return their count and the trainer's mean log-prob of them.
+
+    A truncating sampler also reports 0, but only for a token that is likely.
+    """
     count, others = totals.get("filler/count", 0), totals.get("sampled/count", 0)
     if not count or not others:
         return None
@@ -153,13 +170,13 @@ def foreign_filler(totals: Mapping[str, Any]) -> tuple[int, float] | None:
 
 
 def question_of(prompt: Any) -> str:
-    """The part of a prompt that survives any template: its last message, with no spaces."""
+    """Return the part of a prompt that survives any template: its last message, with no spaces."""
     text = prompt if isinstance(prompt, str) else as_text(prompt[-1:]).partition(": ")[2]
     return "".join(text.split())
 
 
 def is_of_another_row(decoded: str, own: str, questions: Collection[str]) -> bool:
-    """A prompt that was rewritten holds its own question, or else none at all."""
+    """Return whether a prompt asks another row's question. One that was only rewritten holds its own, or none."""
     text = "".join(decoded.split())
     if own in text:  # A short question may be there only as a part of a longer one.
         return any(len(other) > len(own) and own in other and other in text for other in questions)

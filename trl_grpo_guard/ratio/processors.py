@@ -1,4 +1,8 @@
-"""Runs a sampler's known settings on the trainer's logits, and measures what each one changes."""
+"""Runs a sampler's known settings on the trainer's logits, and measures what each one changes.
+
+The settings of `generate` are known for sure. Those of an engine outside the trainer are only what it was asked for,
+so they are tested against the log-probs that it gave back. `temperature` is always the trainer's.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +16,10 @@ from .rounding import EXACT_FLOOR
 from .sampler_fit import Observations, SamplerModel
 
 SMALLEST_EFFECT = EXACT_FLOOR / 4
-TEMPERATURE, TRUNCATION, PENALTY = "ratio.temperature", "ratio.truncated_sampling", "ratio.logits_processor"
+TEMPERATURE = "ratio.temperature"
+TRUNCATION = "ratio.truncated_sampling"
+PENALTY = "ratio.logits_processor"
+PROCESSED, RAW = "processed_logprobs", "raw_logprobs"  # two of vLLM's values of `logprobs_mode`
 
 
 @dataclass(frozen=True)
@@ -20,75 +27,16 @@ class Processor:
     """One logits processor of the sampler."""
 
     code: str  # empty for one that is not worth a finding
-    setting: str  # such as "top_p=0.8"
+    setting: str  # as a finding shows it, such as "top_p=0.8"
     source: str  # where that was set
     apply: Callable[[Tensor, Tensor], Tensor] | None  # None for one that removes tokens which only the sampler knows
-
-
-def distance(first: Tensor, second: Tensor) -> float:
-    return float((first - second).abs().nanmean().nan_to_num())
-
-
-def temperature_of(chain: Sequence[Processor]) -> float:
-    return next((float(each.setting.partition("=")[2]) for each in chain if each.code == TEMPERATURE), 1.0)
-
-
-def causes_in(chain: Sequence[Processor], temperature: float, effect: float) -> list[Cause]:
-    """One for each code, from the settings alone. They share `effect` equally. `temperature` is the trainer's."""
-    details: dict[str, dict[str, Any]] = {}
-    for each in chain:
-        if each.code and (each.code != TEMPERATURE or temperature_of(chain) != temperature):
-            details.setdefault(each.code, {"settings": {}})["settings"][each.setting] = each.source
-            details[each.code] |= {"only_removes": True} if each.apply is None else {}
-    if TEMPERATURE in details:
-        details[TEMPERATURE] |= {"sampled_at": temperature_of(chain), "scored_at": temperature}
-    return [Cause(code, effect / len(details), mine) for code, mine in details.items()]
-
-
-def replay(
-    data: Observations, contexts: Sequence[Tensor], chains: Sequence[Sequence[Processor]], temperature: float
-) -> tuple[Observations, list[Cause]]:
-    """`data` with the logits that, at the trainer's `temperature`, give what each token's chain gives."""
-    changes: dict[tuple[str, str, str], Tensor] = {}
-    processed = torch.empty_like(data.logits)
-    for index, (chain, token) in enumerate(zip(chains, data.tokens.tolist(), strict=True)):
-        scores = data.logits[index : index + 1]
-        before = scores.log_softmax(dim=1)[0, token]
-        for processor in chain:
-            if processor.apply is None:
-                continue
-            after = processor.apply(contexts[index][None], scores.clone())
-            if after[0, token] < -1e8:  # Rounding or dropout moved the sampled token just past a cut-off.
-                after[0, token] = scores[0, token]
-            scores, logp = after, after.log_softmax(dim=1)[0, token]
-            key = (processor.code, processor.setting, processor.source)
-            changes.setdefault(key, data.logps.new_zeros(len(chains)))[index] = logp - before
-            before = logp
-        processed[index] = (scores[0] * temperature).clamp(min=-1e4)
-
-    causes = []
-    for code in dict.fromkeys(key[0] for key in changes if key[0]):
-        mine = {key: change for key, change in changes.items() if key[0] == code}
-        change = torch.stack(list(mine.values())).sum(dim=0)
-        active = [key for key in mine if mine[key].abs().mean() > SMALLEST_EFFECT]
-        details: dict[str, Any] = {"settings": {setting: source for _, setting, source in active or mine}}
-        effect = float(change.abs().mean())
-        if code == TRUNCATION:
-            details["kept_mass"] = float((-change).exp().mean())
-        elif code == TEMPERATURE:
-            sampled = temperature_of(chains[0])
-            effect = distance(data.predict(SamplerModel(sampled)), data.predict(SamplerModel(temperature)))
-            details |= {"sampled_at": sampled, "scored_at": temperature}
-        if effect > SMALLEST_EFFECT:
-            causes.append(Cause(code, effect, details))
-    return replace(data, logits=processed), causes
-
-
-PROCESSED, RAW = "processed_logprobs", "raw_logprobs"
+    temperature: float = 1.0  # what it divides the logits by, where its code is TEMPERATURE
 
 
 @dataclass(frozen=True)
 class Request:
+    """What an engine outside the trainer was asked to do."""
+
     chains: Sequence[Sequence[Processor]]  # for each token
     logprobs_mode: str | None  # vLLM's name for what the engine reports, where that is known
     was_sent: bool  # Rollout code of the user's own may send other settings.
@@ -96,45 +44,107 @@ class Request:
 
 @dataclass(frozen=True)
 class Explained:
-    data: Observations  # At the trainer's temperature, these logits give what the engine should report.
+    """The part of a gap that a sampler's known settings account for."""
+
+    data: Observations  # At the trainer's temperature, these logits give what the sampler should report.
     causes: list[Cause]
     temperature: float  # the one that is thereby taken into account
     is_exact: bool = True  # False where tokens were removed that only the engine knows, so that nothing can be fitted
 
 
+def distance(first: Tensor, second: Tensor) -> float:
+    """Return the mean absolute difference, leaving out NaN."""
+    return float((first - second).abs().nanmean().nan_to_num())
+
+
+def temperature_of(chain: Sequence[Processor]) -> float:
+    return next((float(processor.temperature) for processor in chain if processor.code == TEMPERATURE), 1.0)
+
+
+def replay(
+    data: Observations, contexts: Sequence[Tensor], chains: Sequence[Sequence[Processor]], temperature: float
+) -> tuple[Observations, list[Cause]]:
+    """Run each token's chain of processors on its logits.
+
+    Returns `data` with logits that, at `temperature`, give what the chains give, and a cause for each code whose
+    processors moved the log-probs.
+    """
+    # By code, and then by setting and source: how far that processor moved each token's log-prob.
+    changes: dict[str, dict[tuple[str, str], Tensor]] = {}
+    processed = torch.empty_like(data.logits)
+    for index, (chain, token) in enumerate(zip(chains, data.tokens.tolist(), strict=True)):
+        scores = data.logits[index : index + 1]
+        logp = scores.log_softmax(dim=1)[0, token]
+        for processor in chain:
+            if processor.apply is None:
+                continue
+            new_scores = processor.apply(contexts[index][None], scores.clone())
+            if new_scores[0, token] < -1e8:  # Rounding or dropout moved the sampled token just past a cut-off.
+                new_scores[0, token] = scores[0, token]
+            new_logp = new_scores.log_softmax(dim=1)[0, token]
+            by_setting = changes.setdefault(processor.code, {})
+            change = by_setting.setdefault((processor.setting, processor.source), data.logps.new_zeros(len(chains)))
+            change[index] = new_logp - logp
+            scores, logp = new_scores, new_logp
+        processed[index] = (scores[0] * temperature).clamp(min=-1e4)
+
+    causes = []
+    for code, by_setting in changes.items():
+        change = torch.stack(list(by_setting.values())).sum(dim=0)
+        active = [setting for setting, own in by_setting.items() if own.abs().mean() > SMALLEST_EFFECT]
+        details: dict[str, Any] = {"settings": dict(active or by_setting.keys())}
+        effect = float(change.abs().mean())
+        if code == TRUNCATION:
+            details["kept_mass"] = float((-change).exp().mean())
+        elif code == TEMPERATURE:
+            sampled_at = temperature_of(chains[0])
+            effect = distance(data.predict(SamplerModel(sampled_at)), data.predict(SamplerModel(temperature)))
+            details |= {"sampled_at": sampled_at, "scored_at": temperature}
+        if code and effect > SMALLEST_EFFECT:
+            causes.append(Cause(code, effect, details))
+    return replace(data, logits=processed), causes
+
+
 def explain_request(
     data: Observations, contexts: Sequence[Tensor], request: Request, temperature: float, floor: float
 ) -> Explained:
-    """Settings that the log-probs contradict explain nothing. `temperature` is the trainer's."""
-    plain, chain, mode = SamplerModel(temperature), request.chains[0], request.logprobs_mode
-    # What a cut keeps depends on the tokens that were removed before it.
-    unknown = [each for each in chain if each.apply is None]
-    unknown += [each for each in chain if unknown and each.code == TRUNCATION]
-    known = [[each for each in own if not (unknown and each.code == TRUNCATION)] for own in request.chains]
-    processed, causes = replay(data, contexts, known, temperature)
+    """Return what the requested settings explain, which is nothing where the engine's log-probs contradict them."""
+    plain = SamplerModel(temperature)
+    chain = request.chains[0]
+    chains = request.chains
+    unknown = [processor for processor in chain if processor.apply is None]
+    if unknown:  # What a cut keeps depends on the tokens that were removed before it, so it is unknown too.
+        unknown += [processor for processor in chain if processor.code == TRUNCATION]
+        chains = [[processor for processor in own if processor.code != TRUNCATION] for own in chains]
+    processed, causes = replay(data, contexts, chains, temperature)
     raw = replace(data, logits=data.logits * temperature)
-    before, raw_error = data.error(plain), raw.error(plain)
+
+    mode = request.logprobs_mode
     if mode is None:
-        mode = RAW if raw_error <= floor and raw_error < processed.error(plain) / 2 and not unknown else PROCESSED
+        raw_error = raw.error(plain)
+        looks_raw = raw_error <= floor and raw_error < processed.error(plain) / 2 and not unknown
+        mode = RAW if looks_raw else PROCESSED
 
     found = Explained(processed, causes, temperature_of(chain))
     if mode.startswith("raw"):
-        shown = max(distance(raw.predict(plain), data.predict(plain)), SMALLEST_EFFECT)
-        hidden = [cause for cause in causes if cause.code != TEMPERATURE] + causes_in(unknown, temperature, floor)
-        found = Explained(raw, _merged(_raw_temperature(chain, temperature, shown) + hidden), 1.0)
+        # The settings do not show in what the engine reports, though it samples with them.
+        effect = max(distance(raw.predict(plain), data.predict(plain)), SMALLEST_EFFECT)
+        hidden = [cause for cause in causes if cause.code != TEMPERATURE] + _causes_in(unknown, temperature, floor)
+        found = Explained(raw, _merged(_raw_temperature(chain, temperature, effect) + hidden), 1.0)
     if mode.endswith("logits"):
         logps = data.logps - (found.data.logits / temperature).logsumexp(dim=1)
-        found = replace(found, data=replace(found.data, logps=logps))
-        found = replace(found, causes=[Cause(PENALTY, distance(logps, data.logps), {"settings": {}})])
+        cause = Cause(PENALTY, distance(logps, data.logps), {"settings": {}})
+        found = replace(found, data=replace(found.data, logps=logps), causes=[cause])
     if mode != PROCESSED:
         found = replace(found, causes=_reported_as(mode, found.causes))
     if unknown and not mode.startswith("raw"):
         # Removing tokens can only raise the log-probs of the rest, so only what lies below is unexplained.
         lowest = found.data.logps.minimum(processed.predict(plain))
-        raised = causes_in(unknown, temperature, distance(found.data.logps, lowest))
-        found = Explained(replace(processed, logps=lowest), _merged(found.causes + raised), found.temperature, False)
+        raised = _causes_in(unknown, temperature, distance(found.data.logps, lowest))
+        causes = _merged(found.causes + raised)
+        found = Explained(replace(processed, logps=lowest), causes, found.temperature, is_exact=False)
 
-    after = found.data.error(plain)
+    before, after = data.error(plain), found.data.error(plain)
     if request.was_sent:  # An effect that is lost in the rounding is there all the same.
         is_confirmed = after <= 1.25 * before + SMALLEST_EFFECT
     else:
@@ -143,8 +153,8 @@ def explain_request(
 
 
 def named_by_settings(chain: Sequence[Processor], mode: str | None, temperature: float, gap: float) -> list[Cause]:
-    """For where no experiment can run."""
-    causes = causes_in(chain, temperature, gap)
+    """Return the causes that the settings alone suggest, for where no experiment can run."""
+    causes = _causes_in(chain, temperature, gap)
     if mode is None or mode == PROCESSED:
         return causes
     if mode.endswith("logits"):
@@ -154,23 +164,40 @@ def named_by_settings(chain: Sequence[Processor], mode: str | None, temperature:
 
 
 def with_fitted(found: Explained, fitted: list[Cause], temperature: float) -> list[Cause]:
-    """The causes, and those that were fitted on top of `found.data`."""
+    """Return the causes in `found`, together with those that were fitted on top of `found.data`."""
+    causes = list(found.causes)
+    for cause in fitted:
+        if cause.code == TEMPERATURE:  # The logits that it was fitted on were already divided by one.
+            sampled_at = round(cause.details["sampled_at"] * found.temperature / temperature, 3)
+            details = {"settings": {f"temperature={sampled_at}": "the sampler"}, "sampled_at": sampled_at}
+            cause = replace(cause, details=cause.details | details)
+        causes.append(cause)
+    return _merged(causes)
 
-    def rescaled(cause: Cause) -> Cause:
-        if cause.code != TEMPERATURE:
-            return cause
-        sampled = round(cause.details["sampled_at"] * found.temperature / temperature, 3)
-        details = {"settings": {f"temperature={sampled}": "the sampler"}, "sampled_at": sampled}
-        return replace(cause, details=cause.details | details)
 
-    return _merged(found.causes + list(map(rescaled, fitted)))
+def _causes_in(chain: Sequence[Processor], temperature: float, effect: float) -> list[Cause]:
+    """Return a cause for each code in the chain, with no measurement. They share `effect` equally."""
+    sampled_at = temperature_of(chain)
+    by_code: dict[str, dict[str, Any]] = {}
+    for processor in chain:
+        if not processor.code or (processor.code == TEMPERATURE and sampled_at == temperature):
+            continue
+        details = by_code.setdefault(processor.code, {"settings": {}})
+        details["settings"][processor.setting] = processor.source
+        if processor.apply is None:
+            details["only_removes"] = True
+        if processor.code == TEMPERATURE:
+            details |= {"sampled_at": sampled_at, "scored_at": temperature}
+    return [Cause(code, effect / len(by_code), details) for code, details in by_code.items()]
 
 
 def _raw_temperature(chain: Sequence[Processor], temperature: float, effect: float) -> list[Cause]:
-    sampled = temperature_of(chain)
-    settings = {each.setting: each.source for each in chain if each.code == TEMPERATURE}
-    details = {"settings": settings, "sampled_at": sampled, "scored_at": temperature}
-    return [] if sampled == temperature == 1 else [Cause(TEMPERATURE, effect, details)]
+    """Raw log-probs are at temperature 1, so any other temperature on either side is a cause."""
+    sampled_at = temperature_of(chain)
+    if sampled_at == temperature == 1:
+        return []
+    settings = {processor.setting: processor.source for processor in chain if processor.code == TEMPERATURE}
+    return [Cause(TEMPERATURE, effect, {"settings": settings, "sampled_at": sampled_at, "scored_at": temperature})]
 
 
 def _reported_as(mode: str, causes: list[Cause]) -> list[Cause]:
@@ -178,9 +205,11 @@ def _reported_as(mode: str, causes: list[Cause]) -> list[Cause]:
 
 
 def _merged(causes: list[Cause]) -> list[Cause]:
+    """Join the causes that share a code."""
     by_code: dict[str, Cause] = {}
     for cause in causes:
-        if (earlier := by_code.get(cause.code)) is not None:
+        if cause.code in by_code:
+            earlier = by_code[cause.code]
             settings = earlier.details["settings"] | cause.details["settings"]
             details = earlier.details | cause.details | {"settings": settings}
             cause = Cause(cause.code, earlier.effect + cause.effect, details)

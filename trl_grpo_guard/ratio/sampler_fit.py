@@ -3,9 +3,8 @@
 Shapes: N tokens, each with the V logits that it was sampled from, or with fewer columns that sum them up.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,12 +16,16 @@ _TOP_KS = [0, *range(1, 13), 15, 16, 20, 25, 30, 32, 40, 50, 64, 100, 128, 200, 
 _TOP_PS = [1.0, 0.99, 0.98, 0.97, 0.92, *(step / 20 for step in range(19, 1, -1))]
 _MIN_PS = [0.0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5]
 _MOST_BANS = 32
+# A summary keeps so many of the likeliest ids, and puts the rest into so many bins, which span so many nats.
 _HEAD, _BINS, _DEPTH = 1024, 512, 32.0
-_PATTERN, _FEWEST_FOR_A_PATTERN = 0.1, 48
+_PATTERN = 0.1  # Above this, `Observations.pattern` is more than rounding gives.
+_FEWEST_FOR_A_PATTERN = 48  # tokens
 
 
 @dataclass(frozen=True)
 class SamplerModel:
+    """A guess at a sampler's settings. The names of the fields are stored."""
+
     temperature: float
     repetition_penalty: float = 1.0
     banned: tuple[int, ...] = ()
@@ -30,15 +33,20 @@ class SamplerModel:
     top_p: float = 1.0
     min_p: float = 0.0
 
-    def simplifications(self, temperature: float) -> Iterator[tuple[str, "SamplerModel"]]:
-        """For each setting that differs from plain sampling at `temperature`: its name, and this model without it."""
-        for name, plain in vars(SamplerModel(temperature)).items():
-            if getattr(self, name) != plain:
-                yield name, replace(self, **{name: plain})
+    def changed_settings(self, temperature: float) -> list[str]:
+        """Return the names of the settings that differ from plain sampling at `temperature`."""
+        return [name for name, plain in vars(SamplerModel(temperature)).items() if getattr(self, name) != plain]
+
+    def without(self, names: Iterable[str], temperature: float) -> "SamplerModel":
+        """Return this model with those settings as in plain sampling at `temperature`."""
+        plain = SamplerModel(temperature)
+        return replace(self, **{name: getattr(plain, name) for name in names})
 
 
 @dataclass(frozen=True)
 class Observations:
+    """Sampled tokens, with the trainer's logits and the sampler's log-probs."""
+
     logits: Tensor  # (N, V)
     seen: Tensor  # (N, V), true for ids in the token's context
     tokens: Tensor  # (N,)
@@ -51,14 +59,15 @@ class Observations:
         return replace(self, **{name: value[index] for name, value in vars(self).items() if value is not None})
 
     def summary(self) -> "Observations":
-        """The likeliest ids as they are and the rest as a histogram, so that a fit costs the same at any vocabulary."""
+        """Keep the likeliest ids and make a histogram of the rest, so that a fit costs the same at any vocabulary."""
         if self.ids is not None or self.logits.size(1) <= _HEAD + _BINS:
             return self
         tokens = self.tokens[:, None]
         ids = torch.cat([tokens, self.logits.scatter(1, tokens, -torch.inf).topk(_HEAD, dim=1).indices], dim=1)
-        head = self.logits.gather(1, ids)
+        head = self.logits.gather(1, ids)  # The sampled token comes first.
         top = head[:, -1:]
         width = (top - self.logits.amin(dim=1, keepdim=True)).clamp(1e-6, _DEPTH) / (_BINS - 1)
+        # The head goes into one more bin, which is dropped.
         bins = ((top - self.logits) / width).clamp(0, _BINS - 1).long().scatter(1, ids, _BINS)
         empty = head.new_zeros(len(head), _BINS + 1)
         counts = empty.scatter_add(1, bins, head.new_ones(()).expand_as(bins))[:, :-1]
@@ -76,6 +85,7 @@ class Observations:
         return float((self.predict(model) - self.logps).abs().mean())
 
     def predict(self, model: SamplerModel) -> Tensor:
+        """Return the log-prob that a sampler with these settings would report for each token."""
         scores = self._adjusted(model) / model.temperature
         logps = self._log_masses(scores).gather(1, self.tokens[:, None])[:, 0]
         if (model.top_k, model.top_p, model.min_p) == (0, 1.0, 0.0):
@@ -83,7 +93,7 @@ class Observations:
         return logps - _kept_mass(*self._ordered(scores), [model.top_k], [model.top_p], [model.min_p]).log().flatten()
 
     def pattern(self, model: SamplerModel) -> float:
-        """The share of the squared error that follows a setting's footprint, beyond what chance would give.
+        """Return the share of the squared error that follows a setting's footprint, beyond what chance would give.
 
         Rounding is as often up as down, whatever the token. A cut tail raises every log-prob, the more so the flatter
         the distribution, and a temperature or a penalty moves each in step with its logit.
@@ -95,20 +105,24 @@ class Observations:
             return values.gather(1, self.tokens[:, None])[:, 0] - (probabilities * values).sum(dim=1)
 
         likeliest = probabilities.gather(1, logits.topk(min(20, logits.size(1) // 2), dim=1).indices)
-        shapes = [torch.ones_like(self.logps), 1 - likeliest.sum(dim=1), likeliest[:, 0]]
-        shapes += [beside_the_mean(logits), beside_the_mean(logits.abs() * self.seen)]
-        footprints, errors = (
-            torch.stack(shapes, dim=1).cpu().double(),
-            (self.predict(model) - self.logps).cpu().double(),
-        )
+        shapes = [
+            torch.ones_like(self.logps),
+            1 - likeliest.sum(dim=1),  # the tail's mass
+            likeliest[:, 0],
+            beside_the_mean(logits),  # a temperature
+            beside_the_mean(logits.abs() * self.seen),  # a repetition penalty
+        ]
+        footprints = torch.stack(shapes, dim=1).cpu().double()
+        errors = (self.predict(model) - self.logps).cpu().double()
         explained = footprints @ (footprints.pinverse(1e-6) @ errors)
-        return float(explained.square().sum() / errors.square().sum().clamp(min=1e-30)) - 3 * len(shapes) / len(errors)
+        share = float(explained.square().sum() / errors.square().sum().clamp(min=1e-30))
+        return share - 3 * len(shapes) / len(errors)
 
     def is_rounding(self, model: SamplerModel, floor: float) -> bool:
-        """Whether what `model` leaves unexplained is small and has no pattern. A few tokens cannot show that."""
-        return (
-            len(self.tokens) >= _FEWEST_FOR_A_PATTERN and self.error(model) <= floor and self.pattern(model) < _PATTERN
-        )
+        """Return whether what `model` leaves unexplained is small and has no pattern."""
+        if len(self.tokens) < _FEWEST_FOR_A_PATTERN:
+            return False
+        return self.error(model) <= floor and self.pattern(model) < _PATTERN
 
     def best_truncation(
         self, model: SamplerModel, temperatures: Sequence[float], ks: list[int], ps: list[float], min_ps: list[float]
@@ -147,7 +161,9 @@ class Observations:
         return replace(model, banned=tuple(candidates[sorted(banned)].tolist()))
 
     def _adjusted(self, model: SamplerModel) -> Tensor:
-        logits, penalty = self.logits, model.repetition_penalty
+        """Return the logits after the penalty and the bans."""
+        logits = self.logits
+        penalty = model.repetition_penalty
         if penalty != 1.0:
             logits = torch.where(self.seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
         if model.banned:
@@ -163,17 +179,19 @@ class Observations:
         return (scores if self.log_counts is None else scores + self.log_counts).log_softmax(dim=1)
 
     def _ordered(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The scores from the highest down, their log-counts, and the sampled token's place among them."""
+        """Return the scores from the highest down, their log-counts, and the sampled token's place among them."""
         rank = (scores > scores.gather(1, self.tokens[:, None])).sum(dim=1)
         ordered, order = scores.sort(dim=1, descending=True)
-        return ordered, torch.zeros_like(ordered) if self.log_counts is None else self.log_counts.gather(1, order), rank
+        log_counts = torch.zeros_like(ordered) if self.log_counts is None else self.log_counts.gather(1, order)
+        return ordered, log_counts, rank
 
 
 def _kept_mass(
     ordered: Tensor, log_counts: Tensor, rank: Tensor, ks: list[int], ps: list[float], min_ps: list[float]
 ) -> Tensor:
     """(N, ks, ps, min_ps): the probability left by top-k, then top-p, then min-p. The sampled token always stays."""
-    mass, columns = (ordered + log_counts).softmax(dim=1).cumsum(dim=1), ordered.size(1)
+    mass = (ordered + log_counts).softmax(dim=1).cumsum(dim=1)
+    columns = ordered.size(1)
     by_k = mass[:, rank.new_tensor([min(k or columns, columns) - 1 for k in ks]), None]
     targets = (by_k * mass.new_tensor([p if p < 1 else 2.0 for p in ps])).flatten(1)
     cuts = torch.searchsorted(mass, targets).clamp(max=columns - 1)
@@ -185,6 +203,8 @@ def _kept_mass(
 
 
 def _tuned(data: Observations, model: SamplerModel, name: str, grid: Sequence[float]) -> SamplerModel:
+    """Return `model` with the best value of one setting: first from the grid, and then in finer steps."""
+
     def best(values: Sequence[float]) -> SamplerModel:
         return min((replace(model, **{name: value}) for value in values), key=data.error)  # type: ignore[arg-type]
 
@@ -199,19 +219,24 @@ def fit_temperature(data: Observations, temperature: float) -> SamplerModel:
 
 
 def _thinned(data: Observations) -> Observations:
-    return data.take(slice(None, None, max(len(data.tokens) // (128 if data.ids is None else 48), 1)))
+    """Return evenly spread tokens, few enough for a search."""
+    wanted = 128 if data.ids is None else 48
+    return data.take(slice(None, None, max(len(data.tokens) // wanted, 1)))
 
 
 def _candidates(data: Observations, temperature: float) -> Iterator[SamplerModel]:
-    """From the simplest explanation on, so that the search can stop early."""
-    plain, heated = SamplerModel(temperature), fit_temperature(data, temperature)
+    """Yield fits from the simplest explanation on, so that the search can stop early."""
+    plain = SamplerModel(temperature)
+    heated = fit_temperature(data, temperature)
     yield heated
-    penalized = [_tuned(data, start, "repetition_penalty", _PENALTIES) for start in (plain, heated)]
+    penalized = _tuned(data, plain, "repetition_penalty", _PENALTIES)
+    yield penalized
+    both = _tuned(data, heated, "repetition_penalty", _PENALTIES)
     for _ in range(3):
-        penalized[1] = _tuned(data, penalized[1], "temperature", _TEMPERATURES)
-        penalized[1] = _tuned(data, penalized[1], "repetition_penalty", _PENALTIES)
-    yield from penalized
-    for model in (plain, min(penalized, key=data.error)):
+        both = _tuned(data, both, "temperature", _TEMPERATURES)
+        both = _tuned(data, both, "repetition_penalty", _PENALTIES)
+    yield both
+    for model in (plain, min(penalized, both, key=data.error)):
         model = data.best_truncation(model, [temperature, *_TEMPERATURES], _TOP_KS, _TOP_PS, _MIN_PS)
         yield model
         nearby = [round(model.temperature + step / 100, 2) for step in (0, -1, 1, -2, 2, -3, 3)]
@@ -223,7 +248,7 @@ def _candidates(data: Observations, temperature: float) -> Iterator[SamplerModel
 
 
 def fit_sampler(data: Observations, temperature: float, good_enough: float) -> SamplerModel:
-    """The simplest settings that reproduce the log-probs best. They are searched on some tokens and judged on all."""
+    """Return the simplest settings that give the log-probs. They are searched on some tokens and judged on all."""
     data = data.summary()
     is_exact = data.ids is None  # Where the search is cheap, it goes on for a closer fit.
     best = SamplerModel(temperature)
@@ -237,8 +262,8 @@ def fit_sampler(data: Observations, temperature: float, good_enough: float) -> S
                 break
         if best_error <= 1e-4:
             break
-    for name, _ in best.simplifications(temperature):
-        simpler = dict(best.simplifications(temperature))[name]
+    for name in best.changed_settings(temperature):
+        simpler = best.without([name], temperature)
         if data.error(simpler) <= 1.25 * best_error + 1e-4:
             best = simpler
     return _rounded(data, best)
@@ -251,7 +276,9 @@ def _rounded(data: Observations, model: SamplerModel) -> SamplerModel:
     for name, values in usual.items():
         fitted = getattr(model, name)
         nearest = min((abs(value - fitted), value) for value in values)[1]
-        changes: list[dict[str, Any]] = [{name: nearest}, {name: round(fitted, 2)}]
-        options = (replace(model, **change) for change in changes)
-        model = next((option for option in options if data.error(option) <= allowed), model)
+        for value in (nearest, round(fitted, 2)):
+            rounder = replace(model, **{name: value})
+            if data.error(rounder) <= allowed:
+                model = rounder
+                break
     return model

@@ -3,7 +3,7 @@
 KL, k3, χ² and ESS follow verl's definitions, so that figures compare.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,18 +21,21 @@ RATIO_EDGES = np.linspace(-0.025, 2.025, 42)
 _LARGEST_LOG_RATIO = 20.0
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 _PROBABILITY_EDGES = (0.0, 0.01, 0.1, 0.5, 0.9, 1.0)
+_FEWEST_FOR_A_SHIFT = 8  # tokens
 
 
 def compared(trainer: Tensor, sampler: Tensor, mask: Tensor) -> Tensor:
+    """Return the mask of the tokens for which both log-probs are finite."""
     return mask & (trainer - sampler).isfinite()
 
 
 def ratio_totals(trainer: Tensor, sampler: Tensor, mask: Tensor) -> Totals:
-    """Nothing here waits for the device."""
+    """Return the sums from which `ratio_metrics` is worked out. Nothing here waits for the device."""
     mask = compared(trainer, sampler, mask).flatten()
     exact = torch.float32 if trainer.device.type == "mps" else torch.float64
     log_ratio = torch.where(mask, (trainer.to(exact) - sampler.to(exact)).flatten(), 0.0)
-    gap, weight = log_ratio.abs(), mask.to(exact)
+    gap = log_ratio.abs()
+    weight = mask.to(exact)
     bounded = log_ratio.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
     ratio = bounded.exp() * weight
 
@@ -54,6 +57,7 @@ def ratio_totals(trainer: Tensor, sampler: Tensor, mask: Tensor) -> Totals:
 
 
 def ratio_metrics(totals: Mapping[str, Any]) -> dict[str, float]:
+    """Return the ratio's metrics from `ratio_totals`, summed over a step. There are none without a token."""
     count = totals["count"]
     if not count:
         return {}
@@ -105,7 +109,7 @@ class RatioAudit:
     worst: list[tuple[int, int]]
 
 
-def as_tensors(trainer_logps: Any, sampler_logps: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _as_tensors(trainer_logps: Any, sampler_logps: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor]:
     trainer, sampler = (torch.as_tensor(logps).detach().cpu().double() for logps in (trainer_logps, sampler_logps))
     mask = torch.ones_like(trainer).bool() if mask is None else torch.as_tensor(mask).cpu().bool()
     if trainer.dim() != 2 or not trainer.shape == sampler.shape == mask.shape:
@@ -122,7 +126,7 @@ def audit_ratio(trainer_logps: Tensor, sampler_logps: Tensor, mask: Tensor | Non
         sampler_logps: (rows, tokens), as the sampler reported them. NaN marks one that is unknown.
         mask: (rows, tokens), non-zero on the tokens that are trained. By default all are.
     """
-    trainer, sampler, mask = as_tensors(trainer_logps, sampler_logps, mask)
+    trainer, sampler, mask = _as_tensors(trainer_logps, sampler_logps, mask)
     valid = compared(trainer, sampler, mask)
     if not valid.any():
         raise ValueError("No token can be compared: each is masked, or has a log-prob that is not finite.")
@@ -130,11 +134,13 @@ def audit_ratio(trainer_logps: Tensor, sampler_logps: Tensor, mask: Tensor | Non
     gaps = (trainer - sampler).abs()[valid].numpy()
     rows, positions = np.nonzero(valid.numpy())
 
-    def gap_by(bins: np.ndarray, label: Any) -> dict[str, float]:
+    def gap_by(bins: np.ndarray, label: Callable[[int], str]) -> dict[str, float]:
         return {label(int(index)): float(gaps[bins == index].mean()) for index in np.unique(bins)}
 
     turns = (np.diff(mask.numpy().astype(int), axis=1, prepend=0) == 1).cumsum(axis=1)
+    octaves = np.frexp(positions)[1]  # 0, 1, 2-3, 4-7 and so on
     edges = _PROBABILITY_EDGES
+    probability_bins = np.digitize(sampler[valid].exp(), edges[1:-1])
     p50, p90, p99 = np.quantile(gaps, list(_QUANTILES.values())).tolist()
     return RatioAudit(
         tokens=len(gaps),
@@ -147,22 +153,20 @@ def audit_ratio(trainer_logps: Tensor, sampler_logps: Tensor, mask: Tensor | Non
         k3=metrics["k3"],
         chi2=metrics["chi2"],
         ess=metrics["ess"],
-        by_position=gap_by(np.frexp(positions)[1], lambda n: f"{2 ** (n - 1)}-{2**n - 1}" if n > 1 else str(n)),
-        by_probability=gap_by(np.digitize(sampler[valid].exp(), edges[1:-1]), lambda n: f"{edges[n]}-{edges[n + 1]}"),
+        by_position=gap_by(octaves, lambda n: f"{2 ** (n - 1)}-{2**n - 1}" if n > 1 else str(n)),
+        by_probability=gap_by(probability_bins, lambda n: f"{edges[n]}-{edges[n + 1]}"),
         by_turn=gap_by(turns[rows, positions], str),
         worst=[(int(rows[i]), int(positions[i])) for i in np.argsort(-gaps, kind="stable")[:8]],
     )
 
 
-_FEWEST_FOR_A_SHIFT = 8
-
-
 def diagnose_logps(trainer_logps: Any, sampler_logps: Any, mask: Any) -> tuple[GapDiagnosis | None, dict[str, float]]:
-    """The diagnosis, and the ratio's metrics. There are none where no token can be compared."""
+    """Return what the log-probs show with no model to experiment on, and the ratio's metrics, if any token compares."""
     if trainer_logps is None or sampler_logps is None:
         raise ValueError("trainer_logps and sampler_logps are compared with each other, so give both.")
-    trainer, sampler, mask = as_tensors(trainer_logps, sampler_logps, mask)
-    if not (metrics := ratio_metrics(ratio_totals(trainer, sampler, mask).read())):
+    trainer, sampler, mask = _as_tensors(trainer_logps, sampler_logps, mask)
+    metrics = ratio_metrics(ratio_totals(trainer, sampler, mask).read())
+    if not metrics:
         return None, {}
     gap = metrics["sampler_gap"]
     if gap <= EXACT_FLOOR:
@@ -172,7 +176,8 @@ def diagnose_logps(trainer_logps: Any, sampler_logps: Any, mask: Any) -> tuple[G
     padded = torch.nn.functional.pad(sampler.masked_fill(~mask, torch.nan), (1, 1), value=torch.nan)
     for offset, shifted in ((-1, padded[:, :-2]), (1, padded[:, 2:])):
         gaps = (trainer - shifted).abs()[compared(trainer, shifted, mask)]
-        if len(gaps) >= _FEWEST_FOR_A_SHIFT and (left := float(gaps.mean())) < 0.4 * gap:
-            cause = Cause("ratio.token_shift", gap - left, {"offset": offset, "wrong_logits": False})
-            return replace(diagnosis, remaining=left, causes=[cause], not_run=""), metrics
+        remaining = float(gaps.mean())
+        if len(gaps) >= _FEWEST_FOR_A_SHIFT and remaining < 0.4 * gap:
+            cause = Cause("ratio.token_shift", gap - remaining, {"offset": offset, "wrong_logits": False})
+            return replace(diagnosis, remaining=remaining, causes=[cause], not_run=""), metrics
     return diagnosis, metrics

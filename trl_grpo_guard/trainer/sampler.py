@@ -151,13 +151,13 @@ class SamplerCapture:
         code = "ratio.temperature" if name == "temperature" else code
         if name is None:
             return Processor(code, kind, "the call of generate", apply)
+        temperature = apply.temperature if name == "temperature" else 1.0
         if name == "suppress_tokens" and self._source(name, config.suppress_tokens) == "trainer.generation_config":
             code = ""  # TRL bans image tokens itself, and there is nothing for the user to change.
         if any(apply is custom for custom in self._request.get("logits_processor") or ()):
-            return Processor(code, f"{name}={getattr(apply, name, 'on')}", "the call of generate", apply)
-        return Processor(
-            code, f"{name}={getattr(config, name)!s:.60}", self._source(name, getattr(config, name)), apply
-        )
+            return Processor(code, f"{name}={getattr(apply, name, 'on')}", "the call of generate", apply, temperature)
+        value = getattr(config, name)
+        return Processor(code, f"{name}={value!s:.60}", self._source(name, value), apply, temperature)
 
     def _source(self, name: str, value: Any) -> str:
         if name in (self._args.generation_kwargs or {}):
@@ -231,7 +231,9 @@ class VllmSettings:
                 value, source = settings[name]
                 # TRL bans image tokens itself, and there is nothing for the user to change.
                 is_trls = name == "logit_bias" and source != "generation_kwargs" and self._is_vlm
-                chain.append(Processor("" if is_trls else code, f"{name}={value!r:.60}", source, build(value)))
+                temperature = value if code == TEMPERATURE else 1.0
+                setting = f"{name}={value!r:.60}"
+                chain.append(Processor("" if is_trls else code, setting, source, build(value), temperature))
         return chain
 
     def _settings(self) -> dict[str, tuple[Any, str]]:
