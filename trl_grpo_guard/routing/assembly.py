@@ -159,7 +159,7 @@ class Assembler:
             played.rollouts.kinds[:] = [draw.kind for draw in draws]
             played.rollouts.tasks[:] = [draw.name for draw in draws]
             played.rollouts.stages = [draw.about_stage for draw in draws]
-            scheduler.observe(draws, played.rollouts)
+            played.rollouts.routes = scheduler.observe(draws, played.rollouts)
             routes, keeps_kl = played.rollouts.routes, np.array([draw.keeps_kl for draw in draws])
             kept = np.append(kept, (routes == "train") | (keeps_kl & (routes == "unsolved")))
             rounds.append(played)

@@ -16,7 +16,7 @@ from .stages import Row
 
 
 def content_key(value: Any) -> int:
-    """A hash that is the same on every rank and after a restart."""
+    """Return a hash that is the same on every rank and after a restart."""
     text = json.dumps(value, default=_fingerprint)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
@@ -24,8 +24,10 @@ def content_key(value: Any) -> int:
 def _fingerprint(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return str(value.tolist())
-    if isinstance(value, bytes) or hasattr(value, "tobytes"):  # also images and arrays
-        return hashlib.blake2b(value if isinstance(value, bytes) else value.tobytes()).hexdigest()
+    if hasattr(value, "tobytes"):  # images and arrays
+        value = value.tobytes()
+    if isinstance(value, bytes):
+        return hashlib.blake2b(value).hexdigest()
     text = repr(value)
     return type(value).__name__ if " at 0x" in text else text
 
@@ -41,55 +43,70 @@ class IndexedFeed:
     def __init__(
         self, dataset: Sequence[Row], shuffle: bool, seed: int, label: Callable[[int], Any] | None = None
     ) -> None:
-        self._dataset, self._shuffle, self._seed, self._label = dataset, shuffle, seed, label
+        self._dataset = dataset
+        self._size = len(dataset)
+        self._shuffle = shuffle
+        self._seed = seed
+        self._label = label
+        self._cursor = 0  # counts on over all passes
+        self._pass = -1  # the one that `_order` is for
+        self._order = np.zeros(0, int)
+        self._tried = np.zeros(self._size, bool)
+        self._keys = np.zeros(self._size, np.int64)  # of each row's task; 0 until the row has been read
         self._keys_by_label: dict[int, int] = {}
-        self._latest: tuple[int, Row] = (-1, {})
-        self._tried = np.zeros(len(dataset), bool)
-        self._keys = np.zeros(len(dataset), np.int64)  # 0 until the row has been read
-        self._cursor = 0
-        self._pass, self._order = -1, np.zeros(0, int)
+        self._latest_position = -1
+        self._latest_row: Row = {}
 
     @property
     def has_unseen_rows(self) -> bool:
-        return self._cursor < len(self._tried)
+        return self._cursor < self._size
 
     def advance(self) -> int:
-        current_pass, offset = divmod(self._cursor, len(self._tried))
+        """Move on by one row, and return its position."""
+        current_pass, offset = divmod(self._cursor, self._size)
         self._cursor += 1
         if not self._shuffle:
             return offset
         if current_pass != self._pass:
             generator = torch.Generator().manual_seed(self._seed + current_pass)
-            self._pass, self._order = current_pass, torch.randperm(len(self._tried), generator=generator).numpy()
+            self._order = torch.randperm(self._size, generator=generator).numpy()
+            self._pass = current_pass
         return int(self._order[offset])
 
     def has(self, position: int) -> bool:
-        return position < len(self._tried)
+        return position < self._size
 
     def row(self, position: int) -> Row:
-        if self._latest[0] != position:
-            self._latest = position, self._dataset[position]
-        return self._latest[1]
+        if position != self._latest_position:
+            self._latest_row = self._dataset[position]
+            self._latest_position = position
+        return self._latest_row
 
-    def known_key(self, position: int) -> int:
-        if not self._keys[position] and self._label is not None:
-            self._keys[position] = self._keys_by_label.get(content_key(self._label(position)), 0)
-        return int(self._keys[position])
-
-    def remember_key(self, position: int, key: int) -> None:
+    def task_key(self, position: int, column: str | None) -> int:
+        """Return the key of the row's task. The row is read only if neither it nor its label was seen before."""
+        if self._keys[position]:
+            return int(self._keys[position])
+        if self._label is None:
+            key = _task_key(self.row(position), column)
+        else:
+            label = content_key(self._label(position))
+            if label not in self._keys_by_label:
+                self._keys_by_label[label] = _task_key(self.row(position), column)
+            key = self._keys_by_label[label]
         self._keys[position] = key
-        if self._label is not None:
-            self._keys_by_label[content_key(self._label(position))] = key
+        return key
 
     def mark_tried(self, position: int) -> None:
         self._tried[position] = True
 
     def coverage(self) -> str:
-        rows, unreached = len(self._tried), max(len(self._tried) - self._cursor, 0)
-        untried = rows - int(self._tried.sum())
+        """Return a sentence on the rows that were never tried."""
+        untried = self._size - int(self._tried.sum())
+        unreached = max(self._size - self._cursor, 0)
         counts = {"not reached": unreached, "passed over as unlikely to teach anything": untried - unreached}
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
-        return f"{untried:,} of {rows:,} rows were never tried{f' ({reasons})' if reasons else ''}."
+        sentence = f"{untried:,} of {self._size:,} rows were never tried"
+        return f"{sentence} ({reasons})." if reasons else f"{sentence}."
 
     def rows_held(self) -> int:
         return 0
@@ -99,16 +116,16 @@ class IndexedFeed:
 
     def forget_latest(self) -> None:
         """A transform may give a row anew each time, so no reading outlasts its batch."""
-        self._latest = (-1, {})
+        self._latest_position = -1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cursor": self._cursor, "rows": len(self._tried), "tried": np.packbits(self._tried)}
+        return {"cursor": self._cursor, "rows": self._size, "tried": np.packbits(self._tried)}
 
     def load_state_dict(self, state: dict[str, Any], positions: Collection[int]) -> None:
         # On another dataset the walk starts again. The ledger still holds, as it knows tasks by their content.
-        if state.get("rows") == len(self._tried):
+        if state.get("rows") == self._size:
             self._cursor = state["cursor"]
-            self._tried = np.unpackbits(state["tried"], count=len(self._tried)).astype(bool)
+            self._tried = np.unpackbits(state["tried"], count=self._size).astype(bool)
 
 
 class StreamFeed:
@@ -120,20 +137,25 @@ class StreamFeed:
         self._dataset = dataset
         self._rows: Iterator[Row] | None = None
         self._held: dict[int, Row] = {}
-        self._cursor = self._passes = self._tried = 0
+        self._cursor = 0  # within this pass
+        self._passes = 0
+        self._tried = 0  # rows, on the first pass
 
     @property
     def has_unseen_rows(self) -> bool:
         return self._passes == 0
 
     def advance(self) -> int:
+        """Read and hold the next row, and return its position."""
         if self._rows is None:
             self._rows = islice(self._dataset, self._cursor, None)
         row = next(self._rows, None)
         if row is None:
             if self._cursor == 0:
                 raise InputError("The training stream has no rows.")
-            self._rows, self._cursor, self._passes = None, 0, self._passes + 1
+            self._rows = None
+            self._cursor = 0
+            self._passes += 1
             return self.advance()
         self._held[self._cursor] = row
         self._cursor += 1
@@ -145,16 +167,16 @@ class StreamFeed:
     def row(self, position: int) -> Row:
         return self._held[position]
 
-    def known_key(self, position: int) -> int:
-        return 0
-
-    def remember_key(self, position: int, key: int) -> None:
-        """A stream may be endless, so nothing is kept for each row."""
+    def task_key(self, position: int, column: str | None) -> int:
+        """Return the key of the row's task. A stream may be endless, so no key is kept."""
+        return _task_key(self.row(position), column)
 
     def mark_tried(self, position: int) -> None:
-        self._tried += self.has_unseen_rows
+        if self.has_unseen_rows:
+            self._tried += 1
 
     def coverage(self) -> str:
+        """Return a sentence on the rows that were never tried."""
         if self._passes:
             return f"The whole stream was read; {self._tried:,} rows were tried on the first pass."
         return f"{self._cursor - self._tried:,} of the {self._cursor:,} rows read from the stream were never tried."
@@ -172,9 +194,13 @@ class StreamFeed:
         return {"cursor": self._cursor, "passes": self._passes, "tried": self._tried}
 
     def load_state_dict(self, state: dict[str, Any], positions: Collection[int]) -> None:
-        if "passes" not in state:
+        """Go on from the stored cursor, and read again the rows at `positions`."""
+        if "passes" not in state:  # The run that was saved had a dataset of known length.
             return
-        self._rows, self._cursor, self._passes, self._tried = None, state["cursor"], state["passes"], state["tried"]
+        self._rows = None
+        self._cursor = state["cursor"]
+        self._passes = state["passes"]
+        self._tried = state["tried"]
         start = enumerate(islice(self._dataset, max(positions, default=-1) + 1))
         self._held = {position: row for position, row in start if position in positions}
 
@@ -182,21 +208,20 @@ class StreamFeed:
 Feed = IndexedFeed | StreamFeed
 
 
-def task_key(feed: Feed, position: int, column: str | None) -> int:
-    if key := feed.known_key(position):
-        return key
-    row = feed.row(position)
-    if column is not None and column not in row:
+def _task_key(row: Row, column: str | None) -> int:
+    if column is None:
+        return content_key(row)
+    if column not in row:
         raise InputError(f"task_column={column!r} is not in the dataset.{did_you_mean(column, list(row))}")
-    key = content_key(row if column is None else row[column])
-    feed.remember_key(position, key)
-    return key
+    return content_key(row[column])
 
 
 def task_name(feed: Feed, position: int, column: str | None) -> str:
-    """Empty where the row's number makes a better name, as it does for a value that is much of the prompt."""
+    """Return the row's value in `column`, or "" where the task had better go by the row's number."""
     if column is None or column == "prompt":
         return ""
     row = feed.row(position)
-    name, text = str(row[column]), as_sample(row.get("prompt") or "", "")["prompt"]
-    return "" if name in text and len(name) > min(20, len(text) / 2) else name
+    name = str(row[column])
+    prompt = as_sample(row.get("prompt") or "", "")["prompt"]
+    is_much_of_the_prompt = name in prompt and len(name) > min(20, len(prompt) / 2)
+    return "" if is_much_of_the_prompt else name

@@ -1,4 +1,7 @@
-"""Routes a group by its own rewards. Shapes: G groups, N rollouts, F reward functions; NaN means unscored."""
+"""Routes each group by its own rewards, and counts a run's rollouts by route. It needs no torch.
+
+Shapes: G groups, N rollouts, F reward functions. NaN means unscored.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,8 +14,9 @@ from ..settings import RunSettings, did_you_mean
 
 
 def success_column(settings: RunSettings, reward_names: Sequence[str]) -> int | None:
-    """The index of the reward function that decides success, or `None` for the weighted sum."""
-    name, choices = settings.success_reward, [*reward_names, "total"]
+    """Return the index of the reward function that decides success, or `None` for the weighted sum."""
+    name = settings.success_reward
+    choices = [*reward_names, "total"]
     if name is None and settings.group_routing and len(reward_names) > 1:
         raise InputError(
             f"With several reward functions, routing needs success_reward: one of {', '.join(choices)}. Otherwise "
@@ -26,39 +30,47 @@ def success_column(settings: RunSettings, reward_names: Sequence[str]) -> int | 
 
 
 def weighted_total(rewards: np.ndarray, weights: Sequence[float]) -> np.ndarray:
-    """(G, N, F) → (G, N). A rollout that no function scored is NaN."""
+    """Sum (G, N, F) rewards to (G, N). A rollout that no function scored is NaN."""
     total = np.nansum(rewards * np.asarray(weights), axis=-1)
     return np.where(np.isnan(rewards).all(axis=-1), np.nan, total)
 
 
 def route_groups(total: np.ndarray, score: np.ndarray, steps_vary: np.ndarray, settings: RunSettings) -> np.ndarray:
-    """The route of each group, but for `blocked`, which takes the task's history."""
+    """Return the route of each group. None is "blocked" yet, as that takes the task's history.
+
+    Args:
+        total: (G, N), the weighted sum of the rewards.
+        score: (G, N), the reward that decides success.
+        steps_vary: (G,), whether the step rewards differ within the group.
+    """
     count, _, std = moments(total)
-    wins, scored = is_correct(score, settings).sum(axis=1), np.isfinite(score).sum(axis=1)
-    varies = (std >= settings.min_group_std) & (std > 0)
-    routes = np.select(
-        [count < 2, varies | steps_vary, (wins == scored) & (scored > 0)], ["unscored", "train", "mastered"], "unsolved"
-    )
+    scored = np.isfinite(score).sum(axis=1)
+    all_correct = (scored > 0) & (is_correct(score, settings).sum(axis=1) == scored)
+    has_signal = ((std >= settings.min_group_std) & (std > 0)) | steps_vary
+    routes = np.select([count < 2, has_signal, all_correct], ["unscored", "train", "mastered"], "unsolved")
     return routes.astype(object)
 
 
-_STATUSES = ("mastered", "learning", "staged", "resting", "blocked")
-
-
 class Account:
-    """Attributes:
-    spent: All but `tokens` count rollouts.
+    """What routing has spent and saved over a run, for the final verdict.
+
+    Attributes:
+        spent: The number of tokens, and of rollouts in all, by kind and by route. It is stored.
     """
 
     def __init__(self, spent: Mapping[str, int] | None = None) -> None:
         self.spent = Counter(spent)
 
     def add_batch(self, rounds: Sequence[Rollouts]) -> None:
-        """Its first round is followed by its refills."""
-        for number, played in enumerate(rounds):
-            self.spent["tokens"] += int(played.lengths.sum())
-            for kind, route, size in zip(played.kinds, played.routes, played.present.sum(axis=1).tolist(), strict=True):
-                self.spent.update({"rollouts": size, kind: size, "refill": size * (number > 0), route: size})
+        """Count a batch's first round, and the refills that follow it."""
+        for number, rollouts in enumerate(rounds):
+            self.spent["tokens"] += int(rollouts.lengths.sum())
+            sizes = rollouts.present.sum(axis=1).tolist()
+            self.spent["rollouts"] += sum(sizes)
+            self.spent["refill"] += sum(sizes) if number > 0 else 0
+            for kind, route, size in zip(rollouts.kinds, rollouts.routes, sizes, strict=True):
+                self.spent[kind] += size
+                self.spent[route] += size
 
     def add_left_out(self, stock_rollouts: int, rows_drawn: int, rows_left_out: int) -> None:
         """Count those of a stock batch's rollouts that would have gone to the rows that routing left out.
@@ -68,6 +80,7 @@ class Account:
         self.spent["not generated"] += round(stock_rollouts * rows_left_out / max(rows_left_out + rows_drawn, 1))
 
     def describe(self, tasks: Mapping[str, int] | None, tokens_of_the_run: int) -> list[str]:
+        """Return sentences for the verdict. `tasks` are the ledger's counts by status, where there is a ledger."""
         spent = self.spent
         if not spent["rollouts"]:
             return []
@@ -78,8 +91,10 @@ class Account:
             "signal to train on."
         ]
         if tasks is not None:
-            sentences += [
+            statuses = ("mastered", "learning", "staged", "resting", "blocked")
+            counts = ", ".join(f"{tasks[status]:,} {status}" for status in statuses)
+            sentences.append(
                 f"It did not generate about {spent['not generated']:,} that stock TRL would have spent on rows that "
-                f"were mastered or out of reach. Tasks: {', '.join(f'{tasks[name]:,} {name}' for name in _STATUSES)}."
-            ]
+                f"were mastered or out of reach. Tasks: {counts}."
+            )
         return sentences

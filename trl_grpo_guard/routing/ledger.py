@@ -1,4 +1,7 @@
-"""One fixed-size entry for each task, in one array, so that a million tasks stay small and save quickly."""
+"""What is known of each task, and how one group changes that: stages, hints, rests, mastery and blocking.
+
+A task is a row, or with `task_column` all the rows that share a value there, which are then said to be pooled.
+"""
 
 import math
 import re
@@ -15,6 +18,19 @@ from ..monitor.upgrades import upgraded_ledger
 from ..settings import RunSettings
 
 NO_HINT = -1
+POOLED_GROUPS = 8  # A task of many rows is judged over this many recent groups.
+ROW_GROUPS = 4  # One lucky group does not master a row that has failed lately.
+MASTERED_RATE = 0.95
+UNSOLVED_RATE = 0.1
+# Over two groups or more, to unlock the next stage. Every update spent on polishing a stage also makes the policy surer
+# of the steps beyond it, right or wrong.
+PASS_RATE = 0.5
+LONGEST_REST = 8  # visits
+FIRST_REVIEW, LONGEST_REVIEW = 4, 512  # steps
+FIRST_RETRY, LONGEST_RETRY = 50, 800  # steps
+SURE_RISE = 3  # standard errors
+# The KL term takes tens of steps to free a stuck stage, and stops working on a task as soon as that is blocked.
+PATIENCE_WITH_KL = 4
 
 
 class TaskStatus(IntEnum):
@@ -29,6 +45,8 @@ class TaskStatus(IntEnum):
 
 @dataclass(slots=True)
 class Task:
+    """One entry of the ledger. The names of the fields are stored."""
+
     key: int
     name: str  # its value in `task_column`, or "" where it goes by `first_row`
     first_row: int
@@ -68,10 +86,12 @@ class Task:
         return self.name or f"row {self.first_row}"
 
 
-_WIDE = {"key": "i8", "first_row": "i8", "position": "i8", "status": "u1", "hint": "i2", "skipped_while": "u1"}
+# The ledger is one array of fixed-size entries, so that a million tasks stay small and save quickly.
+_BY_NAME = {"key": "i8", "first_row": "i8", "position": "i8", "status": "u1", "hint": "i2", "skipped_while": "u1"}
 _BY_TYPE: dict[object, str] = {int: "u4", float: "f4", bool: "?", str: "O"}
-_DTYPE = np.dtype([(item.name, _WIDE.get(item.name) or _BY_TYPE[item.type]) for item in fields(Task)])
-_as_tuple = attrgetter(*(item.name for item in fields(Task)))
+_FIELDS = [item.name for item in fields(Task)]
+_DTYPE = np.dtype([(item.name, _BY_NAME.get(item.name) or _BY_TYPE[item.type]) for item in fields(Task)])
+_as_tuple = attrgetter(*_FIELDS)
 
 
 class Ledger:
@@ -80,8 +100,8 @@ class Ledger:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries = np.zeros(0, _DTYPE)
-        self._slots: dict[int, int] = {}
-        self._oldest = 0
+        self._slots: dict[int, int] = {}  # by key, the place in `_entries`
+        self._oldest = 0  # the slot that is reused next, once all are taken
         self._counts = [0] * len(TaskStatus)
 
     def __len__(self) -> int:
@@ -93,7 +113,8 @@ class Ledger:
     def __getitem__(self, name: object) -> TaskEntry:
         entries = self._entries[: len(self)]
         is_named = entries["name"] == str(name)
-        if row := re.fullmatch(r"row (\d{1,18})", str(name)):
+        row = re.fullmatch(r"row (\d{1,18})", str(name))
+        if row:
             is_named |= (entries["name"] == "") & (entries["first_row"] == int(row[1]))
         slots = np.flatnonzero(is_named)
         if not len(slots):
@@ -104,23 +125,23 @@ class Ledger:
         return self.table()
 
     def has_rows_to_find(self) -> bool:
-        """Whether any task waits for the cursor to reach its rows, and not in a queue."""
+        """Return whether any task waits for the cursor to reach its rows, and not in a queue."""
         return bool(self._counts[TaskStatus.LEARNING] or self._counts[TaskStatus.RESTING])
 
     def counts(self) -> dict[str, int]:
-        """The number of tasks with each status."""
+        """Return the number of tasks with each status."""
         return {status.name.lower(): self._counts[status] for status in TaskStatus}
 
     def _repr_html_(self) -> str:
         counts = ", ".join(f"{count:,} {status}" for status, count in self.counts().items() if count)
-        return html_table(
-            [item.name for item in fields(TaskEntry)],
-            map(_shown, self.most_urgent(50)),
-            f"Tasks: {counts or 'none yet'}",
-        )
+        rows = [
+            [f"{value:.2f}" if isinstance(value, float) else value for value in astuple(entry)]
+            for entry in self.most_urgent(50)
+        ]
+        return html_table([item.name for item in fields(TaskEntry)], rows, f"Tasks: {counts or 'none yet'}")
 
     def most_urgent(self, most: int) -> list[TaskEntry]:
-        """By status, and within a status those that took the most groups to solve."""
+        """Return tasks by status, and within a status those first that took the most groups to solve."""
         slots: list[int] = []
         for status in TaskStatus:
             if len(slots) < most:
@@ -130,7 +151,7 @@ class Ledger:
         return [self._entry(slot) for slot in slots]
 
     def table(self, most: int = 50) -> str:
-        """A text table of the tasks in most need of attention."""
+        """Return a text table of the tasks in most need of attention."""
         rows = [("task", "status", "stage", "success", "groups", "skipped")]
         for entry in self.most_urgent(most):
             stage = f"{entry.stage}/{entry.stages}{' + hint' if entry.hinted else ''}"
@@ -138,9 +159,12 @@ class Ledger:
             rows.append((name, entry.status, stage, f"{entry.success_rate:.2f}", str(entry.groups), str(entry.skipped)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join(lines + [f"... and {len(self) - most} more"] * (len(self) > most))
+        if len(self) > most:
+            lines.append(f"... and {len(self) - most} more")
+        return "\n".join(lines)
 
     def get(self, key: int) -> Task | None:
+        """Return a copy of the task. A change to it counts once it is `put` back."""
         slot = self._slots.get(key)
         return None if slot is None else Task(*self._entries[slot].item())
 
@@ -160,16 +184,16 @@ class Ledger:
         return [Task(*entry) for entry in self._entries[self._slots_with(status)].tolist()]
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """One array for each field, oldest task first. Names are values of the dataset, so they are left out."""
+        """Return an array for each field, oldest task first. Names are values of the dataset, so they are left out."""
         entries = np.roll(self._entries[: len(self)], -self._oldest)
-        return {name: entries[name] for name in _DTYPE.names or () if name != "name"}
+        return {name: entries[name] for name in _FIELDS if name != "name"}
 
     def load_state_dict(self, columns: dict[str, np.ndarray]) -> None:
         keys = columns["key"][-self._capacity :]
         self._entries = np.zeros(len(keys), _DTYPE)
         columns = upgraded_ledger(columns)
         self._entries["name"] = ""
-        for name in columns.keys() & set(_DTYPE.names or ()):
+        for name in columns.keys() & _FIELDS:
             self._entries[name] = columns[name][-self._capacity :]
         self._slots = {key: slot for slot, key in enumerate(keys.tolist())}
         self._oldest = 0
@@ -178,7 +202,8 @@ class Ledger:
     def _free_slot(self) -> int:
         used = len(self)
         if used == self._capacity:
-            slot, self._oldest = self._oldest, (self._oldest + 1) % used
+            slot = self._oldest
+            self._oldest = (slot + 1) % used
             del self._slots[int(self._entries["key"][slot])]
             self._counts[self._entries["status"][slot]] -= 1
             return slot
@@ -211,27 +236,10 @@ class Ledger:
 
 
 def _why_blocked(task: Task) -> str:
-    where = f" at stage {task.stage + 1} of {task.stages}" * (task.stages > 1) + " with a hint" * (task.hint != NO_HINT)
+    where = f" at stage {task.stage + 1} of {task.stages}" if task.stages > 1 else ""
+    if task.hint != NO_HINT:
+        where += " with a hint"
     return f"no success{where} in {task.dry_tries} steps, and its reward did not rise from {task.early_reward:.2g}"
-
-
-def _shown(entry: TaskEntry) -> list[object]:
-    return [f"{value:.2f}" if isinstance(value, float) else value for value in astuple(entry)]
-
-
-POOLED_GROUPS = 8  # A task of many rows is judged over this many recent groups.
-ROW_GROUPS = 4  # One lucky group does not master a row that has failed lately.
-MASTERED_RATE = 0.95
-UNSOLVED_RATE = 0.1
-# Over two groups or more, to unlock the next stage. Every update spent on polishing a stage also makes the policy surer
-# of the steps beyond it, right or wrong.
-PASS_RATE = 0.5
-LONGEST_REST = 8  # visits
-FIRST_REVIEW, LONGEST_REVIEW = 4, 512  # steps
-FIRST_RETRY, LONGEST_RETRY = 50, 800  # steps
-SURE_RISE = 3  # standard errors
-# The KL term takes tens of steps to free a stuck stage, and stops working on a task as soon as that is blocked.
-PATIENCE_WITH_KL = 4
 
 
 @dataclass(frozen=True)
@@ -245,36 +253,35 @@ class Attempt:
     stage: int
     hint: int
     hints: int  # how many hints this row has at this stage
-    real: bool
+    real: bool  # on the real task, with no hint
     step: int
     is_last_signal: bool = False  # Its rewards vary, and no task that succeeds has lately had any that do.
 
 
 class Lifecycle:
+    """The rules by which a task moves from one status, stage or hint to the next."""
+
     def __init__(self, settings: RunSettings, has_kl: bool = False) -> None:
-        self.settings, self._has_kl = settings, has_kl
-        self.pooled = settings.task_column is not None
-        self._half = max(settings.blocked_after // 2, 1)
+        self._settings = settings
+        self._has_kl = has_kl
+        self._pooled = settings.task_column is not None
+        self._half = max(settings.blocked_after // 2, 1)  # of the tries that a task gets
 
     def observe(self, task: Task, attempt: Attempt) -> str:
         """Update `task`, and return the group's route."""
         task.groups += 1
-        task.staged_steps += task.status == TaskStatus.STAGED and task.last_step != attempt.step
+        if task.status == TaskStatus.STAGED and task.last_step != attempt.step:
+            task.staged_steps += 1
         task.last_step = attempt.step
         if attempt.route == "unscored":
             return attempt.route
-        if not task.succeeded and attempt.real and attempt.success > 0:
-            task.succeeded, task.solved_at = True, attempt.step
-        task.groups_unsolved += not task.succeeded
-        if attempt.real:
-            task.rate_groups += 1
-            window = POOLED_GROUPS if self.pooled else ROW_GROUPS
-            task.rate += (attempt.success - task.rate) / min(task.rate_groups, window)
+        self._count_successes(task, attempt)
+
         if task.status == TaskStatus.BLOCKED:
-            noise = max(SURE_RISE * attempt.reward_error * math.sqrt(2), self.settings.min_group_std / 2)
-            if not (attempt.success or attempt.is_last_signal or attempt.reward - task.early_reward > noise):
+            if not self._shows_progress(task, attempt):
                 if task.tried_at != attempt.step:
-                    task.interval, task.tried_at = min(2 * task.interval, LONGEST_RETRY), attempt.step
+                    task.interval = min(2 * task.interval, LONGEST_RETRY)
+                    task.tried_at = attempt.step
                 return "blocked"
             self.unblock(task)
 
@@ -282,10 +289,11 @@ class Lifecycle:
             self._follow_real_task(task, attempt)
         elif _is_current(task, attempt) and task.status == TaskStatus.STAGED:
             self._follow_stage(task, attempt)
-        if _is_current(task, attempt) and attempt.success:
-            _forget_failures(task)
-        elif _is_current(task, attempt):
-            self._follow_failures(task, attempt)
+        if _is_current(task, attempt):  # unless the task has just moved on
+            if attempt.success:
+                _forget_failures(task)
+            else:
+                self._follow_failures(task, attempt)
         return "blocked" if task.status == TaskStatus.BLOCKED else attempt.route
 
     def unblock(self, task: Task) -> None:
@@ -293,44 +301,68 @@ class Lifecycle:
         task.status = TaskStatus.LEARNING if task.stages == 1 else TaskStatus.STAGED
         task.interval = 0
 
+    def _count_successes(self, task: Task, attempt: Attempt) -> None:
+        if attempt.real:
+            if attempt.success > 0 and not task.succeeded:
+                task.succeeded = True
+                task.solved_at = attempt.step
+            task.rate_groups += 1
+            window = POOLED_GROUPS if self._pooled else ROW_GROUPS
+            task.rate += (attempt.success - task.rate) / min(task.rate_groups, window)
+        if not task.succeeded:
+            task.groups_unsolved += 1
+
+    def _shows_progress(self, task: Task, attempt: Attempt) -> bool:
+        """Return whether the retry of a blocked task went well enough to unblock it."""
+        noise = max(SURE_RISE * attempt.reward_error * math.sqrt(2), self._settings.min_group_std / 2)
+        return attempt.success > 0 or attempt.is_last_signal or attempt.reward - task.early_reward > noise
+
     def _outgrew_stages(self, task: Task, attempt: Attempt) -> bool:
-        return attempt.success > 0 and (task.on_real_task or not self.pooled or task.rate >= UNSOLVED_RATE)
+        return attempt.success > 0 and (task.on_real_task or not self._pooled or task.rate >= UNSOLVED_RATE)
 
     def _follow_real_task(self, task: Task, attempt: Attempt) -> None:
-        was = task.status
         if not task.on_real_task:
             _move(task, task.stages - 1)
-        reliable = task.rate >= MASTERED_RATE and (not self.pooled or task.rate_groups >= POOLED_GROUPS)
-        hopeless = not self.pooled or (task.rate_groups >= 2 and task.rate < UNSOLVED_RATE)
-        if attempt.route == "mastered" and (reliable or was == TaskStatus.MASTERED):
-            # One group says little of a task of many rows, so the wait for its review never grows.
-            grows = was == TaskStatus.MASTERED and not self.pooled
+        is_review = task.status == TaskStatus.MASTERED
+        is_reliable = task.rate >= MASTERED_RATE and (not self._pooled or task.rate_groups >= POOLED_GROUPS)
+        is_hopeless = not self._pooled or (task.rate_groups >= 2 and task.rate < UNSOLVED_RATE)
+        if attempt.route == "mastered" and (is_reliable or is_review):
             task.status = TaskStatus.MASTERED
-            task.interval = min(2 * task.interval, LONGEST_REVIEW) if grows else FIRST_REVIEW
-        elif was == TaskStatus.MASTERED:
-            # A failed review. What the task achieved before no longer counts toward mastery.
-            task.status, task.rate, task.rate_groups, task.interval = TaskStatus.LEARNING, attempt.success, 1, 0
-        elif attempt.route != "unsolved" or not hopeless:
-            task.status, task.interval, task.rest = TaskStatus.LEARNING, 0, 0
+            # One group says little of a task of many rows, so the wait for its review never grows.
+            task.interval = min(2 * task.interval, LONGEST_REVIEW) if is_review and not self._pooled else FIRST_REVIEW
+        elif is_review:  # It failed, and what the task achieved before no longer counts toward mastery.
+            task.status = TaskStatus.LEARNING
+            task.rate = attempt.success
+            task.rate_groups = 1
+            task.interval = 0
+        elif attempt.route != "unsolved" or not is_hopeless:
+            task.status = TaskStatus.LEARNING
+            task.interval = task.rest = 0
         elif task.stages > 1:
             _enter_stages(task)
         else:
             _rest(task)
 
     def _follow_stage(self, task: Task, attempt: Attempt) -> None:
+        """Once the stage is passed, go on to a shorter hint, to none, or to the next stage."""
         task.stage_groups += 1
         task.stage_rate += (attempt.success - task.stage_rate) / min(task.stage_groups, 3)
-        if (task.stage_groups >= 2 and task.stage_rate >= PASS_RATE) or (attempt.success == 1 and not self.pooled):
-            if task.hint == NO_HINT:
-                _move(task, task.stage + 1)
-            else:
-                _move(task, task.stage, task.hint + 1 if task.hint + 1 < attempt.hints else NO_HINT)
-                task.hints_spent = True
+        passes_on_average = task.stage_groups >= 2 and task.stage_rate >= PASS_RATE
+        passes_at_once = attempt.success == 1 and not self._pooled
+        if not (passes_on_average or passes_at_once):
+            return
+        if task.hint == NO_HINT:
+            _move(task, task.stage + 1)
+        else:
+            _move(task, task.stage, task.hint + 1 if task.hint + 1 < attempt.hints else NO_HINT)
+            task.hints_spent = True
 
     def _follow_failures(self, task: Task, attempt: Attempt) -> None:
         """Half the tries go by before help is given, and all of them before the task is given up."""
         is_new_try = task.tried_at != attempt.step
-        task.dry_tries, task.tried_at = task.dry_tries + is_new_try, attempt.step
+        if is_new_try:
+            task.dry_tries += 1
+            task.tried_at = attempt.step
         if task.dry_tries <= self._half:
             task.early_groups += 1
             task.early_reward += (attempt.reward - task.early_reward) / task.early_groups
@@ -339,32 +371,44 @@ class Lifecycle:
             task.late_reward += (attempt.reward - task.late_reward) / task.late_groups
         if not is_new_try:
             return
+
+        if task.dry_tries == self._half:
+            if task.status != TaskStatus.STAGED and task.stages > 1:
+                _enter_stages(task)
+                return
+            if attempt.hints and task.hint == NO_HINT and not task.hints_spent:
+                _move(task, task.stage, hint=0)
+                task.status = TaskStatus.STAGED
+                task.hints_spent = True
+                return
+
+        # Once its tries are used up the task is judged, and again after each further half of them.
         patience = PATIENCE_WITH_KL if self._has_kl and task.status == TaskStatus.STAGED else 1
-        looks, since_look = divmod(task.dry_tries - patience * self.settings.blocked_after, self._half)
-        if task.dry_tries == self._half and task.status != TaskStatus.STAGED and task.stages > 1:
-            _enter_stages(task)
-        elif task.dry_tries == self._half and attempt.hints and task.hint == NO_HINT and not task.hints_spent:
-            _move(task, task.stage, hint=0)
-            task.status, task.hints_spent = TaskStatus.STAGED, True
-        elif looks >= 0 and not since_look:
-            is_alive = self._has_risen(task, attempt, looks) or (attempt.is_last_signal and not task.succeeded)
-            task.late_groups = 0
-            if not is_alive and not task.succeeded:
-                task.status, task.interval = TaskStatus.BLOCKED, FIRST_RETRY
-            elif not is_alive and task.status == TaskStatus.STAGED:
-                _move(task, task.stages - 1)
-                _rest(task)
+        looks, since_look = divmod(task.dry_tries - patience * self._settings.blocked_after, self._half)
+        if looks < 0 or since_look:
+            return
+        is_worth_trying = self._has_risen(task, attempt, looks) or (attempt.is_last_signal and not task.succeeded)
+        task.late_groups = 0
+        if is_worth_trying:
+            return
+        if not task.succeeded:
+            task.status = TaskStatus.BLOCKED
+            task.interval = FIRST_RETRY
+        elif task.status == TaskStatus.STAGED:
+            _move(task, task.stages - 1)
+            _rest(task)
 
     def _has_risen(self, task: Task, attempt: Attempt, looks: int) -> bool:
-        """Since the first tries. Any rise will do at the first look, and each later look asks for a surer one."""
+        """Return whether the reward rose since the first tries. Each further look asks for a surer rise."""
         if not (task.early_groups and task.late_groups):
             return False
         error = attempt.reward_error * math.sqrt(1 / task.early_groups + 1 / task.late_groups)
-        least = 1e-4 * abs(task.early_reward) if attempt.route == "train" else self.settings.min_group_std / 2
+        least = 1e-4 * abs(task.early_reward) if attempt.route == "train" else self._settings.min_group_std / 2
         return task.late_reward - task.early_reward > max(min(looks, SURE_RISE) * error, least)
 
 
 def _is_current(task: Task, attempt: Attempt) -> bool:
+    """Return whether the group was drawn at the stage and hint that its task is at now."""
     return (attempt.stage, attempt.hint) == (task.stage, task.hint)
 
 
@@ -375,11 +419,16 @@ def _enter_stages(task: Task) -> None:
 
 def _rest(task: Task) -> None:
     task.interval = min(2 * task.interval, LONGEST_REST) if task.status == TaskStatus.RESTING else 1
-    task.status, task.rest = TaskStatus.RESTING, task.interval
+    task.status = TaskStatus.RESTING
+    task.rest = task.interval
 
 
 def _move(task: Task, stage: int, hint: int = NO_HINT) -> None:
-    task.stage, task.hint, task.stage_rate, task.stage_groups, task.hints_spent = stage, hint, 0.0, 0, False
+    task.stage = stage
+    task.hint = hint
+    task.hints_spent = False
+    task.stage_rate = 0.0
+    task.stage_groups = 0
     _forget_failures(task)
 
 

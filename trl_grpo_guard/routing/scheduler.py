@@ -1,19 +1,31 @@
-"""What the engine asks of whatever chooses the prompts, and the plainest such chooser."""
+"""Chooses the next prompts. Every rank runs the same scheduler on the same gathered rewards, so all agree.
+
+For each batch, call `begin_batch`, and then `draw` and `observe` for the first round and for each refill.
+"""
 
 import heapq
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, Protocol
+from typing import Any
+
+import numpy as np
 
 from ..monitor.records import RoutingEvidence
 from ..monitor.rollouts import Rollouts, moments, successes
 from ..settings import RunSettings
-from .feeds import Feed, content_key, task_key, task_name
+from .feeds import Feed, content_key, task_name
 from .ledger import NO_HINT, Attempt, Ledger, Lifecycle, Task, TaskStatus
 from .stages import Curriculum, Row, describe_stage
+
+# For each group of a batch, how many rows the cursor may pass over. The short scan is for when passing over a row means
+# reading it, when there is nothing to look for, and when reviews fail: where each row is a task, the last few to be
+# mastered can fill every batch, so that the model overfits them and loses the rest.
+LONG_SCAN, SHORT_SCAN = 64, 4
+REVIEWS_TO_END_FORGETTING = 64  # passed in a row
+# One in so many groups of a shared task in its stages is the real task, which shows when it has outgrown them.
+REAL_EVERY = 8
 
 
 @dataclass(frozen=True)
@@ -21,41 +33,15 @@ class Draw:
     """The prompt of one group."""
 
     row: Row
-    kind: str = "fresh"
-    key: int = 0
+    kind: str = "fresh"  # or "stage", "review" or "retry"
+    key: int = 0  # of its task
     name: str = ""
     stage: int = 0
     hint: int = NO_HINT
-    hints: int = 0
-    position: int = 0
+    hints: int = 0  # how many the row has at this stage
     keeps_kl: bool = False  # If all its rollouts fail, the group stays in the loss for the KL term alone.
     about_stage: str = ""
     is_scored_in_part: bool = False  # A stage with the whole task's prompt, so only its scoring can be easier.
-
-
-class Scheduler(Protocol):
-    """Chooses the next prompts. Every rank runs the same one on the same gathered rewards, so all agree."""
-
-    @property
-    def feed(self) -> Feed: ...
-
-    @property
-    def ledger(self) -> Ledger | None: ...
-
-    def begin_batch(self, step: int, tools: Sequence[str]) -> None: ...
-
-    def draw(self, count: int, multiple_of: int, refill: bool) -> list[Draw]:
-        """At most `count` prompts: all of them or a multiple of `multiple_of`. Only a refill may get none."""
-
-    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> None:
-        """Learn from the round that was last drawn, and set the route of its blocked groups."""
-
-    def report(self) -> tuple[RoutingEvidence | None, dict[str, float]]:
-        """What it has done since the last report: evidence for the checks, and metrics."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class UniformScheduler:
@@ -74,10 +60,10 @@ class UniformScheduler:
         positions = [self.feed.advance() for _ in range(count)]
         for position in positions:
             self.feed.mark_tried(position)
-        return [Draw(self.feed.row(position), position=position) for position in positions]
+        return [Draw(self.feed.row(position)) for position in positions]
 
-    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> None:
-        pass
+    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> np.ndarray:
+        return rollouts.routes
 
     def report(self) -> tuple[None, dict[str, float]]:
         return None, {}
@@ -124,8 +110,10 @@ class DueQueue:
         """Take out the task that is longest overdue at `step`."""
         while self._heap and self._heap[0][0] <= step:
             entry = heapq.heappop(self._heap)
-            if self._entries.get(entry[2]) == entry:
-                return self._entries.pop(entry[2])[2]
+            _, _, key = entry
+            if self._entries.get(key) == entry:
+                del self._entries[key]
+                return key
         return None
 
     def state_dict(self) -> list[list[int]]:
@@ -154,37 +142,39 @@ class Allowance:
         self.balance -= 1
 
 
-# For each group of a batch, how many rows the cursor may pass over. The short scan is for when passing over a row means
-# reading it, when there is nothing to look for, and when reviews fail: where each row is a task, the last few to be
-# mastered can fill every batch, so that the model overfits them and loses the rest.
-LONG_SCAN, SHORT_SCAN = 64, 4
-REVIEWS_TO_END_FORGETTING = 64  # passed in a row
-# One in so many groups of a shared task in its stages is the real task, which shows when it has outgrown them.
-REAL_EVERY = 8
-
-
 class LedgerScheduler:
     """Spends rollouts on what can be learned now, and keeps the rest in view with reviews and retries."""
 
     def __init__(
         self, feed: Feed, curriculum: Curriculum, settings: RunSettings, groups_per_batch: int, has_kl: bool = False
     ) -> None:
-        self.feed, self.ledger = feed, Ledger(settings.ledger_capacity)
-        self._curriculum, self._settings, self._lifecycle = curriculum, settings, Lifecycle(settings, has_kl)
-        self._groups, self._has_kl = groups_per_batch, has_kl
+        self.feed = feed
+        self.ledger = Ledger(settings.ledger_capacity)
+        self._curriculum = curriculum
+        self._settings = settings
+        self._groups_per_batch = groups_per_batch
+        self._has_kl = has_kl
+        self._lifecycle = Lifecycle(settings, has_kl)
         waiting = (TaskStatus.MASTERED, TaskStatus.BLOCKED, TaskStatus.STAGED)
         self._queues: dict[int, DueQueue] = {status: DueQueue(settings.replay_capacity) for status in waiting}
         self._reviews = Allowance(settings.replay_fraction * groups_per_batch)
         self._practice = Allowance(settings.stage_fraction * groups_per_batch)
         self._tools: list[str] | None = None
-        self._step = self._reviews_to_pass = self._batches_without_gain = 0
-        self._spare: dict[int, deque[int]] = {status: deque() for status in waiting}  # passed over for this batch
-        self._scanned = self._left_out = 0
+        self._reviews_to_pass = 0  # before the model no longer counts as forgetting
+        self._batches_without_gain = 0
+        # Of this batch:
+        self._step = 0
+        self._scanned = 0
+        self._spare: dict[int, deque[int]] = {status: deque() for status in waiting}  # rows that were passed over
+        # Since the last report:
+        self._left_out = 0
         self._passed_over: Counter[str] = Counter()
         self._newly_blocked: list[str] = []
 
     def begin_batch(self, step: int, tools: Sequence[str]) -> None:
-        self._step, self._scanned = step, 0
+        """Renew the allowances. If the names of the `tools` have changed, every blocked task gets another chance."""
+        self._step = step
+        self._scanned = 0
         self._batches_without_gain += 1
         self.feed.forget_latest()
         self._reviews.renew()
@@ -194,38 +184,43 @@ class LedgerScheduler:
         if self._tools is not None and sorted(tools) != self._tools:
             for task in self.ledger.tasks_with(TaskStatus.BLOCKED):
                 self._lifecycle.unblock(task)
-                self._file(task)
+                self._store_and_queue(task)
                 self._queues[TaskStatus.STAGED].push(task.key, due=0)
         self._tools = sorted(tools)
         if self.feed.rows_held() > 2 * sum(map(len, self._queues.values())) + 256:
             self.feed.hold_only(self._waiting_positions())
 
     def draw(self, count: int, multiple_of: int, refill: bool) -> list[Draw]:
+        """Return `count` prompts, or else fewer that are a multiple of `multiple_of`. Only a refill may get none."""
         draws: list[Draw] = []
         if not refill:
-            draws += self._due(TaskStatus.MASTERED, self._reviews, count)
-            draws += self._due(TaskStatus.BLOCKED, Allowance(1, balance=1), count - len(draws), early=self._lacks_gain)
-            draws += self._due(TaskStatus.STAGED, self._practice, count - len(draws))
+            draws += self._from_queue(TaskStatus.MASTERED, self._reviews, count)
+            one_retry = Allowance(per_step=1, balance=1)
+            draws += self._from_queue(TaskStatus.BLOCKED, one_retry, count - len(draws), early=self._lacks_gain)
+            draws += self._from_queue(TaskStatus.STAGED, self._practice, count - len(draws))
         draws += self._from_dataset(count - len(draws))
         # Room that no other row can use goes to stages and then reviews, as a group or two make a noisy update.
-        draws += self._spares(TaskStatus.STAGED, count - len(draws))
+        draws += self._from_spares(TaskStatus.STAGED, count - len(draws))
         if self._settings.replay_fraction and not refill:
-            draws += self._spares(TaskStatus.MASTERED, count - len(draws))
+            draws += self._from_spares(TaskStatus.MASTERED, count - len(draws))
         # The batch shrinks to what the ranks can share, and any row fills that up.
-        size = min(count, multiple_of * math.ceil(max(len(draws), not refill) / multiple_of))
+        wanted = len(draws) if refill else max(len(draws), 1)
+        size = min(count, multiple_of * math.ceil(wanted / multiple_of))
         return draws + [self._take(self.feed.advance(), staged=False) for _ in range(size - len(draws))]
 
-    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> None:
+    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> np.ndarray:
+        """Learn from the round that was last drawn. Return its routes, with "blocked" for the tasks that are."""
+        routes = rollouts.routes.copy()
         count, reward, std = moments(rollouts.total)
         judged, success, _ = moments(successes(rollouts.score, self._settings))
-        if ((rollouts.routes == "train") & (success > 0)).any():
+        if ((routes == "train") & (success > 0)).any():
             self._batches_without_gain = 0
         for group, draw in enumerate(draws):
             task = self.ledger.get(draw.key)
             if task is None:  # Its entry was reused within this very batch.
                 continue
             # Where the success reward does not apply, a group may train, but says nothing of its task.
-            route = rollouts.routes[group] if judged[group] else "unscored"
+            route = routes[group] if judged[group] else "unscored"
             attempt = Attempt(
                 route,
                 success[group],
@@ -243,16 +238,21 @@ class LedgerScheduler:
                 self._reviews_to_pass = max(self._reviews_to_pass - 1, 0) if passed else REVIEWS_TO_END_FORGETTING
             was_blocked = task.status == TaskStatus.BLOCKED
             if self._lifecycle.observe(task, attempt) == "blocked":
-                rollouts.routes[group] = "blocked"
-                self._newly_blocked += [] if was_blocked else [task.label]
+                routes[group] = "blocked"
+                if not was_blocked:
+                    self._newly_blocked.append(task.label)
             elif was_blocked and task.label in self._newly_blocked:
                 self._newly_blocked.remove(task.label)
-            self._file(task)
+            self._store_and_queue(task)
+        return routes
 
     def report(self) -> tuple[RoutingEvidence, dict[str, float]]:
+        """Return what it has done since the last report: evidence for the checks, and metrics."""
         counts = self.ledger.counts()
         evidence = RoutingEvidence(dict(self._passed_over), self._newly_blocked, counts["blocked"], self._left_out)
-        self._passed_over, self._newly_blocked, self._left_out = Counter(), [], 0
+        self._passed_over = Counter()
+        self._newly_blocked = []
+        self._left_out = 0
         return evidence, {f"tasks/{status}": count for status, count in counts.items()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -268,18 +268,20 @@ class LedgerScheduler:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "ledger" in state:
+        if "ledger" in state:  # The run that was saved may have kept none.
             self.ledger.load_state_dict(state["ledger"])
             for name, entries in state["queues"].items():
                 self._queues[TaskStatus[name.upper()]].load_state_dict(entries)
-            self._reviews.balance, self._practice.balance = state["review_balance"], state["practice_balance"]
-            self._tools, self._reviews_to_pass = state["tools"], state["reviews_to_pass"]
+            self._reviews.balance = state["review_balance"]
+            self._practice.balance = state["practice_balance"]
+            self._reviews_to_pass = state["reviews_to_pass"]
             self._batches_without_gain = state.get("batches_without_gain", 0)
+            self._tools = state["tools"]
         named = self.ledger.tasks() if self._settings.task_column else []
         self.feed.load_state_dict(state["feed"], self._waiting_positions() | {task.position for task in named})
         for task in named:  # A checkpoint holds no names, so they are read from the dataset again.
-            if self.feed.has(task.position) and self._key(task.position) == task.key:
-                task.name = task_name(self.feed, task.position, self._settings.task_column)
+            if self._has_its_row(task):
+                task.name = self._name_at(task.position)
                 self.ledger.put(task)
         self.feed.hold_only(self._waiting_positions())
 
@@ -288,27 +290,51 @@ class LedgerScheduler:
         """No group has lately had both signal and a success, so there is no better work than what never succeeds."""
         return self._batches_without_gain >= self._settings.blocked_after
 
-    def _from_dataset(self, count: int) -> list[Draw]:
-        return [self._take(position, staged) for position, staged in islice(self._walk(), count)]
+    def _from_queue(self, status: TaskStatus, allowance: Allowance, most: int, early: bool = False) -> list[Draw]:
+        """Draw the tasks of one queue that are due, or with `early` any, as far as the allowance goes."""
+        draws: list[Draw] = []
+        while allowance.available and len(draws) < most:
+            key = self._queues[status].pop(math.inf if early else self._step)
+            if key is None:
+                break
+            task = self.ledger.get(key)
+            if task is not None and self._has_its_row(task):
+                draws.append(self._draw_task(task, staged=True, from_queue=True))
+                allowance.spend()
+        return draws
 
-    def _walk(self) -> Iterator[tuple[int, bool]]:
-        """The next rows that are worth a group, and whether to draw each at its task's stage."""
+    def _from_dataset(self, most: int) -> list[Draw]:
+        """Draw the next rows that are worth a group, and pass over the others."""
         is_forgetting = self._settings.task_column is None and self._reviews_to_pass > 0
         is_short = is_forgetting or self.feed.reads_to_pass_over or not self.ledger.has_rows_to_find()
-        while self._scanned < ((SHORT_SCAN - 1) if is_short else LONG_SCAN) * self._groups:
+        may_pass_over = (SHORT_SCAN - 1 if is_short else LONG_SCAN) * self._groups_per_batch
+        draws: list[Draw] = []
+        while len(draws) < most and self._scanned < may_pass_over:
             position = self.feed.advance()
             task = self._task_at(position)
-            is_capped = not task.on_real_task and self.feed.has_unseen_rows and not self._practice.available
             is_resting = task.status == TaskStatus.RESTING and task.rest > 0
             is_settled = is_resting or task.status in (TaskStatus.MASTERED, TaskStatus.BLOCKED)
+            # While there are rows that were never seen, stages get no more than their share of the batch.
+            is_capped = not task.on_real_task and self.feed.has_unseen_rows and not self._practice.available
             if is_settled or (is_capped and self._settings.stage_fraction):
                 self._pass_over(task)
-            else:
-                staged = not task.on_real_task and not is_capped and not self._is_real_turn(position)
-                if staged:
-                    self._practice.spend()
-                    self._passed_over["unsolved"] += 1
-                yield position, staged
+                continue
+            staged = not task.on_real_task and not is_capped and not self._is_real_turn(position)
+            if staged:
+                self._practice.spend()
+                self._passed_over["unsolved"] += 1
+            draws.append(self._take(position, staged))
+        return draws
+
+    def _from_spares(self, status: TaskStatus, most: int) -> list[Draw]:
+        """Draw, after all, rows that were passed over for this batch."""
+        draws: list[Draw] = []
+        while self._spare[status] and len(draws) < most:
+            position = self._spare[status].popleft()
+            if self._task_at(position).status == status:
+                self._left_out -= 1
+                draws.append(self._take(position, staged=not self._is_real_turn(position)))
+        return draws
 
     def _pass_over(self, task: Task) -> None:
         self._scanned += 1
@@ -321,74 +347,76 @@ class LedgerScheduler:
         if task.status in self._queues:
             self._spare[task.status].append(task.position)
             if task.key not in self._queues[task.status]:
-                self._file(task)
+                self._store_and_queue(task)
 
     def _is_real_turn(self, position: int) -> bool:
         return self._settings.task_column is not None and content_key([position, self._step]) % REAL_EVERY == 0
 
-    def _spares(self, status: TaskStatus, count: int) -> list[Draw]:
-        draws: list[Draw] = []
-        while self._spare[status] and len(draws) < count:
-            position = self._spare[status].popleft()
-            if self._task_at(position).status == status:
-                self._left_out -= 1
-                draws.append(self._take(position, staged=not self._is_real_turn(position)))
-        return draws
-
-    def _due(self, status: TaskStatus, allowance: Allowance, most: int, early: bool = False) -> list[Draw]:
-        draws: list[Draw] = []
-        while allowance.available and len(draws) < most:
-            key = self._queues[status].pop(math.inf if early else self._step)
-            if key is None:
-                break
-            task = self.ledger.get(key)
-            if task is not None and self.feed.has(task.position) and self._key(task.position) == key:
-                draws.append(self._draw_row(task, staged=True, from_queue=True))
-                allowance.spend()
-        return draws
-
     def _take(self, position: int, staged: bool) -> Draw:
         self.feed.mark_tried(position)
-        return self._draw_row(self._task_at(position), staged, from_queue=False)
+        return self._draw_task(self._task_at(position), staged, from_queue=False)
 
-    def _draw_row(self, task: Task, staged: bool, from_queue: bool) -> Draw:
+    def _draw_task(self, task: Task, staged: bool, from_queue: bool) -> Draw:
+        """Draw the task's latest row: if `staged` at the task's stage and hint, and else as it is."""
         stages = self._curriculum.stages(self.feed.row(task.position), task.position)
-        # After a resume on other rows, a task's name may not be known until now.
-        task.name = task.name or task_name(self.feed, task.position, self._settings.task_column)
+        real_row = stages[-1]
+        if not task.name:  # After a resume on other rows, it may not be known until now.
+            task.name = self._name_at(task.position)
         if len(stages) > task.stages:  # Rows of one task may differ in how many stages they have.
-            task.stage = len(stages) - 1 if task.stage == task.stages - 1 else task.stage
+            if task.stage == task.stages - 1:
+                task.stage = len(stages) - 1
             task.stages = len(stages)
         self.ledger.put(task)
-        stage, hint = (task.stage, task.hint) if staged else (task.stages - 1, NO_HINT)
+
+        stage = task.stage if staged else task.stages - 1
+        hint = task.hint if staged else NO_HINT
         row = stages[min(stage, len(stages) - 1)]
         hints = self._curriculum.hints(row)
-        row = hints[min(hint, len(hints) - 1)] if hints and hint != NO_HINT else row
-        if row is not stages[-1]:
+        if hints and hint != NO_HINT:
+            row = hints[min(hint, len(hints) - 1)]
+        if row is not real_row:
             kind = "stage"
         elif task.status == TaskStatus.MASTERED:
             kind = "review"
+        elif from_queue or task.status == TaskStatus.BLOCKED:
+            kind = "retry"
         else:
-            kind = "retry" if from_queue or task.status == TaskStatus.BLOCKED else "fresh"
+            kind = "fresh"
         # Where a stage is stuck, only the KL term can bring back the steps that the policy no longer tries.
         # The same goes for rows that a task loses after its stages, since its other rows keep it from going back.
         may_be_stuck = task.status == TaskStatus.STAGED or (task.succeeded and task.stages > 1)
-        keeps_kl = self._has_kl and may_be_stuck and (stage, hint) == (task.stage, task.hint)
-        about = describe_stage(row, stages, stage, hint != NO_HINT) if kind == "stage" else ""
-        in_part = kind == "stage" and row.get("prompt") == stages[-1].get("prompt")
-        return Draw(row, kind, task.key, task.label, stage, hint, len(hints), task.position, keeps_kl, about, in_part)
+        return Draw(
+            row,
+            kind,
+            key=task.key,
+            name=task.label,
+            stage=stage,
+            hint=hint,
+            hints=len(hints),
+            keeps_kl=self._has_kl and may_be_stuck and (stage, hint) == (task.stage, task.hint),
+            about_stage=describe_stage(row, stages, stage, hint != NO_HINT) if kind == "stage" else "",
+            is_scored_in_part=kind == "stage" and row.get("prompt") == real_row.get("prompt"),
+        )
 
     def _task_at(self, position: int) -> Task:
-        key = self._key(position)
+        """Return the row's task, a new one if need be, with this row as its latest."""
+        key = self.feed.task_key(position, self._settings.task_column)
         task = self.ledger.get(key)
         if task is None:
-            task = Task(key, task_name(self.feed, position, self._settings.task_column), position, position)
+            return Task(key, self._name_at(position), first_row=position, position=position)
         task.position = position
         return task
 
-    def _key(self, position: int) -> int:
-        return task_key(self.feed, position, self._settings.task_column)
+    def _name_at(self, position: int) -> str:
+        return task_name(self.feed, position, self._settings.task_column)
 
-    def _file(self, task: Task) -> None:
+    def _has_its_row(self, task: Task) -> bool:
+        """Return whether the task's latest row can still be read. A run may be resumed on other rows."""
+        if not self.feed.has(task.position):
+            return False
+        return self.feed.task_key(task.position, self._settings.task_column) == task.key
+
+    def _store_and_queue(self, task: Task) -> None:
         self.ledger.put(task)
         for status, queue in self._queues.items():
             if status == task.status:
@@ -399,3 +427,6 @@ class LedgerScheduler:
     def _waiting_positions(self) -> set[int]:
         tasks = (self.ledger.get(key) for queue in self._queues.values() for key in queue)
         return {task.position for task in tasks if task is not None}
+
+
+Scheduler = UniformScheduler | LedgerScheduler

@@ -14,6 +14,11 @@ Row = dict[str, Any]
 StageFunc = Callable[[Row], Sequence[Mapping[str, Any]] | None]
 
 _CHAT_TEMPLATE = "\n\nThe solution starts like this: {hint}"
+# A sentence does not end at an initial, a title or the number of a list's item.
+_SENTENCE_END = r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!^\d\.)(?= +[A-Z])"
+_STEP_END = re.compile(rf"(?<=\S)(?=[^\S\n]*\n)|{_SENTENCE_END}", re.M)
+_WORD_END = re.compile(r"(?<=\S)(?=\s)")
+_MARKED_ANSWER = re.compile(r"(?:####|\\boxed\{|<answer>|\banswer(?: is\b:?|:))[\s*$]*([^\n<]*)", re.I)
 
 
 def hint_stages(column: str, fractions: Sequence[float] = (0.75, 0.5, 0.25), template: str | None = None) -> StageFunc:
@@ -41,6 +46,7 @@ def hint_stages(column: str, fractions: Sequence[float] = (0.75, 0.5, 0.25), tem
 
 
 def _with_hint(prompt: Any, hint: str, template: str | None) -> Any:
+    """Return the prompt with the hint at its end, or at the end of its last user message."""
     if isinstance(prompt, str):
         return prompt + (template or "{hint}").replace("{hint}", hint)
     text = (template or _CHAT_TEMPLATE).replace("{hint}", hint)
@@ -60,12 +66,15 @@ class Curriculum:
     hint_func: StageFunc | None = None
 
     def stages(self, row: Row, position: int) -> list[Row]:
-        """The row at each stage, easiest first, ending with the row itself."""
+        """Return the row at each stage, easiest first, ending with the row itself."""
         if self.stage_func is not None:
-            source, overrides = "stage_func", self.stage_func(dict(row))
+            source = "stage_func"
+            overrides = self.stage_func(dict(row))
         else:
-            source, overrides = "The stages column", _stages_column(row, position)
-        overrides = [] if overrides is None else overrides
+            source = "The stages column"
+            overrides = _stages_column(row, position)
+        if overrides is None:
+            return [row]
         if not isinstance(overrides, list | tuple) or not all(isinstance(stage, Mapping) for stage in overrides):
             raise InputError(
                 f"{source} must give a list of dicts of column overrides, but gave {overrides!r:.200} for row "
@@ -74,18 +83,23 @@ class Curriculum:
         return [{**row, **stage} for stage in overrides] + [row]
 
     def hints(self, row: Row) -> list[Row]:
-        return [{**row, **hint} for hint in self.hint_func(row) or []] if self.hint_func else []
+        """Return the row with each of its hints, the longest first."""
+        if self.hint_func is None:
+            return []
+        return [{**row, **hint} for hint in self.hint_func(row) or []]
 
 
 def describe_stage(row: Row, stages: Sequence[Row], stage: int, is_hinted: bool) -> str:
-    """Which of `stages` the row is, and how it differs from the real task, as in "stage 1 of 3: digits=2"."""
+    """Say which of `stages` the row is, and how it differs from the real task, as in "stage 1 of 3: digits=2"."""
     changes = [
         "another prompt" if column == "prompt" else f"{column}={value!r:.80}"
         for column, value in row.items()
         if value is not stages[-1].get(column)
     ]
     place = f"stage {min(stage + 1, len(stages))} of {len(stages)}" if len(stages) > 1 else "the whole task"
-    return f"{place}{', with a hint' * is_hinted}: {', '.join(changes) or 'no change'}"
+    if is_hinted:
+        place += ", with a hint"
+    return f"{place}: {', '.join(changes) or 'no change'}"
 
 
 def _stages_column(row: Row, position: int) -> Any:
@@ -101,33 +115,43 @@ def _stages_column(row: Row, position: int) -> Any:
     return stages
 
 
-# A sentence does not end at an initial, a title or the number of a list's item.
-_SENTENCE_END = r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!^\d\.)(?= +[A-Z])"
-_STEP_END = re.compile(rf"(?<=\S)(?=[^\S\n]*\n)|{_SENTENCE_END}", re.M)
-_WORD_END = re.compile(r"(?<=\S)(?=\s)")
-_MARKED_ANSWER = re.compile(r"(?:####|\\boxed\{|<answer>|\banswer(?: is\b:?|:))[\s*$]*([^\n<]*)", re.I)
-
-
 def hints_from(solution: str, fractions: Sequence[float]) -> list[str]:
-    """Starts of the solution, longest first. A step is a line or a sentence; failing that a word, or a character."""
+    """Return starts of the solution that stop short of its answer, the longest first."""
     solution = solution.rstrip()
-    steps = next((parts for end in (_STEP_END, _WORD_END) if len(parts := end.split(solution)) > 1), list(solution))
+    steps = _split_into_steps(solution)
     gives_it_away = _answer_test(solution)
-    safe = next((count for count in range(len(steps)) if gives_it_away("".join(steps[: count + 1]))), len(steps))
+    safe = 0
+    while safe < len(steps) and not gives_it_away("".join(steps[: safe + 1])):
+        safe += 1
     counts = {min(int(len(steps) * fraction), safe) for fraction in fractions} - {0}
     return ["".join(steps[:count]) for count in sorted(counts, reverse=True)]
 
 
+def _split_into_steps(solution: str) -> list[str]:
+    """A step is a line or a sentence; failing that a word, or a character."""
+    for boundary in (_STEP_END, _WORD_END):
+        steps = boundary.split(solution)
+        if len(steps) > 1:
+            return steps
+    return list(solution)
+
+
 def _answer_test(solution: str) -> Callable[[str], bool]:
+    """Return a function that tells whether a start of the solution gives its answer away."""
     if not re.search(r"[^\s,;]", NUMBER.sub("", solution)):  # Bare numbers are all answer, and none is the final one.
         return lambda hint: False
     marks = list(_MARKED_ANSWER.finditer(solution))
     answer = marks[-1][1].rstrip(" .$*") if marks else ""
-    answer = answer[:-1] if answer.count("}") > answer.count("{") else answer
+    if answer.count("}") > answer.count("{"):  # the end of a box
+        answer = answer[:-1]
     number = final_number(solution) if not marks or NUMBER.search(answer) else None
-    words = re.compile(rf"(?<!\w){re.escape(answer)}(?!\w)", re.I) if answer and number is None else None
-    return lambda hint: bool(
-        (marks and len(hint) > marks[-1].start())
-        or (words and words.search(hint))
-        or (number is not None and abs(number) in map(abs, numbers_in_text(hint)))
-    )
+    answer_in_words = re.compile(rf"(?<!\w){re.escape(answer)}(?!\w)", re.I)
+
+    def gives_it_away(hint: str) -> bool:
+        if marks and len(hint) > marks[-1].start():
+            return True
+        if number is not None:
+            return abs(number) in map(abs, numbers_in_text(hint))
+        return bool(answer and answer_in_words.search(hint))
+
+    return gives_it_away
