@@ -5,6 +5,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from trl_grpo_guard.cli.files import read_recipe
+from trl_grpo_guard.cli.recipe import load_recipe
+from trl_grpo_guard.cli.train import trainer_arguments
+
 ROOT = Path(__file__).parents[2]
 BASE = {
     "output_dir": "out",
@@ -51,15 +55,14 @@ def write_recipe(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def arguments_of(write_recipe):
-    """What the trainer would be given."""
-    from trl_grpo_guard.cli.build import trainer_arguments
-    from trl_grpo_guard.cli.recipe.load import load_recipe
-    from trl_grpo_guard.cli.recipe.source import read_source
+def load():
+    return lambda path, flags=(): load_recipe(path, read_recipe(path)[0], flags)
 
-    return lambda text="", *flags, without=(): trainer_arguments(
-        load_recipe(read_source(write_recipe(text, without), flags))
-    )
+
+@pytest.fixture
+def arguments_of(write_recipe, load):
+    """What the trainer would be given."""
+    return lambda text="", *flags, without=(): trainer_arguments(load(write_recipe(text, without), flags))
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import math
 import pytest
 from transformers import PrinterCallback
 
-from trl_grpo_guard.cli.errors import InputError
+from trl_grpo_guard.monitor.errors import InputError
 
 
 def test_arguments_nest(arguments_of):
@@ -18,6 +18,12 @@ tools:
     (tool,) = arguments_of(text)["tools"]
     nested = [math.sqrt, {"deeper": {"flag": True}}]
     assert tool() == {"rate": 1e-6, "code": "007", "name": "math.sqrt", "nested": nested}
+
+
+def test_a_path_may_name_a_method_or_a_module_with_a_dash(arguments_of, tmp_path):
+    (tmp_path / "my-tools.py").write_text("def look_up(): return 7")
+    method, function = arguments_of("tools: [user_code.Shop.reset, my-tools.look_up]")["tools"]
+    assert (method.__qualname__, function()) == ("Shop.reset", 7)
 
 
 def test_guardrails_wrap_a_reward_named_by_its_path(arguments_of):

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -106,29 +107,36 @@ def test_doctor_s_json_is_all_of_stdout(write_recipe, capfd):
     assert "A reward that prints." in err
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    ["nproc_per_node: 2\nstandalone: true", f"accelerate_config: {DDP_CONFIG}"],
-    ids=["torchrun", "accelerate launch"],
-)
-def test_two_ranks_share_one_built_model_and_report_a_stop_once(write_recipe, launcher):
-    recipe = write_recipe(f"{WRONG_TEMPERATURE}\nstop_on: ratio.temperature\n{launcher}")
-    command = [sys.executable, "-m", "trl_grpo_guard.cli", "train", "--config", str(recipe)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 1, done.stderr
-    assert done.stdout.count("The guard stopped the run at step 1") == 1, done.stderr
-    assert "Traceback" not in done.stderr
+@pytest.fixture
+def signal_handlers_restored():
+    """A launcher installs its own."""
+    before = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    yield
+    for number, handler in before.items():
+        if signal.getsignal(number) != handler:
+            signal.signal(number, handler)
+
+
+@pytest.mark.usefixtures("signal_handlers_restored")
+def test_two_ranks_of_torchrun_share_one_built_model_and_report_a_stop_once(write_recipe, capfd):
+    recipe = write_recipe(f"{WRONG_TEMPERATURE}\nstop_on: ratio.temperature\nstandalone: true")
+    code = main(["train", "--config", str(recipe), "--nproc_per_node", "2"])
+    out, err = capfd.readouterr()
+    assert code == 1, err
+    assert out.count("The guard stopped the run at step 1") == 1, err
+    assert "Traceback" not in err
     assert Path("out/initial_model/builds.txt").read_text() == "built\n"
     assert Path("out/checkpoint-1/rng_state_1.pth").is_file()
 
 
-def test_two_ranks_report_a_mistake_once(write_recipe):
-    recipe = write_recipe("task_column: kind\nnproc_per_node: 2\nstandalone: true")
-    command = [sys.executable, "-m", "trl_grpo_guard.cli", "train", "--config", str(recipe)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 2, done.stderr
-    assert done.stderr.count("there is no column 'kind'") == 1
-    assert "Traceback" not in done.stderr
+@pytest.mark.usefixtures("signal_handlers_restored")
+def test_two_ranks_of_accelerate_report_once_a_mistake_that_the_first_finds(write_recipe, capfd):
+    recipe = write_recipe(f"task_column: kind\naccelerate_config: {DDP_CONFIG}")
+    code = main(["train", "--config", str(recipe)])
+    err = capfd.readouterr().err
+    assert code == 2, err
+    assert err.count("there is no column 'kind'") == 1
+    assert "Traceback" not in err
 
 
 def test_help_and_report_import_neither_torch_nor_trl():

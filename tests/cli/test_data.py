@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from datasets import Dataset, IterableDataset
 
-from trl_grpo_guard.cli.errors import InputError
+from trl_grpo_guard.monitor.errors import InputError
 
 ROWS = [{"prompt": "3+4=", "answer": "007"}, {"prompt": "2024-01-02", "answer": "1.50"}]
-CSV = "Sums\n\nPrompt;Answer\r\n3+4=;007\r\n2024-01-02;1.50\r\n"
+CSV = "Prompt;Answer\r\n3+4=;007\r\n2024-01-02;1.50\r\n"
 
 
 def write(name, rows=ROWS):
@@ -41,20 +41,17 @@ def test_folders_load_as_hub_datasets_do_and_from_save_to_disk(arguments_of):
     assert list(arguments_of("", "--dataset_name", "saved")["train_dataset"]) == ROWS
 
 
-def test_a_mixture_reads_local_files_with_our_reader(arguments_of):
-    write("a.csv"), write("b.jsonl")
-    text = """
-datasets:
-  - {path: a.csv}
-  - {path: csv, data_files: a.csv}
-  - {path: json, data_files: b.jsonl, split: "train[:1]"}
-"""
-    assert list(arguments_of(text, without=["dataset_factory"])["train_dataset"]) == ROWS + ROWS + ROWS[:1]
+def test_a_mixture_is_read_as_trl_reads_it(arguments_of):
+    Path("a.csv").write_text("prompt,answer,Level\na,x,1\nb,y,2")
+    text = "datasets: [{path: csv, data_files: a.csv}, {path: csv, data_files: a.csv, split: 'train[:1]'}]"
+    assert list(arguments_of(text, without=["dataset_factory"])["train_dataset"]["Level"]) == [1, 2, 1]
+    with pytest.raises(InputError, match=r"a\.csv is a file. Give it as data_files"):
+        arguments_of("datasets: [{path: a.csv}]", without=["dataset_factory"])
 
 
 def test_every_rank_would_draw_the_same_test_split(arguments_of):
     write("a.jsonl", [{"prompt": str(n), "answer": ""} for n in range(50)])
-    text = "datasets: [{path: a.jsonl}]\ntest_split_size: 0.2\nshadow_dataset: test"
+    text = "datasets: [{path: json, data_files: a.jsonl}]\ntest_split_size: 0.2\nshadow_dataset: test"
     first, second = (list(arguments_of(text, without=["dataset_factory"])["shadow_dataset"]) for _ in range(2))
     assert len(first) == 10
     assert first == second
@@ -94,7 +91,7 @@ UNEVEN = [
 ]
 
 
-@pytest.mark.parametrize("text", ["", "dataset_streaming: true", "datasets: [{path: a.jsonl}]"])
+@pytest.mark.parametrize("text", ["", "dataset_streaming: true"])
 @pytest.mark.parametrize("system", [False, True])
 def test_nested_values_of_mixed_types_stay_as_they_were_written(arguments_of, text, system):
     text += f"\ndataset_name: {write('a.jsonl', UNEVEN)}" + "\nsystem_prompt: '4'" * system
@@ -128,11 +125,13 @@ def test_a_shadow_dataset_in_each_form(arguments_of, spec, first, rows):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "prompt,answer\n,(text)\na,1", "a.csv: line 2 has no prompt"),
-        ("a.jsonl", '{"prompt": "a", "answer": 1}\n\n{"answer": 2}', "a.jsonl: line 3 has no prompt"),
+        ("a.csv", "prompt,answer\n,(text)\na,1", "a.csv: row 1 has no prompt"),
+        ("a.jsonl", '{"prompt": "a", "answer": 1}\n\n{"answer": 2}', "a.jsonl: row 2 has no prompt"),
         ("a.jsonl", '{"prompt": ["a"], "answer": 1}', "a list of messages"),
-        ("a.jsonl", '{"prompt": "\\ud83d", "answer": 1}', "values that a dataset cannot hold"),
-        ("a.jsonl", '{"prompt": "a", "answer": ["b", 99999999999999999999999]}', "line 1, 'answer'"),
+        ("a.jsonl", '{"prompt": "\\ud83d", "answer": 1}', "a.jsonl: .*surrogates not allowed"),
+        ("a.jsonl", '{"prompt": "a", "answer": ["b", 99999999999999999999999]}', "line 1, .* does not fit 64 bits"),
+        ("a.jsonl", '{"answer": "007"}\n{"answer": 8}', "'answer' mixes types: row 1 has '007', and row 2 has 8"),
+        ("a.jsonl", '{"Prompt": "a", "PROMPT": "b"}', "there is no column 'prompt'"),
         ("a.csv", "question,answer\na,1", "The columns are .'question', 'answer'.. Set prompt_column"),
         ("a.parquet", "not Parquet", "cannot be read as Parquet"),
     ],

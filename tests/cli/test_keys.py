@@ -1,15 +1,11 @@
 import dataclasses
-import re
 
 import pytest
 from trl import GRPOConfig
 from trl.scripts.grpo import make_parser
 
 from trl_grpo_guard.cli.main import main
-from trl_grpo_guard.cli.recipe.former_keys import WHAT_BECAME_OF
-from trl_grpo_guard.cli.recipe.keys import recipe_keys
-from trl_grpo_guard.cli.recipe.load import load_recipe
-from trl_grpo_guard.cli.recipe.source import read_source
+from trl_grpo_guard.cli.recipe import _INSTEAD, _OF_OPEN_R1, _RENAMED, recipe_keys
 
 FOR_TRL = """
 env: {SOME_VARIABLE: 3}
@@ -33,18 +29,18 @@ nproc_per_node: 2
 """
 
 
-def test_a_file_for_trl_means_what_it_means_to_trl(tmp_path):
+def test_a_file_for_trl_means_what_it_means_to_trl(tmp_path, load):
     path = tmp_path / "trl.yaml"
     path.write_text(FOR_TRL)
-    flags = ["--num-generations", "4", "--no_shuffle_dataset", "--log_completions", "--top_p=0.5", "--min_p", "None"]
+    flags = ["--num_generations", "4", "--no_shuffle_dataset", "--log_completions", "--top_p=0.5", "--min_p", "None"]
     script, config, model, mixture, launcher = make_parser().parse_args_and_config(
         ["--config", str(path), *flags], return_remaining_strings=True
     )
-    recipe = load_recipe(read_source(path, flags))
+    recipe = load(path, flags)
     assert GRPOConfig(**recipe.config).to_dict() == config.to_dict()
     assert (recipe.model, recipe.mixture) == (model, mixture)
     assert all(getattr(recipe.arguments, name) == value for name, value in dataclasses.asdict(script).items())
-    assert (recipe.launcher, launcher) == ({"nproc_per_node": ["2"]}, ["--nproc_per_node", "2"])
+    assert (recipe.launcher, launcher) == ({"nproc_per_node": "2"}, ["--nproc_per_node", "2"])
     assert {action.dest for action in make_parser()._actions} - {"help"} <= recipe_keys().keys()
 
 
@@ -53,6 +49,11 @@ def test_a_file_for_trl_means_what_it_means_to_trl(tmp_path):
     [
         ("eval_strategy: no", "no"),
         ("run_name: 007", "007"),
+        ("run_name: 1.10", "1.10"),
+        ("run_name: none", "none"),
+        ("learning_rate: 1e-6", 1e-6),
+        ("max_grad_norm: .inf", float("inf")),
+        ("vllm_structured_outputs_regex: '[0-9]'", "[0-9]"),
         ("max_steps: 1e3", 1000),
         ("max_steps: '4'", 4),
         ("temperature: 2", 2.0),
@@ -70,15 +71,15 @@ def test_a_file_for_trl_means_what_it_means_to_trl(tmp_path):
         ("group_routing: Yes", True),
     ],
 )
-def test_a_value_is_read_as_its_key_declares(write_recipe, line, expected):
-    value = load_recipe(read_source(write_recipe(line))).config[line.partition(":")[0]]
+def test_a_value_is_read_as_its_key_declares(write_recipe, load, line, expected):
+    value = load(write_recipe(line)).config[line.partition(":")[0]]
     assert (value, type(value)) == (expected, type(expected))
 
 
-def test_flags_win_and_replace_the_other_sources(write_recipe):
+def test_flags_win_and_replace_the_other_sources(write_recipe, load):
     flags = ["--max_steps", "-1", "--stop_on", "error", "kl.spike"]
     flags += ["--model_name_or_path", "a/b", "--dataset_name", "a.csv"]
-    recipe = load_recipe(read_source(write_recipe(), [*flags, "--generation_kwargs", '{"min_p": 1e-2}']))
+    recipe = load(write_recipe(), [*flags, "--generation_kwargs", '{"min_p": 1e-2}'])
     assert (recipe.config["max_steps"], recipe.config["stop_on"]) == (-1, ["error", "kl.spike"])
     assert recipe.config["generation_kwargs"] == {"min_p": 0.01}
     assert (recipe.model.model_name_or_path, recipe.arguments.model_factory) == ("a/b", None)
@@ -86,21 +87,46 @@ def test_flags_win_and_replace_the_other_sources(write_recipe):
 
 
 @pytest.mark.parametrize(
+    ("flags", "key", "expected"),
+    [
+        ("--bf16", "bf16", True),
+        ("--no_group_routing", "group_routing", False),
+        ("--report_to wandb tensorboard", "report_to", ["wandb", "tensorboard"]),
+        ("--reward_weights 1 -0.5", "reward_weights", [1.0, -0.5]),
+        ("--eval_strategy no", "eval_strategy", "no"),
+    ],
+)
+def test_every_kind_of_key_is_a_flag(write_recipe, load, flags, key, expected):
+    assert load(write_recipe(), flags.split()).config[key] == expected
+
+
+def test_torchrun_s_arguments_keep_their_dashes(write_recipe, load):
+    recipe = load(write_recipe("master-port: 29501"), ["--nproc-per-node", "2", "--standalone"])
+    assert recipe.launcher == {"master_port": "29501", "nproc_per_node": "2", "standalone": "true"}
+
+
+def test_a_key_that_is_not_given_is_not_passed_on(tmp_path, load):
+    path = tmp_path / "short.yaml"
+    path.write_text("model_name_or_path: a/b\ndataset_name: c/d\nreward_funcs: e.f\nbeta: 0")
+    assert load(path, ["--max_steps", "1"]).config == {"beta": 0.0, "max_steps": 1}
+
+
+@pytest.mark.parametrize(
     ("line", "flags"),
     [
         ("max_steps: TODO", "--max_steps 2"),
-        ("max_steps:", "--max-steps=2"),
+        ("max_steps:", "--max_steps=2"),
         ("ratio_audit: <ask>", "--no_ratio_audit"),
         ("loss_type: [pick, one]", "--loss_type grpo"),
         ("nproc_per_node: [TODO]", "--nproc_per_node 1"),
         ("datasets: TODO", "--dataset_name a.csv"),
     ],
 )
-def test_a_placeholder_that_a_flag_replaces_is_never_read(write_recipe, line, flags):
-    expected = load_recipe(read_source(write_recipe(), flags.split()))
-    assert load_recipe(read_source(write_recipe(line), flags.split())) == expected
+def test_a_placeholder_that_a_flag_replaces_is_never_read(write_recipe, load, line, flags):
+    expected = load(write_recipe(), flags.split())
+    assert load(write_recipe(line), flags.split()) == expected
     with pytest.raises(ValueError, match=line.partition(":")[0]):
-        load_recipe(read_source(write_recipe(line)))
+        load(write_recipe(line))
 
 
 def test_an_old_recipe_hears_at_once_what_became_of_each_key(write_recipe, capsys):
@@ -113,7 +139,7 @@ def test_an_old_recipe_hears_at_once_what_became_of_each_key(write_recipe, capsy
         "'max_prompt_length'. It was removed. Prompts are no longer cut",
         "'overwrite_output_dir'. It was removed",
         "Give its value to warmup_steps",
-        "beta: expected a number",
+        "beta: Input should be a valid number",
         "'cosine_max_len'. `grpo-guard train --keys`",
     ):
         assert expected in message
@@ -121,32 +147,31 @@ def test_an_old_recipe_hears_at_once_what_became_of_each_key(write_recipe, capsy
 
 
 def test_a_renamed_key_is_gone_and_its_new_name_exists():
-    assert not WHAT_BECAME_OF.keys() & recipe_keys().keys()
-    new_names = re.findall(r"renamed to '(\w+)'", "".join(WHAT_BECAME_OF.values()))
-    assert new_names and set(new_names) <= recipe_keys().keys()
+    assert not {*_RENAMED, *_INSTEAD, *_OF_OPEN_R1} & recipe_keys().keys()
+    assert set(_RENAMED.values()) <= recipe_keys().keys()
 
 
-def test_own_checks_may_bring_own_codes(write_recipe):
-    recipe = load_recipe(read_source(write_recipe("checks: [mine.Check]\nstop_on: [mine.code]")))
-    assert recipe.config["stop_on"] == ["mine.code"]
+def test_own_checks_may_bring_own_codes(arguments_of):
+    assert arguments_of("checks: [user_code.Shop]\nstop_on: [mine.code]")["args"].stop_on == ["mine.code"]
 
 
 CAPPED = "{call: trl_grpo_guard.rewards.cap_reward, reward_func: user_code.digit_share, broken: user_code.needs_banned}"
 MISTAKES = {
     "learning_rat: 1": "unknown key 'learning_rat'. Did you mean 'learning_rate'?",
     "nproc_per_nod: 2": "Did you mean 'nproc_per_node'?",
-    "max_steps: 1.5": "max_steps: expected a whole number, not '1.5'",
+    "max_steps: 1.5": "max_steps: Input should be a valid integer, got a number with a fractional part (got 1.5)",
     "max_steps:": "max_steps: it has no value",
-    "beta: 0,1": "Write a decimal with a point",
-    "beta: .nan": "beta: expected a number",
-    "beta: true": "beta: expected a number",
-    "use_peft: maybe": "use_peft: expected true or false",
-    "generation_kwargs: [1]": "generation_kwargs: expected a mapping",
-    "num_generations: 0": "num_generations: expected a number above 0",
-    "num_generations: 3": "must be divisible by num_generations",
+    "beta: 0,1": "beta: Input should be a valid number, unable to parse string as a number (got '0,1')",
+    "beta: .nan": "beta: Input should be a valid number",
+    "weight_decay: nan": "NaN is no setting",
+    "beta: true": "beta: Input should be a valid number",
+    "use_peft: maybe": "use_peft: Input should be a valid boolean",
+    "generation_kwargs: [1]": "generation_kwargs: Input should be a valid dictionary",
+    "num_generations: 0": "num_generations: Input should be greater than 0",
+    "num_generations: 3": "(8) must be divisible by",
     "per_device_train_batch_size: 128": "one batch takes 32 prompts, and the training set has 16",
-    "seed: -1": "seed: expected a number from 0 to",
-    "top_p: 80": "top_p: expected a number from 0 to 1",
+    "seed: -1": "seed: Input should be greater than or equal to 0",
+    "top_p: 80": "top_p: Input should be less than or equal to 1",
     "replay_fraction: 2": "replay_fraction must be between 0 and 1",
     "loss_type: dr-grpo": "not 'dr-grpo'. Did you mean 'dr_grpo'?",
     "scale_rewards: groups": "scale_rewards: expected one of group, batch, none",
@@ -159,17 +184,22 @@ MISTAKES = {
     "model_factory:": "model_name_or_path is missing",
     "dataset_factory:": "dataset_name is missing",
     "reward_funcs: []": "reward_funcs is missing",
-    "datasets: [{pth: a}]": "datasets: unknown key 'pth'. Did you mean 'path'?",
+    "datasets: [{pth: a}]": "pth: Unexpected keyword argument",
+    "prompt_selection: ledgr": "Did you mean 'ledger'?",
+    "standalone: maybe": "standalone: expected true or false",
+    "nnodes: [1]": "nnodes: Input should be a valid string",
+    "mixed_precision: bf61": "accelerate: argument --mixed_precision",
+    "stage_func: {call: trl_grpo_guard.hint_stages, column: no}": "column: expected text, not False. Put it in quotes",
     "reward_funcs: acuracy_reward": "Did you mean 'accuracy_reward'?",
     "reward_funcs: user_code.digit_shar": "reward_funcs: user_code has no 'digit_shar'. Did you mean 'digit_share'?",
-    "reward_funcs: user_cod.f": "there is no module 'user_cod'. Did you mean 'user_code'?",
-    "reward_funcs: trl_grpo_guard.reward.f": "Did you mean 'rewards'?",
+    "reward_funcs: user_cod.f": "No module named 'user_cod'",
+    "reward_funcs: trl_grpo_guard.reward.f": "No module named 'trl_grpo_guard.reward'",
     "reward_funcs: broken_module.f": "importing broken_module raised ModuleNotFoundError: No module named 'absent'",
     "reward_funcs: math.pi": "math.pi gives a float, not a function",
-    "reward_funcs: user_code.takes_no_kwargs": "takes_no_kwargs must take **kwargs",
-    "reward_funcs: {cal: a.b}": "Did you mean 'call'?",
+    "reward_funcs: user_code.takes_no_kwargs": "takes_no_kwargs in reward_funcs must take **kwargs",
+    "reward_funcs: {cal: a.b}": "a mapping such as {call: PATH, ...}, not {'cal': 'a.b'}",
     "reward_funcs: {call: trl_grpo_guard.rewards.clamp_reward, hihg: 1}": "no argument 'hihg'. Did you mean 'high'?",
-    "reward_funcs: {call: trl_grpo_guard.rewards.clamp_reward}": "missing a required argument: 'reward_func'",
+    "reward_funcs: {call: trl_grpo_guard.rewards.clamp_reward}": "required positional argument: 'reward_func'",
     "reward_funcs: accuracy_reward": "no column 'solution', which accuracy_reward in reward_funcs needs",
     f"reward_funcs: {CAPPED}": "no column 'banned'",
     "behavior_funcs: user_code.needs_banned": "no column 'banned', which needs_banned in behavior_funcs needs",
@@ -183,9 +213,9 @@ MISTAKES = {
     "step_reward_funcs: user_code.needs_banned": "no column 'banned'",
     "hint_column: solution": "no column 'solution', which hint_column needs",
     "prompt_column: question": "no column 'question', which prompt_column needs",
-    "dataset_train_split: trian": "dataset_train_split: there is no split 'trian'",
+    "dataset_train_split: trian": "there is no split 'trian' among ['train', 'test']. Did you mean 'train'?",
     "eval_dataset: test": "Set eval_strategy",
-    "shadow_dataset: tset": "shadow_dataset: there is no split 'tset' in dataset_factory, which has train, test.",
+    "shadow_dataset: tset": "shadow_dataset: there is no split 'tset' among ['train', 'test'].",
     "shadow_dataset: held.jsonl": "shadow_dataset: held.jsonl: no such file",
     "resume_from_checkpoint: true": "resume_from_checkpoint: there is no checkpoint in out",
     "resume_from_checkpoint: out/checkpoint-9": "resume_from_checkpoint: there is no folder",
@@ -193,6 +223,8 @@ MISTAKES = {
     "accelerate_config: zero4": "accelerate_config: 'zero4' is no file",
     "nproc_per_node: two": "nproc_per_node: expected a whole number",
     "--max_stepz 1": "unknown flag '--max_stepz'. Did you mean 'max_steps'?",
+    "--max-steps 1": "unknown flag '--max-steps'. Did you mean 'max_steps'?",
+    "--no_max_steps": "unknown flag '--no_max_steps'",
     "--max_steps": "--max_steps: this flag needs a value",
     "--max_steps 1 2": "--max_steps: this flag takes one value",
     "--dataset_name broken_module.csv": "dataset_name: broken_module.csv: no such file. Did you mean",
@@ -217,9 +249,9 @@ def test_keys_lists_help_texts(capsys):
     assert "min_group_std (default 0.05): A group whose rewards" in capsys.readouterr().out
 
 
-def test_a_key_that_an_older_transformers_lacks_goes_to_its_earlier_name(tmp_path, monkeypatch):
+def test_a_key_that_an_older_transformers_lacks_goes_to_its_earlier_name(tmp_path, load, monkeypatch):
     monkeypatch.delitem(recipe_keys(), "activation_checkpointing", raising=False)
     path = tmp_path / "recipe.yaml"
     path.write_text(FOR_TRL + "activation_checkpointing: false")
-    config = load_recipe(read_source(path)).config
+    config = load(path).config
     assert config["gradient_checkpointing"] is False and "activation_checkpointing" not in config

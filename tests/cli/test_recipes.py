@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from trl_grpo_guard.cli.build import trainer_arguments
+from trl_grpo_guard import GuardedGRPOConfig
 from trl_grpo_guard.cli.main import main
-from trl_grpo_guard.cli.recipe.load import load_recipe
-from trl_grpo_guard.cli.recipe.source import read_source
+from trl_grpo_guard.cli.train import trainer_arguments
 from trl_grpo_guard.monitor.storage import read_lines
 from trl_grpo_guard.objective.combinations import refuse_impossible_objective
 
@@ -14,18 +13,24 @@ RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_every_recipe_builds_all_but_its_model(path):
+def test_every_recipe_builds_all_but_its_model(load, path):
     flags = ["--use_cpu"]
     if "gsm8k" in path.stem:
         Path("own.jsonl").write_text(json.dumps({"question": "3 and 4?", "answer": "3 + 4 = 7\n#### 7"}))
         flags += ["--dataset_name", "own.jsonl", "--shadow_dataset", "own.jsonl"]
-    built = trainer_arguments(load_recipe(read_source(path, flags)))
+    built = trainer_arguments(load(path, flags))
     args = built["args"]
     refuse_impossible_objective(args, args, has_step_rewards="step_reward_funcs" in built)
     assert built["train_dataset"][0]["prompt"]
     assert args.output_dir == f"runs/{path.stem}"
     reuses_batches = args.num_iterations > 1 or args.steps_per_generation > args.gradient_accumulation_steps
     assert reuses_batches or args.importance_sampling_level == "token"
+
+
+def test_a_stored_recipe_with_predicted_prompts_opens_with_the_ledger(load):
+    recipe = load(Path(__file__).parents[1] / "fixtures/third-release/recipe.yaml")
+    args = GuardedGRPOConfig(**recipe.config)
+    assert (args.prompt_selection, args.save_strategy, args.score_with_positions) == ("ledger", "no", False)
 
 
 def test_the_lagging_sampler_lags_until_it_is_synced(recipes):

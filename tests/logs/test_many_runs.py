@@ -138,7 +138,7 @@ def test_a_name_stays_on_its_line(tmp_path, capsys):
         ("short --fail_on warning", 0),
         ("short --fail_on unproven", 1),
         ("recovered --fail_on progress.collapse", 0),
-        ("a --fail-on error --json b", 1),
+        ("a --fail_on error --json b", 1),
         ("a c e --fail_on error", 1),
     ],
 )

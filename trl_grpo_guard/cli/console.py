@@ -1,32 +1,62 @@
-"""The command's own use of stdout and stderr."""
+"""What the command prints, its exit codes, and how a mistake in the input becomes one message."""
 
 import io
 import json
 import os
 import sys
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import TextIO
 
+from ..monitor.errors import InputError
 from ..monitor.findings import Finding
 from ..monitor.snapshot import Verdict
 from ..monitor.storage import FIRST_VERSION, to_plain
 from ..monitor.text import printable
 
-_STDOUT, _STDERR = 1, 2
+EXIT_PROBLEM_FOUND = 1
+EXIT_BAD_INPUT = 2
+
+_STDOUT = 1
+_STDERR = 2
 _SECONDS_FOR_FIRST_RANK = 10
 
 
-def escape_what_cannot_be_encoded() -> None:
-    """Under an ASCII locale, a finding that quotes a prompt must not end the run."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+@contextmanager
+def naming(subject: object, *caught: type[Exception]) -> Iterator[None]:
+    """Put `subject` in front of an `InputError`, and turn the `caught` exceptions into one."""
+    caught = (InputError, *caught)
+    try:
+        yield
+    except caught as error:
+        raise InputError(f"{subject}: {str(error).strip() or type(error).__name__}") from error
+
+
+@contextmanager
+def running(name: str) -> Iterator[None]:
+    """Turn a failure in code that a recipe names into an `InputError`, with the line on which it happened."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        is_users = not frame.filename.startswith(("<", os.path.dirname(__file__)))
+        place = f" ({frame.filename}, line {frame.lineno})" if is_users else ""
+        raise InputError(f"{name} raised {type(error).__name__}: {error}{place}") from error
+
+
+def shown(value: object, limit: int = 60) -> str:
+    """`value` as a message quotes it."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def print_listing(text: str) -> None:
-    """A reader such as `head` may leave before the end."""
+    """Print `text`, and end quietly if a reader such as `head` leaves first."""
     try:
         print(text, flush=True)
     except BrokenPipeError:

@@ -8,7 +8,7 @@ from ..monitor.findings import CODES, SEVERITIES, Finding
 from ..monitor.snapshot import Verdict
 from ..monitor.text import printable
 from ..settings import did_you_mean
-from .errors import EXIT_PROBLEM_FOUND, InputError, shown
+from .console import EXIT_PROBLEM_FOUND, InputError, shown
 
 UNPROVEN = "unproven"
 HELP = f"exit with 1 if one of these is open: finding codes, a severity (or worse), or {UNPROVEN}"

@@ -2,6 +2,8 @@
 
 import argparse
 import gc
+import io
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -10,7 +12,7 @@ from pathlib import Path
 from ..monitor.text import printable
 from ..settings import did_you_mean
 from . import console, fail_on
-from .errors import EXIT_BAD_INPUT, InputError, naming, shown
+from .console import EXIT_BAD_INPUT, InputError, naming, shown
 
 _EXIT_INTERRUPTED = 130
 _RECIPE_EPILOG = (
@@ -22,7 +24,9 @@ _RECIPE_EPILOG = (
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 2 for bad input, and with 1 for a problem that `doctor` found, a stop, or what `--fail_on` names."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    console.escape_what_cannot_be_encoded()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Under an ASCII locale, a finding that quotes a prompt must not end the run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser, commands = _parser()
     try:
         if argv and not argv[0].startswith("-") and argv[0] not in commands:
@@ -61,13 +65,12 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     doctor = command("doctor", "Check a recipe's loop, rows and verifier, with no update.", _RECIPE_EPILOG)
     for reader in (train, doctor):
         reader.add_argument("--config", type=Path, metavar="FILE", help="the recipe, in YAML")
+        reader.add_argument("--env", metavar="MAPPING", help="environment variables, as in '{WANDB_MODE: online}'")
         reader.add_argument("--keys", action="store_true", help="list every key with its default, and exit")
     train.set_defaults(json=False, rows=None)
     doctor.set_defaults(fail_on=[])
     doctor.add_argument("--rows", metavar="N", help="also audit this many rows, or all, into OUTPUT_DIR/guard/audits")
-    doctor.add_argument(
-        "--solution_column", "--solution-column", metavar="NAME", help="the column with each row's reference solution"
-    )
+    doctor.add_argument("--solution_column", metavar="NAME", help="the column with each row's reference solution")
     doctor.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
     report = command("report", "Judge runs, with or without the guard in them, rank them, and write one HTML page.")
@@ -80,47 +83,43 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     )
     report.add_argument("--follow", action="store_true", help="keep the terminal and the page current until it ends")
     for judge in (train, report):
-        judge.add_argument(
-            "--fail_on", "--fail-on", nargs="+", action="extend", default=[], metavar="CODE", help=fail_on.HELP
-        )
-    report.add_argument("--reward_key", "--reward-key", metavar="NAME", help="the column that holds the reward")
+        judge.add_argument("--fail_on", nargs="+", action="extend", default=[], metavar="CODE", help=fail_on.HELP)
+    report.add_argument("--reward_key", metavar="NAME", help="the column that holds the reward")
     report.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
     dashboard = command("dashboard", "Add a workspace for GRPO runs to a W&B project.")
     dashboard.add_argument("--project", required=True, help="the W&B project")
     dashboard.add_argument("--entity", help="its team or user (default: that of your login)")
-    dashboard.add_argument("--dry-run", "--dry_run", action="store_true", help="print the panels; needs no login")
+    dashboard.add_argument("--dry-run", action="store_true", help="print the panels; needs no login")
 
     demo = command("demo", "Train a tiny support agent with stock TRL and with the guard, on a CPU.")
-    demo.add_argument(
-        "--output-dir", "--output_dir", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo"
-    )
+    demo.add_argument("--output-dir", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo")
     demo.add_argument("--steps", type=int, help="optimizer steps of each run")
     demo.add_argument("--seed", type=int, default=0, help="default: 0")
     return parser, list(commands.choices)
 
 
 def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) -> int:
-    from .recipe.source import read_source
+    """Run `train` or `doctor`: in this process, or through a launcher that runs the same command on each rank."""
+    from .files import read_recipe
 
     if options.keys:
-        from .recipe.keys import describe_keys
+        from .recipe import describe_keys
 
         console.print_listing(describe_keys())
         return 0
     if options.config is None and not flags:
         raise InputError(f"give a recipe: grpo-guard {options.command} --config FILE")
-    rows, failing = _row_count(options.rows), fail_on.parse_fail_on(options.fail_on)
-    source = read_source(options.config, flags)
-    source.export_env()
+    rows = _row_count(options.rows)
+    failing = fail_on.parse_fail_on(options.fail_on)
+    entries, env = read_recipe(options.config, options.env)
+    os.environ.update(env)  # Before TRL is imported, as some libraries read their variables only then.
     with console.stdout_reserved() if options.json else nullcontext(sys.stdout) as out:
-        from .build import check_before_launch
-        from .doctor import doctor
         from .launch import launch, plan_launch
-        from .recipe.load import load_recipe
-        from .train import train
+        from .recipe import load_recipe
+        from .train import check_before_launch, doctor, train
 
-        recipe = load_recipe(source)
+        recipe = load_recipe(options.config, entries, flags)
         check_before_launch(recipe)
         plan = plan_launch(recipe.launcher, use_cpu=recipe.config.get("use_cpu", False))
         if plan is None and options.command == "doctor":
@@ -131,9 +130,9 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
 
 
 def _row_count(given: str | None) -> int | str | None:
-    if given is None or given.lower() == "all":
-        return given and "all"
-    if not (given.isdecimal() and len(given) < 19 and int(given)):
+    if given is None or given == "all":
+        return given
+    if not given.isdecimal() or int(given) == 0:
         raise InputError(f"--rows: expected a whole number above 0, or all, not {shown(given)}.")
     return int(given)
 

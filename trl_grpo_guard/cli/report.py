@@ -16,7 +16,7 @@ from ..runs.reading import LogReader, Unreadable
 from ..runs.run import Run, read_run
 from ..runs.runs import Runs, judged, to_runs
 from . import console
-from .errors import InputError, naming
+from .console import InputError, naming
 from .fail_on import UNPROVEN, exit_code, failures
 
 SECONDS_BETWEEN_READS = 5

@@ -1,35 +1,62 @@
-"""`grpo-guard train`."""
+"""`grpo-guard train` and `doctor`: from a recipe to a trainer, with the cheap checks first and the model last."""
 
+import dataclasses
+import importlib.util
+import os
 import shlex
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from accelerate.utils import broadcast_object_list, gather_object
+from datasets import Dataset
+from transformers import set_seed
+from trl import get_peft_config, get_quantization_config
+
+from ..config import GuardedGRPOConfig
+from ..monitor.decisions import validate_stop_on
 from ..monitor.errors import NonFiniteWeightsError
-from ..monitor.storage import FINDINGS_FILE, GUARD_DIR
+from ..monitor.storage import FINDINGS_FILE, GUARD_DIR, WRONG_SHAPE, read_json, write_json
 from ..monitor.text import printable
-from .build import build_trainer
-from .errors import EXIT_PROBLEM_FOUND
+from ..routing.groups import success_column
+from ..settings import RunSettings
+from ..trainer.checkpoints import nothing_to_resume
+from ..trainer.trainer import GuardedGRPOTrainer
+from . import console
+from .console import EXIT_PROBLEM_FOUND, InputError, naming, running, shown
+from .data import build_datasets
 from .fail_on import exit_code, failures
-from .recipe.load import Recipe
+from .files import require_file
+from .recipe import Recipe
+from .references import import_code, path_of, resolve_function
+
+# A look at a recipe must not touch the run that it describes.
+_NO_SIDE_EFFECTS = {
+    "report_to": "none",
+    "push_to_hub": False,
+    "log_completions_hub_repo": None,
+    "resume_from_checkpoint": None,
+}
+_DEFAULT_OUTPUT_DIR = "trainer_output"  # as in transformers
 
 
 def train(recipe: Recipe, fail_on: Sequence[str] = ()) -> int:
-    trainer = build_trainer(recipe)
-    args = trainer.args
+    """Train and save the model, and return the exit code."""
+    trainer = _build_trainer(recipe)
     with suppress(NonFiniteWeightsError):  # It is reported as any other stop is.
-        trainer.train(resume_from_checkpoint=args.resume_from_checkpoint or None)
+        trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint or None)
     # A stopped run has its checkpoint. Its weights are in doubt, so they are not saved or pushed as the result.
     if trainer.stopped_by is None:
-        trainer.save_model(args.output_dir)
-        if args.push_to_hub:
-            on_hub = recipe.arguments.dataset_name and not Path(recipe.arguments.dataset_name).exists()
-            trainer.push_to_hub(dataset_name=recipe.arguments.dataset_name if on_hub else None)
+        trainer.save_model(trainer.args.output_dir)
+        if trainer.args.push_to_hub:
+            name = recipe.arguments.dataset_name
+            trainer.push_to_hub(dataset_name=name if name and not Path(name).exists() else None)
     trainer.accelerator.wait_for_everyone()
     is_main = trainer.is_world_process_zero()
     if is_main:
-        wandb_run = _finish_wandb() if "wandb" in args.report_to else None
+        wandb_run = _finish_wandb() if "wandb" in trainer.args.report_to else None
         print(printable(_results(trainer, wandb_run)), flush=True)
     trainer.accelerator.end_training()
     # The launcher kills every rank once one fails, so only the rank that reports may.
@@ -39,17 +66,200 @@ def train(recipe: Recipe, fail_on: Sequence[str] = ()) -> int:
     return exit_code(failed) or (EXIT_PROBLEM_FOUND if trainer.stopped_by else 0)
 
 
+def doctor(recipe: Recipe, as_json: bool, out: TextIO, rows: int | str | None, solution_column: str | None) -> int:
+    """Run the checks before training, print their result to `out`, and return the exit code."""
+    output_dir = Path(recipe.config.get("output_dir") or _DEFAULT_OUTPUT_DIR).expanduser()
+    if rows is not None:
+        with naming("output_dir", OSError):
+            output_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="grpo-guard-doctor-") as folder:
+        config = {**recipe.config, **_NO_SIDE_EFFECTS, "output_dir": folder}
+        trainer = _build_trainer(dataclasses.replace(recipe, config=config))
+        trainer.args.output_dir = str(output_dir)  # Only an audit of rows writes there, into a new folder.
+        found = trainer.diagnose(rows, solution_column)
+        trainer.accelerator.wait_for_everyone()
+    is_main = trainer.is_world_process_zero()
+    trainer.accelerator.end_training()
+    if not is_main:
+        return 0
+    if as_json:
+        audit = {"audit": found.audit} if found.audit else {}
+        print(console.as_json(found, found.verdict, healthy=found.healthy, **audit), file=out, flush=True)
+    else:
+        table = (found.audit or {}).get("table_file")
+        report = f"\n\nAs a page: grpo-guard report {shlex.quote(str(Path(table).parent))}" if table else ""
+        print(printable(f"{found}{report}"), file=out, flush=True)
+    return 0 if found.healthy else EXIT_PROBLEM_FOUND
+
+
+def check_before_launch(recipe: Recipe) -> None:
+    """Refuse what is missing on this machine, once, before any rank starts."""
+    for key in ("deepspeed", "fsdp_config", "accelerator_config"):
+        if isinstance(recipe.config.get(key), str):
+            with naming(f"{key}: {recipe.config[key]}"):
+                require_file(Path(recipe.config[key]))
+    models = {
+        "model_name_or_path": recipe.model.model_name_or_path,
+        "reward_model_name_or_path": recipe.arguments.reward_model_name_or_path,
+    }
+    for key, name in models.items():
+        if not name or Path(name).expanduser().exists():
+            continue
+        if name.startswith((".", "/", "~")) or name.count("/") > 1:  # No name on the Hub looks like that.
+            raise InputError(f"{key}: there is no folder {name}.")
+    for key, package in {"use_vllm": "vllm", "deepspeed": "deepspeed"}.items():
+        if recipe.config.get(key) and importlib.util.find_spec(package) is None:
+            raise InputError(f"{key} is set, but {package} is not installed. Run `pip install 'trl[{package}]'`.")
+
+
+def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
+    """Return everything that the trainer takes but the model. All ranks must call it."""
+    config = dict(recipe.config)
+    if config.get("use_cpu") and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        config.setdefault("ddp_backend", "gloo")
+    if isinstance(config.get("resume_from_checkpoint"), str):
+        config["resume_from_checkpoint"] = os.path.expanduser(config["resume_from_checkpoint"])
+    with naming(recipe.path or "the flags", ValueError, TypeError, ImportError):
+        config["model_init_kwargs"] = {
+            "revision": recipe.model.model_revision,
+            "attn_implementation": recipe.model.attn_implementation,
+            "dtype": recipe.model.dtype,
+            **(config.get("model_init_kwargs") or {}),
+        }
+        args = GuardedGRPOConfig(**config)
+        validate_stop_on(args.stop_on, has_own_checks=bool(recipe.arguments.checks))
+    # The first rank of each node fills the caches that the others then read.
+    is_first = args.distributed_state.is_local_main_process
+    early = _only_where(is_first, lambda: _arguments_for(recipe, args))
+    late = _only_where(not is_first, lambda: _arguments_for(recipe, args))
+    return early or late
+
+
+def _arguments_for(recipe: Recipe, args: GuardedGRPOConfig) -> dict[str, Any]:
+    if args.resume_from_checkpoint:
+        problem = nothing_to_resume(args.resume_from_checkpoint, Path(str(args.output_dir)))
+        if problem:
+            raise InputError(problem)
+    code = import_code(recipe)
+    _check_reward_settings(code, args)
+    with naming("use_peft", ValueError):
+        peft_config = get_peft_config(recipe.model)
+    with naming("load_in_4bit or load_in_8bit", ValueError, ImportError):
+        quantization_config = get_quantization_config(recipe.model)
+    data = build_datasets(recipe, code, args)
+    return {"args": args, "peft_config": peft_config, "quantization_config": quantization_config, **code, **data}
+
+
+def _check_reward_settings(code: dict[str, Any], args: GuardedGRPOConfig) -> None:
+    """The trainer would find these mistakes only once the model is loaded."""
+    from trl.trainer.utils import get_callable_name
+
+    names = [f.split("/")[-1] if isinstance(f, str) else get_callable_name(f) for f in code.get("reward_funcs", [])]
+    weights = args.reward_weights
+    if weights is not None and len(weights) != len(names):
+        raise InputError(f"reward_weights has {len(weights)} values for {len(names)} rewards ({', '.join(names)}).")
+    if "environment_factory" not in code:  # It may bring a reward of its own, whose name only the trainer learns.
+        success_column(RunSettings.of(args), names)
+
+
+def _build_trainer(recipe: Recipe) -> Any:
+    arguments = trainer_arguments(recipe)
+    args = arguments["args"]
+    # TRL drops a batch that is not full, so a shorter dataset would train on nothing.
+    dataset = arguments.get("train_dataset")
+    prompts = args.generation_batch_size // args.num_generations
+    if isinstance(dataset, Dataset) and len(dataset) < prompts:
+        raise InputError(
+            f"one batch takes {prompts} prompts, and the training set has {len(dataset)}. Add rows, lower "
+            "per_device_train_batch_size or gradient_accumulation_steps, or raise num_generations."
+        )
+    _only_where(args.distributed_state.is_main_process, lambda: _prepare_outputs(args))
+    if recipe.arguments.model_factory:
+        key = "model_factory"
+        with naming(key):
+            model = _model_from_factory(recipe.arguments.model_factory, args)
+    else:
+        key = "model_name_or_path"
+        model = os.path.expanduser(recipe.model.model_name_or_path or "")
+    with naming(f"cannot build the trainer for {model} ({key})", OSError, ValueError, ImportError, NotImplementedError):
+        trainer = GuardedGRPOTrainer(model=model, **arguments)
+    wants_chat = recipe.arguments.prompt_as_chat or recipe.arguments.system_prompt
+    if wants_chat and not getattr(trainer.processing_class, "chat_template", None):
+        raise InputError(f"system_prompt and prompt_as_chat need a chat template, and {model} has none.")
+    return trainer
+
+
+def _prepare_outputs(args: GuardedGRPOConfig) -> None:
+    with naming("output_dir", OSError):
+        Path(str(args.output_dir)).mkdir(parents=True, exist_ok=True)
+    if "wandb" in (args.report_to or ()) and os.environ.get("WANDB_MODE", "online") == "online":
+        import wandb
+
+        # The run would log in anyway, but only once the model is loaded, and from deep inside a callback.
+        with naming("report_to has wandb, which needs a login or WANDB_MODE=offline", wandb.Error):
+            wandb.login()
+
+
+def _model_from_factory(spec: Any, args: Any) -> str:
+    """Have the first rank build the model, and return its folder. All ranks must call it."""
+    factory = resolve_function(spec, defer=True)
+
+    def build(folder: Path) -> str:
+        record = folder / "model_factory.json"
+        # The reference model and a LoRA's base are read from here again, so a resumed run must find the same weights.
+        if args.resume_from_checkpoint and record.is_file():
+            with naming(f"{record} cannot be read. Delete it to build the model again", *WRONG_SHAPE):
+                return os.path.normpath(folder / read_json(record)["location"])
+        record.unlink(missing_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        set_seed(args.seed)
+        print(f"Building the model with {path_of(spec)} ...", flush=True)
+        with running(path_of(spec)):
+            location = factory(str(folder))
+        if not isinstance(location, str | os.PathLike) or not Path(location).is_dir():
+            raise InputError(f"{path_of(spec)} must return the folder that holds the model, not {shown(location)}.")
+        write_json(record, {"location": os.path.relpath(location, folder)})
+        return str(location)
+
+    state = args.distributed_state
+    built = _only_where(state.is_main_process, lambda: build(Path(args.output_dir, "initial_model")))
+    (location,) = broadcast_object_list([built])
+    # A node that does not share the first one's disk builds its own copy.
+    _only_where(state.is_local_main_process and not Path(location).is_dir(), lambda: build(Path(location)))
+    return location
+
+
+def _only_where(takes_part: bool, work: Callable[[], Any]) -> Any:
+    """Do `work` on the ranks that take part while the others wait. A mistake that one finds is raised on all."""
+    result = None
+    message = None
+    try:
+        if takes_part:
+            result = work()
+    except InputError as error:
+        message = str(error)
+    for gathered in gather_object([message]):
+        if gathered:
+            raise InputError(gathered)
+    return result
+
+
 def _results(trainer: Any, wandb_run: str | None) -> str:
-    folder, stop = Path(trainer.args.output_dir), trainer.stopped_by
-    step, problems = trainer.state.global_step, sum(finding.is_problem for finding in trainer.findings)
-    lines = [
-        f"\nThe guard stopped the run at step {step}: {stop.code}." if stop else f"\nTraining finished at step {step}.",
-        f"  {'Checkpoints' if stop else 'Model':<13}{folder}",
-        *([f"  {'Best':<13}{trainer.best_checkpoint}"] if trainer.best_checkpoint else []),
-        f"  {'Findings':<13}{folder / GUARD_DIR / FINDINGS_FILE} (warnings and errors: {problems})",
-        f"  {'Report':<13}grpo-guard report {shlex.quote(str(folder))}",
-    ]
-    return "\n".join([*lines, f"  {'W&B':<13}{wandb_run}"] if wandb_run else lines)
+    folder = Path(trainer.args.output_dir)
+    step = trainer.state.global_step
+    problems = sum(finding.is_problem for finding in trainer.findings)
+    if trainer.stopped_by:
+        headline = f"The guard stopped the run at step {step}: {trainer.stopped_by.code}."
+    else:
+        headline = f"Training finished at step {step}."
+    places = {
+        "Checkpoints" if trainer.stopped_by else "Model": folder,
+        "Best": trainer.best_checkpoint,
+        "Findings": f"{folder / GUARD_DIR / FINDINGS_FILE} (warnings and errors: {problems})",
+        "Report": f"grpo-guard report {shlex.quote(str(folder))}",
+        "W&B": wandb_run,
+    }
+    return "\n".join(["", headline, *(f"  {label:<13}{place}" for label, place in places.items() if place)])
 
 
 def _finish_wandb() -> str | None:

@@ -10,8 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 from .errors import InputError
 
 # The newest that this release reads. A file carries the version in which its own shape last changed.
@@ -158,6 +156,8 @@ ARRAYS_FILE = "guard_arrays.npz"
 
 
 def save_state(checkpoint: Path, state: dict[str, Any]) -> None:
+    import numpy as np  # `grpo-guard --help` imports this module, and would take twice as long.
+
     arrays: dict[str, Any] = {}
 
     def without_arrays(node: Any, path: str) -> Any:
@@ -183,6 +183,8 @@ def discard_state(checkpoint: Path) -> None:
 
 def load_state(checkpoint: Path) -> dict[str, Any] | None:
     """`None` for a checkpoint of stock TRL."""
+    import numpy as np
+
     if not (checkpoint / STATE_FILE).exists():
         return None
 
