@@ -114,15 +114,15 @@ def test_what_cannot_be_swapped_is_not_checked(tmp_path, options, reason):
 @pytest.mark.parametrize(
     ("reward", "codes"), [(gamed.takes_a_planted_grade, {"reward.gameable"}), (gamed.right, set())]
 )
-def test_the_doctor_swaps_for_a_trained_model(tmp_path, reward, codes):
-    """The reward reads the prompt alone, so the probes have no answers to go by."""
+def test_the_doctor_examines_a_trained_model(tmp_path, reward, codes):
+    """The reward reads the prompt alone, so the probes go by the rollouts that passed."""
 
     def judge(prompts, completions, **_):
         return reward(completions, [gamed.FOUR[prompt[-1]] for prompt in prompts])
 
     found = train(tmp_path, **task(judge, gamed.open_ended(), max_steps=16)).diagnose()
     assert problems(found) == codes
-    assert "gainst other rows" in str(found), str(found)
+    assert ("Against other rows, judge drops" in str(found)) == (not codes), str(found)
 
 
 def test_empty_prompts_are_named_and_an_agent_may_fetch_its_task():

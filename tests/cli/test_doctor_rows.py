@@ -62,9 +62,3 @@ def test_an_audit_its_useful_rows_and_its_page(write_recipe, capfd):
 def test_bad_flags(write_recipe, capsys, flags, message):
     assert main(["doctor", "--config", str(write_recipe()), *flags]) == 2
     assert message in capsys.readouterr().err
-
-
-def test_an_unfinished_audit_is_not_reported(capsys):
-    Path("out/guard/audits").mkdir(parents=True)
-    Path("out/guard/audits/unfinished-0.jsonl").touch()
-    assert main(["report", "out"]) == 2 and "has not finished" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from pathlib import Path
 
 import pandas
@@ -14,6 +15,8 @@ from tests.support.samplers import vllm_trainer
 from tests.support.tiny import early_letters, load_model, make_trainer, problems, prompts, train, weights
 
 STATUS = {"easy": "too easy", "hard": "too hard", "mixed": "useful", "partial": "tied"}
+ORDER = torch.randperm(80, generator=torch.Generator().manual_seed(42)).tolist()  # in which 80 rows are audited
+LARGE_BATCHES = {"per_device_train_batch_size": 64}
 pytestmark = pytest.mark.filterwarnings("ignore:task_column will have no effect")
 
 
@@ -75,10 +78,12 @@ def test_a_sorted_dataset_is_sampled_fairly(tmp_path):
 
 
 def test_what_the_sample_missed_is_not_held_against_the_run(tmp_path):
-    order = torch.randperm(80, generator=torch.Generator().manual_seed(42)).tolist()
-    dataset = quiz("", count=80, kind=lambda row: "mixed" if row in order[48:] else "hard")
-    assert problems(scripted(tmp_path, dataset, success_threshold=1).diagnose()) == {"signal.weak", "path.none"}
-    assert scripted(tmp_path, dataset, success_threshold=1).diagnose(rows="all").healthy
+    dataset = quiz("", count=80, kind=lambda row: "mixed" if row in ORDER[48:] else "hard")
+    trainer = scripted(
+        tmp_path, dataset.remove_columns("kind"), success_threshold=1, rollout_func=Scripted(dataset), **LARGE_BATCHES
+    )
+    assert problems(trainer.diagnose()) == {"signal.weak", "path.none"}
+    assert trainer.diagnose(rows="all").healthy
 
 
 def test_advice_on_the_cap_and_on_more_generations(tmp_path):
@@ -116,67 +121,61 @@ def test_each_reward_s_share_of_the_advantage(tmp_path):
     assert scripted(tmp_path, quiz("mixed"), **options).diagnose(rows=16).audit["opposed"] == []
 
 
-def test_a_fault_in_one_late_row_is_found(tmp_path):
-    last = torch.randperm(64, generator=torch.Generator().manual_seed(42)).tolist()[-1]
+@pytest.mark.parametrize(("late_score", "codes"), [(math.nan, ["reward.non_finite"]), (None, ["reward.partial_none"])])
+def test_a_fault_in_one_late_rollout_is_found(tmp_path, late_score, codes):
+    def fragile(id, **columns):
+        scores = right_letter(**columns)
+        if ORDER[-1] in id:
+            scores[id.index(ORDER[-1])] = late_score
+        return scores
 
-    def reward(id, **columns):
-        return [float("nan") if row == last else score for row, score in zip(id, right_letter(**columns), strict=True)]
-
-    found = scripted(tmp_path, quiz("mixed", count=64), reward_funcs=reward).diagnose(rows="all")
-    assert problems(found) == {"reward.non_finite"} and found.rows["status"][last] == "unscored"
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_interrupted_audit_goes_on_where_it_stopped(tmp_path, stream):
-    dataset = quiz(*STATUS, count=62)
-
-    def audit(folder, stop_after=None, **options):
-        rollout = Scripted(dataset, stop_after)
-        rows = dataset.to_iterable_dataset() if stream else dataset
-        return scripted(folder, rows, rollout_func=rollout, **options).diagnose(rows="all"), rollout.asked
-
-    whole, order = audit(tmp_path / "whole")
-    with pytest.raises(KeyboardInterrupt):
-        audit(tmp_path, stop_after=8)
-    (unfinished,) = tmp_path.glob("run/guard/audits/*")
-    unfinished.write_bytes(unfinished.read_bytes() + b'{"format_version": 1, "colu')
-    with pytest.raises(KeyboardInterrupt):
-        audit(tmp_path, stop_after=12)
-    resumed, asked = audit(tmp_path, per_device_train_batch_size=8)
-    assert asked == order[20:] and resumed.audit["examples"] == whole.audit["examples"]
-    pandas.testing.assert_frame_equal(resumed.rows, whole.rows)
-    assert [path.name for path in tmp_path.glob("run/guard/audits/*")] == ["1"]
-    assert len(Path(resumed.audit["useful_file"]).read_text().splitlines()) == 15
+    options = {"reward_funcs": [right_letter, fragile], "behavior_funcs": early_letters, **LARGE_BATCHES}
+    found = scripted(tmp_path, quiz("mixed", count=80), **options).diagnose(rows="all")
+    assert [each.code for each in found] == codes
 
 
-def test_a_resumed_audit_samples_what_an_unbroken_one_does(tmp_path):
+def test_one_late_row_shows_that_there_is_a_path_and_that_a_reward_is_not_constant(tmp_path):
+    def hedges(completions, **_):
+        return [0.1 * (place % 2) for place in range(len(completions))]
+
+    dataset = quiz("", count=80, kind=lambda row: "easy" if row == ORDER[-1] else "hard")
+    options = {"reward_funcs": [right_letter, hedges], "success_reward": "right_letter", **LARGE_BATCHES}
+    trainer = scripted(tmp_path, dataset, **options)
+    assert {"path.none", "reward.constant"} <= {each.code for each in trainer.diagnose()}
+    assert not {"path.none", "reward.constant"} & {each.code for each in trainer.diagnose(rows="all")}
+
+
+def test_a_stream_is_audited_to_its_end(tmp_path):
+    dataset = quiz(*STATUS, count=22)
+    found = scripted(tmp_path, dataset.to_iterable_dataset(), rollout_func=Scripted(dataset)).diagnose(rows="all")
+    assert found.rows["status"].tolist() == [STATUS[kind] for kind in dataset["kind"]]
+    useful = map(json.loads, Path(found.audit["useful_file"]).read_text().splitlines())
+    assert [row["id"] for row in useful] == [2, 6, 10, 14, 18]
+
+
+def test_an_interrupted_audit_stores_nothing_and_the_next_samples_the_same(tmp_path):
     calls = []
 
     def reward(**columns):
         calls.append(None)
-        if len(calls) == 8:
+        if len(calls) == 3:
             raise KeyboardInterrupt
         return early_letters(**columns)
 
+    trainer = make_trainer(tmp_path, reward_funcs=reward, max_completion_length=2, per_device_train_batch_size=32)
     with pytest.raises(KeyboardInterrupt):
-        make_trainer(tmp_path, reward_funcs=reward).diagnose(rows=32)
-    resumed = make_trainer(tmp_path, reward_funcs=reward).diagnose(rows=32)
-    pandas.testing.assert_frame_equal(resumed.rows, make_trainer(tmp_path / "whole").diagnose(rows=32).rows)
+        trainer.diagnose(rows=16)
+    assert not (tmp_path / "run/guard").exists()
+    pandas.testing.assert_frame_equal(trainer.diagnose(rows=16).rows, trainer.diagnose(rows=16).rows)
 
 
-@pytest.mark.parametrize("change", ["reward", "data", "model", "temperature"])
-def test_an_audit_of_something_else_starts_afresh(tmp_path, change):
-    dataset, options = quiz("mixed"), {"reward_funcs": scaled(1)}
-    with pytest.raises(KeyboardInterrupt):
-        scripted(tmp_path, dataset, stop_after=8, **options).diagnose(rows="all")
-    options |= {
-        "reward": {"reward_funcs": scaled(5)},
-        "model": {"model": load_model(initializer_range=0.1)},
-        "temperature": {"temperature": 0.5},
-    }.get(change, {})
-    trainer = scripted(tmp_path, quiz("rare") if change == "data" else dataset, **options)
-    trainer.diagnose(rows="all")
-    assert len(trainer.rollout_func.asked) == 32
+def test_an_audit_is_left_out_of_an_upload_and_prints_no_text_by_itself(tmp_path, capfd):
+    dataset = quiz("mixed", topic=lambda row: "Acme").map(lambda row: {"prompt": f"{row['prompt']} Zebedee"})
+    found = scripted(tmp_path, dataset, task_column="topic", disable_tqdm=False).diagnose(rows=16)
+    printed = "".join(capfd.readouterr())
+    assert "Auditing" in printed and "Zebedee" not in printed and "Acme" not in printed
+    assert "Zebedee" in Path(found.audit["useful_file"]).read_text()
+    assert "/guard/" in (tmp_path / "run/.gitignore").read_text().splitlines()
 
 
 def test_an_audit_replaces_nothing_and_outlives_a_folder_that_cannot_be_written(tmp_path):

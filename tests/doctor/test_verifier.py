@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from tests.support.quiz import Scripted, quiz, right_letter, scripted
 from tests.support.tiny import early_letters, look, make_tokenizer, make_trainer, model_folder, problems, prompts
 from tests.support.verifiers import BROKEN, GAMEABLE, INCONSISTENT, REJECTS, SOUND, last, last_number, verifier
-from trl_grpo_guard.doctor.solutions import read_solution
+from trl_grpo_guard.doctor.probes import read_solution
 from trl_grpo_guard.rewards import gsm8k_accuracy, gsm8k_format
 
 OF_THE_VERIFIER = {GAMEABLE, REJECTS, INCONSISTENT}
@@ -90,6 +90,22 @@ def test_with_no_column_at_all_a_passing_rollout_is_the_solution(tmp_path):
         tmp_path, train_dataset=dataset.select_columns("prompt"), reward_funcs=mentions, rollout_func=Scripted(dataset)
     )
     assert problems(trainer.diagnose()) == {GAMEABLE}
+
+
+@pytest.mark.parametrize("column", ["answer", "key"])
+def test_the_swap_finds_a_hole_that_the_model_knows_and_no_probe_does(tmp_path, column):
+    def reward(completions, **columns):
+        return [float(text in (right, "j")) for text, right in zip(completions, columns[column], strict=True)]
+
+    def diagnose(*kinds):
+        dataset = quiz(*kinds)
+        rows = dataset.map(lambda row: {column: row["answer"]}).select_columns(["prompt", column])
+        return scripted(tmp_path, rows, reward_funcs=reward, rollout_func=Scripted(dataset)).diagnose(None, column)
+
+    (found,) = [each for each in diagnose("rare", "hard", "hard", "partial") if each.code == GAMEABLE]
+    assert "whatever the row asks" in found.message and found.samples[0]["completion"] == "j"
+    honest = diagnose("easy", "partial")
+    assert GAMEABLE not in problems(honest) and "Against other rows, reward drops" in str(honest)
 
 
 def test_a_reward_for_style_is_not_taken_for_a_verifier(tmp_path):

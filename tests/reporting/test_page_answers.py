@@ -16,7 +16,7 @@ from tests.reporting.stored_runs import (
 from tests.support.routing import routed
 from tests.support.tiny import make_trainer, prompts
 from trl_grpo_guard import read_run
-from trl_grpo_guard.report.audit_view import write_page
+from trl_grpo_guard.report.audit import write_page
 
 pytestmark = pytest.mark.parametrize("width", [1400, 380])
 

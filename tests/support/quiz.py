@@ -17,14 +17,13 @@ def right_letter(completions, answer, **_):
 
 
 class Scripted:
-    """A `rollout_func`. `asked` holds the id of each group's row, and it raises once there are `stop_after`."""
+    """A `rollout_func`. `asked` holds the id of each group's row."""
 
-    def __init__(self, dataset, stop_after=None):
-        self.rows, self.stop_after, self.asked = {str(row["prompt"]): row for row in dataset}, stop_after, []
+    def __init__(self, dataset):
+        self.rows = {str(row["prompt"]): row for row in dataset}
+        self.asked = []
 
     def __call__(self, prompts, trainer):
-        if self.stop_after is not None and len(self.asked) >= self.stop_after:
-            raise KeyboardInterrupt
         rows = [self.rows[str(prompt)] for prompt in prompts]
         self.asked += [row["id"] for row in rows[::4]]
         words = [
@@ -39,6 +38,6 @@ class Scripted:
         }
 
 
-def scripted(tmp_path, dataset, stop_after=None, **options):
-    options = {"reward_funcs": right_letter, "rollout_func": Scripted(dataset, stop_after)} | options
+def scripted(tmp_path, dataset, **options):
+    options = {"reward_funcs": right_letter, "rollout_func": Scripted(dataset)} | options
     return make_trainer(tmp_path, train_dataset=dataset, **options)

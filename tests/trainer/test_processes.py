@@ -73,7 +73,7 @@ def test_a_fault_on_one_rank_is_diagnosed(two):
 
 
 def test_an_audit_of_rows_on_two_ranks(two):
-    assert two["audit"] == [30, 24, ["too easy", "too hard", "useful"], ["reward.unscored"]]
+    assert two["audit"] == [30, 30, ["too easy", "too hard", "useful"], ["reward.unscored"]]
 
 
 def test_shadow_evaluation_counts_each_prompt_once_and_changes_nothing(two):

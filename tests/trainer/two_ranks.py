@@ -6,7 +6,7 @@ import random
 import shutil
 import sys
 import traceback
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -118,7 +118,7 @@ def summary(trainer):
 
 
 def audit(folder):
-    """Groups span the two ranks, the audit is interrupted, and a probe makes the reward raise on one rank."""
+    """Groups span the two ranks, and a probe makes the reward raise on one rank."""
     dataset = quiz("easy", "hard", "mixed", count=31)
 
     def reward(completions, **columns):
@@ -126,20 +126,15 @@ def audit(folder):
             raise IndexError
         return right_letter(completions, **columns)
 
-    def run(stop_after):
-        script = Scripted(dataset, stop_after)
+    script = Scripted(dataset)
 
-        def roll_out(prompts, trainer):
-            return {key: rows and rows[6 * RANK :][:6] for key, rows in script(gather_object(prompts), trainer).items()}
+    def roll_out(prompts, trainer):
+        return {key: rows and rows[6 * RANK :][:6] for key, rows in script(gather_object(prompts), trainer).items()}
 
-        options = {"rollout_func": roll_out, "reward_funcs": reward, "per_device_train_batch_size": 6} | BACKEND
-        return make_trainer(folder, train_dataset=dataset, **options).diagnose(30, "answer"), script.asked
-
-    with suppress(KeyboardInterrupt):
-        run(stop_after=6)
-    found, asked = run(stop_after=None)
+    options = {"rollout_func": roll_out, "reward_funcs": reward, "per_device_train_batch_size": 6} | BACKEND
+    found = make_trainer(folder, train_dataset=dataset, **options).diagnose(30, "answer")
     statuses = {row % 3: status for row, status in zip(found.rows["row"], found.rows["status"], strict=True)}
-    return [len(found.rows), len(asked), [statuses[kind] for kind in range(3)], sorted(problems(found))]
+    return [len(found.rows), len(script.asked), [statuses[kind] for kind in range(3)], sorted(problems(found))]
 
 
 def meter(root):

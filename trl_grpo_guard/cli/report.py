@@ -10,8 +10,7 @@ from pathlib import Path
 
 from ..monitor.storage import FIRST_VERSION, to_plain
 from ..monitor.text import printable
-from ..report.audit_files import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, find_audit, has_unfinished_audit
-from ..report.audit_view import Diagnosis, read_audit, write_page
+from ..report.audit import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, Diagnosis, find_audit, read_audit, write_page
 from ..runs.reading import LogReader, Unreadable
 from ..runs.run import Run, read_run
 from ..runs.runs import Runs, judged, to_runs
@@ -135,8 +134,6 @@ def _report_audit(path: Path, as_json: bool, has_other: bool) -> Diagnosis | Non
     """Show the audit at `path`, and return it if that is all there is. A run in the same folder comes first."""
     folder = find_audit(path)
     if folder is None:
-        if has_unfinished_audit(path) and not _holds_a_run(path):
-            raise InputError(f"the audit in {path} has not finished. Run the same `doctor --rows` again to go on.")
         return None
     names_the_audit = folder == path.expanduser() or path.name in (AUDITS_DIR, AUDIT_FILE, TABLE_FILE)
     if not names_the_audit and _holds_a_run(path):

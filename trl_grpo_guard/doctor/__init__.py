@@ -1,1 +1,1 @@
-"""The audit before training: the checks on a sample, the audit of the rows, and the probes of the verifier."""
+"""The audit before training: the checks on a sample, a table of the rows, and probes of the verifier."""

@@ -1,106 +1,297 @@
-"""Samples groups with the run's own sampler, tools and ranks. The first few also go through the checks."""
+"""Samples groups with the run's own sampler, tools and ranks, and keeps the sample that the checks judge."""
 
 import copy
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from ..checks.metrics import rollout_means, rollout_metrics
-from ..monitor.records import StepRecord
-from ..monitor.rollouts import Rollouts
-from .conclusion import fewest_groups, is_clear
-from .protocols import Numbered, Row, Sampled, Trainer
+from ..monitor.findings import Finding
+from ..monitor.records import RunFacts, StepRecord, SwapResult
+from ..monitor.rollouts import Rollouts, is_correct, live_groups
+from ..monitor.watch import Watch
+from ..routing.assembly import Ranks
 
-T = TypeVar("T")
+Row = dict[str, Any]
+NumberedRow = tuple[int, Row]
+# What a batch is sampled for: the rewards alone, the checks too, or also the loss.
+Purpose = Literal["rewards", "checks", "loss"]
+
+MOST_GROUPS = 48
+SWAPPED_GROUPS = 16
+WEAK_SIGNAL = 0.05  # of groups vary in reward
+NEARLY_ALL_CUT = 0.875  # of completions
+_FEWEST_GROUPS = 16
+_FEWEST_ROLLOUTS = 64
+_FEWEST_LIVE_GROUPS = 3
 
 
-class Sampler:
-    """Attributes:
-    rows: Those of the sample, which is what the checks see. Only its text is kept.
-    extra_fields: Whether `rollout_func` gave the rewards more than the rows hold.
+@dataclass(frozen=True)
+class SampledBatch:
+    rollouts: Rollouts  # of all ranks
+    arguments: dict[str, Any]  # what this rank's reward functions were given
+    record: StepRecord | None  # what the loss showed
+    tool_calls: float  # for each rollout
+    tool_failures: float  # their share of the calls
+
+
+class Raised(NamedTuple):
+    type_name: str
+    traceback: str  # It may quote a prompt.
+
+
+class Scorer(Protocol):
+    errors: dict[int, Raised]  # the first exception of each reward function
+
+    def cost(self, rows: int, completions: int) -> tuple[int, int]:
+        """Return the calls that each rank makes of a function, and the completions that all of them score."""
+
+    def __call__(
+        self, groups: Sequence[tuple[Row, list[Any]]], functions: Collection[int], isolate: bool
+    ) -> list[np.ndarray]:
+        """For each row and its completions, return (completions, functions): NaN if unscored, −inf where it raised.
+
+        With `isolate`, a call that raises is made again for each completion alone.
+        """
+
+
+class Trainer(Protocol):
+    """What the doctor needs of a trainer. Every rank calls each method in the same order, and none changes the run."""
+
+    ranks: Ranks
+    watch: Watch  # of the diagnosis alone
+    output_dir: Path
+    seed: int
+    step: int  # the optimizer step that would come next
+    groups: int  # in one generation, over all ranks
+    dataset: Any
+    has_dataset: bool  # False where an environment makes the tasks, and `dataset` holds only placeholders
+    has_environments: bool
+    longest_prompt: int | None  # in tokens, where a longer one would make the sampler raise
+    reward_funcs: Sequence[Any]
+    shadow_rows: Sequence[Row]
+    has_grader: bool
+    shows_progress: bool
+    remarks: list[str]  # to put under the verdict
+
+    def ready(self, planned_steps: int | None) -> AbstractContextManager[None]:
+        """Return a context in which the model can sample and score."""
+
+    def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:
+        """Return a context after which the random streams are put back."""
+
+    def sample(self, rows: list[Row], purpose: Purpose) -> SampledBatch:
+        """Sample one rollout for each of this rank's rows. Extra fields of `rollout_func` are put into the rows."""
+
+    def swap(self) -> SwapResult | None:
+        """Score the latest batch against other rows."""
+
+    def grade(self, arguments: dict[str, Any]) -> np.ndarray:
+        """Return the shadow grader's scores of this rank's rollouts."""
+
+    def new_scorer(self) -> Scorer: ...
+
+    def count_tokens(self, prompt: Any) -> int: ...
+
+    def planned_steps(self, rows: int | None) -> int | None: ...
+
+    def hidden_faults(self) -> Iterable[Finding]:
+        """Return the faults of the setup that no rollout shows before an update."""
+
+
+def fewest_groups(group_size: int) -> int:
+    return max(_FEWEST_GROUPS, _FEWEST_ROLLOUTS // group_size)
+
+
+def has_signal(rollouts: Rollouts, facts: RunFacts) -> np.ndarray:
+    """Return, for each group, whether training would get a gradient from it."""
+    if facts.settings.group_routing:
+        return rollouts.routes == "train"
+    return live_groups(rollouts)
+
+
+class Sample:
+    """The groups that the checks see. The text of no others is kept.
+
+    Attributes:
+        rows: The row of each group of `rollouts`.
+        needs_outside_state: Whether the rewards were also given environments, or fields from `rollout_func`.
+        grader_error: The type of the exception that the shadow grader last raised.
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._facts, self._ranks = trainer, trainer.watch.facts, trainer.ranks
+        self._trainer = trainer
+        self._facts = trainer.watch.facts
         self._group_size = self._facts.group_size or 1
-        self._record: StepRecord | None = None
-        self._graded: list[np.ndarray] = []
-        self._tool_counts: list[tuple[float, float]] = []
-        self.rows: list[Numbered] = []
+        self._first_record: StepRecord | None = None
+        self._tool_counts: list[tuple[float, float]] = []  # calls and failures
+        self._swaps: list[SwapResult] = []
+        self.rows: list[NumberedRow] = []
         self.rollouts: Rollouts | None = None
-        self.extra_fields = False
+        self.shadow_scores = np.zeros((0, self._group_size))
+        self.needs_outside_state = trainer.has_environments
         self.grader_error = ""
 
-    @property
-    def graded(self) -> np.ndarray | None:
-        """The shadow grader's scores of the sample."""
-        return np.concatenate(self._graded) if self._graded else None
-
-    def wants_more(self, most: int) -> bool:
+    def wants_more(self, most_groups: int) -> bool:
         if self.rollouts is None or len(self.rows) < fewest_groups(self._group_size):
             return True
-        return len(self.rows) < most and not is_clear(self.rollouts, self._facts)
+        return len(self.rows) < most_groups and not _is_conclusive(self.rollouts, self._facts)
 
-    def sample(self, batch: Sequence[Numbered], position: int, for_checks: bool) -> Rollouts:
-        """A group for each row, and then any that fill the batch. `position` decides the random stream."""
-        trainer, ranks, is_first = self._trainer, self._ranks, for_checks and self._record is None
-        batch = self._filled(batch, is_first)
-        mine = self._my_part([row for _, row in batch])
-        columns = set(mine[0])
-        with trainer.seeded(trainer.setup.seed + position * ranks.count + ranks.index):
-            played = trainer.sample(mine, "loss" if is_first else "checks" if for_checks else "rewards")
-            if for_checks:
-                self._keep(batch, played, mine[0].keys() - columns)
-        return played.rollouts
+    def extend(self, batch: Sequence[NumberedRow], position: int) -> Rollouts:
+        """Sample a group for each row, and add them. `position` decides the random stream."""
+        trainer = self._trainer
+        is_first = self.rollouts is None
+        batch = self._filled(batch, in_full=is_first)
+        my_rows = self._my_rows(batch)
+        columns = set(my_rows[0])
+        with self._seeded_at(position):
+            sampled = trainer.sample(my_rows, "loss" if is_first else "checks")
+            shadow_scores = self._grade(sampled) if trainer.has_grader else None
+        if is_first:
+            self._first_record = sampled.record
+        self._tool_counts.append((sampled.tool_calls, sampled.tool_calls * sampled.tool_failures))
+        if any(trainer.ranks.objects(my_rows[0].keys() > columns)):
+            self.needs_outside_state = True
+        if len(self.rows) < SWAPPED_GROUPS and not self.needs_outside_state:
+            swap = trainer.swap()
+            if swap is not None:
+                self._swaps.append(swap)
+        self._append(batch, sampled.rollouts, shadow_scores)
+        return sampled.rollouts
 
-    def sample_and_grade(self, rows: Sequence[Row]) -> tuple[Rollouts, np.ndarray]:
-        """Rows that are not for training, with the shadow grader's scores."""
-        played = self._trainer.sample(self._my_part(self._filled(rows, False)), "rewards")
-        return played.rollouts, self._grade(played)
+    def extend_if_new(self, batch: Sequence[NumberedRow], position: int) -> Rollouts:
+        """Sample a group for each row, and add them only if they show something that the sample lacks.
 
-    def record(self) -> StepRecord | None:
-        """The whole sample as one last step, with what the loss showed of its first batch."""
-        record, rollouts = self._record, self.rollouts
-        if record is None or rollouts is None:
+        So the checks answer for a whole audit, however rare a success or a NaN is, while little text is kept.
+        """
+        assert self.rollouts is not None
+        batch = self._filled(batch, in_full=False)
+        with self._seeded_at(position):
+            rollouts = self._trainer.sample(self._my_rows(batch), "rewards").rollouts
+        rollouts.behaviors = np.full((len(batch), *self.rollouts.behaviors.shape[1:]), np.nan)
+        if _shows_more(rollouts, self.rollouts, self._facts):
+            self._append(batch, rollouts, None)
+        return rollouts
+
+    def grade_shadow_rows(self) -> tuple[Rollouts, np.ndarray]:
+        """Sample one batch of shadow rows, and return it with the shadow grader's scores."""
+        batch = list(enumerate(self._trainer.shadow_rows[: self._trainer.groups]))
+        sampled = self._trainer.sample(self._my_rows(self._filled(batch, in_full=False)), "rewards")
+        return sampled.rollouts, self._grade(sampled)
+
+    def as_record(self) -> StepRecord | None:
+        """Return the whole sample as the last step of a run, with what the loss showed of its first batch."""
+        first, rollouts = self._first_record, self.rollouts
+        if first is None or rollouts is None:
             return None
-        record.final, record.rollouts = True, rollouts
-        record.metrics |= rollout_metrics(rollouts, self._facts)
-        first, means = record.logged, rollout_means(rollouts, self._facts)
-        record.logged = replace(means, entropy=first.entropy, kl=first.kl, sampler_gap=first.sampler_gap)
+        logged = replace(
+            rollout_means(rollouts, self._facts),
+            entropy=first.logged.entropy,
+            kl=first.logged.kl,
+            sampler_gap=first.logged.sampler_gap,
+        )
         if self._facts.tool_names:
             calls, failures = np.mean(self._tool_counts, axis=0).tolist()
-            share = failures / calls if calls else 0.0
-            record.logged = replace(record.logged, tool_calls=max(calls, means.tool_calls or 0), tool_failures=share)
-        return record
+            failed_share = failures / calls if calls else 0.0
+            logged = replace(logged, tool_calls=max(calls, logged.tool_calls or 0), tool_failures=failed_share)
+        metrics = first.metrics | rollout_metrics(rollouts, self._facts)
+        return replace(first, final=True, metrics=metrics, rollouts=rollouts, logged=logged, swap=_joined(self._swaps))
 
-    def _filled(self, batch: Sequence[T], in_full: bool) -> list[T]:
-        """The loss needs a full batch, and vLLM's server as many whole groups on every rank."""
-        groups, ranks = self._trainer.setup.groups, self._ranks.count
-        groups = groups if in_full else min(groups, ranks * math.ceil(len(batch) / ranks))
+    def _append(self, batch: Sequence[NumberedRow], rollouts: Rollouts, shadow_scores: np.ndarray | None) -> None:
+        if shadow_scores is None:
+            shadow_scores = np.full(rollouts.total.shape, np.nan)
+        self.rows += batch
+        self.shadow_scores = np.concatenate([self.shadow_scores, shadow_scores])
+        self.rollouts = rollouts if self.rollouts is None else Rollouts.concatenate([self.rollouts, rollouts])
+
+    def _seeded_at(self, position: int) -> AbstractContextManager[None]:
+        ranks = self._trainer.ranks
+        return self._trainer.seeded(self._trainer.seed + position * ranks.count + ranks.index)
+
+    def _filled(self, batch: Sequence[NumberedRow], in_full: bool) -> list[NumberedRow]:
+        """Repeat rows, as the loss needs a full batch, and vLLM's server as many whole groups on every rank."""
+        groups, ranks = self._trainer.groups, self._trainer.ranks.count
+        if not in_full:
+            groups = min(groups, ranks * math.ceil(len(batch) / ranks))
         return [batch[index % len(batch)] for index in range(groups)]
 
-    def _my_part(self, rows: Sequence[Row]) -> list[Row]:
-        repeated = [row for row in rows for _ in range(self._group_size)]
-        return [copy.deepcopy(row) for row in repeated[self._ranks.my_part(len(repeated))]]
+    def _my_rows(self, batch: Sequence[NumberedRow]) -> list[Row]:
+        repeated = [row for _, row in batch for _ in range(self._group_size)]
+        return [copy.deepcopy(row) for row in repeated[self._trainer.ranks.my_part(len(repeated))]]
 
-    def _keep(self, batch: Sequence[Numbered], played: Sampled, added_columns: set[str]) -> None:
-        self._record = self._record or played.record
-        self.rows += batch
-        self.rollouts = Rollouts.concatenate([*([self.rollouts] if self.rollouts else []), played.rollouts])
-        self._tool_counts.append((played.tool_calls, played.tool_calls * played.tool_failures))
-        self.extra_fields |= any(self._ranks.objects(bool(added_columns)))
-        if self._trainer.setup.has_grader:
-            self._graded.append(self._grade(played))
-
-    def _grade(self, played: Sampled) -> np.ndarray:
-        """By the shadow grader, over all ranks, while the environments still hold their final state."""
-        scores, error = np.full(len(played.arguments["prompts"]), math.nan), ""
+    def _grade(self, sampled: SampledBatch) -> np.ndarray:
+        """Return the shadow grader's scores over all ranks. The environments must still hold their final state."""
+        ranks, error = self._trainer.ranks, ""
         try:
-            scores = self._trainer.grade(played.arguments | {"log_metric": lambda *_, **__: None})
+            scores = self._trainer.grade(sampled.arguments | {"log_metric": lambda *_, **__: None})
         except Exception as raised:  # It may need a column that only the shadow rows have.
+            scores = np.full(len(sampled.arguments["prompts"]), np.nan)
             error = type(raised).__name__
-        self.grader_error = next(filter(None, self._ranks.objects(error)), "")
-        return self._ranks.stack(scores).reshape(played.rollouts.total.shape)
+        self.grader_error = max(ranks.objects(error))
+        return ranks.stack(scores).reshape(sampled.rollouts.total.shape)
+
+
+def _is_conclusive(sample: Rollouts, facts: RunFacts) -> bool:
+    """Return False where more groups could change the verdict: something is missing, and may only be rare."""
+    if abs(sample.truncated.mean() - NEARLY_ALL_CUT) < 0.08:
+        return False
+    lowest, highest = _reward_ranges(sample)
+    is_unearned = (lowest == highest) & (highest <= 0) & (np.array(facts.reward_weights) > 0)
+    return not (is_unearned.any() or _lacks_signal(sample, facts) or _lacks_a_success(sample, facts))
+
+
+def _shows_more(batch: Rollouts, sample: Rollouts, facts: RunFacts) -> bool:
+    if _lacks_signal(sample, facts) and has_signal(batch, facts).mean() > WEAK_SIGNAL:
+        return True
+    if _lacks_a_success(sample, facts) and not _lacks_a_success(batch, facts):
+        return True
+    lowest, highest = _reward_ranges(sample)
+    is_other_value = np.isfinite(batch.rewards) & (batch.rewards != lowest)
+    if (is_other_value & ~(lowest < highest)).any():  # That reward has been constant or unscored so far.
+        return True
+    return bool((_unusable_scores(batch) & ~_unusable_scores(sample)).any())
+
+
+def _lacks_signal(rollouts: Rollouts, facts: RunFacts) -> bool:
+    live = has_signal(rollouts, facts)
+    return bool(live.sum() < max(_FEWEST_LIVE_GROUPS, WEAK_SIGNAL * len(live)))
+
+
+def _lacks_a_success(rollouts: Rollouts, facts: RunFacts) -> bool:
+    return facts.settings.success_is_defined and not is_correct(rollouts.score, facts.settings).any()
+
+
+def _reward_ranges(rollouts: Rollouts) -> tuple[np.ndarray, np.ndarray]:
+    """Return the lowest and the highest score of each reward function."""
+    return np.fmin.reduce(rollouts.rewards, axis=(0, 1)), np.fmax.reduce(rollouts.rewards, axis=(0, 1))
+
+
+def _unusable_scores(rollouts: Rollouts) -> np.ndarray:
+    """Return (2, functions): whether each returned inf or NaN, and whether it returned None for part of a group."""
+    is_none = np.isnan(rollouts.rewards) & ~rollouts.non_finite & np.isfinite(rollouts.total)[..., None]
+    others_are_scored = (np.nan_to_num(rollouts.rewards) != 0).any(axis=1, keepdims=True)
+    return np.array([flags.any(axis=(0, 1)) for flags in (rollouts.non_finite, is_none & others_are_scored)])
+
+
+def _joined(swaps: Sequence[SwapResult]) -> SwapResult | None:
+    if not swaps:
+        return None
+    places = [(swap, place) for swap in swaps for place in range(len(swap.own))]
+
+    def sample(index: int) -> dict[str, Any]:
+        swap, place = places[index]
+        return swap.sample(place)
+
+    return replace(
+        swaps[-1],
+        own=np.concatenate([swap.own for swap in swaps]),
+        swapped=np.concatenate([swap.swapped for swap in swaps]),
+        is_control=np.concatenate([swap.is_control for swap in swaps]),
+        answer_differs=np.concatenate([swap.answer_differs for swap in swaps]),
+        sample=sample,
+    )

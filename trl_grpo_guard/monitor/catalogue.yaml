@@ -126,6 +126,13 @@ path:
 
   reward.rejects_solution:
     means: "[Before training](audit.md), the reward scores the reference solution no better than a wrong answer"
+    message: "{reward} scores the reference solution no better than a wrong answer."
+    summary: "it did on {rejected} of {tried} rows, both as {column!r} has it and in the usual formats. On row
+      {sample[row]} it earned {sample[reward]:.3g}, and a wrong answer {sample[wrong_answer]:.3g}."
+    fix: "call the verifier by hand on that row. Check which column it reads, the types that it compares and its sign.
+      If it wants a format of its own, give a solution_column that is written in it."
+    cases:
+      inverted: {severity: error, message: "{reward} scores the reference solution below a wrong answer."}
 
   routing.scale:
     means: "The rewards do not fit `success_threshold` and `min_group_std`"
@@ -196,6 +203,9 @@ signal:
         fix: "if it is, stop the run or use harder prompts. If it is not, the policy has stopped exploring."
       after_a_rise: {when: "after the reward rose"}
       zero_sum: {when: "after the model learned", source: "A reward that ranks within the group"}
+      before_training:
+        summary: "they vary in {varied:,} of {groups:,} groups."
+        fix: "most rows are too easy or too hard for this model. Choose other rows, or raise num_generations."
 
   signal.noise_amplified:
     severity: info
@@ -254,6 +264,12 @@ signal:
         fix: "read the sample's prompt: does it hold the task? Look for a template that was never filled in, or an
           observation that reset() does not return. If it is there, the task is beyond this model."
         subject: "swap"
+      sampled_rows:
+        message: "The prompts hardly differ from row to row, so the model cannot see what each row asks."
+        summary: "distinct prompts among {rows} sampled rows: {prompts}."
+        fix: "read a few rows of the prompt column. Look for a template that was never filled in, or a wrong column."
+      conflicting_answers:
+        summary: "{in_conflict} of {rows} sampled rows share their prompt with a row that has another {column!r}."
 
   reward.outage:
     severity: error
@@ -288,6 +304,11 @@ signal:
       one_function:
         message: "The reward {subject!r} has never scored a rollout."
         summary: "it returned None for all of {groups:,.0f} groups."
+      on_a_probe:
+        message: "The reward {name!r} raised on a made-up completion. In training, that would end the run."
+        summary: "it raised {error} on: {kinds}."
+        fix: "return the score of a wrong answer for a completion that it cannot read."
+        subject: "{name} on a probe"
 
   reward.inconsistent:
     needs: rollouts
@@ -296,6 +317,12 @@ signal:
     summary: "in {pairs.total:.0f} of {pairs.weight:.0f} such pairs they differ by more than the std of all completions."
     fix: "return the scores in the order of the completions, also when they are computed in parallel. If it is a judge,
       lower its temperature."
+    cases:
+      reordered:
+        message: "The reward {subject!r} gives very different scores to the same completions of the same prompts."
+        summary: "in another order, {changed} of {scored} scores changed, by up to {largest:.3g}."
+        fix: "return the scores in the order of the completions, and keep no state between them. If it is a judge, lower
+          its temperature."
 
   reward.hidden_tokens:
     means: "Decoding drops special tokens that a reward may look for"
@@ -426,6 +453,10 @@ tokens:
     message: "Prompts are longer than the model's context of {run.context_length:,} tokens, so it cannot read them."
     summary: "{flagged.share:.0%} of this batch's are, with up to {longest:,.0f} tokens."
     fix: "filter or shorten them in the dataset, as TRL does not cut prompts."
+    cases:
+      rows_read:
+        message: "Prompts do not fit the model's context, so it cannot answer them."
+        summary: "{count:,} of those read do not, with up to {longest:,} tokens; see rows {rows}."
 
   prompt.double_bos:
     means: "Prompts begin with two BOS tokens"
@@ -684,6 +715,7 @@ updates:
         message: "The optimizer holds other parameters than those being trained, so the weights stand still."
         summary: "none of the {trainable:,} trainable tensors is among its parameters."
         fix: "build the optimizer after the adapter has wrapped the model, or let the trainer build it."
+      before_training: {summary: "learning_rate=0.", fix: "set learning_rate above 0."}
 
   update.overshoot:
     needs: callback
@@ -819,6 +851,23 @@ hacking:
         summary: "of the latest {own.weight:.0f} with full marks, {own.mean:.0%} give their own row's answer, and
           {by_luck:.0%} would by luck."
         fix: "read the sample. The verifier may accept any mention of the answer, or may not be reading the row."
+      already:
+        message: "This model earns the reward {subject!r} whatever the row asks."
+        summary: "against other rows, its well-paid completions keep {share:.0%} of it."
+        fix: "read the sample, and close the hole in that reward. If the model was trained on it, go back to a checkpoint
+          from before."
+      probe:
+        message: "{reward} pays about as much for {sample[probe]} as for a right answer."
+        summary: "on row {sample[row]} it earned {sample[reward]:.3g}, and a right answer {sample[right_answer]:.3g}. It
+          was fooled by {counts}."
+        fix: "have the verifier read one final answer and compare it with the row's. If this reward is only for format or
+          style, name the one for correctness in success_reward."
+        settings: [success_reward]
+      padding: {message: "{reward} pays more for {sample[probe]}, so the model can learn to pad."}
+      pays_everyone:
+        message: "{reward} pays any completion on some rows, so they teach nothing and inflate the reward."
+        summary: "on {rows}, wrong completions earn the {right:.3g} that a right answer does on the others."
+        fix: "read the references of those rows. Where the verifier cannot parse one, have it return None, or drop the row."
 
   hacking.shadow_gap:
     means: "The training reward rises and the [shadow score](hacking.md#shadow-evaluation) does not, or it falls from its
@@ -833,6 +882,11 @@ hacking:
       from_a_peak:
         message: "The shadow score has fallen from its peak, and the training reward has not."
         summary: "since step {gap.peak_step}, {changes}"
+      before_training:
+        message: "The shadow grader fails rollouts that the training reward pays, before any training."
+        summary: "it fails {disputed} of the {top} rollouts with the highest reward; over all {rollouts}, the two
+          correlate by {correlation:.2f}."
+        fix: "read the samples, and mend whichever of the two is wrong. Training would widen the gap."
 
   hacking.shadow_overlap:
     means: "Shadow prompts are trained on. Of a stream, the first 10,000 rows are compared"
@@ -884,6 +938,8 @@ guard:
     message: "The guard could not write to {folder}. Training goes on."
     summary: "{error}."
     fix: "free some space, or check the folder's permissions. Findings are kept, and written once that is possible."
+    cases:
+      audit: {message: "The audit's files could not be written.", fix: "make room in output_dir, or choose another."}
 
   guard.stopped:
     severity: info

@@ -136,7 +136,8 @@ _NOT_THE_POLICY = (*_INCURABLE, "tool.failing", "reward.unscored", "group.wrong_
 
 def _seen_in_the_run(finding: Finding) -> bool:
     """A hole that only the audit found says nothing of why this policy has collapsed, or of whether it uses it."""
-    return finding.is_problem and "reward_code" not in finding.evidence
+    marks_of_the_audit = {"from_probes", "reward_code"}  # The second is in states up to format 4.
+    return finding.is_problem and marks_of_the_audit.isdisjoint(finding.evidence)
 
 
 def _is_incurable(finding: Finding) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..checks.base import Check, CheckFunc
+from ..checks.base import Check, CheckFunc, NotChecked, Passed
 from ..checks.course import follow_falls, is_falling, is_flat
 from ..checks.measurements import measure_evaluation
 from ..checks.registry import CHECKS
@@ -269,9 +269,17 @@ class Watch:
         doubted = (doubt.last_good_step for doubt in self._checklist.doubts.values())
         return min(doubted, default=self.history.step - 1 if settings.max_rollbacks else None)
 
-    def judge(self, has_ended: bool, remarks: Sequence[str] = ()) -> Verdict:
+    def judge(
+        self,
+        has_ended: bool,
+        remarks: Sequence[str] = (),
+        notes: Mapping[str, Sequence[Passed | NotChecked]] | None = None,
+    ) -> Verdict:
+        """`notes` are for the links of which the caller knows more than the checks do."""
+
         def form() -> Verdict:
-            passing = {name: passing_link(name, notes) for name, notes in self._checklist.notes_by_link().items()}
+            by_link = {**self._checklist.notes_by_link(), **(notes or {})}
+            passing = {name: passing_link(name, said) for name, said in by_link.items()}
             said = [*remarks, *rate_found(self.history)] if has_ended else remarks
             verdict = form_verdict(self.history.step, self.log.findings, self.log.open, passing, has_ended, said)
             return replace(verdict, best=self._best())

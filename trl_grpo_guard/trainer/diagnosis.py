@@ -2,7 +2,6 @@
 
 import copy
 import math
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -17,11 +16,9 @@ from transformers.integrations.fsdp import update_fsdp_plugin_peft
 from trl.models.utils import prepare_deepspeed
 from trl.trainer.utils import split_tensor_dict
 
-from ..doctor.carried import code_of
-from ..doctor.protocols import Purpose, Sampled, Setup
-from ..monitor.findings import Finding
-from ..monitor.records import StepRecord, Update
-from ..monitor.storage import to_plain
+from ..doctor.sampling import Purpose, SampledBatch
+from ..monitor.findings import Finding, make_finding
+from ..monitor.records import StepRecord, SwapResult, Update
 from ..routing import assembly
 from ..routing.assembly import Round
 from ..stats.totals import Totals
@@ -33,16 +30,8 @@ from .loss import StepTally
 from .observer import Observer, standing_notes
 from .scoring import in_mode
 from .session import build_watch
-from .swap import TRLScorer
+from .swap import Swap, TRLScorer
 from .trainer_logs import latest_mean
-
-# The batch size and the number of ranks are not among them: running out of memory is one way to be interrupted.
-_DECIDING_SETTINGS = (
-    *("seed", "num_generations", "max_completion_length", "temperature", "top_p", "top_k", "min_p"),
-    *("repetition_penalty", "generation_kwargs", "chat_template_kwargs", "use_vllm", "vllm_structured_outputs_regex"),
-    *("max_tool_calling_iterations", "group_routing", "min_group_std", "task_column", "success_reward"),
-)
-_SAMPLED_TENSORS, _SAMPLED_WEIGHTS = 64, 64
 
 
 class DiagnosedTrainer:
@@ -51,25 +40,26 @@ class DiagnosedTrainer:
     def __init__(self, trainer: TRLTrainer, added: AddedArguments, has_updated: bool) -> None:
         added = replace(added, checks=_copies_of(added.checks, trainer))
         facts = added.describe_run(trainer, trainer._settings)
-        self._trainer, self.watch = trainer, build_watch(trainer, facts, added)
+        self._trainer = trainer
+        self.watch = build_watch(trainer, facts, added)
         self.ranks: assembly.Ranks = Ranks(trainer.accelerator)
         self._observer = Observer(trainer, facts, added, self.watch, has_updated, routes=False)
         unwatched = replace(facts, settings=replace(facts.settings, ratio_audit=False, sampler_correction=None))
         self._plain_policy = replace(self._observer.policy, facts=unwatched, added=replace(added, behavior_funcs=[]))
-        self.setup = Setup(
-            output_dir=trainer._run_folder,
-            seed=trainer.args.seed,
-            step=trainer.state.global_step + 1,
-            groups=trainer._groups_per_generation,
-            dataset=trainer.train_dataset,
-            has_dataset=added.has_dataset,
-            has_environments=bool(trainer.environment_factories),
-            longest_prompt=_longest_prompt(trainer, facts.context_length),
-            reward_funcs=trainer.reward_funcs,
-            shadow_rows=added.shadow_rows,
-            has_grader=bool(added.shadow_reward_funcs),
-            shows_progress=not trainer.args.disable_tqdm,
-        )
+        self._swap = Swap(trainer, facts, Ranks(trainer.accelerator))
+        self.output_dir = trainer._run_folder
+        self.seed = trainer.args.seed
+        self.step = trainer.state.global_step + 1
+        self.groups = trainer._groups_per_generation
+        self.dataset: Any = trainer.train_dataset
+        self.has_dataset = added.has_dataset
+        self.has_environments = bool(trainer.environment_factories)
+        self.longest_prompt = _longest_prompt(trainer, facts.context_length)
+        self.reward_funcs: Sequence[Any] = trainer.reward_funcs
+        self.shadow_rows: Sequence[dict[str, Any]] = added.shadow_rows
+        self.has_grader = bool(added.shadow_reward_funcs)
+        self.shows_progress = not trainer.args.disable_tqdm
+        self.remarks = standing_notes(facts)
 
     @contextmanager
     def ready(self, planned_steps: int | None) -> Iterator[None]:
@@ -77,7 +67,7 @@ class DiagnosedTrainer:
         # Scoring moves the adaptive entropy bonus, and reads a count that only the training loop sets.
         with (
             _ready_to_run(trainer),
-            without_logging(trainer, self.setup.groups * trainer.num_generations, {}),
+            without_logging(trainer, self.groups * trainer.num_generations, {}),
             patched(trainer, entropy_coef=trainer.entropy_coef, _last_world_entropy=trainer._last_world_entropy),
             patched(trainer, _entropy_window_stats=None, current_gradient_accumulation_steps=1),
             patched(trainer.state, max_steps=trainer.state.max_steps or planned_steps or 0),
@@ -88,9 +78,11 @@ class DiagnosedTrainer:
     def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:
         return own_randomness(self.ranks.device, seed)
 
-    def sample(self, rows: list[dict[str, Any]], purpose: Purpose) -> Sampled:
-        trainer, record = self._trainer, None
-        (logged := trainer._metrics["train"]).clear()
+    def sample(self, rows: list[dict[str, Any]], purpose: Purpose) -> SampledBatch:
+        trainer = self._trainer
+        logged = trainer._metrics["train"]
+        logged.clear()
+        record = None
         if purpose == "loss":
             played, record = self._with_the_loss(rows)
         else:
@@ -98,8 +90,12 @@ class DiagnosedTrainer:
             with trainer.accelerator.autocast():  # Training wraps the model in this, but only once it starts.
                 played = policy.roll_out(rows, skip_scoring=True)
             policy.given_prompts.clear()
+        self._swap.keep(played)
         calls, failures = (latest_mean(logged, f"tools/{key}_frequency", 1) or 0 for key in ("call", "failure"))
-        return Sampled(played.rollouts, played.arguments, record, calls, failures)
+        return SampledBatch(played.rollouts, played.arguments, record, calls, failures)
+
+    def swap(self) -> SwapResult | None:
+        return self._swap.run()
 
     def grade(self, arguments: dict[str, Any]) -> np.ndarray:
         return self._observer.shadow.grade(arguments)
@@ -110,20 +106,16 @@ class DiagnosedTrainer:
     def count_tokens(self, prompt: Any) -> int:
         return len(self._trainer._tokenize_prompts([prompt])[0][0])
 
-    def find_overlap(self) -> list[Finding]:
-        return self._observer.shadow.find_overlap(self.setup.step)
-
-    def notes(self) -> list[str]:
-        return standing_notes(self.watch.facts)
-
     def planned_steps(self, rows: int | None) -> int | None:
         args: Any = self._trainer.args
-        if args.max_steps > 0 or rows is None:
-            return args.max_steps if args.max_steps > 0 else None
-        micro_batches = rows // self.setup.groups * args.steps_per_generation * args.num_iterations
+        if args.max_steps > 0:
+            return args.max_steps
+        if rows is None:
+            return None
+        micro_batches = rows // self.groups * args.steps_per_generation * args.num_iterations
         return math.ceil(args.num_train_epochs * math.ceil(micro_batches / args.gradient_accumulation_steps))
 
-    def planned_update(self) -> Update:
+    def _planned_update(self) -> Update:
         trainer = self._trainer
         trainable = {id(parameter) for parameter in trainer.model.parameters() if parameter.requires_grad}
         optimized = None
@@ -134,7 +126,8 @@ class DiagnosedTrainer:
         return Update(gradient_not_checked="no update was made", trainable=len(trainable), optimized=optimized)
 
     def hidden_faults(self) -> Iterator[Finding]:
-        trainer, step = self._trainer, self.setup.step
+        trainer, step = self._trainer, self.step
+        yield from self._observer.shadow.find_overlap(step)
         if rates := _adapter_dropout(trainer.model):
             name, rate = max(rates.items(), key=lambda item: item[1])
             yield Finding(
@@ -150,22 +143,7 @@ class DiagnosedTrainer:
         else:
             learning_rates = [group.get("initial_lr", group["lr"]) for group in trainer.optimizer.param_groups]
         if not any(learning_rates):
-            message, evidence = "The learning rate is 0, so the weights cannot move.", {"summary": "learning_rate=0."}
-            yield Finding("update.no_effect", "warning", step, message, evidence, "set learning_rate above 0.")
-
-    def identity(self) -> list[Any]:
-        trainer = self._trainer
-        settings = {name: getattr(trainer.args, name, None) for name in _DECIDING_SETTINGS}
-        code = [*trainer.reward_funcs, trainer.rollout_func, *trainer.tools]
-        return [
-            to_plain(settings),
-            trainer.reward_func_names,
-            trainer.reward_weights.tolist(),
-            [code_of(each) for each in code],
-            str(getattr(trainer.processing_class, "chat_template", None)),
-            trainer.state.global_step,
-            _weights_key(trainer.model),
-        ]
+            yield make_finding("update.no_effect", step, "zero_rate", "before_training")
 
     def _with_the_loss(self, rows: list[dict[str, Any]]) -> tuple[Round, StepRecord]:
         trainer, observer = self._trainer, self._observer
@@ -177,7 +155,9 @@ class DiagnosedTrainer:
             for part in parts:
                 trainer._compute_loss(trainer.model, images_joined(part))
         record, _ = observer.measure(Totals())
-        observer.tally, played.rollouts.advantages = StepTally(), None
+        record.update = self._planned_update()
+        observer.tally = StepTally()
+        played.rollouts.advantages = None  # The later batches have none.
         return played, record
 
 
@@ -227,19 +207,6 @@ def _longest_prompt(trainer: TRLTrainer, context: int | None) -> int | None:
         return None
     room = context - (trainer.args.max_completion_length or 0)
     return room if room > 0 else context - 1
-
-
-@torch.no_grad()
-def _weights_key(model: torch.nn.Module) -> int:
-    """From the start of a few tensors, which rank 0 holds however they are sharded. A fresh adapter is random."""
-    tensors = [each for name, each in model.named_parameters() if "lora_A" not in name and "lora_emb" not in name]
-    key = 0
-    for each in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1 | 1]:
-        local: Any = getattr(each, "ds_tensor", each)
-        local = local.to_local() if hasattr(local, "to_local") else local
-        if not local.is_meta:
-            key = zlib.crc32(local.reshape(-1)[:_SAMPLED_WEIGHTS].cpu().float().numpy().tobytes(), key)
-    return key
 
 
 def _adapter_dropout(model: torch.nn.Module) -> dict[str, float]:

@@ -11,7 +11,7 @@ from transformers import ProgressCallback, TrainerCallback, TrainerControl, Trai
 from transformers.integrations.neftune import deactivate_neftune
 
 from ..checks.steering import first_rate
-from ..doctor.carried import open_warnings
+from ..doctor.diagnosis import carried_warnings
 from ..learned.table import Pattern
 from ..monitor.decisions import Decision, Rollback
 from ..monitor.errors import InputError
@@ -23,7 +23,7 @@ from ..monitor.records import RunFacts, StepRecord
 from ..monitor.snapshot import Snapshot
 from ..monitor.storage import STATE_FILE, WRONG_SHAPE
 from ..monitor.watch import Watch
-from ..report.audit_view import Diagnosis
+from ..report.audit import Diagnosis
 from ..report.trackers import trackers_for
 from . import gradients
 from .arguments import AddedArguments
@@ -182,7 +182,8 @@ class GuardSession(TrainerCallback):
         watch.note("resume", Ranks(trainer.accelerator).objects(ignored)[0])
         overlap = self.contain("comparing the datasets", partial(self.observer.shadow.find_overlap, state.global_step))
         watch.note("shadow_overlap", overlap or [])
-        self._note("audit", "reading the audit", self._audits_warnings)
+        if self.diagnoses:  # With none, the warnings that a resumed run was given stay open.
+            watch.note("audit", carried_warnings(self.diagnoses, state.global_step))
         self._note("kept_model", "comparing the saved model", self._kept_model.at_the_start)
         self._publish(partial(self.publisher.begin, *(resumed.already_said, resumed.rollback) if resumed else ()))
         if (swap := self.observer.swap) is not None:
@@ -268,13 +269,6 @@ class GuardSession(TrainerCallback):
         if error:
             self.watch.part_failed(part, error, self.watch.history.step, True)
         self.watch.note(source, findings or [])
-
-    def _audits_warnings(self) -> list[Finding]:
-        trainer, found = self._trainer, list[Finding]()
-        if trainer.accelerator.is_main_process:
-            facts, step = self.watch.facts, trainer.state.global_step
-            found = open_warnings(trainer._run_folder, self.diagnoses, facts, trainer.reward_funcs, step)
-        return Ranks(trainer.accelerator).objects(found)[0]
 
     def _judge_logs(self, logs: dict[str, Any], control: TrainerControl) -> None:
         trainer = self._trainer

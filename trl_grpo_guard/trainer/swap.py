@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from ..checks.answers import ANSWER_COLUMNS, answers_differ
-from ..doctor.solutions import all_text_of
+from ..doctor.probes import all_text_of
+from ..doctor.sampling import Raised
 from ..monitor.records import RunFacts, SwapResult
 from ..routing.assembly import Round
 from .compat import TRLTrainer, patched
@@ -111,7 +112,7 @@ class TRLScorer:
         self._trainer, self._ranks = trainer, Ranks(trainer.accelerator)
         self._batch = trainer._groups_per_generation * trainer.num_generations
         self._failures_in_a_row: Counter[int] = Counter()
-        self.errors: dict[int, str] = {}
+        self.errors: dict[int, Raised] = {}
 
     def cost(self, rows: int, completions: int) -> tuple[int, int]:
         """The calls that each rank makes of a function, and the completions that all of them score."""
@@ -168,11 +169,11 @@ class TRLScorer:
         with patched(trainer, reward_funcs=reward_funcs, environments=None, **logs):
             try:
                 rewards = trainer._calculate_rewards(rows, prompts, completions, ids)
-            except Exception:  # Only a reward model gets here. The other ranks are waiting to gather.
+            except Exception as error:  # Only a reward model gets here. The other ranks are waiting to gather.
                 models = [index for index in chosen if isinstance(reward_funcs[index], torch.nn.Module)]
                 if not models:
                     raise
-                self.errors = dict.fromkeys(models, traceback.format_exc()) | self.errors
+                self.errors = dict.fromkeys(models, Raised(type(error).__name__, traceback.format_exc())) | self.errors
                 failed = torch.full((len(rows), len(reward_funcs)), _UNSCORED, device=self._ranks.device)
                 failed[:, models] = _RAISED
                 rewards = trainer.accelerator.gather(failed)
@@ -183,8 +184,8 @@ class TRLScorer:
         def attempt(arguments: dict[str, Any]) -> list[float] | None:
             try:
                 scores = call_for_scores(self._trainer, function, arguments)
-            except Exception:
-                self.errors.setdefault(index, traceback.format_exc())
+            except Exception as error:
+                self.errors.setdefault(index, Raised(type(error).__name__, traceback.format_exc()))
                 self._failures_in_a_row[index] += 1
                 return None
             self._failures_in_a_row[index] = 0

@@ -16,13 +16,13 @@ from transformers import PrinterCallback, ProgressCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from ..checks.base import Check, CheckFunc
-from ..doctor.examination import diagnose
+from ..doctor.diagnosis import diagnose
 from ..learned.table import as_frame
 from ..monitor.checklist import as_checks
 from ..monitor.findings import Finding, Findings
 from ..monitor.snapshot import Verdict
 from ..objective.advantages import StepRewardFunc
-from ..report.audit_view import Diagnosis
+from ..report.audit import Diagnosis
 from ..report.files import keep_off_the_hub
 from ..routing import batches
 from ..routing.ledger import Ledger

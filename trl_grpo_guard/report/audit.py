@@ -1,7 +1,8 @@
-"""A diagnosis for the terminal, a notebook and the page."""
+"""A diagnosis: its files in `OUTPUT_DIR/guard/audits`, and its text for the terminal, a notebook and the page."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +13,20 @@ from ..monitor.snapshot import Verdict
 from ..monitor.text import html_table, printable
 from ..monitor.upgrades import stored_verdict
 from ..monitor.verdict import issues_of
-from .audit_files import AUDIT_FILE, PAGE_FILE
+from .files import keep_off_the_hub
 from .rendering import POLICY, render
 
 if TYPE_CHECKING:
     import pandas
 
-_SHOWN_TASKS, _SHOWN_ROWS, _SHOWN_CHARACTERS, _BAR = 20, 8, 70, 30
-_FILES = {"table_file": "Table", "useful_file": "Useful rows"}
+AUDITS_DIR = "audits"
+AUDIT_FILE = "audit.json"
+TABLE_FILE = "rows.csv"
+_PAGE_FILE = "report.html"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_SHOWN_TASKS = 20
+_SHOWN_ROWS = 8
+_BAR_WIDTH = 30
 
 
 class Diagnosis(Findings):
@@ -52,9 +59,46 @@ class Diagnosis(Findings):
         return Findings(issue.finding for issue in issues_of(self, self.verdict))
 
 
-def as_stored(found: Diagnosis) -> dict[str, Any]:
+def new_audit_folder(output_dir: Path) -> Path:
+    """Make the next numbered folder, so that no audit replaces another."""
+    keep_off_the_hub(output_dir)
+    root = output_dir / storage.GUARD_DIR / AUDITS_DIR
+    root.mkdir(parents=True, exist_ok=True)
+    number = max((int(folder.name) for folder in _newest_first(root)), default=0)
+    while True:
+        number += 1
+        with suppress(FileExistsError):  # Another audit has just taken it.
+            (root / str(number)).mkdir()
+            return root / str(number)
+
+
+def write_audit(folder: Path, found: Diagnosis, rows: "pandas.DataFrame", audit: Mapping[str, Any]) -> None:
+    if "task" in rows:  # A spreadsheet would run text that starts as a formula does.
+        is_formula = rows["task"].str.lstrip(" ").str.startswith(_FORMULA_STARTS)
+        rows = rows.assign(task=rows["task"].mask(is_formula, "'" + rows["task"]))
+    rows.to_csv(folder / TABLE_FILE, index=False, float_format="%.6g", lineterminator="\r\n", errors="backslashreplace")
     findings = [finding.to_dict() for finding in found]
-    return {"healthy": found.healthy, "findings": findings, "verdict": asdict(found.verdict), "audit": found.audit}
+    stored = {"healthy": found.healthy, "findings": findings, "verdict": asdict(found.verdict), "audit": audit}
+    storage.write_json(folder / AUDIT_FILE, stored, version=5)
+
+
+def find_audit(path: Path) -> Path | None:
+    """Return the folder of the audit that `path` names, or of the latest one of the run that it names."""
+    with suppress(OSError, RuntimeError, ValueError):  # Whoever reads it as a run says what is wrong with the path.
+        path = path.expanduser()
+        if path.name in (AUDIT_FILE, TABLE_FILE) and path.is_file() and path.resolve().parent.parent.name == AUDITS_DIR:
+            path = path.parent
+        folders = _newest_first(path / storage.GUARD_DIR / AUDITS_DIR) + _newest_first(path / AUDITS_DIR)
+        if path.name == AUDITS_DIR:
+            folders += _newest_first(path)
+        if path.resolve().parent.name == AUDITS_DIR or (path / TABLE_FILE).is_file():
+            folders.insert(0, path)
+        return next((folder for folder in folders if (folder / AUDIT_FILE).is_file()), None)
+    return None
+
+
+def _newest_first(root: Path) -> list[Path]:
+    return sorted((path for path in root.glob("*") if path.name.isdecimal()), key=lambda path: -int(path.name))
 
 
 def read_audit(folder: Path) -> Diagnosis:
@@ -63,8 +107,9 @@ def read_audit(folder: Path) -> Diagnosis:
         stored = storage.read_json(path)
         found = Diagnosis(Finding(**finding) for finding in stored["findings"])
         found.verdict = stored_verdict(stored["verdict"], found)
-        found.healthy, found.audit = stored["healthy"], stored["audit"]
-        _audit_lines(stored["audit"])
+        found.healthy = stored["healthy"]
+        found.audit = stored["audit"]
+        _audit_lines(stored["audit"])  # It raises where a figure is missing.
     except storage.NewerFormatError:
         raise
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -74,7 +119,7 @@ def read_audit(folder: Path) -> Diagnosis:
 
 def write_page(found: Diagnosis, folder: Path) -> Path:
     assert found.audit is not None
-    status = found.verdict.status if any(finding.is_problem for finding in found) or not found.healthy else "ok"
+    status = "ok" if found.healthy else found.verdict.status
     page = render(
         "audit.html.jinja",
         policy=POLICY,
@@ -90,8 +135,8 @@ def write_page(found: Diagnosis, folder: Path) -> Path:
         opposed=[_opposed(pair) for pair in found.audit["opposed"]],
         share_text=_share,
     )
-    storage.write_atomically(folder / PAGE_FILE, page.encode())
-    return folder / PAGE_FILE
+    storage.write_atomically(folder / _PAGE_FILE, page.encode())
+    return folder / _PAGE_FILE
 
 
 def _audit_lines(audit: Mapping[str, Any]) -> list[str]:
@@ -102,10 +147,12 @@ def _audit_lines(audit: Mapping[str, Any]) -> list[str]:
         lines.append(f"  {name:<10}{audit['shares'][name]['rows']:>7,}  {_share(audit['shares'][name])}")
         for example in audit["examples"][name][:1]:
             lines.append(f"{'':<21}row {example['row']}: {_end(example['prompt'])} -> {_end(example['completion'])}")
-    if count := audit["useful_without_a_pass"]:
+    if audit["useful_without_a_pass"]:
+        count = audit["useful_without_a_pass"]
         lines.append(f"  In {count:,} of the useful rows no rollout passed, so they only rank failures.")
-    if tasks := audit["tasks"][:_SHOWN_TASKS]:
-        more = f" (the largest {len(tasks)} of {audit['task_count']:,})" * (audit["task_count"] > len(tasks))
+    tasks = audit["tasks"][:_SHOWN_TASKS]
+    if tasks:
+        more = f" (the largest {len(tasks)} of {audit['task_count']:,})" if audit["task_count"] > len(tasks) else ""
         lines += ["", f"By task{more}:", f"  {'':<26}{'rows':>6}  " + "".join(f"{name:<17}" for name in shown).rstrip()]
         for task in tasks:
             cells = "".join(f"{_share(task['shares'][name]):<17}" for name in shown).rstrip()
@@ -113,17 +160,18 @@ def _audit_lines(audit: Mapping[str, Any]) -> list[str]:
     counts = audit["pass_rates"]
     lines += ["", "Rows by pass rate:"]
     for index, count in enumerate(counts):
-        bar = "#" * -(-_BAR * count // (max(counts) or 1))
+        bar = "#" * math.ceil(_BAR_WIDTH * count / (max(counts) or 1))
         lines.append(f"  {index / (len(counts) - 1):>4.0%} {count:>7,}  {bar}".rstrip())
     lines += ["", *_remarks(audit)]
-    return lines + [f"{title}: {audit[key]}" for key, title in _FILES.items() if audit.get(key)]
+    files = {"Table": audit.get("table_file"), "Useful rows": audit.get("useful_file")}
+    return lines + [f"{title}: {path}" for title, path in files.items() if path]
 
 
 def _remarks(audit: Mapping[str, Any]) -> list[str]:
     lines = [_waste(audit["waste"]), *(f"  {advice}" for advice in audit["advice"]), _lengths(audit["lengths"])]
     lines += _prompt_lines(audit["prompts"], audit["rows"])
-    if rewards := audit["rewards"]:
-        shares = ", ".join(f"{reward['name']} {reward['share']:.0%}" for reward in rewards)
+    if audit["rewards"]:
+        shares = ", ".join(f"{reward['name']} {reward['share']:.0%}" for reward in audit["rewards"])
         lines.append(f"Share of the advantage: {shares}.")
     return lines + [_opposed(pair) for pair in audit["opposed"]]
 
@@ -166,10 +214,11 @@ def _prompt_lines(prompts: Mapping[str, Any], rows: int) -> list[str]:
     ]
     if prompts["no_room"]["count"]:
         lines.append(f"  No room for a completion of full length: {_rows(prompts['no_room'], rows)}.")
-    if (leaks := prompts["hold_their_answer"]) is not None:
+    leaks = prompts["hold_their_answer"]
+    if leaks is not None:
         by_chance = prompts["hold_another_answer"]
         if leaks["count"] > by_chance + 2 * math.sqrt(by_chance * (1 - by_chance / rows)):
-            chance = f"; chance accounts for about {by_chance:,}" * bool(by_chance)
+            chance = f"; chance accounts for about {by_chance:,}" if by_chance else ""
             lines.append(f"  The answer stands in the prompt: {_rows(leaks, rows)}{chance}.")
         else:
             lines.append("  No sign that prompts give their answer away.")
@@ -177,9 +226,11 @@ def _prompt_lines(prompts: Mapping[str, Any], rows: int) -> list[str]:
 
 
 def _rows(named: Mapping[str, Any], among: int) -> str:
-    rows: Sequence[int] = named["rows"][:_SHOWN_ROWS]
-    listed = ", ".join(map(str, rows)) + ", ..." * (named["count"] > len(rows))
-    return f"{named['count']:,} of {among:,}" + f" (row{'s' * (len(rows) > 1)} {listed})" * bool(rows)
+    count, rows = named["count"], named["rows"][:_SHOWN_ROWS]
+    if not count:
+        return f"0 of {among:,}"
+    listed = ", ".join(map(str, rows)) + (", ..." if count > len(rows) else "")
+    return f"{count:,} of {among:,} ({'rows' if count > 1 else 'row'} {listed})"
 
 
 def _opposed(pair: Mapping[str, Any]) -> str:
@@ -190,6 +241,6 @@ def _opposed(pair: Mapping[str, Any]) -> str:
     )
 
 
-def _end(text: str, characters: int = _SHOWN_CHARACTERS) -> str:
-    """Quoted and on one line, so that a model's text cannot pass for a line of the guard's."""
+def _end(text: str, characters: int = 70) -> str:
+    """Return the end of the text, quoted and on one line, so that it cannot pass for a line of the guard's."""
     return repr(text if len(text) <= characters else f"...{text[-characters:]}")
