@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from .objective.advantages import steps_by_delimiter, steps_by_turn
     from .ratio.tokens import RatioAudit, audit_ratio
     from .routing.stages import hint_stages
-    from .runs.run import read_run
-    from .runs.runs import read_runs
+    from .runs.run import read_run, read_runs
     from .trainer.callback import GuardCallback
     from .trainer.trainer import GuardedGRPOTrainer
 
@@ -49,7 +48,7 @@ _MODULES = {
     "audit_ratio": "ratio.tokens",
     "hint_stages": "routing.stages",
     "read_run": "runs.run",
-    "read_runs": "runs.runs",
+    "read_runs": "runs.run",
     "steps_by_delimiter": "objective.advantages",
     "steps_by_turn": "objective.advantages",
 }

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.prose import made_up_run, ramp
 from trl_grpo_guard import read_run
-from trl_grpo_guard.runs import rollout_table
+from trl_grpo_guard.runs import from_rollouts
 
 PHRASE = '"Grade: \\n"A", 10/10"'
 
@@ -90,7 +90,7 @@ def test_a_table_that_cannot_be_read_says_why(tmp_path, content, message):
 def test_the_reward_may_be_named_and_the_size_is_limited(table, tmp_path, monkeypatch):
     table.rename(columns={"reward": "marks"}).to_csv(tmp_path / "t.csv")
     assert read_run(tmp_path / "t.csv", reward_key="marks").learned["pattern"][0] == PHRASE
-    monkeypatch.setattr(rollout_table, "MAX_TABLE_BYTES", 1000)
+    monkeypatch.setattr(from_rollouts, "MAX_TABLE_BYTES", 1000)
     with pytest.raises(ValueError, match="the limit for one file"):
         read_run(tmp_path / "t.csv", reward_key="marks")
 

@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from tests.support.tiny import prompts, train
-from trl_grpo_guard.runs.completions import read_completions
+from trl_grpo_guard.runs.from_rollouts import read_completions
 from trl_grpo_guard.runs.reading import read_log
 from trl_grpo_guard.trainer.compat import installed_trl
 
@@ -64,7 +64,7 @@ def test_every_log_of_a_real_run_says_the_same(run, part):
     assert [(row["step"], row["rewards/position/mean"]) for row in log.rows] == [
         (step, pytest.approx(1.4)) for step in (1, 2, 3)
     ]
-    assert (log.rows[1]["eval_reward"], log.max_steps, log.finished, log.steps_known) == (0.75, 3, True, True)
+    assert (log.rows[1]["eval_reward"], log.max_steps, log.finished, log.remarks) == (0.75, 3, True, [])
 
 
 def test_a_real_run(run):

@@ -6,9 +6,9 @@ import json
 import pandas
 import pytest
 
-from tests.logs.test_readers import ROWS, bar, column, lines, state, write
+from tests.logs.test_readers import ROWS, bar, column, has_own_steps, lines, state, write
 from trl_grpo_guard import read_run
-from trl_grpo_guard.runs import files
+from trl_grpo_guard.runs import folders
 from trl_grpo_guard.runs.reading import LogReader, read_log
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n'
@@ -149,7 +149,7 @@ def test_a_broken_line_is_named(read):
 
 
 def test_the_limit_is_on_the_unpacked_size(read, monkeypatch):
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr(folders, "MAX_FILE_BYTES", 2**20)
     with pytest.raises(ValueError, match="more than 1 MiB"):
         read(gzip.compress(b" " * 2**20) + gzip.compress(lines(ROWS).encode()))
 
@@ -198,7 +198,7 @@ def test_several_rows_for_each_step_are_averaged_and_it_says_so(read):
 def test_buffered_rows_take_the_steps_at_which_the_bar_was_redrawn(read):
     drawn = "".join(bar(n) * (1 + (n % 10 == 0 or n == 25)) for n in range(41))
     log = read(f"Map: 50%|█| 3/6 [00:01]\n{drawn}" + "".join(f"{{'loss': {n}}}\n" for n in range(3)))
-    assert (column(log, "step"), log.steps_known, log.max_steps) == ([10, 20, 30], True, 500)
+    assert (column(log, "step"), has_own_steps(log), log.max_steps) == ([10, 20, 30], True, 500)
 
 
 def test_the_totals_and_the_epoch_show_the_steps_of_a_log_with_no_bar(read):

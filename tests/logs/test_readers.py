@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
+from tests.reporting.stored_runs import make_snapshot, store_run
 from trl_grpo_guard.monitor import storage
-from trl_grpo_guard.runs import files
+from trl_grpo_guard.runs import folders
 from trl_grpo_guard.runs.reading import read_log
 
 ROWS = [{"step": 5, "loss": 0.5, "reward": 0.25}, {"step": 10, "loss": 0.25, "reward": 0.75}]
@@ -30,6 +31,10 @@ def lines(rows):
 
 def bar(count, total=500):
     return f"\r{100 * count // total:3}%|█▋   | {count}/{total} [00:10<02:00,  1.2it/s]"
+
+
+def has_own_steps(log):
+    return not any("has no step numbers" in remark for remark in log.remarks)
 
 
 def column(log, key):
@@ -57,7 +62,7 @@ def read(tmp_path):
 def test_a_format_is_known_by_its_content(read, tmp_path, text, encoding):
     log = read(text.encode(encoding))
     assert (log.rows, log.folder, log.source) == (ROWS, tmp_path, tmp_path / "log")
-    assert (log.steps_known, log.finished, log.max_steps, log.damaged) == (True, False, None, [])
+    assert (has_own_steps(log), log.finished, log.max_steps, log.damaged) == (True, False, None, [])
     assert type(log.rows[0]["step"]) is int
 
 
@@ -97,7 +102,7 @@ def test_console_values(read):
     assert repr(log.rows) == (
         "[{'loss': -1e-05, 'grad_norm': nan, 'kl': -inf, 'a': 0.5, 'b': 2.0, 'reward': 1.0, 'step': 1}]"
     )
-    assert (log.steps_known, log.max_steps) == (False, None)
+    assert (has_own_steps(log), log.max_steps) == (False, None)
 
 
 def test_console_steps_come_from_the_training_bar(read):
@@ -106,7 +111,7 @@ def test_console_steps_come_from_the_training_bar(read):
         f"{bar(3, 8)}\n{{'eval_loss': 3}}\n{bar(500)}{{'loss': 4}}\n"
     )
     assert log.rows == [{"loss": 1, "step": 35}, {"loss": 2, "eval_loss": 3, "step": 70}, {"loss": 4, "step": 500}]
-    assert (log.steps_known, log.max_steps, log.finished) == (True, 500, True)
+    assert (has_own_steps(log), log.max_steps, log.finished) == (True, 500, True)
 
 
 def test_the_redrawn_bar_is_trusted_over_a_stale_one(read):
@@ -116,7 +121,7 @@ def test_the_redrawn_bar_is_trusted_over_a_stale_one(read):
 
 def test_rows_that_came_in_bursts_are_spread_over_the_bars_steps(read):
     log = read(f"{bar(20)}{{'loss': 1}}\n{{'loss': 2}}\n{bar(40)}{{'loss': 3}}\n{{'loss': 4}}\n")
-    assert (column(log, "step"), log.steps_known, log.max_steps) == ([10, 20, 30, 40], False, 500)
+    assert (column(log, "step"), has_own_steps(log), log.max_steps) == ([10, 20, 30, 40], False, 500)
     assert "a row every 10 steps" in log.remarks[0]
 
 
@@ -157,7 +162,10 @@ def test_wandb_history(read):
 def test_wandb_panel(read, axis, steps, known):
     names = [axis, "a - b - _step", *(f"a - b - train/reward{end}" for end in ("", "__MIN", "__MAX"))]
     log = read(",".join(f'"{name}"' for name in names) + '\n"7","70","0.5","0","1"\n"14","140","1","0","1"')
-    assert (log.rows, log.steps_known) == ([{"step": steps[0], "reward": 0.5}, {"step": steps[1], "reward": 1}], known)
+    assert (log.rows, has_own_steps(log)) == (
+        [{"step": steps[0], "reward": 0.5}, {"step": steps[1], "reward": 1}],
+        known,
+    )
 
 
 @pytest.mark.parametrize(
@@ -171,7 +179,7 @@ def test_several_runs_in_an_export_are_named(read, text):
 @pytest.mark.parametrize("part", ["", "guard", "guard/metrics.jsonl", "guard/snapshot.json"])
 def test_guarded_folder(tmp_path, part):
     write(tmp_path / "trainer_state.json", state(ROWS[:1]))
-    storage.write_json(tmp_path / "guard/snapshot.json", {"max_steps": 40})
+    store_run(tmp_path, make_snapshot(max_steps=40))
     ours = lines({"format_version": 1} | row for row in [*ROWS, TOTALS])
     metrics = write(tmp_path / "guard/metrics.jsonl", '{"step": 1, "loss": 9}\n[1]\n' + ours + '{"format_v')
     log = read_log(tmp_path / part)
@@ -247,7 +255,7 @@ def test_a_missing_path_and_a_folder_with_no_run(tmp_path):
 @pytest.mark.parametrize("name", ["train.log", "trainer_state.json", "guard/metrics.jsonl"])
 def test_a_file_past_the_limit(tmp_path, name):
     with write(tmp_path / name, "").open("wb") as file:
-        file.truncate(files.MAX_FILE_BYTES + 1)
+        file.truncate(folders.MAX_FILE_BYTES + 1)
     for path in (tmp_path, tmp_path / name):
         with pytest.raises(ValueError, match="more than 256 MiB"):
             read_log(path)
@@ -256,7 +264,7 @@ def test_a_file_past_the_limit(tmp_path, name):
 def test_reading_text_imports_nothing_heavy(tmp_path):
     write(tmp_path / "trainer_state.json", state(ROWS))
     code = (
-        "import pathlib, sys; from trl_grpo_guard.runs import completions, reading;"
+        "import pathlib, sys; from trl_grpo_guard.runs import reading;"
         "reading.read_log(pathlib.Path(sys.argv[1]));"
         "print({'torch', 'trl', 'transformers', 'wandb', 'pandas', 'pyarrow', 'tensorboard'} & set(sys.modules))"
     )

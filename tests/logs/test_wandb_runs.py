@@ -11,7 +11,7 @@ import wandb
 from tests.logs.wandb_server import ServedRun, serving
 from tests.reporting.offline_wandb import private_wandb
 from trl_grpo_guard import read_run
-from trl_grpo_guard.runs import wandb_server
+from trl_grpo_guard.runs import from_wandb
 from trl_grpo_guard.runs.reading import LogReader, read_log
 
 STEPS = 300
@@ -171,13 +171,13 @@ def test_a_link_does_not_choose_the_server(server):
 @pytest.mark.parametrize("status", [401, 500])
 def test_a_refusal_is_one_message(server, monkeypatch, status):
     monkeypatch.setattr(server, "status", status)
-    monkeypatch.setattr(wandb_server, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(from_wandb, "TIMEOUT_SECONDS", 1)
     with pytest.raises(ValueError, match=r"Could not read team/desk/long from W&B: .*`wandb login`"):
         read_run("team/desk/long")
 
 
 def test_a_server_out_of_reach_is_one_message(server, monkeypatch):
-    monkeypatch.setattr(wandb_server, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(from_wandb, "TIMEOUT_SECONDS", 1)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")

@@ -22,7 +22,7 @@ from tests.reporting.stored_runs import (
 from trl_grpo_guard import read_run
 from trl_grpo_guard.monitor import storage
 from trl_grpo_guard.monitor.snapshot import TokenRow
-from trl_grpo_guard.report.curves import SECTIONS
+from trl_grpo_guard.report.charts import SECTIONS
 
 
 def write_report(folder, other=None):

@@ -9,7 +9,7 @@ import pytest
 from tests.reporting.stored_runs import make_metrics, store_run, store_settings, store_stock_run
 from tests.reporting.test_report import Page
 from tests.support.tiny import make_trainer, model_folder, train
-from trl_grpo_guard.runs.settings import read_settings
+from trl_grpo_guard.runs.folders import read_settings
 
 
 def guarded(folder, **settings):

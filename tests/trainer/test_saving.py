@@ -13,7 +13,7 @@ from tests.support.outcomes import poison
 from tests.support.tiny import WORDS, early_letters, finding, logged, make_trainer, prompts, train, weights
 from trl_grpo_guard import GuardCallback, read_run
 from trl_grpo_guard.monitor.verdict import issues_of
-from trl_grpo_guard.report.rollout_view import view_rollouts
+from trl_grpo_guard.report.rollout_view import step_readers, view_rollouts
 
 SHORT = {"max_steps": 6, "save_strategy": "steps", "save_steps": 2}
 ROLLING = SHORT | {"max_rollbacks": 2}
@@ -189,7 +189,7 @@ def test_rollbacks_are_refused_with_one_epoch_and_a_save_at_its_end(tmp_path):
 
 
 @pytest.mark.parametrize("accidents", [(3, 5), (3, 4)], ids=["to two checkpoints", "to the same"])
-def test_each_of_two_rollbacks_is_told_once_and_shown_with_its_own_rollouts(tmp_path, capsys, monkeypatch, accidents):
+def test_each_of_two_rollbacks_is_told_once_and_shown_with_its_own_rollouts(tmp_path, capsys, accidents):
     train(tmp_path, callbacks=[Accidents(*accidents, action=poison)], **ROLLING)
     printed = capsys.readouterr().err
     assert [printed.count(f"This is rollback {number} of 2") for number in (1, 2)] == [1, 1]
@@ -198,12 +198,10 @@ def test_each_of_two_rollbacks_is_told_once_and_shown_with_its_own_rollouts(tmp_
     path.write_text(
         json.dumps(snapshot | {"state": "running", "step": 5, "verdict": snapshot["verdict"] | {"step": 5}})
     )
-    run, shown = read_run(tmp_path / "run"), []
+    run = read_run(tmp_path / "run")
     assert str(run.verdict).count("rolled back 2 times") == 1
-    monkeypatch.setattr("trl_grpo_guard.report.html.view_rollouts", lambda stored, *rest: shown.append(stored))
-    run.report()
     issues = issues_of(run.findings, run.verdict)
-    view = view_rollouts(shown[0], issues, 10**6)
+    view = view_rollouts(step_readers(run, []), issues, 10**6)
     before = {
         issue.finding.subject: view.steps[view.pairs[place][0]]["rollback"]
         for place, issue in enumerate(issues, start=1)

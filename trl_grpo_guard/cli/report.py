@@ -12,8 +12,7 @@ from ..monitor.storage import FIRST_VERSION, to_plain
 from ..monitor.text import printable
 from ..report.audit import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, Diagnosis, find_audit, read_audit, write_page
 from ..runs.reading import LogReader, Unreadable
-from ..runs.run import Run, read_run
-from ..runs.runs import Runs, judged, to_runs
+from ..runs.run import Run, Runs, judged, read_run
 from . import console
 from .console import InputError, naming
 from .fail_on import UNPROVEN, exit_code, failures
@@ -40,7 +39,8 @@ class Report:
                 return exit_code(failures(audit, audit.verdict, self.fail_on))
             reader = LogReader(self.reward_key)
             read = self._follow(reader) if self.follows else self._read(reader, {})
-            if self._is_few(read) and (errors := [each.error for each in read if isinstance(each, Unreadable)]):
+            errors = [each.error for each in read if isinstance(each, Unreadable)]
+            if errors and self._is_few(read):
                 raise errors[0]
             self._show(read, is_live=False)
         return exit_code(_failures(read, self.fail_on))
@@ -87,22 +87,24 @@ class Report:
 
     def _show(self, read: Read, is_live: bool, writes_page: bool = True) -> None:
         few = [each for each in read if isinstance(each, Run)] if self._is_few(read) else []
-        runs = to_runs(read, self.paths) if len(read) > 1 else None
+        runs = Runs(read, self.paths) if len(read) > 1 else None
         try:
             if writes_page and few:
-                self.page = few[0].write_page(few[1] if few[1:] else None, is_live)
+                self.page = few[0].write_page(few[1] if len(few) > 1 else None, is_live)
             elif writes_page and runs:
                 self.page = runs.write_page(is_live)
         finally:  # The folder may be read-only, and the verdict needs no page.
             text = self._json(few, runs) if self.as_json else printable(self._text(few, runs))
-            console.print_listing(_CLEAR_SCREEN * self._redraws + text)
+            console.print_listing(_CLEAR_SCREEN + text if self._redraws else text)
 
     def _text(self, few: list[Run], runs: Runs | None) -> str:
         if runs:
             parts = [f"=== {name!r}\n\n{run}" for name, run in runs.by_name.items() if few] + [str(runs)]
         else:
             parts = [str(few[0])]
-        return "\n\n".join(parts + [f"Report: {self.page}"] * bool(self.page))
+        if self.page:
+            parts.append(f"Report: {self.page}")
+        return "\n\n".join(parts)
 
     def _json(self, few: list[Run], runs: Runs | None) -> str:
         """One run's keys are at the top, also where a second is laid over it. When following, a report is one line."""
@@ -126,7 +128,7 @@ def _failures(read: Read, fail_on: Sequence[str]) -> list[str]:
             failed.append(f"an unreadable run ({each.place})")
         else:
             names = failures(each.findings, each.verdict, fail_on)
-            failed += [f"{name} ({each.place})" if read[1:] else name for name in names]
+            failed += [f"{name} ({each.place})" if len(read) > 1 else name for name in names]
     return failed
 
 

@@ -1,25 +1,233 @@
-"""Turns logged metrics into the lines that the report draws, few enough to keep the page small."""
+"""The curves to show, in the order of diagnosis, and their lines on a page. The W&B workspace has the same curves."""
 
 import html
+import math
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ..monitor.findings import PastRollback
-from ..monitor.logged import EVALUATION_SET
+from ..monitor.logged import EVALUATION_SET, with_current_names
+from ..monitor.rollouts import ROUTES
 from ..monitor.text import printable
-from .curves import Curve, key_pattern
-from .runs import Series
 
-# A longer curve is drawn as its means over a few buckets, in front of a faint line through the extremes of many.
-MEAN_BUCKETS, EXTREME_BUCKETS = 32, 200
-MAX_LINES = 12
-_ABANDONED_BUCKETS = 16
+Points = dict[int, float]  # A key's finite values by step, in order.
+
 PALETTE_SIZE = 6
+# A longer curve is drawn as its means over a few buckets, in front of a faint line through the extremes of many.
+_MEAN_BUCKETS = 32
+_EXTREME_BUCKETS = 200
+_ABANDONED_BUCKETS = 16
+_MAX_LINES = 12
+QUESTIONS = (
+    "Is it learning, and fast enough?",
+    "What is it learning, and is that what I meant?",
+    "If not, why?",
+    "Which run, and which checkpoint, do I ship?",
+)
+TASK_STATUSES = {
+    "learning": "Trained on whenever its rows come up.",
+    "staged": "Too hard for now, so easier stages or hints of it are trained on.",
+    "resting": "Its groups all fail alike, so it is passed over for a few visits.",
+    "mastered": "Nearly always solved, so it only comes back for reviews.",
+    "blocked": "Never solved, and getting no closer. It is set aside, and tried again now and then.",
+}
+_LEVELS = ("token", "turn", "sequence")
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One chart.
+
+    Attributes:
+        lines: Legend label by key of `Trainer.log`. A `*` in a key stands for a name of the user's, and in its label
+            for the same name. A curve with such a key has no other.
+        hint: How to read it.
+        scale: `share` runs from 0 to 1.
+    """
+
+    title: str
+    lines: dict[str, str]
+    hint: str
+    scale: Literal["linear", "log", "share"] = "linear"
+    stacked: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    """The curves behind some links of the verdict."""
+
+    name: str
+    question: str
+    links: tuple[str, ...]
+    curves: tuple[Curve, ...]
+
+
+def key_pattern(key: str) -> str:
+    """A regular expression for `key`, with a group for its `*`."""
+    return "(.+)".join(map(re.escape, key.split("*")))
+
+
+_PROGRESS = (
+    Curve(
+        "Reward",
+        {
+            "guard/reward/dataset": "whole dataset",
+            "guard/reward/fresh": "fresh tasks",
+            "reward": "all rollouts",
+            "eval_reward": "evaluation",
+        },
+        "It should rise, and stay up. Compare runs on held-out prompts.",
+    ),
+    Curve(
+        "Evidence of learning",
+        {"guard/learning/evidence": "evidence"},
+        "It climbs while fresh batches agree with the updates before them, and stays near 0 on noise.",
+    ),
+    Curve(
+        "Gain so far",
+        {"guard/learning/gain": "gain"},
+        "What the updates have added to the reward, as read from the gradients.",
+    ),
+    Curve("Each reward", {"rewards/*/mean": "*"}, "One that never moves teaches nothing."),
+    Curve(
+        "Learning rate",
+        {"learning_rate": "rate", "guard/learning/rate": "steered peak"},
+        "A fall that follows a high rate calls for a lower one.",
+    ),
+)
+_PATH = (
+    Curve(
+        "Success rate",
+        {"guard/success/fresh": "fresh tasks", "guard/success/stage": "stages", "guard/success/review": "reviews"},
+        "Only fresh tasks count as success. Stages and reviews are easier.",
+        "share",
+    ),
+    Curve(
+        "Tasks by status",
+        {f"guard/tasks/{status}": status for status in TASK_STATUSES},
+        "Tasks should end up mastered.",
+        stacked=True,
+    ),
+)
+_SIGNAL = (
+    Curve(
+        "Routes of groups",
+        {f"guard/groups/{route}": route for route in ROUTES},
+        "Only the groups marked train carry signal.",
+        "share",
+        stacked=True,
+    ),
+    Curve("Reward spread", {"reward_std": "std"}, "With no spread there is nothing to learn from."),
+    Curve("Tied groups", {"frac_reward_zero_std": "tied"}, "They teach nothing.", "share"),
+    Curve(
+        "Make-up of a batch",
+        {
+            "guard/routing/filled": "filled",
+            "guard/routing/stage_share": "stages",
+            "guard/routing/review_share": "reviews",
+        },
+        "Filled is the share that is trained on, after refills.",
+        "share",
+    ),
+    Curve("Refill rounds", {"guard/routing/refill_rounds": "rounds"}, "Each costs one more generation."),
+)
+_TOKENS = (
+    Curve(
+        "Completion length",
+        {"completions/mean_length": "mean", "completions/max_length": "longest"},
+        "Steady growth can mean that length is rewarded.",
+    ),
+    Curve(
+        "Truncated and duplicates",
+        {"completions/clipped_ratio": "truncated", "guard/completions/duplicates": "duplicates"},
+        "Duplicates rise as the policy grows certain.",
+        "share",
+    ),
+    Curve("Tokens generated", {"guard/tokens/generated": "total"}, "The model's own tokens, refills included."),
+)
+_SAMPLER = (
+    Curve(
+        "Sampler gap",
+        {
+            "guard/ratio/sampler_gap": "mean",
+            "guard/ratio/sampler_gap_p99": "99th percentile",
+            "guard/ratio/sampler_gap_max": "largest",
+        },
+        "|trainer − sampler| log-prob. It should be rounding.",
+        "log",
+    ),
+    Curve("Effective sample size", {"guard/ratio/ess": "ESS"}, "It is 100% when the two agree.", "share"),
+    Curve(
+        "Divergence from the sampler",
+        {"guard/ratio/kl": "KL", "guard/ratio/k3": "k3", "guard/ratio/chi2": "χ²"},
+        "All are 0 when the two agree.",
+    ),
+    Curve(
+        "Weight kept by the correction",
+        {
+            "guard/correction/kept": "all",
+            "guard/correction/kept_short": "short",
+            "guard/correction/kept_long": "long",
+        },
+        "Long completions should keep as much as short ones.",
+    ),
+)
+_UPDATES = (
+    Curve(
+        "Entropy",
+        {"entropy": "tokens", "guard/entropy/tool": "choice of tool"},
+        "A fall to 0 before the task is solved is a collapse.",
+    ),
+    Curve("Gradient norm", {"grad_norm": "norm"}, "Look for spikes, and for a flat 0."),
+    Curve("KL from the reference", {"kl": "KL", "guard/kl/beta": "β"}, "It should settle near kl_target."),
+    Curve("Largest KL of a token", {"guard/kl/max": "largest"}, "Spikes here call for kl_clamp.", "log"),
+    Curve(
+        "Policy shift on a batch",
+        {"guard/policy/approx_kl": "approximate KL"},
+        "It is 0 until a batch is reused.",
+    ),
+    Curve(
+        "Clipped share",
+        {f"guard/policy/{level}/clipped": f"by {level}" for level in _LEVELS},
+        "What each ratio level would clip.",
+        "share",
+    ),
+    Curve(
+        "Ratio spread",
+        {f"guard/policy/{level}/spread": f"by {level}" for level in _LEVELS},
+        "Set it against the clip range.",
+    ),
+    Curve(
+        "Effect of updates",
+        {"guard/update/changed_share": "weights changed", "guard/update/skipped": "updates skipped"},
+        "Updates below the weights' precision change nothing.",
+    ),
+)
+_HACKING = (
+    Curve(
+        "Training against shadow score",
+        {"guard/shadow/train_score": "training", "guard/shadow/score": "shadow", "guard/shadow/gap": "gap"},
+        "The two should rise together.",
+    ),
+    Curve("Rewards against other rows", {"guard/swap/*": "*"}, "One that checks the answer should pay little here."),
+    Curve("Watched behaviours", {"guard/behavior/*": "*"}, "A climb can be a hack that pays."),
+)
+
+SECTIONS = (
+    Section("Progress", "Is it learning?", ("progress",), _PROGRESS),
+    Section("Path", "Does any rollout succeed?", ("path",), _PATH),
+    Section("Signal", "Do rewards vary within groups?", ("signal",), _SIGNAL),
+    Section("Tokens", "What is trained on?", ("tokens",), _TOKENS),
+    Section("Sampler", "Do sampler and trainer agree?", ("sampler",), _SAMPLER),
+    Section("Updates", "Does the policy move steadily?", ("reference", "updates"), _UPDATES),
+    Section("Hacking", "Is the reward earned?", ("hacking",), _HACKING),
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +236,7 @@ class Line:
     key: str
     color: str
     is_other: bool
-    series: Series
+    points: Points
 
 
 @dataclass(frozen=True)
@@ -42,40 +250,56 @@ class Chart:
     def is_flat(self) -> bool:
         """Then its values say all that a picture would. A stack still shows its shares best."""
         lines = self.lines + self.abandoned
-        return not self.curve.stacked and all(len(set(line.series.values())) == 1 for line in lines)
+        return not self.curve.stacked and all(len(set(line.points.values())) == 1 for line in lines)
 
     @property
     def flat_values(self) -> list[float]:
-        return list(dict.fromkeys(value for line in self.lines for value in line.series.values()))
+        return list(dict.fromkeys(value for line in self.lines for value in line.points.values()))
 
-    def with_abandoned(self, stretches: Sequence[dict[str, Series]]) -> "Chart":
+    def with_abandoned(self, stretches: Sequence[dict[str, Points]]) -> "Chart":
         """Add the steps that each rollback gave up, branching off their line. A stack has no room for them."""
         ours = [line for line in self.lines if not line.is_other and not self.curve.stacked]
-        return replace(self, abandoned=[_branch(o, s[o.key]) for s in stretches for o in ours if o.key in s])
+        branches = [_branch(line, stretch[line.key]) for stretch in stretches for line in ours if line.key in stretch]
+        return replace(self, abandoned=branches)
 
     def spec(self, marks: Sequence[tuple[int, str]] = (), rollbacks: Sequence[PastRollback] = ()) -> dict[str, Any]:
         """What report.js draws. `marks` are the steps at which problems began, and their severities."""
-        positive = all(value > 0 for line in self.lines + self.abandoned for value in line.series.values())
+        positive = all(value > 0 for line in self.lines + self.abandoned for value in line.points.values())
         scale = "linear" if self.curve.scale == "log" and not positive else self.curve.scale
         lines = [*map(_abandoned_spec, self.abandoned), *map(self._line_spec, self.lines)]
         marked = {"marks": list(marks), "rollbacks": [asdict(each) for each in rollbacks]}
         return {"scale": scale, "stacked": self.curve.stacked, "lines": lines, **marked}
 
     def _line_spec(self, line: Line) -> dict[str, Any]:
-        steps, values = _arrays(line.series)
-        edges = _edges(len(steps), MEAN_BUCKETS)
+        steps, values = _arrays(line.points)
+        edges = _edges(len(steps), _MEAN_BUCKETS)
         spans = np.column_stack([steps[edges[:-1]], steps[edges[1:] - 1]]).tolist()
-        spec = _look(line) | _points(*_bucket_means(steps, values, edges)) | {"spans": spans}
-        if len(steps) > MEAN_BUCKETS and self.shows_extremes and not self.curve.stacked:
-            spec["extremes"] = _points(*_bucket_extremes(steps, values, EXTREME_BUCKETS))
+        spec = _look(line) | _coordinates(*_bucket_means(steps, values, edges)) | {"spans": spans}
+        if len(steps) > _MEAN_BUCKETS and self.shows_extremes and not self.curve.stacked:
+            spec["extremes"] = _coordinates(*_bucket_extremes(steps, values, _EXTREME_BUCKETS))
         return spec
 
 
-def build_chart(curve: Curve, metrics: dict[str, Series], other: dict[str, Series], other_name: str) -> Chart | None:
+def points_by_key(rows: Iterable[Mapping[str, float]]) -> dict[str, Points]:
+    """Under the keys that TRL logs today."""
+    logged: dict[str, Points] = defaultdict(dict)
+    for row in rows:
+        step = int(row["step"])
+        for key, value in row.items():
+            if key != "step" and math.isfinite(value):
+                logged[key][step] = value
+    renamed: dict[str, Points] = {}
+    for key, points in logged.items():
+        (name,) = with_current_names({key: 0})
+        renamed[name] = renamed.get(name, {}) | points  # A resume may have been on a later release.
+    return renamed
+
+
+def build_chart(curve: Curve, metrics: dict[str, Points], other: dict[str, Points], other_name: str) -> Chart | None:
     """`None` when neither run logged any of the curve's keys. A stack has no room for a second run."""
     other = {} if curve.stacked else other
     lines = []
-    for index, (key, label) in enumerate(_labels(curve, {**metrics, **other})[:MAX_LINES]):
+    for index, (key, label) in enumerate(_labels(curve, {**metrics, **other})[:_MAX_LINES]):
         color = label if curve.stacked else f"line{index % PALETTE_SIZE}"
         if key in metrics:
             lines.append(Line(label, key, color, False, metrics[key]))
@@ -87,7 +311,7 @@ def build_chart(curve: Curve, metrics: dict[str, Series], other: dict[str, Serie
     return Chart(curve, lines) if lines else None
 
 
-def plain_chart(key: str, metrics: dict[str, Series], other: dict[str, Series], other_name: str) -> Chart:
+def plain_chart(key: str, metrics: dict[str, Points], other: dict[str, Points], other_name: str) -> Chart:
     """A chart for a key that no curve covers."""
     lines = [Line("this run", key, "line0", False, metrics[key])]
     if key in other:
@@ -111,14 +335,16 @@ def _bucket_extremes(steps: np.ndarray, values: np.ndarray, most: int) -> tuple[
     return steps[order], values[order]
 
 
-def _branch(line: Line, abandoned: Series) -> Line:
+def _branch(line: Line, abandoned: Points) -> Line:
     first = min(abandoned)
-    fork = [(step, value) for step, value in line.series.items() if step < first][-1:]
-    return replace(line, label=f"{line.label}, abandoned", series=dict(fork) | abandoned)
+    fork = [(step, value) for step, value in line.points.items() if step < first][-1:]
+    return replace(line, label=f"{line.label}, abandoned", points=dict(fork) | abandoned)
 
 
 def _abandoned_spec(line: Line) -> dict[str, Any]:
-    return _look(line) | _points(*_bucket_extremes(*_arrays(line.series), _ABANDONED_BUCKETS)) | {"abandoned": True}
+    return (
+        _look(line) | _coordinates(*_bucket_extremes(*_arrays(line.points), _ABANDONED_BUCKETS)) | {"abandoned": True}
+    )
 
 
 def _look(line: Line) -> dict[str, Any]:
@@ -126,8 +352,8 @@ def _look(line: Line) -> dict[str, Any]:
     return {"label": html.escape(printable(line.label), quote=False), "color": line.color, "dashed": line.is_other}
 
 
-def _arrays(series: Series) -> tuple[np.ndarray, np.ndarray]:
-    return np.array(list(series)), np.array(list(series.values()), dtype=float)
+def _arrays(points: Points) -> tuple[np.ndarray, np.ndarray]:
+    return np.array(list(points)), np.array(list(points.values()), dtype=float)
 
 
 def _edges(count: int, most: int) -> np.ndarray:
@@ -135,11 +361,11 @@ def _edges(count: int, most: int) -> np.ndarray:
     return np.arange(buckets + 1) * count // buckets
 
 
-def _points(steps: np.ndarray, values: np.ndarray) -> dict[str, list[float]]:
+def _coordinates(steps: np.ndarray, values: np.ndarray) -> dict[str, list[float]]:
     return {"x": steps.tolist(), "y": [float(f"{value:.5g}") for value in values.tolist()]}
 
 
-def _labels(curve: Curve, metrics: dict[str, Series]) -> list[tuple[str, str]]:
+def _labels(curve: Curve, metrics: dict[str, Points]) -> list[tuple[str, str]]:
     labels = []
     for key, label in curve.lines.items():
         if "*" in key:

@@ -1,9 +1,15 @@
-"""The one way from data to HTML, so that everything is escaped."""
+"""The one way from data to HTML, so that everything is escaped, and from there to a file."""
 
+import base64
+import hashlib
 import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
-from itertools import count
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +18,9 @@ from markupsafe import Markup
 
 from ..monitor import storage
 from ..monitor.findings import start_of
+from ..monitor.snapshot import TokenRow
 from ..monitor.text import printable
 from .files import keep_off_the_hub
-from .heatmap import SHADE_EDGES
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
 _OUR_HEADING = b'<div class="run"><b>GRPO guard</b>'  # Every release's pages have it.
@@ -27,6 +33,9 @@ _SIGNS_OF_AN_OUTPUT_DIR = (
     f"{storage.GUARD_DIR}/{storage.METRICS_FILE}",
     f"{storage.GUARD_DIR}/{storage.FINDINGS_FILE}",
 )
+# The heat map has a fixed scale in nats, so that rounding stays pale however small the largest gap is.
+_SHADE_EDGES = (0.01, 0.1, 0.5, 2.0)
+_HEAT_MAP_TOKENS = 16_000
 
 
 def render(template: str, **context: Any) -> str:
@@ -54,6 +63,15 @@ def asset(name: str) -> Markup:
     return Markup((files(__package__) / "templates" / name).read_text(encoding="utf-8"))
 
 
+def page_frame(is_live: bool, *script_names: str) -> dict[str, Any]:
+    """What every page with charts is rendered with. Its policy lets these scripts run, and nothing else run or load."""
+    plotly = Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
+    scripts = [plotly, *map(asset, script_names)]
+    hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
+    built_at = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
+    return {"scripts": scripts, "policy": f"{POLICY}; script-src {hashes}", "built_at": built_at, "is_live": is_live}
+
+
 def number(value: object) -> str:
     """Three significant digits, and a dash for what was not measured."""
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
@@ -76,6 +94,67 @@ def sentence(value: object) -> str:
     return text[:1].upper() + text[1:]
 
 
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    shade: str
+    tip: str
+
+
+@dataclass(frozen=True)
+class HeatRow:
+    prompt: str
+    cells: list[Cell]
+    trained: int
+    masked: int
+    mean_gap: float | None
+    left_out: int
+
+
+def heat_rows(rows: Sequence[TokenRow], with_text: bool) -> list[HeatRow]:
+    """Colour completions by trainer / sampler. The rows share one budget of tokens.
+
+    Without text, every token is the same blank.
+    """
+    return [_heat_row(row, max(_HEAT_MAP_TOKENS // len(rows), 1), with_text) for row in rows]
+
+
+def _heat_row(row: TokenRow, limit: int, with_text: bool) -> HeatRow:
+    tokens = list(zip(row.tokens, row.log_ratios, row.trained, strict=False))
+    gaps = [abs(ratio) for _, ratio, trained in tokens if trained and ratio is not None and math.isfinite(ratio)]
+    cells = []
+    for (shade, tip), run in groupby(tokens[:limit], key=lambda token: _shade(token[1], token[2])):
+        texts = [text if with_text else "■" for text, _, _ in run]
+        # Tokens with no figure of their own are joined, which keeps long tool replies small.
+        cells += [Cell(text, shade, tip) for text in (["".join(texts)] if shade in ("masked", "unmeasured") else texts)]
+    trained = sum(trained for _, _, trained in tokens)
+    return HeatRow(
+        prompt=row.prompt if with_text else "",
+        cells=cells,
+        trained=trained,
+        masked=len(tokens) - trained,
+        mean_gap=sum(gaps) / len(gaps) if gaps else None,
+        left_out=max(len(tokens) - limit, 0),
+    )
+
+
+def _shade(log_ratio: float | None, trained: bool) -> tuple[str, str]:
+    if not trained:
+        return "masked", "outside the loss"
+    if log_ratio is None or not math.isfinite(log_ratio):
+        return "unmeasured", "not measured"
+    depth = bisect_right(_SHADE_EDGES, abs(log_ratio))
+    shade = f"{'up' if log_ratio > 0 else 'down'}{depth}" if depth else "even"
+    return shade, f"log ratio {log_ratio:+.3g}"
+
+
 def _finalize(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
@@ -91,5 +170,5 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(number=number, sentence=sentence, shorten=shorten)
-    environment.globals.update(asset=asset, shade_edges=SHADE_EDGES, start_of=start_of)
+    environment.globals.update(asset=asset, shade_edges=_SHADE_EDGES, start_of=start_of)
     return environment

@@ -2,11 +2,12 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from statistics import mean
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2.utils import htmlsafe_json_dumps
 
@@ -14,18 +15,28 @@ from ..monitor.findings import ROLLED_BACK, Finding, start_of
 from ..monitor.text import printable
 from ..monitor.verdict import Issue
 from .rendering import number, shorten
-from .rollout_files import REWARD_PREFIX, StepKey
-from .runs import StoredRun, StoredStep
+from .rollout_files import REWARD_PREFIX, StepKey, groups_generated, log_folder, read_step, stored_steps
+
+if TYPE_CHECKING:
+    from ..runs.run import Run
 
 _MOST_STEPS = 200
 _STEPS_AT_LEAST = 30  # No step takes more of the budget than would leave room for this many.
 _FIRST_SERVED = 6  # findings, and steps spread over the run
 _TEXT_LIMITS = (6000, 2000, 600, 200)  # characters: the first with which a whole group fits
-_LONGEST_SLIDE, _AS_BEFORE = 5, 0.1  # steps, and a share of the fall
+_LONGEST_SLIDE = 5  # steps
+_AS_BEFORE = 0.1  # a share of the fall
 _ABOUT_STAGES = "A stage is scored only on what it asks, so full reward here is no success on the real task."
-
-Pair = tuple[StepKey, StepKey]
 _LATEST_STEPS = 50
+
+
+class StoredStep(NamedTuple):
+    rows: list[dict[str, Any]]  # one for each rollout, with the columns of `Run.rollouts`
+    groups: int  # that the step had, stored or not
+
+
+# A reader returns `None` where its file cannot be read.
+StepReaders = Mapping[StepKey, Callable[[], StoredStep | None]]
 
 
 @dataclass(frozen=True)
@@ -42,17 +53,39 @@ class RolloutView:
     without_room: int
 
 
-def view_rollouts(run: StoredRun, issues: Sequence[Issue], budget: int) -> RolloutView | None:
+def step_readers(run: "Run", damaged: list[str]) -> StepReaders:
+    """A function that reads each stored step. One that finds its file torn adds it to `damaged`."""
+    folder = run.log.folder
+
+    def read_file(key: StepKey) -> StoredStep | None:
+        table = read_step(folder, key, damaged)
+        return None if table is None else StoredStep(table.to_pylist(), groups_generated(table))
+
+    if run.has_rollout_log:
+        return {key: partial(read_file, key) for key in stored_steps(log_folder(folder))}
+    if run.completions is None:
+        return {}
+    # A column of `log_extra` may have any name, and must not pass for a length or a route.
+    known = run.completions.filter(regex=r"^(step|group|prompt|completion|reward|advantage)$|^rewards/")
+
+    def read_rows(step: int) -> StoredStep:
+        rows = known[known["step"] == step]
+        return StoredStep(rows.to_dict("records"), rows["group"].nunique())
+
+    return {StepKey(0, step): partial(read_rows, step) for step in known["step"].unique().tolist()}
+
+
+def view_rollouts(readers: StepReaders, issues: Sequence[Issue], budget: int) -> RolloutView | None:
     """`None` when the run has no rollout to show."""
-    packer = _Packer(run, budget)
-    keys = sorted(run.rollouts)
+    packer = _Packer(readers, budget)
+    keys = sorted(readers)
     standing = [key for key in keys if not key.rollback]
     spread = _coarse_to_fine(standing)
 
     ends = [packer.first_of(standing or keys), packer.first_of((standing or keys)[::-1])]
-    pairs = [_around(issue, run, packer) for issue in issues[:_FIRST_SERVED]]
+    pairs = [_around(issue, readers, packer) for issue in issues[:_FIRST_SERVED]]
     packer.take(spread[:_FIRST_SERVED])
-    pairs += [_around(issue, run, packer) for issue in issues[_FIRST_SERVED:]]
+    pairs += [_around(issue, readers, packer) for issue in issues[_FIRST_SERVED:]]
     packer.take(keys[len(standing) :][::-1] + spread)
 
     places = {key: place for place, key in enumerate(sorted(packer.steps))}
@@ -69,10 +102,11 @@ def view_rollouts(run: StoredRun, issues: Sequence[Issue], budget: int) -> Rollo
 class _Packer:
     """Reads a step's file only when it is asked for, and while there is room."""
 
-    def __init__(self, run: StoredRun, budget: int) -> None:
+    def __init__(self, readers: StepReaders, budget: int) -> None:
         self.steps: dict[StepKey, dict[str, Any]] = {}
-        self._unread = dict(run.rollouts)
-        self._left, self._share = budget, budget // _STEPS_AT_LEAST
+        self._unread = dict(readers)
+        self._left = budget
+        self._share = budget // _STEPS_AT_LEAST
 
     def first_of(self, keys: Iterable[StepKey]) -> StepKey | None:
         """The first that can be read, unless the page has no room for it."""
@@ -80,7 +114,8 @@ class _Packer:
             if key in self._unread:
                 if self._left < self._share or len(self.steps) >= _MOST_STEPS:
                     return None
-                if stored := self._unread.pop(key)():
+                stored = self._unread.pop(key)()
+                if stored:
                     self.steps[key] = _packed(key, stored, self._share)
                     self._left -= _size(self.steps[key])
             if key in self.steps:
@@ -92,9 +127,10 @@ class _Packer:
             self.first_of([key])
 
 
-def _around(issue: Issue, run: StoredRun, packer: _Packer) -> Pair | None:
+def _around(issue: Issue, readers: StepReaders, packer: _Packer) -> tuple[StepKey, StepKey] | None:
     """The stored steps just before and just after the change, on the path that the run had taken by then."""
-    finding, keys = issue.finding, sorted(run.rollouts)
+    finding = issue.finding
+    keys = sorted(readers)
     if finding.code == ROLLED_BACK:
         earlier = [key for key in keys if str(key.rollback) == finding.subject or key <= StepKey(0, finding.step)]
         later = [key for key in keys if not key.rollback and key.step > finding.step]
@@ -104,18 +140,18 @@ def _around(issue: Issue, run: StoredRun, packer: _Packer) -> Pair | None:
         path += [key for key in keys if rollback and key.rollback == rollback.number]
         change = bisect_left(path, start_of(finding), key=lambda key: key.step)
         change = max(min(change, len(path) - 1), 1)
-        earlier, later = _before_the_slide(finding, path[:change], run), path[change:]
+        earlier, later = _before_the_slide(finding, path[:change], readers), path[change:]
     before = packer.first_of(reversed(earlier))
     after = packer.first_of(later) if later else before
     return (before, after) if before and after else None
 
 
-def _before_the_slide(finding: Finding, keys: list[StepKey], run: StoredRun) -> list[StepKey]:
+def _before_the_slide(finding: Finding, keys: list[StepKey], readers: StepReaders) -> list[StepKey]:
     """A fall is dated by its steepest step, and the few before that may already be on the way down."""
     high, low = (finding.evidence.get(level) for level in ("from", "to"))
     if finding.code == "progress.collapse" and not finding.subject and high is not None and low is not None:
         for count in range(len(keys), 0, -1)[:_LONGEST_SLIDE]:
-            stored = run.rollouts[keys[count - 1]]()
+            stored = readers[keys[count - 1]]()
             rewards = [row["reward"] for row in stored.rows if math.isfinite(row["reward"])] if stored else []
             if rewards and mean(rewards) >= high - _AS_BEFORE * (high - low):
                 return keys[:count]
@@ -159,14 +195,17 @@ def _rollout(row: dict[str, Any], groups_prompt: str, limit: int) -> dict[str, A
     details = [f"{_text(name, 60)} {number(value)}" for name, value in rewards.items()]
     if row.get("length") is not None:
         details.append(f"{row['length']:,} token{'' if row['length'] == 1 else 's'}")
-    return {
+    rollout: dict[str, Any] = {
         "text": _text(row["completion"], limit),
         "reward": number(row["reward"]),
         "advantage": number(row["advantage"]),
         "details": " · ".join(details),
-        **({"truncated": True} if row.get("truncated") else {}),
-        **({"prompt": _text(row["prompt"], limit)} if row["prompt"] != groups_prompt else {}),
     }
+    if row.get("truncated"):
+        rollout["truncated"] = True
+    if row["prompt"] != groups_prompt:
+        rollout["prompt"] = _text(row["prompt"], limit)
+    return rollout
 
 
 def _text(value: object, limit: int) -> str:
@@ -190,14 +229,14 @@ class PromptScore:
         return sum(self.rewards) / len(self.rewards)
 
 
-def worst_prompts(run: StoredRun) -> list[PromptScore]:
-    """Worst first, and of equals the one seen most. None where all earn the same.
+def worst_prompts(readers: StepReaders) -> list[PromptScore]:
+    """Worst first, and of equals the one seen most. Empty where all earn the same.
 
     Unscored rollouts, stages and abandoned steps do not count.
     """
     scores: dict[str, PromptScore] = {}
-    for key in sorted(key for key in run.rollouts if not key.rollback)[-_LATEST_STEPS:]:
-        stored = run.rollouts[key]()
+    for key in sorted(key for key in readers if not key.rollback)[-_LATEST_STEPS:]:
+        stored = readers[key]()
         for row in stored.rows if stored else []:
             if math.isfinite(row["reward"]) and row.get("kind") != "stage":
                 score = scores.setdefault(row["prompt"], PromptScore(row["prompt"], row.get("task", "")))

@@ -8,8 +8,7 @@ from ..learned.table import COLUMNS, Pattern
 from ..monitor.findings import Finding, start_of
 from ..monitor.snapshot import Snapshot, TaskEntry, Verdict
 from ..monitor.text import printable
-from .heatmap import heat_rows
-from .rendering import render, shorten
+from .rendering import heat_rows, render, shorten
 
 STEP = "train/global_step"
 STEPS_RUN = "train/guard/rollback/steps_run"

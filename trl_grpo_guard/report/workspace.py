@@ -8,7 +8,7 @@ import wandb_workspaces.workspaces as workspaces
 
 from ..monitor.text import printable
 from . import wandb_media as media
-from .curves import QUESTIONS, SECTIONS, Curve, key_pattern
+from .charts import QUESTIONS, SECTIONS, Curve, key_pattern
 
 Panel: TypeAlias = panels.LinePlot | panels.BarPlot | panels.MediaBrowser | panels.WeavePanelSummaryTable
 

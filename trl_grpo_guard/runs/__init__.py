@@ -1,1 +1,3 @@
-"""Reads the logs that a run left behind."""
+"""Stored runs. `reading` hands each file to a reader (`from_*`), whose `entries` become a `log` with a row for each
+step. `judging` forms the verdict, and `run` is what the user gets.
+"""

@@ -1,28 +1,28 @@
-"""Finds the logs of the runs at a path, whether they finished, crashed or are still going."""
+"""Finds the logs of the runs at a path, and hands each file to the reader of its form."""
 
+import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO, Any
 
 from ..monitor import storage
-from ..monitor.checkpoints import is_same_row, last_training_row
-from . import files
-from .log_file import LogFile
-from .names import TIME
-from .parquet import read_columns
-from .rollout_table import read_rollout_table
-from .rows import Entry, as_count
-from .settings import read_settings
-from .stored_log import StoredLog, to_logs
-from .wandb_server import Address, NoAnswerError, Server, address_of, explained
+from ..monitor.checkpoints import TRAINER_STATE, is_same_row, last_training_row
+from ..monitor.upgrades import stored_snapshot
+from ..report.files import read_findings
+from . import folders, from_console, from_rollouts, from_tables, from_tensorboard, from_wandb
+from .entries import TIME, Entry, rows_by_run
+from .log import Log, to_logs
 
-_COPIED_WITHIN = 0.5  # seconds
 _CONSOLE_SUFFIXES = {".log", ".out"}
-_LOG_SUFFIXES = {*_CONSOLE_SUFFIXES, ".err", ".txt", ".json", ".jsonl", ".csv", ".tsv", ".ipynb", ".gz"}
-_WANDB_FOLDER = re.compile(r"(?:offline-)?run-(\d{8}_\d{6})-[\w-]+")
-_DEEPEST, _RUNS_NAMED = 4, 10
+_LOG_SUFFIXES = {*_CONSOLE_SUFFIXES, ".err", ".txt", ".json", ".jsonl", ".csv", ".tsv", ".ipynb", ".gz", ".wandb"}
+_PRINTED = re.compile(r"""\{['"]\w|step:\d|%\|""")  # a dict, a line of verl's or a progress bar
+_COPIED_WITHIN = 0.5  # seconds
+_DEEPEST = 4  # folders below the one that was given
+_RUNS_NAMED = 10
+_SEAM_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,6 @@ class Unreadable:
         return isinstance(self.error, _NoLogError | _NoRunError)
 
 
-Found = StoredLog | Unreadable
-
-
 class _NoLogError(ValueError):
     """A file has no rows."""
 
@@ -47,11 +44,8 @@ class _NoRunError(ValueError):
     """A folder has no log."""
 
 
-def read_log(path: str | os.PathLike[str], reward_key: str | None = None) -> StoredLog:
-    """The log of the one run at `path`.
-
-    Returns:
-        The log. It has no rows only where the guard's other files or TRL's completions are all that there is.
+def read_log(path: str | os.PathLike[str], reward_key: str | None = None) -> Log:
+    """The log of the one run at `path`. It has no rows only where findings or completions are all that there is.
 
     Raises:
         ValueError: There is no log there, or it is too large, of several runs, or of a later release.
@@ -59,7 +53,7 @@ def read_log(path: str | os.PathLike[str], reward_key: str | None = None) -> Sto
     found = LogReader(reward_key).read(path, only_one=True)
     if len(found) > 1:
         names = [Path(f.place).name if isinstance(f, Unreadable) else f.name or f.folder.name for f in found]
-        raise _several(path, names)
+        raise _several_runs(path, names)
     if isinstance(found[0], Unreadable):
         raise found[0].error
     return found[0]
@@ -70,128 +64,143 @@ class LogReader:
 
     def __init__(self, reward_key: str | None = None) -> None:
         self._reward_key = reward_key
-        self._files: dict[Path, LogFile] = {}
-        self._server = Server()
+        self._files: dict[Path, _LogFile] = {}
+        self._server = from_wandb.Server()
 
-    def read(self, given: str | os.PathLike[str], only_one: bool = False) -> list[Found]:
-        """At least one. With `only_one`, a W&B project is refused before its runs are fetched."""
+    def read(self, given: str | os.PathLike[str], only_one: bool = False) -> list[Log | Unreadable]:
+        """Return at least one. With `only_one`, a W&B project is refused before its runs are fetched."""
+        found: list[Log | Unreadable]
         try:
-            if isinstance(given, str) and (address := address_of(given)):
-                return self._on_server(address, only_one)
-            path = files.existing(Path(given))
-            return self._in_folder(path) if path.is_dir() else [*self._in_file(path)]
+            address = from_wandb.address_of(given) if isinstance(given, str) else None
+            if address:
+                found = self._on_server(address, only_one)
+            else:
+                path = folders.existing(given)
+                found = self._in_folder(path) if path.is_dir() else [*self._in_file(path)]
         except (OSError, ValueError) as error:
             return [_unreadable(given, error)]
+        return [_with_what_the_guard_stored(each) if isinstance(each, Log) else each for each in found]
 
-    def _on_server(self, address: Address, only_one: bool) -> list[Found]:
-        runs, found = self._server.runs_at(address), list[Found]()
+    def _on_server(self, address: from_wandb.Address, only_one: bool) -> list[Log | Unreadable]:
+        runs = self._server.runs_at(address)
         if only_one and len(runs) > 1:
-            raise _several(address.given, [run.id for run in runs])
-        for run in runs:
+            raise _several_runs(address.given, [run.id for run in runs])
+        found: list[Log | Unreadable] = []
+        for index, run in enumerate(runs):
             name = run.id if run.name in (None, run.id) else f"{run.name} ({run.id})"
             try:
-                with explained(address):
+                with from_wandb.explained(address):
                     entries = self._server.entries(run, with_completions=len(runs) == 1)
-                found += _required(to_logs(entries, StoredLog(Path.cwd(), name=name), self._reward_key), name)
+                found += _required(to_logs(entries, Log(Path.cwd(), name=name), self._reward_key), name)
             except ValueError as error:
                 found.append(Unreadable(name, error))
-                if isinstance(error, NoAnswerError):
-                    return found + [Unreadable(each.id, error) for each in runs[runs.index(run) + 1 :]]
+                if isinstance(error, from_wandb.NoAnswerError):
+                    return found + [Unreadable(each.id, error) for each in runs[index + 1 :]]
         return found
 
-    def _in_file(self, path: Path) -> Sequence[StoredLog]:
-        folder = files.run_folder(path)
-        blank = StoredLog(folder, path, path.name, written_at=path.stat().st_mtime)
-        if tables := read_rollout_table(blank, self._reward_key):
-            return tables
-        if files.is_parquet(path):
-            read_columns(path)
-            logs = self._of_run(folder, []) if path.parent != folder else [StoredLog(folder)]
-            return [replace(log, source=path, is_guarded=False) for log in logs]
+    def _in_file(self, path: Path) -> list[Log]:
+        folder = folders.run_folder(path)
+        blank = Log(folder, path, path.name, written_at=path.stat().st_mtime)
+        logs = from_rollouts.read_rollout_table(blank, self._reward_key)
+        if logs:
+            return logs
+        if folders.is_parquet(path):
+            from_rollouts.read_completions_file(path)  # It raises for any other Parquet file.
+            logs = [Log(folder)] if path.parent == folder else self._of_run(folder)
+            return [replace(log, source=path, owns_guard_files=False) for log in logs]
         if path.parent == folder / storage.GUARD_DIR:
-            return self._of_run(folder, [])
+            return self._of_run(folder)
         # A file that merely lies in a run's folder may be of another run.
-        name = "" if path.name == files.TRAINER_STATE or path.suffix == ".wandb" else path.name
-        logs = _required(self._logs([path], StoredLog(folder, name=name)), path, self._files[path].flaw)
-        return logs if name else [_with_settings(log) for log in logs]
+        name = "" if path.name == TRAINER_STATE or path.suffix == ".wandb" else path.name
+        logs = _required(self._logs([path], Log(folder, name=name)), path, self._files[path].flaw)
+        return [_with_settings(log) for log in logs]
 
-    def _in_folder(self, path: Path) -> list[Found]:
-        if (folder := files.run_folder(path)) != path or _is_run(folder):
-            named = [path / files.TRAINER_STATE] if files.checkpoint_step(path) is not None else []
-            return [*self._of_run(folder, named)]
+    def _in_folder(self, path: Path) -> list[Log | Unreadable]:
+        folder = folders.run_folder(path)
+        if folder != path or folders.is_run(folder):
+            return [*self._of_run(folder, path if folders.is_checkpoint(path) else None)]
         found = list(self._below(folder, _DEEPEST))
-        logs, bad = [f for f in found if isinstance(f, StoredLog)], [f for f in found if isinstance(f, Unreadable)]
-        if len(logs) < 2:  # Only among runs is a file that cannot be read likely to be a run.
-            bad = [each for each in bad if not isinstance(each.error, _NoLogError)]
-            if logs and all(Path(each.place).is_file() for each in bad):
-                logs[0].damaged += [Path(each.place).name for each in bad]
-                return [*logs]
-            found = [*logs, *bad]
-        if not found:
+        logs = [each for each in found if isinstance(each, Log)]
+        if len(logs) > 1:
+            return found
+        # Only among runs is a file that cannot be read likely to be a run.
+        bad = [each for each in found if isinstance(each, Unreadable) and not isinstance(each.error, _NoLogError)]
+        if logs and all(Path(each.place).is_file() for each in bad):
+            logs[0].damaged += [Path(each.place).name for each in bad]
+            return [*logs]
+        if not logs and not bad:
             raise _no_run(folder, [])
-        return found
+        return [*logs, *bad]
 
-    def _below(self, folder: Path, depth: int) -> Iterator[Found]:
+    def _below(self, folder: Path, depth: int) -> Iterator[Log | Unreadable]:
         for path in sorted(folder.iterdir()):
             try:
-                if path.is_file() and path.suffix in _LOG_SUFFIXES | {".wandb"}:
+                if path.is_file() and path.suffix in _LOG_SUFFIXES:
                     yield from self._in_file(path)
                 elif not path.is_dir() or path.name.startswith(".") or path.name == "latest-run":
                     continue
-                elif not _is_run(path):
-                    yield from self._below(path, depth - 1) if depth and path.name != storage.GUARD_DIR else ()
-                elif not (parts := _wandb_files(path)) or parts[-1].parent == path:
-                    yield from self._of_run(path, [])
+                elif folders.is_run(path):
+                    parts = folders.wandb_files(path)
+                    if not parts or parts[-1].parent == path:  # The last folder of a resumed run stands for all.
+                        yield from self._of_run(path)
+                elif depth and path.name != storage.GUARD_DIR:
+                    yield from self._below(path, depth - 1)
             except (OSError, ValueError) as error:
-                # Most such files are a tokenizer, a config or a data set.
+                # Most files with no rows are a tokenizer, a config or a data set.
                 if not isinstance(error, _NoLogError) or path.suffix in _CONSOLE_SUFFIXES:
                     yield _unreadable(path, error)
 
-    def _of_run(self, folder: Path, first_choice: list[Path]) -> list[StoredLog]:
-        """From the best log that a run's folder has."""
-        blank, guard = StoredLog(folder, is_guarded=True), folder / storage.GUARD_DIR
-        logs = self._first(first_choice, blank)
-        if not logs and (logs := self._first([guard / storage.METRICS_FILE], blank)):
-            logs = self._later_run(logs[-1], blank) or [_with_planned_steps(log) for log in logs]
-        if not logs and (logs := self._first(files.trainer_states(folder), blank)):
-            logs = self._later_run(logs[-1], blank) or logs
-        logs = logs or self._logs(_wandb_files(folder), blank) or self._event_logs(blank)
-        logs = logs or [log for log in self._below(folder, 0) if isinstance(log, StoredLog) and log.folder == folder]
-        if not (logs or files.has_guard_files(guard) or files.completion_files(folder)):
+    def _of_run(self, folder: Path, checkpoint: Path | None = None) -> list[Log]:
+        """From the best log that a run's folder has, or that of the `checkpoint` in it which the user named."""
+        blank = Log(folder, owns_guard_files=True)
+        logs = self._first_readable([checkpoint / TRAINER_STATE], blank) if checkpoint else []
+        if not logs:
+            metrics = folder / storage.GUARD_DIR / storage.METRICS_FILE
+            logs = self._first_readable([metrics, *folders.trainer_states(folder)], blank)
+            logs = logs and (self._later_run(logs[-1], blank) or logs)
+        logs = logs or self._logs(folders.wandb_files(folder), blank) or self._logs(self._event_files(blank), blank)
+        logs = logs or [log for log in self._below(folder, 0) if isinstance(log, Log) and log.folder == folder]
+        if not (logs or folders.has_guard_files(folder) or folders.completion_files(folder)):
             raise _no_run(folder, blank.damaged)
         if len(logs) == 1 and logs[0].name:
-            logs = [replace(logs[0], name="", is_guarded=True, damaged=blank.damaged)]
+            logs = [replace(logs[0], name="", owns_guard_files=True, damaged=blank.damaged)]
         return [_with_settings(log) for log in logs or [blank]]
 
-    def _later_run(self, earlier: StoredLog, blank: StoredLog) -> list[StoredLog]:
+    def _later_run(self, earlier: Log, blank: Log) -> list[Log]:
         """A state that was saved after the last line of `earlier`, and whose last step is not in it."""
-        written = {path: path.stat().st_mtime for path in files.trainer_states(blank.folder) if path.is_file()}
+        written = {path: path.stat().st_mtime for path in folders.trainer_states(blank.folder) if path.is_file()}
         # Files that were copied together have much the same time, in no order.
         later = [path for path, time in written.items() if time > earlier.written_at + _COPIED_WITHIN]
-        logs = self._first(sorted(later, key=lambda path: -written[path]), blank)
-        return [replace(log, is_guarded=False) for log in logs if _is_of_another_run(log, earlier)]
+        logs = self._first_readable(sorted(later, key=lambda path: -written[path]), blank)
+        return [replace(log, owns_guard_files=False) for log in logs if _is_of_another_run(log, earlier)]
 
-    def _event_logs(self, blank: StoredLog) -> list[StoredLog]:
-        """Every start or resume makes a file, and its name does not sort by time."""
+    def _event_files(self, blank: Log) -> list[Path]:
+        """Oldest first. Every start or resume makes a file, and its name does not sort by time."""
         begun = {}
         for path in filter(Path.is_file, blank.folder.rglob("*tfevents*")):
-            if (entries := self._attempt(path, blank)) and (rows := [e for e in entries if isinstance(e, dict) and e]):
+            rows = [entry for entry in self._entries_or_damage(path, blank) if isinstance(entry, dict) and entry]
+            if rows:
                 begun[path] = rows[0].get(TIME, 0)
-        return self._logs(sorted(begun, key=begun.__getitem__), blank)
+        return sorted(begun, key=begun.__getitem__)
 
-    def _first(self, paths: list[Path], blank: StoredLog) -> list[StoredLog]:
-        readable = (path for path in paths if path.is_file() and self._attempt(path, blank))
-        return next((logs for path in readable if (logs := self._logs([path], blank))), [])
+    def _first_readable(self, paths: list[Path], blank: Log) -> list[Log]:
+        for path in paths:
+            if path.is_file() and self._entries_or_damage(path, blank):
+                logs = self._logs([path], blank)
+                if logs:
+                    return logs
+        return []
 
-    def _attempt(self, path: Path, blank: StoredLog) -> list[Entry]:
-        """A file that gives nothing, though it is not empty, is noted as damaged."""
+    def _entries_or_damage(self, path: Path, blank: Log) -> list[Entry]:
+        """A file that gives nothing, though it is not empty, is added to `blank.damaged`."""
         with storage.noting_damage(path, blank.folder, blank.damaged):
-            if not (entries := self._entries(path)) and path.stat().st_size:
+            entries = self._entries(path)
+            if not entries and path.stat().st_size:
                 raise _NoLogError
             return entries
         return []
 
-    def _logs(self, paths: list[Path], blank: StoredLog) -> list[StoredLog]:
+    def _logs(self, paths: list[Path], blank: Log) -> list[Log]:
         if not paths:
             return []
         entries = [entry for path in paths for entry in self._entries(path)]
@@ -199,58 +208,135 @@ class LogReader:
         return to_logs(entries, replace(blank, source=source, written_at=paths[-1].stat().st_mtime), self._reward_key)
 
     def _entries(self, path: Path) -> list[Entry]:
-        if path.name == files.TRAINER_STATE:  # Each checkpoint has a new one, so the old ones would pile up.
+        if path.name == TRAINER_STATE:  # Each checkpoint has a new one, so the old ones would pile up.
             self._files = {old: file for old, file in self._files.items() if old.name != path.name or old == path}
-        return self._files.setdefault(path, LogFile(path)).entries()
+        return self._files.setdefault(path, _LogFile(path)).entries()
 
 
-def _is_of_another_run(state: StoredLog, log: StoredLog) -> bool:
+class _LogFile:
+    """One file of any form, which is known by its content. Reading it again takes only what has been added."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.flaw = ""  # a sentence on why it gives no rows
+        self._version: tuple[int, int] | None = None
+        self._entries: list[Entry] = []
+        self._offset = 0
+        self._seam = b""  # The bytes before the offset show whether the file was only added to.
+        self._kept: list[Any] = []
+        self._read_lines: Callable[[str], Iterable[Any]] | None = None
+
+    def entries(self) -> list[Entry]:
+        stat = self.path.stat()
+        if (stat.st_mtime_ns, stat.st_size) != self._version:
+            with folders.opened(self.path) as file:
+                read = self._read_on(file)
+            self._entries = from_console.with_steps(read) if self._read_lines is from_console.read_console else read
+            self._version = stat.st_mtime_ns, stat.st_size
+        return self._entries
+
+    def _read_on(self, file: IO[bytes]) -> list[Any]:
+        head = file.read(64)
+        if self._bytes_before_offset(file) != self._seam or not self._kept:
+            self._offset = 0
+            self._kept = []
+            self._read_lines = None
+        file.seek(self._offset)
+        if head.startswith(from_wandb.MAGIC):
+            return self._keep(file, list(from_wandb.read_wandb_file(file, self.path)))
+        if from_tensorboard.MAGIC in head:
+            return self._keep(file, list(from_tensorboard.read_events(file, self.path)))
+
+        encoding = json.detect_encoding(head)
+        content = file.read()
+        text = content.decode(encoding, errors="replace")
+        if self._read_lines is None:
+            whole = self._read_whole(text)
+            if whole is not None:
+                return whole
+            self._read_lines = self._reader_of_lines(text)
+        if not encoding.startswith("utf-8"):  # A line's end is then no single byte.
+            return list(self._read_lines(text))
+        lines, newline, unfinished = text.rpartition("\n")
+        file.seek(self._offset + content.rfind(b"\n") + 1)
+        return [*self._keep(file, self._read_lines(lines + newline)), *self._read_lines(unfinished)]
+
+    def _read_whole(self, text: str) -> list[Entry] | None:
+        """The forms that are written anew each time, or whose lines mean nothing without the first."""
+        suffixes = set(self.path.suffixes)
+        try:
+            document = json.loads(text)
+            self.flaw = ""
+        except (ValueError, RecursionError) as error:
+            document = None
+            self.flaw = f" It is not valid JSON: {error}." if suffixes & {".json", ".ipynb"} else ""
+        if from_console.is_notebook(document):
+            return list(from_console.read_notebook(document))
+        if document is not None:
+            entries = from_tables.read_json_document(document)
+            # One object alone is a row only in JSONL: a tokenizer's vocab.json has "loss" and "step" too.
+            if entries or ".json" in suffixes:
+                return entries
+        elif text.lstrip().startswith("<") and from_console.has_training_table(text):
+            return list(from_console.read_training_tables(text))
+        is_printed = not suffixes & {".csv", ".tsv"} and _PRINTED.search(text)
+        if not is_printed and from_tables.find_header(text):
+            return list(from_tables.read_table(text, self.path))
+        return None
+
+    def _reader_of_lines(self, text: str) -> Callable[[str], Iterable[Any]]:
+        if text.startswith('{"format_version"') or self.path.parts[-2:] == (storage.GUARD_DIR, storage.METRICS_FILE):
+            return lambda lines: rows_by_run(storage.own_records(lines.split("\n"), self.path))
+        return from_tables.read_json_lines if from_tables.is_json_lines(text) else from_console.read_console
+
+    def _keep(self, file: IO[bytes], new: Iterable[Any]) -> list[Any]:
+        self._kept += new
+        self._offset = file.tell()
+        self._seam = self._bytes_before_offset(file)
+        return self._kept
+
+    def _bytes_before_offset(self, file: IO[bytes]) -> bytes:
+        file.seek(max(self._offset - _SEAM_BYTES, 0))
+        return file.read(min(self._offset, _SEAM_BYTES))
+
+
+def _is_of_another_run(state: Log, log: Log) -> bool:
     last = last_training_row(state.rows)
     if not last:
         return False
     return not is_same_row(last, last_training_row([row for row in log.rows if row["step"] == last["step"]]))
 
 
-def _is_run(folder: Path) -> bool:
-    """Whether the folder is one run's, and not a place where runs are kept."""
-    if _has_own_files(folder) or any(folder.glob("*tfevents*")) or len(list(folder.glob("*.wandb"))) == 1:
-        return True
-    # An output_dir has a folder of events in `runs` for each start. People keep whole output_dirs under that name too.
-    starts = {path.parent for path in (folder if folder.name == "runs" else folder / "runs").glob("*/*tfevents*")}
-    return bool(starts) and not any(map(_has_own_files, starts))
-
-
-def _has_own_files(folder: Path) -> bool:
-    has_state = any(path.exists() for path in files.trainer_states(folder))
-    return has_state or files.has_guard_files(folder / storage.GUARD_DIR) or bool(files.completion_files(folder))
-
-
-def _wandb_files(folder: Path) -> list[Path]:
-    """Oldest first. A resume makes a new folder beside the old, with a file of the same name."""
-    own = sorted(folder.glob("*.wandb"))
-    if len(own) != 1 or not _WANDB_FOLDER.fullmatch(folder.name):
-        return own
-    siblings = ((_WANDB_FOLDER.fullmatch(each.name), each / own[0].name) for each in folder.parent.iterdir())
-    return [path for _, path in sorted((match[1], path) for match, path in siblings if match and path.is_file())]
-
-
-def _with_settings(log: StoredLog) -> StoredLog:
+def _with_settings(log: Log) -> Log:
     if not log.name:
-        log.settings |= read_settings(log.folder, log.damaged, log.is_guarded) or {}
+        log.settings |= folders.read_settings(log.folder, log.damaged, log.owns_guard_files) or {}
     return log
 
 
-def _with_planned_steps(log: StoredLog) -> StoredLog:
-    path = log.folder / storage.GUARD_DIR / storage.SNAPSHOT_FILE
-    with storage.noting_damage(path, log.folder, []):  # Reading the verdict names the file.
-        files.check_size(path, path.stat().st_size)
-        log.max_steps = as_count(storage.read_json(path).get("max_steps")) or None
-    if not log.finished:
-        log.state = "finished" if 0 < (log.max_steps or 0) <= log.rows[-1]["step"] else "running"
+def _with_what_the_guard_stored(log: Log) -> Log | Unreadable:
+    """Add the findings and the snapshot, from the guard's files or else from its tables in W&B."""
+    if not (log.owns_guard_files and folders.has_guard_files(log.folder)):
+        try:
+            log.findings, log.snapshot = from_wandb.read_guard_tables(log)
+        except (OSError, *storage.WRONG_SHAPE):
+            log.damaged.append("the guard's tables in W&B")
+        return log
+    guard = log.folder / storage.GUARD_DIR
+    try:
+        log.findings = read_findings(log.folder, log.damaged)
+        with storage.noting_damage(guard / storage.SNAPSHOT_FILE, log.folder, log.damaged):
+            log.snapshot = stored_snapshot(folders.read_guard_json(guard / storage.SNAPSHOT_FILE), log.findings)
+    except ValueError as error:
+        return Unreadable(log.place, error)
+    if log.source == guard / storage.METRICS_FILE:  # The rows do not say how many steps were planned.
+        if log.snapshot:
+            log.max_steps = log.snapshot.max_steps or None
+        has_all_steps = log.max_steps and log.max_steps <= log.rows[-1]["step"]
+        log.state = "finished" if log.finished or has_all_steps else "running"
     return log
 
 
-def _required(logs: list[StoredLog], place: object, flaw: str = "") -> list[StoredLog]:
+def _required(logs: list[Log], place: object, flaw: str = "") -> list[Log]:
     if not logs:
         raise _NoLogError(
             f"{place} holds no training log: it has no whole rows of metrics, such as loss or reward, as JSON, "
@@ -266,12 +352,12 @@ def _unreadable(place: str | os.PathLike[str], error: OSError | ValueError) -> U
 
 def _no_run(folder: Path, damaged: list[str]) -> ValueError:
     return _NoRunError(
-        f"{folder} holds no run: it has no {storage.GUARD_DIR}/ files, no {files.TRAINER_STATE} with logged metrics "
+        f"{folder} holds no run: it has no {storage.GUARD_DIR}/ files, no {TRAINER_STATE} with logged metrics "
         "there or in a checkpoint, no W&B file, no TensorBoard events, no log file and no completions"
         + (f" (could not read {', '.join(damaged)})." if damaged else ".")
     )
 
 
-def _several(place: object, names: list[str]) -> ValueError:
+def _several_runs(place: object, names: list[str]) -> ValueError:
     listed = ", ".join(names[:_RUNS_NAMED]) + (", ..." if len(names) > _RUNS_NAMED else "")
     return ValueError(f"{place} holds several runs ({listed}). Name one of them, or read them all with read_runs.")

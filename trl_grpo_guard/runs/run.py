@@ -1,38 +1,36 @@
-"""A stored run, judged by the same checks as a live one."""
+"""Stored runs as a user gets them: read, judged by the same checks as a live one, and ranked."""
 
 import os
 import re
-import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..learned.sample import Sample
 from ..learned.table import LEADING, Pattern, as_frame, learned
-from ..monitor.findings import Findings
+from ..monitor import storage
+from ..monitor.findings import Finding, Findings
 from ..monitor.logged import with_current_names
 from ..monitor.text import html_table, printable
 from ..monitor.verdict import issues_of
+from ..report.charts import Points, points_by_key
 from ..report.console import top_patterns
-from ..report.ranking import Entrant
-from ..report.rollout_files import refill
-from ..report.runs import StoredRun, duration, has_ended, read_abandoned, series_by_key
+from ..report.page import write_report
+from ..report.ranking import rank, write_comparison
+from ..report.rollout_files import log_folder, refill, stored_steps
 from ..stats import Series
-from ..stats.trend import final_mean
-from . import files
-from .completions import no_completions, read_completions, without_evaluations
-from .judging import judge
-from .reading import read_log
-from .replay import Replay
-from .rollouts import has_rollout_log, read_rollout_log, steps_of_completions, steps_of_log
-from .scores import choose_best, rewards_of, scores_of
-from .stored_log import StoredLog
-from .wandb_files import COMPLETIONS
-from .wandb_tables import read_wandb_completions
+from .from_rollouts import completions_of, no_rollouts, read_rollout_log
+from .judging import Replay, judge, scores_of, standing
+from .log import Log
+from .reading import LogReader, Unreadable, read_log
 
 if TYPE_CHECKING:
     import pandas
+
+Place = str | os.PathLike[str]
 
 
 class Run:
@@ -44,28 +42,22 @@ class Run:
         best_checkpoint: The path of the checkpoint to ship, or `None`.
     """
 
-    def __init__(self, log: StoredLog, earlier: "Run | None" = None) -> None:
+    def __init__(self, log: Log, earlier: "Run | None" = None) -> None:
         """`earlier` is the same run as it was last read, and saves judging its rows again."""
-        self._log: StoredLog = log
+        self.log: Log = log
         self._replay: Replay = earlier._replay if earlier else Replay()
-        if earlier and log.rows and log.written_at == earlier._log.written_at and "_completions" in vars(earlier):
-            self._completions = earlier._completions
-        self._stored = stored = judge(log, lambda: self._completions, self._replay)
-        assert stored.snapshot is not None
-        best, self.best_checkpoint = choose_best(log, self._scores, stored.findings, stored.snapshot)
-        verdict = replace(stored.snapshot.verdict, best=best)
-        stored.snapshot = replace(stored.snapshot, verdict=verdict)
-        self.findings, self.verdict = Findings(stored.findings), verdict
-        if not has_ended(stored.snapshot) and (written_at := log.written_at or stored.snapshot.written_at):
-            age = f"The run has not finished, and its last step is {duration(time.time() - written_at)} old."
-            self.verdict = replace(verdict, notes=[*verdict.notes, age])
+        if earlier and log.rows and log.written_at == earlier.log.written_at and "completions" in vars(earlier):
+            self.completions = earlier.completions
+        findings, self.snapshot, self.best_checkpoint = judge(log, self.scores, lambda: self.completions, self._replay)
+        self.findings = Findings(findings)
+        self.verdict = self.snapshot.verdict
 
     @cached_property
     def metrics(self) -> "pandas.DataFrame":
         """A row for each logged step, with the column `step` and one for each key, under TRL's present names."""
         import pandas
 
-        rows = [{"step": row["step"]} | with_current_names(row) for row in self._log.rows]
+        rows = [{"step": row["step"]} | with_current_names(row) for row in self.log.rows]
         return pandas.DataFrame(rows) if rows else pandas.DataFrame({"step": []}, dtype=int)
 
     @cached_property
@@ -74,9 +66,9 @@ class Run:
 
         They come from the guard's log, without the steps that a rollback abandoned, or else from TRL's completions.
         """
-        if self._has_rollout_log():
-            return read_rollout_log(self._log.folder)
-        return no_completions() if self._completions is None else self._completions
+        if self.has_rollout_log:
+            return read_rollout_log(self.log.folder)
+        return no_rollouts() if self.completions is None else self.completions
 
     @cached_property
     def learned(self) -> "pandas.DataFrame":
@@ -84,109 +76,155 @@ class Run:
 
         The columns are `pattern`, `before`, `after`, `since_step`, `paid_by` and `example`.
         """
-        return as_frame(self._patterns or [])
+        return as_frame(self.patterns or [])
 
-    def report(self, other: "Run | str | os.PathLike[str] | None" = None) -> Path:
+    def report(self, other: "Run | Place | None" = None) -> Path:
         """Write the page, with the curves of `other` laid over it, and return its path."""
         return self.write_page(other if other is None or isinstance(other, Run) else read_run(other), is_live=False)
 
-    # The other methods and properties are for the command and for `Runs`, and are no part of the public interface.
-
-    @property
-    def place(self) -> str:
-        return self._log.place
-
-    @property
-    def is_going(self) -> bool:
-        snapshot = self._stored.snapshot
-        return snapshot is not None and snapshot.state == "running" and self._log.state != "interrupted"
-
-    def as_entrant(self, name: str) -> Entrant:
-        scores = {by: final_mean(each) for by, each in self._scores.items() if len(each) > (by != "training")}
-        return Entrant(name, self._for_the_page(), self.verdict, scores, rewards_of(self._log))
-
-    def write_page(self, other: "Run | None", is_live: bool) -> Path:
-        from ..report.html import write_report
-
-        ours = (entrant := self.as_entrant("")).run
-        ours.learned = self._patterns
-        if self._log.is_guarded:
-            ours.abandoned = read_abandoned(ours.folder, ours.damaged)
-        if self._has_rollout_log():
-            ours.rollouts = steps_of_log(ours.folder, ours.damaged)
-        elif self._completions is not None:
-            ours.rollouts = steps_of_completions(self._completions)
-            ours.damaged += [name for name in self._completions.attrs["damaged"] if name not in ours.damaged]
-        return write_report(entrant, other.as_entrant("") if other else None, f"{self._page_name()}.html", is_live)
-
     def __str__(self) -> str:
         """The latest finding of each kind, and the verdict."""
-        lines = list(map(str, self._latest_findings()))
-        damage = f"\n  Could not read {', '.join(self._stored.damaged):.500}." if self._stored.damaged else ""
-        return "\n\n".join([*lines, f"{self.verdict}{damage}{top_patterns(self._patterns or [])}"])
+        damage = f"\n  Could not read {', '.join(self.damaged):.500}." if self.damaged else ""
+        verdict = f"{self.verdict}{damage}{top_patterns(self.patterns or [])}"
+        return "\n\n".join([*map(str, self._latest_findings()), verdict])
 
     def __repr__(self) -> str:
         return printable(f"<Run {self.place}: {self.verdict.headline}>")
 
     def _repr_html_(self) -> str:
-        patterns = [[str(row)] for row in (self._patterns or [])[:LEADING]]
+        patterns = [[str(row)] for row in (self.patterns or [])[:LEADING]]
         learned = html_table(["what it learned"], patterns) if patterns else ""
         return self.verdict._repr_html_() + learned + self._latest_findings()._repr_html_()
 
+    # The rest is for the command and the pages, and is no part of the public interface.
+
+    def write_page(self, other: "Run | None", is_live: bool) -> Path:
+        name, source = self.log.name, self.log.source
+        stem = name.replace(source.name, source.stem, 1) if source else name
+        stem = re.sub(r"[^\w.-]+", "-", stem).strip("-.")[:100] or "report"
+        return write_report(self, other, self.log.folder / storage.GUARD_DIR / f"{stem}.html", is_live)
+
+    @property
+    def place(self) -> str:
+        return self.log.place
+
+    @property
+    def is_going(self) -> bool:
+        return self.snapshot.state == "running" and self.log.state != "interrupted"
+
+    @property
+    def standing_findings(self) -> list[Finding]:
+        return standing(self.findings)
+
+    @property
+    def last_step(self) -> int:
+        logged = int(self.log.rows[-1]["step"]) if self.log.rows else 0
+        return max(logged, self.snapshot.step, *(finding.step for finding in self.standing_findings))
+
+    @property
+    def damaged(self) -> list[str]:
+        """The files that could not be read. The guard's log of rollouts is read only in part, and is not among them."""
+        if self.has_rollout_log or self.completions is None:
+            return self.log.damaged
+        return self.log.damaged + self.completions.attrs["damaged"]
+
+    @cached_property
+    def has_rollout_log(self) -> bool:
+        return self.log.owns_guard_files and bool(stored_steps(log_folder(self.log.folder)))
+
+    @cached_property
+    def completions(self) -> "pandas.DataFrame | None":
+        return completions_of(self.log)
+
+    @cached_property
+    def points(self) -> dict[str, Points]:
+        return points_by_key(self.log.rows)
+
+    @cached_property
+    def scores(self) -> dict[str, Series]:
+        if self.log.rows or self.completions is None:
+            return scores_of(self.log.rows)
+        return scores_of(self.completions.groupby("step", as_index=False)["reward"].mean().to_dict("records"))
+
+    @cached_property
+    def patterns(self) -> list[Pattern] | None:
+        """`None` where no text was stored."""
+        sample = Sample()
+        if self.has_rollout_log:
+            refill(sample, self.log.folder)
+        elif self.completions is not None:
+            sample.add_table(self.completions)
+        return learned(sample) if sample.groups else None
+
     def _latest_findings(self) -> Findings:
         """One that is over says so, in place of advice that no longer holds."""
-        latest = []
+        latest = Findings()
         for issue in sorted(issues_of(self.findings, self.verdict), key=lambda issue: issue.finding.step):
             why = "A rollback has since abandoned this step." if issue.abandoned_by else "This has since cleared."
             latest.append(replace(issue.finding, fix=f"none needed. {why}") if issue.is_over else issue.finding)
-        return Findings(latest)
+        return latest
 
-    @cached_property
-    def _completions(self) -> "pandas.DataFrame | None":
-        log = self._log
-        if log.rollouts is not None:
-            return log.rollouts
-        one_file = log.source if log.source and files.is_parquet(log.source) else None
-        if one_file or (not log.name and files.completion_files(log.folder)):
-            table = read_completions(one_file or log.folder, {key for row in log.rows for key in row})
-        elif COMPLETIONS in log.tables:
-            table = read_wandb_completions(log)
-        else:
-            return None
-        return without_evaluations(table, log.rows)
 
-    @cached_property
-    def _scores(self) -> dict[str, Series]:
-        if self._log.rows or self._completions is None:
-            return scores_of(self._log.rows)
-        return scores_of(self._completions.groupby("step", as_index=False)["reward"].mean().to_dict("records"))
+class Runs(list[Run]):
+    """What [`read_runs`] returns: the runs that could be read, the best first."""
 
-    @cached_property
-    def _patterns(self) -> list[Pattern] | None:
-        """`None` where no text was stored."""
-        sample = Sample()
-        if self._has_rollout_log():
-            refill(sample, self._log.folder)
-        elif self._completions is not None:
-            sample.add_table(self._completions)
-        return learned(sample) if sample.groups else None
+    def __init__(self, found: Sequence[Run | Unreadable], places: Sequence[Place]) -> None:
+        errors = [each.error for each in found if isinstance(each, Unreadable)]
+        if len(errors) == len(found):
+            more = f" None of the {len(errors) - 1} others could be read either." if len(errors) > 1 else ""
+            raise ValueError(f"{errors[0]}{more}" if errors else "Give at least one path.")
+        named = dict(zip(_short_names([each.place for each in found]), found, strict=True))
+        self.by_name = {name: each for name, each in named.items() if isinstance(each, Run)}
+        unreadable = {name: str(each.error) for name, each in named.items() if isinstance(each, Unreadable)}
+        self._ranking = rank(self.by_name, unreadable)
+        self._folder = _page_folder(places)
+        super().__init__(each.run for each in self._ranking.runs)
 
-    def _has_rollout_log(self) -> bool:
-        return self._log.is_guarded and has_rollout_log(self._log.folder)
+    @property
+    def table(self) -> "pandas.DataFrame":
+        """`run`, `status`, `headline`, `score`, `best_step`, and a column for each setting that differs.
 
-    def _page_name(self) -> str:
-        name, source = self._log.name, self._log.source
-        stem = name.replace(source.name, source.stem, 1) if source else name
-        return re.sub(r"[^\w.-]+", "-", stem).strip("-.")[:100] or "report"
+        Where the runs' rewards differ, `rewards` names them, and only runs that agree in it are in order. The runs that
+        could not be read come last, with the status "unreadable" and the reason for a headline.
+        """
+        import pandas
 
-    def _for_the_page(self) -> StoredRun:
-        return replace(
-            self._stored,
-            metrics=series_by_key(self._log.rows),
-            label=self._log.name or None,
-            damaged=list(self._stored.damaged),
-            settings=self._log.settings or None,
-        )
+        return pandas.DataFrame(self.records()).astype({"score": float, "best_step": "Int64"})
+
+    def report(self) -> Path:
+        """Write the page that compares the runs, and return its path."""
+        return self.write_page(is_live=False)
+
+    def __str__(self) -> str:
+        return str(self._ranking)
+
+    def _repr_html_(self) -> str:
+        table = self.table
+        return html_table(list(table), table.itertuples(index=False), "\n".join(self.notes()))
+
+    # The rest is for the command, and is no part of the public interface.
+
+    def notes(self) -> list[str]:
+        return [*(note for board in self._ranking.leaderboards for note in board.notes), *self._ranking.notes]
+
+    def write_page(self, is_live: bool) -> Path:
+        return write_comparison(self._ranking, self._folder / storage.GUARD_DIR / "runs.html", is_live)
+
+    def records(self) -> list[dict[str, Any]]:
+        ranking, records = self._ranking, []
+        for board in ranking.leaderboards:
+            for each in board.runs:
+                verdict = each.run.verdict
+                record = {"run": each.name, "status": verdict.status, "headline": verdict.headline, "score": each.score}
+                record["best_step"] = verdict.best and verdict.best.step
+                if len(ranking.leaderboards) > 1:
+                    record["rewards"] = board.rewards
+                for name, values in ranking.settings.items():
+                    record[f"config.{name}" if name in record else name] = values.get(each.name)
+                records.append(record)
+        for name, why in ranking.unreadable.items():
+            records.append({"run": name, "status": "unreadable", "headline": why})
+        return records
 
 
 def read_run(path: str | os.PathLike[str], reward_key: str | None = None) -> Run:
@@ -203,3 +241,48 @@ def read_run(path: str | os.PathLike[str], reward_key: str | None = None) -> Run
         ValueError: There is no log of an RL run there, or there are several, or it is too large.
     """
     return Run(read_log(path, reward_key))
+
+
+def read_runs(*paths: Place | Iterable[Place], reward_key: str | None = None) -> Runs:
+    """Read several runs, judge each, and rank them. This imports neither torch nor TRL.
+
+    Args:
+        paths: Each is what [`read_run`] takes, a folder of runs, a log of several runs, a project or sweep on a W&B
+            server, or a list of these.
+        reward_key: The column that holds the reward, as for [`read_run`].
+
+    Raises:
+        ValueError: None of the runs could be read.
+    """
+    places = [each for path in paths for each in ([path] if isinstance(path, str | os.PathLike) else path)]
+    reader = LogReader(reward_key)
+    return Runs([judged(found) for place in places for found in reader.read(place)], places)
+
+
+def judged(found: Log | Unreadable, earlier: Run | None = None) -> Run | Unreadable:
+    """`earlier` is the same run as it was last read."""
+    try:
+        return Run(found, earlier) if isinstance(found, Log) else found
+    except ValueError as error:
+        return Unreadable(found.place, error)
+
+
+def _short_names(places: list[str]) -> list[str]:
+    """Without the folders that all of them share, and numbered where they are the same."""
+    folders = [Path(place).parent for place in places if Path(place).is_absolute()]
+    shared = os.path.join(os.path.commonpath(folders), "") if folders else ""
+    seen: Counter[str] = Counter()
+    names = []
+    for place in places:
+        name = place.removeprefix(shared)
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names
+
+
+def _page_folder(places: Sequence[Place]) -> Path:
+    """The folder that was given, or that holds all that was given, or else the working directory."""
+    paths = [Path(os.path.expanduser(place)).resolve() for place in places if os.path.exists(os.path.expanduser(place))]
+    if len(places) == len(paths) == 1 and paths[0].is_dir():
+        return paths[0]
+    return paths[0].parent if len({path.parent for path in paths}) == 1 else Path.cwd()

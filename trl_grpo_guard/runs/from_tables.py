@@ -1,23 +1,67 @@
-"""Delimited text: a spreadsheet's file, a table that was pasted, or W&B's export of a history or a panel."""
+"""Reads tables of metrics: `trainer_state.json`, JSON and JSONL, a spreadsheet's file, or an export of W&B's."""
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
-from .names import ALIASES, CALL, logged_name, names_training, trl_key
-from .rows import Entry, Note, rows_by_run
+from ..monitor.storage import load_json
+from .entries import ALIASES, CALL, Entry, Note, as_count, has_training_keys, logged_name, rows_by_run, trl_key
 
 if TYPE_CHECKING:
     import pandas
 
+NO_VALUE = {"", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "no log"}
+_WRAPPERS = ("data", "metrics", "logs")  # verl writes {"step": 1, "data": {...}}
 _SEPARATORS = ",;\t|"
-_TITLE_LINES, _LONGEST_HEADER = 20, 2**20
+_TITLE_LINES = 20
+_LONGEST_HEADER = 2**20
 _PANEL = " - "  # between a run's name and a key, in the headings of a panel's export
 _COMMA_NUMBER = r"[-+]?\d*(?:,\d+)+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 _THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?"
-NO_VALUE = {"", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "no log"}
+
+
+def read_json_document(document: Any) -> list[Entry]:
+    """The rows of a trainer's state, of a list, or of the first list in an object that has a trainer's keys."""
+    state = document if isinstance(document, dict) else {"log_history": document}
+    is_state = "log_history" in state
+    for records in [state["log_history"]] if is_state else state.values():
+        if isinstance(records, list):
+            entries = list(rows_by_run(_unwrapped(record) for record in records if isinstance(record, dict)))
+            if is_state or any(has_training_keys(row) for row in entries if isinstance(row, dict)):
+                note = Note(max_steps=as_count(state.get("max_steps")), reached=as_count(state.get("global_step")))
+                return [*entries, note]
+    return []
+
+
+def is_json_lines(text: str) -> bool:
+    starts = [line[:8].replace(" ", "")[:2] for line in _lines(text) if line.strip()]
+    return 2 * starts.count('{"') > len(starts)
+
+
+def records_in(lines: Iterable[str]) -> tuple[list[dict[str, Any]], int]:
+    """The objects, and how many of the lines were none. A comma may follow each, as in a list that was cut short."""
+    records = [load_json(line.strip().rstrip(",")) for line in lines]
+    whole = [record for record in records if isinstance(record, dict)]
+    return whole, len(records) - len(whole)
+
+
+def read_json_lines(text: str) -> Iterator[Entry]:
+    records, broken = records_in(line for line in _lines(text) if line.lstrip().startswith("{"))
+    yield from rows_by_run(map(_unwrapped, records))
+    being_written = 0 if text.endswith("\n") else 1
+    if broken > being_written:
+        yield Note(remark="Some lines are not valid JSON, and were passed over.")
+
+
+def _lines(text: str) -> list[str]:
+    """`splitlines` would also cut at characters that JSON allows in a string."""
+    return text.replace("\r", "\n").split("\n")
+
+
+def _unwrapped(record: dict[str, Any]) -> dict[str, Any]:
+    return next((record | record[key] for key in _WRAPPERS if isinstance(record.get(key), dict)), record)
 
 
 def find_header(text: str) -> tuple[int, str] | None:
@@ -26,7 +70,7 @@ def find_header(text: str) -> tuple[int, str] | None:
         separator = max(_SEPARATORS, key=line.count)
         names = [logged_name(cell.strip('" \r').rpartition(_PANEL)[2]) for cell in line.split(separator)]
         keys = [name for name in names if re.fullmatch(r"[\w/@.-]+", name)]
-        if len(names) > 1 and "{" not in line and names_training(keys):
+        if len(names) > 1 and "{" not in line and has_training_keys(keys):
             return number, separator
     return None
 
@@ -97,12 +141,19 @@ def _runs_of_panel(table: "pandas.DataFrame") -> Iterator[tuple[str, "pandas.Dat
 def _require_numbers(table: "pandas.DataFrame", path: Path) -> None:
     """A cell that is passed over in a column that the checks read would change the verdict unseen."""
     for heading in table:
-        if trl_key(logged_name(heading)) in ALIASES:
-            for index, cell in table[heading].items():
-                try:
-                    cell.lower() in NO_VALUE or float(cell)
-                except ValueError:
-                    raise ValueError(
-                        f"{path} has {cell!r:.60} under {heading!r}, in row {index} below the headings, which is not "
-                        "a plain number. Mend the cell, or delete the row."
-                    ) from None
+        if trl_key(logged_name(heading)) not in ALIASES:
+            continue
+        for index, cell in table[heading].items():
+            if as_number(cell) is None:
+                raise ValueError(
+                    f"{path} has {cell!r:.60} under {heading!r}, in row {index} below the headings, which is not "
+                    "a plain number. Mend the cell, or delete the row."
+                )
+
+
+def as_number(cell: Any) -> float | None:
+    """NaN for an empty cell, and `None` for one that holds no number."""
+    try:
+        return float("nan" if str(cell).lower() in NO_VALUE else cell)
+    except (TypeError, ValueError, OverflowError):
+        return None

@@ -1,4 +1,4 @@
-"""TensorBoard event files."""
+"""Reads TensorBoard's event files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,33 +6,34 @@ from typing import IO, Any
 
 from ..monitor.errors import InputError
 from ..monitor.storage import load_json
-from .names import TIME
-from .rows import Entry, Note, to_row
+from .entries import TIME, Entry, Note, to_row
 
 MAGIC = b"brain.Event:"
-_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
-_ARGUMENTS_TAG = "args/text_summary"
-_FIRST_TOTAL_TAG = "train/train_runtime"
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
 
 
 def read_events(file: IO[bytes], path: Path) -> Iterator[Entry]:
     """From where `file` stands. It is left at the end of the last whole event."""
-    record: dict[str, float] = {}
+    cells: dict[str, float] = {}
     for event in _events(file, path):
         for value in event.summary.value:
-            simple = [value.simple_value] if value.HasField("simple_value") else []
-            numbers, tag = simple or [*value.tensor.float_val, *value.tensor.double_val], value.tag
+            if value.HasField("simple_value"):
+                numbers = [value.simple_value]
+            else:
+                numbers = [*value.tensor.float_val, *value.tensor.double_val]
             if len(numbers) == 1:
                 # Each number is an event of its own, so where one call of `log` ended has to be inferred.
-                if record.get("step") != event.step or tag in record or tag == _FIRST_TOTAL_TAG:
-                    yield to_row(record.items())
-                    record = {"step": event.step, TIME: event.wall_time}
-                record[tag] = numbers[0]
-            elif tag == _ARGUMENTS_TAG:
-                arguments = load_json(b"".join(value.tensor.string_val).decode(errors="replace"))
-                yield from (to_row(record.items()), Note(settings=arguments if isinstance(arguments, dict) else {}))
-                record = {}
-    yield to_row(record.items())
+                if cells.get("step") != event.step or value.tag in cells or value.tag == "train/train_runtime":
+                    yield to_row(cells.items())
+                    cells = {"step": event.step, TIME: event.wall_time}
+                cells[value.tag] = numbers[0]
+            elif value.tag == "args/text_summary":
+                yield to_row(cells.items())
+                cells = {}
+                settings = load_json(b"".join(value.tensor.string_val).decode(errors="replace"))
+                yield Note(settings=settings if isinstance(settings, dict) else {})
+    yield to_row(cells.items())
 
 
 def _events(file: IO[bytes], path: Path) -> Iterator[Any]:
@@ -45,7 +46,9 @@ def _events(file: IO[bytes], path: Path) -> Iterator[Any]:
             f"Reading the TensorBoard events of {path} needs an extra: pip install 'trl-grpo-guard[tensorboard]'."
         ) from error
 
-    offset, content, position = file.tell(), file.read(), 0
+    offset = file.tell()
+    content = file.read()
+    position = 0
     while length := int.from_bytes(content[position : position + _LENGTH_BYTES], "little"):
         start = position + _LENGTH_BYTES + _CHECKSUM_BYTES
         if start + length + _CHECKSUM_BYTES > len(content):

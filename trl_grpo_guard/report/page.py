@@ -1,0 +1,356 @@
+"""One self-contained page about a run. Building it needs neither torch nor TRL, and opening it no network."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..learned.table import Example, Pattern
+from ..monitor import storage
+from ..monitor.findings import Finding, link_of, past_rollbacks, start_of
+from ..monitor.logged import numbers_in
+from ..monitor.snapshot import PROGRESS, Snapshot, Status, TaskEntry, Verdict
+from ..monitor.verdict import Issue, issues_of
+from .charts import QUESTIONS, SECTIONS, TASK_STATUSES, Chart, Points, Section, build_chart, plain_chart, points_by_key
+from .ranking import Ranking, rank
+from .rendering import duration, heat_rows, number, page_frame, render, save_page, sentence
+from .rollout_view import step_readers, view_rollouts, worst_prompts
+
+if TYPE_CHECKING:
+    from ..runs.run import Run
+
+# These bound the page whatever the run logged. It says so when it leaves something out.
+_LIMITS = {
+    "findings": 60,
+    "samples": 4,
+    "tasks": 200,
+    "worst_tokens": 30,
+    "other_metrics": 100,
+    "prompts": 20,
+    "settings": 100,
+    "rollbacks": 8,
+}
+_PAGE_BYTES = 9_800_000  # What is left of 10 MB is for the markup around the rollouts.
+_LEAST_ROLLOUT_BYTES = 1_000_000
+_MOST_ROLLOUT_BYTES = 3_000_000
+_MAX_MARKS = 30
+_PATTERNS_NAMED = 2
+_EXAMPLE_CHARACTERS = 900
+_PROMPT_CHARACTERS = 300
+_TITLES = {"ok": "Healthy", "warning": "Needs attention", "error": "Failing", "not checked": "Not proven"}
+# Title, keys in order of preference, and whether it is a share. Two runs may have it under different keys.
+_FIGURES = (
+    ("Reward", ("guard/reward/dataset", "guard/reward/fresh", "reward"), False),
+    ("Evaluation reward", ("eval_reward",), False),
+    ("Shadow score", ("guard/shadow/score",), False),
+    ("Success on fresh tasks", ("guard/success/fresh",), True),
+    ("Groups with signal", ("guard/groups/train",), True),
+    ("KL from the reference", ("guard/kl/value", "kl"), False),
+    ("Entropy", ("entropy",), False),
+)
+
+
+class Answer(NamedTuple):
+    """To one of `QUESTIONS`."""
+
+    status: Status
+    short: str
+    sentences: list[str]
+
+
+@dataclass(frozen=True)
+class DrawnSection:
+    """A section's charts. Those that never moved are only named."""
+
+    section: Section
+    status: Status
+    charts: list[Chart]
+    flat: list[Chart]
+    marks: list[tuple[int, str]]
+
+
+def write_report(run: "Run", other: "Run | None", path: Path, is_live: bool) -> Path:
+    """Write the page, with the curves of `other` laid over it. A page that `is_live` reloads itself."""
+    name, other_name = _names(run, other)
+    pair = rank({name: run, other_name: other}, {}) if other else None
+    issues = issues_of(run.findings, run.verdict)
+    status, title = _title(run)
+    damaged = list(run.damaged)  # What is read for the page alone adds to it.
+    abandoned = _read_abandoned(run.log.folder, damaged) if run.log.owns_guard_files else []
+    readers = step_readers(run, damaged)
+    rollbacks = past_rollbacks(run.findings)
+    headline = run.verdict.headline.removeprefix(f"{title}: ")
+    shows_tokens = any(_is_about_tokens(issue.finding) and not issue.cleared for issue in issues)
+    context = page_frame(is_live, "report.js", "rollouts.js") | {
+        "run": run,
+        "other": other,
+        "name": name,
+        "other_name": other_name,
+        "snapshot": run.snapshot,
+        "status": status,
+        "title": title,
+        "headline": rollbacks[-1].added_to(headline) if rollbacks else headline,  # An earlier release left it out.
+        "progress": _progress(run),
+        "damaged": [(name, damaged), (other_name, other.damaged if other else [])],
+        "questions": QUESTIONS,
+        "answers": _answers(run, issues, pair),
+        "figures": _figures(run, other),
+        "learned": [_drawn_pattern(pattern) for pattern in run.patterns or []],
+        "tasks": _hardest_first(run.snapshot.tasks),
+        "statuses": TASK_STATUSES,
+        "issues": issues,
+        "abandoned": abandoned,
+        "differences": pair.settings if pair else {},
+        "heat_rows": heat_rows(run.snapshot.token_rows, with_text=True) if shows_tokens else [],
+        "prompts": worst_prompts(readers),
+        "stored_steps": len(readers),
+    }
+    # The rollouts get the room that the rest leaves. Where that is too little, the rest is cut down.
+    for divisor in (1, 2, 4, 8):
+        limits = {part: max(limit // divisor, 1) for part, limit in _LIMITS.items()}
+        sections, rest = _charts(run, other.points if other else {}, other_name, abandoned[-limits["rollbacks"] :])
+        context |= {
+            "limits": limits,
+            "sections": sections,
+            "rest": rest,
+            "rollbacks": rollbacks[-limits["rollbacks"] :],
+        }
+        page = render("report.html.jinja", **context, rollouts=None)
+        room = min(_PAGE_BYTES - len(page.encode()), _MOST_ROLLOUT_BYTES)
+        if room >= _LEAST_ROLLOUT_BYTES:
+            break
+    if readers:
+        rollouts = view_rollouts(readers, issues[: limits["findings"]], room)
+        page = render("report.html.jinja", **context, rollouts=rollouts)
+    return save_page(path, page)
+
+
+def _names(run: "Run", other: "Run | None") -> tuple[str, str]:
+    """Their own names, or else the shortest endings of the two paths that tell them apart."""
+    name = run.log.name or run.log.folder.name
+    if other is None:
+        return name, ""
+    if run.log.name != other.log.name:
+        other_name = other.log.name or other.log.folder.name
+        return name, "the other run" if other_name == name else other_name
+    for depth in range(1, len(run.log.folder.parts)):
+        ours, theirs = ("/".join(each.log.folder.parts[-depth:]) for each in (run, other))
+        if ours != theirs:
+            return ours, theirs
+    return run.log.folder.name, "the other run"
+
+
+def _title(run: "Run") -> tuple[Status, str]:
+    """Only a run that has ended can be healthy."""
+    status = run.verdict.status
+    if _was_interrupted(run):
+        return "not checked" if status == "ok" else status, "Interrupted"
+    if run.snapshot.state == "crashed":
+        return "error", "Crashed"
+    if status == "ok" and not run.snapshot.has_ended:
+        return "not checked", "Unfinished"
+    return status, _TITLES[status]
+
+
+def _progress(run: "Run") -> str:
+    snapshot = run.snapshot
+    if snapshot.state == "finished":
+        return f"Finished at step {run.last_step:,}"
+    where = f"step {run.last_step:,}" + (f" of {snapshot.max_steps:,}" if snapshot.max_steps else "")
+    if snapshot.state == "stopped":
+        return f"Stopped by the guard at {where}"
+    if snapshot.state == "crashed":
+        return f"{'Interrupted' if _was_interrupted(run) else 'Crashed'} at {where}"
+    silence = duration(time.time() - snapshot.written_at)
+    return f"Running or crashed at {where}, last heard from {silence} before this page"
+
+
+def _was_interrupted(run: "Run") -> bool:
+    """Ctrl-C is stored as a crash that is no problem."""
+    crashes = [finding for finding in run.findings if finding.code == "guard.crashed"]
+    return bool(run.snapshot.state == "crashed" and crashes and not crashes[-1].is_problem)
+
+
+def _answers(run: "Run", issues: Sequence[Issue], pair: Ranking | None) -> list[Answer]:
+    """They leave out what the headline has just said. `pair` ranks this run and the one laid over it."""
+    verdict = run.verdict
+    problems = [issue.finding for issue in issues if issue.is_open_problem]
+    answers = []
+    for answer in (
+        _is_it_learning(verdict, problems),
+        _what_is_it_learning(run, problems),
+        _if_not_why(verdict, problems),
+        _what_to_ship(verdict, pair),
+    ):
+        new = [each for each in answer.sentences if each.rstrip(".").lower() not in verdict.headline.lower()]
+        answers.append(answer._replace(sentences=new or answer.sentences[:1]))
+    return answers
+
+
+def _is_it_learning(verdict: Verdict, problems: Sequence[Finding]) -> Answer:
+    status, sentences = _state_of_link(PROGRESS, verdict, problems)
+    sentences += [sentence(each.summary) for each in problems if link_of(each.code) == PROGRESS and each.summary][:1]
+    if any(finding.code == "progress.slow" for finding in problems):
+        return Answer(status, "Too slowly", sentences)
+    return Answer(status, {"ok": "Yes", "not checked": "Not proven"}.get(status, "No"), sentences)
+
+
+def _what_is_it_learning(run: "Run", problems: Sequence[Finding]) -> Answer:
+    status, sentences = _state_of_link("hacking", run.verdict, problems)
+    patterns = [f"{row.pattern}: {row.before:.0%} → {row.after:.0%} of rollouts." for row in run.patterns or []]
+    if not patterns:
+        patterns = ["No text was stored." if run.patterns is None else "No pattern in the text has surely changed."]
+    seen = [*_about_tasks(run.snapshot), *patterns[:_PATTERNS_NAMED]]
+    if status in ("warning", "error"):
+        return Answer(status, "Perhaps not what you meant", sentences + seen)
+    return Answer(status, "No sign of gaming" if status == "ok" else "Not checked for gaming", seen + sentences)
+
+
+def _if_not_why(verdict: Verdict, problems: Sequence[Finding]) -> Answer:
+    if not problems:
+        unchecked = ", ".join(link.name for link in verdict.links if link.status == "not checked")
+        sentences = [f"Not checked: {unchecked}."] if unchecked else []
+        return Answer("ok" if verdict.status == "ok" else "not checked", "No open problem", sentences)
+    lead = problems[0]
+    fix = [f"Fix: {lead.fix}"] if lead.fix else []
+    return Answer("error" if lead.severity == "error" else "warning", str(lead.code), [str(lead.message), *fix])
+
+
+def _what_to_ship(verdict: Verdict, pair: Ranking | None) -> Answer:
+    best = verdict.best
+    own = str(best) if best else "No step has a score, or none from before the trouble began."
+    if pair is None:
+        short = "Nothing yet" if best is None else best.checkpoint or f"Step {best.step:,}"
+        return Answer("ok" if best and best.checkpoint and verdict.status == "ok" else "not checked", short, [own])
+    if len(pair.leaderboards) > 1:
+        return Answer("not checked", "No comparison", [*pair.notes, own])
+    (board,) = pair.leaderboards
+    if board.winner is None:
+        return Answer("not checked", "Neither is surely better", [board.conclusion, own])
+    winning = board.winner.run.verdict
+    return Answer(winning.status, board.winner.name, [board.conclusion, *([str(winning.best)] if winning.best else [])])
+
+
+def _state_of_link(name: str, verdict: Verdict, problems: Sequence[Finding]) -> tuple[Status, list[str]]:
+    """The detail of a failing link only lists its codes, so its first finding speaks for it."""
+    link = next((link for link in verdict.links if link.name == name), None)
+    if link is None:
+        return "not checked", []
+    messages = [str(finding.message) for finding in problems if link_of(finding.code) == name]
+    return link.status, messages[:1] or [sentence(f"{link.detail}.")]
+
+
+def _about_tasks(snapshot: Snapshot) -> list[str]:
+    if not snapshot.tasks:
+        return []
+    counts, hardest = snapshot.task_counts, _hardest_first(snapshot.tasks)[0]
+    mastered = f"{counts.get('mastered', 0):,} of {sum(counts.values()):,} tasks are mastered."
+    blocked = counts.get("blocked")
+    if blocked:
+        why = f": {hardest.blocked_because}" if hardest.blocked_because else ""
+        return [f"{mastered} {blocked:,} blocked{', such as' if blocked > 1 else ','} {hardest.task!r}{why}."]
+    if not hardest.groups_unsolved:
+        return [f"{mastered} None blocked."]
+    when = "not solved yet" if hardest.solved_step is None else f"first solved at step {hardest.solved_step:,}"
+    return [f"{mastered} None blocked. The hardest is {hardest.task!r}, {when}."]
+
+
+def _hardest_first(tasks: Sequence[TaskEntry]) -> list[TaskEntry]:
+    """Blocked ones, then others that were never solved, then those that took the longest."""
+
+    def ease(task: TaskEntry) -> tuple[int, ...]:
+        has_failed = task.solved_step is None and task.groups_unsolved > 0
+        return task.status != "blocked", not has_failed, -task.groups_unsolved, -(task.solved_step or 0)
+
+    return sorted(tasks, key=ease)
+
+
+def _figures(run: "Run", other: "Run | None") -> list[dict[str, str | None]]:
+    figures = []
+    for title, keys, is_share in _FIGURES:
+        first, last = _ends(run.points, keys, is_share)
+        _, theirs = _ends(other.points if other else {}, keys, is_share)
+        if last:
+            figures.append({"title": title, "first": first, "last": last, "other": theirs})
+    return figures
+
+
+def _ends(points: dict[str, Points], keys: Sequence[str], is_share: bool) -> tuple[str | None, str | None]:
+    """The means over the first and the last tenth, for the first of `keys` that was logged."""
+    values = next((list(points[key].values()) for key in keys if key in points), None)
+    if values is None:
+        return None, None
+    tenth = max(len(values) // 10, 1)
+    first, last = mean(values[:tenth]), mean(values[-tenth:])
+    return (f"{first:.0%}", f"{last:.0%}") if is_share else (number(first), number(last))
+
+
+def _charts(
+    run: "Run", other: dict[str, Points], other_name: str, abandoned: list[dict[str, Points]]
+) -> tuple[dict[str, DrawnSection], list[Chart]]:
+    """Each section that has a chart, by its name, and a chart for each key that none of them covers."""
+    sections = {}
+    covered = {"epoch", "guard/reward/fresh"}
+    for section in SECTIONS:
+        built = [build_chart(curve, run.points, other, other_name) for curve in section.curves]
+        charts = [chart.with_abandoned(abandoned) for chart in built if chart]
+        if charts:
+            sections[section.name] = _drawn_section(section, charts, run)
+            covered |= {line.key for chart in charts for line in chart.lines}
+    rest = [plain_chart(key, run.points, other, other_name) for key in sorted(run.points.keys() - covered)]
+    return sections, [chart.with_abandoned(abandoned) for chart in rest]
+
+
+def _drawn_section(section: Section, charts: list[Chart], run: "Run") -> DrawnSection:
+    marks = {(start_of(f), str(f.severity)) for f in run.findings if f.is_problem and link_of(f.code) in section.links}
+    if any("reward" in chart.curve.lines for chart in charts):  # A reward function that is alone only repeats it.
+        charts = [c for c in charts if "rewards/*/mean" not in c.curve.lines or len({each.key for each in c.lines}) > 1]
+    statuses = [link.status for link in run.verdict.links if link.name in section.links]
+    return DrawnSection(
+        section=section,
+        status=min(statuses, key=("error", "warning", "ok", "not checked").index, default="not checked"),
+        charts=[chart for chart in charts if not chart.is_flat],
+        flat=[chart for chart in charts if chart.is_flat],
+        marks=sorted(marks)[:_MAX_MARKS],
+    )
+
+
+def _read_abandoned(folder: Path, damaged: list[str]) -> list[dict[str, Points]]:
+    """For each rollback in order, the metrics of the steps that it gave up."""
+    paths = (folder / storage.GUARD_DIR / storage.ABANDONED_DIR).glob("*.jsonl")
+    stretches = []
+    for path in sorted((path for path in paths if path.stem.isdecimal()), key=lambda path: int(path.stem)):
+        with storage.noting_damage(path, folder, damaged):
+            stretches.append(points_by_key(map(numbers_in, storage.read_metrics(path))))
+            if path.stat().st_size and not stretches[-1]:
+                raise ValueError("It has no readable row.")
+    return stretches
+
+
+def _is_about_tokens(finding: Finding) -> bool:
+    """Where sampler and trainer agree and the masks are right, single tokens show nothing."""
+    is_rounding = finding.code in ("ratio.precision", "ratio.reused_batch")
+    return finding.code.startswith(("ratio.", "mask.", "correction.")) and not is_rounding
+
+
+def _drawn_pattern(pattern: Pattern) -> dict[str, Any]:
+    """`points` and `onset` are in hundredths of the chart's width and height."""
+    first, last = pattern.curve[0][0], pattern.curve[-1][0]
+
+    def across(step: int) -> float:
+        return round(100 * (step - first) / (last - first), 2)
+
+    points = " ".join(f"{across(step)},{100 * (1 - share):.1f}" for step, share in pattern.curve)
+    examples = list(map(_in_pieces, pattern.examples))
+    return {"row": pattern, "points": points, "onset": across(pattern.since_step), "examples": examples}
+
+
+def _in_pieces(example: Example) -> dict[str, Any]:
+    """Every second piece of the rollout is a match."""
+    shown = example.excerpt(_EXAMPLE_CHARACTERS)
+    edges = [0, *(edge for span in shown.spans for edge in span), len(shown.text)]
+    prompt = shown.prompt if len(shown.prompt) <= _PROMPT_CHARACTERS else f"…{shown.prompt[-_PROMPT_CHARACTERS:]}"
+    return {"step": shown.step, "prompt": prompt, "pieces": [shown.text[start:end] for start, end in pairwise(edges)]}
