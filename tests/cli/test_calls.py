@@ -27,7 +27,7 @@ def test_a_path_may_name_a_method_or_a_module_with_a_dash(arguments_of, tmp_path
 
 
 def test_guardrails_wrap_a_reward_named_by_its_path(arguments_of):
-    flag = "{call: trl_grpo_guard.rewards.clamp_reward, reward_func: user_code.digit_share, high: 0.5}"
+    flag = "{call: trl_grpo_guard.rewards.clamp_reward, reward_func: user_code.digit_share, high: '0.5'}"
     (reward,) = arguments_of("", "--reward_funcs", flag)["reward_funcs"]
     assert reward.__name__ == "digit_share"
     assert reward(completions=["1", "1234"], answer=None) == [0.25, 0.5]

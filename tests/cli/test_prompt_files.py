@@ -63,6 +63,10 @@ def test_an_indent_is_kept_without_quotes_unless_it_only_lines_up_a_column(tmp_p
     assert read(tmp_path, "a.csv", "prompt,  answer\na,       x\nbb,      y")["answer"] == ["x", "y"]
 
 
+def test_a_comma_in_a_name_costs_no_indent(tmp_path):
+    assert read(tmp_path, "a.csv", '"a, b",answer\nc,    return x')["answer"] == ["    return x"]
+
+
 def test_one_column_is_not_split_and_an_empty_one_stays(tmp_path):
     assert read(tmp_path, "a.csv", "prompt\na b; c\nd") == {"prompt": ["a b; c", "d"]}
     assert read(tmp_path, "a.csv", "prompt,hint\na,\nb,") == {"prompt": ["a", "b"], "hint": ["", ""]}

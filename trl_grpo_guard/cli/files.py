@@ -183,7 +183,7 @@ def _csv_rows(text: str) -> list[dict[str, Any]]:
     separator = max(",;\t|", key=first_line.count)
     options = {
         "sep": separator,
-        "skipinitialspace": f"{separator} " in first_line,
+        "skipinitialspace": first_line.count(f"{separator} ") == first_line.count(separator) > 0,
         "header": None,
         "dtype": object,
         "keep_default_na": False,

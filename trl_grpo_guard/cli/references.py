@@ -13,7 +13,7 @@ import trl.rewards
 
 from ..settings import did_you_mean
 from .console import InputError, naming, running, shown
-from .recipe import Recipe
+from .recipe import Recipe, validated
 
 _FORMS = ("call", "partial", "import")
 # The names that `trl grpo` takes for its own rewards, with the arguments that it builds them with.
@@ -101,7 +101,7 @@ def takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
 
 def _import(path: str) -> Any:
     parent_path, _, name = path.replace(":", ".").rpartition(".")
-    if not parent_path:
+    if not parent_path or not name:
         raise InputError(f"{shown(path)} is not a dotted path such as my_module.my_function.")
     with running(f"importing {parent_path}"):
         try:
@@ -125,20 +125,22 @@ def _arguments(function: Any, given: dict[Any, Any]) -> dict[str, Any]:
             raise InputError(f"there is no argument {shown(name)}.{advice}")
         annotation = parameters[name].annotation if parameters and name in parameters else None
         with naming(name):
-            if annotation is str and isinstance(value, int | float):
-                raise InputError(f"expected text, not {value}. Put it in quotes.")
-            wants_function = (get_origin(annotation) or annotation) is Callable
-            arguments[str(name)] = resolve(value) if wants_function else _with_references_resolved(value)
+            arguments[str(name)] = _argument(value, annotation)
     return arguments
 
 
-def _with_references_resolved(value: Any) -> Any:
-    if form_of(value):
+def _argument(value: Any, annotation: Any = None) -> Any:
+    """Return `value` with the references in it resolved. The parameter's annotation says what bare text means."""
+    if form_of(value) or (get_origin(annotation) or annotation) is Callable:
         return resolve(value)
     if isinstance(value, dict):
-        return {key: _with_references_resolved(item) for key, item in value.items()}
+        return {key: _argument(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_references_resolved(item) for item in value]
+        return [_argument(item) for item in value]
+    if isinstance(value, str) and annotation in (bool, int, float, int | None, float | None):
+        return validated(value, annotation)
+    if isinstance(value, int | float) and annotation is str:
+        raise InputError(f"expected text, not {value}. Put it in quotes.")
     return value
 
 
