@@ -1,4 +1,8 @@
-"""Reward functions for GSM8K-style answers, and guardrails that wrap any verifier."""
+"""Reward functions for GSM8K-style answers, and guardrails that wrap any verifier.
+
+The final number is read here, as math-verify does not know GSM8K's `####`, and needs a process of its own to be safe
+from answers that never simplify.
+"""
 
 import asyncio
 import functools
@@ -11,13 +15,34 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from decimal import Decimal
-from itertools import accumulate
 from typing import Any
 
 from .monitor.errors import InputError
 from .monitor.text import printable, warn
 
 __all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format", "resilient"]
+
+# A minus that follows a digit, a letter or a bracket subtracts, and a comma groups only before three digits.
+NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)])[-−]\\?\$?)?"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:/(?P<divisor>\d+))?"
+)
+_LATEX_GROUPING = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\[,;: ]|[\u2009\u202f])(?=\d{3}(?!\d))")
+_LATEX_FRACTION = re.compile(
+    r"(?:(?<![\d.])(?P<whole>\d{1,9}) ?)?\\[dt]?frac ?"
+    r"(?:\{ ?(?P<minus>-?)(?P<above>\d{1,30}) ?\} ?\{ ?(?P<below>\d{1,30}) ?\}|(?P<pair>\d\d))"
+)
+_UNIT = re.compile(r"\\(?:text|mathrm|mbox)\w* ?\{[^{}]*\}(?:\^\{?\d\}?)?|\^\{?\\circ\}?")
+_NOT_PLAIN = re.compile(r"\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan)(?![a-z])|[√π^]|\d!")
+# Headings start with it too, so it marks an answer only where a number, or the word for one, comes next.
+_HASHES = re.compile(r"(?<!#)####(?:[\s*:]|(?:the )?(?:final )?answer(?: is)?)*+(?=[\\$€£(\[<−-]{0,4}\.?\d)(.*)", re.I)
+_HEADING = re.compile(r"^ *#+ +\**(?:\d+[.):]\** +\S.*(?=\n\s*\S)|(?:step|part|case|method) +\d+)", re.I | re.M)
+_BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
+_MOST_MARKS, _LONGEST_BOX = 8, 2000  # A completion stuck in a loop may open thousands of boxes.
+
+logger = logging.getLogger(__name__)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0  # seconds
 
 
 def gsm8k_accuracy(completions: Sequence[Any], answer: Sequence[Any], **kwargs: Any) -> list[float | None]:
@@ -26,13 +51,15 @@ def gsm8k_accuracy(completions: Sequence[Any], answer: Sequence[Any], **kwargs: 
     The final number is that of the last `#### NUMBER` or `\\boxed{...}`, or else the last in the text. A row whose
     answer is not one number is left unscored. For symbolic answers, use `trl.rewards.accuracy_reward`.
     """
-    pairs = zip(completions, map(_wanted, answer), strict=True)
-    return [None if wanted is None else float(final_number(_text(given)) == wanted) for given, wanted in pairs]
+    rewards: list[float | None] = []
+    for completion, reference in zip(completions, map(_reference_number, answer), strict=True):
+        rewards.append(None if reference is None else float(final_number(_last_reply(completion)) == reference))
+    return rewards
 
 
 def gsm8k_format(completions: Sequence[Any], **kwargs: Any) -> list[float]:
     """1 when the completion has one `####`, and only a number after it, else 0."""
-    parts = [_text(completion).split("####") for completion in completions]
+    parts = [_last_reply(completion).split("####") for completion in completions]
     return [float(len(part) == 2 and NUMBER.fullmatch(part[1].strip()) is not None) for part in parts]
 
 
@@ -62,7 +89,7 @@ def cap_reward(reward_func: Callable[..., Any], broken: Callable[..., Any], cap:
     def limit(reward: Any, verdict: Any) -> Any:
         if not _is_scored(reward):
             return reward
-        if verdict != verdict:
+        if verdict != verdict:  # NaN, of any type
             return math.nan
         return min(float(reward), cap) if verdict else float(reward)
 
@@ -90,13 +117,12 @@ def resilient(reward_func: Callable[..., Any], timeout: float | None = 300, retr
     """
     if not callable(reward_func) or isinstance(reward_func, type) or hasattr(reward_func, "state_dict"):
         raise InputError(f"resilient wraps a reward function, and {reward_func!r:.100} is not one.")
-    if timeout is not None and (
-        isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9
-    ):
+    is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+    if timeout is not None and not (is_number and 0 < timeout < 1e9):
         raise InputError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
     if isinstance(retries, bool) or not isinstance(retries, int) or retries < 0:
         raise InputError(f"retries must be a whole number of at least 0, not {retries!r}.")
-    retrier = Retrier(reward_func, _name(reward_func), timeout, retries)
+    retrier = _Retrier(reward_func, _name(reward_func), timeout, retries)
 
     def call(*args: Any, **kwargs: Any) -> list[Any]:
         return retrier.call(*args, **kwargs)
@@ -107,8 +133,8 @@ def resilient(reward_func: Callable[..., Any], timeout: float | None = 300, retr
     return _named_as(call_async if _is_async(reward_func) else call, [reward_func])
 
 
-def _text(completion: Any) -> str:
-    """A plain completion, or the model's last message. A tool's reply is not the model's answer."""
+def _last_reply(completion: Any) -> str:
+    """Return a plain completion, or the model's last message. A tool's reply is not the model's answer."""
     if isinstance(completion, str):
         return completion
     said = [message.get("content") for message in completion if message.get("role", "assistant") == "assistant"]
@@ -116,8 +142,10 @@ def _text(completion: Any) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def _wanted(answer: Any) -> Decimal | None:
-    return final_number(f"{Decimal(str(answer)):f}" if isinstance(answer, float) else str(answer))  # 1e-05 in full
+def _reference_number(answer: Any) -> Decimal | None:
+    if isinstance(answer, float):
+        answer = f"{Decimal(str(answer)):f}"  # 1e-05 in full
+    return final_number(str(answer))
 
 
 def _is_scored(reward: Any) -> bool:
@@ -125,22 +153,22 @@ def _is_scored(reward: Any) -> bool:
 
 
 def _wrap(combine: Callable[..., list[Any]], *funcs: Callable[..., Any]) -> Callable[..., Any]:
-    """A reward function with the name of the first of `funcs`, which is async when any of them is."""
+    """Return a reward function that combines the results of `funcs`. It is async if any of them is."""
     for func in funcs:
         if not callable(func):
             raise InputError(f"A guardrail wraps functions, and {func!r} is not one.")
 
     def call(*args: Any, **kwargs: Any) -> list[Any]:
-        results = [as_list(func(*args, **kwargs)) for func in funcs]
-        return keeping_failures(combine(*results), *results)
+        results = [_as_list(func(*args, **kwargs)) for func in funcs]
+        return _keeping_failures(combine(*results), *results)
 
     async def call_async(*args: Any, **kwargs: Any) -> list[Any]:
         async def result_of(func: Callable[..., Any]) -> list[Any]:
             result = func(*args, **kwargs)
-            return as_list(await result if inspect.isawaitable(result) else result)
+            return _as_list(await result if inspect.isawaitable(result) else result)
 
         results = await asyncio.gather(*map(result_of, funcs))
-        return keeping_failures(combine(*results), *results)
+        return _keeping_failures(combine(*results), *results)
 
     return _named_as(call_async if any(map(_is_async, funcs)) else call, funcs)
 
@@ -153,7 +181,7 @@ def _named_as(wrapper: Any, funcs: Sequence[Callable[..., Any]]) -> Callable[...
 
 
 def _joint_signature(funcs: Sequence[Callable[..., Any]]) -> inspect.Signature:
-    """Names what any of `funcs` reads, so that a recipe's columns are checked through a guardrail too."""
+    """Name all that any of `funcs` reads, so that a recipe's columns are checked through a guardrail too."""
     named: dict[str, inspect.Parameter] = {}
     for func in funcs:
         for name, parameter in inspect.signature(func).parameters.items():
@@ -178,54 +206,49 @@ def _is_async(func: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(func) or inspect.iscoroutinefunction(type(func).__call__)
 
 
-# A minus that follows a digit, a letter or a bracket subtracts, and a comma groups only before three digits.
-NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-−]\\?\$?)?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:/(?P<divisor>\d+))?"
-)
-_LATEX_GROUPING = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\[,;: ]|[\u2009\u202f])(?=\d{3}(?!\d))")
-_LATEX_FRACTION = re.compile(
-    r"(?:(?<![\d.])(?P<whole>\d{1,9}) ?)?\\[dt]?frac ?"
-    r"(?:\{ ?(?P<minus>-?)(?P<above>\d{1,30}) ?\} ?\{ ?(?P<below>\d{1,30}) ?\}|(?P<pair>\d\d))"
-)
-_UNIT = re.compile(r"\\(?:text|mathrm|mbox)\w* ?\{[^{}]*\}(?:\^\{?\d\}?)?|\^\{?\\circ\}?")
-_NOT_PLAIN = re.compile(r"\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan)(?![a-z])|[√π^]|\d!")
-# Headings start with it too, so it marks an answer only where a number, or the word for one, comes next.
-_HASHES = re.compile(r"(?<!#)####(?:[\s*:]|(?:the )?(?:final )?answer(?: is)?)*+(?=[\\$€£(\[<−-]{0,4}\.?\d)(.*)", re.I)
-_HEADING = re.compile(r"^ *#+ +\**(?:\d+[.):]\** +\S.*(?=\n\s*\S)|(?:step|part|case|method) +\d+)", re.I | re.M)
-_BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
-_MOST_MARKS, _LONGEST_BOX = 8, 2000  # A completion stuck in a loop may open thousands of boxes.
-
-
 def final_number(text: str) -> Decimal | None:
-    """That of the last `####` or box, or else the last in the text. `None` where the answer is not one number."""
-    text = _HEADING.sub("", _LATEX_FRACTION.sub(_as_quotient, _LATEX_GROUPING.sub(",", text)))
+    """Return the number of the last `####` or box, or else the last in the text. None if the answer is not one."""
+    text = _HEADING.sub("", _without_latex_numbers(text))
     marks = [*_HASHES.finditer(text), *_BOX.finditer(text)]
     for mark in sorted(marks, key=re.Match.start, reverse=True)[:_MOST_MARKS]:
         is_box = mark.re is _BOX
-        answer = (_up_to_the_brace(text[mark.end() : mark.end() + _LONGEST_BOX]) if is_box else mark[1]).rpartition(
-            "="
-        )[2]
-        answer = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", answer)
-        if NUMBER.search(without_units := _UNIT.sub(" ", answer)):
+        answer = _up_to_the_brace(text[mark.end() : mark.end() + _LONGEST_BOX]) if is_box else mark[1]
+        answer = answer.rpartition("=")[2]
+        answer = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", answer)  # 1 000
+        without_units = _UNIT.sub(" ", answer)
+        if NUMBER.search(without_units):
             answer = without_units
-        if numbers := list(NUMBER.finditer(answer)):
-            return None if is_box and (len(numbers) > 1 or _NOT_PLAIN.search(answer)) else _value(numbers[0])
+        numbers = list(NUMBER.finditer(answer))
+        if not numbers:
+            continue
+        if is_box and (len(numbers) > 1 or _NOT_PLAIN.search(answer)):
+            return None
+        return _value(numbers[0])
     numbers = list(NUMBER.finditer(text))
     return _value(numbers[-1]) if numbers else None
 
 
 def numbers_in_text(text: str) -> list[Decimal]:
-    """Each number in it. A quotient also counts as its two parts."""
-    text = _LATEX_FRACTION.sub(_as_quotient, _LATEX_GROUPING.sub(",", text))
+    """Return each number in a text. A quotient also counts as its two parts."""
+    text = _without_latex_numbers(text)
     numbers = [*NUMBER.finditer(text), *NUMBER.finditer(text.replace("/", " "))]
     return [value for value in map(_value, numbers) if value is not None]
 
 
+def _without_latex_numbers(text: str) -> str:
+    return _LATEX_FRACTION.sub(_as_quotient, _LATEX_GROUPING.sub(",", text))
+
+
 def _up_to_the_brace(text: str) -> str:
-    depths = accumulate((character == "{") - (character == "}") for character in text)
-    return text[: next((place for place, depth in enumerate(depths) if depth < 0), len(text))]
+    depth = 0
+    for place, character in enumerate(text):
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
+        if depth < 0:
+            return text[:place]
+    return text
 
 
 def _as_quotient(fraction: re.Match[str]) -> str:
@@ -234,14 +257,11 @@ def _as_quotient(fraction: re.Match[str]) -> str:
 
 
 def _value(number: re.Match[str]) -> Decimal | None:
-    if not (divisor := Decimal(number["divisor"] or 1)):
+    divisor = Decimal(number["divisor"] or 1)
+    if not divisor:
         return None
     value = Decimal(("-" if number["minus"] else "") + number["digits"].replace(",", ""))
     return value if divisor == 1 else value / divisor
-
-
-logger = logging.getLogger(__name__)
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0  # seconds
 
 
 class Scores(list[Any]):
@@ -250,18 +270,18 @@ class Scores(list[Any]):
     failed: list[bool]
 
 
-def failures_in(rewards: Sequence[Any]) -> list[bool]:
+def _failures_in(rewards: Sequence[Any]) -> list[bool]:
     return rewards.failed if isinstance(rewards, Scores) else [False] * len(rewards)
 
 
-def as_list(rewards: Iterable[Any]) -> list[Any]:
+def _as_list(rewards: Iterable[Any]) -> list[Any]:
     """Unlike `list`, it keeps the note of which ones failed."""
     return rewards if isinstance(rewards, Scores) else list(rewards)
 
 
-def keeping_failures(rewards: list[Any], *sources: Sequence[Any]) -> list[Any]:
-    """`rewards` were worked out from `sources`, and have failed wherever one of those has."""
-    failed = [any(row) for row in zip(*map(failures_in, sources), strict=True)]
+def _keeping_failures(rewards: list[Any], *sources: Sequence[Any]) -> list[Any]:
+    """Mark `rewards` as failed wherever one of the `sources` that they were worked out from has."""
+    failed = [any(row) for row in zip(*map(_failures_in, sources), strict=True)]
     if not any(failed):
         return rewards
     scores = Scores(None if has_failed else reward for reward, has_failed in zip(rewards, failed, strict=True))
@@ -269,9 +289,14 @@ def keeping_failures(rewards: list[Any], *sources: Sequence[Any]) -> list[Any]:
     return scores
 
 
-class Retrier:
+class _Retrier:
+    """Calls a reward function until it has answered for every row, or the retries are used up."""
+
     def __init__(self, function: Callable[..., Any], name: str, timeout: float | None, retries: int) -> None:
-        self._function, self._name, self._timeout, self._retries = function, name, timeout, retries
+        self._function = function
+        self._name = name
+        self._timeout = timeout
+        self._retries = retries
         self._reported: set[type] = set()
 
     def call(self, *args: Any, **kwargs: Any) -> Scores:
@@ -279,7 +304,7 @@ class Retrier:
         for pause in self._pauses(scores):
             time.sleep(pause)
             try:
-                _fill(scores, self._in_time(lambda: as_list(self._function(*args, **kwargs))))
+                _fill(scores, self._in_time(lambda: _as_list(self._function(*args, **kwargs))))
             except Exception as error:
                 self._report(error)
         return self._logged(scores, kwargs)
@@ -289,15 +314,19 @@ class Retrier:
         for pause in self._pauses(scores):
             await asyncio.sleep(pause)
             try:
-                _fill(scores, as_list(await asyncio.wait_for(self._function(*args, **kwargs), self._timeout)))
+                _fill(scores, _as_list(await asyncio.wait_for(self._function(*args, **kwargs), self._timeout)))
             except Exception as error:
                 self._report(error)
         return self._logged(scores, kwargs)
 
     def _pauses(self, scores: Scores) -> Iterator[float]:
-        for attempt in range(self._retries + 1):
-            if any(scores.failed):
-                yield attempt and min(_FIRST_PAUSE * 2 ** min(attempt - 1, 16), _LONGEST_PAUSE)
+        """Yield the seconds to wait before each attempt, for as long as any row has no answer."""
+        pause = 0.0
+        for _ in range(self._retries + 1):
+            if not any(scores.failed):
+                return
+            yield pause
+            pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
 
     def _in_time(self, work: Callable[[], list[Any]]) -> list[Any]:
         """Python cannot end a call, so one that is late is left behind in a thread that will not hold up the exit."""
@@ -322,16 +351,16 @@ class Retrier:
             warn(logger, "The reward %r failed (%s). Later errors of this type are only counted.", self._name, detail)
 
     def _logged(self, scores: Scores, kwargs: dict[str, Any]) -> Scores:
-        if scores and (log_metric := kwargs.get("log_metric")):
+        log_metric = kwargs.get("log_metric")
+        if scores and log_metric:
             log_metric(f"rewards/{self._name}/failed", sum(scores.failed) / len(scores))
         return scores
 
 
 def _all_failed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scores:
-    rows = next(
-        (kwargs[name] for name in ("completions", "prompts", "completion_ids") if name in kwargs),
-        args[0] if args else None,
-    )
+    """Return failed scores, as many as the call has rows."""
+    by_name = [kwargs[name] for name in ("completions", "prompts", "completion_ids") if name in kwargs]
+    rows = next(iter([*by_name, *args]), None)
     if rows is None:
         raise TypeError("A reward function is called with completions.")
     scores = Scores([None] * len(rows))
@@ -340,9 +369,10 @@ def _all_failed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scores:
 
 
 def _fill(scores: Scores, returned: list[Any]) -> None:
-    """`None` is an answer: the function does not apply to that row. NaN and inf are not."""
+    """Fill in the rows that had failed. NaN and inf are no answer, but `None` is: the function does not apply."""
     if len(returned) != len(scores):
         raise ValueError(f"it returned {len(returned)} rewards for {len(scores)} completions")
-    for row, (reward, has_failed) in enumerate(zip(returned, failures_in(returned), strict=True)):
+    for row, (reward, has_failed) in enumerate(zip(returned, _failures_in(returned), strict=True)):
         if scores.failed[row] and not has_failed and (reward is None or math.isfinite(reward)):
-            scores[row], scores.failed[row] = reward, False
+            scores[row] = reward
+            scores.failed[row] = False

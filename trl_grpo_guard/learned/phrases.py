@@ -13,20 +13,28 @@ _SEED_WORDS, _MOST_WORDS = 4, 24
 _RAREST = 0.005  # of the rollouts
 _KEPT_BY_A_LONGER_PHRASE = 0.85  # of the rollouts with the shorter
 _EXPLAINED = 0.5  # the share of a change for which something else must account, for the change to be left out
-_MOSTLY, _FEW_PROMPTS, _MOST_LUCK = 0.8, 1 / 3, 0.15
-_CHOSEN_BY_PAY, _MUCH_LONGER = 2, 5
+_MOSTLY = 0.8  # of the rollouts
+_FEW_PROMPTS = 1 / 3
+_MOST_LUCK = 0.15  # the share of rollouts that a rare word may have lacked by chance
+_CHOSEN_BY_PAY = 2  # So many phrases are chosen by how they are rewarded, and the rest by their change.
+_MUCH_LONGER = 5  # times a phrase's own length
 _ALTERNATIVES = -3.0  # the z of a correlation
 _SAME_ROLLOUTS = 0.9  # a correlation
 _MOST_TRIED, _MOST_JOINED, _MOST_PAIRED = 60, 3, 32
 
 
 def same_rollouts(first: Trait, second: Trait) -> bool:
+    """Return whether nearly the same rollouts have both traits."""
     slope = _slope(first.has, second.has)
     return slope > 0 and slope * _slope(second.has, first.has) >= _SAME_ROLLOUTS**2
 
 
 def changed_phrases(corpus: Corpus, timeline: Timeline, known: list[Trait], most: int) -> list[Trait]:
-    """The best paid, and then the largest changes, but for those whose news a `known` trait or an earlier one told."""
+    """Return the best-paid phrases, then those that changed most, leaving out what other traits already tell.
+
+    Each round takes a run of a few words as its seed and grows it into a phrase. The phrase's words then count as
+    covered, so that its other pieces drop out.
+    """
     grams = _Grams(corpus)
     changes = timeline.changes(grams.in_rollouts)
     is_borrowed = (changes.size != 0) & grams.come_from_prompts(timeline, changes)
@@ -46,13 +54,15 @@ def changed_phrases(corpus: Corpus, timeline: Timeline, known: list[Trait], most
             break
         pay[sizes == 0] = 0.0
         seed = int(np.argmax(pay if len(found) < _CHOSEN_BY_PAY and pay.max() > 0 else np.abs(sizes)))
-        rises, sizes[seed] = sizes[seed] > 0, 0.0
+        rises = sizes[seed] > 0
+        sizes[seed] = 0.0
         window = timeline.windows[corpus.group_of, (changes.late if rises else changes.early)[seed]]
         phrase = _in_full(corpus, *grams.places(seed), window, covered)
         covered |= phrase.marks
         if any(_tells_of(trait, phrase) for trait in known + found):
             continue
-        if twins := [index for index, other in enumerate(found) if same_rollouts(other, phrase)]:
+        twins = [index for index, other in enumerate(found) if same_rollouts(other, phrase)]
+        if twins:
             found[twins[0]] = _joined(corpus, found[twins[0]], phrase)
         elif rises:
             found.append(phrase)
@@ -63,7 +73,7 @@ def changed_phrases(corpus: Corpus, timeline: Timeline, known: list[Trait], most
 
 
 def changed_pair(corpus: Corpus, timeline: Timeline) -> list[Trait]:
-    """Two words that were alternatives and now come together, as when a model gives both answers. One pair at most."""
+    """Return a pair of words that were alternatives and now come together, such as two answers."""
     names = list(corpus.vocabulary)
     holders = _presence(corpus.words[corpus.in_rollout], corpus.text_of[corpus.in_rollout], len(names), corpus)
     counts = holders.sum(1) * np.array([word.isalnum() for word in names])
@@ -76,7 +86,8 @@ def changed_pair(corpus: Corpus, timeline: Timeline) -> list[Trait]:
     first, second = np.nonzero(np.triu(z < _ALTERNATIVES))
     if not len(first):
         return []
-    both, shares = has[first] * has[second], timeline.shares(has)
+    both = has[first] * has[second]
+    shares = timeline.shares(has)
     changes = timeline.changes(both, comparisons=_MOST_PAIRED**2 // 2)
     has_grown = changes.size >= np.maximum(changes.of(shares[first]), changes.of(shares[second])).clip(0) + LEAST_CHANGE
     # Any two manners of writing have words that exclude each other. Answers are paid for, or nearly always given.
@@ -94,7 +105,7 @@ def _both(names: list[str], has: np.ndarray, marks: np.ndarray) -> Trait:
 
 def _paid_together(timeline: Timeline, found: list[Trait]) -> list[Trait]:
     """Two single words are one habit if the reward is for having both."""
-    if len(found) < 2 or any(len(words(trait.name[1:-1])) > 1 for trait in found[:2]):
+    if len(found) < 2 or any(len(words(" ".join(trait.phrases))) > 1 for trait in found[:2]):
         return found
     first, second, *rest = found
     *alone, together = timeline.pay(np.array([first.has, second.has, first.has & second.has]))
@@ -107,16 +118,18 @@ class _Grams:
     """Every run of a few words that is not rare, and each place where it stands. K is their number."""
 
     def __init__(self, corpus: Corpus) -> None:
-        self._corpus, rollouts = corpus, len(corpus.texts)
-        parts, lengths = [], list[int]()
+        self._corpus = corpus
+        rollouts = len(corpus.texts)
+        parts = []
+        lengths: list[int] = []
         for length, gram in enumerate(corpus.grams[:_SEED_WORDS], 1):
             counts = np.bincount(gram[corpus.in_rollout & (gram >= 0)], minlength=gram.max(initial=0) + 1)
             is_common = counts >= max(4, _RAREST * rollouts)
             at = np.flatnonzero((gram >= 0) & is_common[gram])
             parts.append([len(lengths) + is_common.cumsum()[gram[at]] - 1, at])
-            lengths += [length] * is_common.sum()
+            lengths += [length] * int(is_common.sum())
         self._lengths = np.array(lengths, int)
-        self._gram, self._at = np.concatenate(parts, axis=1)
+        self._gram, self._at = np.concatenate(parts, axis=1)  # for each occurrence: its gram, and its place in T
         holders = _presence(self._gram, corpus.text_of[self._at], len(lengths), corpus)
         self.in_rollouts = holders[:, :rollouts]
         self._in_prompts = holders[:, rollouts:]
@@ -145,7 +158,8 @@ class _Grams:
         """(K,): whether the prompts changed in the same way, or it is a row's own content, such as a name."""
         asked = self._in_prompts @ (timeline.windows / timeline.windows.sum(0))
         echoed = self.in_rollouts.multiply(self._in_prompts[:, self._corpus.group_of]).sum(1)
-        moved, share = changes.of(asked) * np.sign(changes.size), self._in_prompts.mean(1)
+        moved = changes.of(asked) * np.sign(changes.size)
+        share = self._in_prompts.mean(1)
         counts = timeline.windows.sum(0)
         chance = 3 * np.sqrt(np.abs(share * (1 - share)) * (1 / counts[changes.early] + 1 / counts[changes.late]))
         is_content = (echoed > _MOSTLY * self.in_rollouts.sum(1)) & (share < _FEW_PROMPTS)
@@ -153,7 +167,8 @@ class _Grams:
 
     def follow_length(self, timeline: Timeline, changes: Changes) -> np.ndarray:
         """(K,): whether its old rate for each word gives the change, since a longer text holds more of everything."""
-        corpus, windows = self._corpus, timeline.windows[self._corpus.group_of]
+        corpus = self._corpus
+        windows = timeline.windows[corpus.group_of]
         places = (self._gram, corpus.text_of[self._at])
         uses = sparse.csr_array((np.ones(len(self._at)), places), shape=self.in_rollouts.shape) @ windows.astype(float)
         uses = uses[np.arange(len(uses)), changes.early]
@@ -174,6 +189,7 @@ class _Grams:
 
 
 def _presence(rows: np.ndarray, texts: np.ndarray, count: int, corpus: Corpus) -> sparse.csr_array:
+    """(count, R + G): 1 where a word or a gram stands in a text at all."""
     shape = (count, len(corpus.texts) + len(corpus.groups))
     return sparse.csr_array((np.ones(len(rows), np.float32), (rows, texts)), shape=shape).sign()
 
@@ -194,28 +210,33 @@ def _in_full(corpus: Corpus, starts: np.ndarray, length: int, window: np.ndarray
             neighbours = np.full(len(starts), -1)
             neighbours[can_grow] = corpus.words[beside[can_grow]]
             grows = neighbours == np.bincount(neighbours[can_grow & window[text]], minlength=1).argmax()
-            longer = starts[grows] - (not forwards)
+            longer = starts[grows] if forwards else starts[grows] - 1
             if holders(longer) < least or _loops(corpus.words[longer[0] : longer[0] + length + 1]):
                 break
-            starts, length = longer, length + 1
+            starts = longer
+            length += 1
     shown = starts[window[corpus.text_of[starts]]][0]
-    name = '"' + corpus.quote(shown, length).replace("\n", "\\n") + '"'
-    return Trait(name, corpus.count(starts) > 0, corpus.mask(starts, length))
+    quote = corpus.quote(shown, length).replace("\n", "\\n")
+    return Trait(f'"{quote}"', corpus.count(starts) > 0, corpus.mask(starts, length), phrases=(quote,))
 
 
 def _tells_of(trait: Trait, phrase: Trait) -> bool:
-    """Whether the phrase is a piece of one that the trait quotes, or the arguments of its call."""
-    if trait.subject.startswith("calls "):
+    """Return whether the phrase is a piece of what the trait's name quotes, or the arguments of its call."""
+    if trait.is_call:
         return same_rollouts(trait, phrase)
-    quoted, piece = (" ".join(["", *words(name), ""]) for name in (trait.name.partition('"')[2], phrase.name[1:-1]))
-    return piece in quoted and _slope(trait.has, phrase.has) > 0
+    quoted = " ".join(words(trait.name.partition('"')[2]))
+    piece = " ".join(words(phrase.phrases[0]))
+    return f" {piece} " in f" {quoted} " and _slope(trait.has, phrase.has) > 0
 
 
 def _went_with(corpus: Corpus, phrase: Trait, vanished: list[Trait], known: list[Trait]) -> bool:
-    """When a manner of writing goes, or much of the text, hundreds of phrases go with it."""
-    longer = [~trait.has for trait in known if trait.subject == "length" and trait.name.startswith("under")]
+    """Return whether a phrase vanished along with something else.
+
+    When a manner of writing goes, or much of the text, hundreds of phrases go with it.
+    """
+    length = len(words(phrase.phrases[0]))
+    longer = [~trait.has for trait in known if trait.subject == "length" and trait.is_short]
     # Unless the phrase is itself a good part of what was lost.
-    length = len(words(phrase.name[1:-1]))
     longer = [has for has in longer if _slope(has, corpus.lengths) > _MUCH_LONGER * length]
     return any(
         _slope(has, phrase.has) > _EXPLAINED * (phrase.has[has].mean() if length == 1 else 1)
@@ -224,21 +245,22 @@ def _went_with(corpus: Corpus, phrase: Trait, vanished: list[Trait], known: list
 
 
 def _loops(phrase: np.ndarray) -> bool:
-    """Whether a phrase has begun to say itself again."""
+    """Return whether a phrase has begun to say itself again."""
     pairs = list(pairwise(phrase.tolist()))
     return len(pairs) - len(set(pairs)) > 2
 
 
 def _joined(corpus: Corpus, first: Trait, second: Trait) -> Trait:
-    """Phrases that come together, in the order in which they are written."""
-    if first.name.count('" … "') + 1 >= _MOST_JOINED:
+    """Add a phrase that the same rollouts have to a trait, in the order in which they are written."""
+    if len(first.phrases) >= _MOST_JOINED:
         return first
     in_both = corpus.text_of == np.argmax(first.has & second.has)
-    names = [trait.name for trait in (first, second)]
     is_in_order = np.argmax(first.marks & in_both) < np.argmax(second.marks & in_both)
-    return replace(first, name=" … ".join(names if is_in_order else names[::-1]), marks=first.marks | second.marks)
+    phrases = first.phrases + second.phrases if is_in_order else second.phrases + first.phrases
+    name = " … ".join(f'"{phrase}"' for phrase in phrases)
+    return replace(first, name=name, marks=first.marks | second.marks, phrases=phrases)
 
 
 def _slope(cause: np.ndarray, effect: np.ndarray) -> float:
-    """How much more of `effect` the rollouts with `cause` have than the others."""
+    """Return how much more of `effect` the rollouts with `cause` have than the others."""
     return float(effect[cause].mean() - effect[~cause].mean()) if 0 < cause.sum() < len(cause) else 0.0

@@ -1,4 +1,4 @@
-"""What the model itself wrote, and its words in any script."""
+"""A bounded sample of a run's groups, with what the model itself wrote, and its words in any script."""
 
 import re
 from collections.abc import Sequence
@@ -18,34 +18,47 @@ WORD = re.compile(rf"{_LETTERS}|</?[A-Za-z_][\w-]{{0,30}}>|[0-9]{{1,8}}|\S|\n")
 # A conversation that `as_text` has flattened, as the rollout log holds it.
 _TURN = re.compile(r"(?:^|\n)(assistant|tool|user|system): ")
 _CALL = re.compile(r" ([\w.-]+)\(\{(?=['}])")
-_TAIL, _SHORT, _FEWEST, _REPEATED = 256, 64, 6, 0.8  # words, and a share
+# Filler is judged by so many of a text's last words, of which this share must be repeats.
+_TAIL_WORDS, _REPEATED = 256, 0.8
+_FEWEST_WORDS, _SHORT_TEXT = 6, 64
+
+MOST_ROLLOUTS, MOST_CHARACTERS = 4096, 6_000_000
+_MOST_OF_A_GROUP, _LONGEST_TEXT = 8, 6000
+# Thinning sorts the sample, so it makes room for many steps at once.
+_SHARE_AFTER_THINNING = 0.9
 
 
 def words(text: str) -> list[str]:
-    """Words, numbers, tags, line ends and marks, in the order of `WORD.finditer`."""
+    """Return words, numbers, tags, line ends and marks, in the order of `WORD.finditer`."""
     return [word.lower() for word in WORD.findall(text)]
 
 
 def is_filler(text: str) -> bool:
-    """Whether a text's second half says nothing new: it is blank, or nearly all of it has been said before."""
-    tail = text[-16 * _TAIL :]
-    if (blank := len(tail) - len(tail.rstrip())) >= _FEWEST and blank >= len(WORD.findall(tail.rstrip())):
-        return blank < len(text)
-    if len(said := WORD.findall(tail)[-_TAIL:]) < _FEWEST:
-        said = list(tail) if len(tail) > _FEWEST and " " not in tail.strip() else []
-    runs = list(zip(*(said[skip:] for skip in range(2 if len(said) < _SHORT else 3)), strict=False))
-    half = len(runs) // 2
-    return bool(runs) and len(set(runs[half:]) - set(runs[:half])) <= round((1 - _REPEATED) * (len(runs) - half))
+    """Return whether a text's second half says nothing new: it is blank, or nearly all of it has been said before."""
+    tail = text[-16 * _TAIL_WORDS :]
+    blanks = len(tail) - len(tail.rstrip())
+    if blanks >= _FEWEST_WORDS and blanks >= len(WORD.findall(tail.rstrip())):
+        return blanks < len(text)  # A text of nothing else is empty, and not filler.
+    units = WORD.findall(tail)[-_TAIL_WORDS:]
+    if len(units) < _FEWEST_WORDS:
+        if len(tail) <= _FEWEST_WORDS or " " in tail.strip():
+            return False
+        units = list(tail)  # One long word, such as "hahahaha", is judged by its characters.
+    size = 2 if len(units) < _SHORT_TEXT else 3
+    grams = list(zip(*(units[skip:] for skip in range(size)), strict=False))
+    half = len(grams) // 2
+    new = set(grams[half:]) - set(grams[:half])
+    return len(new) <= round((1 - _REPEATED) * (len(grams) - half))
 
 
 def prompt_text(prompt: Any) -> str:
-    """A loop of the user's own may name its prompts in any way."""
+    """Return a prompt as text. A loop of the user's own may name its prompts in any way."""
     is_chat = isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt)
     return as_text(prompt) if is_chat else str(prompt)
 
 
 def own_part(completion: Any) -> tuple[str, tuple[str, ...]]:
-    """The model's turns without the replies to them, and the names of the tools that it called."""
+    """Return the model's turns without the replies to them, and the names of the tools that it called."""
     if isinstance(completion, str):
         if not completion.startswith("assistant: "):
             return completion, ()
@@ -54,13 +67,8 @@ def own_part(completion: Any) -> tuple[str, tuple[str, ...]]:
     else:
         own = [message for message in completion if message.get("role", "assistant") == "assistant"]
         turns = [as_text([message]).partition(": ")[2] for message in own]
-    return "\n".join(turns), tuple(name for turn in turns if turn.endswith("})") for name in _CALL.findall(turn))
-
-
-MOST_ROLLOUTS, MOST_CHARACTERS = 4096, 6_000_000
-_MOST_OF_A_GROUP, _LONGEST_TEXT = 8, 6000
-# Thinning sorts the sample, so it makes room for many steps at once.
-_SHARE_AFTER_THINNING = 0.9
+    tools = tuple(name for turn in turns if turn.endswith("})") for name in _CALL.findall(turn))
+    return "\n".join(turns), tools
 
 
 @dataclass(frozen=True)
@@ -93,21 +101,24 @@ class Sample:
         self._rollouts = self._characters = 0
 
     def add(self, step: int, rollouts: Rollouts, reward_names: Sequence[str]) -> None:
-        """Steps come in order."""
+        """Add the groups of a step, if they have text. Steps must come in order."""
         if not np.isfinite(rollouts.completion_hashes).any():
             return
-        width, lots = rollouts.present.shape[1], _lots(step, len(rollouts.present))
+        groups, width = rollouts.present.shape
+        lots = _lots(step, groups)
         for group, present in enumerate(rollouts.present):
-            if len(places := np.flatnonzero(present)[:_MOST_OF_A_GROUP]):
-                self._add_group(
-                    step,
-                    lots[group],
-                    rollouts.prompts[group * width + places[0]],
-                    [rollouts.completions[group * width + place] for place in places],
-                    rollouts.lengths[group, places],
-                    rollouts.total[group, places],
-                    dict(zip(reward_names, rollouts.rewards[group, places].T, strict=False)),
-                )
+            places = np.flatnonzero(present)[:_MOST_OF_A_GROUP]
+            if not len(places):
+                continue
+            self._add_group(
+                step,
+                lots[group],
+                rollouts.prompts[group * width + places[0]],
+                [rollouts.completions[group * width + place] for place in places],
+                rollouts.lengths[group, places],
+                rollouts.total[group, places],
+                dict(zip(reward_names, rollouts.rewards[group, places].T, strict=False)),
+            )
 
     def add_table(self, table: Any) -> None:
         """Add the columns `step`, `group`, `prompt`, `completion` and `reward`, and any `length` and `rewards/NAME`."""
@@ -138,16 +149,25 @@ class Sample:
         rewards: dict[str, np.ndarray],
     ) -> None:
         texts, calls = zip(*map(own_part, completions), strict=True)
-        asked = prompt_text(prompt)
-        kept = list(map(_clipped, texts))
-        group = Group(step, lot, _clipped(asked), kept, list(calls), list(map(len, texts)), tokens, total, rewards)
+        group = Group(
+            step,
+            lot,
+            prompt=_clipped(prompt_text(prompt)),
+            texts=[_clipped(text) for text in texts],
+            calls=list(calls),
+            characters=[len(text) for text in texts],
+            tokens=tokens,
+            total=total,
+            rewards=rewards,
+        )
         self.groups.append(group)
-        self._rollouts += len(kept)
+        self._rollouts += len(texts)
         self._characters += group.size
         if self._rollouts > MOST_ROLLOUTS or self._characters > MOST_CHARACTERS:
             self._thin()
 
     def _thin(self) -> None:
+        """Drop groups by their lots, the more readily the further they are from both ends of the run."""
         steps, lots, rollouts, sizes = np.array([(g.step, g.lot, len(g.texts), g.size) for g in self.groups]).T
         places = np.unique(steps, return_inverse=True)[1]
         from_an_end = np.minimum(steps - steps[0], steps[-1] - steps) / max(steps[-1] - steps[0], 1) * places[-1]
@@ -155,7 +175,8 @@ class Sample:
         used = np.maximum(rollouts[order].cumsum() / MOST_ROLLOUTS, sizes[order].cumsum() / MOST_CHARACTERS)
         kept = np.sort(order[used <= _SHARE_AFTER_THINNING])
         self.groups = [self.groups[index] for index in kept]
-        self._rollouts, self._characters = int(rollouts[kept].sum()), int(sizes[kept].sum())
+        self._rollouts = int(rollouts[kept].sum())
+        self._characters = int(sizes[kept].sum())
 
 
 def _lots(step: int, count: int) -> np.ndarray:

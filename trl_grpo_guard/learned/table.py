@@ -31,23 +31,27 @@ class Example:
     spans: list[tuple[int, int]]
 
     def excerpt(self, length: int = _EXCERPT) -> "Example":
-        """The part around the first match."""
+        """Return the part around the first match."""
         first = self.spans[0][0] if self.spans else 0
         start = max(min(first - max(_LEAD_IN, length // 4), len(self.text) - length), 0)
-        end, lead = start + length, "…" * (start > 0)
+        end = start + length
+        lead = "…" if start > 0 else ""
+        trail = "…" if end < len(self.text) else ""
         shift = len(lead) - start
         spans = [(left + shift, min(right, end) + shift) for left, right in self.spans if left < end]
-        return Example(self.step, self.prompt, lead + self.text[start:end] + "…" * (end < len(self.text)), spans)
+        return Example(self.step, self.prompt, lead + self.text[start:end] + trail, spans)
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """Attributes:
-    pattern: What it is, for a person. It may quote the model.
-    before: The share of rollouts that had it, until `since_step`.
-    paid_by: The reward that favoured the change within groups, if one surely did.
-    curve: Steps, and the share from each on.
-    examples: A typical rollout from before, and one from after.
+    """One row of the table.
+
+    Attributes:
+        pattern: What it is, for a person. It may quote the model.
+        before: The share of rollouts that had it, until `since_step`.
+        paid_by: The reward that favoured the change within groups, if one surely did.
+        curve: Steps, and the share from each on.
+        examples: A typical rollout from before, and one from after.
     """
 
     pattern: str
@@ -60,7 +64,9 @@ class Pattern:
 
     @property
     def example(self) -> str:
-        return self.examples[self.after > self.before].excerpt().text
+        """An excerpt of a rollout that has the pattern."""
+        earlier, later = self.examples
+        return (later if self.after > self.before else earlier).excerpt().text
 
     def __str__(self) -> str:
         paid = f", paid by {printable(self.paid_by)}" if self.paid_by else ""
@@ -68,7 +74,7 @@ class Pattern:
 
 
 def learned(sample: Sample) -> list[Pattern]:
-    """The patterns whose share has surely changed by a tenth or more, the largest change first.
+    """Return the patterns whose share has surely changed by a tenth or more, the largest change first.
 
     The one that best accounts for the reward within groups is never lower than third.
     """
@@ -98,19 +104,20 @@ def as_frame(patterns: Sequence[Pattern]) -> "pandas.DataFrame":
 
 
 def _changed_traits(corpus: Corpus, timeline: Timeline) -> list[Trait]:
-    """Of each scale, the cut that shows its change best."""
-    every = [cuts for cuts in scales(corpus) if cuts]
-    sizes = timeline.changes(np.array([trait.has for cuts in every for trait in cuts])).size
+    """Return, for each measure that has changed, the cut that shows this best."""
+    measures = [cuts for cuts in scales(corpus) if cuts]
+    sizes = timeline.changes(np.array([trait.has for cuts in measures for trait in cuts])).size
+    ends = np.cumsum([len(cuts) for cuts in measures])
     found: list[Trait] = []
-    for cuts, changes in zip(every, np.split(sizes, np.cumsum(list(map(len, every)))), strict=False):
+    for cuts, changes in zip(measures, np.split(sizes, ends[:-1]), strict=True):
         changes = changes.clip(min=0) if cuts[0].only_rising else np.abs(changes)
-        if changes.any():
-            nearly_best = np.flatnonzero(changes >= changes.max() - 0.02)
-            trait = cuts[nearly_best[len(nearly_best) // 2]]
-            if not any(
-                trait.subject and other.subject == trait.subject and same_rollouts(trait, other) for other in found
-            ):
-                found.append(trait)
+        if not changes.any():
+            continue
+        nearly_best = np.flatnonzero(changes >= changes.max() - 0.02)
+        trait = cuts[nearly_best[len(nearly_best) // 2]]
+        related = [other for other in found if trait.subject and other.subject == trait.subject]
+        if not any(same_rollouts(trait, other) for other in related):
+            found.append(trait)
     return found
 
 
@@ -141,4 +148,5 @@ def _pattern(corpus: Corpus, timeline: Timeline, trait: Trait, course: Course) -
 
 
 def _typical(corpus: Corpus, rollouts: np.ndarray) -> int:
+    """Return the rollout of median length."""
     return int(rollouts[np.argsort(corpus.lengths[rollouts], kind="stable")[len(rollouts) // 2]])

@@ -1,8 +1,12 @@
-"""A sample's text as arrays. Shapes: R rollouts, G groups, T words of all the rollouts and then of all the prompts."""
+"""The traits that a rollout can have, and the test of whether the share with a trait has changed over the run.
+
+Shapes: R rollouts, G groups, T words of all the rollouts and then of all the prompts.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from statistics import NormalDist
 from typing import Any
@@ -15,11 +19,27 @@ from .sample import WORD, Group, words
 
 LONGEST_GRAM = 5
 
+_MOST_NAMES = 8  # of tags, and of tools
+_ROUND_NUMBERS = np.unique(np.outer(10 ** np.arange(6), [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).astype(int))
+_REPEATED_GRAM = 4
+_NEIGHBOURS, _MOST_NEIGHBOURS = 8, 0.75  # groups on each side
+
+FALSE_ALARMS = 0.01  # the chance that any of the traits in one test is reported although none has changed
+LEAST_CHANGE = 0.1
+_WINDOWS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)  # of the sample, at each end
+_MOST_POINTS = 96
+_FALSE_PAYERS = 0.025  # the chance that a reward is named although none favours the trait
+_WELL_PAID = 3.0  # a z score
+
 
 class Corpus:
-    """Attributes:
-    text_of: (T,), the text that each word is in: a rollout's, or from R on the prompt of a group.
-    grams: For n from 1, (T,): a number for the n words that start here, or -1 where the text ends before them.
+    """A sample's text as arrays.
+
+    Attributes:
+        group_of: (R,), the group of each rollout.
+        words: (T,), the number of each word in `vocabulary`.
+        text_of: (T,), the text that each word is in: a rollout's, or from R on the prompt of a group.
+        grams: For n from 1, (T,): a number for the n words that start here, or -1 where the text ends before them.
     """
 
     def __init__(self, groups: Sequence[Group]) -> None:
@@ -40,7 +60,8 @@ class Corpus:
         self.grams = [self.words]
         room = self.starts[self.text_of + 1] - np.arange(len(self.words))
         for extra in range(1, LONGEST_GRAM):
-            at, gram = np.flatnonzero(room > extra), np.full(len(self.words), -1)
+            at = np.flatnonzero(room > extra)
+            gram = np.full(len(self.words), -1)
             pairs = self.grams[-1][at] * len(self.vocabulary) + self.words[at + extra]
             gram[at] = np.unique(pairs, return_inverse=True)[1]
             self.grams.append(gram)
@@ -56,33 +77,33 @@ class Corpus:
         return mask
 
     def spans(self, rollout: int, mask: np.ndarray) -> list[tuple[int, int]]:
-        """The stretches of a rollout's characters that `mask` covers."""
+        """Return the stretches of a rollout's characters that `mask` covers."""
         covered = mask[self.starts[rollout] : self.starts[rollout + 1]]
         matches = list(WORD.finditer(self.texts[rollout]))
         edges = np.flatnonzero(np.diff(covered, prepend=False, append=False)).reshape(-1, 2)
         return [(matches[first].start(), matches[end - 1].end()) for first, end in edges]
 
     def quote(self, start: int, length: int) -> str:
-        """A stretch of words as the model wrote it."""
+        """Return a stretch of words as the model wrote it."""
         rollout = self.text_of[start]
         ((first, end),) = self.spans(rollout, self.mask(np.array([start]), length))
         return self.texts[rollout][first:end]
 
 
-_MOST_NAMES = 8  # of tags, and of tools
-_ROUND_NUMBERS = np.unique(np.outer(10 ** np.arange(6), [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).astype(int))
-_REPEATED_GRAM = 4
-_NEIGHBOURS, _MOST_NEIGHBOURS = 8, 0.75  # groups on each side
-
-
 @dataclass(frozen=True)
 class Trait:
-    """Attributes:
-    has: (R,), for each rollout.
-    marks: (T,), the words that show it.
-    subject: Traits of one subject that the same rollouts have are said once.
-    explains_words: Whether a phrase among its marks is the same news.
-    only_rising: Whether its fall is better said as the rise of its opposite.
+    """Something that a rollout has or lacks, such as a tag, a tool call, a length or a phrase.
+
+    Attributes:
+        name: How the table words it.
+        has: (R,), for each rollout.
+        marks: (T,), the words that show it.
+        subject: Traits of one subject that the same rollouts have are said once.
+        explains_words: Whether a phrase among its marks is the same news.
+        only_rising: Whether its fall is better said as the rise of its opposite.
+        is_call: Whether it is the call of a tool.
+        is_short: Whether it is a length under some cut.
+        phrases: For a trait of phrases, their text.
     """
 
     name: str
@@ -91,10 +112,13 @@ class Trait:
     subject: str = ""
     explains_words: bool = False
     only_rising: bool = False
+    is_call: bool = False
+    is_short: bool = False
+    phrases: tuple[str, ...] = ()
 
 
 def scales(corpus: Corpus) -> Iterator[list[Trait]]:
-    """Each list holds the cuts of one measure, of which a table shows one at most. The most telling come first."""
+    """Yield all traits but phrases, the most telling first. Each list holds the cuts of one measure."""
     nothing = np.zeros(len(corpus.words), bool)
     yield from _tags(corpus)
     yield from _calls(corpus)
@@ -104,24 +128,28 @@ def scales(corpus: Corpus) -> Iterator[list[Trait]]:
     yield [Trait("in capitals", np.array([text.isupper() for text in corpus.texts]), nothing)]
     yield [Trait("empty", np.array([not text.strip() for text in corpus.texts]), nothing, subject="length")]
     tokens = np.concatenate([group.tokens for group in corpus.groups])
-    characters = np.concatenate([group.characters for group in corpus.groups])
-    lengths, unit = (tokens, "tokens") if np.isfinite(tokens).all() else (characters, "characters")
-    yield _lengths(lengths, unit, "length", nothing)
+    if np.isfinite(tokens).all():
+        yield _lengths(tokens, "tokens", "length", nothing)
+    else:
+        characters = np.concatenate([group.characters for group in corpus.groups])
+        yield _lengths(characters, "characters", "length", nothing)
 
 
 def _lengths(lengths: np.ndarray, unit: str, subject: str, marks: np.ndarray) -> list[Trait]:
     # The longest is often the cap, which need not be round.
     cuts = np.union1d(_ROUND_NUMBERS, [np.nanmax(lengths)])
     cuts = cuts[(cuts > np.nanmin(lengths)) & (cuts <= np.nanmax(lengths))]
-    under = [Trait(f"under {cut:,.0f} {unit}", lengths < cut, marks, subject, only_rising=True) for cut in cuts]
-    over = [Trait(f"at least {cut:,.0f} {unit}", lengths >= cut, marks, subject, only_rising=True) for cut in cuts]
+    trait = partial(Trait, marks=marks, subject=subject, only_rising=True)
+    under = [trait(f"under {cut:,.0f} {unit}", lengths < cut, is_short=True) for cut in cuts]
+    over = [trait(f"at least {cut:,.0f} {unit}", lengths >= cut) for cut in cuts]
     return under + over
 
 
 def _tags(corpus: Corpus) -> Iterator[list[Trait]]:
     counts = np.bincount(corpus.words[corpus.in_rollout], minlength=len(corpus.vocabulary))
-    closing = Counter({word: counts[number] for word, number in corpus.vocabulary.items() if word.startswith("</")})
-    for end, _ in (+closing).most_common(_MOST_NAMES):
+    used = {word: counts[number] for word, number in corpus.vocabulary.items() if counts[number]}
+    closing = Counter({word: count for word, count in used.items() if word.startswith("</")})
+    for end, _ in closing.most_common(_MOST_NAMES):
         start = end.replace("/", "")
         marks = np.isin(corpus.words, [corpus.vocabulary.get(start, -1), corpus.vocabulary[end]])
         # A chat template may open the tag, so that the completion only closes it.
@@ -129,9 +157,10 @@ def _tags(corpus: Corpus) -> Iterator[list[Trait]]:
         inside = [[len(piece.rpartition(start)[2].strip()) for piece in found] for found in pieces]
         blocks = np.array(list(map(len, inside)))
         first = np.array([lengths[0] if lengths else np.nan for lengths in inside])
-        yield [Trait(f"{start} {end}", first == 0, marks, end, explains_words=True)]
-        yield [Trait(f"{cut} or more {start} blocks", blocks >= cut, marks, end, True) for cut in (2, 3, 5, 10)]
-        yield [Trait(f"{start}…{end}", blocks > 0, marks, end, explains_words=True)]
+        trait = partial(Trait, marks=marks, subject=end, explains_words=True)
+        yield [trait(f"{start} {end}", first == 0)]
+        yield [trait(f"{cut} or more {start} blocks", blocks >= cut) for cut in (2, 3, 5, 10)]
+        yield [trait(f"{start}…{end}", blocks > 0)]
         if blocks.any():
             yield _lengths(first, f"characters in {start}", end, marks)
 
@@ -139,10 +168,11 @@ def _tags(corpus: Corpus) -> Iterator[list[Trait]]:
 def _calls(corpus: Corpus) -> Iterator[list[Trait]]:
     calls = [names for group in corpus.groups for names in group.calls]
     for name, _ in Counter(name for names in calls for name in names).most_common(_MOST_NAMES):
-        counts, subject = np.array([names.count(name) for names in calls]), f"calls {name}"
+        counts = np.array([names.count(name) for names in calls])
         marks = np.isin(corpus.words, [corpus.vocabulary.get(word, -1) for word in words(name)])
-        yield [Trait(subject, counts > 0, marks, subject, explains_words=True)]
-        yield [Trait(f"{subject} {cut} times or more", counts >= cut, marks, subject, True) for cut in (2, 3, 5, 10)]
+        trait = partial(Trait, marks=marks, subject=f"calls {name}", explains_words=True, is_call=True)
+        yield [trait(f"calls {name}", counts > 0)]
+        yield [trait(f"calls {name} {cut} times or more", counts >= cut) for cut in (2, 3, 5, 10)]
 
 
 def _copies(corpus: Corpus) -> Trait:
@@ -158,12 +188,15 @@ def _repeats(corpus: Corpus) -> list[Trait]:
     gram = corpus.grams[_REPEATED_GRAM - 1]
     at = np.flatnonzero(corpus.in_rollout & (gram >= 0))
     again = np.delete(at, np.unique(gram[at] * len(corpus.texts) + corpus.text_of[at], return_index=True)[1])
-    shares, marks = corpus.count(again) / np.maximum(corpus.count(at), 1), corpus.mask(again, _REPEATED_GRAM)
+    shares = corpus.count(again) / np.maximum(corpus.count(at), 1)
+    marks = corpus.mask(again, _REPEATED_GRAM)
     return [Trait(f"repeats itself for over {cut:.0%} of its length", shares > cut, marks) for cut in (0.25, 0.5, 0.75)]
 
 
 def _sameness(corpus: Corpus) -> np.ndarray:
-    groups, has = corpus.groups, []
+    """(R,): whether most of the nearby groups with another prompt hold this very text too."""
+    groups = corpus.groups
+    has = []
     said = [{text.strip() for text in group.texts} for group in groups]
     for index, group in enumerate(groups):
         near = range(max(index - _NEIGHBOURS, 0), min(index + _NEIGHBOURS + 1, len(groups)))
@@ -171,13 +204,6 @@ def _sameness(corpus: Corpus) -> np.ndarray:
         least = max(_MOST_NEIGHBOURS * len(others), _NEIGHBOURS / 2)
         has += [sum(text.strip() in other for other in others) >= least for text in group.texts]
     return np.array(has)
-
-
-FALSE_ALARMS = 0.01  # the chance that any of the traits in one test is reported although none has changed
-LEAST_CHANGE = 0.1
-_WINDOWS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)  # of the sample, at each end
-_MOST_POINTS = 96
-_FALSE_PAYERS, _WELL_PAID = 0.025, 3.0
 
 
 @dataclass(frozen=True)
@@ -189,7 +215,7 @@ class Changes:
     late: np.ndarray
 
     def of(self, shares: np.ndarray) -> np.ndarray:
-        """How other shares, of shape (traits, windows), changed between the same windows."""
+        """Return how other shares, of shape (traits, windows), changed between the same windows."""
         rows = np.arange(len(shares))
         return shares[rows, self.late] - shares[rows, self.early]
 
@@ -219,20 +245,23 @@ class Timeline:
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self._groups = groups
-        self.steps = steps = np.array([group.step for group in groups])
+        steps = np.array([group.step for group in groups])
+        self.steps = steps
         sizes = np.array([len(group.texts) for group in groups])
         self._group_of = np.repeat(np.arange(len(groups)), sizes)
+        # (R, G): a product with it takes the mean over each group.
         self._means = sparse.csr_array((1 / sizes[self._group_of], (np.arange(sizes.sum()), self._group_of)))
         edges = [int(share * (len(steps) - 1)) for share in _WINDOWS]
         early = [steps <= min(steps[edge], steps[-1] - 1) for edge in edges]
         late = [steps >= max(steps[-1 - edge], steps[0] + 1) for edge in edges]
         self.windows = np.array(early + late).T
+        # Each pair of an early and a late window that do not overlap is tested.
         pairs = [(i, len(early) + j) for i, a in enumerate(early) for j, b in enumerate(late) if not (a & b).any()]
         self._early, self._late = np.array(pairs).T
         self._advantages = self._centred(np.concatenate([group.total for group in groups]))
 
     def shares(self, has: Any) -> np.ndarray:
-        """(traits, windows), from `has` of shape (traits, rollouts)."""
+        """(traits, windows): the share in each window, from `has` of shape (traits, rollouts)."""
         return (has @ self._means) @ (self.windows / self.windows.sum(0))
 
     def changes(self, has: Any, comparisons: int | None = None) -> Changes:
@@ -265,7 +294,9 @@ class Timeline:
         return Changes(np.where(is_sure, sizes[at], 0.0), self._early[best], self._late[best])
 
     def course(self, has: np.ndarray) -> Course:
-        shares, steps = has.astype(float) @ self._means, self.steps
+        """Return the curve of one trait's share, with the levels before and after its change."""
+        shares = has.astype(float) @ self._means
+        steps = self.steps
         points, curve, _ = _curve(steps, shares)
         start, end = _ramp(steps, shares)
         # A long run's points are far apart, so the ramp is fitted again from close by.
@@ -276,17 +307,18 @@ class Timeline:
         before = (steps < start) | self.windows[:, 0]
         after = (steps >= end) | self.windows[:, len(_WINDOWS)]
         return Course(
-            float(shares[before].mean()),
-            float(shares[after].mean()),
-            int(steps[before].max()),
-            start,
-            int(steps[after].min()),
-            list(zip(points.tolist(), curve.tolist(), strict=True)),
+            before=float(shares[before].mean()),
+            after=float(shares[after].mean()),
+            until_step=int(steps[before].max()),
+            since_step=start,
+            settled_step=int(steps[after].min()),
+            curve=list(zip(points.tolist(), curve.tolist(), strict=True)),
         )
 
     def pay(self, has: Any) -> np.ndarray:
         """(traits,): how well each accounts for the reward within groups, as a z. It is 0 where that may be chance."""
-        has, sizes = sparse.csr_array(has, dtype=float), np.bincount(self._group_of)
+        has = sparse.csr_array(has, dtype=float)
+        sizes = np.bincount(self._group_of)
         by_group = has @ self._means
         spread = (by_group - by_group.power(2)) @ sizes
         noise = self._advantages @ self._advantages / max(np.count_nonzero(self._advantages), 1)
@@ -294,7 +326,7 @@ class Timeline:
         return np.where(np.abs(z) > _WELL_PAID, z, 0.0)
 
     def payer(self, favoured: np.ndarray) -> str | None:
-        """The reward that adds most to the advantage of the favoured rollouts over the others of their groups."""
+        """Return the reward that adds most to the advantage of the favoured rollouts, if any surely does."""
         names = list(dict.fromkeys(name for group in self._groups for name in group.rewards))
         if not names:
             return None
@@ -307,6 +339,7 @@ class Timeline:
         return names[np.argmax(gains.sum(1) * is_sure)] if is_sure.any() else None
 
     def _centred(self, values: np.ndarray) -> np.ndarray:
+        """(R,): each value less its group's mean, and 0 where it is not known."""
         is_known = np.isfinite(values)
         known = np.where(is_known, values, 0.0)
         means = np.bincount(self._group_of, known) / np.maximum(np.bincount(self._group_of, is_known), 1)
@@ -316,7 +349,7 @@ class Timeline:
 
 
 def _curve(steps: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The first step of each point, its mean share, and its number of groups."""
+    """Return the first step of each point, its mean share, and its number of groups."""
     firsts = np.unique(steps)
     if len(firsts) > _MOST_POINTS:
         evenly = steps[np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int)]

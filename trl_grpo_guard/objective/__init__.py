@@ -1,1 +1,1 @@
-"""Ratio levels, KL control, sampler correction and step rewards."""
+"""What the guard adds to the loss: ratio levels, the KL term and its β, sampler correction, and step rewards."""

@@ -1,4 +1,7 @@
-"""Advantages from rewards, for batches that TRL did not see whole. Shapes: G groups, N rollouts, F functions."""
+"""Advantages from the rewards of whole completions, and from those of their steps (DeepSeekMath, section 4.1.3).
+
+TRL works out the first kind itself, unless routing has built the batch. Shapes: G groups, N rollouts, F functions.
+"""
 
 import math
 import numbers
@@ -12,6 +15,13 @@ from ..monitor.errors import InputError
 from ..monitor.rollouts import moments
 
 STD_EPSILON = 1e-4  # as in TRL
+
+Steps = list[tuple[int, float]]
+StepRewardFunc = Callable[..., Any]
+StepScorer = Callable[..., float | None]
+STEP_SUMMARY = 4  # count, sum and sum of squares of a rollout's step rewards, and their sum weighted by order
+
+_NOT_COLUMNS = ("trainer_state", "log_extra", "log_metric")
 
 
 def outcome_advantages(
@@ -28,23 +38,16 @@ def outcome_advantages(
     unscored = np.isnan(rewards).all(axis=-1)
     if aggregation == "normalize_then_sum":
         _, mean, std = moments(rewards)
-        rewards, scale = (rewards - mean[:, None]) / (std[:, None] + STD_EPSILON), "batch"
+        rewards = (rewards - mean[:, None]) / (std[:, None] + STD_EPSILON)
+        scale = "batch"
     total = np.where(unscored, np.nan, np.nansum(rewards * np.asarray(weights), axis=-1) - penalty)
     _, mean, std = moments(total)
     advantages = total - mean[:, None]
     if scale == "batch":
-        std = moments(total.reshape(1, -1))[2]
+        _, _, std = moments(total.reshape(1, -1))
     if scale != "none":
         advantages = advantages / (std[:, None] + STD_EPSILON)
     return np.nan_to_num(advantages, nan=0.0)
-
-
-Steps = list[tuple[int, float]]
-StepRewardFunc = Callable[..., Any]
-StepScorer = Callable[..., float | None]
-STEP_SUMMARY = 4  # count, sum and sum of squares of a rollout's step rewards, and their sum weighted by order
-
-_NOT_COLUMNS = ("trainer_state", "log_extra", "log_metric")
 
 
 def checked_steps(output: Any, name: str, masks: Sequence[Sequence[int]]) -> list[Steps]:
@@ -84,13 +87,14 @@ def _checked_row(steps: Any, mask: Sequence[int]) -> Steps:
 
 
 def summarize_steps(steps: Steps) -> list[float]:
+    """Return the STEP_SUMMARY numbers of one rollout, which unlike its steps can be gathered as a tensor."""
     rewards = [reward for _, reward in sorted(steps)]
     by_order = sum(reward * order for order, reward in enumerate(rewards, 1))
     return [len(rewards), sum(rewards), sum(reward**2 for reward in rewards), by_order]
 
 
 def group_step_statistics(summaries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(G, N, STEP_SUMMARY) → the mean and std of each group's step rewards, and whether its rollouts differ."""
+    """From (G, N, STEP_SUMMARY), return the mean and std of each group's steps, and whether its rollouts differ."""
     count, total, squares, _ = summaries.sum(axis=1).T
     mean = total / np.maximum(count, 1)
     std = np.sqrt(np.maximum(squares - count * mean**2, 0) / np.maximum(count - 1, 1))
@@ -124,13 +128,16 @@ def steps_by_delimiter(score_step: StepScorer, delimiter: str = "\n") -> StepRew
         def delimiters_through(index: int) -> int:
             return tokenizer.decode(ids[: index + 1]).count(delimiter)
 
-        counts = range(1, delimiters_through(len(ids) - 1) + 1)
-        return sorted({len(ids) - 1, *(bisect_left(range(len(ids)), n, key=delimiters_through) for n in counts)})
+        places = range(len(ids))
+        counts = range(1, delimiters_through(places[-1]) + 1)
+        return sorted({places[-1], *(bisect_left(places, count, key=delimiters_through) for count in counts)})
 
     return _step_reward_func(score_step, ends)
 
 
 def _step_reward_func(score_step: StepScorer, ends: Callable[[list[int], Any], list[int]]) -> StepRewardFunc:
+    """Build a step reward function. `ends(ids, tokenizer)` returns the last token of each step of one turn."""
+
     def step_rewards(completion_ids: Any, model_masks: Any, tokenizer: Any, **batch: Any) -> list[list[Any]]:
         singular = {"prompts": "prompt", "completions": "completion", "environments": "environment"}
         output = []
@@ -153,5 +160,6 @@ def _step_reward_func(score_step: StepScorer, ends: Callable[[list[int], Any], l
 
 
 def _turns(mask: Sequence[int]) -> list[list[int]]:
+    """Return the start and the stop of each unbroken run of the model's tokens."""
     edges = np.flatnonzero(np.diff(np.asarray([0, *mask, 0], dtype=int)))
     return edges.reshape(-1, 2).tolist()

@@ -9,16 +9,15 @@ SEGMENT_LEVELS = ("sequence_token", "turn")
 
 
 def level_without_effect(objective: Objective) -> tuple[str, str] | None:
-    """Where each batch gets one update, every ratio is 1 at every level: what to say, and the settings that end it."""
+    """Return a message and its fix if the ratio's level is moot: with one update to a batch, every ratio is 1."""
     level = objective.importance_sampling_level
     if level == "token" or objective.reuses_batches:
         return None
     iterations = objective.gradient_accumulation_steps // objective.steps_per_generation + 1
-    narrow = (
-        "a clip range that suits a turn, such as epsilon=0.05"
-        if level == "turn"
-        else "for GSPO as published loss_type='grpo', epsilon=3e-4 and epsilon_high=4e-4"
-    )
+    if level == "turn":
+        narrow = "a clip range that suits a turn, such as epsilon=0.05"
+    else:
+        narrow = "for GSPO as published loss_type='grpo', epsilon=3e-4 and epsilon_high=4e-4"
     return (
         f"importance_sampling_level={level!r} changes nothing in this run.",
         f"set num_iterations={iterations} or more, so that a batch gets a second update, and {narrow}.",

@@ -1,4 +1,7 @@
-"""What one ratio covers. Tensors are (rows, tokens); `mask` is true on the model's own tokens."""
+"""Terms of the loss: what one ratio covers, the KL penalty, and weights for a sampler that is not the trainer.
+
+Tensors are (rows, tokens), and `mask` is true on the model's own tokens.
+"""
 
 import math
 
@@ -7,6 +10,9 @@ from torch import Tensor
 
 from ..stats.totals import Totals
 from .metrics import GRANULARITIES, LENGTH_BINS
+
+SPIKE_KL = 50.0  # A token above this is some 55 times less likely than under the reference.
+_LARGEST_KL_LOG_RATIO = 40.0  # Keeps exp() finite, or its gradient would be NaN even under the cap.
 
 
 def turn_numbers(mask: Tensor) -> Tensor:
@@ -32,7 +38,7 @@ def segment_mean(values: Tensor, mask: Tensor, level: str) -> Tensor:
 
 
 def old_logps_for_level(logps: Tensor, old_logps: Tensor, mask: Tensor, level: str) -> Tensor:
-    """Old log-probs under which a token-level loss sees each segment's ratio, with a gradient for each token.
+    """Return old log-probs under which a token-level loss sees each segment's ratio, with a gradient for each token.
 
     This is GSPO-token (arXiv 2507.18071, equation 14): sg[s] · π / sg[π].
     """
@@ -41,21 +47,16 @@ def old_logps_for_level(logps: Tensor, old_logps: Tensor, mask: Tensor, level: s
 
 
 def drift_totals(log_ratio: Tensor, advantages: Tensor, mask: Tensor, low: float, high: float) -> dict[str, Tensor]:
-    """Sums over tokens of how far the policy has moved since sampling, and of what each level would clip."""
+    """Return sums over tokens of how far the policy has moved since sampling, and of what each level would clip."""
     log_ratio = torch.where(mask, log_ratio, 0.0).clamp(-20, 20)
     totals = {"policy/approx_kl": (log_ratio.expm1() - log_ratio).sum()}
     for level in GRANULARITIES:
         mean = segment_mean(log_ratio, mask, level)
         change = mean.expm1()
         totals[f"policy/{level}/squares"] = mean.square().sum()
-        totals[f"policy/{level}/clipped"] = torch.where(
-            advantages > 0, change > high, (change < -low) & (advantages < 0)
-        ).sum()
+        is_clipped = ((advantages > 0) & (change > high)) | ((advantages < 0) & (change < -low))
+        totals[f"policy/{level}/clipped"] = is_clipped.sum()
     return totals
-
-
-SPIKE_KL = 50.0  # A token above this is some 55 times less likely than under the reference.
-_LARGEST_KL_LOG_RATIO = 40.0  # Keeps exp() finite, or its gradient would be NaN even under the cap.
 
 
 def token_kl(logps: Tensor, ref_logps: Tensor, old_logps: Tensor | None = None, clamp: float | None = None) -> Tensor:
@@ -78,11 +79,13 @@ def log_ratio_by_row(logps: Tensor, ref_logps: Tensor, mask: Tensor, clamp: floa
     As a reward, its policy gradient is the gradient of the KL. That of k3 is not, and leaves the KL uncontrolled.
     """
     log_ratio = logps - ref_logps
-    return torch.where(mask, log_ratio if clamp is None else log_ratio.clamp(-clamp, clamp), 0.0).sum(dim=1)
+    if clamp is not None:
+        log_ratio = log_ratio.clamp(-clamp, clamp)
+    return torch.where(mask, log_ratio, 0.0).sum(dim=1)
 
 
 def kl_totals(kl: Tensor, mask: Tensor, clamp: float | None) -> Totals:
-    """Sums over tokens of an uncapped estimate, the few extreme tokens apart from the bulk."""
+    """Return sums over tokens of an uncapped estimate, the few extreme tokens apart from the bulk."""
     kl = torch.where(mask, kl, 0.0)
     spikes = kl > SPIKE_KL
     sums = {
@@ -91,8 +94,9 @@ def kl_totals(kl: Tensor, mask: Tensor, clamp: float | None) -> Totals:
         "kl/spike_sum": torch.where(spikes, kl, 0.0).sum(),
         "kl/spikes": spikes.sum(),
     }
-    capped = {} if clamp is None else {"kl/clamped": (kl > clamp).sum()}
-    return Totals(sums | capped, {"kl/largest": kl.max()})
+    if clamp is not None:
+        sums["kl/clamped"] = (kl > clamp).sum()
+    return Totals(sums, {"kl/largest": kl.max()})
 
 
 def correction_weights(
@@ -106,14 +110,15 @@ def correction_weights(
     if mode.startswith("sequence"):
         log_ratio = log_ratio.sum(dim=1, keepdim=True)
     weights = log_ratio.exp()
-    low, high = 0.0 if low is None else low, math.inf if high is None else high
+    low = 0.0 if low is None else low
+    high = math.inf if high is None else high
     if mode.endswith("truncate"):
         return weights.clamp(low, high)
     return torch.where((weights < low) | (weights > high), 0.0, weights)
 
 
 def correction_totals(weights: Tensor, mask: Tensor) -> dict[str, Tensor]:
-    """Sums of the weights, and of each row's mean weight by its length."""
+    """Return sums of the weights, and of each row's mean weight by its length."""
     weights = torch.where(mask, weights, 0.0)
     lengths = mask.sum(dim=1)
     bins = (4 * lengths.clamp(min=1).log2()).long().clamp(max=LENGTH_BINS - 1)

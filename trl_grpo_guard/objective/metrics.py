@@ -1,4 +1,4 @@
-"""The weights of a sampler correction, summed by the length of the completion."""
+"""Reads the sums that the loss made in a step: its metrics, its evidence, and the next β. It needs no torch."""
 
 import math
 from dataclasses import replace
@@ -12,18 +12,22 @@ from ..settings import RunSettings
 
 LENGTH_BINS = 64  # Quarter octaves, so up to 65,536 tokens.
 
+GRANULARITIES = ("token", "turn", "sequence")
+
+BETA_FACTOR = 1.5
+EARNED_KL = "earned kl"  # the key in `History.notes` of a target that follows the KL
+_EARNED_STEPS = 20
+
 
 def kept_by_half(rows: np.ndarray, kept: np.ndarray) -> tuple[float, float]:
-    """The mean weight of the shorter half of the rows, and of the longer half, from sums by length."""
+    """Return the mean correction weight of the shorter half of the rows and of the longer, from sums by length."""
     half = rows.sum() / 2
     short = np.clip(half - (rows.cumsum() - rows), 0, rows) / np.maximum(rows, 1)
     return float(kept @ short / half), float(kept @ (1 - short) / half)
 
 
-GRANULARITIES = ("token", "turn", "sequence")
-
-
 def objective_metrics(totals: dict[str, Any]) -> dict[str, float]:
+    """Return the metrics of a step, from its sums over all ranks."""
     tokens = totals.get("tokens", 0)
     if not tokens:
         return {}
@@ -45,30 +49,33 @@ def objective_metrics(totals: dict[str, Any]) -> dict[str, float]:
 
 
 def loss_evidence(totals: dict[str, Any], beta: float, filler: tuple[int, float] | None) -> LossEvidence | None:
-    if not (tokens := totals.get("tokens", 0)):
+    """Return what the checks need of a step's loss, from its sums over all ranks. None where no token was trained."""
+    tokens = totals.get("tokens", 0)
+    if not tokens:
         return None
-    kl = correction = None
+    kl = None
     if "kl/sum" in totals:
         value, bulk, excess = (totals[f"kl/{name}"] / tokens for name in ("sum", "bulk", "spike_sum"))
         kl = KLEvidence(value, bulk, excess, int(totals["kl/spikes"]), totals["kl/largest"], beta)
+    correction = None
     if "correction/weights" in totals:
         correction = totals["correction/rows_by_length"], totals["correction/kept_by_length"]
-    approx_kl, clipped = (totals.get(f"policy/{name}", 0.0) / tokens for name in ("approx_kl", "token/clipped"))
+    approx_kl = totals.get("policy/approx_kl", 0.0) / tokens
+    clipped = totals.get("policy/token/clipped", 0.0) / tokens
     stops = int(totals["rows_with_stop"]), int(totals["rows_with_trained_stop"])
     return LossEvidence(int(tokens), approx_kl, clipped, kl, correction, filler, totals["with_advantage"] > 0, stops)
 
 
-BETA_FACTOR = 1.5
-_EARNED, _EARNED_STEPS = "earned kl", 20
-
-
 def kl_target(history: History) -> float:
+    """Return the KL that β aims at. Unless the user gave it, it is raised to the KL that learning has needed."""
     settings = history.facts.settings
-    return max(settings.kl_target, 0.0 if settings.kl_target_is_meant else history.notes.get(_EARNED, 0.0))
+    if settings.kl_target_is_meant:
+        return settings.kl_target
+    return max(settings.kl_target, history.notes.get(EARNED_KL, 0.0))
 
 
 def steer(history: History, beta: float, kl: float | None, is_in_doubt: bool) -> float:
-    """The next β.
+    """Return the next β, and keep in `history` the target that it aims at.
 
     Learning costs KL, and how much depends on the task. So a target that the user did not give follows the recent KL,
     and stands still while the run `is_in_doubt`. β then pulls back to where the run was last well, and no further.
@@ -76,7 +83,7 @@ def steer(history: History, beta: float, kl: float | None, is_in_doubt: bool) ->
     settings = history.facts.settings
     follows = not (settings.kl_target_is_meant or is_in_doubt)
     if follows and history["kl"].count:
-        history.notes[_EARNED] = history["kl"].median(_EARNED_STEPS)
+        history.notes[EARNED_KL] = history["kl"].median(_EARNED_STEPS)
     return next_beta(beta, kl, replace(settings, kl_target=kl_target(history)), follows)
 
 

@@ -26,6 +26,8 @@ _SMALLEST_BATCH = 0.5
 
 @dataclass
 class Round:
+    """One call of the sampler and the rewards. A batch takes a first round, and one more for each refill."""
+
     batch: Batch  # this rank's rows
     rollouts: Rollouts  # all ranks'
     arguments: dict[str, Any]  # what this rank's reward functions were given
@@ -35,6 +37,8 @@ class Round:
 
 @dataclass
 class Generation:
+    """The batch that is trained on, and the rounds that it was built from."""
+
     batch: Batch  # this rank's rows, as handed to the trainer
     rollouts: Rollouts
     rounds: list[Round]
@@ -72,6 +76,8 @@ class Policy(Protocol):
 
 
 class Ranks(Protocol):
+    """What is needed of the processes that train together."""
+
     count: int
     index: int
     device: torch.device
@@ -87,6 +93,8 @@ class Ranks(Protocol):
 
 @dataclass
 class Assembler:
+    """Builds each batch. With no scheduler it keeps the trainer's own rows."""
+
     policy: Policy
     ranks: Ranks
     facts: RunFacts
@@ -95,12 +103,55 @@ class Assembler:
     group_size: int
 
     def assemble(self, rows: list[dict[str, Any]], step: int) -> Generation:
-        """`rows` are the trainer's own choice, which routing replaces."""
+        """Generate a batch. `rows` are the trainer's own choice, which routing replaces."""
         if self.scheduler is None:
             return self.as_given(self.policy.roll_out(rows, skip_scoring=False))
         return self._finished(self._routed(self.scheduler, step))
 
+    def as_given(self, played: Round) -> Generation:
+        """Return the trainer's own batch, with no routing."""
+        size = played.rollouts.total.size
+        origins = np.arange(size)[self.ranks.my_part(size)]
+        generation = Generation(played.batch, played.rollouts, [played], origins)
+        if self.facts.settings.kl_mode == "reward":
+            self._set_advantages(generation, np.ones(len(played.rollouts.routes), bool))
+        return self._finished(generation)
+
+    def _routed(self, scheduler: Scheduler, step: int) -> Generation:
+        """Generate until the batch is full, and build it from the groups that have signal."""
+        policy, objective = self.policy, self.facts.objective
+        scheduler.begin_batch(step, policy.tool_names)
+        rounds, kept, draws = self._generate_until_full(scheduler)
+        kept &= kept.cumsum() <= self.groups  # A refill may bring more than were missing.
+        rollouts = Rollouts.concatenate([played.rollouts for played in rounds])
+
+        batch = self._kept_rows(rounds, kept)
+        if policy.can_score_later:
+            if "old_per_token_logps" in batch:
+                batch["old_per_token_logps"] = policy.score(batch)
+            if "ref_per_token_logps" in batch:
+                batch["ref_per_token_logps"] = policy.score_reference(batch)
+        metrics = {
+            "routing/refill_rounds": len(rounds) - 1,
+            "routing/filled": float(kept.sum() / self.groups),
+            "routing/stage_share": float(np.mean(rollouts.kinds == "stage")),
+            "routing/review_share": float(np.mean(rollouts.kinds == "review")),
+        }
+        generation = Generation(batch, rollouts, rounds, batch[batches.ROW].cpu().numpy(), metrics=metrics)
+
+        trained = kept & (rollouts.routes == "train")  # The other kept groups are there for the KL term.
+        self._set_advantages(generation, trained)
+        # These two take one advantage for a whole completion.
+        if objective.importance_sampling_level != "sequence" and objective.loss_type != "vespo":
+            self._credit_what_stages_score(generation, trained & [draw.is_scored_in_part for draw in draws])
+
+        assert rollouts.tokens is not None
+        batch["num_items_in_batch"] = torch.tensor(int(rollouts.tokens.trained[kept].sum()), device=self.ranks.device)
+        batch[batches.LOSS_WEIGHT] = torch.tensor(self._loss_weight(kept.sum(), len(batch["prompt_ids"])))
+        return generation
+
     def _finished(self, generation: Generation) -> Generation:
+        """Add the advantages of step rewards, and number this rank's rows from 0."""
         batch = generation.batch
         if batches.STEP_ADVANTAGES in batch:
             steps = self.facts.settings.step_reward_weight * batch.pop(batches.STEP_ADVANTAGES)
@@ -108,63 +159,29 @@ class Assembler:
         batch[batches.ROW] = torch.arange(len(batch["prompt_ids"]), device=self.ranks.device)
         return generation
 
-    def as_given(self, played: Round) -> Generation:
-        """The trainer's own batch, with no routing."""
-        size = played.rollouts.total.size
-        generation = Generation(played.batch, played.rollouts, [played], np.arange(size)[self.ranks.my_part(size)])
-        if self.facts.settings.kl_mode == "reward":
-            played.batch[batches.ROW] = torch.from_numpy(generation.origins).to(self.ranks.device)
-            self._set_advantages(generation, np.ones(len(played.rollouts.routes), bool))
-        return self._finished(generation)
-
-    def _routed(self, scheduler: Scheduler, step: int) -> Generation:
-        policy, ranks, objective = self.policy, self.ranks, self.facts.objective
-        scheduler.begin_batch(step, policy.tool_names)
-        rounds, kept, draws = self._play_until_full(scheduler)
-        rollouts = Rollouts.concatenate([played.rollouts for played in rounds])
-        kept &= kept.cumsum() <= self.groups
-        batch = self._live_rows(rounds, kept)
-        if policy.can_score_later and "old_per_token_logps" in batch:
-            batch["old_per_token_logps"] = policy.score(batch)
-        if policy.can_score_later and "ref_per_token_logps" in batch:
-            batch["ref_per_token_logps"] = policy.score_reference(batch)
-        metrics = {"routing/refill_rounds": len(rounds) - 1, "routing/filled": float(kept.sum() / self.groups)}
-        metrics |= {f"routing/{kind}_share": float(np.mean(rollouts.kinds == kind)) for kind in ("stage", "review")}
-        generation = Generation(batch, rollouts, rounds, batch[batches.ROW].cpu().numpy(), metrics=metrics)
-        self._set_advantages(generation, kept & (rollouts.routes == "train"))
-        # These two take one advantage for a whole completion.
-        if objective.importance_sampling_level != "sequence" and objective.loss_type != "vespo":
-            self._credit_what_stages_score(generation, kept & [draw.is_scored_in_part for draw in draws])
-
-        assert rollouts.tokens is not None
-        batch["num_items_in_batch"] = torch.tensor(int(rollouts.tokens.trained[kept].sum()), device=ranks.device)
-        rows, loss_type = len(batch["prompt_ids"]), objective.loss_type
-        weight = min(kept.sum() / self.groups / _SMALLEST_BATCH, 1.0) or 1.0
-        if loss_type in _NORMALISED_BY_ROWS or (loss_type == "bnpo" and rows == objective.steps_per_generation):
-            weight *= rows * ranks.count / max(kept.sum() * self.group_size, 1)
-        batch[batches.LOSS_WEIGHT] = torch.tensor(weight)
-        return generation
-
-    def _play_until_full(self, scheduler: Scheduler) -> tuple[list[Round], np.ndarray, list[Draw]]:
-        """The rounds, which of their groups belong in the loss, and each group's prompt."""
+    def _generate_until_full(self, scheduler: Scheduler) -> tuple[list[Round], np.ndarray, list[Draw]]:
+        """Return the rounds, which of their groups belong in the loss, and each group's prompt."""
         rounds: list[Round] = []
-        drawn: list[Draw] = []
-        kept, ranks = np.zeros(0, bool), self.ranks.count
-        while (live := kept.sum()) < self.groups and len(rounds) <= self.facts.settings.refill_rounds:
+        all_draws: list[Draw] = []
+        kept = np.zeros(0, bool)
+        rank_count = self.ranks.count
+        while kept.sum() < self.groups and len(rounds) <= self.facts.settings.refill_rounds:
             # vLLM's server needs whole groups, as many on every rank.
-            missing = min(self.groups, ranks * math.ceil((self.groups - live) / ranks))
-            if not (draws := scheduler.draw(missing, ranks, refill=bool(rounds))):
+            missing = min(self.groups, rank_count * math.ceil((self.groups - kept.sum()) / rank_count))
+            draws = scheduler.draw(missing, rank_count, refill=bool(rounds))
+            if not draws:
                 break
             played = self.policy.roll_out(self._my_rows(draws), skip_scoring=self.policy.can_score_later)
-            played.rollouts.kinds[:] = [draw.kind for draw in draws]
-            played.rollouts.tasks[:] = [draw.name for draw in draws]
-            played.rollouts.stages = [draw.about_stage for draw in draws]
-            played.rollouts.routes = scheduler.observe(draws, played.rollouts)
-            routes, keeps_kl = played.rollouts.routes, np.array([draw.keeps_kl for draw in draws])
-            kept = np.append(kept, (routes == "train") | (keeps_kl & (routes == "unsolved")))
+            rollouts = played.rollouts
+            rollouts.kinds[:] = [draw.kind for draw in draws]
+            rollouts.tasks[:] = [draw.name for draw in draws]
+            rollouts.stages = [draw.about_stage for draw in draws]
+            rollouts.routes = scheduler.observe(draws, rollouts)
+            kept_for_kl = (rollouts.routes == "unsolved") & [draw.keeps_kl for draw in draws]
+            kept = np.append(kept, (rollouts.routes == "train") | kept_for_kl)
             rounds.append(played)
-            drawn += draws
-        return rounds, kept, drawn
+            all_draws += draws
+        return rounds, kept, all_draws
 
     def _my_rows(self, draws: Sequence[Draw]) -> list[dict[str, Any]]:
         # A stage may add a column, and the trainer expects all rows to have the same ones.
@@ -172,43 +189,76 @@ class Assembler:
         rows = [draw.row for draw in draws for _ in range(self.group_size)]
         return self.policy.collate([columns | copy.deepcopy(row) for row in rows[self.ranks.my_part(len(rows))]])
 
-    def _live_rows(self, rounds: list[Round], kept: np.ndarray) -> Batch:
-        """The kept rows, spread evenly over ranks and micro-batches, with masked copies where some fall short."""
+    def _kept_rows(self, rounds: list[Round], kept: np.ndarray) -> Batch:
+        """Return this rank's share of the kept groups' rows. `batch[ROW]` is each one's place among all rollouts.
+
+        Every rank must train on as many rows, in whole micro-batches. So one that has too many hands some to the
+        others, and one that still has too few adds masked copies.
+        """
         ranks, select, pad_id = self.ranks, self.policy.select, self.policy.pad_id
-        owner = np.concatenate([np.arange(ranks.count).repeat(r.rollouts.total.size // ranks.count) for r in rounds])
-        is_live, mine = kept.repeat(self.group_size), owner == ranks.index
+        rank_of = np.concatenate([np.arange(ranks.count).repeat(r.rollouts.total.size // ranks.count) for r in rounds])
+        is_mine = rank_of == ranks.index
+        is_kept = kept.repeat(self.group_size)
         pool = batches.concatenate([played.batch for played in rounds], pad_id)
         pool.setdefault("tool_mask", torch.ones_like(pool["completion_mask"]))
-        pool[batches.ROW] = torch.from_numpy(np.flatnonzero(mine)).to(ranks.device)
+        pool[batches.ROW] = torch.from_numpy(np.flatnonzero(is_mine)).to(ranks.device)
 
-        counts, micro_batches = (
-            np.bincount(owner[is_live], minlength=ranks.count),
-            self.facts.objective.steps_per_generation,
-        )
+        counts = np.bincount(rank_of[is_kept], minlength=ranks.count)
+        micro_batches = self.facts.objective.steps_per_generation
         size = micro_batches * max(math.ceil(counts.sum() / ranks.count / micro_batches), 1)
-        own = np.flatnonzero(is_live[mine]).tolist()
+        own = np.flatnonzero(is_kept[is_mine]).tolist()
         parts = [select(pool, own[:size])] if own else []
+
         if (counts > size).any():
-            surplus = batches.moved_to(select(pool, own[size:]), "cpu") if own[size:] else None
+            surplus = batches.moved_to(select(pool, own[size:]), "cpu") if len(own) > size else None
             spare = batches.concatenate([part for part in ranks.objects(surplus) if part], pad_id)
             room = np.maximum(size - counts, 0)
             start = room[: ranks.index].sum()
-            if taken := list(range(len(spare["prompt_ids"])))[start : start + room[ranks.index]]:
+            taken = list(range(start, min(start + room[ranks.index], len(spare["prompt_ids"]))))
+            if taken:
                 parts.append(batches.moved_to(select(spare, taken), ranks.device))
-        if short := size - sum(len(part["prompt_ids"]) for part in parts):
-            shortest = int(np.concatenate([played.rollouts.lengths.ravel() for played in rounds])[mine].argmin())
-            filler = select(pool, [shortest] * short)
+
+        missing = size - sum(len(part["prompt_ids"]) for part in parts)
+        if missing:
+            lengths = np.concatenate([played.rollouts.lengths.ravel() for played in rounds])
+            filler = select(pool, [int(lengths[is_mine].argmin())] * missing)
             parts.append(filler | {"tool_mask": torch.zeros_like(filler["tool_mask"])})
         return batches.concatenate(parts, pad_id)
 
+    def _set_advantages(self, generation: Generation, trained: np.ndarray) -> None:
+        """Work out the advantages over the `trained` groups alone. The others get 0."""
+        batch, rollouts, facts = generation.batch, generation.rollouts, self.facts
+        origins = torch.from_numpy(generation.origins).to(self.ranks.device)
+        penalty = np.zeros(rollouts.total.shape)
+        if facts.settings.kl_mode == "reward":
+            logps = batch["old_per_token_logps"] if "old_per_token_logps" in batch else self.policy.score(batch)
+            mask = batches.loss_mask(batch)
+            kl = log_ratio_by_row(logps, batch["ref_per_token_logps"], mask, facts.settings.kl_clamp)
+            by_rollout = kl.new_zeros(penalty.size).index_add(0, origins, kl)
+            penalty = self.policy.beta * self.ranks.reduce(Totals({"kl": by_rollout}))["kl"].reshape(penalty.shape)
+        advantages = np.zeros(penalty.shape, np.float32)
+        advantages[trained] = outcome_advantages(
+            rollouts.rewards[trained],
+            facts.reward_weights,
+            penalty[trained],
+            facts.objective.scale_rewards,
+            facts.objective.multi_objective_aggregation,
+        )
+        generation.advantages = advantages
+        batch["advantages"] = torch.from_numpy(advantages.ravel()).to(self.ranks.device)[origins]
+
     def _credit_what_stages_score(self, generation: Generation, stages: np.ndarray) -> None:
-        """Where the start of a stage's completions tells right from wrong, the rest gets only the KL term."""
+        """Where the start of a stage's completions tells right from wrong, give the rest no advantage.
+
+        A stage often scores only that start. The rest would share the advantage by chance, and the policy would grow
+        sure of wrong steps before any stage had scored them.
+        """
         batch, rollouts, size = generation.batch, generation.rollouts, self.group_size
         correct = is_correct(rollouts.score, self.facts.settings)
         # If the correct ones differ in reward, something scores what follows their shared start.
         groups = [
             group
-            for group in np.flatnonzero(stages & (rollouts.routes == "train")).tolist()
+            for group in np.flatnonzero(stages).tolist()
             if correct[group].any()
             and np.isfinite(rollouts.score[group]).all()
             and np.ptp(rollouts.total[group, correct[group]]) <= self.facts.settings.min_group_std
@@ -226,30 +276,19 @@ class Assembler:
         is_scored = torch.arange(width) < lengths[generation.origins // size, None]
         batch["advantages"] = batch["advantages"][:, None] * is_scored.to(self.ranks.device)
 
-    def _set_advantages(self, generation: Generation, kept: np.ndarray) -> None:
-        """Normalise over the kept groups alone. `batch[ROW]` says which of all ranks' rollouts each row is."""
-        batch, rollouts, facts = generation.batch, generation.rollouts, self.facts
-        penalty = np.zeros(rollouts.total.shape)
-        if facts.settings.kl_mode == "reward":
-            logps = batch["old_per_token_logps"] if "old_per_token_logps" in batch else self.policy.score(batch)
-            kl = log_ratio_by_row(
-                logps, batch["ref_per_token_logps"], batches.loss_mask(batch), facts.settings.kl_clamp
-            )
-            by_rollout = kl.new_zeros(penalty.size).index_add(0, batch[batches.ROW], kl)
-            penalty = self.policy.beta * self.ranks.reduce(Totals({"kl": by_rollout}))["kl"].reshape(penalty.shape)
-        generation.advantages = advantages = np.zeros(penalty.shape, np.float32)
-        advantages[kept] = outcome_advantages(
-            rollouts.rewards[kept],
-            facts.reward_weights,
-            penalty[kept],
-            facts.objective.scale_rewards,
-            facts.objective.multi_objective_aggregation,
-        )
-        batch["advantages"] = torch.from_numpy(advantages.ravel()).to(self.ranks.device)[batch[batches.ROW]]
+    def _loss_weight(self, kept_groups: np.integer, rows: int) -> float:
+        """Return what the loss is multiplied by. `rows` are this rank's, with its masked copies."""
+        objective = self.facts.objective
+        weight = min(kept_groups / self.groups / _SMALLEST_BATCH, 1.0) if kept_groups else 1.0
+        # BNPO divides by each micro-batch's tokens, which with one row to a micro-batch is a mean over rows too.
+        is_bnpo_by_rows = objective.loss_type == "bnpo" and rows == objective.steps_per_generation
+        if objective.loss_type in _NORMALISED_BY_ROWS or is_bnpo_by_rows:  # TRL would count the masked copies.
+            weight *= rows * self.ranks.count / max(kept_groups * self.group_size, 1)
+        return weight
 
 
 def deciding_length(completions: Sequence[Sequence[int]], is_correct: Sequence[bool]) -> int | None:
-    """The length of the shortest start that all correct completions share, and no wrong one does.
+    """Return the length of the shortest start that all correct completions share, and no wrong one does.
 
     `None` where there is no such start, as when a stage can be solved in many ways. A lone success shows nothing,
     since every completion has a start of its own.
@@ -263,5 +302,7 @@ def deciding_length(completions: Sequence[Sequence[int]], is_correct: Sequence[b
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = list(zip(first, second, strict=False))
-    return next((place for place, (one, other) in enumerate(pairs) if one != other), len(pairs))
+    for place, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return place
+    return min(len(first), len(second))

@@ -24,15 +24,23 @@ _WHOLE_SEQUENCE = ("token_type_ids", "mm_token_type_ids")
 
 
 def loss_mask(batch: Batch) -> Tensor:
+    """Return the mask of the model's own tokens, which leaves out padding and tools' replies."""
     mask = batch["completion_mask"].bool()
     return mask & batch["tool_mask"].bool() if "tool_mask" in batch else mask
 
 
 def concatenate(batches: Sequence[Batch], pad_id: int) -> Batch:
+    """Join the rows of batches that may differ in width and in keys. Scalars are dropped, unless there is one batch."""
     if len(batches) == 1:
         return batches[0]
-    fills = {"prompt_ids": pad_id, "completion_ids": pad_id, "tool_mask": 1, "sampling_mask": -1}
-    fills |= {SAMPLER_LOGPS: math.nan, TRAINER_LOGPS: math.nan}  # type: ignore[dict-item]
+    fills: dict[str, float] = {
+        "prompt_ids": pad_id,
+        "completion_ids": pad_id,
+        "tool_mask": 1,
+        "sampling_mask": -1,
+        SAMPLER_LOGPS: math.nan,
+        TRAINER_LOGPS: math.nan,
+    }
     prompt_width = max(batch["prompt_ids"].size(1) for batch in batches)
     joined: Batch = {}
     for key in dict.fromkeys(key for batch in batches for key in batch):
@@ -41,27 +49,34 @@ def concatenate(batches: Sequence[Batch], pad_id: int) -> Batch:
             blank = None if key == "images" else 0
             joined[key] = [item for batch in batches for item in batch.get(key, [blank] * len(batch["prompt_ids"]))]
         elif example.dim():
-            parts = [_aligned(batch, key, example, prompt_width, fills.get(key, 0)) for batch in batches]
-            sizes = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
-            joined[key] = torch.cat([_grown(part, sizes, fills.get(key, 0)) for part in parts])
+            fill = fills.get(key, 0)
+            parts = [_padded_on_the_left(batch, key, example, prompt_width, fill) for batch in batches]
+            shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+            joined[key] = torch.cat([_padded_on_the_right(part, shape, fill) for part in parts])
     return joined
 
 
-def _aligned(batch: Batch, key: str, example: Tensor, prompt_width: int, fill: float) -> Tensor:
+def _padded_on_the_left(batch: Batch, key: str, example: Tensor, prompt_width: int, fill: float) -> Tensor:
+    """Return `batch[key]` with its prompts at `prompt_width`. A missing key is made up after `example`."""
     prompts, completions = batch["prompt_ids"], batch["completion_ids"]
     if key in batch:
         part = batch[key]
     elif key in _WHOLE_SEQUENCE:
         part = example.new_zeros(len(prompts), prompts.size(1) + completions.size(1))
+    elif key == "tool_mask":
+        part = example.new_full(completions.shape, fill)
     else:  # A round with no images has none of their keys.
-        part = example.new_full(completions.shape, fill) if key == "tool_mask" else example[:0]
+        part = example[:0]
     if key.startswith("prompt_") or key in _WHOLE_SEQUENCE:
         return pad(part, (prompt_width - prompts.size(1), 0), value=fill)
     return part
 
 
-def _grown(part: Tensor, sizes: list[int], fill: float) -> Tensor:
-    widths = [width for size, own in zip(sizes[::-1], part.shape[:0:-1], strict=True) for width in (0, size - own)]
+def _padded_on_the_right(part: Tensor, shape: list[int], fill: float) -> Tensor:
+    """Pad each row to `shape`."""
+    widths: list[int] = []
+    for size, own in zip(shape, part.shape[1:], strict=True):
+        widths = [0, size - own, *widths]  # `pad` starts from the last dimension.
     return pad(part, widths, value=fill) if any(widths) else part
 
 

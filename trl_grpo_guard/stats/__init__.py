@@ -1,7 +1,4 @@
-"""A series of means, the three questions that are asked of one, and a test of a sign.
-
-Nothing here knows what the values are.
-"""
+"""Statistics of a noisy curve: its trend, its falls and its level. Nothing here knows what the values are."""
 
 from .fall import Fall, find_fall
 from .series import Running, Series, SignTest, Stretch, is_surely_above

@@ -10,7 +10,7 @@ from .series import Series, Stretch
 from .trend import Regression, order_evidence, start_of_excess
 
 _WINDOWS = (12, 24, 48, 96, 192, None)  # in points, and last the whole series
-_EXACT, _BATCHES = 96, 48  # A longer window than this is cut into so many batches.
+_LONGEST_UNBATCHED, _BATCHES = 96, 48  # A longer window than this is cut into so many batches.
 _POSSIBLE, _LIKELY, _SURE = -0.5, 4.0, 6.0  # log Bayes factors
 _SHARES_OF_THE_DROP = 0.334, 0.501, 0.751  # Not round, so that no value of a coarse reward lies right on one.
 _AT_THE_CEILING, _STAYS_LOW = 0.2, 0.75  # a share of points, and the chance that a low sample follows a low one
@@ -19,10 +19,12 @@ _WORTH_A_FIT = 2.5  # standard errors
 
 @dataclass(frozen=True)
 class Fall:
-    """Attributes:
-    since: Its first step.
-    steps: For how many steps, and `points` in how many points, over half of it has held.
-    evidence: A log Bayes factor, less the log of the chances that noise has had so far.
+    """A drop of a series that lasts to the present. The names of the fields are stored.
+
+    Attributes:
+        since: Its first step.
+        steps: For how many steps, and `points` in how many points, over half of it has held.
+        evidence: A log Bayes factor, less the log of the chances that noise has had so far.
     """
 
     before: float
@@ -50,7 +52,7 @@ class Fall:
 
 
 def find_fall(series: Series, least: float = 0.0, noise: float = 0.0, longest: int | None = None) -> Fall | None:
-    """The best-supported drop, sudden or steady, that reaches the present and is larger than `least`.
+    """Return the best-supported drop, sudden or steady, that reaches the present and is larger than `least`.
 
     Each of several windows of latest points is cut into batch means, and tested for a step or a ramp down. Where few
     samples stand behind a mean it is far from normal, so the evidence is capped by what the order of the means shows.
@@ -60,24 +62,29 @@ def find_fall(series: Series, least: float = 0.0, noise: float = 0.0, longest: i
         noise: The std of one point, where that is known. It lets a few points tell.
         longest: The most points to look back over.
     """
-    falls: list[Fall] = []
+    if len(series) < 3:
+        return None
+    falls = []
     for points in _WINDOWS:
-        if len(series) < 3 or (longest and (points or math.inf) > longest):
+        if longest and (points is None or points > longest):
             break
-        falls += filter(None, [_fall_in(series, points, least, noise)])
+        fall = _fall_in(series, points, least, noise)
+        if fall is not None:
+            falls.append(fall)
         if points and points >= len(series):
             break
     return max(falls, key=lambda fall: fall.evidence, default=None)
 
 
 def _fall_in(series: Series, points: int | None, least: float, noise: float) -> Fall | None:
+    """Return the best-supported drop within the latest points, or within all."""
     if max(series.values[-points:] if points else series.values) - series.latest <= least / 2:
         return None
-    steps, values, _ = series.batches(points if points and points <= _EXACT else _BATCHES, points)
+    steps, values, _ = series.batches(points if points and points <= _LONGEST_UNBATCHED else _BATCHES, points)
     if not _is_worth_a_fit(values, least):
         return None
     # One high point is a level to fall from only if the series began with it.
-    regression, starts = _drops(len(values), 1 if len(values) == series.count else 2)
+    regression, starts = _falling_shapes(len(values), 1 if len(values) == series.count else 2)
     fit = regression.fit(values, (steps[-1] - steps[0]) / len(values), noise)
     best = int(np.where(fit.size > least, fit.evidence, -np.inf).argmax())
     start = starts[best]
@@ -89,30 +96,23 @@ def _fall_in(series: Series, points: int | None, least: float, noise: float) -> 
     third, half, most = (before - (before - after) * share for share in _SHARES_OF_THE_DROP)
     if min(fit.size[best], before - after) <= least or values[-1] >= half:
         return None
-    first, mostly = start_of_excess(third - values), start_of_excess(half - values)
-    held = series.between(steps[mostly])
-    evidence = _as_far_as_the_order_shows(fit.evidence[best], series, held, third, half, most)
-    chances = math.log(series.count * min(len(values), 24) / 64)
-    return Fall(
-        before,
-        after,
-        int(steps[max(first, min(start, mostly))]) + 1,
-        held.steps,
-        held.points,
-        float(evidence - chances),
-    )
+    past_a_third, past_half = start_of_excess(third - values), start_of_excess(half - values)
+    held = series.between(steps[past_half])
+    evidence = _capped_by_order(fit.evidence[best], series, held, third, half, most)
+    log_chances = math.log(series.count * min(len(values), 24) / 64)
+    since = int(steps[max(past_a_third, min(start, past_half))]) + 1
+    return Fall(before, after, since, held.steps, held.points, float(evidence - log_chances))
 
 
 def _is_worth_a_fit(values: np.ndarray, least: float) -> bool:
-    """A quick look, as if the noise had no memory. Most steps of most runs end here."""
+    """Take a quick look, as if the noise had no memory. Most steps of most runs end here."""
     weights = _splits(len(values))
     centred = values - values.sum() / len(values)
     sums = centred[:-1].cumsum()  # Each, times its weight, is the mean up to there less the mean from there on.
     drops = sums * weights
     # Of a few points, the fall itself would be most of the variance.
-    return bool(
-        ((drops > least / 2) & (sums * drops > min(_WORTH_A_FIT**2 / len(values), 0.4) * (centred @ centred))).any()
-    )
+    least_explained = min(_WORTH_A_FIT**2 / len(values), 0.4) * (centred @ centred)
+    return bool(((drops > least / 2) & (sums * drops > least_explained)).any())
 
 
 @lru_cache(128)
@@ -122,8 +122,8 @@ def _splits(points: int) -> np.ndarray:
 
 
 @lru_cache(128)
-def _drops(points: int, fewest_before: int) -> tuple[Regression, list[int]]:
-    """From each start, down by 1 over 1, 2, 4 or more points."""
+def _falling_shapes(points: int, fewest_before: int) -> tuple[Regression, list[int]]:
+    """Return a regression on curves that drop by 1 over 1, 2, 4 or more points, and where each one starts to."""
     drops = [
         (start, length)
         for length in (2**power for power in range(points.bit_length()))
@@ -134,11 +134,11 @@ def _drops(points: int, fewest_before: int) -> tuple[Regression, list[int]]:
     return Regression(-shapes), [start for start, _ in drops]
 
 
-def _as_far_as_the_order_shows(
-    evidence: float, series: Series, held: Stretch, third: float, half: float, most: float
-) -> float:
-    """The last three are levels, that much of the way down."""
-    values, weights = (np.array(column[-held.points - _EXACT :]) for column in (series.values, series.weights))
+def _capped_by_order(evidence: float, series: Series, held: Stretch, third: float, half: float, most: float) -> float:
+    """Cap the evidence by what the order of the points shows. The last three are levels, that much of the way down."""
+    values, weights = (
+        np.array(column[-held.points - _LONGEST_UNBATCHED :]) for column in (series.values, series.weights)
+    )
     start = len(values) - held.points
     evidence = min(evidence, max(order_evidence(values < level, weights, start) for level in (half, most)))
     earlier = values[(values < third).argmin() : start]

@@ -1,4 +1,4 @@
-"""One value over a whole run, in bounded memory."""
+"""One value over a whole run, in bounded memory, and two tests that stay valid when they are read at every step."""
 
 import math
 import statistics
@@ -15,6 +15,15 @@ from scipy.special import betainc, betaln
 _MOST_POINTS = 384
 _RECENT, _OLDER = 96, 224  # the points that stay as they are, and the most that the rest are merged into
 _HUGE = 1e100  # Beyond this, squares overflow.
+
+_ERROR_RATE = 0.01
+_POINTS_FOR_DEPENDENCE = 64  # from which to learn how much of a sample each trial is worth
+_LARGEST_RHO = 0.9
+
+_STAKES = (0.125, 0.25, 0.5, 1.0, 2.0)
+_SURE_WEALTH = math.log(200)
+_MEMORY = 0.9  # of the values' size, which may change over a run
+_INTERVAL_WIDTH = 2.5  # standard errors
 
 
 class Stretch(NamedTuple):
@@ -38,10 +47,15 @@ class Series:
     """
 
     def __init__(self) -> None:
-        self.steps, self.weights, self.values = array("d"), array("d"), array("d")
+        self.steps = array("d")
+        self.weights = array("d")
+        self.values = array("d")
         self.start = 0  # the step before the first point
-        self.count, self.weight = 0, 0.0  # of all points that were added
-        self.lowest, self.highest = math.inf, -math.inf
+        # Of all points that were added, merged or not:
+        self.count = 0
+        self.weight = 0.0
+        self.lowest = math.inf
+        self.highest = -math.inf
 
     def __len__(self) -> int:
         return len(self.values)
@@ -55,7 +69,7 @@ class Series:
         return int(self.steps[-1]) if self.steps else self.start
 
     def add(self, step: int, value: float | None, weight: float = 1.0, steps: int = 1) -> None:
-        """`steps` is how many the first point covers. A value that is missing or not finite is left out."""
+        """Add a point, unless its value is missing or not finite. `steps` is how many the first point covers."""
         if value is None or not abs(value) < _HUGE or not weight > 0:
             return
         if not self.count:
@@ -73,10 +87,11 @@ class Series:
             self.highest = value
 
     def between(self, after: float, until: float = math.inf) -> Stretch:
+        """Return the points after one step, and up to another."""
         return self._stretch(bisect_right(self.steps, after), bisect_right(self.steps, until))
 
     def recent(self, steps: int = 0, weight: float = 0.0) -> Stretch:
-        """The fewest latest points that cover so many steps and so much weight, or all that there are."""
+        """Return the fewest latest points that cover so many steps and so much weight, or all that there are."""
         first = min(bisect_right(self.steps, self.end - steps), len(self.values) - 1)
         held = sum(self.weights[first:])
         while first > 0 and held < weight:
@@ -85,7 +100,7 @@ class Series:
         return self._stretch(first, len(self.values))
 
     def streak(self, holds: Callable[[float], bool]) -> Stretch:
-        """The latest points of which something holds without a break."""
+        """Return the latest points of which something holds without a break."""
         first = len(self.values)
         while first and holds(self.values[first - 1]):
             first -= 1
@@ -95,48 +110,60 @@ class Series:
         return self.values[-points:].tolist()
 
     def median(self, points: int) -> float:
-        """Of the latest points."""
+        """Return the median of the latest points."""
         return statistics.median(self.values[-points:]) if self.values else math.nan
 
     def smoothed(self, points: int) -> np.ndarray:
-        """The mean of each run of so many points, for a level that was held and not only touched."""
-        return np.convolve(self.values, np.full(min(points, len(self)), 1 / min(points, len(self))), "valid")
+        """Return the mean of each run of so many points, for a level that was held and not only touched."""
+        width = min(points, len(self))
+        return np.convolve(self.values, np.full(width, 1 / width), "valid")
 
     def part(self, after: float = -math.inf, until: float = math.inf) -> "Series":
+        """Return the points after one step, and up to another, as a series of their own."""
         first, end = bisect_right(self.steps, after), bisect_right(self.steps, until)
         part = Series()
-        part.steps, part.weights, part.values = self.steps[first:end], self.weights[first:end], self.values[first:end]
-        part.start, part.count, part.weight = self._step_before(first), len(part.values), sum(part.weights)
-        part.lowest, part.highest = min(part.values, default=math.inf), max(part.values, default=-math.inf)
+        part.steps = self.steps[first:end]
+        part.weights = self.weights[first:end]
+        part.values = self.values[first:end]
+        part.start = self._step_before(first)
+        part.count = len(part.values)
+        part.weight = sum(part.weights)
+        part.lowest = min(part.values, default=math.inf)
+        part.highest = max(part.values, default=-math.inf)
         return part
 
     def batches(self, most: int, points: int | None = None) -> tuple[np.ndarray, np.ndarray, float]:
-        """The latest `points` points, or all, as at most `most` means of equal weight, with a wild point tamed.
+        """Cut the latest `points` points, or all, into at most `most` batches of equal weight. An outlier is clipped.
 
         Returns the steps that bound the batches, their means, and the weight of each.
         """
         first = max(len(self.values) - points, 0) if points else 0
-        values, weights = _tamed(np.frombuffer(self.values[first:])), np.frombuffer(self.weights[first:])
+        values = _clip_outlier(np.frombuffer(self.values[first:]))
+        weights = np.frombuffer(self.weights[first:])
         steps = np.frombuffer(array("d", [self._step_before(first)]) + self.steps[first:])
         if len(values) <= most:
             return steps, values, sum(self.weights[first:]) / len(values)
-        totals = np.zeros((2, len(steps)))
-        np.cumsum([weights, weights * (values - values[-1])], axis=1, out=totals[:, 1:])
-        each = totals[0, -1] / most
-        edges = np.arange(most + 1) * each
-        sums = np.interp(edges, totals[0], totals[1])
-        return np.interp(edges, totals[0], steps).round(), values[-1] + (sums[1:] - sums[:-1]) / each, float(each)
+        # A point may straddle two batches, so the running sums are interpolated at the batches' edges.
+        running_weight = np.concatenate([[0], weights.cumsum()])
+        running_sum = np.concatenate([[0], (weights * (values - values[-1])).cumsum()])
+        batch_weight = running_weight[-1] / most
+        edges = np.arange(most + 1) * batch_weight
+        sums = np.interp(edges, running_weight, running_sum)
+        means = values[-1] + (sums[1:] - sums[:-1]) / batch_weight
+        return np.interp(edges, running_weight, steps).round(), means, float(batch_weight)
 
     def state_dict(self) -> np.ndarray:
-        """The first two rows hold the totals, and each further one a point."""
+        """Return a table whose first two rows hold the totals, and each further one a point."""
         totals = [[self.start, self.count, self.weight], [self.lowest, self.highest, 0]]
         return np.vstack([totals, np.column_stack([self.steps, self.weights, self.values])])
 
     @classmethod
     def from_state(cls, state: np.ndarray) -> "Series":
-        series, table = cls(), np.asarray(state, float)
-        (start, count, series.weight), (series.lowest, series.highest, _) = table[:2].tolist()
+        table = np.asarray(state, float)
+        series = cls()
+        start, count, series.weight = table[0].tolist()
         series.start, series.count = int(start), int(count)
+        series.lowest, series.highest, _ = table[1].tolist()
         series.steps, series.weights, series.values = (array("d", column) for column in table[2:].T)
         return series
 
@@ -146,12 +173,14 @@ class Series:
     def _stretch(self, first: int, end: int) -> Stretch:
         if not 0 <= first < end:
             return Stretch()
-        weights, before = self.weights[first:end], self._step_before(first)
+        weights = self.weights[first:end]
+        before = self._step_before(first)
         weight = sum(weights)
         mean = sum(map(mul, weights, self.values[first:end])) / weight
         return Stretch(mean, weight, before + 1, int(self.steps[end - 1]) - before, end - first)
 
     def _merge_older_points(self) -> None:
+        """Merge all but the recent points into bins whose weight grows with their age."""
         steps, weights, values = (np.array(column[:-_RECENT]) for column in (self.steps, self.weights, self.values))
         ages = np.log(self.weight - weights.cumsum())
         bins = np.floor((ages[0] - ages) / (ages[0] - ages[-1]) * (_OLDER - 1))
@@ -161,64 +190,58 @@ class Series:
         offsets = values - np.repeat(values[firsts], np.diff(firsts, append=len(values)))
         means = values[firsts] + np.add.reduceat(weights * offsets, firsts) / merged
         self.steps[:-_RECENT] = array("d", np.maximum.reduceat(steps, firsts).tobytes())
-        self.weights[:-_RECENT], self.values[:-_RECENT] = array("d", merged.tobytes()), array("d", means.tobytes())
+        self.weights[:-_RECENT] = array("d", merged.tobytes())
+        self.values[:-_RECENT] = array("d", means.tobytes())
 
 
-def _tamed(values: np.ndarray) -> np.ndarray:
+def _clip_outlier(values: np.ndarray) -> np.ndarray:
     """One wild value would pass for noise, and hide every change."""
+    if len(values) < 5:
+        return values
     ordered = np.sort(values)
-    if len(values) < 5 or (room := 3 * (ordered[-2] - ordered[1])) == 0:
+    room = 3 * (ordered[-2] - ordered[1])
+    if room == 0:
         return values
     low, high = ordered[1] - room, ordered[-2] + room
     return values if low <= ordered[0] and ordered[-1] <= high else values.clip(low, high)
 
 
-_ERROR_RATE = 0.01
-_CONTEXT = 64  # points from which to learn how much of a sample each trial is worth
-_LARGEST_RHO = 0.9
-
-
 def is_surely_above(series: Series, mark: float, after: float = -math.inf) -> bool:
-    """Of the points after that step, each a share of as many trials as its weight.
+    """Return whether a rate is surely above `mark` after that step. A point is a share of as many trials as it weighs.
 
     Robbins' beta-binomial mixture: the likelihood under a rate that is uniform above `mark`, over that at `mark`. It is
     a martingale, so by Ville's inequality it passes 100 for at most 1% of series at or under the mark, however often it
     is read. Trials that hang together are counted as fewer, which keeps that rate up to ρ = 0.6, and not at 0.9.
     """
     stretch = series.between(after)
-    if not stretch.mean > mark or _evidence(stretch.mean, stretch.weight, mark) < -math.log(_ERROR_RATE):
+    if not stretch.mean > mark or _share_evidence(stretch.mean, stretch.weight, mark) < -math.log(_ERROR_RATE):
         return False
-    earlier, later = series.part(until=after), series.part(after)
-    dependence = max(_design_effect(earlier), _design_effect(later))
-    # With nothing to learn it from, the trials of one point count as one.
-    dependence = dependence or max(stretch.weight / stretch.points, 1.0)
-    return _evidence(stretch.mean, stretch.weight / dependence, mark) >= -math.log(_ERROR_RATE)
+    dependence = max(_design_effect(series.part(until=after)), _design_effect(series.part(after)))
+    if not dependence:  # With nothing to learn it from, the trials of one point count as one.
+        dependence = max(stretch.weight / stretch.points, 1.0)
+    return _share_evidence(stretch.mean, stretch.weight / dependence, mark) >= -math.log(_ERROR_RATE)
 
 
-def _evidence(share: float, trials: float, mark: float) -> float:
+def _share_evidence(share: float, trials: float, mark: float) -> float:
     hits, misses = share * trials, max(1 - share, 0.0) * trials
     mixture = betaln(hits + 1, misses + 1) + math.log(betainc(misses + 1, hits + 1, 1 - mark) / (1 - mark))
     return mixture - hits * math.log(mark) - misses * math.log(1 - mark)
 
 
 def _design_effect(series: Series) -> float:
-    """How many times the binomial variance the mean has, from overdispersion and autocorrelation (Kish), or 0."""
+    """Return Kish's design effect: the mean's variance over a binomial's. It is 0 where the series cannot show it."""
     if len(series) < 4 or series.lowest == series.highest:
         return 0.0
-    _, shares, trials = series.batches(_CONTEXT, _CONTEXT)
-    time, mean = np.linspace(-1, 1, len(shares)), shares.mean()
+    _, shares, trials = series.batches(_POINTS_FOR_DEPENDENCE, _POINTS_FOR_DEPENDENCE)
+    time = np.linspace(-1, 1, len(shares))
+    mean = shares.mean()
     rest = shares - mean - time * (shares @ time) / (time @ time)
-    if not 0 < mean < 1 or (squares := rest @ rest) < 1e-12:
+    squares = rest @ rest
+    if not 0 < mean < 1 or squares < 1e-12:
         return 1.0
     rho = rest[1:] @ rest[:-1] / squares
     rho = min(max(rho + (2 + 4 * rho) / len(rest), 0.0), _LARGEST_RHO)  # The estimate is too low in a short series.
     return max(squares / (len(rest) - 2) * trials / (mean * (1 - mean)) * (1 + rho) / (1 - rho), 1.0)
-
-
-_STAKES = (0.125, 0.25, 0.5, 1.0, 2.0)
-_SURE_WEALTH = math.log(200)
-_MEMORY = 0.9  # of the values' size, which may change over a run
-_WIDTH = 2.5  # standard errors
 
 
 @dataclass
@@ -232,8 +255,10 @@ class Running:
     squares: float = 0.0
 
     def add(self, value: float) -> None:
-        self.weight, self.squared_weights = self.memory * self.weight + 1, self.memory**2 * self.squared_weights + 1
-        self.total, self.squares = self.memory * self.total + value, self.memory * self.squares + value * value
+        self.weight = self.memory * self.weight + 1
+        self.squared_weights = self.memory**2 * self.squared_weights + 1
+        self.total = self.memory * self.total + value
+        self.squares = self.memory * self.squares + value * value
 
     @property
     def mean(self) -> float:
@@ -246,20 +271,21 @@ class Running:
 
     @property
     def std(self) -> float:
-        """Too large at first: it takes one further value to have been as far from the mean as they are from 0."""
+        """The std, on the high side: it counts one more value, as far from the mean as the values are from 0."""
         around_the_mean = max(self.squares - self.total * self.mean, 0.0)
         return math.sqrt((around_the_mean + self.size**2) / self.weight) if self.weight else 0.0
 
     @property
     def interval(self) -> tuple[float, float]:
-        half = _WIDTH * self.std * math.sqrt(self.squared_weights) / self.weight if self.weight else math.inf
+        half = _INTERVAL_WIDTH * self.std * math.sqrt(self.squared_weights) / self.weight if self.weight else math.inf
         return self.mean - half, self.mean + half
 
 
 @dataclass
 class SignTest:
-    """A test by betting. A gambler stakes a share of their wealth on each value's being positive, and wins by its tanh.
+    """Tests whether values are above 0 on the whole, or below. Each must be drawn after all earlier ones are known.
 
+    It is a test by betting: a gambler stakes a share of their wealth on each value's sign, and wins by its tanh.
     Where values are as likely to be x as -x, wealth is a martingale, so by Ville's inequality it grows 200-fold in at
     most 1 series of 200, however often it is read. The mean over several stakes keeps that, and suits any signal.
     """
@@ -274,7 +300,7 @@ class SignTest:
     for_below: list[float] = field(default_factory=lambda: [0.0] * len(_STAKES))
 
     def add(self, value: float, may_be_above: float = 0.0, may_be_below: float = 0.0) -> None:
-        """The margins are how far from 0 the mean may be for other reasons, in standard deviations."""
+        """Add a value. The margins are how far from 0 the mean may be for other reasons, in standard deviations."""
         noise = self.scaled.std or 1.0
         self.sizes.add(value)
         self.latest = scaled = value / self.sizes.size
@@ -289,11 +315,12 @@ class SignTest:
 
     @property
     def evidence(self) -> float:
-        """It is about normal where there is nothing to find, and at most the root of the count."""
+        """A z score: about normal where there is nothing to find, and at most the root of the count."""
         return self.scaled.total / math.sqrt(self.scaled.squares or 1.0)
 
 
 def _bet(log_wealth: list[float], outcome: float) -> bool:
+    """Settle the bet at each stake, and return whether the mean wealth has grown enough to be sure."""
     for index, stake in enumerate(_STAKES):
         log_wealth[index] += math.log1p(math.tanh(max(stake * outcome, -15.0)))
     return sum(math.exp(min(each - _SURE_WEALTH, 10.0)) for each in log_wealth) >= len(_STAKES)

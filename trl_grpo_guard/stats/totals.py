@@ -10,6 +10,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Totals:
+    """Named tensors that are combined by their sum, or by their maximum."""
+
     sums: dict[str, Tensor] = field(default_factory=dict)
     maxima: dict[str, Tensor] = field(default_factory=dict)
 
@@ -17,21 +19,25 @@ class Totals:
         return Totals(_merged(self.sums, other.sums, torch.add), _merged(self.maxima, other.maxima, torch.maximum))
 
     def prefixed(self, prefix: str) -> "Totals":
-        return Totals(*({prefix + name: value for name, value in part.items()} for part in (self.sums, self.maxima)))
+        sums = {prefix + name: value for name, value in self.sums.items()}
+        maxima = {prefix + name: value for name, value in self.maxima.items()}
+        return Totals(sums, maxima)
 
     def read(
         self, device: torch.device | None = None, gather: Callable[[Tensor], Tensor] | None = None
     ) -> dict[str, Any]:
-        """Numbers and arrays, with one read. `gather` joins the tensor of this rank with those of the others."""
+        """Return numbers and arrays, with one read from the device. `gather` joins the tensors of all ranks."""
         totals = dict(sorted((self.sums | self.maxima).items()))
         if not totals:
             return {}
         exact = torch.float32 if device is not None and device.type == "mps" else torch.float64
         packed = torch.cat([value.to(device, exact).flatten() for value in totals.values()])
-        table = (gather(packed) if gather else packed).cpu().numpy().reshape(-1, len(packed))
-        reduced, start = {}, 0
+        table = (gather(packed) if gather else packed).cpu().numpy().reshape(-1, len(packed))  # a row for each rank
+        reduced = {}
+        start = 0
         for name, total in totals.items():
-            columns = table[:, start : (start := start + total.numel())]
+            columns = table[:, start : start + total.numel()]
+            start += total.numel()
             value = columns.max(axis=0) if name in self.maxima else columns.sum(axis=0)
             reduced[name] = value if total.dim() else float(value[0])
         return reduced

@@ -1,8 +1,6 @@
-"""Does a curve have one of some shapes, or is it level, with noise that has a memory?
+"""Is a series rising, falling or level, and where does it stand once its noise is taken out?
 
-The model is y = μ + δ·shape + e, where e is AR(1) noise with unknown variance and autocorrelation ρ. Flat priors on μ
-and log σ make the answer independent of the offset and scale of y. With Zellner's g-prior on δ, the marginal
-likelihood has a closed form (Liang et al., 2008), which is worked out for a few values of ρ at once.
+The noise of a training curve has a memory, so everything here models it as AR(1), with an unknown autocorrelation ρ.
 """
 
 import math
@@ -16,11 +14,21 @@ from scipy.special import xlogy
 from .series import Series
 
 _RHOS = np.array([0.0, 0.3, 0.55, 0.75, 0.9])
-_USUAL = np.array([0.5, 0.25, 0.15, 0.07, 0.03])[:, None]  # the prior of each ρ, around a curve that has a shape
+_RHO_PRIOR = np.array([0.5, 0.25, 0.15, 0.07, 0.03])[:, None]  # the prior of each ρ, around a curve that has a shape
 _EFFECTS = np.array([10.0, 300.0])[:, None, None]  # g: the prior variance of δ, as a multiple of its sampling variance
-_DOUBT = 3.0  # the log odds against more autocorrelation than ρ = 0.9 from step to step leaves in a mean of several
+# The log odds against more autocorrelation than ρ = 0.9 from step to step leaves in a mean of several steps.
+_AGAINST_MORE_MEMORY = 3.0
 _ORDER_PENALTY = 3.0  # for having chosen the level and the start
 _NOISE_POINTS = 8  # what a known noise counts for
+
+_TREND_BATCHES = 40
+_SURE = 1.2  # a log Bayes factor
+_SHAPE_LOG_PRIOR = np.log([0.3] + [0.1] * 5 + [0.02] * 10)  # of each shape: most curves are straight, or slow down
+_FAR_OFF = 4.5  # median absolute deviations, which is 3 stds
+_ERRORS = 1.65  # for a bound that holds 19 times in 20
+
+_LEVEL_BATCHES, _FEWEST_POINTS = 40, 8
+_WALKS = np.geomspace(0.2, 2e5, 10)  # the walk's variance over the whole series, in that of the noise
 
 
 @dataclass(frozen=True)
@@ -29,16 +37,23 @@ class Fit:
 
     evidence: np.ndarray  # the log Bayes factor against the level curve that fits best, at any ρ
     size: np.ndarray  # δ
-    error: np.ndarray  # its standard error, with the doubt about ρ in it
+    error: np.ndarray  # its standard error, with the uncertainty of ρ in it
 
 
 class Regression:
-    """Args:
-    shapes: (shapes, points). All that depends on them alone is worked out once.
+    """Tests whether a curve has one of some shapes, or is level.
+
+    The model is y = μ + δ·shape + e, where e is AR(1) noise of unknown variance. Flat priors on μ and log σ make the
+    answer independent of the offset and scale of y. With Zellner's g-prior on δ, the marginal likelihood has a closed
+    form (Liang et al., 2008), which is worked out for a few values of ρ at once.
+
+    Args:
+        shapes: (shapes, points). All that depends on them alone is worked out once.
     """
 
     def __init__(self, shapes: np.ndarray) -> None:
-        self.shapes, points = shapes, shapes.shape[1]
+        self.shapes = shapes
+        points = shapes.shape[1]
         whiten = np.eye(points) - _RHOS[:, None, None] * np.eye(points, k=-1)
         whiten[:, 0, 0] = np.sqrt(1 - _RHOS**2)
         level = whiten.sum(axis=2, keepdims=True)
@@ -50,15 +65,16 @@ class Regression:
         self._directions = whitened / self._norms[..., None]
 
     def fit(self, values: np.ndarray, steps: float, noise: float = 0.0) -> Fit:
-        """`values` are means over `steps` steps each, and not all equal. `noise` is their std, where that is known."""
+        """Fit each shape to means over `steps` steps, which are not all equal. `noise` is their std, if known."""
         unit = values.max() - values.min()
         residuals = self._residuals @ ((values - values[-1]) / unit)
-        freedom = len(values) - 1 + _NOISE_POINTS * (noise > 0)
+        freedom = len(values) - 1 + (_NOISE_POINTS if noise > 0 else 0)
         squares = (residuals**2).sum(axis=1, keepdims=True) + _NOISE_POINTS * (noise / unit) ** 2
         explained = (self._directions @ residuals[..., None])[..., 0]
-        level = self._volume + _log_prior(round(steps)) - freedom / 2 * np.log(squares)
+        level = self._volume + _level_log_prior(round(steps)) - freedom / 2 * np.log(squares)
         left = 1 - explained**2 / squares * (_EFFECTS / (1 + _EFFECTS))
-        odds = (np.exp(level - level.max() - freedom / 2 * np.log(left)) / np.sqrt(1 + _EFFECTS)).sum(axis=0) * _USUAL
+        by_effect = np.exp(level - level.max() - freedom / 2 * np.log(left)) / np.sqrt(1 + _EFFECTS)
+        odds = by_effect.sum(axis=0) * _RHO_PRIOR
         total = odds.sum(axis=0)
         sizes = explained / self._norms
         size = (odds * sizes).sum(axis=0) / total
@@ -68,21 +84,25 @@ class Regression:
 
 
 @lru_cache(128)
-def _log_prior(steps: int) -> np.ndarray:
-    """Of each ρ. `most` is the lag-1 autocorrelation of means over so many steps of the most persistent AR(1)."""
-    rho, steps = _RHOS[-1], max(steps, 1)
+def _level_log_prior(steps: int) -> np.ndarray:
+    """Return the log prior of each ρ for a level curve, whose points are means over so many steps."""
+    rho = _RHOS[-1]
+    steps = max(steps, 1)
     kept = 1 - rho**steps
+    # The lag-1 autocorrelation of such means, for the most persistent noise.
     most = rho * kept**2 / (steps * (1 - rho**2) - 2 * rho * kept)
-    return -max(_DOUBT, _DOUBT / 2 * np.log(steps)) * np.clip((_RHOS[:, None] - most) / 0.2, 0, 1)
+    return -max(_AGAINST_MORE_MEMORY, _AGAINST_MORE_MEMORY / 2 * np.log(steps)) * np.clip(
+        (_RHOS[:, None] - most) / 0.2, 0, 1
+    )
 
 
 def start_of_excess(excess: np.ndarray) -> int:
-    """The place from which the values, to the end, add up to the most: Page's estimate of a change point."""
+    """Return the place from which the values, to the end, add up to the most: Page's estimate of a change point."""
     return len(excess) - 1 - int(excess[::-1].cumsum().argmax())
 
 
 def order_evidence(is_beyond: np.ndarray, weights: np.ndarray, start: int) -> float:
-    """A cap on the evidence for a change at `start`, from which side of a level the values lie on.
+    """Return a cap on the evidence for a change at `start`, from which side of a level the values lie on.
 
     A mean of few samples is far from normal: one group's reward is often 0 or 1, and stays so for some steps. This is
     the log likelihood ratio of a sign test, and no more than the lengths of earlier excursions allow.
@@ -90,31 +110,29 @@ def order_evidence(is_beyond: np.ndarray, weights: np.ndarray, start: int) -> fl
     weights = np.sqrt(weights)  # The samples behind a mean need not all lie on its side.
 
     def likelihood(part: slice) -> float:
-        beyond, count = weights[part] @ is_beyond[part], weights[part].sum()
-        return float(xlogy(beyond, beyond / count) + xlogy(count - beyond, max(1 - beyond / count, 0))) if count else 0
+        count = weights[part].sum()
+        if not count:
+            return 0.0
+        beyond = weights[part] @ is_beyond[part]
+        return float(xlogy(beyond, beyond / count) + xlogy(count - beyond, max(1 - beyond / count, 0)))
 
     evidence = likelihood(slice(start)) + likelihood(slice(start, None)) - likelihood(slice(None))
     earlier = is_beyond[is_beyond.argmin() : start]  # Where the series began is no excursion.
-    if points := earlier.sum():
-        stays = ((earlier[1:] & earlier[:-1]).sum() + 0.5) / (points + 1)
+    if earlier.any():
+        stays = ((earlier[1:] & earlier[:-1]).sum() + 0.5) / (earlier.sum() + 1)
         evidence = min(evidence, np.log(start) - np.log(stays) * (weights[start:] @ is_beyond[start:]))
     return float(evidence) - _ORDER_PENALTY
 
 
-_BATCHES = 40
-_SURE = 1.2  # a log Bayes factor
-_LOG_PRIOR = np.log([0.3] + [0.1] * 5 + [0.02] * 10)  # of each shape: most curves are straight, or slow down
-_FAR_OFF = 4.5  # median absolute deviations, which is 3 stds
-_ERRORS = 1.65  # for a bound that holds 19 times in 20
-
-
 @dataclass(frozen=True)
 class Trend:
-    """Attributes:
-    before: Where the series began, and `after` where it is now.
-    since: The first step with a fifth of the change, and `arrived` that with nine tenths.
-    evidence: The log Bayes factor for a change in the direction from `before` to `after`.
-    gain: What a straight line gains from end to end, and `error` the standard error of that.
+    """How a series has changed from its start to its end.
+
+    Attributes:
+        before: Where the series began, and `after` where it is now.
+        since: The first step with a fifth of the change, and `arrived` that with nine tenths.
+        evidence: The log Bayes factor for a change in the direction from `before` to `after`.
+        gain: What a straight line gains from end to end, and `error` the standard error of that.
     """
 
     before: float = math.nan
@@ -139,80 +157,87 @@ class Trend:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Of `gain`. Each end holds with 95% confidence, as an equivalence test asks."""
+        """The interval of `gain`. Each end holds with 95% confidence, as an equivalence test asks."""
         return self.gain - _ERRORS * self.error, self.gain + _ERRORS * self.error
 
     @property
     def largest_rise(self) -> float:
-        """That the noise could hide. A line that happens to point down does not make it smaller."""
+        """The largest rise that the noise could hide. A line that happens to point down does not make it smaller."""
         return max(self.gain, 0.0) + _ERRORS * self.error
 
     def rules_out(self, rise: float) -> bool:
-        """No evidence of a rise is not enough: one of this size must lie outside the interval."""
+        """Return whether a rise of this size lies outside the interval. A lack of evidence for one is not enough."""
         return not self.is_rising and self.largest_rise <= rise
 
 
 def find_trend(series: Series, noise: float = 0.0) -> Trend:
-    """Tests batch means of the whole series for the shapes that a learning curve takes.
+    """Test batch means of the whole series for the shapes that a learning curve takes.
 
     Under 3% of level series are said to rise at their end, for ρ up to 0.9. `noise` is the std of one point, if known.
     """
     if len(series) < (2 if noise else 4):
         return Trend()
-    steps, values, weight = series.batches(_BATCHES)
+    steps, values, weight = series.batches(_TREND_BATCHES)
     if series.lowest == series.highest or not np.ptp(values):
         return Trend(values[0], values[0], error=noise)
-    regression = _rises(len(values))
-    fit = regression.fit(values, width := (steps[-1] - steps[0]) / len(values), noise)
-    if (kept := _without_dips(values, regression, fit)) is not values:
-        fit = regression.fit(values := kept, width, noise)
+    regression = _rising_shapes(len(values))
+    width = (steps[-1] - steps[0]) / len(values)
+    fit = regression.fit(values, width, noise)
+    smoother = _without_dips(values, regression, fit)
+    if smoother is not values:
+        values = smoother
+        fit = regression.fit(values, width, noise)
     best = int(fit.evidence.argmax())
     shape, size = regression.shapes[best], fit.size[best]
-    evidence = np.logaddexp.reduce((fit.evidence + _LOG_PRIOR)[fit.size * size >= 0])
+    evidence = np.logaddexp.reduce((fit.evidence + _SHAPE_LOG_PRIOR)[fit.size * size >= 0])
     # The means at both ends, and not the fitted curve's, which can leave the range of the values.
-    before, after = values[shape <= 0.1].mean(), values[-max(min((shape >= 0.9).sum(), len(values) // 5), 1) :].mean()
-    since, arrived = (
-        int(steps[start_of_excess(np.sign(size) * (values - before - (after - before) * share))]) + 1
-        for share in (0.2, 0.9)
-    )
-    is_beyond = (values - before) * size > (after - before) * size * 0.501
-    order = order_evidence(is_beyond, np.full(len(values), weight), max(start_of_excess(is_beyond - 0.5), 1))
-    evidence = min(evidence, order - 1)
-    is_kept = (after - before) / size > 0.5 if size else False
+    before = values[shape <= 0.1].mean()
+    last_points = max(min((shape >= 0.9).sum(), len(values) // 5), 1)
+    after = values[-last_points:].mean()
+    change = after - before
+
+    def first_step_with(share: float) -> int:
+        return int(steps[start_of_excess(np.sign(size) * (values - before - change * share))]) + 1
+
+    if size and change / size > 0.5:
+        is_beyond = (values - before) * size > change * size * 0.501
+        start = max(start_of_excess(is_beyond - 0.5), 1)
+        evidence = min(evidence, order_evidence(is_beyond, np.full(len(values), weight), start) - 1)
+    else:  # The series has not kept the change that the shape shows.
+        evidence = -math.inf
     return Trend(
-        float(before),
-        float(after),
-        since,
-        arrived,
-        float(evidence if is_kept else -math.inf),
-        float(fit.size[0]),
-        float(fit.error[0]),
+        before=float(before),
+        after=float(after),
+        since=first_step_with(0.2),
+        arrived=first_step_with(0.9),
+        evidence=float(evidence),
+        gain=float(fit.size[0]),
+        error=float(fit.error[0]),
     )
 
 
 def _without_dips(values: np.ndarray, regression: Regression, fit: Fit) -> np.ndarray:
-    """One step of Huber's method. A dip that the run got over would else pass for noise, and hide its trend."""
+    """Clip the far residuals, as in one step of Huber's method, or return `values` itself where there are none.
+
+    A dip that the run got over would else pass for noise, and hide its trend.
+    """
     best = int(fit.evidence.argmax())
     rest = values - fit.size[best] * regression.shapes[best]
     rest -= statistics.median(rest.tolist())  # Of so few values, numpy's takes ten times as long.
     limit = _FAR_OFF * statistics.median(np.abs(rest).tolist())
-    if len(values) < _BATCHES or not 0 < limit < np.abs(rest[:-2]).max():
+    if len(values) < _TREND_BATCHES or not 0 < limit < np.abs(rest[:-2]).max():
         return values
     return values - np.append((rest - rest.clip(-limit, limit))[:-2], (0, 0))
 
 
 @cache
-def _rises(points: int) -> Regression:
-    """From 0 to 1. The first is the straight line."""
+def _rising_shapes(points: int) -> Regression:
+    """Return a regression on curves that go from 0 to 1. The first is the straight line."""
     time = np.linspace(0, 1, points)
     slowing = [1 - np.exp(-rate * time) for rate in (2, 4, 8, 16, 32)]
     late = [np.tanh((time - middle) * rate) for middle in (0.15, 0.3, 0.5, 0.7, 0.85) for rate in (6, 20)]
     shapes = np.array([time, *slowing, *late])
     return Regression((shapes - shapes[:, :1]) / (shapes[:, -1:] - shapes[:, :1]))
-
-
-_LEVEL_BATCHES, _FEWEST_POINTS = 40, 8
-_WALKS = np.geomspace(0.2, 2e5, 10)  # the walk's variance over the whole series, in that of the noise
 
 
 @dataclass(frozen=True)
@@ -227,7 +252,7 @@ class Level:
         return float(np.interp(step, self.steps, self.means))
 
     def error(self, step: float, other: float) -> float:
-        """The standard error of the difference between the levels at two steps."""
+        """Return the standard error of the difference between the levels at two steps."""
         weights = self._weights(step) - self._weights(other)
         return float(np.sqrt(max(weights @ self.covariance @ weights, 0.0)))
 
@@ -237,26 +262,39 @@ class Level:
 
 
 def find_level(series: Series, largest_rho: float) -> Level:
-    """`series` has at least one point. `largest_rho` is the most that its noise may correlate from step to step."""
+    """Estimate where a series of at least one point stands at each step, once its noise is taken out.
+
+    The curve is a random walk of its level or of its slope, with steps that stay as large or shrink, as those of
+    learning do. With flat priors on the offset and on log σ, each kind and size of walk and each ρ has a likelihood in
+    closed form, and the answer is their weighted average. So the data choose how much to smooth, and the error includes
+    the uncertainty of that choice.
+
+    Args:
+        largest_rho: The most that the noise may correlate from step to step.
+    """
     bounds, values, _ = series.batches(_LEVEL_BATCHES)
-    steps = bounds[1:] if len(values) == len(series) else np.append((bounds[:-2] + bounds[1:-1]) // 2, bounds[-1])
-    if not (unit := np.ptp(values)):
+    steps = bounds[1:]
+    if len(values) < len(series):  # Each batch stands at its middle, but for the last.
+        steps = np.append((bounds[:-2] + bounds[1:-1]) // 2, bounds[-1])
+    unit = np.ptp(values)
+    if not unit:
         return Level(steps, values, np.zeros((len(values), len(values))))
     apart = (bounds[-1] - bounds[0]) / len(values)  # Means over so many steps are about as alike as steps 2/3 as far.
     scaled = (values - values[-1]) / unit
-    precisions, volumes, to_noise, covariances = _models(len(values), round(largest_rho ** (apart * 2 / 3), 1))
+    precisions, volumes, to_noise, covariances = _walk_models(len(values), round(largest_rho ** (apart * 2 / 3), 1))
     squares = precisions @ scaled @ scaled
     evidence = volumes - (len(values) - 1) / 2 * np.log(squares)
     odds = np.exp(evidence - evidence.max())
     odds /= odds.sum()
     fits = scaled - to_noise @ scaled
-    doubt = fits - odds @ fits
-    covariance = np.tensordot(odds * squares / max(len(values) - 3, 0.3), covariances, 1) + doubt.T * odds @ doubt
+    disagreement = fits - odds @ fits
+    within_models = np.tensordot(odds * squares / max(len(values) - 3, 0.3), covariances, 1)
+    covariance = within_models + disagreement.T * odds @ disagreement
     return Level(steps, values[-1] + unit * (odds @ fits), unit**2 * covariance)
 
 
 def final_mean(series: Series) -> tuple[float, float]:
-    """The mean over the last fifth of the steps, and its standard error, which is infinite under four points.
+    """Return the mean over the last fifth of the steps, and its standard error, which is infinite under four points.
 
     The noise is read from the error of a line's gain, which is √12 times that of a mean. The last half tells it
     better than the fifth alone does, unless the series changed course in that half.
@@ -272,8 +310,8 @@ def final_mean(series: Series) -> tuple[float, float]:
 
 
 @lru_cache(4)
-def _models(points: int, largest_rho: float) -> tuple[np.ndarray, ...]:
-    """For each model: the precision of the centred values, its log volume, and the noise's estimator and doubt."""
+def _walk_models(points: int, largest_rho: float) -> tuple[np.ndarray, ...]:
+    """For each model: the precision of the centred values, its log volume, and the noise's estimator and variance."""
     places = np.arange(points)
     jumps, bends = np.tri(points), np.minimum(places, places[:, None])  # Each column is one change of the walk.
     shapes = [changes / (places + 1) ** slowing for changes in (jumps, bends) for slowing in (0, 1)]
