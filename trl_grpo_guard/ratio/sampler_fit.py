@@ -5,6 +5,7 @@ Shapes: N tokens, each with the V logits that it was sampled from, or with fewer
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +37,9 @@ class SamplerModel:
     def changed_settings(self, temperature: float) -> list[str]:
         """Return the names of the settings that differ from plain sampling at `temperature`."""
         return [name for name, plain in vars(SamplerModel(temperature)).items() if getattr(self, name) != plain]
+
+    def with_setting(self, name: str, value: Any) -> "SamplerModel":
+        return replace(self, **{name: value})
 
     def without(self, names: Iterable[str], temperature: float) -> "SamplerModel":
         """Return this model with those settings as in plain sampling at `temperature`."""
@@ -206,7 +210,7 @@ def _tuned(data: Observations, model: SamplerModel, name: str, grid: Sequence[fl
     """Return `model` with the best value of one setting: first from the grid, and then in finer steps."""
 
     def best(values: Sequence[float]) -> SamplerModel:
-        return min((replace(model, **{name: value}) for value in values), key=data.error)  # type: ignore[arg-type]
+        return min((model.with_setting(name, value) for value in values), key=data.error)
 
     model = best([getattr(model, name), *grid])
     for step in (0.01, 0.001):
@@ -277,7 +281,7 @@ def _rounded(data: Observations, model: SamplerModel) -> SamplerModel:
         fitted = getattr(model, name)
         nearest = min((abs(value - fitted), value) for value in values)[1]
         for value in (nearest, round(fitted, 2)):
-            rounder = replace(model, **{name: value})
+            rounder = model.with_setting(name, value)
             if data.error(rounder) <= allowed:
                 model = rounder
                 break
