@@ -1,4 +1,6 @@
 import math
+import re
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -6,9 +8,13 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.routing import tool_desk
 from benchmarks.routing.tool_desk import CachingTokenizer, evaluate
+from tests.support.tiny import logged
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
 from trl_grpo_guard.demo import desk, long_desk, run
 from trl_grpo_guard.demo.run import TokenBudget, cpu_settings
+
+# One worker warm-starts the model for all of them.
+pytestmark = pytest.mark.xdist_group("desk")
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +79,19 @@ def test_the_evaluation_agrees_with_trls_tool_loop(folder, tmp_path):
     error = math.sqrt(2 * ours * (1 - ours) / len(tickets))
     assert ours > 0.1
     assert sum(solved) / len(solved) == pytest.approx(ours, abs=4 * error)
+
+
+def test_the_manual_s_example_climbs_its_stages_with_step_rewards(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(desk, "build_model", lambda _: folder)
+    page = (Path(__file__).parents[2] / "docs/example.md").read_text()
+    script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    names = {}
+    exec(script.replace("max_steps=100", "max_steps=30"), names)
+    trainer = names["trainer"]
+    task = trainer.ledger["missing items"]
+    assert task.stage > 1 and task.stages == 6 and max(logged(trainer, "guard/routing/stage_share")) > 0.5
+    assert not [found for found in trainer.findings if found.severity == "error"]
 
 
 def test_the_demo_runs_twice_in_one_folder(tmp_path, monkeypatch, capsys):
