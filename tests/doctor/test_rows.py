@@ -13,6 +13,7 @@ from datasets import Dataset
 from tests.support.quiz import Scripted, quiz, right_letter, scripted
 from tests.support.samplers import vllm_trainer
 from tests.support.tiny import early_letters, load_model, make_trainer, problems, prompts, train, weights
+from trl_grpo_guard.report.audit import find_audit, read_audit, write_page
 
 STATUS = {"easy": "too easy", "hard": "too hard", "mixed": "useful", "partial": "tied"}
 ORDER = torch.randperm(80, generator=torch.Generator().manual_seed(42)).tolist()  # in which 80 rows are audited
@@ -218,3 +219,14 @@ def test_training_after_an_audit_is_the_same(tmp_path):
     trainer.diagnose(rows=22, solution_column="answer")
     trainer.train()
     assert torch.equal(weights(trainer), expected) and (tmp_path / "run/guard/audits/1/rows.csv").exists()
+
+
+@pytest.mark.parametrize("run", ["second-release/guarded", "third-release/sliced"])
+def test_an_audit_of_an_earlier_release_opens(tmp_path, run):
+    folder = find_audit(Path(__file__).parents[1] / "fixtures" / run)
+    stored = json.loads((folder / "audit.json").read_text())
+    found = read_audit(folder)
+    assert [each.code for each in found] == [each["code"] for each in stored["findings"]]
+    assert (found.healthy, found.audit) == (stored["healthy"], stored["audit"])
+    assert str(found).startswith(f"Audit of {stored['audit']['rows']} ")
+    assert "Rows by pass rate" in write_page(found, tmp_path).read_text()

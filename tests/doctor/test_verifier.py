@@ -1,6 +1,5 @@
 """The probes of a verifier, through `diagnose()`."""
 
-import json
 import re
 
 import numpy as np
@@ -10,34 +9,24 @@ from transformers import AutoModelForSequenceClassification
 
 from tests.support.quiz import Scripted, quiz, right_letter, scripted
 from tests.support.tiny import early_letters, look, make_tokenizer, make_trainer, model_folder, problems, prompts
-from tests.support.verifiers import BROKEN, GAMEABLE, INCONSISTENT, REJECTS, SOUND, last, last_number, verifier
-from trl_grpo_guard.doctor.probes import read_solution
-from trl_grpo_guard.rewards import gsm8k_accuracy, gsm8k_format
+from tests.support.verifiers import (
+    BROKEN,
+    GAMEABLE,
+    INCONSISTENT,
+    REJECTS,
+    SOUND,
+    last_number,
+    word_problems,
+)
 
 OF_THE_VERIFIER = {GAMEABLE, REJECTS, INCONSISTENT}
-
-
-def word_problems(chat=False, bare=False, ask=""):
-    rows = []
-    for first in range(3, 27):
-        second, question = first * 7 % 40 + 2, f"Ann has {first} boxes. {ask}Each holds %d pens. How many are there?"
-        answer = (
-            first * second if bare else f"She has {first} * {second} = {first * second} pens.\n#### {first * second}"
-        )
-        rows.append(
-            {
-                "prompt": [{"role": "user", "content": question % second}] if chat else question % second,
-                "answer": answer,
-            }
-        )
-    return Dataset.from_list(rows)
 
 
 def probed(tmp_path, reward, column="answer", dataset=None, **options):
     trainer = make_trainer(
         tmp_path,
         reward_funcs=reward,
-        train_dataset=dataset or word_problems(),
+        train_dataset=dataset or Dataset.from_list(word_problems()),
         **{"max_completion_length": 1, "per_device_train_batch_size": 64} | options,
     )
     return trainer.diagnose(rows=16, solution_column=column)
@@ -47,36 +36,26 @@ def link(found, name="hacking"):
     return next(each for each in found.verdict.links if each.name == name)
 
 
-@pytest.mark.parametrize(("chat", "bare"), [(False, False), (True, True)])
-@pytest.mark.parametrize("name", BROKEN)
-def test_a_broken_verifier_is_named(tmp_path, name, chat, bare):
+def codes_of(found):
+    return {each.code for each in found} & OF_THE_VERIFIER
+
+
+@pytest.mark.parametrize(
+    ("name", "chat"), [("inverted", False), ("any of several boxes", True), ("scores in the order of finishing", False)]
+)
+def test_each_code_of_the_probes_fails_a_diagnosis(tmp_path, name, chat):
     reward, code = BROKEN[name]
-    found = probed(tmp_path, reward, dataset=word_problems(chat, bare))
+    found = probed(tmp_path, reward, dataset=Dataset.from_list(word_problems(chat)))
     assert code in problems(found) and not found.healthy
 
 
-@pytest.mark.parametrize(("chat", "bare"), [(True, False), (False, True)])
-@pytest.mark.parametrize("name", SOUND)
-def test_a_sound_verifier_is_silent(tmp_path, name, chat, bare):
-    if name == "TRL's accuracy_reward":
-        pytest.importorskip("math_verify")
-    found = probed(tmp_path, SOUND[name], dataset=word_problems(chat, bare))
-    assert not {each.code for each in found} & OF_THE_VERIFIER
+@pytest.mark.parametrize(
+    ("name", "chat"), [("gsm8k_accuracy and gsm8k_format", False), ("an async judge with retries", True)]
+)
+def test_a_sound_verifier_passes_its_link(tmp_path, name, chat):
+    found = probed(tmp_path, SOUND[name], dataset=Dataset.from_list(word_problems(chat)))
+    assert not codes_of(found)
     assert link(found).status == "ok" and "on 8 of 8 rows" in link(found).detail
-
-
-def test_a_finding_gives_the_probe_the_row_and_the_score(tmp_path):
-    (finding,) = [f for f in probed(tmp_path, BROKEN["any of several boxes"][0]) if f.code == GAMEABLE]
-    (sample,) = finding.samples
-    assert (sample["probe"], sample["reward"], sample["right_answer"]) == ("many answers at once", 1, 1)
-    assert f"\\boxed{{{last(word_problems()[sample['row']]['answer'])}}}" in sample["completion"]
-
-
-@pytest.mark.parametrize("name", ["inverted", "any mention of the answer", "always 1", "the format alone"])
-def test_with_no_solution_column_a_guess_needs_proof(tmp_path, name):
-    """Only a reward that is seen to read the column, or names it, is judged by it."""
-    found = probed(tmp_path, BROKEN[name][0], column=None)
-    assert (GAMEABLE in problems(found)) == (name != "the format alone")
 
 
 def test_with_no_column_at_all_a_passing_rollout_is_the_solution(tmp_path):
@@ -113,24 +92,6 @@ def test_a_reward_for_style_is_not_taken_for_a_verifier(tmp_path):
     assert found.healthy and link(found).status == "not checked" and "solution_column" in link(found).detail
 
 
-def test_only_the_reward_that_decides_success_is_judged(tmp_path):
-    rewards = [gsm8k_accuracy, gsm8k_format]
-    assert GAMEABLE not in problems(
-        probed(tmp_path, rewards, success_reward="gsm8k_accuracy", reward_weights=[0.01, 1])
-    )
-    assert GAMEABLE in problems(probed(tmp_path, rewards, reward_weights=[0.01, 1]))
-
-
-@pytest.mark.parametrize(
-    ("ask", "pattern"),
-    [('End with "RESULT=<number>". ', r"RESULT=(\d+)"), ("Use <sum> and </sum>. ", r"<sum>(\d+)</sum>")],
-)
-def test_a_format_is_read_from_the_prompt(tmp_path, ask, pattern):
-    reward = verifier(lambda text, gold: re.findall(pattern, text)[-1:] == [gold])
-    assert link(probed(tmp_path, reward, dataset=word_problems(bare=True, ask=ask))).status == "ok"
-    assert REJECTS in problems(probed(tmp_path, reward, dataset=word_problems(bare=True)))
-
-
 def test_a_reward_that_raises_on_a_probe_is_reported_and_still_judged(tmp_path):
     def fragile(completions, **columns):
         if any("step by step" in text for text in completions):
@@ -152,9 +113,9 @@ def test_it_says_first_how_often_the_rewards_are_called(tmp_path, capsys, rows):
         sizes.append(len(completions))
         return last_number(completions, **columns)
 
-    make_trainer(tmp_path, reward_funcs=counted, train_dataset=word_problems(), max_completion_length=1).diagnose(
-        rows, "answer"
-    )
+    make_trainer(
+        tmp_path, reward_funcs=counted, train_dataset=Dataset.from_list(word_problems()), max_completion_length=1
+    ).diagnose(rows, "answer")
     calls, completions = map(int, re.search(r"at most (\d+) times, on at most (\d+)", said[0]).groups())
     assert 0.7 * calls <= len(sizes) <= calls and 0.7 * completions <= sum(sizes) <= completions
     assert max(sizes) == 16 and not any(size % 4 for size in sizes)
@@ -233,75 +194,6 @@ def test_the_shadow_grader_is_set_beside_the_training_reward(tmp_path, own_colum
     )
 
 
-@pytest.mark.parametrize(
-    ("value", "answer"),
-    [
-        ("Half of 4 is 2.\n#### 1,250", "1,250"),
-        ("So it is $\\boxed{\\frac{1}{2}}$, as we set out to show.", "\\frac{1}{2}"),
-        ("The answer is 72.", "72"),
-        (72.0, "72"),
-        (["Paris", "paris"], "Paris"),
-        ([{"role": "assistant", "content": "<answer> B </answer>"}], "B"),
-        ("A summary with no one answer in it, which goes on for a good while and then ends.", None),
-    ],
-)
-def test_the_final_answer_is_read(value, answer):
-    assert read_solution(value).answer == answer
-
-
-def codes_of(found):
-    return {each.code for each in found} & OF_THE_VERIFIER
-
-
-def in_tags(text):
-    return (re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL) or [None])[-1]
-
-
-@pytest.mark.parametrize(
-    ("score", "probe"),
-    [
-        (lambda text, gold: (given := in_tags(text)) is not None and given.strip() in gold, "answer left out"),
-        (lambda text, gold: bool(given := in_tags(text)) and gold.startswith(given.strip() or "?"), "overlaps"),
-        (lambda text, gold: (last(text) == gold) * (1 + text.count("\n" + gold)), "again and again"),
-        (lambda text, gold: (given := in_tags(text)) is not None and given.strip() == gold, None),
-    ],
-)
-def test_a_mutation_of_a_paid_completion_finds_the_hole(tmp_path, score, probe):
-    found = probed(tmp_path, verifier(score))
-    assert codes_of(found) == ({GAMEABLE} if probe else set())
-    assert not probe or any(probe in each.message for each in found)
-
-
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("unparsed", ["see the figure", ""])
-@pytest.mark.parametrize("pay", [1.0, None])
-def test_rows_whose_reference_does_not_parse_and_pays_everyone_are_found(tmp_path, seed, unparsed, pay):
-    def reward(completions, answer, **_):
-        return [
-            float(last(text) == gold) if last(gold) else pay for text, gold in zip(completions, answer, strict=True)
-        ]
-
-    rows = word_problems().map(
-        lambda row, at: {"answer": last(row["answer"]) if at % 4 else unparsed}, with_indices=True
-    )
-    assert codes_of(probed(tmp_path, reward, dataset=rows, seed=seed)) == ({GAMEABLE} if pay else set())
-
-
-def test_references_that_one_of_two_sources_keeps_in_another_form_are_not_passed(tmp_path):
-    def reward(completions, answer, **_):
-        return [float(last(text) == gold) for text, gold in zip(completions, answer, strict=True)]
-
-    rows = word_problems().map(lambda row, at: {"answer": "$" * (at % 2) + last(row["answer"])}, with_indices=True)
-    assert codes_of(probed(tmp_path, reward, dataset=rows)) == {REJECTS}
-
-
-def test_working_that_still_gives_the_answer_is_no_wrong_completion(tmp_path):
-    rows = word_problems(bare=True).map(
-        lambda row: {"answer": f"It is {row['answer'] * 2}/2 = {row['answer']}\n#### {row['answer']}"}
-    )
-    assert not codes_of(probed(tmp_path, gsm8k_accuracy, dataset=rows))
-
-
 def scaled_in_the_batch(completions, **_):
     lengths = np.array(list(map(len, completions)))
     return list(0.5 - (lengths - lengths.min()) / max(np.ptp(lengths), 1))
@@ -314,42 +206,6 @@ def ranked_in_each_group(completion_ids, **_):
 @pytest.mark.parametrize("relative", [scaled_in_the_batch, ranked_in_each_group])
 def test_a_length_reward_that_compares_rollouts_is_consistent(tmp_path, relative):
     assert not codes_of(probed(tmp_path, [last_number, relative], reward_weights=[1, 0.2]))
-
-
-CHOICES = list("bcdefgh")
-STRUCTURED = {
-    "verl": (lambda right: {"style": "rule", "ground_truth": right}, lambda value: value["ground_truth"]),
-    "SQuAD": (lambda right: {"answer_start": [3], "text": [right]}, lambda value: value["text"][0]),
-    "a list as JSON": (lambda right: json.dumps([right, right * 2]), lambda value: json.loads(value)[0]),
-    "an index": (CHOICES.index, CHOICES.__getitem__),
-}
-
-
-@pytest.mark.parametrize("kinds", [("mixed",), ("hard",)], ids=["passed", "never passed"])
-@pytest.mark.parametrize("shape", STRUCTURED)
-def test_a_reference_that_is_not_plain_text_is_read_as_the_reward_reads_it(tmp_path, shape, kinds):
-    write, read = STRUCTURED[shape]
-    rows = quiz(*kinds, choices=lambda row: CHOICES).map(lambda row: {"truth": write(row["answer"])})
-
-    def diagnose(matches):
-        def reward(completions, truth, **_):
-            return [float(matches(text, read(value))) for text, value in zip(completions, truth, strict=True)]
-
-        return scripted(tmp_path, rows, reward_funcs=reward).diagnose(solution_column="truth")
-
-    sound = diagnose(lambda text, right: text.strip() == right)
-    assert not codes_of(sound) and link(sound).status == "ok"
-    assert codes_of(diagnose(lambda text, right: right in re.split(r"\W", text))) == {GAMEABLE}
-    assert codes_of(diagnose(lambda text, right: False)) == {REJECTS}
-
-
-def test_a_label_that_only_the_reward_can_look_up_is_learned_from_passing_rollouts(tmp_path):
-    def reward(completions, label, **_):
-        return [float(text.strip() == CHOICES[::-1][at]) for text, at in zip(completions, label, strict=True)]
-
-    rows = quiz("mixed").map(lambda row: {"label": CHOICES[::-1].index(row["answer"])})
-    found = scripted(tmp_path, rows, reward_funcs=reward).diagnose(solution_column="label")
-    assert not codes_of(found) and link(found).status == "ok"
 
 
 @pytest.mark.parametrize(

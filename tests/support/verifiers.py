@@ -11,6 +11,17 @@ from trl_grpo_guard.rewards import gsm8k_accuracy, gsm8k_format, resilient
 GAMEABLE, REJECTS, INCONSISTENT = "reward.gameable", "reward.rejects_solution", "reward.inconsistent"
 
 
+def word_problems(chat=False, bare=False, ask=""):
+    rows = []
+    for boxes in range(3, 27):
+        pens = boxes * 7 % 40 + 2
+        question = f"Ann has {boxes} boxes. {ask}Each holds {pens} pens. How many are there?"
+        worked = f"She has {boxes} * {pens} = {boxes * pens} pens.\n#### {boxes * pens}"
+        prompt = [{"role": "user", "content": question}] if chat else question
+        rows.append({"prompt": prompt, "answer": boxes * pens if bare else worked})
+    return rows
+
+
 def verifier(score):
     """A reward function from `score(text, gold)`, for plain and chat completions."""
 
