@@ -9,7 +9,7 @@ from scipy.special import ndtr, ndtri
 
 from tests.support.noise import autocorrelated
 from trl_grpo_guard import StepRecord, Watch
-from trl_grpo_guard.checks.course import follow_falls, rises
+from trl_grpo_guard.checks.curves import follow_falls, rises
 from trl_grpo_guard.monitor.logged import Logged
 from trl_grpo_guard.monitor.records import RunFacts
 from trl_grpo_guard.stats import Series, is_surely_above

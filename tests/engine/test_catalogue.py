@@ -21,7 +21,8 @@ def test_the_findings_page_is_up_to_date():
 
 def test_every_code_in_the_source_is_in_the_catalogue():
     source = "".join(path.read_text() for path in (ROOT / "trl_grpo_guard").rglob("*.py"))
-    used = set(re.findall(r'(?:Finding|Cause|_finding|report)\(\s*(?:history,\s*)?"([a-z_]+\.[a-z_]+)"', source))
+    call = r'(?:Finding|Cause|make_finding|finding_for)\(\s*(?:history,\s*)?"([a-z_]+\.[a-z_]+)"'
+    used = set(re.findall(call, source))
     assert "progress.collapse" in used
     assert used - set(CODES) == set()
 

@@ -102,7 +102,7 @@ def test_whichever_part_raises_the_run_ends_as_stock_does_and_says_so(tmp_path, 
     assert adapter == "callback" or {"trainer/observer", "trainer/sampler"} <= modules.keys()
     # All checks run in one loop, and two of them stand for the rest.
     checks = {name for name in modules if name.startswith("checks/")}
-    parts = modules.keys() - THE_NET - (checks - {"checks/progress", "checks/metrics", "checks/ratio_checks"})
+    parts = modules.keys() - THE_NET - (checks - {"checks/progress", "checks/metrics", "checks/sampler"})
     outcomes = {part: outcome_with_broken(modules[part], tmp_path / part, adapter, expected) for part in sorted(parts)}
     assert {part: outcome for part, outcome in outcomes.items() if outcome != "contained"} == {}
 

@@ -1,35 +1,37 @@
-"""What a check is."""
+"""What a check is, and what it can say."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass, replace
 from typing import Any, ClassVar
 
-from ..monitor.findings import Finding
+from ..monitor.catalogue import wording
+from ..monitor.findings import Finding, make_finding
 from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
+from ..settings import GuardSettings
 
 
 @dataclass(frozen=True)
 class Passed:
-    """The check looked, and found nothing. `detail` goes into the verdict."""
+    """The check looked, and found nothing. `detail` goes into the verdict, and makes its link ok."""
 
     detail: str = ""
 
 
 @dataclass(frozen=True)
 class NotChecked:
-    """With `is_a_doubt`, what was seen speaks against the link, so no other check's evidence makes it ok."""
+    """The check cannot tell. With `blocks_ok`, what it saw speaks against the link, so no other check makes it ok."""
 
     reason: str
-    is_a_doubt: bool = False
+    blocks_ok: bool = False
 
 
 @dataclass(frozen=True)
-class Doubt:
-    """The run may have been better at an earlier step, whose checkpoint is then worth keeping."""
+class LastGoodStep:
+    """The run may have been better at this step, so its checkpoint is worth keeping."""
 
-    last_good_step: int
-    is_likely: bool = False
+    step: int
+    fall_is_likely: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Fatal:
     finding: Finding
 
 
-Outcome = Finding | Fatal | Doubt | Passed | NotChecked
+Outcome = Finding | Fatal | LastGoodStep | Passed | NotChecked
 CheckFunc = Callable[[StepRecord], Finding | Iterable[Finding] | None]
 
 
@@ -48,27 +50,48 @@ class BuiltinCheck:
     """A pure function of the history. One that yields no finding and no `Passed` leaves its earlier findings open.
 
     Attributes:
+        key: Checkpoints store what it has found under this name, so a change needs an upgrade.
+        link: The link of the verdict that its `Passed` and `NotChecked` speak of.
         needs: Without this evidence it does not run, and is "not checked".
         looks_back: It rests on many steps, so what it has found outlasts a repair for a while.
     """
 
     function: Callable[[History], Iterable[Outcome]]
+    key: str
     link: str
     needs: Evidence
-    looks_back: bool
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__
+    looks_back: bool = False
 
     def __call__(self, history: History) -> Iterable[Outcome]:
         return self.function(history)
 
 
 def check(
-    link: str, needs: Evidence = Evidence.LOGS, looks_back: bool = False
+    key: str, link: str, needs: Evidence = Evidence.LOGS, looks_back: bool = False
 ) -> Callable[[Callable[[History], Iterable[Outcome]]], BuiltinCheck]:
-    return lambda function: BuiltinCheck(function, link, needs, looks_back)
+    """Declare a function to be a built-in check."""
+    return lambda function: BuiltinCheck(function, key, link, needs, looks_back)
+
+
+def finding_for(history: History, code: str, /, *cases: str | None, **values: Any) -> Finding:
+    """`make_finding` at the present step. Its templates can read the run's facts as `run`."""
+    facts = history.facts
+    finding = make_finding(code, history.step, *cases, run=facts, **values)
+    settings = wording(code, *cases)["settings"]
+    if not settings or isinstance(facts.args, GuardSettings):
+        return finding
+    # Someone who changed one import, or added a callback, has a config that lacks the settings in the fix.
+    if history.has(Evidence.MODEL):
+        place = "GuardedGRPOConfig, in place of GRPOConfig"
+    else:
+        place = "GuardedGRPOTrainer and GuardedGRPOConfig"
+    return replace(finding, fix=f"{finding.fix} For {' and '.join(settings)}, use {place}.")
+
+
+def first_sample(history: History) -> list[dict[str, Any]]:
+    """The first rollout of the latest step, if it has any, in the form of `evidence["samples"]`."""
+    rollouts = history.latest.rollouts
+    return [rollouts.sample(0)] if rollouts else []
 
 
 class Check:

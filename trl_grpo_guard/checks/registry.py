@@ -4,68 +4,39 @@ from collections.abc import Callable
 
 from ..monitor.history import History
 from ..monitor.records import StepRecord
-from . import (
-    answers,
-    batch_checks,
-    completions,
-    degeneration,
-    entropy,
-    group_checks,
-    hacking,
-    learning,
-    measurements,
-    meter,
-    outage,
-    path,
-    progress,
-    ratio_checks,
-    reward_checks,
-    rows,
-    scoring_checks,
-    shadow_gap,
-    signal,
-    solved,
-    stability,
-    swap,
-    tools,
-    update_checks,
-)
-from . import objective as objective_checks
-from . import routing as routing_checks
+from . import flagged, gradients, hacking, measurements, path, progress, rewards, sampler, signal, swap, tokens, updates
 from .base import BuiltinCheck
 
-# Each may have a function `measure`, and any number of checks. A measurement may read those of the first two.
-_MODULES = (
-    measurements,
-    solved,
-    meter,
-    outage,
-    progress,
-    learning,
-    tools,
-    batch_checks,
-    completions,
-    degeneration,
-    ratio_checks,
-    group_checks,
-    reward_checks,
-    scoring_checks,
-    entropy,
-    signal,
-    rows,
-    path,
-    routing_checks,
-    update_checks,
-    objective_checks,
-    stability,
-    swap,
-    shadow_gap,
-    answers,
-    hacking,
+# Each adds a step to the history, and may return metrics to log. The first two are read by the others.
+MEASUREMENTS: tuple[Callable[[History, StepRecord], dict[str, float] | None], ...] = (
+    measurements.measure_means,
+    measurements.measure_normalized_reward,
+    measurements.measure_slices,
+    gradients.measure_gradients,
+    flagged.measure_flagged_groups,
+    path.measure_success,
+    path.measure_tools,
+    rewards.measure_sudden_changes,
+    rewards.measure_scoring,
+    signal.measure_ties,
+    signal.measure_prompts,
+    signal.measure_idle_steps,
+    tokens.measure_masks,
+    tokens.measure_truncation,
+    tokens.measure_degeneration,
+    sampler.measure_sampler,
+    updates.measure_updates,
+    updates.measure_kl,
+    updates.measure_entropy,
+    swap.measure_swap,
+    hacking.measure_shadow,
+    hacking.measure_answers,
+    hacking.measure_behaviors,
 )
 
-MEASUREMENTS: list[Callable[[History, StepRecord], None]] = [
-    module.measure for module in _MODULES if hasattr(module, "measure")
-]
-# By the names under which their open findings are stored.
-CHECKS = {each.name: each for module in _MODULES for each in vars(module).values() if isinstance(each, BuiltinCheck)}
+CHECKS = {each.key: each for each in flagged.CHECKS} | {
+    each.key: each
+    for module in (rewards, progress, path, tokens, sampler, signal, updates, swap, hacking)
+    for each in vars(module).values()
+    if isinstance(each, BuiltinCheck)
+}

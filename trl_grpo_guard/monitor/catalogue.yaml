@@ -20,7 +20,6 @@ intro: |
 progress:
   title: Progress
   phrases:
-    agreement: &agreement "{meter.test.positive:,} of {meter.test.count:,} fresh batches agree with the update before them"
     try_the_good_rate: &try_the_good_rate "try learning_rate={good_rate} (now {rate}), or set adaptive_learning_rate=True."
 
   progress.collapse:
@@ -657,7 +656,6 @@ reference:
 updates:
   title: Updates
   phrases:
-    agreement: *agreement
     try_the_good_rate: *try_the_good_rate
 
   update.non_finite:

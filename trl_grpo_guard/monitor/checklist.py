@@ -3,27 +3,28 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from dataclasses import astuple, fields, replace
+from dataclasses import astuple, replace
+from functools import partial
 from typing import Any
 
-from ..checks.base import Check, CheckFunc, Doubt, Fatal, NotChecked, Outcome, Passed
+from ..checks.base import BuiltinCheck, Check, CheckFunc, Fatal, LastGoodStep, NotChecked, Outcome, Passed
 from ..checks.registry import CHECKS, MEASUREMENTS
-from ..settings import GuardSettings
 from .errors import attempt
 from .findings import Finding, FindingLog, make_finding
 from .history import History
-from .records import Evidence, RunFacts, StepRecord
+from .records import Evidence, StepRecord
 from .story import in_light_of
 from .text import redacted
 
 Found = Finding | Fatal
-_NOTES = (Passed, NotChecked)
 Gather = Callable[[Any], list[Any]]
-_SETTING = re.compile(rf"\b({'|'.join(item.name for item in fields(GuardSettings))})\b")
 
 
 def as_checks(given: Check | CheckFunc | Sequence[Check | CheckFunc] | None) -> list[Check | CheckFunc]:
-    checks: list[Any] = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    """The argument `checks` as a list. Raises `ValueError` for what is no check."""
+    if given is None:
+        return []
+    checks: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     for check in checks:
         if not callable(check) or isinstance(check, type):
             raise ValueError(f"checks takes a function or a list of functions, not {check!r:.100}.")
@@ -31,8 +32,11 @@ def as_checks(given: Check | CheckFunc | Sequence[Check | CheckFunc] | None) -> 
 
 
 class Checklist:
-    """Attributes:
-    doubts: By check, for those that see the run as worse than it was.
+    """Runs the measurements, the built-in checks and the user's own, and files what they find in the log.
+
+    Attributes:
+        last_good_steps: By check, for those that see the run as worse than it was.
+        switched_off: The checks, measurements and other parts that have raised.
     """
 
     def __init__(self, history: History, log: FindingLog, own_checks: Sequence[Check | CheckFunc]) -> None:
@@ -43,51 +47,56 @@ class Checklist:
         }
         self._initial = deepcopy(self._own_states())
         self._notes: dict[str, Passed | NotChecked] = {}
-        self.doubts: dict[str, Doubt] = {}
+        self.last_good_steps: dict[str, LastGoodStep] = {}
         self.switched_off: set[str] = set()
 
     @property
     def has_own_checks(self) -> bool:
         return bool(self._own)
 
-    def measure(self, record: StepRecord) -> None:
+    def measure(self, record: StepRecord) -> dict[str, float]:
+        """Add a step to the history, and return the metrics that this gives."""
+        metrics: dict[str, float] = {}
         for measure in MEASUREMENTS:
-            if (name := measure.__module__) in self.switched_off:
+            if measure.__name__ in self.switched_off:
                 continue
-            if error := attempt(lambda: measure(self._history, record))[1]:  # noqa: B023
-                self.switch_off(name, record.step, error)
+            measured, error = attempt(partial(measure, self._history, record))
+            if error:
+                self.switch_off(measure.__name__, record.step, error)
+            elif measured:
+                metrics |= measured
+        return metrics
 
     def run_builtin(self) -> list[Found]:
         """Return all that is found now, repeats included. Every rank has the same history, so all find the same."""
-        history, said = self._history, {}
-        for name, check in CHECKS.items():
-            if check.needs in history.facts.evidence and name not in self.switched_off:
-                outcomes, error = attempt(lambda: list(check(history)))  # noqa: B023
-                if error:
-                    self.switch_off(name, history.step, error)
-                elif outcomes:
-                    said[name] = outcomes
-        if spoke := {name for name, each in said.items() if any(isinstance(one, Finding) for one in each)}:
-            found = [each for name in said if name in spoke for each in said[name] if isinstance(each, Finding)]
-            cleared = (name for name, each in said.items() if any(isinstance(one, Passed) for one in each))
-            others = found + self._log.open_apart_from({*spoke, *cleared})
-            said |= {name: [self._in_context(each, others) for each in said[name]] for name in spoke}
-        return [each for name, outcomes in said.items() for each in self._take(name, outcomes)]
+        history = self._history
+        outcomes_by_check = {}
+        for key, check in CHECKS.items():
+            if check.needs not in history.facts.evidence or key in self.switched_off:
+                continue
+            outcomes, error = attempt(partial(_builtin_outcomes, check, history))
+            if error:
+                self.switch_off(key, history.step, error)
+            elif outcomes:
+                outcomes_by_check[key] = outcomes
+        outcomes_by_check |= self._in_light_of_each_other(outcomes_by_check)
+        return [found for key, outcomes in outcomes_by_check.items() for found in self._take(key, outcomes)]
 
     def run_own(self, record: StepRecord, gather: Gather) -> list[Found]:
         """Users' checks may differ between ranks, so their results are pooled before anything is decided."""
-        running = {
-            name: check
+        results = {
+            name: attempt(partial(_own_outcomes, check, record))
             for name, check in self._own.items()
             if name not in self.switched_off and (not isinstance(check, Check) or self._history.has(check.needs))
         }
-        results = {name: attempt(lambda: _own_outcomes(check, record)) for name, check in running.items()}  # noqa: B023
-        ranks, found = gather(results), []
-        for name in running:
-            if error := next((rank[name][1] for rank in ranks if rank[name][1]), None):
-                self.switch_off(name, record.step, error)
+        results_by_rank = gather(results)
+        found = []
+        for name in results:
+            outcomes_by_rank, errors = zip(*(rank[name] for rank in results_by_rank), strict=True)
+            if any(errors):
+                self.switch_off(name, record.step, next(filter(None, errors)))
             else:
-                found += self._take(name, [outcome for rank in ranks for outcome in rank[name][0]])
+                found += self._take(name, [outcome for outcomes in outcomes_by_rank for outcome in outcomes])
         return found
 
     def notes_by_link(self) -> dict[str, list[Passed | NotChecked]]:
@@ -113,11 +122,12 @@ class Checklist:
             for name, state in self._own_states().items()
         }
         passed = {name: redacted(note.detail) for name, note in self._notes.items() if isinstance(note, Passed)}
-        return {"checks": changed, "passed": passed, "doubts": {name: astuple(d) for name, d in self.doubts.items()}}
+        last_good_steps = {name: astuple(each) for name, each in self.last_good_steps.items()}
+        return {"checks": changed, "passed": passed, "last_good_steps": last_good_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._notes = {name: Passed(detail) for name, detail in state["passed"].items()}
-        self.doubts = {name: Doubt(*doubt) for name, doubt in state["doubts"].items()}
+        self.last_good_steps = {name: LastGoodStep(*each) for name, each in state["last_good_steps"].items()}
         for name, check in self._own.items():
             if isinstance(check, Check) and name in state["checks"]:
                 check.load_state_dict(check.state_dict() | state["checks"][name])
@@ -125,26 +135,45 @@ class Checklist:
     def _own_states(self) -> dict[str, dict[str, Any]]:
         return {name: check.state_dict() for name, check in self._own.items() if isinstance(check, Check)}
 
-    def _in_context(self, outcome: Outcome, others: Sequence[Finding]) -> Outcome:
-        if not isinstance(outcome, Finding):
-            return outcome
-        finding = in_light_of(outcome, others)
-        return Passed() if finding is None else _say_where_settings_are(finding, self._history.facts)
+    def _in_light_of_each_other(self, outcomes_by_check: dict[str, list[Outcome]]) -> dict[str, list[Outcome]]:
+        """The outcomes of the checks that found something, as they are told beside all else that is open."""
+        findings = [
+            (key, each) for key, outcomes in outcomes_by_check.items() for each in outcomes if isinstance(each, Finding)
+        ]
+        if not findings:
+            return {}
+        speaking = {key for key, _ in findings}
+        passing = {key for key, outcomes in outcomes_by_check.items() if Passed in map(type, outcomes)}
+        others = [finding for _, finding in findings] + self._log.open_apart_from(speaking | passing)
+
+        def retold(outcome: Outcome) -> Outcome:
+            if not isinstance(outcome, Finding):
+                return outcome
+            return in_light_of(outcome, others) or Passed()
+
+        return {key: [retold(outcome) for outcome in outcomes_by_check[key]] for key in speaking}
 
     def _take(self, name: str, outcomes: list[Outcome]) -> list[Found]:
-        found, doubts, has_passed = list[Found](), list[Doubt](), False
+        """File what one check has said, and return its findings."""
+        found: list[Found] = []
+        last_good: list[LastGoodStep] = []
+        has_passed = False
         for outcome in outcomes:
-            if isinstance(outcome, _NOTES):
-                self._notes[name], has_passed = outcome, has_passed or isinstance(outcome, Passed)
-            elif isinstance(outcome, Doubt):
-                doubts.append(outcome)
+            if isinstance(outcome, Passed):
+                self._notes[name] = outcome
+                has_passed = True
+            elif isinstance(outcome, NotChecked):
+                self._notes[name] = outcome
+            elif isinstance(outcome, LastGoodStep):
+                last_good.append(outcome)
             else:
                 found.append(outcome)
         if found or has_passed:
             self._log.replace(name, list(map(finding_of, found)))
-            self.doubts.pop(name, None)
-        if doubts:
-            self.doubts[name] = Doubt(min(d.last_good_step for d in doubts), any(d.is_likely for d in doubts))
+            self.last_good_steps.pop(name, None)
+        if last_good:
+            step = min(each.step for each in last_good)
+            self.last_good_steps[name] = LastGoodStep(step, any(each.fall_is_likely for each in last_good))
         return found
 
 
@@ -165,22 +194,16 @@ def finding_of(found: Found) -> Finding:
     return found.finding if isinstance(found, Fatal) else found
 
 
+def _builtin_outcomes(check: BuiltinCheck, history: History) -> list[Outcome]:
+    return list(check.function(history))
+
+
 def _own_outcomes(check: Check | CheckFunc, record: StepRecord) -> list[Outcome]:
     result = check(record)
-    outcomes: list[Outcome] = list(result) if isinstance(result, Iterable) else [] if result is None else [result]
+    if result is None:
+        return [Passed()]
+    outcomes: list[Outcome] = list(result) if isinstance(result, Iterable) else [result]
     for outcome in outcomes:
         if not isinstance(outcome, Outcome):
             raise TypeError(f"A check must return a Finding, several or None, not {outcome!r:.100}.")
     return outcomes or [Passed()]
-
-
-def _say_where_settings_are(finding: Finding, facts: RunFacts) -> Finding:
-    """Someone who changed one import, or added a callback, has a config that lacks the guard's settings."""
-    if isinstance(facts.args, GuardSettings) or not (names := list(dict.fromkeys(_SETTING.findall(finding.fix)))):
-        return finding
-    place = (
-        "GuardedGRPOConfig, in place of GRPOConfig"
-        if Evidence.MODEL in facts.evidence
-        else "GuardedGRPOTrainer and GuardedGRPOConfig"
-    )
-    return replace(finding, fix=f"{finding.fix} For {' and '.join(names)}, use {place}.")

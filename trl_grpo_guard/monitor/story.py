@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from .findings import CODES_BY_LINK, Finding
+from .catalogue import CODES_BY_LINK
+from .findings import Finding
 
 _NO_SIGNAL = ("signal.weak", "path.none", "path.blocked", "reward.constant")
 _BROKEN_POLICY = (
@@ -15,11 +16,26 @@ _BROKEN_POLICY = (
     "kl.spike",
 )
 _WRONG_GRADIENT = (
-    *("ratio.stale_sampler", "ratio.token_shift", "ratio.context", "ratio.unexplained", "ratio.dropout"),
-    *("ratio.padding", "mask.foreign_tokens", "mask.padding", "group.mixed_prompts", "reward.inconsistent"),
-    *("reference.mismatch", "policy.off_policy", "update.non_finite", "update.interference", "entropy.explosion"),
+    "ratio.stale_sampler",
+    "ratio.token_shift",
+    "ratio.context",
+    "ratio.unexplained",
+    "ratio.dropout",
+    "ratio.padding",
+    "mask.foreign_tokens",
+    "mask.padding",
+    "group.mixed_prompts",
+    "group.wrong_rows",
+    "reward.inconsistent",
+    "reference.mismatch",
+    "policy.off_policy",
+    "update.non_finite",
+    "update.interference",
     "update.overshoot",
-    *("hacking.shadow_gap", "hacking.behavior_drift", "reward.gameable"),
+    "entropy.explosion",
+    "hacking.shadow_gap",
+    "hacking.behavior_drift",
+    "reward.gameable",
 )
 _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_WRONG_GRADIENT, ("progress.collapse",)),
@@ -30,7 +46,6 @@ _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
     "progress.collapse": (*_NO_SIGNAL, *_BROKEN_POLICY, "tool.unused", "kl.beta_saturated", "update.no_gradient"),
     "reward.outage": ("progress.collapse", "reward.unscored", "reward.inconsistent", "hacking.behavior_drift"),
     "tool.failing": ("progress.collapse", "reward.outage"),
-    "group.wrong_rows": ("progress.collapse",),
     "mask.eos": ("progress.collapse", "completion.truncated"),
     "mask.empty": ("update.no_gradient", "completion.truncated"),
     "correction.starved": ("update.no_gradient", "progress.slow"),
@@ -42,7 +57,7 @@ _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
 }
 # Whatever is wrong with the training itself can keep the reward from rising.
 _MAY_STALL = {code for link, codes in CODES_BY_LINK.items() if link not in ("guard", "progress") for code in codes}
-# These fool the check of another code, or say the same and more. One fault gets one name.
+# By code and subject: the codes that fool its check, or say the same and more. One fault gets one name.
 _HIDDEN_BY: dict[tuple[str, str], tuple[str, ...]] = {
     ("kl.drift", ""): ("ratio.dropout", "reference.mismatch"),
     ("kl.spike", ""): ("ratio.dropout",),
@@ -65,17 +80,19 @@ def in_light_of(finding: Finding, others: Collection[Finding]) -> Finding | None
         return None
     if finding.code not in _SYMPTOMS:
         return finding
-    if not (cause := cause_of(finding.code, {other.code for other in others if other.is_problem} - {"path.none"})):
+    cause = _cause_of(finding.code, {other.code for other in others if other.is_problem} - {"path.none"})
+    if cause is None:
         return finding
-    kept = finding.evidence.get("last_good_checkpoint")
-    return replace(
-        finding, fix=f"this likely follows from {cause}, so mend that first.{f' Then resume from {kept}.' * bool(kept)}"
-    )
+    fix = f"this likely follows from {cause}, so mend that first."
+    if checkpoint := finding.evidence.get("last_good_checkpoint"):
+        fix += f" Then resume from {checkpoint}."
+    return replace(finding, fix=fix)
 
 
 def effects_of(code: str, among: Collection[str]) -> list[str]:
     """Those of the codes that `code` can account for, by itself or through others."""
-    reached, waiting = set[str](), [code]
+    reached: set[str] = set()
+    waiting = [code]
     while waiting:
         new = set(_DIRECT_EFFECTS.get(waiting.pop(), ())) - reached
         reached |= new
@@ -85,7 +102,7 @@ def effects_of(code: str, among: Collection[str]) -> list[str]:
     return [other for other in dict.fromkeys(among) if other in reached and other != code]
 
 
-def cause_of(code: str, among: Collection[str]) -> str | None:
+def _cause_of(code: str, among: Collection[str]) -> str | None:
     """Of the codes that can account for `code`, the one that accounts for the most of the rest."""
     causes = [other for other in sorted(among) if effects_of(other, [code])]
     return max(causes, key=lambda cause: len(effects_of(cause, causes)), default=None)

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from ..stats import Fall
+from . import keys
 from .findings import Finding, stored_finding
 from .history import History, slice_key
 from .snapshot import PROGRESS, Link, RunState, Snapshot, Verdict, status_of
@@ -16,6 +17,7 @@ from .text import private
 
 _RENAMED = {"progress": "collapse", "logged_signal": "signal", "never_earned": "constant_reward"}
 _SOURCE_OF_CODE = {"progress.stalled": "stall", "progress.plateau": "plateau"}
+_RENAMED_KEYS = {"height": keys.NORMALIZED_REWARD, "tasks": keys.REWARD_LEVELS}
 _MOVES = ("learning_rate", "grad_norm", "kl", "entropy", "length", "truncated")
 
 # Where the findings of formats 1 to 4 quote a value of the dataset.
@@ -29,7 +31,8 @@ def upgraded_monitor(state: dict[str, Any], history: History) -> dict[str, Any]:
         state = from_format_3(state, history) | {"history": history.state_dict()}
     findings = [upgraded_finding(stored_finding(each)).to_dict() for each in state["log"]["findings"]]
     return state | {
-        "history": _without_slice_labels(state["history"]),
+        "history": _with_declared_keys(_without_slice_labels(state["history"])),
+        "last_good_steps": state.get("last_good_steps", state.get("doubts")),
         "log": state["log"] | {"findings": findings},
         "passed": {name: detail for name, detail in state["passed"].items() if name != "slices"},
         "rollbacks": [upgraded_rollback(each) for each in state.get("rollbacks", [])],
@@ -104,6 +107,25 @@ def upgraded_ledger(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return columns | {"name": names, "first_row": first_rows}
 
 
+def _with_declared_keys(history: dict[str, Any]) -> dict[str, Any]:
+    """Format 4 named series, ranges and notes by English phrases. Most keys of `keys.py` are those with underscores."""
+
+    def renamed(name: str) -> str:
+        kind, slash, rest = name.partition("/")
+        if kind == "spread":  # The rest is a score's key, where it is else a name of the user's.
+            rest = renamed(rest)
+        return _RENAMED_KEYS.get(kind, re.sub("[ -]", "_", kind)) + slash + rest
+
+    parts = ("series", "ranges", "falls", "notes")
+    upgraded = {part: {renamed(name): each for name, each in history[part].items()} for part in parts}
+    if "tasks" in history["notes"]:
+        upgraded["notes"][keys.REWARD_LEVELS] = {
+            functions: {"varied": each["contests"], "usual_range": each["marks"], "tied_range": each["ties"]}
+            for functions, each in history["notes"]["tasks"].items()
+        }
+    return history | upgraded
+
+
 def _without_slice_labels(history: dict[str, Any]) -> dict[str, Any]:
     """Format 4 named a slice's series and ranges by its label."""
     labels = {name.partition("/")[2] for name in history["series"] if name.startswith(("slice/", "held-out slice/"))}
@@ -124,15 +146,16 @@ def _without_slice_labels(history: dict[str, Any]) -> dict[str, Any]:
 def from_format_3(state: dict[str, Any], history: History) -> dict[str, Any]:
     """Up to format 3 each check kept its own state.
 
-    This fills the history with all that looks back over the whole run. Windows over the latest steps start afresh.
+    This fills the history, under the keys of format 4, with all that looks back over the whole run. Windows over the
+    latest steps start afresh.
     """
     checks, log = state["checks"], state["log"]
     _add_scores(history, checks.get("progress", {}))
     _add_shadow(history, checks.get("shadow_gap", {}))
     _add_trends(history, checks.get("behavior_drift", {}).get("trends", {}))
-    solved, keys = checks.get("solved", {}), ("contests", "marks", "ties")
-    tasks = {task for key in keys for task in solved.get(key, {})}
-    history.notes["tasks"] = {task: {key: solved.get(key, {}).get(task, []) for key in keys} for task in tasks}
+    solved, parts = checks.get("solved", {}), ("contests", "marks", "ties")
+    tasks = {task for part in parts for task in solved.get(part, {})}
+    history.notes["tasks"] = {task: {part: solved.get(part, {}).get(task, []) for part in parts} for task in tasks}
     for _, step, groups, height in solved.get("height", []):
         _add(history, "height", step, height, groups)
     if (scale := checks.get("reward_scale", {})).get("lowest") is not None:

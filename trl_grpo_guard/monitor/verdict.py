@@ -94,7 +94,7 @@ def passing_link(name: str, notes: Sequence[Passed | NotChecked]) -> Link:
     """A link is ok on evidence that it works, and not because nothing was found."""
     details = [note.detail for note in notes if isinstance(note, Passed) and note.detail]
     reasons = list(dict.fromkeys(note.reason for note in notes if isinstance(note, NotChecked)))
-    if doubt := next((note.reason for note in notes if isinstance(note, NotChecked) and note.is_a_doubt), None):
+    if doubt := next((note.reason for note in notes if isinstance(note, NotChecked) and note.blocks_ok), None):
         return Link(name, "not checked", doubt)
     if not details:
         return Link(name, "not checked", reasons[0] if reasons else _NOTHING_YET)

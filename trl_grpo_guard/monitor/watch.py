@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..checks.base import Check, CheckFunc, NotChecked, Passed
-from ..checks.course import follow_falls, is_falling, is_flat
+from ..checks.curves import follow_falls, is_falling, is_flat
+from ..checks.gradients import next_rate, rate_found
 from ..checks.measurements import measure_evaluation
 from ..checks.registry import CHECKS
-from ..checks.rows import measure_evaluation_slices
-from ..checks.steering import next_rate, rate_found
 from ..learned.table import as_frame
 from ..objective.metrics import steer
 from ..settings import GuardSettings, RunSettings
@@ -184,7 +183,7 @@ class Watch:
         """Add a step to the history, and ask nothing of it yet."""
         self.history.move_to(record.step, record.final)
         self.history.latest = record
-        self._checklist.measure(record)
+        record.metrics |= self._checklist.measure(record)
 
     def observe(self, record: StepRecord, decide: bool = True) -> Decision:
         """For a step that is long past, there is nothing left to `decide`."""
@@ -199,6 +198,8 @@ class Watch:
         decision, kl = self._decide(found, known) if decide else Decision(), record.loss and record.loss.kl
         if settings.adaptive_learning_rate and record.agreements:
             decision = replace(decision, learning_rate=next_rate(self.history, self.rate_factor))
+            if decision.learning_rate is not None:
+                record.metrics["learning/rate"] = decision.learning_rate
         if not (kl and settings.adaptive_beta):
             return decision
         is_in_doubt = is_falling(self.history) or is_flat(self.history)
@@ -209,8 +210,7 @@ class Watch:
     ) -> Decision:
         known = len(self.log.findings)
         self.history.move_to(step, self.history.final)
-        measure_evaluation(self.history, logged)
-        measure_evaluation_slices(self.history, slices or {})
+        measure_evaluation(self.history, logged, slices)
         found = self._run_builtin()
         return self._decide(found, known) if decide else Decision()
 
@@ -266,8 +266,8 @@ class Watch:
         if (step := self._before_the_trouble()) is not None:
             return step
         # The update just before a save may be the one that does the harm, and no reward has shown that yet.
-        doubted = (doubt.last_good_step for doubt in self._checklist.doubts.values())
-        return min(doubted, default=self.history.step - 1 if settings.max_rollbacks else None)
+        steps = (each.step for each in self._checklist.last_good_steps.values())
+        return min(steps, default=self.history.step - 1 if settings.max_rollbacks else None)
 
     def judge(
         self,
@@ -326,7 +326,7 @@ class Watch:
         found, self._between_steps = [*found, *self._between_steps, *self._own_troubles()], []
 
         def decide() -> Decision:
-            is_falling = any(doubt.is_likely for doubt in self._checklist.doubts.values())
+            is_falling = any(each.fall_is_likely for each in self._checklist.last_good_steps.values())
             return self._decider.decide(self.history, found, self._before_the_trouble(), is_falling)
 
         decision = self.contain("deciding whether to go on", decide, on_all_ranks=True) or Decision()
@@ -334,8 +334,9 @@ class Watch:
 
     def _before_the_trouble(self) -> int | None:
         """The last good step, by the checks that have more than a hint to go on."""
-        sure, doubts = self.log.sources_of_problems(), self._checklist.doubts.items()
-        return min((doubt.last_good_step for name, doubt in doubts if doubt.is_likely or name in sure), default=None)
+        sure = self.log.sources_of_problems()
+        by_check = self._checklist.last_good_steps
+        return min((each.step for key, each in by_check.items() if each.fall_is_likely or key in sure), default=None)
 
     def _own_troubles(self) -> list[Finding]:
         # With several ranks, what fails while reporting is known to one of them only, so it cannot stop the run.

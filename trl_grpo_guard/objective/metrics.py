@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..monitor import keys
 from ..monitor.history import History
 from ..monitor.records import KLEvidence, LossEvidence
 from ..settings import RunSettings
@@ -15,7 +16,6 @@ LENGTH_BINS = 64  # Quarter octaves, so up to 65,536 tokens.
 GRANULARITIES = ("token", "turn", "sequence")
 
 BETA_FACTOR = 1.5
-EARNED_KL = "earned kl"  # the key in `History.notes` of a target that follows the KL
 _EARNED_STEPS = 20
 
 
@@ -71,7 +71,7 @@ def kl_target(history: History) -> float:
     settings = history.facts.settings
     if settings.kl_target_is_meant:
         return settings.kl_target
-    return max(settings.kl_target, history.notes.get(EARNED_KL, 0.0))
+    return max(settings.kl_target, history.notes.get(keys.EARNED_KL, 0.0))
 
 
 def steer(history: History, beta: float, kl: float | None, is_in_doubt: bool) -> float:
@@ -82,8 +82,8 @@ def steer(history: History, beta: float, kl: float | None, is_in_doubt: bool) ->
     """
     settings = history.facts.settings
     follows = not (settings.kl_target_is_meant or is_in_doubt)
-    if follows and history["kl"].count:
-        history.notes[EARNED_KL] = history["kl"].median(_EARNED_STEPS)
+    if follows and history[keys.KL].count:
+        history.notes[keys.EARNED_KL] = history[keys.KL].median(_EARNED_STEPS)
     return next_beta(beta, kl, replace(settings, kl_target=kl_target(history)), follows)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from trl import GRPOTrainer
 from trl.trainer.utils import get_callable_name
 
-from ..checks.answers import AnswerReader
+from ..checks.metrics import AnswerReader
 from ..monitor.errors import DeferredError, Failures, InputError, attempt
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, TokenFacts

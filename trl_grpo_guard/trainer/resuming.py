@@ -9,6 +9,7 @@ from typing import Any
 from transformers import set_seed
 from trl import GRPOConfig
 
+from ..monitor import keys
 from ..monitor.decisions import Rollback
 from ..monitor.errors import InputError
 from ..monitor.feed import LogFeed
@@ -114,7 +115,7 @@ class Resumption:
     def complete(self, trainer: TRLTrainer) -> None:
         """Call it once transformers has restored the weights and the optimizer."""
         watch, step = self._watch, trainer.state.global_step
-        if not watch.history["updated"].count:  # It is a checkpoint of stock TRL, or of the first release.
+        if not watch.history[keys.UPDATED].count:  # It is a checkpoint of stock TRL, or of the first release.
             watch.contain("reading the earlier logs", lambda: LogFeed(watch).recall(trainer.state.log_history), True)
         self._complete_rollbacks(trainer)
         if self.rollback:

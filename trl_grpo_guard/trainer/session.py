@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations.neftune import deactivate_neftune
 
-from ..checks.steering import first_rate
+from ..checks.gradients import first_rate
 from ..doctor.diagnosis import carried_warnings
 from ..learned.table import Pattern
 from ..monitor.decisions import Decision, Rollback

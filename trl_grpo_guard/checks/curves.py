@@ -8,14 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..monitor import keys
 from ..monitor.history import History, once_a_step
+from ..monitor.keys import TRAINING
 from ..monitor.records import Evidence
 from ..stats import Fall, Series, Trend, find_fall
-from .solved import is_solved
+from .measurements import is_solved
 
-TRAINING = "training"
 LASTING_STEPS = 7  # A change that ends sooner is a dip, which runs often have and get over.
 RUNAWAY_KL = 10  # times `kl_target`
+WHOLE_RUN = 10**6  # points
 _SMALLEST_RISE, _SMALLEST_COLLAPSE, _LARGE_FALL = 0.1, 0.45, 0.75  # of the rollouts' std
 _WIPE_OUT = 2  # times that std, which no choice of prompts does to a mean of several
 _SHARE_OF_THE_GAIN = 0.25  # that a collapse must lose
@@ -27,43 +29,56 @@ _ROUNDING = 1e-6
 
 
 def scores_of(history: History) -> list[str]:
-    names = [TRAINING, *(f"evaluation{rest}" for rest in history.names("evaluation")), "shadow"]
+    """The keys of the scores that this run has."""
+    names = [TRAINING, *(keys.EVALUATION + rest for rest in history.names(keys.EVALUATION)), keys.SHADOW]
     return [name for name in names if history[name].count]
 
 
 def spread_of(history: History, name: str, points: int = 48) -> float:
     """The usual std of single rollouts. Where that is not logged, or most groups tie, a guess from the means."""
-    if (spread := history[f"spread/{name}"].median(points)) > 0:
-        return spread
-    if name != TRAINING and history[TRAINING].count and not history[f"spread/{name}"].count:
+    spreads = history[keys.SPREAD + name]
+    usual = spreads.median(points)
+    if usual > 0:
+        return usual
+    if name != TRAINING and history[TRAINING].count and not spreads.count:
         return spread_of(history, TRAINING)
     # Where most groups tie, a step has about one. Else it has a few, and their mean varies less than they do.
-    times = 1 if history[f"spread/{name}"].count else 2
+    times = 1 if spreads.count else 2
     return times * float(np.std(history[name].tail(points))) if history[name].count else 0.0
 
 
 def trend_of(history: History, name: str) -> Trend:
-    return history.trend(name, _noise(history, name))
+    return history.trend(name, _known_noise(history, name))
+
+
+def from_to(change: Fall | Trend) -> str:
+    """Such as "from 0.12 to 0.48", with enough decimals to show the change whatever the scale."""
+    size = abs(change.after - change.before)
+    decimals = min(max(2, 1 - math.floor(math.log10(size or 1))), 12) if size < 100 else 0
+    return f"from {change.before:z.{decimals}f} to {change.after:z.{decimals}f}"
 
 
 def follow_falls(history: History) -> None:
-    """The measurement of `history.dips` and `history.falls`."""
+    """Bring `history.dips` and `history.falls` up to date."""
     for name in scores_of(history):
         series = history[name]
         if series.end < history.latest.step and name != TRAINING and not history.final:
             continue
         history.dips.pop(name, None)
         least = _least_collapse(history, name)
-        if (fall := history.falls.get(name)) is not None:
-            _follow_recovery(history, name, fall, least)
-        elif (dip := find_fall(series, least / 2, _noise(history, name))) is not None:
-            history.dips[name] = dip if dip.size > least else replace(dip, evidence=-math.inf)
-            if dip.size > least and _is_a_collapse(history, name, dip, least):
-                history.falls[name] = dip
+        if name in history.falls:
+            _follow_recovery(history, name, least)
+            continue
+        dip = find_fall(series, least / 2, _known_noise(history, name))
+        if dip is None:
+            continue
+        history.dips[name] = dip if dip.size > least else replace(dip, evidence=-math.inf)
+        if dip.size > least and _is_a_collapse(history, name, dip, least):
+            history.falls[name] = dip
 
 
 def is_falling(history: History, name: str = TRAINING) -> bool:
-    """Too likely to call the run well, though perhaps only a dip."""
+    """Whether a fall is too likely to call the run well, though it may be only a dip."""
     return name in history.falls or (name in history.dips and history.dips[name].is_likely)
 
 
@@ -83,33 +98,35 @@ def rises(history: History) -> dict[str, Trend]:
 
 
 def is_doing_well(history: History) -> bool:
-    """It has learned, or had nothing left to learn. Much that would else be a fault is then harmless."""
-    wins_more = is_zero_sum(history) and has_gained(history)
-    return not is_falling(history) and (bool(rises(history)) or is_solved(history) or wins_more)
+    """Whether it has learned, or had nothing left to learn. Much that would else be a fault is then harmless."""
+    if is_falling(history):
+        return False
+    return bool(rises(history)) or is_solved(history) or (is_zero_sum(history) and has_gained(history))
 
 
 def has_gained(history: History) -> bool:
-    """By the gradients, as much as would count as a rise in the curve."""
+    """Whether the gradients show a gain that would count as a rise in the curve."""
     meter = history.meter
     return bool(meter and meter.test.is_above and meter.gain > _SMALLEST_RISE * spread_of(history, TRAINING))
 
 
 def is_zero_sum(history: History) -> bool:
-    """Rollouts differ, and yet the mean never moves: a win rate or a rank within the group."""
-    series, spread = history[TRAINING], history["spread/training"]
-    return series.count >= 8 and series.highest - series.lowest < 1e-3 * spread.highest
+    """Whether rollouts differ and yet the mean never moves, as with a win rate or a rank within the group."""
+    series = history[TRAINING]
+    return series.count >= 8 and series.highest - series.lowest < 1e-3 * history[keys.SPREAD + TRAINING].highest
 
 
 def is_flat(history: History) -> bool:
-    """No score has moved, though there was something to learn and time to learn it."""
-    series, planned = history[TRAINING], history.facts.planned_steps or 2 * _LONGEST_WAIT
+    """Whether no score has moved, though there was something to learn and time to learn it."""
+    series = history[TRAINING]
+    planned = history.facts.planned_steps or 2 * _LONGEST_WAIT
     # A long run is expected to start slowly.
     wait = _STEPS_TO_STALL // 2 if history.final else max(_STEPS_TO_STALL, min(planned // 2, _LONGEST_WAIT))
     if series.end - series.start < wait or series.count < 8 or history.falls or rises(history):
         return False
-    rates = history["learning_rate"].tail(2)
+    rates = history[keys.LEARNING_RATE].tail(2)
     is_warming_up = not history.final and len(rates) == 2 and rates[1] > rates[0]
-    was_down = history.notes.get("recovered at", 0) > history.step / 2
+    was_down = history.notes.get(keys.RECOVERED_AT, 0) > history.step / 2
     trend = trend_of(history, TRAINING)
     may_be_rising = trend.gain > max(2 * trend.error, _SMALLEST_RISE * spread_of(history, TRAINING))
     is_done = history.has(Evidence.ROLLOUTS) and is_solved(history)
@@ -118,20 +135,21 @@ def is_flat(history: History) -> bool:
 
 @once_a_step
 def is_stalled(history: History) -> bool:
-    """It is flat, and a worthwhile rise is ruled out."""
+    """Whether it is flat, and a worthwhile rise is ruled out."""
     if not is_flat(history) or is_solved(history):
         return False
     # A policy that is changing may be learning under the noise, and gets more time.
-    share = _SLOW_RISE if history.trend("entropy").is_falling or not history.final else _WORTHWHILE_RISE
+    share = _SLOW_RISE if history.trend(keys.ENTROPY).is_falling or not history.final else _WORTHWHILE_RISE
     return trend_of(history, TRAINING).rules_out(share * spread_of(history, TRAINING))
 
 
-def _noise(history: History, name: str) -> float:
+def _known_noise(history: History, name: str) -> float:
     """A held-out score is a mean over the same prompts each time, so its sampling error is all of its noise."""
     return 0.0 if name == TRAINING else spread_of(history, name) / math.sqrt(history[name].recent().weight)
 
 
 def _least_collapse(history: History, name: str) -> float:
+    """The smallest fall of this score that would count as a collapse."""
     # Before and since, as a rare reward that is lost takes its spread with it.
     spread = (spread_of(history, name) + spread_of(history, name, LASTING_STEPS)) / 2
     trend = trend_of(history, name)
@@ -142,55 +160,66 @@ def _least_collapse(history: History, name: str) -> float:
 def _is_a_collapse(history: History, name: str, dip: Fall, least: float) -> bool:
     # At the end of a run there is no next step to wait for.
     has_lasted = name != TRAINING or dip.steps >= LASTING_STEPS or (history.final and dip.size > 2 * least)
-    if not has_lasted or (dip.points < 2 and not (history.final and dip.steps >= LASTING_STEPS)):
+    has_enough_points = dip.points >= 2 or (history.final and dip.steps >= LASTING_STEPS)
+    if not (has_lasted and has_enough_points):
         return False
-    return dip.is_sure or (
-        dip.is_possible
-        and (
-            _is_a_wipe_out(history, name, dip)
-            or _policy_has_changed(history, dip)
-            or _took_the_signal(history, name, dip)
-        )
+    if dip.is_sure:
+        return True
+    return dip.is_possible and (
+        _is_a_wipe_out(history, name, dip) or _policy_has_changed(history, dip) or _took_the_signal(history, name, dip)
     )
 
 
 def _is_a_wipe_out(history: History, name: str, dip: Fall) -> bool:
     before = history[name].part(until=dip.since - 1).tail(_USUAL_POINTS)
-    spread, noise = _usual(history[f"spread/{name}"], dip), float(np.std(before or [0.0]))
-    return len(before) >= _USUAL_POINTS / 2 and spread > noise and dip.size > _WIPE_OUT * math.hypot(spread, noise)
+    if len(before) < _USUAL_POINTS / 2:
+        return False
+    spread = _usual_before(history[keys.SPREAD + name], dip)
+    noise = float(np.std(before))
+    return spread > noise and dip.size > _WIPE_OUT * math.hypot(spread, noise)
 
 
 def _policy_has_changed(history: History, dip: Fall) -> bool:
     """A few hard prompts can lower the reward. They do not send the KL up, or change how the policy writes in many."""
-    kl, points = history["kl"], max(dip.points, 3)
-    if kl.median(points) > max(RUNAWAY_KL * history.facts.settings.kl_target, 2 * _usual(kl, dip)):
+    points = max(dip.points, 3)
+    kl = history[keys.KL]
+    if kl.median(points) > max(RUNAWAY_KL * history.facts.settings.kl_target, 2 * _usual_before(kl, dip)):
         return True
-    pairs = ((history[name].median(points), _usual(history[name], dip)) for name in ("entropy", "length"))
     # An easy prompt has a low entropy too, and a run may begin with a few.
-    before, since = history[TRAINING].between(0, dip.since - 1).weight, history[TRAINING].between(dip.since - 1).weight
-    has_enough = since >= _GROUPS_TO_COMPARE and before >= _GROUPS_TO_COMPARE / 2
-    return has_enough and any(now > 2 * usual or now < usual / 2 for now, usual in pairs)
+    groups_before = history[TRAINING].between(0, dip.since - 1).weight
+    groups_since = history[TRAINING].between(dip.since - 1).weight
+    if groups_since < _GROUPS_TO_COMPARE or groups_before < _GROUPS_TO_COMPARE / 2:
+        return False
+    for series in (history[keys.ENTROPY], history[keys.LENGTH]):
+        now, usual = series.median(points), _usual_before(series, dip)
+        if now > 2 * usual or now < usual / 2:
+            return True
+    return False
 
 
 def _took_the_signal(history: History, name: str, dip: Fall) -> bool:
     """A rise that turns into a fall looks like a slow drift. But that does not make most groups fail alike."""
-    tied, spread = history["tied"].recent(LASTING_STEPS, _GROUPS_TO_RECOVER), _usual(history["spread/training"], dip)
-    is_large = dip.size > _LARGE_FALL * spread > 0 and tied.weight >= _GROUPS_TO_RECOVER and tied.since >= dip.since
-    return name == TRAINING and is_large and tied.mean > max(0.5, 1.5 * _usual(history["tied"], dip))
+    tied = history[keys.TIED].recent(LASTING_STEPS, _GROUPS_TO_RECOVER)
+    if name != TRAINING or tied.weight < _GROUPS_TO_RECOVER or tied.since < dip.since:
+        return False
+    is_large = dip.size > _LARGE_FALL * _usual_before(history[keys.SPREAD + TRAINING], dip) > 0
+    return is_large and tied.mean > max(0.5, 1.5 * _usual_before(history[keys.TIED], dip))
 
 
-def _usual(series: Series, dip: Fall) -> float:
+def _usual_before(series: Series, dip: Fall) -> float:
     return series.part(until=dip.since - 1).median(_USUAL_POINTS)
 
 
-def _follow_recovery(history: History, name: str, fall: Fall, least: float) -> None:
-    series, line = history[name], fall.before - min(least, fall.size) / 2
+def _follow_recovery(history: History, name: str, least: float) -> None:
+    series, fall = history[name], history.falls[name]
+    line = fall.before - min(least, fall.size) / 2
     steps = LASTING_STEPS if name == TRAINING else 0
-    lately, above = series.recent(steps, _GROUPS_TO_RECOVER), series.streak(lambda value: value > line)
-    if (above.points >= 2 and above.steps >= steps) or (
-        lately.points >= 2 and lately.mean > line and lately.since > fall.since
-    ):
+    lately = series.recent(steps, _GROUPS_TO_RECOVER)
+    above = series.streak(lambda value: value > line)
+    stays_above = above.points >= 2 and above.steps >= steps
+    is_above_on_average = lately.points >= 2 and lately.mean > line and lately.since > fall.since
+    if stays_above or is_above_on_average:
         del history.falls[name]
-        history.notes["recovered at"] = history.step
+        history.notes[keys.RECOVERED_AT] = history.step
     elif lately.mean < fall.after:
         history.falls[name] = replace(fall, after=lately.mean)

@@ -1,0 +1,232 @@
+"""What the gradients say of a run: how much reward it gains, and whether its learning rate suits it.
+
+Each fresh batch says how much the updates before it lowered its loss. This turns that into reward, and into how far an
+update moves the policy. `adaptive_learning_rate` steers by the same numbers.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..monitor import keys
+from ..monitor.history import History, Meter
+from ..monitor.keys import TRAINING
+from ..monitor.records import Agreement, StepRecord
+from ..monitor.rollouts import moments
+from .curves import WHOLE_RUN, has_gained, is_doing_well, is_zero_sum, spread_of, trend_of
+
+OFF, FAR_OFF = 2, 6  # times the good rate, either way
+_SUMMED_LOSSES = ("luspo", "rloo")  # These add a completion's tokens up, and the others take a mean.
+_LITTLE = 0.25  # of the rollouts' std, over the whole run
+_SHORTEST_PLAN = 100  # A trial of a few steps is judged by what so many would gain.
+_FEWEST_BATCHES = 5
+
+_SOFT_START, _SAFE_RATE = 32, 1e-6
+_MARGIN = 0.2  # of full agreement. Where batches agree less than this, the rate falls.
+_SLOWEST, _FASTEST = 0.1, 0.8  # the change in the rate's log for full agreement
+_CEILING = 2.0  # times the good rate
+_FLOOR = 1 / 30  # of the ceiling
+
+
+class _Batch(NamedTuple):
+    """What turns a drop in the loss into a gain in reward."""
+
+    rollouts: float  # in the update
+    trained_share: float  # of those that were generated
+    reward_per_advantage: float
+    advantage_size: float  # the root mean square
+
+
+def measure_gradients(history: History, record: StepRecord) -> dict[str, float]:
+    if not record.agreements or history.facts.no_gradients:
+        return {}
+    meter = history.meter = history.meter or Meter()
+    meter.peak = record.agreements[-1].peak
+    batch = _batch_of(record)
+    for agreement in record.agreements:
+        if not math.isfinite(agreement.drop):
+            continue
+        if batch is None or not agreement.drop:  # Ties are part of a run, and gain nothing.
+            meter.slopes.add(0.0)
+        else:
+            _add_agreement(meter, history, agreement, batch)
+    return {"learning/evidence": meter.test.evidence, "learning/gain": meter.gain}
+
+
+def _add_agreement(meter: Meter, history: History, agreement: Agreement, batch: _Batch) -> None:
+    objective, logged = history.facts.objective, history.latest.logged
+    length = logged.length or 1.0
+    loss_scale = _loss_scale(history, length)
+    # A trainer logs the norm of one step beside the means of many.
+    norm = history[keys.GRAD_NORM].latest if logged.steps == 1 else history[keys.GRAD_NORM].median(8)
+    clipped_by = norm / objective.max_grad_norm if norm > objective.max_grad_norm > 0 else 1.0
+    advantage_gain = agreement.drop * clipped_by * loss_scale  # the mean of advantage times the change in log-prob
+
+    beta = history.latest.metrics.get("kl/beta", objective.beta)
+    kl = max(history[keys.KL].median(1), 0.0)
+    if not (beta and math.isfinite(kl)):
+        beta = kl = 0.0
+    if meter.first_kl is None:
+        meter.first_kl = meter.kl = kl
+    paid_for_kl = beta * length * (kl - meter.kl)
+    meter.kl = kl
+    # A rollout is part of its own baseline, which shrinks its advantage.
+    group_size = history.facts.group_size or 2
+    to_reward = batch.reward_per_advantage * batch.trained_share * group_size / (group_size - 1)
+    gain = (advantage_gain + paid_for_kl) * to_reward
+    meter.gain += gain
+    meter.slopes.add(gain / agreement.rates)
+    meter.movements.add(advantage_gain * math.sqrt(batch.rollouts) / batch.advantage_size / agreement.rates)
+
+    # The other terms of the loss add to the drop too. Cauchy-Schwarz bounds that by the movement, as it does the noise.
+    # A KL term can only take away, but for what the KL was at the start.
+    per_token = math.sqrt(batch.rollouts / length) / batch.advantage_size
+    by_entropy = abs(objective.entropy_coef) * loss_scale * per_token
+    could_add = by_entropy + beta * math.sqrt(2 * meter.first_kl) * length * per_token
+    meter.doubt = by_entropy + beta * math.sqrt(2 * kl) * length * per_token
+    meter.test.add(agreement.drop / agreement.distance, could_add, meter.doubt)
+    if history[keys.ENTROPY].count:
+        # A policy that is falling apart gains entropy, and that is no reason to go faster.
+        entropy = history[keys.ENTROPY].median(5) * history[keys.LENGTH].median(5)
+        meter.entropy = min(meter.entropy or entropy, entropy)
+    meter.judged_at = history.step
+
+
+def _loss_scale(history: History, length: float) -> float:
+    """What the loss is divided by, against a plain sum over each completion's tokens."""
+    objective = history.facts.objective
+    if objective.loss_type in _SUMMED_LOSSES:
+        return 1.0
+    if objective.loss_type == "dr_grpo":
+        return history.facts.max_completion_length or length
+    if objective.loss_type == "cispo":  # It caps each token's weight, and a cap under 1 scales the whole gradient.
+        return length / (min(objective.epsilon_high or objective.epsilon, 1.0) or 1.0)
+    return length
+
+
+def _batch_of(record: StepRecord) -> _Batch | None:
+    """Returns `None` where every group ties."""
+    facts, logged, rollouts = record.run, record.logged, record.rollouts
+    size = facts.batch_size or 1
+    if rollouts is None or rollouts.advantages is None:
+        varied = 1 - (logged.tied or 0.0)
+        if not logged.reward_std or varied <= 0:
+            return None
+        per_advantage = 1.0 if facts.objective.scale_rewards == "none" else logged.reward_std
+        return _Batch(size, 1.0, per_advantage, logged.reward_std / per_advantage * math.sqrt(varied))
+    trained = rollouts.routes == "train" if facts.settings.group_routing else np.ones(len(rollouts.routes), bool)
+    rewards = np.nan_to_num(rollouts.total - moments(rollouts.total)[1][:, None])[trained]
+    advantages = np.nan_to_num(rollouts.advantages)[trained]
+    product = float((rewards * advantages).sum())
+    if not product > 0:
+        return None
+    per_advantage = float((rewards**2).sum()) / product
+    advantage_size = math.sqrt(float((advantages**2).mean()))
+    return _Batch(min(size, rewards.size), float(trained.mean()), per_advantage, advantage_size)
+
+
+class Forecast(NamedTuple):
+    """Of the gain in reward, to first order: the pace holds only while the policy is much as it is now."""
+
+    in_100_steps: float
+    steps: int
+    low: float
+    expected: float
+    high: float
+
+
+def forecast(history: History, meter: Meter) -> Forecast:
+    planned = history.facts.planned_steps
+    steps = max(history.step, _SHORTEST_PLAN, 0 if history.final else planned or 0)
+    rates = history[keys.LEARNING_RATE].tail(2)
+    # A decay goes on to 0 at the planned end. Any other schedule is taken to stay at its peak.
+    is_decaying = steps == planned and len(rates) == 2 and rates[1] < rates[0]
+    mean_rate = rates[1] / 2 if is_decaying else meter.peak
+    rates_ahead = mean_rate * (steps - history.step)
+    low, high = (meter.gain + slope * rates_ahead for slope in meter.slopes.interval)
+    return Forecast(100 * meter.peak * meter.slopes.mean, steps, low, (low + high) / 2, high)
+
+
+def least_worthwhile_gain(history: History) -> float:
+    return _LITTLE * spread_of(history, TRAINING)
+
+
+def gradients_prove_learning(history: History) -> bool:
+    """Whether it learns enough to matter. The curve may be too noisy to show that, but must not speak against it."""
+    meter = history.meter
+    if meter is None or not (meter.test.is_above and meter.gain > 0):
+        return False
+    if not is_zero_sum(history) and trend_of(history, TRAINING).interval[1] < meter.gain / 2:
+        return False
+    if history.final:
+        return has_gained(history)
+    return forecast(history, meter).expected > least_worthwhile_gain(history)
+
+
+def overshoots(history: History, meter: Meter) -> bool:
+    """A run that has learned all that it can jitters about its best, and that does not count."""
+    if not meter.too_low < 1 / OFF or history.facts.settings.adaptive_learning_rate or is_doing_well(history):
+        return False
+    if meter.test.is_below:
+        return True
+    # Far too long a step lands where the gradient says nothing of it, and soon leaves no group with a signal.
+    rewards = history[TRAINING]
+    lost = rewards.between(0, rewards.start + 2).mean - rewards.recent(_FEWEST_BATCHES).mean
+    no_agreement = meter.test.count >= _FEWEST_BATCHES and meter.test.evidence < 1
+    return meter.too_low < 1 / FAR_OFF and no_agreement and lost > least_worthwhile_gain(history)
+
+
+def agreement_in_words(meter: Meter) -> str:
+    return f"{meter.test.positive:,} of {meter.test.count:,} fresh batches agree with the update before them"
+
+
+def rate_advice(meter: Meter) -> dict[str, Any]:
+    """The values of the catalogue's phrase `try_the_good_rate`."""
+    return {"good_rate": as_typed(meter.good_rate), "rate": as_typed(meter.peak, digits=2)}
+
+
+def rate_evidence(meter: Meter) -> dict[str, Any]:
+    return {"evidence": meter.test.evidence, "learning_rate": float(as_typed(meter.good_rate))}
+
+
+def as_typed(rate: float, digits: int = 1) -> str:
+    """Such as `3e-5`."""
+    mantissa, exponent = f"{rate:.{digits - 1}e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}"
+
+
+def first_rate(given: float) -> float:
+    """Where `adaptive_learning_rate` starts. Nothing is known yet, and the first few updates could ruin the policy."""
+    return min(given, max(given / _SOFT_START, _SAFE_RATE))
+
+
+def next_rate(history: History, lowered: float) -> float | None:
+    """The next peak of the schedule under `adaptive_learning_rate`, so a warm-up and a decay keep their shape.
+
+    `lowered` is what rollbacks have done to the rate, which must not climb back.
+    """
+    record, meter = history.latest, history.meter
+    if meter is None:
+        return None
+    rate = meter.peak
+    ceiling = _CEILING * meter.good_rate * lowered
+    if not record.agreements[-1].distance and meter.test.count == 0 and record.logged.grad_norm:
+        rate *= 2  # 16-bit weights have rounded all of it away.
+    elif meter.judged_at == record.step:
+        speed = min(max(math.log(ceiling / rate) / 4, _SLOWEST), _FASTEST)
+        agreement = min(max(meter.test.latest, -1.5), 1.5)
+        floor = min(2 * rate, _FLOOR * ceiling)
+        rate = min(max(rate * math.exp(speed * (agreement - _MARGIN)), floor), ceiling)
+    history.add(keys.STEERED_RATE, rate, 1)
+    return rate
+
+
+def rate_found(history: History) -> list[str]:
+    """What the last verdict says of `adaptive_learning_rate`."""
+    rates = history[keys.STEERED_RATE]
+    if not rates.count or history.meter is None:
+        return []
+    if not history.meter.test.is_above:
+        return ["adaptive_learning_rate found no rate at which the batches surely agree."]
+    return [f"The rate that it found, for the next run: learning_rate={as_typed(rates.median(WHOLE_RUN))}."]
