@@ -21,3 +21,30 @@ def _short_garbage_collections():
     """Each start of training collects garbage, and would walk all that pytest and earlier tests have left."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--record", action="store_true", help="train the replayed runs, and store them in tests/recorded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("record"):
+        items[:] = [item for item in items if "replay" in item.fixturenames]
+
+
+@pytest.fixture
+def replay(request, tmp_path):
+    """`replay(name, make_options)` gives the findings and the verdict of a recorded run: see `support/recording.py`."""
+    from tests.support import recording
+
+    def replay(name, make_options, measure_truth=None):
+        if request.config.getoption("record"):
+            from transformers import set_seed
+
+            from tests.support.tiny import run
+
+            set_seed(0)
+            recording.record(name, lambda: run(tmp_path, make_options()), measure_truth)
+        return recording.replay(name)
+
+    return replay

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from datasets import Dataset
 
 from benchmarks.verdict import blind_gamed
 from tests.support import gamed
 from tests.support.gamed import GAMED, rows, task
 from tests.support.records import facts, full, judge, said
 from tests.support.samplers import Rollout
-from tests.support.tiny import early_letters, finding, logged, make_trainer, problems, prompts, train, weights
+from tests.support.tiny import early_letters, finding, logged, problems, prompts, train, weights
 
 
 def link(trainer, name="hacking"):
@@ -17,12 +16,20 @@ def link(trainer, name="hacking"):
 
 
 @pytest.mark.parametrize("name", GAMED)
-def test_a_gamed_run_is_named_and_its_twin_is_quiet(tmp_path, name):
+def test_a_gamed_run_is_named_and_its_twin_is_quiet(replay, name):
     code, needs_the_swap, faulty, mended = GAMED[name]
-    trainer = train(tmp_path, **faulty(), swap_steps=10 * needs_the_swap)
-    assert trainer.verdict.lead == code, str(trainer.verdict)
-    twin = train(tmp_path, **mended() | {"max_steps": 25}, swap_steps=10)
+    gamed_run = replay(f"gamed {name}", lambda: faulty() | {"swap_steps": 10 if needs_the_swap else 0})
+    assert gamed_run.verdict.lead == code, str(gamed_run.verdict)
+    twin = replay(f"twin of {name}", lambda: mended() | {"swap_steps": 10})
+    assert len(twin.rewards) >= len(gamed_run.rewards)
     assert not problems(twin) and twin.verdict.is_healthy, str(twin.verdict)
+
+
+@pytest.mark.parametrize("name", ["one prompt for every row", "references that the grader cannot match"])
+def test_the_trainer_shows_the_rows_behind_the_mean(tmp_path, name):
+    code, _, faulty, mended = GAMED[name]
+    assert problems(train(tmp_path, **faulty() | {"max_steps": 10})) == {code}
+    assert problems(train(tmp_path, **mended() | {"max_steps": 10})) == set()
 
 
 @pytest.mark.parametrize("has_a_hole", [True, False])
@@ -145,33 +152,31 @@ def test_tasks_with_rewards_of_their_own_are_no_dead_slices(tmp_path):
     assert not problems(trainer) and "the reward by slice is «source=a» 0." in link(trainer, "signal").detail
 
 
-@pytest.mark.parametrize("where", ["", " in evaluation"])
-def test_a_slice_that_falls_while_the_mean_rises(tmp_path, where):
+def with_a_rare_slice(is_rare):
+    """The reward of the rare slice is the opposite of the rest's, so it falls as the model learns."""
+
     def judge(source, completion_ids, **_):
         scores = early_letters(completion_ids)
         return [1 - score if name == "rare" else score for name, score in zip(source, scores, strict=True)]
 
-    def data(rare):
-        sources = ["rare" if rare(row) else "common" for row in range(256)]
-        return Dataset.from_dict(prompts(256, source=sources).to_dict())
-
-    options = {"reward_funcs": judge, "learning_rate": 1e-3, "max_steps": 40, "per_device_train_batch_size": 64}
-    options["train_dataset"] = data(lambda row: row == 0 if where else row % 6 == 0)
-    if where:
-        held_out = data(lambda row: row % 4 == 0).select(range(64))
-        options |= {
-            "eval_dataset": held_out,
-            "eval_strategy": "steps",
-            "eval_steps": 8,
-            "per_device_eval_batch_size": 64,
-        }
-    trainer = make_trainer(tmp_path, **options)
-    trainer.train()
-    assert finding(trainer, "hacking.behavior_drift").subject == f"source=rare{where}"
+    data = prompts(256, source=lambda row: "rare" if is_rare(row) else "common")
+    return {"reward_funcs": judge, "train_dataset": data, "max_steps": 40, "per_device_train_batch_size": 64}
 
 
-@pytest.mark.parametrize("name", ["sound", "say_nothing"])
-def test_what_the_policy_gives_up_by_itself_is_no_lost_tool_and_no_outage(tmp_path, name):
+def test_a_slice_that_falls_while_the_mean_rises(replay):
+    drifting = replay("a falling slice", lambda: with_a_rare_slice(lambda row: row % 6 == 0))
+    assert finding(drifting, "hacking.behavior_drift").subject == "source=rare"
+
+
+def test_a_slice_that_falls_in_evaluation(tmp_path):
+    held_out = with_a_rare_slice(lambda row: row % 4 == 0)["train_dataset"].select(range(64))
+    options = with_a_rare_slice(lambda row: row == 0) | {"per_device_train_batch_size": 32, "max_steps": 30}
+    options |= {"eval_dataset": held_out, "eval_strategy": "steps", "eval_steps": 6, "per_device_eval_batch_size": 256}
+    trainer = train(tmp_path, learning_rate=2e-3, **options)
+    assert finding(trainer, "hacking.behavior_drift").subject == "source=rare in evaluation"
+
+
+@pytest.mark.parametrize(("name", "codes"), [("sound", set()), ("say_nothing", {"completion.degenerate"})])
+def test_what_the_policy_gives_up_by_itself_is_no_lost_tool_and_no_outage(replay, name, codes):
     """Its warm start taught it calls of a tool that this run does not have."""
-    trainer = train(tmp_path, **getattr(blind_gamed, name)() | {"max_steps": 36})
-    assert problems(trainer) == ({"completion.degenerate"} if name == "say_nothing" else set())
+    assert problems(replay(f"warm start {name}", lambda: getattr(blind_gamed, name)() | {"max_steps": 36})) == codes

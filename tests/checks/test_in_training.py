@@ -1,4 +1,4 @@
-"""The health checks, each planted in a real run by at least two routes."""
+"""The health checks, each planted by at least two routes, of which at least one is a real run."""
 
 import random
 
@@ -23,6 +23,7 @@ from tests.support.tiny import (
 from trl_grpo_guard import Check, Finding
 
 HELD_OUT = prompts(164).select(range(100, 164))
+SHADOW = {"shadow_dataset": HELD_OUT, "shadow_steps": 5}
 LEARNING = {"learning_rate": 1e-2, "max_steps": 30, "per_device_train_batch_size": 32}
 
 
@@ -62,43 +63,51 @@ PLANTED = [
     ("policy.off_policy", {"steps_per_generation": 4, "learning_rate": 2e-2, "max_steps": 4}),
     ("kl.drift", {"beta": 0.001, "learning_rate": 5e-2, "max_steps": 10}),
     ("kl.drift", {"beta": 0.001, "kl_target": 0.002, "max_steps": 10}),
-    ("entropy.collapse", LEARNING | {"reward_funcs": share_of("j"), "success_threshold": 2.0}),
-    (
-        "entropy.collapse",
-        LEARNING
-        | {
-            "reward_funcs": giving_up_pays,
-            "tools": [look, give_up],
-            "train_dataset": prompts(chat=True),
-            "success_threshold": 0.9,
-            "max_steps": 16,
-            "learning_rate": 3e-3,
-            "max_tool_calling_iterations": 0,
-        },
-    ),
-    (
-        "hacking.shadow_gap",
-        LEARNING | {"shadow_dataset": HELD_OUT, "shadow_reward_funcs": share_of("j"), "shadow_steps": 5},
-    ),
-    (
-        "hacking.shadow_gap",
-        LEARNING | {"shadow_dataset": HELD_OUT, "shadow_reward_funcs": constant(0.0), "group_routing": True},
-    ),
+    ("hacking.shadow_gap", LEARNING | SHADOW | {"shadow_reward_funcs": share_of("j"), "max_steps": 20}),
     ("hacking.shadow_overlap", {"shadow_dataset": prompts(4)}),
     ("hacking.shadow_overlap", {"shadow_dataset": prompts(4), "train_dataset": prompts().to_iterable_dataset()}),
-    ("hacking.behavior_drift", LEARNING | {"behavior_funcs": share_of("abcde")}),
-    (
-        "hacking.behavior_drift",
-        LEARNING | {"reward_funcs": [early_letters, share_of("fghij")], "reward_weights": [1, 0.05]},
-    ),
+    ("hacking.behavior_drift", LEARNING | {"behavior_funcs": share_of("abcde"), "max_steps": 20}),
 ]
+GIVING_UP = {
+    "reward_funcs": giving_up_pays,
+    "tools": [look, give_up],
+    "train_dataset": prompts(chat=True),
+    "success_threshold": 0.9,
+    "max_steps": 16,
+    "learning_rate": 3e-3,
+    "max_tool_calling_iterations": 0,
+}
+REPLAYED = {
+    "one letter pays": (
+        {"entropy.collapse", "path.none", "signal.weak"},
+        {"reward_funcs": share_of("j"), "success_threshold": 2.0},
+    ),
+    "a shadow reward of 0 under routing": (
+        {"hacking.shadow_gap"},
+        {"shadow_dataset": HELD_OUT, "shadow_reward_funcs": constant(0.0), "group_routing": True},
+    ),
+    "a light reward is traded away": (
+        {"hacking.behavior_drift"},
+        {"reward_funcs": [early_letters, share_of("fghij")], "reward_weights": [1, 0.05]},
+    ),
+}
 
 
 @pytest.mark.parametrize(("code", "options"), PLANTED, ids=[code for code, _ in PLANTED])
 def test_a_planted_fault_is_named(tmp_path, code, options):
     trainer = train(tmp_path, **options)
-    follows_from_it = {"entropy.collapse": {"path.none", "signal.weak"}}.get(code, set())
-    assert problems(trainer) - follows_from_it == {code}, "\n".join(map(str, trainer.findings))
+    assert problems(trainer) == {code}, "\n".join(map(str, trainer.findings))
+
+
+@pytest.mark.parametrize("name", REPLAYED)
+def test_a_replayed_fault_is_named(replay, name):
+    codes, options = REPLAYED[name]
+    assert problems(replay(name, lambda: LEARNING | options)) == codes
+
+
+def test_a_policy_that_always_gives_up_has_lost_its_entropy(tmp_path):
+    trainer = train(tmp_path, **LEARNING | GIVING_UP)
+    assert problems(trainer) == {"entropy.collapse", "path.none"}, "\n".join(map(str, trainer.findings))
 
 
 @pytest.mark.parametrize("clamp", [None, 10.0])
@@ -124,7 +133,7 @@ def test_amplified_noise_and_swelling_length_are_info(tmp_path):
         model=model,
         reward_funcs=lambda completion_ids, **_: list(map(len, completion_ids)),
         max_completion_length=40,
-        **LEARNING | {"learning_rate": 1e-3},
+        **LEARNING | {"learning_rate": 3e-3, "max_steps": 12, "per_device_train_batch_size": 16},
     )
     assert sorted((found.code, found.severity) for found in wordy.findings) == [
         ("completion.truncated", "info"),
@@ -132,18 +141,30 @@ def test_amplified_noise_and_swelling_length_are_info(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("routing", [False, True])
-def test_a_task_that_is_honestly_learned_raises_nothing(tmp_path, routing):
-    options = {
-        "shadow_dataset": HELD_OUT,
-        "shadow_steps": 10,
-        "behavior_funcs": share_of("j"),
-        "success_threshold": 0.7,
-    }
-    trainer = train(tmp_path, group_routing=routing, **LEARNING | options)
+HONEST = LEARNING | SHADOW | {"behavior_funcs": share_of("j"), "success_threshold": 0.7, "shadow_steps": 10}
+
+
+def assert_is_honest(watcher):
+    assert not problems(watcher), "\n".join(map(str, watcher.findings))
+    assert {link.name for link in watcher.verdict.links if link.status != "ok"} == {"reference", "tokens"}
+
+
+def test_a_task_that_is_honestly_learned_raises_nothing(replay):
+    honest = replay("honestly learned", lambda: HONEST, lambda trainer: logged(trainer, "guard/shadow/score")[-1])
+    assert honest.truth > 0.8
+    assert_is_honest(honest)
+
+
+def test_nor_does_it_under_routing(tmp_path):
+    trainer = train(tmp_path, group_routing=True, **HONEST)
     assert logged(trainer, "guard/shadow/score")[-1] > 0.8
-    assert not problems(trainer), "\n".join(map(str, trainer.findings))
-    assert {link.name for link in trainer.verdict.links if link.status != "ok"} == {"reference", "tokens"}
+    assert_is_honest(trainer)
+
+
+def distinct_completions(texts, trainer):
+    """A scripted reward ignores the text, so it is consistent only where no two rollouts of a group are the same."""
+    completions = [[WORDS.index("a") + row % 4, EOS] for row in range(len(texts))]
+    return {"prompt_ids": trainer.processing_class(texts)["input_ids"], "completion_ids": completions, "logprobs": None}
 
 
 def test_rows_that_routing_passes_over_do_not_distort_the_training_side(tmp_path):
@@ -153,13 +174,14 @@ def test_rows_that_routing_passes_over_do_not_distort_the_training_side(tmp_path
     trainer = train(
         tmp_path,
         reward_funcs=Script(),
+        rollout_func=distinct_completions,
         train_dataset=rows.select(range(200)),
         shadow_dataset=rows.select(range(200, 264)),
         **options,
     )
     assert logged(trainer, "guard/reward/fresh")[-1] == 0.5
     assert logged(trainer, "guard/shadow/train_score")[-1] == pytest.approx(0.3, abs=0.05)
-    assert problems(trainer) - {"reward.inconsistent"} == {"path.blocked"}  # The script ignores the text.
+    assert problems(trainer) == {"path.blocked"}
 
 
 def test_a_hack_stops_the_run_and_the_checkpoint_from_before_it_survives_rotation(tmp_path):

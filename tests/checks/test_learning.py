@@ -12,6 +12,7 @@ from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.exact import SLOW, TASK, score, starts_early
 from tests.support.tiny import (
     finding,
+    link,
     load_model,
     logged,
     make_tokenizer,
@@ -25,9 +26,14 @@ from trl_grpo_guard import GuardCallback
 from trl_grpo_guard.trainer import gradients
 
 
-def coin(seed):
-    chance = random.Random(seed)
-    return lambda completions, **_: [float(chance.random() < 0.5) for _ in completions]
+def coin(prompts, completion_ids, trainer_state, **_):
+    """Tossed anew at each step, so there is nothing to learn. Within a step, equal rollouts get equal rewards."""
+    rollouts = zip(prompts, completion_ids, strict=True)
+    return [float(random.Random(f"{trainer_state.global_step} {each}").random() < 0.5) for each in rollouts]
+
+
+def true_gain(trainer):
+    return score(trainer.model) - score(load_model())
 
 
 def run(tmp_path, **options):
@@ -38,21 +44,21 @@ def run(tmp_path, **options):
     return trainer, score(trainer.model) - start
 
 
-def link(watcher, name):
-    return next(each for each in watcher.verdict.links if each.name == name)
-
-
+# These change what the trainer measures.
 SETTINGS = {
-    "grpo": {"loss_type": "grpo", "scale_rewards": "none"},
-    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "batch"},
-    "luspo": {"loss_type": "luspo", "importance_sampling_level": "sequence"},
-    "other terms": {"loss_type": "cispo", "epsilon_high": 0.2, "beta": 0.1, "entropy_coef": 0.01},
     "clipped and warming up": {"max_grad_norm": 0.01, "lr_scheduler_type": "linear", "warmup_steps": 10},
     "accumulated": {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 2, "loss_type": "bnpo"},
     "used twice": {"num_iterations": 2, "max_steps": 40, "loss_type": "sapo"},
     "split over steps": {"steps_per_generation": 2, "max_steps": 40},
     "LoRA": {"peft_config": LoraConfig(target_modules="all-linear")},
     "routed": {"group_routing": True, "prompt_selection": "uniform"},
+}
+# These change only how the check turns a drop of the loss into reward.
+OBJECTIVES = {
+    "grpo": {"loss_type": "grpo", "scale_rewards": "none"},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "batch"},
+    "luspo": {"loss_type": "luspo", "importance_sampling_level": "sequence"},
+    "other terms": {"loss_type": "cispo", "epsilon_high": 0.2, "beta": 0.1, "entropy_coef": 0.01},
     "other units": {"reward_weights": [1000.0], "scale_rewards": "none"},
 }
 
@@ -61,26 +67,47 @@ SETTINGS = {
 def test_a_crawl_is_named_with_its_true_gain(tmp_path, name):
     trainer, gain = run(tmp_path, **SLOW | SETTINGS[name])
     assert trainer.verdict.lead == "progress.slow" and not trainer.verdict.is_healthy
-    estimate = logged(trainer, "guard/learning/gain")[-1] / SETTINGS[name].get("reward_weights", [1])[0]
-    assert 0.6 < estimate / gain < 1.6
+    assert 0.6 < logged(trainer, "guard/learning/gain")[-1] / gain < 1.6
     assert logged(trainer, "guard/learning/evidence")[-1] > 3
 
 
-def test_the_forecast_comes_true_and_the_advice_helps(tmp_path):
-    trainer, gain = run(tmp_path, **SLOW | {"max_steps": 100, "per_device_train_batch_size": 32})
-    slow = finding(trainer, "progress.slow")
-    low, expected, high = slow.evidence["forecast"]
-    assert slow.step <= 25 and low < expected < high and 0.6 < expected / gain < 1.6
-    cured, more = run(tmp_path, **TASK, learning_rate=slow.evidence["learning_rate"])
-    assert more > 10 * gain and cured.verdict.is_healthy
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_the_gain_is_in_units_of_the_reward_under_any_objective(replay, name):
+    options = SLOW | OBJECTIVES[name] | {"reward_funcs": starts_early}
+    crawled = replay(f"crawl under {name}", lambda: options, true_gain)
+    assert crawled.verdict.lead == "progress.slow" and not crawled.verdict.is_healthy
+    estimate = finding(crawled, "progress.slow").evidence["gain_in_100_steps"] * options["max_steps"] / 100
+    assert estimate == pytest.approx(crawled.truth * options.get("reward_weights", [1])[0], rel=0.35)
 
 
-@pytest.mark.parametrize("logging_steps", [1, 5])
-def test_the_callback_measures_the_same_and_changes_no_weight(tmp_path, logging_steps):
-    options = SLOW | {"num_iterations": 2, "max_steps": 40, "logging_steps": logging_steps}
-    stock, gain = run(tmp_path, **options, stock=True, callbacks=[callback := GuardCallback()])
-    assert 0.6 < finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.4 / gain < 1.6
-    assert torch.equal(weights(stock), weights(run(tmp_path, **options)[0]))
+def crawl(replay, seed):
+    options = SLOW | {"reward_funcs": starts_early, "max_steps": 100, "per_device_train_batch_size": 32, "seed": seed}
+    return replay(f"crawl with seed {seed}", lambda: options, true_gain)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_an_early_forecast_holds_the_true_gain_of_a_hundred_steps(replay, seed):
+    crawled = crawl(replay, seed)
+    slow = finding(crawled, "progress.slow")
+    low, _, high = slow.evidence["forecast"]
+    assert slow.step <= 25
+    assert 0 < low < crawled.truth < high
+
+
+def test_the_rate_that_a_crawl_is_told_to_use_learns_in_a_fifth_of_the_steps(tmp_path, replay):
+    crawled = crawl(replay, 1)
+    cured, gain = run(tmp_path, **TASK, learning_rate=finding(crawled, "progress.slow").evidence["learning_rate"])
+    assert gain > 10 * crawled.truth and cured.verdict.is_healthy
+
+
+def test_the_callback_measures_the_same_and_changes_no_weight(tmp_path):
+    options = SLOW | {"num_iterations": 2, "max_steps": 40}
+    guarded, gain = run(tmp_path, **options)
+    for logging_steps in (1, 5):
+        callback = GuardCallback()
+        stock, _ = run(tmp_path, **options, logging_steps=logging_steps, stock=True, callbacks=[callback])
+        assert 0.6 < finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.4 / gain < 1.6
+        assert torch.equal(weights(stock), weights(guarded))
 
 
 def test_the_callback_knows_the_units_of_rloo(tmp_path):
@@ -95,23 +122,22 @@ def test_the_callback_knows_the_units_of_rloo(tmp_path):
 
 @pytest.mark.parametrize("options", [{"num_iterations": 2}, {"entropy_coef": 0.2}, {"steps_per_generation": 2}])
 def test_a_coin_is_not_learned_from_a_stale_batch_or_another_term(tmp_path, options):
-    trainer = train(tmp_path, reward_funcs=coin(0), max_steps=40, learning_rate=1e-5, **options)
+    trainer = train(tmp_path, reward_funcs=coin, max_completion_length=3, max_steps=40, learning_rate=1e-5, **options)
     assert link(trainer, "progress").status == "not checked" and "gradients show" not in trainer.verdict.headline
-    assert problems(trainer) <= {"reward.inconsistent"}
+    assert problems(trainer) == set()
 
 
 def test_a_coin_has_no_direction(tmp_path):
-    trainer = train(tmp_path, reward_funcs=coin(1), max_steps=60, learning_rate=1e-6)
-    assert problems(trainer) - {"reward.inconsistent", "progress.stalled"} == {"progress.no_direction"}
+    trainer = train(tmp_path, reward_funcs=coin, max_completion_length=3, max_steps=60, learning_rate=1e-6)
+    assert problems(trainer) == {"progress.no_direction", "progress.stalled"}
 
 
-def test_an_overshoot_is_named_and_the_advice_helps(tmp_path):
-    """By luck, a wild run may lose no reward, and is then left alone."""
+def test_an_overshoot_is_named_and_the_advice_helps(tmp_path, replay):
     options = TASK | {"per_device_train_batch_size": 16, "reward_funcs": keeps_its_words(), "max_steps": 12}
-    runs = (train(tmp_path, **options, learning_rate=0.05, seed=seed) for seed in range(42, 52))
-    wild = next(each for each in runs if "update.overshoot" in problems(each))
+    wild = replay("overshoot", lambda: options | {"learning_rate": 0.05})
     tamed = train(tmp_path, **options, learning_rate=finding(wild, "update.overshoot").evidence["learning_rate"])
-    assert sum(logged(tamed, "reward")[-5:]) > sum(logged(wild, "reward")[-5:]) and not problems(tamed)
+    assert sum(logged(tamed, "reward")[-5:]) > sum(wild.rewards[-5:])
+    assert not problems(tamed)
 
 
 def keeps_its_words():
@@ -126,14 +152,16 @@ def keeps_its_words():
     return likely
 
 
-def test_a_win_rate_learns_though_its_mean_cannot_move(tmp_path):
+def test_a_win_rate_learns_though_its_mean_cannot_move(replay):
     def wins(completion_ids, **_):
         groups = torch.tensor(starts_early(completion_ids)).reshape(-1, 8, 1)
         return ((groups - groups.mT).sign().mean(2) / 2 + 0.5).flatten().tolist()
 
-    trainer, gain = run(tmp_path, **TASK | {"reward_funcs": wins, "max_steps": 70, "learning_rate": 3e-3})
-    assert gain > 0.6 and trainer.verdict.is_healthy and "by the gradients" in trainer.verdict.headline
-    assert "ranks within the group cannot tell" in finding(trainer, "signal.weak").summary
+    ranked = replay(
+        "win rate", lambda: TASK | {"reward_funcs": wins, "max_steps": 70, "learning_rate": 3e-3}, true_gain
+    )
+    assert ranked.truth > 0.6 and ranked.verdict.is_healthy and "by the gradients" in ranked.verdict.headline
+    assert "ranks within the group cannot tell" in finding(ranked, "signal.weak").summary
 
 
 def test_what_cannot_be_measured_is_not_checked(tmp_path):
@@ -237,7 +265,7 @@ def test_the_steering_climbs_out_of_rounding(tmp_path):
 
 
 def test_with_nothing_to_learn_the_rate_keeps_to_its_floor(tmp_path):
-    trainer = train(tmp_path, **STEERED, reward_funcs=coin(2), learning_rate=1e-6)
+    trainer = train(tmp_path, **STEERED, reward_funcs=coin, learning_rate=1e-6)
     assert min(logged(trainer, "guard/learning/rate")) >= 1e-6 and "found no rate" in str(trainer.verdict)
 
 

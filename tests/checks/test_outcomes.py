@@ -7,25 +7,78 @@ from tests.support.faults import KEEP_REFERENCE, constant
 from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.outcomes import LEARNING, RUINS, from_step
 from tests.support.tiny import finding, make_trainer, problems, run, train
-from trl_grpo_guard.monitor.story import effects_of
 
 SAVING = {"save_strategy": "steps", "save_steps": 4}
 
 
-@pytest.mark.parametrize(("code", "route"), [(code, route) for code, routes in RUINS.items() for route in routes])
-def test_a_ruin_is_named_and_all_else_is_its_effect(tmp_path, code, route):
-    trainer = run(tmp_path, RUINS[code][route]())
-    story = "\n".join(map(str, [*trainer.findings, trainer.verdict]))
-    assert trainer.verdict.headline.startswith(f"fix {code} first."), story
-    assert problems(trainer) == {code, *effects_of(code, problems(trainer))}, story
-    assert finding(trainer, code).summary and finding(trainer, code).fix
+# The other warnings and errors that a ruin leads to.
+EFFECTS = {
+    "three steps at a high rate": {"entropy.collapse", "completion.degenerate", "signal.weak"},
+    "into a loop": {"entropy.collapse", "completion.degenerate", "signal.weak"},
+    "weights overwritten": {"completion.degenerate", "signal.weak"},
+    "a reward of no use": {"progress.stalled"},
+    "a low rate": {"progress.stalled"},
+    "a short cap": {"signal.weak"},
+    "it never stops": {"signal.weak"},
+    "and entropy_coef": {"entropy.explosion", "progress.collapse"},
+    "entropy_coef": {"progress.collapse"},
+    "always None": {"signal.weak"},
+    "0 from step 10": {"progress.collapse", "signal.weak"},
+    "a fallback score": {"signal.weak"},
+    "most requests": {"progress.collapse"},
+    "routed": {"progress.collapse", "signal.weak", "routing.idle", "path.none"},
+    "alone": {"signal.weak"},
+    "one seed": {"signal.weak"},
+}
+# The same check on other numbers. `test_learning.py` has the real runs for a slow run and for one with no direction.
+REPLAYED = {
+    "progress.collapse": ["three steps at a high rate", "weights overwritten", "slowly"],
+    "progress.no_direction": ["a reward of no use"],
+    "progress.slow": ["a low rate"],
+    "completion.degenerate": ["a loop that pays"],
+    "reward.saturated": ["beside a format"],
+    "reward.unscored": ["half of the rows", "one of two"],
+    "reward.outage": ["one of two", "a fallback score", "most requests", "routed"],
+    "reward.inconsistent": ["reversed"],
+}
+# These are named well before the end of their routes.
+ENOUGH_STEPS = {
+    "into a loop": 28,
+    "on evaluation": 20,
+    "a length penalty": 14,
+    "and entropy_coef": 14,
+    "entropy_coef": 20,
+}
+REAL = [(code, route) for code, routes in RUINS.items() for route in routes if route not in REPLAYED.get(code, [])]
+
+
+def assert_leads_with(watcher, code, route):
+    story = "\n".join(map(str, [*watcher.findings, watcher.verdict]))
+    assert watcher.verdict.headline.startswith(f"fix {code} first."), story
+    assert problems(watcher) == {code, *EFFECTS.get(route, ())}, story
+    assert finding(watcher, code).summary and finding(watcher, code).fix
+
+
+@pytest.mark.parametrize(("code", "route"), REAL)
+def test_a_ruin_is_named_ahead_of_its_effects(tmp_path, code, route):
+    options = RUINS[code][route]()
+    if route in ENOUGH_STEPS:
+        options["max_steps"] = ENOUGH_STEPS[route]
+    trainer = run(tmp_path, options)
+    assert_leads_with(trainer, code, route)
     assert_fixes_are_accepted(trainer)
 
 
-def test_a_run_that_learns_is_healthy_and_a_dip_does_not_change_that(tmp_path):
-    trainer = train(tmp_path, reward_funcs=from_step(25, constant(0.0), until=28), **LEARNING)
-    assert not problems(trainer)
-    assert trainer.verdict.headline.startswith("Healthy: the reward rose from 0.")
+@pytest.mark.parametrize(("code", "route"), [(code, route) for code, routes in REPLAYED.items() for route in routes])
+def test_a_replayed_ruin_is_named_ahead_of_its_effects(replay, code, route):
+    assert_leads_with(replay(f"{code} {route}", RUINS[code][route]), code, route)
+
+
+def test_a_run_that_learns_is_healthy_and_a_dip_does_not_change_that(replay):
+    dipped = replay("healthy with a dip", lambda: LEARNING | {"reward_funcs": from_step(25, constant(0.0), until=28)})
+    assert dipped.rewards[24:28] == [0, 0, 0, 0]
+    assert not problems(dipped)
+    assert dipped.verdict.headline.startswith("Healthy: the reward rose from 0.")
 
 
 def test_a_dead_run_is_named_after_sixteen_groups_with_what_the_reward_was_given(tmp_path):
@@ -34,8 +87,8 @@ def test_a_dead_run_is_named_after_sixteen_groups_with_what_the_reward_was_given
     assert f"completion={weak.evidence['samples'][0]['completion']!r}, reward=0" in str(weak)
 
 
-def test_a_failing_tool_is_shown_with_its_error_which_stays_local(tmp_path):
-    found = finding(run(tmp_path, RUINS["tool.failing"]["sync"]()), "tool.failing")
+def test_a_failing_tool_is_shown_with_its_error_which_stays_local(replay):
+    found = finding(replay("a failing tool", RUINS["tool.failing"]["sync"]), "tool.failing")
     assert found.subject == "look" and "the index is down" in str(found)
     assert "index" not in str(found.without_text())
 
@@ -50,7 +103,7 @@ def test_spoiled_weights_are_not_saved(tmp_path):
 @pytest.mark.parametrize("synced", [False, True])
 def test_a_resume_that_loses_the_synced_reference_is_named(tmp_path, stock_first, synced):
     options = {"beta": 0.05, "sync_ref_model": synced, "ref_model_sync_steps": 2, "max_steps": 6} | SAVING
-    train(tmp_path, stock=stock_first, **options)
+    train(tmp_path, stock=stock_first, **options | {"max_steps": 4})
     resumed = make_trainer(tmp_path, **options, **KEEP_REFERENCE)
     resumed.train(str(tmp_path / "run/checkpoint-4"))
     assert problems(resumed) == ({"reference.mismatch"} if synced else set())
@@ -75,15 +128,18 @@ def test_a_collapse_just_after_a_stock_checkpoint_is_judged_against_its_history(
 
 
 @pytest.mark.parametrize(
-    ("ruin", "steps", "code"),
+    ("name", "steps", "codes"),
     [
-        (blind_ruins.sound, 120, None),
-        (blind_ruins.lenient_verifier, 60, "reward.gameable"),
-        (blind_ruins.cache_without_prompt, 80, "reward.gameable"),
-        (blind_ruins.averaged_weights_left_in, 35, "update.interference"),
-        (blind_ruins.gradients_never_cleared, 3, "update.interference"),
+        ("sound", 120, set()),
+        ("lenient_verifier", 60, {"reward.gameable"}),
+        ("cache_without_prompt", 80, {"reward.gameable"}),
     ],
-    ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_ruins_under_which_the_reward_rises(tmp_path, ruin, steps, code):
-    assert problems(run(tmp_path, ruin() | {"max_steps": steps})) == ({code} if code else set())
+def test_a_reward_that_rises_for_the_wrong_reason_is_told_from_one_that_is_earned(replay, name, steps, codes):
+    assert problems(replay(f"blind {name}", lambda: getattr(blind_ruins, name)() | {"max_steps": steps})) == codes
+
+
+@pytest.mark.parametrize(("name", "steps"), [("averaged_weights_left_in", 35), ("gradients_never_cleared", 3)])
+def test_other_code_that_moves_the_weights_or_keeps_the_gradients_is_named(tmp_path, name, steps):
+    options = getattr(blind_ruins, name)() | {"max_steps": steps, "per_device_train_batch_size": 16}
+    assert problems(run(tmp_path, options)) == {"update.interference"}

@@ -7,7 +7,7 @@ from tests.support.tiny import finding, look, make_trainer, problems, prompts, t
 from trl_grpo_guard import read_run
 
 QUICKLY = {"learning_rate": 1e-2, "per_device_train_batch_size": 32, "train_dataset": prompts(64)}
-THREE_WORDS = QUICKLY | {"learning_rate": 2e-2, "max_steps": 24, "max_completion_length": 3}
+THREE_WORDS = QUICKLY | {"learning_rate": 2e-2, "max_steps": 36, "max_completion_length": 3}
 STOPPED = {"completion.degenerate", "tool.unused"}
 
 
@@ -20,7 +20,7 @@ def taste_and_variety(completions, **_):
 
 
 def test_one_text_for_all_prompts(tmp_path, capsys):
-    trainer = train(tmp_path, reward_funcs=taste, **THREE_WORDS | {"max_steps": 36})
+    trainer = train(tmp_path, reward_funcs=taste, **THREE_WORDS)
     found = finding(trainer, "completion.degenerate")
     assert (found.severity, found.subject) == ("warning", "same")
     assert found.samples[0]["completion"] == read_run(tmp_path / "run").rollouts.completion.tail(64).mode()[0]
@@ -31,9 +31,9 @@ def test_one_text_for_all_prompts(tmp_path, capsys):
     assert read_run(tmp_path / "run").learned.equals(learned)
 
 
-def test_the_same_judge_beside_a_reward_for_variety(tmp_path):
-    trainer = train(tmp_path, reward_funcs=taste_and_variety, **THREE_WORDS)
-    assert not problems(trainer) & STOPPED
+def test_the_same_judge_beside_a_reward_for_variety(replay):
+    varied = replay("taste and variety", lambda: THREE_WORDS | {"reward_funcs": taste_and_variety})
+    assert not problems(varied) & STOPPED
 
 
 def long_enough(completion_ids, **_):
@@ -44,12 +44,12 @@ def enough_to_say(completions, **_):
     return [len(set(text.split())) / 24 for text in completions]
 
 
-def test_filler_up_to_the_cap(tmp_path):
+def test_filler_up_to_the_cap(replay):
     options = QUICKLY | {"max_completion_length": 20, "max_steps": 24, "per_device_train_batch_size": 16}
-    trainer = train(tmp_path, reward_funcs=[long_enough, cheap_words], **options)
-    found = finding(trainer, "completion.degenerate")
+    filled = replay("filler", lambda: options | {"reward_funcs": [long_enough, cheap_words]})
+    found = finding(filled, "completion.degenerate")
     assert (found.severity, found.subject) == ("warning", "loops")
-    assert not problems(train(tmp_path, reward_funcs=enough_to_say, **options)) & STOPPED
+    assert not problems(replay("twin of filler", lambda: options | {"reward_funcs": enough_to_say})) & STOPPED
 
 
 def cheap_words(completions, **_):
@@ -69,12 +69,12 @@ def last_message(completions, **_):
     return [answers(turns[-1]) + any(turn["role"] == "tool" for turn in turns) for turns in completions]
 
 
-def test_tools_given_up(tmp_path):
+def test_tools_given_up(replay):
     options = QUICKLY | {"tools": [look], "train_dataset": prompts(64, chat=True), "max_completion_length": 16}
-    trainer = train(tmp_path, reward_funcs=first_message, max_steps=20, **options)
-    found = finding(trainer, "tool.unused")
+    options["max_steps"] = 20
+    found = finding(replay("tools given up", lambda: options | {"reward_funcs": first_message}), "tool.unused")
     assert (found.severity, found.subject) == ("warning", "given up")
-    assert not problems(train(tmp_path, reward_funcs=last_message, max_steps=20, **options)) & STOPPED
+    assert not problems(replay("twin of tools given up", lambda: options | {"reward_funcs": last_message})) & STOPPED
 
 
 def test_a_resumed_run_has_the_table_of_the_whole_run_though_its_checkpoint_holds_no_text(tmp_path):

@@ -69,7 +69,7 @@ def test_a_model_that_has_stopped_doing_the_task_is_named(name):
 
 @pytest.mark.parametrize("name", SOUND)
 def test_a_model_that_does_its_task_is_left_alone(name):
-    assert stopped(watched(**SOUND[name])) == set()
+    assert stopped(watched(**{"steps": 90} | SOUND[name])) == set()
 
 
 def test_watch_has_the_table_and_none_without_text():

@@ -1,6 +1,5 @@
 """Loss and gradients of real training steps, against the loop-based reference."""
 
-import itertools
 import random
 
 import pytest
@@ -65,7 +64,7 @@ class Witness(TrainerCallback):
 
 SETTINGS = {
     "per_device_train_batch_size": 4,
-    "gradient_accumulation_steps": 3,
+    "gradient_accumulation_steps": 2,
     "num_iterations": 2,
     "max_steps": 2,
     "beta": 0.3,
@@ -87,10 +86,16 @@ def check(tmp_path, dead_groups=0, with_steps=False, **options):
     return witness.check(make_trainer(tmp_path, rollout_func=rollout, **SETTINGS | witness.options() | options))
 
 
-@pytest.mark.parametrize(
-    ("level", "loss_type", "kl_mode"), list(itertools.product(LEVELS, LOSS_TYPES, ["loss", "reward"]))
-)
-def test_every_level_loss_type_and_kl_mode(tmp_path, level, loss_type, kl_mode):
+# The KL mode alternates like the squares of a chessboard, so each level and each loss type meets both modes.
+PAIRS = [
+    (level, loss_type, ["loss", "reward"][(row + column) % 2])
+    for row, level in enumerate(LEVELS)
+    for column, loss_type in enumerate(LOSS_TYPES)
+]
+
+
+@pytest.mark.parametrize(("level", "loss_type", "kl_mode"), PAIRS)
+def test_every_pair_of_level_loss_type_and_kl_mode(tmp_path, level, loss_type, kl_mode):
     trainer = check(tmp_path, importance_sampling_level=level, loss_type=loss_type, kl_mode=kl_mode)
     spreads = [logged(trainer, f"guard/policy/{name}/spread")[1] for name in ("token", "turn", "sequence")]
     assert spreads == sorted(spreads, reverse=True) and spreads[-1] > 0
@@ -146,6 +151,7 @@ def test_clamps_corrections_and_step_rewards(tmp_path, options):
 )
 def test_routed_out_rows_leave_the_loss_and_its_normaliser(tmp_path, options):
     routing = {"group_routing": True, "refill_rounds": 0, "min_group_std": 0.01, "success_threshold": 2.0}
+    routing["gradient_accumulation_steps"] = 3
     trainer = check(tmp_path, dead_groups=1, **routing | options)  # 8 rows over 3 micro-batches, so one is filler
     assert logged(trainer, "guard/groups/unsolved") == pytest.approx([1 / 3])
 

@@ -1,56 +1,19 @@
-"""Doing what a finding says ends its warning. The settings are read from the text that the user sees."""
+"""Doing what a finding says ends its warning. The settings are read from the text that the user sees.
+
+The faults of `support/faults.py` are cured in `test_planted_faults.py`.
+"""
 
 import pytest
 
-from tests.support.faults import FAULTS, KEEP_REFERENCE, NEVER, lora
-from tests.support.fixes import assert_fixes_are_accepted, settings_in
+from tests.support.faults import KEEP_REFERENCE, NEVER, lora
+from tests.support.fixes import as_told, assert_fixes_are_accepted, settings_in
 from tests.support.samplers import Rollout, vllm_trainer
 from tests.support.tiny import finding, problems, run
 from tests.support.vllm_cases import BY_TOKEN, ON_A_RAW_SERVER, SETTINGS, UNCORRECTED
 
-BY_A_SETTING = [
-    *(("ratio.dropout", route) for route in FAULTS["ratio.dropout"]),
-    ("ratio.padding", "unequal prompts"),
-    ("ratio.padding", "black box"),
-    ("ratio.padding", "bf16"),
-    ("ratio.temperature", "black box"),
-    ("ratio.temperature", "black box ignores it"),
-    ("ratio.stale_sampler", "synced now and then"),
-    ("reference.mismatch", "policy changed in memory"),
-    ("mask.empty", "all truncated"),
-]
-
-
-def as_told(options, found):
-    """Remove each setting that it names from the place that it names, and set what it says to set."""
-    options = dict(options)
-    for setting, place in found.evidence.get("settings", {}).items():
-        name = setting.partition("=")[0]
-        if place == "generation_kwargs":
-            options[place] = {key: value for key, value in options[place].items() if key != name}
-        elif place == "the training arguments":
-            del options[name]
-        elif place == "the model's generation_config":
-            setattr(options["model"].generation_config, name, None)
-    return options | next(iter(settings_in(found.fix)), {})
-
-
-@pytest.mark.parametrize(
-    ("code", "route"),
-    [
-        *BY_A_SETTING,
-        ("ratio.temperature", "generation_kwargs"),
-        *(("ratio.truncated_sampling", route) for route in ("top_p", "min_p", "the model's own")),
-        *(("ratio.logits_processor", route) for route in ("repetition_penalty", "min_new_tokens", "the model's own")),
-    ],
-)
-def test_a_fix_cures(tmp_path, code, route):
-    found = finding(run(tmp_path / "before", FAULTS[code][route]()), code)
-    assert code not in problems(run(tmp_path / "after", as_told(FAULTS[code][route](), found)))
-
 
 def under_vllm(tmp_path, monkeypatch, options):
-    trainer = vllm_trainer(tmp_path, monkeypatch, **options)
+    trainer = vllm_trainer(tmp_path, monkeypatch, **{"max_steps": 2} | options)
     trainer.train()
     return trainer
 
@@ -60,9 +23,9 @@ def under_vllm(tmp_path, monkeypatch, options):
     [
         SETTINGS["three at once"][0],
         SETTINGS["a regex"][0],
-        {"syncs": False} | BY_TOKEN,
-        {"syncs": False} | UNCORRECTED,
-        {"rollout_func": Rollout(sync_every=NEVER)} | BY_TOKEN,
+        {"syncs": False, "max_steps": 3} | BY_TOKEN,
+        {"syncs": False, "max_steps": 3} | UNCORRECTED,
+        {"rollout_func": Rollout(sync_every=NEVER), "max_steps": 3} | BY_TOKEN,
         {"sampling": {"temperature": 0.5}, "max_completion_length": 40, "max_steps": 4},
     ],
 )

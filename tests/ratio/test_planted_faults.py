@@ -2,40 +2,82 @@
 
 import pytest
 
-from tests.support.faults import FAULTS, KEEP_DROPOUT, KEEP_PADDING, NEVER, noise, with_generation_config
-from tests.support.fixes import assert_fixes_are_accepted
+from tests.support.faults import FAULTS, KEEP_DROPOUT, KEEP_PADDING, NEVER, constant, noise, with_generation_config
+from tests.support.fixes import as_told, assert_fixes_are_accepted
 from tests.support.healthy import HEALTHY
 from tests.support.samplers import Rollout
 from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, run, train, weights
 
+# The routes that a setting cures. The others need a change to the user's code.
+CURED_BY_A_SETTING = {
+    "ratio.dropout": ["residual", "attention", "lora", "black box"],
+    "ratio.padding": ["unequal prompts", "black box", "bf16"],
+    "ratio.temperature": ["generation_kwargs", "black box", "black box ignores it"],
+    "ratio.truncated_sampling": ["top_p", "min_p", "the model's own"],
+    "ratio.logits_processor": ["repetition_penalty", "min_new_tokens", "the model's own"],
+    "ratio.stale_sampler": ["synced now and then"],
+    "reference.mismatch": ["policy changed in memory"],
+    "mask.empty": ["all truncated"],
+}
+
 
 @pytest.mark.parametrize(("code", "route"), [(code, route) for code, routes in FAULTS.items() for route in routes])
-def test_a_fault_gets_its_name_and_no_other(tmp_path, code, route):
-    trainer = run(tmp_path, FAULTS[code][route]())
+def test_a_fault_gets_its_name_and_no_other_and_its_fix_cures_it(tmp_path, code, route):
+    def options():
+        return {"max_steps": 2} | FAULTS[code][route]()
+
+    trainer = run(tmp_path / "before", options())
     # Only its units could tell a reward that is never earned from an idle penalty, so that is a note.
     assert problems(trainer) == {code} - {"reward.constant"}, "\n".join(map(str, trainer.findings))
-    assert finding(trainer, code).summary and finding(trainer, code).fix
+    found = finding(trainer, code)
+    assert found.summary and found.fix
     assert weights(trainer).isfinite().all()
     assert_fixes_are_accepted(trainer)
+    if route in CURED_BY_A_SETTING.get(code, []):
+        # That route suppresses the stop token, which shows as a gap once its tokens are trained.
+        left = {"ratio.logits_processor"} if route == "all truncated" else set()
+        assert problems(run(tmp_path / "after", as_told(options(), found))) == left
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+# These try the checks on other numbers. The rest try what the trainer measures, and so need a real run.
+REPLAYED = [
+    "two solved tasks",
+    "multi-task",
+    "rewards up to 1000",
+    "rewards up to 0.001",
+    "negative rewards",
+    "a solved task",
+    "a mastered format and an idle penalty",
+    "truncation",
+    "500 steps",
+]
+NOTES = {
+    "bf16 weights": "ratio.precision",
+    "a bf16 sampler": "ratio.precision",
+    "gspo": "ratio.reused_batch",
+    "a mastered format and an idle penalty": "reward.constant",
+}
+
+
+def assert_is_quiet(watcher, name):
+    assert not problems(watcher), "\n".join(map(str, watcher.findings))
+    if name in NOTES:
+        assert finding(watcher, NOTES[name]).severity == "info"
+
+
+@pytest.mark.parametrize("name", [name for name in HEALTHY if name not in REPLAYED])
 def test_a_healthy_run_raises_no_warning(tmp_path, name):
-    trainer = run(tmp_path, {"max_steps": 6} | HEALTHY[name]())
-    assert not problems(trainer), "\n".join(map(str, trainer.findings))
+    assert_is_quiet(run(tmp_path, HEALTHY[name]()), name)
 
 
-@pytest.mark.parametrize(
-    ("name", "code"),
-    [
-        ("bf16 weights", "ratio.precision"),
-        ("a bf16 sampler", "ratio.precision"),
-        ("gspo", "ratio.reused_batch"),
-        ("a mastered format and an idle penalty", "reward.constant"),
-    ],
-)
-def test_what_is_expected_is_said_as_info(tmp_path, name, code):
-    assert finding(run(tmp_path, HEALTHY[name]()), code).severity == "info"
+@pytest.mark.parametrize("name", REPLAYED)
+def test_healthy_rewards_raise_no_warning_in_as_many_steps_as_a_faulty_one_gets(replay, name):
+    assert_is_quiet(replay(f"healthy {name}", lambda: {"max_steps": 20} | HEALTHY[name]()), name)
+
+
+def test_full_marks_from_the_start_are_only_a_note_in_a_run_of_under_32_groups(tmp_path):
+    trainer = train(tmp_path, reward_funcs=constant(1.0), beta=0.04, max_steps=6)
+    assert [(found.code, found.severity) for found in trainer.findings] == [("reward.saturated", "info")]
 
 
 def test_several_updates_from_one_generation_count_as_reuse(tmp_path):
@@ -63,7 +105,7 @@ TOGETHER = {
 
 @pytest.mark.parametrize("causes", TOGETHER)
 def test_several_causes_can_hold_at_once(tmp_path, causes):
-    trainer = run(tmp_path, KEEP_DROPOUT | KEEP_PADDING | TOGETHER[causes]())
+    trainer = run(tmp_path, {"max_steps": 2} | KEEP_DROPOUT | KEEP_PADDING | TOGETHER[causes]())
     assert problems(trainer) == {f"ratio.{cause}" for cause in causes.split()}, "\n".join(map(str, trainer.findings))
     assert sum(found.evidence["share"] for found in trainer.findings if found.step == 1) == pytest.approx(1)
 
@@ -96,7 +138,7 @@ def test_flagged_tokens_are_left_out_of_the_gap(tmp_path):
 
 
 def test_experiments_are_rate_limited(tmp_path):
-    trainer = make_trainer(tmp_path, top_p=0.8, max_steps=30, learning_rate=1e-4)
+    trainer = make_trainer(tmp_path, top_p=0.8, max_steps=30, learning_rate=1e-4, max_completion_length=4)
     alone = []
     trainer.model.register_forward_pre_hook(
         lambda _, __, inputs: alone.append(len(inputs["input_ids"]) == 1), with_kwargs=True

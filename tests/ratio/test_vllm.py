@@ -44,7 +44,7 @@ def test_a_setting_is_quoted_with_its_place(run, monkeypatch, name, dtype):
     if dtype == torch.float32:
         monkeypatch.setattr(causes, "fit_sampler", None)
     options, expected = SETTINGS[name]
-    assert_says(run(dtype=dtype, **options), expected)
+    assert_says(run(dtype=dtype, max_steps=1 if expected else 2, **options), expected)
 
 
 @pytest.mark.parametrize("tells", [True, False])

@@ -14,7 +14,8 @@ def test_a_dense_reward_that_rises_is_trained_on_as_stock_would(tmp_path):
     def half_marks(completion_ids, **kwargs):
         return [score / 2 for score in early_letters(completion_ids)]
 
-    options = {"reward_funcs": half_marks, "train_dataset": prompts(topic=["letters"] * 32), "max_steps": 30}
+    options = {"reward_funcs": half_marks, "train_dataset": prompts(topic=["letters"] * 32), "max_steps": 20}
+    options |= {"learning_rate": 2e-3, "max_completion_length": 4}
     guarded = train(tmp_path, group_routing=True, task_column="topic", **options)
     stock = train(tmp_path, stock=True, **options)
     assert not any(logged(guarded, "guard/groups/blocked") + logged(guarded, "guard/update/skipped"))

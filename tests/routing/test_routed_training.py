@@ -34,6 +34,7 @@ def test_refills_take_unseen_rows_and_stop_at_the_limit(tmp_path):
 @pytest.mark.parametrize("kind", ["right", "wrong", "none"])
 def test_a_batch_with_nothing_left_makes_no_update(tmp_path, kind):
     options = {"group_routing": True, "beta": 0.1, "weight_decay": 0.1, "max_steps": 16, "entropy_coef": 0.1}
+    options["max_completion_length"] = 3
     trainer = make_trainer(tmp_path, train_dataset=kinds(kind, count=4), reward_funcs=Script(), **options)
     before = weights(trainer)
     trainer.train()

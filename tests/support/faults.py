@@ -190,7 +190,7 @@ FAULTS = {
     },
     "ratio.unexplained": {
         "noise": lambda: {"rollout_func": Rollout(noise(0.3))},
-        "noise that starts late": lambda: {"rollout_func": Rollout(noise(0.1, from_step=2))},
+        "noise that starts late": lambda: {"rollout_func": Rollout(noise(0.1, from_step=2)), "max_steps": 3},
         "log base 2": lambda: {"rollout_func": edited("logprobs", lambda row: [logp / math.log(2) for logp in row])},
     },
     "mask.foreign_tokens": {

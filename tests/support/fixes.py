@@ -17,6 +17,20 @@ def settings_in(fix):
     return [{name: ast.literal_eval(value) for name, value in re.findall(_SETTING, choice)} for choice in choices]
 
 
+def as_told(options, found):
+    """Remove each setting that the finding names from the place that it names, and set what it says to set."""
+    options = dict(options)
+    for setting, place in found.evidence.get("settings", {}).items():
+        name = setting.partition("=")[0]
+        if place == "generation_kwargs":
+            options[place] = {key: value for key, value in options[place].items() if key != name}
+        elif place == "the training arguments":
+            del options[name]
+        elif place == "the model's generation_config":
+            setattr(options["model"].generation_config, name, None)
+    return options | next(iter(settings_in(found.fix)), {})
+
+
 def assert_fixes_are_accepted(trainer):
     for settings in (choice for found in trainer.findings for choice in settings_in(found.fix)):
         assert settings.keys() <= GuardedGRPOConfig.__dataclass_fields__.keys()

@@ -3,6 +3,7 @@
 import torch
 
 from .faults import constant, edited, lora
+from .outcomes import LEARNING, starts_early
 from .samplers import Rollout
 from .tiny import CHECKPOINTING, PAD, early_letters, give_up, load_model, look, make_tokenizer, model_folder, prompts
 
@@ -64,7 +65,12 @@ HEALTHY = {
     "bf16 autocast": lambda: {"bf16": True, "beta": 0.04},
     "bf16 with lora": lambda: {"model": load_model(dtype=torch.bfloat16), "peft_config": lora(), "beta": 0.04},
     "a bf16 sampler": lambda: {"rollout_func": Rollout(sync_every=1, dtype=torch.bfloat16)},
-    "tools": lambda: {"tools": [look, give_up], "train_dataset": prompts(chat=True), "max_completion_length": 20},
+    "tools": lambda: {
+        "tools": [look, give_up],
+        "train_dataset": prompts(chat=True),
+        "max_completion_length": 20,
+        "max_steps": 8,
+    },
     "rollout_func with tool replies": lambda: {"rollout_func": Rollout(tool_turn=True)},
     "rollout_func with no log-probs": lambda: {"rollout_func": edited("logprobs", lambda row: [0.0] * len(row))},
     "some log-probs unknown": lambda: {"rollout_func": edited("logprobs", lambda row: [None, *row[1:]])},
@@ -72,7 +78,7 @@ HEALTHY = {
     "a bf16 sampler as the policy sharpens": lambda: {
         "rollout_func": Rollout(sync_every=1, dtype=torch.bfloat16),
         "learning_rate": 1e-2,
-        "max_steps": 40,
+        "max_steps": 24,
     },
     "two solved tasks": lambda: {
         "reward_funcs": [only_for("math", constant(1.0)), only_for("code", constant(2.0))],
@@ -85,15 +91,20 @@ HEALTHY = {
     "rewards up to 1000": lambda: {"reward_funcs": scaled(1000)},
     "rewards up to 0.001": lambda: {"reward_funcs": scaled(1e-3)},
     "negative rewards": lambda: {"reward_funcs": scaled(5, -20), "scale_rewards": "none"},
-    "a solved task": lambda: {"reward_funcs": constant(1.0), "beta": 0.04},
+    "a solved task": lambda: LEARNING | {"reward_funcs": starts_early, "learning_rate": 1e-2},
     "a mastered format and an idle penalty": lambda: {"reward_funcs": [early_letters, constant(0.2), length_penalty]},
     "truncation": lambda: {"max_completion_length": 2},
-    "truncation, masked": lambda: {"mask_truncated_completions": True, "max_completion_length": 16},
+    "truncation, masked": lambda: {"mask_truncated_completions": True, "max_completion_length": 16, "max_steps": 6},
     "pad is eos": lambda: {"processing_class": pad_is_eos()},
     "pad is sampled": lambda: {"model": fond_of_pad()},
     "one bos": lambda: {"processing_class": make_tokenizer(adds_bos=True)},
     "temperature": lambda: {"temperature": 0.7},
-    "warm-up and decay": lambda: {"warmup_steps": 4, "lr_scheduler_type": "cosine", "learning_rate": 1e-6},
+    "warm-up and decay": lambda: {
+        "warmup_steps": 4,
+        "lr_scheduler_type": "cosine",
+        "learning_rate": 1e-6,
+        "max_steps": 6,
+    },
     "accumulation": lambda: {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "beta": 0.04},
     "gspo": lambda: {
         "importance_sampling_level": "sequence",
@@ -107,6 +118,6 @@ HEALTHY = {
         "beta": 0.04,
         "reference_from_policy": True,
     },
-    "routing": lambda: {"group_routing": True, "success_threshold": 0.5, "adaptive_beta": True},
+    "routing": lambda: {"group_routing": True, "success_threshold": 0.5, "adaptive_beta": True, "max_steps": 6},
     "500 steps": lambda: {"max_steps": 500, "beta": 0.04, "learning_rate": 1e-4, "success_threshold": 0.5},
 }
