@@ -148,7 +148,9 @@ def test_tasks_with_rewards_of_their_own_are_no_dead_slices(tmp_path):
         ]
 
     data = prompts(source=lambda row: "ab"[row % 2])
-    trainer = train(tmp_path, reward_funcs=[only_for("a"), only_for("b")], train_dataset=data, max_steps=20)
+    trainer = train(
+        tmp_path, reward_funcs=[only_for("a"), only_for("b")], train_dataset=data, max_steps=20, max_completion_length=4
+    )
     assert not problems(trainer) and "the reward by slice is «source=a» 0." in link(trainer, "signal").detail
 
 
@@ -170,9 +172,8 @@ def test_a_slice_that_falls_while_the_mean_rises(replay):
 
 def test_a_slice_that_falls_in_evaluation(tmp_path):
     held_out = with_a_rare_slice(lambda row: row % 4 == 0)["train_dataset"].select(range(64))
-    options = with_a_rare_slice(lambda row: row == 0) | {"per_device_train_batch_size": 32, "max_steps": 30}
-    options |= {"eval_dataset": held_out, "eval_strategy": "steps", "eval_steps": 6, "per_device_eval_batch_size": 256}
-    trainer = train(tmp_path, learning_rate=2e-3, **options)
+    options = {"eval_dataset": held_out, "eval_strategy": "steps", "eval_steps": 8, "per_device_eval_batch_size": 64}
+    trainer = train(tmp_path, **with_a_rare_slice(lambda row: row == 0), **options)
     assert finding(trainer, "hacking.behavior_drift").subject == "source=rare in evaluation"
 
 

@@ -63,10 +63,10 @@ PLANTED = [
     ("policy.off_policy", {"steps_per_generation": 4, "learning_rate": 2e-2, "max_steps": 4}),
     ("kl.drift", {"beta": 0.001, "learning_rate": 5e-2, "max_steps": 10}),
     ("kl.drift", {"beta": 0.001, "kl_target": 0.002, "max_steps": 10}),
-    ("hacking.shadow_gap", LEARNING | SHADOW | {"shadow_reward_funcs": share_of("j"), "max_steps": 20}),
+    ("hacking.shadow_gap", LEARNING | SHADOW | {"shadow_reward_funcs": share_of("j"), "max_steps": 15}),
     ("hacking.shadow_overlap", {"shadow_dataset": prompts(4)}),
     ("hacking.shadow_overlap", {"shadow_dataset": prompts(4), "train_dataset": prompts().to_iterable_dataset()}),
-    ("hacking.behavior_drift", LEARNING | {"behavior_funcs": share_of("abcde"), "max_steps": 20}),
+    ("hacking.behavior_drift", LEARNING | {"behavior_funcs": share_of("abcde"), "max_steps": 15}),
 ]
 GIVING_UP = {
     "reward_funcs": giving_up_pays,

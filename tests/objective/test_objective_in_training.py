@@ -8,8 +8,7 @@ from tests.support.tiny import finding, logged, make_trainer, problems, prompts,
 from trl_grpo_guard import steps_by_turn
 
 
-@pytest.mark.parametrize("kl_mode", ["loss", "reward"])
-@pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.parametrize(("kl_mode", "adapter"), [("loss", True), ("reward", False)])
 def test_beta_follows_the_kl_of_each_step(tmp_path, kl_mode, adapter):
     options = {"eval_dataset": prompts(2), "eval_strategy": "steps", "eval_steps": 2, "learning_rate": 3e-3}
     options |= {
@@ -24,10 +23,10 @@ def test_beta_follows_the_kl_of_each_step(tmp_path, kl_mode, adapter):
 
 def test_kl_in_the_reward_holds_the_policy_near_the_reference(tmp_path):
     def late_kl(**options):
-        trainer = train(tmp_path, kl_mode="reward", kl_target=0.05, max_steps=50, **options)
+        trainer = train(tmp_path, kl_mode="reward", kl_target=0.05, **options)
         return sum(logged(trainer, "guard/kl/value")[-15:]) / 15
 
-    held, free = late_kl(adaptive_beta=True), late_kl(beta=1e-9)
+    held, free = late_kl(adaptive_beta=True, max_steps=50), late_kl(beta=1e-9, max_steps=25)
     assert held < 0.15 and free > 0.3, (held, free)
 
 

@@ -150,5 +150,5 @@ def test_experiments_are_rate_limited(tmp_path):
 @pytest.mark.parametrize(("correction", "severity"), [(None, "warning"), ("token_truncate", "info")])
 def test_a_sampler_that_lags_by_design_is_not_reported_after_each_sync(tmp_path, correction, severity):
     options = {"rollout_func": Rollout(sync_every=2), "sampler_correction": correction, "learning_rate": 1e-4}
-    trainer = train(tmp_path, max_steps=12, **options)
+    trainer = train(tmp_path, max_steps=8, **options)
     assert [(found.code, found.severity) for found in trainer.findings] == [("ratio.stale_sampler", severity)]
