@@ -112,12 +112,14 @@ def test_stages_with_different_keys_get_no_filler(arguments_of):
         ("test", "2+0=", 16),
         ("a.csv", "3+4=", 2),
         ("{path: a.csv}", "3+4=", 2),
+        ("{path: json, data_files: b.jsonl, split: train}", "1+1=", 1),
         ("user_code.sums", "2+0=", 16),
         ("{call: user_code.sums, rows: 3}", "2+0=", 3),
     ],
 )
 def test_a_shadow_dataset_in_each_form(arguments_of, spec, first, rows):
     write("a.csv")
+    write("b.jsonl", [{"prompt": "1+1=", "answer": "2"}])
     shadow = arguments_of(f"shadow_dataset: {spec}")["shadow_dataset"]
     assert (shadow[0]["prompt"], len(shadow)) == (first, rows)
 

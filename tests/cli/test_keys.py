@@ -5,7 +5,8 @@ from trl import GRPOConfig
 from trl.scripts.grpo import make_parser
 
 from trl_grpo_guard.cli.main import main
-from trl_grpo_guard.cli.recipe import _INSTEAD, _OF_OPEN_R1, _RENAMED, recipe_keys
+from trl_grpo_guard.cli.recipe import _INSTEAD, _OF_OPEN_R1, _RENAMED, RecipeArguments, load_recipe, recipe_keys
+from trl_grpo_guard.monitor.errors import InputError
 
 FOR_TRL = """
 env: {SOME_VARIABLE: 3}
@@ -74,6 +75,13 @@ def test_a_file_for_trl_means_what_it_means_to_trl(tmp_path, load):
 def test_a_value_is_read_as_its_key_declares(write_recipe, load, line, expected):
     value = load(write_recipe(line)).config[line.partition(":")[0]]
     assert (value, type(value)) == (expected, type(expected))
+
+
+def test_every_key_has_a_type_that_can_be_read():
+    with pytest.raises(InputError) as refusal:
+        load_recipe(None, {name: [[1]] for name in recipe_keys()}, [])
+    accepted = {name for name in recipe_keys() if f": {name}: Input should be" not in str(refusal.value)}
+    assert accepted == {name for name, hint in RecipeArguments.__annotations__.items() if "Reference" in str(hint)}
 
 
 def test_flags_win_and_replace_the_other_sources(write_recipe, load):
@@ -184,7 +192,9 @@ MISTAKES = {
     "model_factory:": "model_name_or_path is missing",
     "dataset_factory:": "dataset_name is missing",
     "reward_funcs: []": "reward_funcs is missing",
-    "datasets: [{pth: a}]": "pth: Unexpected keyword argument",
+    "datasets: [{pth: a}]\ndataset_factory:": "unexpected keyword argument 'pth'",
+    "shadow_dataset: {path: a/b, splt: c}": "unexpected keyword argument 'splt'",
+    "parallelism_config: {tp_sise: 1}": "unexpected keyword argument 'tp_sise'",
     "prompt_selection: ledgr": "Did you mean 'ledger'?",
     "standalone: maybe": "standalone: expected true or false",
     "nnodes: [1]": "nnodes: Input should be a valid string",

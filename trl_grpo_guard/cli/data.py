@@ -18,7 +18,7 @@ from trl import DatasetMixtureConfig, get_dataset
 from ..settings import did_you_mean
 from .console import InputError, naming, running, shown
 from .files import CSV_SUFFIXES, JSON_SUFFIXES, read_columns, require_file
-from .recipe import Recipe, RecipeArguments, recipe_keys, validated
+from .recipe import Recipe, RecipeArguments
 from .references import form_of, parameters_of, path_of, resolve, takes_any_keyword
 
 logger = logging.getLogger(__name__)
@@ -136,10 +136,12 @@ def _load_splits(recipe: Recipe) -> tuple[str, Mapping[str, Any]]:
 def _load_held_out(spec: Any, splits: Mapping[str, Any], test_split: str) -> Any:
     """Load the split, file, Hub dataset, function or `{path, name, split}` that `spec` names."""
     if isinstance(spec, dict) and not form_of(spec):
-        entries = validated([{"split": test_split, **spec}], recipe_keys()["datasets"].types[0])
-        if spec.keys() == {"path"} and _names_a_file(spec["path"]):
+        if spec.keys() == {"path"} and _names_a_file(str(spec["path"])):
             return load_file(spec["path"])
-        return _load_mixture(DatasetMixtureConfig(datasets=entries))["train"]
+        entry: Any = {"split": test_split, **spec}
+        with naming(shown(spec), TypeError):
+            mixture = DatasetMixtureConfig(datasets=[entry])
+        return _load_mixture(mixture)["train"]
     if not isinstance(spec, str):
         found = _made_by(spec)
     elif spec in splits:
@@ -169,7 +171,7 @@ def _load_named(name: str, config: str | None = None, streaming: bool = False) -
 
 def _load_mixture(mixture: DatasetMixtureConfig) -> Mapping[str, Any]:
     for entry in mixture.datasets:
-        if _names_a_file(entry.path):
+        if _names_a_file(str(entry.path)):
             raise InputError(f"{entry.path} is a file. Give it as data_files, with json, csv or parquet as the path.")
     with naming("cannot load them", Exception):
         return get_dataset(mixture)

@@ -17,7 +17,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, NewType, Union, get_args, get_origin, get_type_hints
 
 from peft import TaskType
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
@@ -64,8 +64,10 @@ _OWNERS = (RecipeArguments, GuardedGRPOConfig, ModelConfig, DatasetMixtureConfig
 _MODEL_SOURCES = ("model_name_or_path", "model_factory")
 _DATASET_SOURCES = ("dataset_name", "datasets", "dataset_factory")
 
-# These take more than they are annotated with.
-_WIDER_TYPES: dict[str, Any] = {
+# These take more than they are annotated with, or are given as mappings of a dataclass's arguments.
+_TYPES: dict[str, Any] = {
+    "datasets": list[dict],
+    "parallelism_config": dict | None,
     "resume_from_checkpoint": bool | str | None,
     "scale_rewards": bool | str,
     "trackio_static_space_id": bool | str | None,
@@ -178,7 +180,7 @@ class Key:
 def recipe_keys() -> dict[str, Key]:
     keys = {}
     for owner in _OWNERS:
-        hints = get_type_hints(owner) | _WIDER_TYPES
+        hints = get_type_hints(owner) | _TYPES
         for field in dataclasses.fields(owner):
             if not field.init:
                 continue
@@ -215,17 +217,16 @@ def load_recipe(path: Path | None, entries: dict[str, Any], flags: Sequence[str]
         if replaced.intersection(sources):
             replaced.update(sources)
     from_file = {_name_here(str(name)): value for name, value in entries.items()}
+    given = {name: value for name, value in from_file.items() if name not in replaced} | from_flags
     values, launcher = {}, {}
-    for name, value in (from_file | from_flags).items():
+    for name, value in given.items():
+        if name not in keys and name not in launcher_keys():
+            mistakes.append(f"{path}: unknown key {shown(name)}.{_suggestion(name)}")
+            continue
         try:
-            if name in from_flags:
-                with naming(f"--{name}"):
-                    value = _value_of_flag(keys.get(name), value)
-            elif name in replaced:
-                continue
-            if name not in keys and name not in launcher_keys():
-                raise InputError(f"{path}: unknown key {shown(name)}.{_suggestion(name)}")
             with naming(f"--{name}" if name in from_flags else f"{path}: {name}"):
+                if name in from_flags:
+                    value = _value_of_flag(keys.get(name), value)
                 if name in keys:
                     values[name] = _read_value(keys[name], value)
                 else:
@@ -242,20 +243,18 @@ def load_recipe(path: Path | None, entries: dict[str, Any], flags: Sequence[str]
     with naming(path or "the flags", ValueError):
         model = ModelConfig(**values_of(ModelConfig))
     arguments = RecipeArguments(**values_of(RecipeArguments))
-    mixture = DatasetMixtureConfig(**values_of(DatasetMixtureConfig))
+    with naming("datasets", TypeError):
+        mixture = DatasetMixtureConfig(**values_of(DatasetMixtureConfig))
     return Recipe(path, arguments, values_of(GuardedGRPOConfig), model, mixture, launcher)
 
 
 def validated(value: Any, hint: Any) -> Any:
     """Return `value` as the type `hint`, or raise an `InputError` that says why it is none."""
     try:
-        return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True, extra="forbid")).validate_python(value)
+        return TypeAdapter(hint).validate_python(value)
     except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            place = "".join(f"{part}: " for part in problem["loc"] if isinstance(part, str))
-            problems.append(f"{place}{problem['msg']} (got {shown(problem['input'])}).")
-        raise InputError(" ".join(problems)) from None
+        problem = error.errors()[0]
+        raise InputError(f"{problem['msg']} (got {shown(problem['input'])}).") from None
 
 
 def _name_here(name: str) -> str:

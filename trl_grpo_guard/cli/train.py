@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from accelerate import ParallelismConfig
 from accelerate.utils import broadcast_object_list, gather_object
 from datasets import Dataset
 from transformers import set_seed
@@ -126,6 +127,8 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
             "dtype": recipe.model.dtype,
             **(config.get("model_init_kwargs") or {}),
         }
+        if config.get("parallelism_config") is not None:
+            config["parallelism_config"] = ParallelismConfig(**config["parallelism_config"])
         args = GuardedGRPOConfig(**config)
         validate_stop_on(args.stop_on, has_own_checks=bool(recipe.arguments.checks))
     # The first rank of each node fills the caches that the others then read.
