@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 
 import pytest
 
@@ -62,12 +63,19 @@ def test_a_reward_that_never_moves_is_named_whatever_it_is_called(tmp_path, name
     assert run.verdict.is_healthy and f"(format rose; {name} did not)" in run.verdict.headline
 
 
+@pytest.fixture(scope="module")
+def guarded_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guarded")
+    train(folder, **SAVING | {"max_steps": 20})
+    return folder / "run"
+
+
 @pytest.mark.parametrize("resume", [None, True])
-def test_a_later_run_without_the_guard_outdates_its_files(tmp_path, resume):
-    train(tmp_path, **SAVING | {"max_steps": 20})
+def test_a_later_run_without_the_guard_outdates_its_files(tmp_path, guarded_run, resume):
+    shutil.copytree(guarded_run, tmp_path / "run")
     os.utime(tmp_path / "run/guard/metrics.jsonl", (0, 0))
     assert read_run(tmp_path / "run").verdict.status == "ok"
-    make_trainer(tmp_path, stock=True, callbacks=[Accidents(22)], **SAVING).train(resume)
+    make_trainer(tmp_path, stock=True, callbacks=[Accidents(22)], **SAVING | {"max_steps": 35}).train(resume)
     assert "progress.collapse" in problems(read_run(tmp_path / "run"))
 
 

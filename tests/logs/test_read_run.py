@@ -13,6 +13,7 @@ from transformers import PrinterCallback
 
 from tests.logs.wandb_server import serving, stored_on_server
 from tests.reporting.offline_wandb import private_wandb
+from tests.reporting.stored_runs import make_finding, make_snapshot, store_rollouts, store_run
 from tests.support.faults import constant
 from tests.support.outcomes import LEARNING, from_step
 from tests.support.records import ramp, sampled
@@ -178,8 +179,10 @@ def test_the_command_prints_the_verdict_or_json_and_imports_no_training_library(
     assert "[error] progress.collapse at step" in printed and "Guard verdict at step 60" in printed
     script = (
         "import sys; from trl_grpo_guard.cli.main import main; main(sys.argv[1:]); assert not {'torch', 'trl', "
-        "'transformers'} & set(sys.modules)"
+        "'transformers', 'wandb'} & set(sys.modules)"
     )
+    collapse = make_finding("progress.collapse", "error", 21)
+    store_rollouts(store_run(tmp_path, make_snapshot(state="running"), [collapse]), [1])
     result = json.loads(subprocess.check_output([sys.executable, "-c", script, "report", tmp_path, "--json"]))
     assert (result["healthy"], result["findings"][0]["code"]) == (False, "progress.collapse")
     assert result["report"] == str(tmp_path / "guard/report.html")

@@ -48,11 +48,19 @@ def wait_for_charts(browser, within):
 
 
 def open_report(browser, report, width):
+    load_page(browser, report, width)
+    draw_all_charts(browser)
+
+
+def load_page(browser, report, width):
     set_size(browser, width)
     browser.get("about:blank")
     for log in ("browser", "performance"):
         browser.get_log(log)
     browser.get(report.as_uri())
+
+
+def draw_all_charts(browser):
     browser.execute_script("document.querySelectorAll('details.part').forEach(part => part.open = true)")
     wait_for_charts(browser, "main")
 

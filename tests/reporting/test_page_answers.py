@@ -3,7 +3,7 @@
 import pytest
 from selenium.webdriver.support.ui import Select
 
-from tests.reporting.browser import open_report, texts, tooltip
+from tests.reporting.browser import draw_all_charts, load_page, open_report, set_size, texts, tooltip
 from tests.reporting.stored_runs import (
     make_finding,
     make_metrics,
@@ -13,18 +13,28 @@ from tests.reporting.stored_runs import (
     store_settings,
     store_stock_run,
 )
+from tests.reporting.test_report import Page
 from tests.support.routing import routed
 from tests.support.tiny import make_trainer, prompts
 from trl_grpo_guard import read_run
 from trl_grpo_guard.report.audit import write_page
 
-pytestmark = pytest.mark.parametrize("width", [1400, 380])
+PHONE, DESKTOP = 380, 1400
+CELLS = "return [...document.querySelectorAll('#tasks td')].map(cell => cell.getBoundingClientRect())"
+
+
+def on_each_screen(browser):
+    """Yield each width while the open page has it. Loading a page takes far longer than resizing it."""
+    for width in (PHONE, DESKTOP):
+        set_size(browser, width)
+        yield width
 
 
 def answers(browser):
     """They, and the headline, must be on the first screen."""
-    verdict = browser.find_element("id", "verdict").rect
-    assert verdict["y"] + verdict["height"] < 900
+    for _ in on_each_screen(browser):
+        verdict = browser.find_element("id", "verdict").rect
+        assert verdict["y"] + verdict["height"] < 900
     return [" ".join(answer.text.split("\n")[1:]) for answer in browser.find_elements("css selector", ".answers li")]
 
 
@@ -46,10 +56,14 @@ def routed_page(tmp_path_factory):
     return read_run(folder / "run").report()
 
 
-def test_a_blocked_task_leads_with_its_reason_and_the_hardest_follows(browser, routed_page, width):
-    open_report(browser, routed_page, width)
-    assert "1 blocked, 'impossible': no success in 4 steps" in answers(browser)[1]
+def test_a_blocked_task_leads_with_its_reason_and_the_hardest_follows(browser, routed_page):
+    load_page(browser, routed_page, PHONE)
     section = browser.find_element("id", "tasks")
+    for width in on_each_screen(browser):
+        cells = browser.execute_script(CELLS)
+        assert len(cells) == 21 and all(cell["left"] >= 0 and cell["right"] <= width for cell in cells)
+        assert browser.find_element("id", "rollouts").rect["y"] < 2500
+    assert "1 blocked, 'impossible': no success in 4 steps" in answers(browser)[1]
     assert "1 blocked. Never solved, and getting no closer. It is set aside" in section.text
     blocked, hard, easy = (
         [cell.text for cell in row.find_elements("tag name", "td")]
@@ -62,9 +76,7 @@ def test_a_blocked_task_leads_with_its_reason_and_the_hardest_follows(browser, r
     ]
     assert (hard[0], hard[2], easy[0], easy[2], easy[3]) == ("hard", "step 5", "easy", "step 1", "–")
     assert hard[3].endswith("steps") and "times, while" in blocked[-1] and easy[-1].endswith("while mastered")
-    for cell in section.find_elements("css selector", "tbody td"):
-        assert cell.rect["x"] >= 0 and cell.rect["x"] + cell.rect["width"] <= width
-    assert browser.find_element("id", "rollouts").rect["y"] < 2500
+    draw_all_charts(browser)
     assert not browser.find_elements("id", "completions") and browser.get_log("browser") == []
     assert "impossible" in texts(browser, ".pane:last-child .group summary")[0]
 
@@ -72,14 +84,14 @@ def test_a_blocked_task_leads_with_its_reason_and_the_hardest_follows(browser, r
     assert texts(browser, ".pane:first-child .stage")[0].startswith("This is stage 1 of 2: level=1. A stage is scored")
 
 
-def test_with_no_blocked_task_the_page_says_so(browser, tmp_path, width):
+def test_with_no_blocked_task_the_page_says_so(tmp_path):
     routed(tmp_path, prompts(4, kind=["right", "learned"] * 2), max_steps=1)
-    open_report(browser, read_run(tmp_path / "run").report(), width)
-    assert "None blocked." in answers(browser)[1] and "None blocked." in browser.find_element("id", "tasks").text
+    page = Page(tmp_path / "run")
+    assert "None blocked." in page.verdict and "None blocked." in page.section("tasks")
 
 
-def test_a_rollback_is_in_the_headline_and_on_the_charts(browser, tmp_path, width):
-    open_report(browser, read_run(store_rolled_back_run(tmp_path)).report(), width)
+def test_a_rollback_is_in_the_headline_and_on_the_charts(browser, tmp_path):
+    open_report(browser, read_run(store_rolled_back_run(tmp_path)).report(), PHONE)
     story = "Earlier, the reward fell from step 14. At step 30 the run was rolled back to step 10."
     assert browser.find_element("css selector", ".headline").text.endswith(story)
     assert texts(browser, "#learning .annotation-text") == ["back to 10", "fell at 14"]
@@ -88,22 +100,22 @@ def test_a_rollback_is_in_the_headline_and_on_the_charts(browser, tmp_path, widt
     assert "cleared" in collapse and "Undo progress.collapse" not in collapse
 
 
-def test_a_tooltip_tells_a_mean_from_a_step_and_the_gradients_are_under_the_first_question(browser, tmp_path, width):
+def test_a_tooltip_tells_a_mean_from_a_step_and_the_gradients_are_under_the_first_question(browser, tmp_path):
     metrics = [
         row | {"kl": 76.0 if row["step"] == 165 else 1.0, "guard/learning/evidence": row["step"] ** 0.5}
         for row in make_metrics(320)
     ]
-    open_report(browser, read_run(store_run(tmp_path, make_snapshot(), metrics=metrics)).report(), width)
+    open_report(browser, read_run(store_run(tmp_path, make_snapshot(), metrics=metrics)).report(), PHONE)
     assert texts(browser, "#learning h4") == ["Reward", "Evidence of learning"]
     assert tooltip(browser, "KL from the reference", 165, 75) == "KLstep 165: 76"
     assert tooltip(browser, "KL from the reference", 166, 10) == "KLmean of steps 161 to 170: 8.5"
 
 
-def test_two_runs_are_compared(browser, tmp_path, width):
+def test_two_runs_are_compared(browser, tmp_path):
     metrics = [row | {"guard/reward/fresh": row["reward"]} for row in make_metrics()]
     ours = store_settings(store_run(tmp_path / "ours", make_snapshot(), metrics=metrics), reward_model_path="a")
     theirs = store_settings(store_stock_run(tmp_path / "theirs", [0.25] * 20), reward_model_path="b")
-    open_report(browser, read_run(theirs).report(ours), width)
+    load_page(browser, read_run(theirs).report(ours), PHONE)
     assert answers(browser)[3].startswith("ours ours is better than theirs: its reward ends at 0.925")
     assert browser.find_element("css selector", ".figures .card").text == "Reward\n0.25\nfrom 0.25 · ours 0.975"
     assert texts(browser, "#settings td") == ["reward_model_path", "b", "a"]
@@ -122,15 +134,16 @@ def audit_page(tmp_path_factory):
     return write_page(found, folder)
 
 
-def test_an_audit_says_what_to_mend_first(browser, audit_page, width):
-    open_report(browser, audit_page, width)
+def test_an_audit_says_what_to_mend_first(browser, audit_page):
+    open_report(browser, audit_page, PHONE)
     assert texts(browser, "h1") == ["Do not start yet"] and texts(browser, ".finding .badge")[0] == "warning"
     fix = browser.find_element("css selector", ".lead .fix")
-    assert "reward.gameable" in fix.text and fix.rect["y"] < 500
+    for width in on_each_screen(browser):
+        assert "reward.gameable" in fix.text and fix.rect["y"] < 500
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
     links = {
         row.find_element("tag name", "b").text: row.text for row in browser.find_elements("css selector", ".chain li")
     }
     assert links["Path"].startswith("ok") and "of 64 rollouts reached" in links["Path"]
     assert links["Tokens"].startswith("not checked") and "of completions are cut off" in links["Tokens"]
     assert "No sign that prompts give their answer away." in browser.find_element("id", "rows").text
-    assert browser.execute_script("return document.documentElement.scrollWidth") <= width

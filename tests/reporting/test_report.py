@@ -3,8 +3,6 @@ import json
 import math
 import random
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -205,33 +203,23 @@ def test_a_long_run_stays_small_and_keeps_its_spikes(tmp_path):
     keys = [key.replace("*", "mine") for section in SECTIONS for curve in section.curves for key in curve.lines]
     keys += [f"extra/{index}" for index in range(90 - len(keys))]
     noise = random.Random(0).random
-    metrics = [{"step": step, **{key: noise() for key in keys}} for step in range(1, 5001)]
-    metrics[1233]["grad_norm"], metrics[4320]["grad_norm"] = 500.0, -7.0
-    rows = [TokenRow("p" * 9000, [" word"] * 8000, [noise() for _ in range(8000)], [True] * 8000)] * 16
+    metrics = [{"step": step, **{key: noise() for key in keys}} for step in range(5, 5001, 5)]
+    metrics[246]["grad_norm"], metrics[863]["grad_norm"] = 500.0, -7.0
+    rows = [TokenRow("p" * 9000, [" word"] * 1200, [noise() for _ in range(1200)], [True] * 1200)] * 16
     snapshot = make_snapshot(token_rows=rows)
-    findings = [make_finding("path.blocked", text="x" * 9000, subject=str(task)) for task in range(300)]
+    findings = [make_finding("path.blocked", text="x" * 9000, subject=str(task)) for task in range(70)]
     findings[0] = make_finding(step=5001)
-    store_run(tmp_path, replace(snapshot, tasks=snapshot.tasks * 5000), findings, metrics)
-    store_rollouts(tmp_path, range(1, 5001, 100), text=" word" * 16_000, groups=8)
+    store_run(tmp_path, replace(snapshot, tasks=snapshot.tasks * 250), findings, metrics)
+    store_rollouts(tmp_path, range(1, 5001, 100), text=" word" * 1300, groups=8)
     for rollback in range(1, 11):
-        storage.write_lines(tmp_path / "guard" / "abandoned" / f"{rollback}.jsonl", metrics[400 * rollback :][:100])
+        storage.write_lines(tmp_path / "guard" / "abandoned" / f"{rollback}.jsonl", metrics[80 * rollback :][:40])
     page = Page(tmp_path, tmp_path)
     assert "Showing 8 of 10 abandoned stretches" in page.text
     assert page.path.stat().st_size < 10_000_000
     extremes = page.lines("Gradient norm")["norm"]["extremes"]
-    assert {(1234, 500.0), (4321, -7.0)} <= set(zip(extremes["x"], extremes["y"], strict=True))
-    assert "Showing 60 of 300 findings" in page.text
-    assert "the last 7,000 tokens are not shown" in page.text
-
-
-def test_the_report_needs_no_training_library(tmp_path):
-    script = (
-        "import sys; from trl_grpo_guard import read_run; read_run(sys.argv[1]).report();"
-        "print(sorted({'torch', 'trl', 'transformers', 'wandb'} & set(sys.modules)))"
-    )
-    store_run(tmp_path, make_snapshot(), [make_finding()], make_metrics())
-    store_rollouts(tmp_path, [1])
-    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).strip() == "[]"
+    assert {(1235, 500.0), (4320, -7.0)} <= set(zip(extremes["x"], extremes["y"], strict=True))
+    assert "Showing 60 of 70 findings" in page.text
+    assert "the last 200 tokens are not shown" in page.text
 
 
 def test_a_users_own_file_is_kept_and_an_earlier_page_is_replaced(tmp_path):

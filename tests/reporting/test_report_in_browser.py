@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
-from tests.reporting.browser import open_report, set_size, texts, tooltip, wait_for_charts
+from tests.reporting.browser import open_report, set_size, texts, tooltip
 from tests.reporting.stored_runs import (
     HOSTILE,
     make_finding,
@@ -35,6 +35,12 @@ def report(tmp_path_factory):
     return write_report(store_settings(run, loss_type=HOSTILE + "W" * 200), other)
 
 
+@pytest.fixture
+def opened(browser, report):
+    if browser.current_url != report.as_uri():
+        open_report(browser, report, 1400)
+
+
 def test_charts_are_drawn_with_no_error_and_no_request(browser, report):
     open_report(browser, report, 1400)
     assert texts(browser, "h4")[:3] == ["Reward", "Watched behaviours", "Routes of groups"]
@@ -46,8 +52,7 @@ def test_charts_are_drawn_with_no_error_and_no_request(browser, report):
     assert {url for url in urls if not url.startswith("data:")} == {report.as_uri()}
 
 
-def test_model_text_stays_text(browser, report):
-    open_report(browser, report, 1400)
+def test_model_text_stays_text(browser, opened):
     assert browser.find_elements("css selector", "img, a[href='planted']") == []
     for place in (
         ".headline",
@@ -64,6 +69,11 @@ def test_model_text_stays_text(browser, report):
         assert any(HOSTILE in text for text in texts(browser, place)), place
 
     assert tooltip(browser, "Watched behaviours", 200, 0.5).startswith("<b>bold</b> &lt;")
+
+
+def test_the_policy_stops_any_script_that_is_not_ours(browser, opened):
+    plant = "const s = document.createElement('script'); s.text = 'window.planted = 1'; document.body.append(s);"
+    assert browser.execute_script(plant + "return window.planted") is None
 
 
 def test_the_panes_follow_a_finding_or_a_step(browser, tmp_path):
@@ -96,12 +106,6 @@ def test_the_panes_follow_a_finding_or_a_step(browser, tmp_path):
     assert browser.get_log("browser") == []
 
 
-def test_the_policy_stops_any_script_that_is_not_ours(browser, report):
-    open_report(browser, report, 1400)
-    plant = "const s = document.createElement('script'); s.text = 'window.planted = 1'; document.body.append(s);"
-    assert browser.execute_script(plant + "return window.planted") is None
-
-
 def test_a_phone_needs_no_sideways_scrolling(browser, report):
     open_report(browser, report, 360)
     page = browser.find_element("tag name", "html")
@@ -114,12 +118,9 @@ def test_the_comparison_draws_every_run_and_its_text_stays_text(browser, tmp_pat
         store_settings(store_stock_run(tmp_path / name, [1 - number / 20] * 50), **{HOSTILE: name})
     (tmp_path / "<img src=planted>.log").write_text("no rows")
     page = read_runs(tmp_path).report()
-    for width in (1400, 360):
+    open_report(browser, page, 360)
+    for width in (360, 1400):
         set_size(browser, width)
-        browser.get("about:blank")
-        browser.get_log("browser")
-        browser.get(page.as_uri())
-        wait_for_charts(browser, "main")
         assert browser.execute_script("return document.documentElement.scrollWidth") <= width
     assert texts(browser, ".ranking a")[1:] == names[1:] and texts(browser, ".ranking a")[0].startswith("<script><img")
     assert len(browser.find_elements("css selector", ".scatterlayer .trace")) == 14
@@ -130,12 +131,11 @@ def test_the_comparison_draws_every_run_and_its_text_stays_text(browser, tmp_pat
     assert browser.get_log("browser") == []
 
 
-@pytest.mark.parametrize("width", [1400, 380])
-def test_what_it_learned_is_under_the_second_question_with_its_matches_marked_as_text(browser, tmp_path, width):
+def test_what_it_learned_is_under_the_second_question_with_its_matches_marked_as_text(browser, tmp_path):
     attack = "</mark><img src=x onerror=alert(1)>"
     run = made_up_run(lambda text, *_: f"{text} {attack}", ask=lambda step, rng: f"{HOSTILE} {rng.random()}")
     run.rename(columns={"rewards/judge": "rewards/<b>judge"}).to_csv(tmp_path / "rollouts.csv")
-    set_size(browser, width)
+    set_size(browser, 380)
     browser.get(read_run(tmp_path / "rollouts.csv").report().as_uri())
     section = browser.find_element("css selector", "#meant #learned")
     row = section.find_element("xpath", ".//details[contains(summary, 'onerror')]")
@@ -143,6 +143,8 @@ def test_what_it_learned_is_under_the_second_question_with_its_matches_marked_as
     assert "paid by <b>judge" in row.text
     assert [mark.text for mark in row.find_elements("css selector", ".after mark")] == [attack.removeprefix("</mark>")]
     assert attack in row.find_element("css selector", ".after .said").text
-    assert row.find_element("css selector", "polyline").size["height"] > 60
     assert not section.find_elements("css selector", ".before mark, img, script, code b")
-    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+    for width in (380, 1400):
+        set_size(browser, width)
+        assert row.find_element("css selector", "polyline").size["height"] > 60
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width

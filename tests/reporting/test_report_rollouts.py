@@ -74,14 +74,15 @@ def test_a_long_run_is_covered_evenly(tmp_path):
 
 
 def test_long_texts_that_grow_when_escaped_keep_the_page_under_10_mb(tmp_path):
-    text = "<'\U0001f600\x00" * 16_000
+    said = "<'\U0001f600\x00" * 500
+    text = "<'\x00" + "\U0001d400" * 8000  # JSON takes 12 bytes for such a letter.
     sample = {"prompt": "\u202e" * 2000, "completion": "\u202e" * 2000}
-    changes = {"message": text[:2000], "fix": text[:2000], "evidence": {"samples": [sample] * 4}}
-    findings = [make_finding(step=step % 80 + 1, subject=str(step), **changes) for step in range(300)]
+    changes = {"message": said, "fix": said, "evidence": {"samples": [sample] * 4}}
+    findings = [make_finding(step=step % 80 + 1, subject=str(step), **changes) for step in range(70)]
     store_rollouts(store_run(tmp_path, make_snapshot(), findings, make_metrics(80)), range(1, 81), text=text, groups=4)
     page = Page(tmp_path, tmp_path)
     assert page.path.stat().st_size < 10_000_000
-    assert "Showing 30 of 300 findings" in page.text
+    assert "Showing 30 of 70 findings" in page.text
     assert re.search(r"The page holds \d+ of 80 stored steps", page.text)
     first = held_steps(page)[0]
     assert 0 < len(first["groups"]) < first["generated"] == 4

@@ -14,7 +14,7 @@ from ..monitor.text import html_table, printable
 from ..monitor.upgrades import stored_verdict
 from ..monitor.verdict import issues_of
 from .files import keep_off_the_hub
-from .rendering import POLICY, render
+from .rendering import POLICY, render, save_page
 
 if TYPE_CHECKING:
     import pandas
@@ -135,8 +135,7 @@ def write_page(found: Diagnosis, folder: Path) -> Path:
         opposed=[_opposed(pair) for pair in found.audit["opposed"]],
         share_text=_share,
     )
-    storage.write_atomically(folder / _PAGE_FILE, page.encode())
-    return folder / _PAGE_FILE
+    return save_page(folder / _PAGE_FILE, page)
 
 
 def _audit_lines(audit: Mapping[str, Any]) -> list[str]:

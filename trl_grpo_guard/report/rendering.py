@@ -44,10 +44,11 @@ def render(template: str, **context: Any) -> str:
 
 def save_page(path: Path, page: str) -> Path:
     """Write the page, and return `path`. A file of that name which is no page of ours is renamed, and so kept."""
-    run_folder = path.parent.parent
+    # An audit's page lies deeper in the guard's folder.
+    run_folder = next((folder.parent for folder in path.parents[:3] if folder.name == storage.GUARD_DIR), None)
     try:
         # A page quotes prompts, and an `output_dir` gets uploaded.
-        if any(any(run_folder.glob(pattern)) for pattern in _SIGNS_OF_AN_OUTPUT_DIR):
+        if run_folder and any(any(run_folder.glob(pattern)) for pattern in _SIGNS_OF_AN_OUTPUT_DIR):
             keep_off_the_hub(run_folder)
         if path.is_file() and _OUR_HEADING not in path.read_bytes():
             names = (path.with_suffix(f".yours-{number}.html") for number in count(1))

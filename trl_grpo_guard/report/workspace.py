@@ -34,11 +34,11 @@ def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
     }
     drawn = {each.name: [*map(_plot, each.curves), *evidence.get(each.name, [])] for each in SECTIONS}
     learning, meant = drawn.pop("Progress"), drawn.pop("Hacking")
-    held_out = ["train/guard/shadow/score", "eval/reward"]
+    held_out = "^(train/guard/shadow/score|eval/([^/]+_)?reward)$"  # TRL names each set of a dict.
     shipping: list[Panel] = [
         panels.BarPlot(title="Score at the best step", metrics=[media.BEST_SCORE]),
         panels.BarPlot(title="Best step", metrics=[media.BEST_STEP]),
-        panels.LinePlot(title="Held-out scores", x=media.STEP, y=held_out),
+        panels.LinePlot(title="Held-out scores", x=media.STEP, metric_regex=held_out),
     ]
     first, second, third, fourth = (f"{number}. {question}" for number, question in enumerate(QUESTIONS, start=1))
     sections = [
