@@ -35,14 +35,15 @@ class Best:
         name, since = SCORES.get(self.by, self.by), f", from before {self.before} began" if self.before else ""
         step = f"{self.step}{since} ({name} {self.score:.3g})"
         if self.checkpoint is None:
-            text = f"Best step: {step}. No checkpoint{' from before that' * bool(self.before)} was found."
+            text = f"Best step: {step}. No checkpoint{' from before that' if self.before else ''} was found."
         elif self.checkpoint.endswith(f"-{self.step}"):
             text = f"Best checkpoint: checkpoint-{step}."
         else:
             text = f"Best checkpoint: {self.checkpoint}{since} ({name} {self.checkpoint_score:.3g})."
             text += f" The best step was {self.step} ({self.score:.3g})."
-        stop = f" The run could have stopped at step {self.enough_at}: what it gained since is within the noise."
-        return text + stop * (self.enough_at is not None)
+        if self.enough_at is not None:
+            text += f" The run could have stopped at step {self.enough_at}: what it gained since is within the noise."
+        return text
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,8 @@ def read_cells(text: IO[str], separator: str, path: Path) -> "pandas.DataFrame":
     is_rule = table.iloc[:, 1].str.fullmatch(r":?-{3,}:? *") & (separator == "|")
     table = table[~(table == headings).all(axis=1) & ~is_rule & (table != "").any(axis=1)]
     table = table.set_axis(headings.str.strip().tolist(), axis=1).loc[:, lambda each: each.columns != ""]
-    if repeated := table.columns[table.columns.duplicated()].tolist():
+    repeated = table.columns[table.columns.duplicated()].tolist()
+    if repeated:
         raise ValueError(f"{path} has more than one column named {repeated[0]!r}. Keep one of them.")
     return table
 

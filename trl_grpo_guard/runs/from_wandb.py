@@ -212,7 +212,8 @@ def address_of(given: str) -> Address | None:
     if given.startswith(("http://", "https://")):
         url = urlsplit(given)
         path = url.path.removeprefix("/wandb") if url.hostname == "forge.coreweave.com" else url.path
-        if not (page := _PAGE.fullmatch(path)):
+        page = _PAGE.fullmatch(path)
+        if not page:
             raise ValueError(f"{given} is not the URL of a W&B run, sweep or project.")
         return Address(given, unquote(page["project"]), page["kind"], page["id"], url.netloc)
     match = _PATH.fullmatch(given)
