@@ -170,7 +170,8 @@ class VerifierTest:
         rewards = self._call(groups, self._called)
         for (row, tried), scores in zip(groups, rewards, strict=True):
             for place, index in np.argwhere(np.isneginf(scores)).tolist():
-                self._raised[index].append((row, tried[place]))
+                if index in self._scorer.errors:  # A reward model may also have returned −inf.
+                    self._raised[index].append((row, tried[place]))
         return rewards
 
     def _total(self, rewards: np.ndarray) -> np.ndarray:
