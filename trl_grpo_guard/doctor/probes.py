@@ -54,8 +54,8 @@ _COMMON_FORMS: tuple[Form, ...] = (
     (f"<reasoning>\n{_THOUGHT}\n</reasoning>\n<answer>\n", "\n</answer>\n"),
 )
 
-ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "gold", "reference")
-_ANSWER_FIELD = re.compile("|".join([*ANSWER_COLUMNS, "text", "value", "target", "label"]))
+GUESSED_COLUMNS = ("answer", "solution", "ground_truth", "gold", "reference")
+_ANSWER_FIELD = re.compile("|".join([*GUESSED_COLUMNS, "text", "value", "target", "label"]))
 _SHORT_ANSWER = 60  # characters
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
 _MARKED_ANSWER = re.compile(r"####\s*(.+)|<answer>\s*(.+?)\s*</answer>")

@@ -111,7 +111,7 @@ class VerifierTest:
         self._subject = facts.reward_names[self._judged[0]] if len(self._judged) == 1 else "total"
 
         read = {name for index in self._judged for name in parameters_of(trainer.reward_funcs[index])}
-        usual = [name for name in probes.ANSWER_COLUMNS if name in first_row]
+        usual = [name for name in probes.GUESSED_COLUMNS if name in first_row]
         named = [name for name in usual if name in read]
         scalars = [name for name, value in first_row.items() if isinstance(value, str | int | float)]
         guesses = named or [name for name in scalars if name in read and name != "prompt"] or usual
