@@ -1,7 +1,6 @@
 """Each built-in check on made-up records: it speaks of its fault, and the same run without the fault is silent."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -57,7 +56,7 @@ def shadow(step):
     return {"rewards": ONES * (step > 10), "shadow": ShadowResult(np.arange(64) % 2 * 1.0, [])}
 
 
-# By the check's name: its code, what is known of the run, and what is wrong at a step.
+# By the check's key: its code, what is known of the run, and what is wrong at a step.
 CASES = {
     "outage": ("reward.outage", {}, after(10, {"rewards": ZEROS, "recall": lambda step: 1.0})),
     "collapse": ("progress.collapse", {}, after(10, {"rewards": ZEROS})),
@@ -189,10 +188,19 @@ def test_a_check_of_the_settings(name, monkeypatch):
     assert codes_of(name, monkeypatch, facts(), {}) == set()
 
 
-@pytest.mark.parametrize("name", [name for name, check in CHECKS.items() if check.needs != Evidence.LOGS])
-def test_a_check_does_not_run_without_its_evidence(name, monkeypatch):
-    _, known, fault = CASES.get(name) or (None, {"objective": OF_THE_SETTINGS[name][1]}, {})
-    assert codes_of(name, monkeypatch, replace(facts(**known), evidence=frozenset([Evidence.LOGS])), fault) == set()
+@pytest.mark.parametrize(
+    ("name", "evidence", "runs"),
+    [
+        ("mixed_prompts", [Evidence.LOGS], False),
+        ("mixed_prompts", [Evidence.LOGS, Evidence.ROLLOUTS], True),
+        ("sampler_gap", [Evidence.LOGS, Evidence.ROLLOUTS], False),
+        ("sampler_gap", [Evidence.LOGS, Evidence.LOG_PROBS], True),
+        ("trained_padding", [Evidence.LOGS, Evidence.ROLLOUTS, Evidence.LOG_PROBS], False),
+    ],
+)
+def test_a_check_runs_only_with_its_evidence(name, evidence, runs, monkeypatch):
+    code, known, fault = CASES[name]
+    assert codes_of(name, monkeypatch, facts(evidence, **known), fault) == ({code} if runs else set())
 
 
 @pytest.mark.parametrize(("name", "known"), [("signal", {}), ("constant_reward", TWO)])

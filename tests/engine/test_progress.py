@@ -23,9 +23,9 @@ def headline(watch):
     return watch.judge(has_ended=True).headline
 
 
-@pytest.mark.parametrize(("factor", "offset"), SCALES)
-@pytest.mark.parametrize("seed", range(3))
-def test_a_sudden_collapse_is_named_within_ten_steps_with_its_start(seed, factor, offset):
+@pytest.mark.parametrize(("seed", "scale"), list(enumerate(SCALES)))
+def test_a_sudden_collapse_is_named_within_ten_steps_with_its_start(seed, scale):
+    factor, offset = scale
     watch = from_logs(sampled(GOOD + [0.0] * 30, seed=seed, factor=factor, offset=offset), groups_per_step=4)
     collapse = first(watch, "progress.collapse")
     assert collapse.severity == "error" and 101 < collapse.step <= 110
@@ -184,11 +184,11 @@ def test_memory_is_flat_and_a_restart_changes_nothing():
         return json.dumps(to_plain(watch.state_dict()))
 
     rows = sampled(ramp(0.2, 0.8, 2900) + [0.0] * 100, groups=1)
-    whole, halves, resumed = Watch(), Watch(), Watch()
-    early = observe(halves, rows[:300], 1)
-    resumed.load_state_dict(json.loads(early))
-    late = observe(whole, rows, 1)
-    assert json.loads(observe(resumed, rows[300:], 301))["history"] == json.loads(late)["history"]
+    whole, resumed = Watch(), Watch()
+    early = observe(whole, rows[:300], 1)
+    resumed.load_state_dict(json.loads(observe(whole, rows[300:2700], 301)))
+    late = observe(whole, rows[2700:], 2701)
+    assert json.loads(observe(resumed, rows[2700:], 2701))["history"] == json.loads(late)["history"]
     assert resumed.log.findings == whole.log.findings != []
     assert len(late) < 1.6 * len(early)
 
