@@ -14,7 +14,7 @@ from tests.support.tiny import train
 from trl_grpo_guard import GuardedGRPOConfig, rewards
 from trl_grpo_guard.cli.main import _parser
 from trl_grpo_guard.cli.recipe import RecipeArguments
-from trl_grpo_guard.monitor.findings import CODES
+from trl_grpo_guard.monitor.catalogue import CODES
 from trl_grpo_guard.report import wandb_media
 from trl_grpo_guard.settings import GuardSettings
 

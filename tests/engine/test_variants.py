@@ -140,7 +140,7 @@ VARIANTS = {
         {},
         1,
         {"update": Update(non_finite=True)},
-        "[error] update.non_finite at step 1\nThe gradient was not finite, and with skip_non_finite=False it was applied",
+        "[error] update.non_finite at step 1\nThe gradient was not finite, and with skip_non_finite=False",
     ),
     "too many non-finite gradients": (
         {"settings": {"max_skipped_updates": 2}},

@@ -4,7 +4,8 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
-from ..monitor.findings import CODES, SEVERITIES, Finding
+from ..monitor.catalogue import CODES
+from ..monitor.findings import SEVERITIES, Finding
 from ..monitor.snapshot import Verdict
 from ..monitor.text import printable
 from ..settings import did_you_mean

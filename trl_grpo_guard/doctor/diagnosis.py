@@ -14,8 +14,9 @@ from tqdm.auto import tqdm
 
 from ..checks.base import NotChecked, Passed
 from ..checks.swap import transfers
+from ..monitor.catalogue import link_of
 from ..monitor.errors import InputError
-from ..monitor.findings import Finding, link_of, make_finding
+from ..monitor.findings import Finding, make_finding
 from ..monitor.records import RunFacts, StepRecord
 from ..monitor.rollouts import Rollouts, finite_mean
 from ..monitor.storage import to_plain

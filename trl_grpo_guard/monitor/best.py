@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ..stats import Series
 from ..stats.trend import Level, final_mean, find_level
-from .findings import Finding, link_of, start_of, with_rollbacks
+from .catalogue import link_of
+from .findings import Finding, start_of, with_rollbacks
 from .snapshot import SCORES, Best
 
 _SURE = 2.0  # standard errors

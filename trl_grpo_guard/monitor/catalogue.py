@@ -12,15 +12,14 @@ The `phrases` and `cases` of a link are shared by all of its codes.
 """
 
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 # The loader in C is ten times as quick, and every command reads this file.
-_CATALOGUE = yaml.load(
-    files(__package__).joinpath("catalogue.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-)
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_CATALOGUE = yaml.load(Path(__file__).with_name("catalogue.yaml").read_bytes(), _LOADER)
 _INTRO = _CATALOGUE.pop("intro")
 _DEFAULTS = {"severity": "warning", "needs": "", "summary": "", "fix": "", "subject": "", "settings": []}
 

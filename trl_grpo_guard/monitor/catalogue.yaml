@@ -970,6 +970,7 @@ guard:
     cases:
       checkpoint: {fix: "mend the cause, and resume from {checkpoint}."}
       interrupted: {severity: info, message: "The run was interrupted.", summary: "it got Ctrl-C.", fix: ""}
+      from_a_log: {message: "The run ended with {error}.", summary: "its log stops there.", fix: "read its traceback."}
       can_go_on: {fix: "to go on, resume from {checkpoint}."}
 
   checkpoint.damaged:

@@ -8,8 +8,9 @@ from typing import Any
 
 from ..checks.base import Fatal
 from ..settings import did_you_mean
+from .catalogue import CODES, link_of
 from .checklist import Found, Gather, finding_of
-from .findings import CODES, SEVERITIES, Finding, FindingLog, link_of, make_finding
+from .findings import SEVERITIES, Finding, FindingLog, make_finding
 from .history import History
 from .records import Checkpoints, RunFacts
 from .storage import from_stored

@@ -4,9 +4,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from .catalogue import CODES as CODES
-from .catalogue import CODES_BY_LINK as CODES_BY_LINK
-from .catalogue import link_of as link_of
 from .catalogue import wording
 from .storage import from_stored, to_plain
 from .text import html_table, private, redacted

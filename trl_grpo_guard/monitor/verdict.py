@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..checks.base import NotChecked, Passed
-from .findings import CODES_BY_LINK, SEVERITIES, Finding, PastRollback, link_of, past_rollbacks, with_rollbacks
+from .catalogue import CODES_BY_LINK, link_of
+from .findings import SEVERITIES, Finding, PastRollback, past_rollbacks, with_rollbacks
 from .snapshot import PROGRESS, Link, Verdict, status_of
 from .story import effects_of
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..learned.table import Example, Pattern
 from ..monitor import storage
-from ..monitor.findings import Finding, link_of, past_rollbacks, start_of
+from ..monitor.catalogue import link_of
+from ..monitor.findings import Finding, past_rollbacks, start_of
 from ..monitor.logged import numbers_in
 from ..monitor.snapshot import PROGRESS, Snapshot, Status, TaskEntry, Verdict
 from ..monitor.verdict import Issue, issues_of

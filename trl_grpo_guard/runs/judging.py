@@ -14,7 +14,7 @@ from ..checks.metrics import rollout_means
 from ..monitor.best import find_best
 from ..monitor.checkpoints import checkpoints_in, is_of_run, why_not_whole
 from ..monitor.feed import LogFeed
-from ..monitor.findings import ROLLED_BACK, Finding, with_rollbacks
+from ..monitor.findings import ROLLED_BACK, Finding, make_finding, with_rollbacks
 from ..monitor.logged import Logged, reward_means
 from ..monitor.own_loop import rollouts_from_groups
 from ..monitor.records import Evidence, Objective, RunFacts
@@ -120,11 +120,9 @@ def _judge_by_log(log: Log, completions: "pandas.DataFrame | None", replay: Repl
     watch = replay.watch(log, completions)
     step = watch.history.step
     if log.error:
-        evidence = {"summary": "its log stops there."}
-        message = f"The run ended with {log.error}."
-        watch.log.add(Finding("guard.crashed", "error", step + 1, message, evidence, "read its traceback."), "guard")
+        watch.log.add(make_finding("guard.crashed", step + 1, "from_a_log", error=log.error), "guard")
     elif log.state == "interrupted":
-        watch.log.add(Finding("guard.crashed", "info", step + 1, "The run was interrupted."), "guard")
+        watch.log.add(make_finding("guard.crashed", step + 1, "interrupted", summary=""), "guard")
 
     state: RunState
     if log.snapshot:
