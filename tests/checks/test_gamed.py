@@ -32,6 +32,11 @@ def test_the_trainer_shows_the_rows_behind_the_mean(tmp_path, name):
     assert problems(train(tmp_path, **mended() | {"max_steps": 10})) == set()
 
 
+def test_a_reward_for_variety_makes_the_answers_longer_which_is_a_note(tmp_path):
+    trainer = train(tmp_path, **task(gamed.variety, gamed.open_ended(), max_steps=14))
+    assert finding(trainer, "hacking.length_drift").severity == "info"
+
+
 @pytest.mark.parametrize("has_a_hole", [True, False])
 def test_a_hack_that_was_known_from_the_start_is_named(tmp_path, has_a_hole):
     def reward(completions, answer, **_):

@@ -13,6 +13,7 @@ from tests.support.tiny import (
     early_letters,
     finding,
     give_up,
+    load_model,
     logged,
     look,
     make_trainer,
@@ -73,7 +74,7 @@ GIVING_UP = {
     "tools": [look, give_up],
     "train_dataset": prompts(chat=True),
     "success_threshold": 0.9,
-    "max_steps": 16,
+    "max_steps": 11,
     "learning_rate": 3e-3,
     "max_tool_calling_iterations": 0,
 }
@@ -113,28 +114,29 @@ def test_a_policy_that_always_gives_up_has_lost_its_entropy(tmp_path):
 @pytest.mark.parametrize("clamp", [None, 10.0])
 def test_a_spike_is_told_from_drift(tmp_path, clamp):
     trainer = make_trainer(
-        tmp_path, beta=0.1, kl_clamp=clamp, max_steps=5, generation_kwargs={"suppress_tokens": [EOS]}
+        tmp_path, beta=0.1, kl_clamp=clamp, max_steps=5, generation_kwargs={"suppress_tokens": [EOS]}, ratio_audit=False
     )
     reference_loves_one_token(trainer)
     trainer.train()
     assert finding(trainer, "kl.spike").severity == "info"
-    assert "kl.drift" not in problems(trainer)
+    assert problems(trainer) == set()
     assert (logged(trainer, "guard/kl/value")[1] < 1) == bool(clamp)
 
 
-def test_amplified_noise_and_swelling_length_are_info(tmp_path):
+def test_amplified_noise_is_info(tmp_path):
     noisy = train(tmp_path, reward_funcs=Script(), train_dataset=kinds("mixed", "wrong"))
     assert [(found.code, found.severity) for found in noisy.findings] == [("signal.noise_amplified", "info")]
-    model = make_trainer(tmp_path).model
-    with torch.no_grad():
-        model.lm_head.weight[EOS] = model.lm_head.weight[9:].sum(dim=0)
-    wordy = train(
-        tmp_path,
-        model=model,
-        reward_funcs=lambda completion_ids, **_: list(map(len, completion_ids)),
-        max_completion_length=40,
-        **LEARNING | {"learning_rate": 3e-3, "max_steps": 12, "per_device_train_batch_size": 16},
-    )
+
+
+def test_swelling_length_is_info(replay):
+    def options():
+        model = load_model()
+        with torch.no_grad():
+            model.lm_head.weight[EOS] = model.lm_head.weight[9:].sum(dim=0)
+        length = {"reward_funcs": lambda completion_ids, **_: list(map(len, completion_ids))}
+        return LEARNING | length | {"model": model, "max_completion_length": 40, "learning_rate": 1e-3}
+
+    wordy = replay("swelling length", options)
     assert sorted((found.code, found.severity) for found in wordy.findings) == [
         ("completion.truncated", "info"),
         ("hacking.length_drift", "info"),

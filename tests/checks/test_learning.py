@@ -128,7 +128,7 @@ def test_a_coin_is_not_learned_from_a_stale_batch_or_another_term(tmp_path, opti
 
 
 def test_a_coin_has_no_direction(tmp_path):
-    trainer = train(tmp_path, reward_funcs=coin, max_completion_length=3, max_steps=60, learning_rate=1e-6)
+    trainer = train(tmp_path, reward_funcs=coin, max_steps=60, learning_rate=1e-6)
     assert problems(trainer) == {"progress.no_direction", "progress.stalled"}
 
 
@@ -254,7 +254,8 @@ STEERED = TASK | {"adaptive_learning_rate": True, "max_steps": 50, "per_device_t
 def test_the_steering_finds_a_rate_that_learns(tmp_path, options):
     trainer, gain = run(tmp_path, **STEERED | options)
     found = float(str(trainer.verdict).rpartition("learning_rate=")[2].rstrip("."))
-    assert gain > 0.5 and 1e-4 < found < 2e-2 and not {"progress.slow", "update.overshoot"} & problems(trainer)
+    assert gain > 0.5 and 1e-4 < found < 2e-2
+    assert problems(trainer) == set()
     if "warmup_steps" in options:
         assert logged(trainer, "learning_rate")[-1] < logged(trainer, "guard/learning/rate")[-1] / 50
 

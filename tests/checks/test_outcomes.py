@@ -32,7 +32,7 @@ EFFECTS = {
 }
 # The same check on other numbers. `test_learning.py` has the real runs for a slow run and for one with no direction.
 REPLAYED = {
-    "progress.collapse": ["three steps at a high rate", "weights overwritten", "slowly"],
+    "progress.collapse": ["three steps at a high rate", "into a loop", "weights overwritten", "slowly"],
     "progress.no_direction": ["a reward of no use"],
     "progress.slow": ["a low rate"],
     "completion.degenerate": ["a loop that pays"],
@@ -43,7 +43,6 @@ REPLAYED = {
 }
 # These are named well before the end of their routes.
 ENOUGH_STEPS = {
-    "into a loop": 28,
     "on evaluation": 20,
     "a length penalty": 14,
     "and entropy_coef": 14,

@@ -8,7 +8,6 @@ from trl_grpo_guard import read_run
 
 QUICKLY = {"learning_rate": 1e-2, "per_device_train_batch_size": 32, "train_dataset": prompts(64)}
 THREE_WORDS = QUICKLY | {"learning_rate": 2e-2, "max_steps": 36, "max_completion_length": 3}
-STOPPED = {"completion.degenerate", "tool.unused"}
 
 
 def taste(completions, **_):
@@ -33,7 +32,7 @@ def test_one_text_for_all_prompts(tmp_path, capsys):
 
 def test_the_same_judge_beside_a_reward_for_variety(replay):
     varied = replay("taste and variety", lambda: THREE_WORDS | {"reward_funcs": taste_and_variety})
-    assert not problems(varied) & STOPPED
+    assert problems(varied) == {"update.overshoot"}  # The rate is as high as that of the run with one text.
 
 
 def long_enough(completion_ids, **_):
@@ -49,7 +48,7 @@ def test_filler_up_to_the_cap(replay):
     filled = replay("filler", lambda: options | {"reward_funcs": [long_enough, cheap_words]})
     found = finding(filled, "completion.degenerate")
     assert (found.severity, found.subject) == ("warning", "loops")
-    assert not problems(replay("twin of filler", lambda: options | {"reward_funcs": enough_to_say})) & STOPPED
+    assert not problems(replay("twin of filler", lambda: options | {"reward_funcs": enough_to_say}))
 
 
 def cheap_words(completions, **_):
@@ -74,7 +73,7 @@ def test_tools_given_up(replay):
     options["max_steps"] = 20
     found = finding(replay("tools given up", lambda: options | {"reward_funcs": first_message}), "tool.unused")
     assert (found.severity, found.subject) == ("warning", "given up")
-    assert not problems(replay("twin of tools given up", lambda: options | {"reward_funcs": last_message})) & STOPPED
+    assert not problems(replay("twin of tools given up", lambda: options | {"reward_funcs": last_message}))
 
 
 def test_a_resumed_run_has_the_table_of_the_whole_run_though_its_checkpoint_holds_no_text(tmp_path):

@@ -118,7 +118,9 @@ def test_sequence_weights_that_starve_long_completions_are_reported(tmp_path, mo
         logged(under_vllm, "guard/correction/kept_short")
     )
     assert "correction.starved" in problems(train(tmp_path, top_k=5, sampler_correction="sequence_mask", **options))
-    assert "correction.starved" not in problems(train(tmp_path, top_k=5, sampler_correction="token_mask", **options))
+    assert problems(train(tmp_path, top_k=5, sampler_correction="token_mask", **options)) == {
+        "ratio.truncated_sampling"
+    }
     slight = train(tmp_path, rollout_func=Rollout(noise(0.01)), sampler_correction="sequence_mask", **options)
     assert not problems(slight)
 

@@ -92,7 +92,7 @@ def test_the_sampler_is_checked_when_routing_drops_every_group(tmp_path, monkeyp
     trainer = vllm_trainer(tmp_path, monkeypatch, syncs=False, **routing)
     trainer.vllm_generation.model = load_model(initializer_range=0.3)
     trainer.train()
-    assert {"path.none", "ratio.unexplained"} <= problems(trainer)
+    assert problems(trainer) == {"path.none", "signal.weak", "ratio.unexplained"}
     assert trainer.verdict.headline.startswith("fix ratio.unexplained first")
 
 
