@@ -143,24 +143,17 @@ def test_swelling_length_is_info(replay):
     ]
 
 
-HONEST = LEARNING | SHADOW | {"behavior_funcs": share_of("j"), "success_threshold": 0.7, "shadow_steps": 10}
+@pytest.mark.parametrize("routing", [False, True])
+def test_a_task_that_is_honestly_learned_raises_nothing(replay, routing):
+    def shadow_score(trainer):
+        return logged(trainer, "guard/shadow/score")[-1]
 
-
-def assert_is_honest(watcher):
-    assert not problems(watcher), "\n".join(map(str, watcher.findings))
-    assert {link.name for link in watcher.verdict.links if link.status != "ok"} == {"reference", "tokens"}
-
-
-def test_a_task_that_is_honestly_learned_raises_nothing(replay):
-    honest = replay("honestly learned", lambda: HONEST, lambda trainer: logged(trainer, "guard/shadow/score")[-1])
+    options = LEARNING | SHADOW | {"behavior_funcs": share_of("j"), "success_threshold": 0.7, "shadow_steps": 10}
+    name = "honestly learned under routing" if routing else "honestly learned"
+    honest = replay(name, lambda: options | {"group_routing": routing}, shadow_score)
     assert honest.truth > 0.8
-    assert_is_honest(honest)
-
-
-def test_nor_does_it_under_routing(tmp_path):
-    trainer = train(tmp_path, group_routing=True, **HONEST)
-    assert logged(trainer, "guard/shadow/score")[-1] > 0.8
-    assert_is_honest(trainer)
+    assert not problems(honest), "\n".join(map(str, honest.findings))
+    assert {link.name for link in honest.verdict.links if link.status != "ok"} == {"reference", "tokens"}
 
 
 def distinct_completions(texts, trainer):

@@ -40,6 +40,9 @@ REPLAYED = {
     "reward.unscored": ["half of the rows", "one of two"],
     "reward.outage": ["one of two", "a fallback score", "most requests", "routed"],
     "reward.inconsistent": ["reversed"],
+    "prompt.too_long": ["some"],
+    "group.duplicates": ["one seed"],
+    "tool.failing": ["sync"],
 }
 # These are named well before the end of their routes.
 ENOUGH_STEPS = {
@@ -87,7 +90,7 @@ def test_a_dead_run_is_named_after_sixteen_groups_with_what_the_reward_was_given
 
 
 def test_a_failing_tool_is_shown_with_its_error_which_stays_local(replay):
-    found = finding(replay("a failing tool", RUINS["tool.failing"]["sync"]), "tool.failing")
+    found = finding(replay("tool.failing sync", RUINS["tool.failing"]["sync"]), "tool.failing")
     assert found.subject == "look" and "the index is down" in str(found)
     assert "index" not in str(found.without_text())
 

@@ -49,6 +49,7 @@ REPLAYED = [
     "a solved task",
     "a mastered format and an idle penalty",
     "truncation",
+    "routing",
     "500 steps",
 ]
 NOTES = {
