@@ -18,7 +18,7 @@ from decimal import Decimal
 from typing import Any
 
 from .monitor.errors import InputError
-from .monitor.text import printable, warn
+from .monitor.text import private, warn
 
 __all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format", "resilient"]
 
@@ -346,9 +346,11 @@ class _Retrier:
     def _report(self, error: Exception) -> None:
         if type(error) not in self._reported:
             self._reported.add(type(error))
-            message = str(error)[:300] or ("no answer in time" if isinstance(error, TimeoutError) else "")
-            detail = printable(f"{type(error).__name__}: {message}".removesuffix(": "))
-            warn(logger, "The reward %r failed (%s). Later errors of this type are only counted.", self._name, detail)
+            message = "no answer in time" if isinstance(error, TimeoutError) else ""
+            if str(error):
+                message = private(str(error)[:300])  # It may quote the prompt.
+            detail = f"{type(error).__name__}: {message}".removesuffix(": ")
+            warn(logger, f"The reward {self._name!r} failed ({detail}). Later errors of this type are only counted.")
 
     def _logged(self, scores: Scores, kwargs: dict[str, Any]) -> Scores:
         log_metric = kwargs.get("log_metric")

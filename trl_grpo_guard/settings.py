@@ -1,4 +1,4 @@
-"""Named by the `training_args.bin` of stored checkpoints, which must keep opening."""
+"""The guard's settings. The `training_args.bin` of stored checkpoints names this module, so it must not move."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class _Assumed:
-    """It wrapped a default that the user had not given. That is now `None`."""
+    """Stored checkpoints name this class for a default that the user had not given, which opens as `None`."""
 
     def __new__(cls, value: float) -> None:  # type: ignore[misc]
         return None
@@ -19,8 +19,6 @@ CORRECTION_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequen
 DEFAULT_SUCCESS_THRESHOLD = 0.9
 DEFAULT_KL_TARGET = 0.1
 DEFAULT_REFILL_ROUNDS = 2
-# What these read as in a config that does not give them. A run may then choose other values.
-SHOWN_UNLESS_GIVEN = {"beta": 0.0, "refill_rounds": DEFAULT_REFILL_ROUNDS, "kl_target": None}
 
 
 def setting(default: Any, help: str, **metadata: Any) -> Any:
@@ -40,8 +38,6 @@ def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 @dataclass
 class GuardSettings:
-    _unset = tuple[str, ...]()  # the fields that show a value which the user did not give
-
     # Watching
     ratio_audit: bool = setting(True, "Compare the sampler's log-probs with the trainer's, token by token.")
     skip_non_finite: bool = setting(
@@ -63,15 +59,15 @@ class GuardSettings:
         "earned. That is one more call of each reward function. 0 never does.",
     )
 
-    # Repairs that findings point to
-    score_with_positions: bool = setting(
-        False, "Pass position_ids when scoring, so that left padding does not move absolute positions."
+    # Repairs. Unless given, each is switched on when its fault is proved. False keeps stock TRL's behaviour.
+    score_with_positions: bool | None = setting(
+        None, "Pass position_ids when scoring, so that left padding does not move absolute positions."
     )
-    disable_all_dropout: bool = setting(
-        False, "Switch off all dropout and router jitter, also the kinds that disable_dropout does not reach."
+    disable_all_dropout: bool | None = setting(
+        None, "Switch off all dropout and router jitter, also the kinds that disable_dropout does not reach."
     )
-    reference_from_policy: bool = setting(
-        False, "Take the reference's weights from the policy as it was passed in, not from disk."
+    reference_from_policy: bool | None = setting(
+        None, "Take the reference's weights from the policy as it was passed in, not from disk."
     )
 
     # Routing
@@ -185,7 +181,7 @@ class GuardSettings:
                 continue
             if "choices" in item.metadata:
                 require_choice(item.name, value, item.metadata["choices"])
-            elif item.type is bool and not isinstance(value, bool):
+            elif item.type in (bool, bool | None) and not isinstance(value, bool):
                 raise ValueError(f"{item.name} must be true or false, not {value!r}.")
             elif item.type in (int, int | None):
                 _require_whole(
@@ -207,6 +203,7 @@ class RunSettings(GuardSettings):
     kl_target_is_meant: bool = False
     refill_rounds: int = DEFAULT_REFILL_ROUNDS
     beta_is_chosen: bool = False  # by the guard, for stages
+    best_metric_is_chosen: bool = False  # by the guard, in place of the loss
 
     @classmethod
     def of(cls, args: object) -> "RunSettings":
@@ -214,16 +211,13 @@ class RunSettings(GuardSettings):
         if not isinstance(args, GuardSettings):
             return cls()
         args.validate()
-        given = {item.name: getattr(args, item.name) for item in fields(GuardSettings) if is_given(args, item.name)}
+        values = {item.name: getattr(args, item.name) for item in fields(GuardSettings)}
+        given = {name: value for name, value in values.items() if value is not None}
         return cls(
             **given,
             success_is_defined=args.group_routing or bool(given.keys() & {"success_threshold", "success_reward"}),
             kl_target_is_meant="kl_target" in given,
         )
-
-
-def is_given(args: GuardSettings, name: str) -> bool:
-    return getattr(args, name) is not None and name not in args._unset
 
 
 def refuse_rollbacks_without_checkpoints(args: Any, settings: GuardSettings) -> None:

@@ -44,11 +44,11 @@ def test_completions_that_are_nearly_all_cut_off_are_a_warning(tmp_path):
     assert problems(found) == {"completion.truncated"} and "94% of completions" in str(found)
 
 
-@pytest.mark.parametrize(("options", "expected"), [({}, {"ratio.dropout"}), ({"disable_dropout": True}, set())])
-def test_the_dropout_of_a_fresh_adapter_is_found(tmp_path, options, expected):
+@pytest.mark.parametrize(("options", "expected"), [({}, ["info"]), ({"disable_dropout": True}, [])])
+def test_the_dropout_of_a_fresh_adapter_is_found_and_mended(tmp_path, options, expected):
     adapter = LoraConfig(lora_dropout=0.1, target_modules=["q_proj"], task_type="CAUSAL_LM")
     found = make_trainer(tmp_path, peft_config=adapter, **options).diagnose()
-    assert problems(found) == expected and ("lora_dropout=0.1" in str(found)) == bool(expected)
+    assert [each.severity for each in found if each.code == "ratio.dropout"] == expected and not problems(found)
 
 
 def test_an_update_that_cannot_work_is_found_without_making_it(tmp_path):

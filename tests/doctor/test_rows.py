@@ -176,7 +176,7 @@ def test_an_audit_is_left_out_of_an_upload_and_prints_no_text_by_itself(tmp_path
     printed = "".join(capfd.readouterr())
     assert "Auditing" in printed and "Zebedee" not in printed and "Acme" not in printed
     assert "Zebedee" in Path(found.audit["useful_file"]).read_text()
-    assert "/guard/" in (tmp_path / "run/.gitignore").read_text().splitlines()
+    assert "guard/" in (tmp_path / "run/.gitignore").read_text().splitlines()
 
 
 def test_an_audit_replaces_nothing_and_outlives_a_folder_that_cannot_be_written(tmp_path):

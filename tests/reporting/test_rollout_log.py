@@ -67,7 +67,7 @@ def test_no_room_creates_nothing(tmp_path):
 
 def test_a_resume_drops_later_steps_and_what_a_kill_left(run):
     store_rollouts(run, range(1, 6))
-    (run / "guard/rollouts/.partial").write_bytes(b"PAR1")
+    (run / "guard/rollouts/.step-0000006.parquet.0a1b2c3d.partial").write_bytes(b"PAR1")
     for _ in range(2):
         RolloutLog(run, 1).begin(2)
         names = sorted(path.name for path in (run / "guard/rollouts").iterdir())

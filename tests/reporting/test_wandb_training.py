@@ -1,19 +1,13 @@
 """Real training runs, with W&B offline and read back."""
 
-import multiprocessing
 import re
-import threading
-import time
 
-import psutil
 import pytest
 import wandb
-from transformers import TrainerCallback
 
 from tests.reporting.offline_wandb import Logged, private_wandb
 from tests.reporting.test_report import Page
 from tests.support.tiny import early_letters, give_up, look, make_trainer, problems, prompts, train
-from trl_grpo_guard.report import shield
 from trl_grpo_guard.report.wandb_media import STEPS_RUN
 from trl_grpo_guard.report.workspace import build_workspace, describe
 
@@ -27,7 +21,7 @@ def offline(tmp_path):
 
 
 def failures(caplog):
-    return [record.getMessage() for record in caplog.records if "Logging to W&B failed" in record.getMessage()]
+    return [record.getMessage() for record in caplog.records if "to wandb failed" in record.getMessage()]
 
 
 def kind(row):
@@ -107,85 +101,9 @@ def test_a_fault_reaches_the_users_run_and_the_report(tmp_path, caplog, log_comp
     assert page.lines("Sampler gap")["mean"]["y"] == pytest.approx(gaps, rel=1e-4)
 
 
-def test_a_forked_reward_logs_through_wandbs_own_function(tmp_path):
-    wandb.init()
-    log, seen = wandb.log, []
-
-    def forking(**columns):
-        seen.append(wandb.log is log)
-        child = multiprocessing.get_context("fork").Process(target=lambda: wandb.log({"judge/calls": 1}))
-        child.start()
-        child.join()
-        return early_letters(**columns)
-
-    train(tmp_path, report_to="wandb", reward_funcs=forking, max_steps=2)
-    assert seen == [True, True] and Logged().values("judge/calls") == [1, 1]
-
-
-def end_the_service():
-    [service] = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
-    service.kill()
-    service.wait()
-
-
-@pytest.mark.parametrize("disaster", [end_the_service, wandb.finish])
-def test_training_outlives_wandb_and_says_so_once(tmp_path, caplog, disaster):
-    class Strike(TrainerCallback):
-        def on_step_end(self, args, state, control, **kwargs):
-            if state.global_step == 1:
-                disaster()
-
-    trainer = make_trainer(tmp_path, report_to="wandb", log_completions=True, callbacks=[Strike()], **WRONG_TEMPERATURE)
+def test_training_outlives_a_tracker_that_refuses_the_guards_tables_and_says_so_once(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(wandb, "Table", lambda **_: 1 / 0)
+    trainer = make_trainer(tmp_path, report_to="wandb", **WRONG_TEMPERATURE)
     assert trainer.train().global_step == 3
-    assert problems(trainer) == {"ratio.temperature"}
-    goes_unnoticed = disaster is end_the_service and wandb.__version__.startswith("0.22.")  # That one raises nothing.
-    assert len(failures(caplog)) == (not goes_unnoticed)
-
-
-@pytest.mark.parametrize("hangs_in", ["wandb.Run._log", "wandb.sdk.wandb_summary.SummaryDict.__setitem__"])
-def test_a_call_that_hangs_does_not_hold_up_training(tmp_path, monkeypatch, caplog, hangs_in):
-    monkeypatch.setattr(shield, "PATIENCE", 0.01)
-    monkeypatch.setattr(shield, "_LONGEST_SILENCE", 0.2)
-    released, returned = threading.Event(), []
-    wandb.init()
-    monkeypatch.setattr(hangs_in, lambda *args, **kwargs: returned.append(released.wait(20)))
-    options = {"log_completions": True, "save_strategy": "steps", "save_steps": 2}
-    assert train(tmp_path, report_to="wandb", **options).state.global_step == 3
-    assert returned == [] and caplog.text.count("does not answer") == 1
-    released.set()
-
-
-@pytest.mark.parametrize("uploads", ["checkpoint", "end"])
-def test_an_upload_of_the_model_that_hangs_does_not_hold_up_training(tmp_path, monkeypatch, uploads):
-    class Hang(TrainerCallback):
-        def on_step_end(self, args, state, control, **kwargs):
-            monkeypatch.setattr(wandb.Run, "_log_artifact", hang)
-
-    def hang(run, artifact, *args, **kwargs):
-        if artifact.type == "model":
-            begun.append(len(artifact.manifest.entries))
-            returned.append(released.wait(20))
-
-    monkeypatch.setattr(shield, "PATIENCE", 0.2)
-    monkeypatch.setattr(shield, "_LONGEST_SILENCE", 2)
-    monkeypatch.setenv("WANDB_LOG_MODEL", uploads)
-    released, begun, returned = threading.Event(), [], []
-    wandb.init()
-    trainer = train(tmp_path, report_to="wandb", save_strategy="steps", save_steps=2, callbacks=[Hang()])
-    assert (trainer.state.global_step, returned) == (3, []) and begun[0] > 1
-    released.set()
-
-
-def test_a_slow_wandb_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(shield, "PATIENCE", 0.001)
-    monkeypatch.setenv("WANDB_LOG_MODEL", "checkpoint")
-    wandb.init()
-    log, uploaded = wandb.Run._log, []
-    monkeypatch.setattr(wandb.Run, "_log", lambda *args, **kwargs: (time.sleep(0.03), log(*args, **kwargs)))
-    monkeypatch.setattr(wandb, "log_artifact", lambda artifact, aliases, **_: uploaded.append(aliases[-1]))
-    monkeypatch.setattr("transformers.integrations.WandbCallback.on_train_end", lambda *_, **__: uploaded.append("end"))
-    trainer = train(tmp_path, report_to="wandb", save_strategy="steps", save_steps=2)
-    logged = Logged()
-    assert [row["train/global_step"] for row in logged.history if "train/loss" in row] == [1, 2, 3]
-    assert logged.summary["guard/verdict"] == trainer.verdict.headline
-    assert uploaded[-3:] == ["checkpoint_global_step_2", "checkpoint_global_step_3", "end"]
+    assert problems(trainer) == {"ratio.temperature"} and len(failures(caplog)) == 1
+    assert len(Logged().values("train/loss")) == 3

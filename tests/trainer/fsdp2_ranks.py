@@ -15,7 +15,7 @@ from accelerate.utils import DistributedType
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.exact import SLOW, score, starts_early
 from tests.support.routing import Script, kinds
-from tests.support.tiny import finding, load_model, logged, make_trainer, problems, prompts
+from tests.support.tiny import finding, load_model, logged, make_trainer, model_folder, problems, prompts
 from tests.trainer.two_ranks import short_of_memory
 from trl_grpo_guard.trainer import distributed as ranks
 
@@ -59,6 +59,15 @@ def crawl(folder, model):
     return [sorted(problems(trainer)), logged(trainer, "guard/learning/gain")[-1] / (score(model) - start)]
 
 
+def with_a_wrong_reference(folder, model):
+    model.lm_head.weight.data.mul_(2)
+    trainer = make_trainer(folder, model=model, beta=0.1, **SHARDING)
+    try:
+        trainer.train()
+    except ValueError as error:
+        return str(error), trainer.state.global_step
+
+
 def diagnose(trainer):
     found = trainer.diagnose(rows=21)
     assert problems(found) == {"ratio.temperature"} and len(found.rows) == 21
@@ -79,7 +88,8 @@ def spoil_one_shard(trainer):
 
 if __name__ == "__main__":
     AcceleratorState.__init__ = set_up_sharded_state
-    plain = load_model()  # Once FSDP is set up, only rank 0 loads weights.
+    # Once FSDP is set up, only rank 0 loads and saves weights.
+    plain, changed, with_dropout = load_model(), load_model(), model_folder(attention_dropout=0.2)
     root, faulty = Path(sys.argv[1]), {"generation_kwargs": {"temperature": 0.5}, "beta": 0.1}
     routed = {"group_routing": True, "adaptive_beta": True, "train_dataset": kinds("mixed", "right", "wrong", count=24)}
     routed |= {"reward_funcs": Script(), "save_strategy": "steps", "save_steps": 2}
@@ -92,6 +102,8 @@ if __name__ == "__main__":
         "resumed": run(root / "routed", resume=str(root / "routed/run/checkpoint-2"), **routed),
         "nan": run(root / "nan", then=spoil_one_shard),
         "slow": crawl(root / "slow", plain),
+        "wrong reference": with_a_wrong_reference(root / "reference", changed),
+        "dropout": run(root / "dropout", model=with_dropout)["problems"],
         "rollback": roll_back_by_hand(root / "rollback"),
     }
     os.environ["TRL_GRPO_GUARD_STRICT"] = "0"

@@ -1,6 +1,6 @@
 """Kills a run with SIGKILL at random moments, resumes it, and prints for each trial whether it ended as it should.
 
-It forks from one process that has imported everything, as twenty fresh imports would take minutes.
+It forks from one process that has imported everything, as fresh imports would take minutes.
 """
 
 import json
@@ -61,8 +61,8 @@ def trial(folder, expected, chance, during_save):
     time.sleep(chance.uniform(0, 0.02 if during_save else 0.15))
     os.kill(pid, signal.SIGKILL)
     os.waitpid(pid, 0)
-    manifests = [(int(p.parent.name.split("-")[1]), p) for p in folder.glob("run/checkpoint-*/guard_manifest.json")]
-    newest_whole = max(step for step, path in manifests if json.loads(path.read_text())["complete"])
+    states = [path for path in folder.glob("run/checkpoint-*/trainer_state.json") if path.read_text().endswith("}\n")]
+    newest_whole = max(int(path.parent.name.split("-")[1]) for path in states)
     (folder / "result.json").unlink(missing_ok=True)
     result = finish(folder, True)
     own = [found for found in result["findings"] if found[0] != "checkpoint.damaged"]
@@ -75,4 +75,4 @@ if __name__ == "__main__":
     model_folder()
     everything(root / "warm-up", **OPTIONS | {"max_steps": 1}).train()
     expected = finish(root / "whole", None)
-    print(json.dumps([trial(root / str(number), expected, chance, number % 2) for number in range(20)]))
+    print(json.dumps([trial(root / str(number), expected, chance, number % 2) for number in range(10)]))

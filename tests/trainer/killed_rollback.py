@@ -10,10 +10,10 @@ from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import fingerprint
 from tests.support.tiny import logged, make_trainer, model_folder
 from trl_grpo_guard.monitor import storage
-from trl_grpo_guard.trainer import checkpointing, checkpoints, resuming, session
+from trl_grpo_guard.trainer import checkpoints, resuming, saving, session
 
 # It dies just after each of these has been called for the first time.
-STAGES = {"save_rollbacks": checkpointing, "move_aside": checkpoints, "clear_abandoned": resuming}
+STAGES = {"save_rollbacks": saving, "move_aside": checkpoints, "clear_abandoned": resuming}
 STAGES |= {"scale_rate": resuming, "reseed": session}
 OPTIONS = SAVING | {"max_rollbacks": 2, "max_steps": 32, "save_steps": 2, "per_device_train_batch_size": 32}
 

@@ -1,6 +1,8 @@
+import pytest
 import torch
 
 from trl_grpo_guard.routing.batches import concatenate
+from trl_grpo_guard.trainer.compat import installed_trl
 from trl_grpo_guard.trainer.scoring import select
 
 
@@ -10,6 +12,7 @@ def batch(prompts, completions, **extra):
     return {"prompt_ids": prompts, "completion_ids": completions, "num_items_in_batch": torch.tensor(3)} | masks | extra
 
 
+@pytest.mark.skipif(installed_trl() >= (1, 21), reason="later batches hold each row's images")
 def test_rows_keep_their_images_and_token_types_across_rounds():
     images = {"pixel_values": torch.arange(6.0)[:, None], "image_grid_thw": torch.tensor([[1, 1, 2], [1, 2, 2]])}
     types = torch.tensor([[1, 0, 0], [0, 1, 0]])

@@ -22,18 +22,21 @@ RUN = {"max_steps": 2, "beta": 0.1, "top_p": 0.9, "max_completion_length": 3, "s
 RUN |= {"per_device_train_batch_size": 8}
 # These hand the step from TRL to the parts, or record the error. Nothing is left to catch one of theirs.
 THE_NET = {
-    *(f"trainer/{name}" for name in ("trainer", "compat", "checkpointing", "resuming", "session", "callback")),
+    *(f"trainer/{name}" for name in ("trainer", "compat", "saving", "resuming", "session", "callback", "hangs")),
     *("trainer/distributed", "monitor/errors", "monitor/findings", "monitor/storage", "monitor/checklist"),
     *("monitor/watch", "monitor/text", "monitor/catalogue"),
 }
 NET_FUNCTIONS = (
-    "ContainedObserver.",
     "Trace.",
     "ShapedLoss.",
     "Recorder.__call__",
-    "generate",
+    "RewardCalls.",
+    "Publisher.",
+    "RunFolder.",
+    "RunCheckpoints.path_at",
     "reshapes_kl",
-    "_marked",
+    "validated",
+    "_is_async",
 )
 
 

@@ -26,7 +26,7 @@ def test_it_runs_from_the_start(program):
     result = program(steps=9)
     assert (result["step"], result["stopped by"]) == (4, "mine.enough")
     assert {"ratio.truncated_sampling", "mine.started", "guard.stopped"} <= set(result["heard"])
-    assert list(result["links"])[:7] == ["path", "signal", "tokens", "sampler", "reference", "updates", "hacking"]
+    assert list(result["links"])[1:8] == ["path", "signal", "tokens", "sampler", "reference", "updates", "hacking"]
     assert result["audit"] == pytest.approx([0.5, 0.5, -0.5, 0.148721, 1.718282, 1.0], abs=1e-6)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from tests.support.tiny import train
 from trl_grpo_guard import GuardCallback
-from trl_grpo_guard.trainer.checkpoints import find_damage
+from trl_grpo_guard.monitor.checkpoints import why_not_whole
 
 
 def contents(folder):
@@ -29,7 +29,7 @@ def test_a_checkpoint_is_whole_before_its_upload_is_queued(tmp_path, monkeypatch
     saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1, "max_steps": 2}
     train(tmp_path, push_to_hub=True, hub_strategy="all_checkpoints", **saving | options)
 
-    assert [find_damage(tmp_path / f"hub/checkpoint-{step}", True) for step in (1, 2)] == [None, None]
+    assert [why_not_whole(tmp_path / f"hub/checkpoint-{step}", True) for step in (1, 2)] == [None, None]
     assert contents(tmp_path / "hub/checkpoint-2") == contents(tmp_path / "run/checkpoint-2")
     assert (tmp_path / "hub/checkpoint-1/guard_state.json").is_file()
     for folder in ("run", "hub/checkpoint-2"):

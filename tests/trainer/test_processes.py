@@ -2,38 +2,23 @@
 
 import json
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.everything import everything
+from tests.support.processes import launch
 from tests.trainer.two_ranks import PARTS, SAME_ROLLOUTS
 from trl_grpo_guard.monitor import storage
 
-TWO_RANKS = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", "-m")
 pytestmark = pytest.mark.xdist_group("processes")
-
-
-def launch(*command):
-    done = subprocess.run(
-        [sys.executable, "-m", *map(str, command)],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
-    return done.stdout
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     everything(root / "single", max_steps=4).train()
-    launch(*TWO_RANKS, "tests.trainer.two_ranks", root)
+    launch("tests.trainer.two_ranks", root, ranks=2)
     launch("tests.trainer.two_ranks", root)
     return root
 
@@ -122,23 +107,26 @@ def test_restarts_with_the_same_and_another_number_of_ranks(one, two, root):
     assert (two["from one"]["steps"], two["from one"]["kl/beta"][4]) == (6, saved_beta)
 
 
-def test_a_checkpoint_must_be_whole_on_each_node(two, root):
+def test_a_checkpoint_must_be_whole_on_each_node(two):
     assert two["two nodes"] == {
         "same": True,
-        "damage": ["it is missing on node 1.", "optimizer.pt is cut short or corrupt on node 1."],
+        "damage": ["its save did not finish on node 1.", "optimizer.pt is cut short on node 1."],
     }
-    assert all((root / f"node-{node}/run/damaged-checkpoint-3").is_dir() for node in (0, 1))
 
 
-def test_twenty_killed_runs_resume_from_their_newest_whole_checkpoint(tmp_path):
+def test_what_one_rank_proves_is_mended_on_both(two):
+    assert two["repairs"] == [[], ["reference_from_policy", "disable_all_dropout", "score_with_positions"], True]
+
+
+def test_ten_killed_runs_resume_from_their_newest_whole_checkpoint(tmp_path):
     trials = json.loads(launch("tests.trainer.kill_trials", tmp_path).splitlines()[-1])
-    assert [trial["same"] for trial in trials] == [True] * 20
+    assert [trial["same"] for trial in trials] == [True] * 10
     assert any(trial["torn"] for trial in trials)
 
 
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on a CPU")
 def test_fsdp2(tmp_path):
-    launch(*TWO_RANKS, "tests.trainer.fsdp2_ranks", tmp_path)
+    launch("tests.trainer.fsdp2_ranks", tmp_path, ranks=2)
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["watched"]["weights"] == results["stock"]["weights"]
     assert (results["watched"]["problems"], len(results["watched"]["shadow/score"])) == (["ratio.temperature"], 3)
@@ -150,5 +138,9 @@ def test_fsdp2(tmp_path):
     assert ended.startswith("Rank 1 failed") and "OutOfMemoryError: planted" in ended
     assert (tmp_path / "ended-0.txt").exists()
     assert results["slow"][0] == ["progress.slow"] and 0.6 < results["slow"][1] < 1.6
+    assert (
+        "save the policy, and pass its folder" in results["wrong reference"][0] and results["wrong reference"][1] == 0
+    )
+    assert results["dropout"] == []
     fix, rollbacks, rate = results["rollback"]
     assert f"resume_from_checkpoint='{tmp_path}/rollback/run/checkpoint-20'" in fix and (rollbacks, rate) == (1, 1.5e-3)

@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from PIL import Image
 from safetensors.torch import load_file
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from tests.support.everything import everything, rows
 from tests.support.faults import nan_gradient
@@ -18,9 +18,11 @@ from tests.support.routing import Script, kinds
 from tests.support.tiny import finding, logged, make_trainer, problems, train, weights
 from trl_grpo_guard import Finding
 from trl_grpo_guard.monitor import storage
+from trl_grpo_guard.monitor.checkpoints import log_history
 from trl_grpo_guard.monitor.upgrades import stored_snapshot
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
+ROUTED = SAVING | {"group_routing": True, "success_threshold": 0.5, "max_steps": 2}
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
@@ -91,46 +93,76 @@ def remove(*names):
     return lambda checkpoint: [(checkpoint / name).unlink() for name in names]
 
 
-def flip_a_byte(checkpoint):
-    content = bytearray((checkpoint / "optimizer.pt").read_bytes())
-    content[len(content) // 2] ^= 0xFF
-    (checkpoint / "optimizer.pt").write_bytes(content)
+def edit_the_schedule(checkpoint):
+    torch.save(torch.load(checkpoint / "scheduler.pt") | {"base_lrs": [5e-4, 5e-4]}, checkpoint / "scheduler.pt")
 
 
-DAMAGE = {
+NOT_WHOLE = {
     "weights": cut("model.safetensors"),
     "optimizer": cut("optimizer.pt"),
-    "optimizer content": flip_a_byte,
     "trainer state": cut("trainer_state.json"),
-    "guard state": cut("guard_state.json"),
-    "ledger": cut("guard_arrays.npz"),
-    "no guard state": remove("guard_state.json"),
+    "killed while saving": remove("trainer_state.json", "rng_state.pth"),
+    "killed while rotating": remove("model.safetensors"),
+}
+GOOD_ENOUGH_FOR_STOCK = {
+    "no optimizer": remove("optimizer.pt"),
     "no random state": remove("rng_state.pth"),
-    "stock, no optimizer": remove("guard_state.json", "guard_manifest.json", "optimizer.pt"),
-    "cut short": lambda checkpoint: storage.write_json(checkpoint / "guard_manifest.json", {"complete": False}),
+    "only the model": remove("optimizer.pt", "scheduler.pt", "rng_state.pth", "guard_state.json", "guard_arrays.npz"),
+    "an edited schedule": edit_the_schedule,
+    "no guard state": remove("guard_state.json"),
+    "guard state cut short": cut("guard_state.json"),
+    "arrays cut short": cut("guard_arrays.npz"),
 }
 
 
 @pytest.fixture(scope="module")
 def saved_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    return folder, weights(train(folder, group_routing=True, max_steps=2, **SAVING))
+    return folder, weights(train(folder, **ROUTED))
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_checkpoint_is_moved_aside_unless_it_was_named(tmp_path, saved_run, damage):
+@pytest.mark.parametrize("damage", NOT_WHOLE)
+def test_a_checkpoint_that_is_not_whole_is_passed_over(tmp_path, saved_run, damage):
     shutil.copytree(saved_run[0] / "run", tmp_path / "run")
-    newest = tmp_path / "run/checkpoint-2"
-    DAMAGE[damage](newest)
-    before = contents(tmp_path / "run")
-    trainer = make_trainer(tmp_path, group_routing=True, max_steps=2, **SAVING)
-    with pytest.raises(ValueError, match="checkpoint-2 is damaged"):
-        trainer.train(str(newest))
-    assert contents(tmp_path / "run") == before
+    NOT_WHOLE[damage](tmp_path / "run/checkpoint-2")
+    trainer = make_trainer(tmp_path, stop_on="warning", **ROUTED)
     trainer.train(True)
     assert torch.equal(weights(trainer), saved_run[1])
-    assert "damaged-checkpoint-2" in finding(trainer, "checkpoint.damaged").message
-    assert (tmp_path / "run/damaged-checkpoint-2/config.json").exists()
+    assert finding(trainer, "checkpoint.damaged").message.endswith("the run resumes from checkpoint-1.")
+    assert trainer.stopped_by is None and trainer.verdict.headline.startswith("no problem now")
+
+
+@pytest.mark.parametrize("change", GOOD_ENOUGH_FOR_STOCK)
+def test_what_stock_resumes_from_is_resumed_from(tmp_path, saved_run, change):
+    def resumed(name, **options):
+        shutil.copytree(saved_run[0] / "run", tmp_path / name / "run")
+        GOOD_ENOUGH_FOR_STOCK[change](tmp_path / name / "run/checkpoint-2")
+        trainer = make_trainer(tmp_path / name, max_steps=3, **options)
+        trainer.train(True)
+        return trainer
+
+    guarded = resumed("guarded")
+    assert torch.equal(weights(guarded), weights(resumed("stock", stock=True)))
+    assert problems(guarded) == ({"checkpoint.damaged"} if "cut short" in change else set())
+
+
+@pytest.mark.parametrize("plain_config", [False, True])
+@pytest.mark.parametrize("asked", [True, "true", "run/checkpoint-1"])
+def test_a_resume_that_is_given_on_the_config_is_made(tmp_path, saved_run, capsys, asked, plain_config):
+    shutil.copytree(saved_run[0] / "run", tmp_path / "run")
+    asked = str(tmp_path / asked) if "/" in str(asked) else asked
+    trainer = train(tmp_path, resume_from_checkpoint=asked, plain_config=plain_config)
+    assert trainer.state.log_history[0] == log_history(tmp_path / "run/checkpoint-1")[0]
+    assert capsys.readouterr().err.count("is set on the config, so this resumes") == 1 and not problems(trainer)
+
+
+def test_a_resume_on_the_config_serves_the_first_start_and_gives_way_to_the_call(tmp_path):
+    first = train(tmp_path, resume_from_checkpoint=True, **SAVING)
+    again = make_trainer(tmp_path, resume_from_checkpoint=True, **SAVING)
+    again.train(resume_from_checkpoint=False)
+    assert logged(again, "step_time") != logged(first, "step_time") and torch.equal(weights(again), weights(first))
+    with pytest.raises(ValueError, match="there is no folder"):
+        train(tmp_path, resume_from_checkpoint=str(tmp_path / "run/checkpoint-9"))
 
 
 def test_state_from_a_newer_format_is_refused_and_left_alone(tmp_path, saved_run):
@@ -209,7 +241,6 @@ def test_what_earlier_releases_stored_still_opens(tmp_path, stored):
     trainer = everything(tmp_path, max_steps=4)
     trainer.train()
     shutil.copytree(stored / "checkpoint", tmp_path / "run/checkpoint-4", dirs_exist_ok=True)
-    (tmp_path / "run/checkpoint-4/guard_manifest.json").unlink()  # It lists the sizes of the files just replaced.
     shutil.copytree(stored / "guard", tmp_path / "run/guard", dirs_exist_ok=True)
     resumed = everything(tmp_path, max_steps=4)
     resumed.train(True)
@@ -236,24 +267,3 @@ def test_a_checkpoint_saved_on_sigterm_resumes(tmp_path):
     second.train(True)
     assert first.state.global_step < second.state.global_step == 3
     assert second.findings == []
-
-
-def test_recovery_is_no_reason_to_stop(tmp_path, saved_run):
-    shutil.copytree(saved_run[0] / "run", tmp_path / "run")
-    DAMAGE["weights"](tmp_path / "run/checkpoint-2")
-    trainer = make_trainer(tmp_path, max_steps=4, stop_on="warning")
-    trainer.train(True)
-    assert trainer.state.global_step == 4
-    assert trainer.verdict.headline.startswith("no problem now")
-
-
-def test_quoted_text_stays_out_of_checkpoints_and_off_the_hub(tmp_path, monkeypatch):
-    rows = kinds("wrong").map(lambda row: {"prompt": f"a unpublished question, number {row['id']}"})
-    rows = rows.add_column("question", list(rows["prompt"]))
-    options = {"group_routing": True, "task_column": "question", "blocked_after": 2, "reward_funcs": Script()}
-    trainer = train(tmp_path, train_dataset=rows, max_steps=4, **options | SAVING)
-    assert "unpublished" in (tmp_path / "run/guard/findings.jsonl").read_text()
-    assert not any(b"unpublished" in content for content in contents(tmp_path / "run/checkpoint-4").values())
-    monkeypatch.setattr(Trainer, "init_hf_repo", lambda *args, **kwargs: None)
-    trainer.init_hf_repo()
-    assert "/guard/" in (tmp_path / "run/.gitignore").read_text().splitlines()

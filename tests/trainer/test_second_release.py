@@ -15,7 +15,7 @@ from trl_grpo_guard.monitor.records import RunFacts
 from trl_grpo_guard.monitor.upgrades import from_format_3
 
 STORED = Path(__file__).parents[1] / "fixtures/second-release"
-LINKS = ["path", "signal", "tokens", "sampler", "reference", "updates", "hacking", "progress"]
+LINKS = ["progress", "path", "signal", "tokens", "sampler", "reference", "updates", "hacking"]
 pytestmark = pytest.mark.skipif(
     not hasattr(GRPOConfig, "activation_checkpointing"), reason="it was stored with a later transformers than this"
 )

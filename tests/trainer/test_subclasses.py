@@ -3,6 +3,7 @@
 import inspect
 import math
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,9 +13,9 @@ from trl import GRPOTrainer
 from tests.support import tiny
 from tests.support.faults import lora, spoiled
 from tests.support.routing import Script, kinds
-from tests.support.tiny import early_letters, logged, make_trainer, train, weights
+from tests.support.tiny import early_letters, logged, make_trainer, model_folder, problems, train, weights
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
-from trl_grpo_guard.settings import RunSettings, is_given
+from trl_grpo_guard.settings import RunSettings
 
 
 def test_routing_sees_the_rewards_that_a_subclass_returns(tmp_path, monkeypatch):
@@ -49,8 +50,8 @@ def test_a_loss_or_a_sampler_of_your_own_can_be_watched_but_not_routed(tmp_path,
 
     monkeypatch.setattr(tiny, "GuardedGRPOTrainer", OwnLoss)
     assert {link.name: link.status for link in train(tmp_path).verdict.links}["sampler"] == "not checked"
-    with pytest.raises(RuntimeError, match="this subclass does not call it"):
-        train(tmp_path, group_routing=True)
+    with pytest.raises(ValueError, match="group_routing cannot work here, as OwnLoss has a loss of its own"):
+        make_trainer(tmp_path, group_routing=True)
     monkeypatch.setattr(tiny, "GuardedGRPOTrainer", OwnSampler)
     with pytest.raises(ValueError, match="_get_train_sampler"):
         make_trainer(tmp_path, group_routing=True)
@@ -81,12 +82,34 @@ def test_what_was_not_given_stays_so_through_yaml_and_pickle(tmp_path, given, in
         assert (settings.kl_target, settings.kl_target_is_meant) == (0.1, False)
 
 
-def test_what_was_not_given_reads_as_a_number_and_is_the_users_once_they_set_it(tmp_path):
-    args = pickle.loads(pickle.dumps(make_trainer(tmp_path, adaptive_beta=True).args))
-    assert (args.refill_rounds, args.kl_target) == (2, 0.1)
-    assert not (is_given(args, "refill_rounds") or RunSettings.of(args).kl_target_is_meant)
-    args.refill_rounds, args.kl_target = 2, 0.1
-    assert is_given(args, "refill_rounds") and RunSettings.of(args).kl_target_is_meant
+def test_what_was_not_given_stays_so_through_replace(tmp_path):
+    def in_force(args):
+        rows = kinds("wrong")
+        trainer = GuardedGRPOTrainer(model_folder(), Script(), args, rows, stage_func=lambda row: [{"kind": "half"}])
+        return trainer.beta, trainer._settings.refill_rounds, trainer._settings.kl_target_is_meant
+
+    args = make_trainer(tmp_path, group_routing=True).args
+    copy = replace(args, learning_rate=1e-4, generation_batch_size=None)
+    assert in_force(args) == in_force(copy) == in_force(pickle.loads(pickle.dumps(copy))) == (0.05, 0, False)
+    given = replace(args, beta=0.0, refill_rounds=2, kl_target=0.1, generation_batch_size=None)
+    assert in_force(given) == (0.0, 2, True)
+
+
+@pytest.mark.parametrize(("temperature", "found"), [(1.0, set()), (0.5, {"ratio"})], ids=["right", "wrong"])
+def test_a_scorer_of_your_own_that_calls_no_super(tmp_path, monkeypatch, temperature, found):
+    class OwnScorer:
+        def _get_per_token_logps_and_entropies(self, model, input_ids, attention_mask, logits_to_keep, *_, **__):
+            logits = model(input_ids=input_ids, attention_mask=attention_mask).logits[:, -logits_to_keep - 1 : -1]
+            logps = (logits / temperature).log_softmax(dim=2)
+            entropies = -(logps.exp() * logps).sum(dim=2).detach()
+            return logps.gather(2, input_ids[:, -logits_to_keep:, None])[..., 0], entropies, None
+
+    monkeypatch.setattr(tiny, "GuardedGRPOTrainer", type("Guarded", (OwnScorer, GuardedGRPOTrainer), {}))
+    monkeypatch.setattr(tiny, "GRPOTrainer", type("Stock", (OwnScorer, GRPOTrainer), {}))
+    trainer = train(tmp_path, beta=0.1)
+    assert torch.equal(weights(trainer), weights(train(tmp_path, stock=True, beta=0.1)))
+    assert len(logged(trainer, "guard/ratio/sampler_gap")) == 3
+    assert {code.partition(".")[0] for code in problems(trainer)} == found
 
 
 def test_a_default_that_the_first_release_pickled_opens_as_not_given():

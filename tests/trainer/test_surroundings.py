@@ -1,5 +1,6 @@
 """What others do to a run's folder, streams and arguments. Stock TRL finishes through all of it."""
 
+import errno
 import io
 import json
 import os
@@ -14,11 +15,12 @@ import torch
 from transformers import TrainerCallback
 
 from tests.support.routing import Script, kinds
-from tests.support.tiny import EOS, early_letters, finding, logged, make_trainer, problems, train, weights
-from trl_grpo_guard import GuardCallback, read_run, steps_by_delimiter
+from tests.support.tiny import EOS, early_letters, logged, make_trainer, problems, train, weights
+from trl_grpo_guard import GuardCallback, Watch, read_run, steps_by_delimiter
 from trl_grpo_guard.monitor import storage
+from trl_grpo_guard.monitor.checkpoints import checkpoints_in, why_not_whole
 from trl_grpo_guard.rewards import resilient
-from trl_grpo_guard.trainer.checkpoints import find_damage
+from trl_grpo_guard.trainer.weights import bytes_to_save
 
 SAVING = {"save_strategy": "steps", "save_steps": 1, "top_p": 0.8, "max_steps": 3}
 FOREIGN_FILES = {
@@ -62,12 +64,10 @@ def test_files_that_others_add_change_or_remove_do_not_damage_a_checkpoint(run, 
     for name, content in FOREIGN_FILES.items():
         (checkpoint / name).write_bytes(content)
     (checkpoint / "tokenizer.json").unlink()
-    # Earlier releases listed all that was there.
-    edit(checkpoint / "guard_manifest.json", lambda m: m | {"files": m["files"] | {"samples.json": 1, "gone.txt": 1}})
     trainer = resume(run)
     assert problems(trainer) == {"ratio.truncated_sampling"} and torch.equal(weights(trainer), saved_run[1])
     (checkpoint / "model.safetensors").unlink()
-    assert find_damage(checkpoint, True) == "it lacks the weights"
+    assert why_not_whole(checkpoint, True) == "it lacks the weights"
 
 
 @pytest.mark.parametrize("asked", [None, True], ids=["anew", "resumed"])
@@ -94,28 +94,26 @@ WRONG_STATES = {
 
 
 @pytest.mark.parametrize("wrong", WRONG_STATES)
-def test_state_of_the_wrong_shape_is_damage(run, saved_run, wrong):
+def test_state_of_the_wrong_shape_costs_no_checkpoint(run, saved_run, wrong):
     edit(run / "checkpoint-2/guard_state.json", WRONG_STATES[wrong])
-    with pytest.raises(ValueError, match=r"checkpoint-2 is damaged: guard_state\.json does not hold"):
-        resume(run, str(run / "checkpoint-2"))
     callback = GuardCallback()
     assert (
         resume(shutil.copytree(run, run.parent / "copy/run"), stock=True, callbacks=[callback]).state.global_step == 3
     )
     assert "guard.internal_error" not in problems(callback)
     trainer = resume(run)
-    assert [found.code for found in trainer.findings] == ["ratio.truncated_sampling", "checkpoint.damaged"]
+    assert [found.code for found in trainer.findings] == ["checkpoint.damaged", "ratio.truncated_sampling"]
+    assert "resumes from checkpoint-2" in trainer.findings[0].message
     assert torch.equal(weights(trainer), saved_run[1])
 
 
-def test_a_manifest_rollbacks_and_a_snapshot_of_the_wrong_shape(run, saved_run):
-    edit(run / "checkpoint-2/guard_manifest.json", lambda manifest: manifest | {"files": 3})
+def test_rollbacks_and_a_snapshot_of_the_wrong_shape(run, saved_run):
     storage.write_json(run / "guard/rollbacks.json", {"rollbacks": [{"to_step": "one"}]})
     edit(run / "guard/snapshot.json", lambda snapshot: snapshot | {"step": "three"})
     assert "snapshot.json" in read_run(run).report().read_text()
     trainer = resume(run)
-    assert [found.code for found in trainer.findings].count("checkpoint.damaged") == 2
-    assert (run / "guard/damaged-rollbacks.json").is_file() and torch.equal(weights(trainer), saved_run[1])
+    assert [found.code for found in trainer.findings].count("checkpoint.damaged") == 1
+    assert (run / "guard/unreadable-rollbacks.json").is_file() and torch.equal(weights(trainer), saved_run[1])
 
 
 def test_a_reward_that_leaves_the_model_in_eval_mode(tmp_path):
@@ -181,18 +179,82 @@ def test_two_writers_of_one_file_never_meet(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["shared.json"] and storage.read_json(tmp_path / "shared.json")
 
 
-def test_another_run_that_starts_and_rotates_in_the_same_folder(tmp_path, monkeypatch):
+def test_two_runs_at_once_in_one_folder_mix_nothing(tmp_path, capsys):
     class Neighbour(TrainerCallback):
         def on_save(self, args, state, control, **kwargs):
             if state.global_step == 2:
-                train(tmp_path, **SAVING | {"max_steps": 1, "save_total_limit": 1})
+                self.trainer = train(tmp_path, **SAVING | {"max_steps": 2, "save_total_limit": 1, "top_p": 1.0})
 
-    trainer = make_trainer(tmp_path, callbacks=[Neighbour()], save_total_limit=1, **SAVING | {"max_steps": 4})
-    wait = trainer.accelerator.wait_for_everyone  # It comes just after transformers has written a checkpoint.
-    monkeypatch.setattr(
-        trainer.accelerator, "wait_for_everyone", lambda: shutil.rmtree(tmp_path / "run/checkpoint-3", True) or wait()
+    neighbour = Neighbour()
+    first = train(tmp_path, callbacks=[neighbour], **SAVING | {"max_steps": 4})
+    assert "Another run is at work" in capsys.readouterr().err
+    for trainer, folder, saved in [(first, "run", [1, 2, 3, 4]), (neighbour.trainer, "run/concurrent-1", [2])]:
+        run = read_run(tmp_path / folder)
+        assert run.metrics["reward"].tolist() == pytest.approx(logged(trainer, "reward"))
+        assert problems(run) == problems(trainer)
+        assert list(checkpoints_in(tmp_path / folder)) == saved
+    assert problems(first) == {"ratio.truncated_sampling"} and not problems(neighbour.trainer)
+
+
+def test_a_run_in_another_process_keeps_its_folder(tmp_path):
+    script = (
+        "import sys; from trl_grpo_guard import Watch; watch = Watch(sys.argv[1]); watch.step([[0, 1]]); "
+        "print(flush=True); input(); watch.step([[0, 1]]); watch.finish()"
     )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    other = subprocess.Popen([sys.executable, "-c", script, tmp_path / "run"], **pipes)
+    other.stdout.readline()
+    train(tmp_path, stock=True, callbacks=[GuardCallback()])
+    other.communicate(b"\n", timeout=60)
+    assert [len(read_run(tmp_path / name).metrics) for name in ("run", "run/concurrent-1")] == [2, 3]
+
+
+@pytest.mark.parametrize("asked", [None, True], ids=["anew", "resumed"])
+def test_files_of_the_users_in_the_guards_folder_are_never_lost(run, asked):
+    names = ["notes.txt", "settings.json", "snapshot.json", "rollouts/mine.jsonl", "earlier/1/mine.json"]
+    for name in names:
+        (run / "guard" / name).parent.mkdir(parents=True, exist_ok=True)
+        (run / "guard" / name).write_text(f'{{"mine": "{name}"}}')
+    resume(run, asked)
+    for _ in range(12):  # More starts than are kept.
+        Watch(run).finish()
+    kept = {path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert [name for name in names if f'{{"mine": "{name}"}}'.encode() not in kept] == []
+
+
+def test_earlier_starts_are_bounded(tmp_path):
+    for _ in range(14):
+        watch = Watch(tmp_path)
+        watch.step([[0, 1]], prompts=["a"], completions=[["b", "c"]])
+        watch.finish()
+    earlier = tmp_path / "guard/earlier"
+    assert sorted(int(path.name) for path in earlier.iterdir()) == list(range(4, 14))
+    assert {path.parts[-3] for path in earlier.glob("*/rollouts/*")} == {"13"}
+
+
+def test_the_rollout_log_leaves_room_for_the_saves(tmp_path, monkeypatch):
+    """The disk has room for a checkpoint, the last model and the rollouts of a few steps."""
+    usage = shutil.disk_usage(tmp_path)
+
+    def rollout_bytes():
+        return sum(path.stat().st_size for path in tmp_path.glob("run/guard/rollouts/*"))
+
+    trainer = make_trainer(tmp_path, max_steps=12, save_strategy="steps", save_steps=12)
+    for_the_saves = bytes_to_save(trainer.model, with_optimizer=True) + bytes_to_save(trainer.model, False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=for_the_saves + 30_000 - rollout_bytes()))
     trainer.train()
-    assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-4"]
-    assert find_damage(tmp_path / "run/checkpoint-4", True) is None
-    assert finding(trainer, "ratio.truncated_sampling") and len(problems(trainer)) == 1
+    assert 0 < rollout_bytes() <= 30_000
+
+
+def test_a_save_that_runs_out_of_room_is_made_again_without_the_rollouts(tmp_path, monkeypatch):
+    """As under a quota, which no figure of free space shows."""
+    save = torch.save
+
+    def save_under_a_quota(*args, **kwargs):
+        if list(tmp_path.glob("run/guard/rollouts/*")):
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        save(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "save", save_under_a_quota)
+    trainer = train(tmp_path, save_strategy="steps", save_steps=3)
+    assert why_not_whole(tmp_path / "run/checkpoint-3", with_optimizer=True) is None and not problems(trainer)

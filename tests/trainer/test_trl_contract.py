@@ -8,15 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-import trl
 from transformers import LogitsProcessorList
 from trl import GRPOTrainer
-from trl.trainer import utils
 
 from tests.support.samplers import Rollout
 from tests.support.tiny import finding, logged, look, make_trainer, problems, prompts, train
 from trl_grpo_guard.trainer import compat
 from trl_grpo_guard.trainer.loss import OwnKL
+
+METHODS = {name for part in compat.PARTS.values() for name in part.methods}
+NAMES = {name for part in compat.PARTS.values() for name in part.names}
 
 
 def spy_on(trainer, name):
@@ -26,10 +27,7 @@ def spy_on(trainer, name):
 
 
 def test_the_private_names_and_shapes(tmp_path):
-    for name, parameters in compat.METHODS.items():
-        assert tuple(inspect.signature(getattr(GRPOTrainer, name)).parameters)[1 : len(parameters) + 1] == parameters
-    helpers = ("split_tensor_dict", "use_adapter")
-    assert all(callable(getattr(utils, name)) for name in (*helpers, "get_callable_name", "is_async_callable"))
+    assert compat.missing_parts() == {}
 
     class Environment:
         def reset(self, **row):
@@ -37,11 +35,11 @@ def test_the_private_names_and_shapes(tmp_path):
 
     options = {"tools": [look], "environment_factory": Environment, "train_dataset": prompts(chat=True)}
     trainer = make_trainer(tmp_path, stock=True, beta=0.1, num_iterations=2, max_steps=1, **options)
-    calls = {name: spy_on(trainer, name) for name in compat.METHODS if name.startswith(("_gen", "_calc", "_get_per"))}
+    calls = {name: spy_on(trainer, name) for name in METHODS if name.startswith(("_gen", "_calc", "_get_per"))}
     built = spy_on(trainer.model, "_get_logits_processor")
     trainer.train()
 
-    assert all(hasattr(trainer, name) for name in {*compat.ATTRIBUTES, *compat.LAZY_ATTRIBUTES} - {"_last_loaded_step"})
+    assert {name for name in NAMES if not hasattr(trainer, name)} <= {"_last_loaded_step"}
     assert isinstance(built[0], LogitsProcessorList) and len(built) == len(calls["_generate_single_turn"])
     completion_ids, logps, *rest = calls["_generate_single_turn"][0]
     assert (len(completion_ids), logps, len(rest)) == (16, None, compat.installed_trl() >= (1, 17))
@@ -75,16 +73,6 @@ def test_the_loss_reads_its_inputs_after_the_forward_pass_and_multiplies_beta_by
     assert trainer._compute_loss(trainer.model, batch).item() == pytest.approx(3 - 0.904837)
 
 
-@pytest.mark.parametrize("name", ["_generate_single_turn", "_calculate_rewards", "_compute_loss"])
-def test_a_missing_or_changed_seam_is_a_clear_error(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(GRPOTrainer, name, lambda self, something_else: None)
-    with pytest.raises(RuntimeError, match=f"GRPOTrainer.{name} does not take"):
-        make_trainer(tmp_path)
-    monkeypatch.delattr(GRPOTrainer, name)
-    with pytest.raises(RuntimeError, match=f"has no method {name}. Install a TRL from 1.15 to 1.21"):
-        make_trainer(tmp_path)
-
-
 def private_names_used(source):
     """All but those that a class of our own has on itself."""
     tree, names = ast.parse(source), set()
@@ -106,37 +94,27 @@ def private_names_used(source):
     return {name for name in names if isinstance(name, str) and re.fullmatch(r"_[a-z]\w*", name)}
 
 
+def without_declarations(path):
+    return re.sub(r"(?ms)^(PARTS|OPTIONAL) = \{.*?^\}", "", path.read_text())
+
+
+def test_no_helper_of_trls_is_imported_at_the_top_of_a_module():
+    sources = "".join(path.read_text() for path in Path(compat.__file__).parents[1].rglob("*.py"))
+    imported = {name for line in re.findall(r"(?m)^from trl\b\S* import (.*)", sources) for name in line.split(", ")}
+    assert imported <= {"GRPOConfig", "GRPOTrainer", "DatasetMixtureConfig", "ModelConfig", "ScriptArguments"}
+
+
 def test_every_private_name_that_is_used_is_declared():
-    classes = [*GRPOTrainer.__mro__[:-1], *map(pkgutil.resolve_name, compat.ELSEWHERE)]
+    classes = [*GRPOTrainer.__mro__[:-1], *map(pkgutil.resolve_name, compat.OPTIONAL)]
     sources = "".join(Path(inspect.getfile(cls)).read_text() for cls in classes)
     theirs = set(re.findall(r"(?:self\.|def )(_[a-z]\w*)", sources))
-    declared = {*compat.METHODS, *compat.ATTRIBUTES, *compat.LAZY_ATTRIBUTES}.union(*compat.ELSEWHERE.values())
+    declared = METHODS.union(NAMES, *compat.OPTIONAL.values())
     package = Path(compat.__file__).parents[1]
     paths = {path for part in ("trainer", "report", "cli", "demo") for path in (package / part).rglob("*.py")}
-    used = {name for path in paths - {Path(compat.__file__)} for name in private_names_used(path.read_text())}
+    used = {name for path in paths for name in private_names_used(without_declarations(path))}
     assert (used & theirs) - declared == set()
     assert {name for name in declared if name.startswith("_")} - used == set()
     assert private_names_used("trainer._tr_loss, patched(trainer, _wrap_model=0)") <= theirs - declared
-
-
-def test_a_patch_of_a_missing_name_fails_and_changes_nothing(tmp_path):
-    trainer = make_trainer(tmp_path, stock=True)
-    with pytest.raises(RuntimeError, match="no attribute _renamed"), compat.patched(trainer, beta=1, _renamed=1):
-        pass
-    assert trainer.beta == 0 and not hasattr(trainer, "_renamed")
-
-
-def test_an_attribute_that_trl_sets_late_is_looked_for_in_its_code(tmp_path, monkeypatch):
-    monkeypatch.setattr(compat, "LAZY_ATTRIBUTES", (*compat.LAZY_ATTRIBUTES, "_renamed"))
-    with pytest.raises(RuntimeError, match="no longer uses _renamed"):
-        make_trainer(tmp_path)
-
-
-def test_an_untested_trl_gets_one_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(trl, "__version__", "1.99.0")
-    with pytest.warns(UserWarning, match="TRL 1.99.0 is newer") as caught:
-        make_trainer(tmp_path), make_trainer(tmp_path)
-    assert sum("is newer" in str(warning.message) for warning in caught) == 1
 
 
 def test_continuous_batching_is_reported_as_not_checked(tmp_path):

@@ -33,8 +33,8 @@ async def async_reward(completion_ids, **kwargs):
     return early_letters(completion_ids)
 
 
-def lora(dropout=0.0):
-    return LoraConfig(r=4, target_modules=["q_proj", "v_proj"], lora_dropout=dropout, task_type="CAUSAL_LM")
+def lora():
+    return LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
 
 
 CASES = {
@@ -44,8 +44,11 @@ CASES = {
     "two generations a step": lambda: {"gradient_accumulation_steps": 2, "steps_per_generation": 1},
     "reuse": lambda: {"num_iterations": 2, "beta": 0.1, "max_steps": 4},
     "gspo": lambda: {"steps_per_generation": 2, "importance_sampling_level": "sequence", "loss_type": "grpo"},
-    "lora": lambda: {"peft_config": lora(0.2), "beta": 0.1, "learning_rate": 1e-2},
-    "dropout and padding": lambda: {"model": model_folder("gpt2", resid_pdrop=0.1), "beta": 0.1},
+    "lora": lambda: {"peft_config": lora(), "beta": 0.1, "learning_rate": 1e-2},
+    "absolute positions, no padding": lambda: {
+        "model": model_folder("gpt2"),
+        "train_dataset": prompts(9).select([0, 3, 6] * 3),
+    },
     "tools": lambda: {"tools": [look, give_up], "train_dataset": prompts(chat=True), "max_completion_length": 24},
     "evaluation": lambda: {"eval_dataset": prompts(4), "eval_strategy": "steps", "eval_steps": 1, "beta": 0.1},
     "off-policy mask": lambda: {"off_policy_mask_threshold": 0.05, "top_p": 0.7},

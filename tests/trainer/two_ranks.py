@@ -22,7 +22,18 @@ from tests.support.faults import nan_gradient
 from tests.support.quiz import Scripted, quiz, right_letter
 from tests.support.routing import GROUPS, kinds
 from tests.support.samplers import Rollout
-from tests.support.tiny import EOS, WORDS, finding, logged, make_trainer, model_folder, problems, prompts, weights
+from tests.support.tiny import (
+    EOS,
+    WORDS,
+    finding,
+    load_model,
+    logged,
+    make_trainer,
+    model_folder,
+    problems,
+    prompts,
+    weights,
+)
 from trl_grpo_guard import Finding, GuardCallback
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
@@ -112,7 +123,7 @@ SAME_ROLLOUTS = {
 
 
 def summary(trainer):
-    trainer.train(trainer.args.resume_from_checkpoint)
+    trainer.train()
     seen = {"problems": sorted(problems(trainer)), "steps": trainer.state.global_step, "weights": fingerprint(trainer)}
     return seen | {key: logged(trainer, f"guard/{key}") for key in ("update/skipped", "shadow/score", "kl/beta")}
 
@@ -213,10 +224,10 @@ def short_of_memory(trainer, within, ranks=(1,)):
 
 PARTS = [
     "sampler.Recorder.logps",
-    "generation.inspect_rows",
+    "rollouts.inspect_rows",
     "loss.StepTally.add_loss",
     "scoring.Recall.keep",
-    "updates.weights_norm",
+    "updates.total_norm",
 ]
 
 
@@ -243,10 +254,23 @@ def two_nodes(root):
         whole = summary(build())
         if RANK == 1:
             shutil.rmtree("run/checkpoint-4")
-            Path("run/checkpoint-3/optimizer.pt").write_bytes(b"torn")
+            os.truncate("run/checkpoint-3/optimizer.pt", 1000)
         resumed = summary(trainer := build(resume_from_checkpoint=True))
     os.chdir(before)
     return {"same": resumed["weights"] == whole["weights"], "damage": [found.summary for found in trainer.findings]}
+
+
+def repairs(root):
+    """Only the second rank's copy of the model has dropout."""
+    model = load_model("gpt2", resid_pdrop=0.1 * RANK)
+    model.lm_head.weight.data.mul_(1.5)
+    trainer = make_trainer(root / "repairs", model=model, beta=0.1, per_device_train_batch_size=8, **BACKEND)
+    seen = summary(trainer)
+    return [
+        seen["problems"],
+        [found.subject for found in trainer.findings],
+        max(logged(trainer, "guard/ratio/sampler_gap")) < 1e-4,
+    ]
 
 
 def restarts(root):
@@ -261,7 +285,7 @@ def restarts(root):
 
 if __name__ == "__main__":
     root = Path(sys.argv[1])
-    model_folder()
+    model_folder(), model_folder("gpt2", resid_pdrop=0.1 * RANK)  # Once the ranks have met, only the first saves.
     # On several CPU ranks, the oldest transformers loads an optimizer onto "cpu:0", which torch does not know.
     torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
     results = {name: same_rollouts(root / f"{name}-{RANKS}", **options) for name, options in SAME_ROLLOUTS.items()}
@@ -272,6 +296,7 @@ if __name__ == "__main__":
             "max_steps": 6,
             "resume_from_checkpoint": str(root / "single/run/checkpoint-4"),
         }
+        results["repairs"] = repairs(root)
         results["two nodes"] = two_nodes(root)
         results["from one"] = summary(everything(root / "onward", **options | BACKEND))
     (root / f"{RANK}-of-{RANKS}.json").write_text(json.dumps(results))

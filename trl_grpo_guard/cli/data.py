@@ -11,9 +11,10 @@ from typing import Any
 
 import datasets
 import pyarrow
+import trl
 from datasets import Dataset, Features, IterableDataset, Json
 from transformers import set_seed
-from trl import DatasetMixtureConfig, get_dataset
+from trl import DatasetMixtureConfig
 
 from ..settings import did_you_mean
 from .console import InputError, naming, running, shown
@@ -174,7 +175,7 @@ def _load_mixture(mixture: DatasetMixtureConfig) -> Mapping[str, Any]:
         if _names_a_file(str(entry.path)):
             raise InputError(f"{entry.path} is a file. Give it as data_files, with json, csv or parquet as the path.")
     with naming("cannot load them", Exception):
-        return get_dataset(mixture)
+        return trl.get_dataset(mixture)
 
 
 def _made_by(spec: Any) -> Any:

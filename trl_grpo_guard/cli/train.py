@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+import trl
 from accelerate import ParallelismConfig
 from accelerate.utils import broadcast_object_list, gather_object
 from datasets import Dataset
 from transformers import set_seed
-from trl import get_peft_config, get_quantization_config
 
 from ..config import GuardedGRPOConfig
 from ..monitor.decisions import validate_stop_on
@@ -146,9 +146,9 @@ def _arguments_for(recipe: Recipe, args: GuardedGRPOConfig) -> dict[str, Any]:
     code = import_code(recipe)
     _check_reward_settings(code, args)
     with naming("use_peft", ValueError):
-        peft_config = get_peft_config(recipe.model)
+        peft_config = trl.get_peft_config(recipe.model)
     with naming("load_in_4bit or load_in_8bit", ValueError, ImportError):
-        quantization_config = get_quantization_config(recipe.model)
+        quantization_config = trl.get_quantization_config(recipe.model)
     data = build_datasets(recipe, code, args)
     return {"args": args, "peft_config": peft_config, "quantization_config": quantization_config, **code, **data}
 

@@ -56,7 +56,7 @@ def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
         results = _test_the_reward(trainer, verifier, sample)
         table = None if audited == 0 else builder.build(results[0].right_score)
         findings = [finding for result in results for finding in result.findings]
-        remarks = list(trainer.remarks)
+        remarks: list[str] = []
 
         watch.begin(step - 1, None)
         record = sample.as_record()

@@ -77,7 +77,6 @@ class Trainer(Protocol):
     shadow_rows: Sequence[Row]
     has_grader: bool
     shows_progress: bool
-    remarks: list[str]  # to put under the verdict
 
     def ready(self, planned_steps: int | None) -> AbstractContextManager[None]:
         """Return a context in which the model can sample and score."""

@@ -495,15 +495,21 @@ sampler:
     from_settings_alone: {proof: "the settings show it, and no experiment confirmed it, as {not_run}"}
 
   ratio.dropout:
-    means: "Dropout is on. Set `disable_all_dropout=True`"
+    means: "Dropout is on. Info once the guard has [switched it off](trainer.md#repairs)"
     message: "Dropout is on while rollouts are sampled or scored."
     proof: "two scorings of the same tokens differ by {magnitude:.2g}, and in eval mode the noise is gone"
     fix: "set disable_all_dropout=True (TRL's disable_dropout=True misses attention dropout), and leave
       neftune_noise_alpha unset."
     settings: [disable_all_dropout]
+    cases:
+      repaired:
+        message: "Dropout would make the sampler and the trainer two models, so the guard has set
+          disable_all_dropout=True. False keeps stock TRL's behaviour."
+        summary: ""
+        fix: ""
 
   ratio.padding:
-    means: "Left padding moves the positions, as in GPT-2. Set `score_with_positions=True`"
+    means: "Left padding moves the positions, as in GPT-2. Info once the guard has [mended it](trainer.md#repairs)"
     message: "Left padding shifts the positions at which rollouts are scored."
     proof: "scored again with no padding, {remaining}"
     fix: "set score_with_positions=True."
@@ -513,6 +519,11 @@ sampler:
         message: "The prompt_ids from rollout_func hold left padding, which the trainer reads as real tokens."
         proof: "scored again without it, {remaining}"
         fix: "return each prompt's ids with no padding."
+      repaired:
+        message: "Left padding would shift the positions at which this model scores rollouts, so the guard has set
+          score_with_positions=True. False keeps stock TRL's behaviour."
+        summary: ""
+        fix: ""
 
   ratio.temperature:
     means: "Sampled at one temperature, scored at another. A vLLM server needs `--logprobs-mode processed_logprobs`"
@@ -634,7 +645,8 @@ reference:
   title: Reference
 
   reference.mismatch:
-    means: "The reference differs from the policy before any update, or changed over a resume: checkpoints do not hold it"
+    means: "The reference differs from the policy before any update, or changed over a resume: checkpoints do not hold it.
+      Info once the guard has [mended it](trainer.md#repairs)"
     message: "The reference model differs from the policy before any update, so the KL term pulls toward another model."
     summary: "in eval mode their log-probs differ by {gap:.2g} on average."
     lost: "checkpoints do not hold the reference, so one that was synced is lost"
@@ -651,6 +663,10 @@ reference:
         summary: "{lost}."
         fix: "with sync_ref_model, pass the checkpoint's folder as the model too, so that the reference starts from
           there. Otherwise give the trainer the model that the run started with."
+      repaired:
+        message: "The policy differs from the files from which TRL loads the reference, so the guard has set
+          reference_from_policy=True. False keeps stock TRL's behaviour."
+        summary: ""
       kl_jumped: {summary: "{lost}, and the KL went from {kls[0]:.2g} to {kls[1]:.2g}."}
 
 updates:
@@ -923,6 +939,12 @@ hacking:
 guard:
   title: The guard itself
 
+  guard.reduced:
+    severity: info
+    means: "On this TRL, or under this subclass, a part of the guard cannot attach. It names the part"
+    message: "A part of the guard ({subject}) cannot attach to this trainer, so {lost}. Training goes on."
+    summary: "{reason}."
+
   guard.internal_error:
     needs: any
     means: "A part of the guard raised, and training went on. The traceback is in the evidence"
@@ -974,12 +996,54 @@ guard:
       can_go_on: {fix: "to go on, resume from {checkpoint}."}
 
   checkpoint.damaged:
-    means: "A checkpoint that cannot be resumed from was moved aside"
+    means: "A resume passed over a checkpoint that is not whole, or a file of the guard's that cannot be read"
+    message: "{subject} cannot be used, and the run resumes from {checkpoint}."
+    summary: "{reason}."
+    fix: "nothing is needed, unless you can restore it."
 
   checkpoint.wrong_model:
     means: "The [model that is kept](saving.md) is not the one that was judged"
+    cases:
+      worse:
+        severity: error
+        subject: best checkpoint
+        which: "The latest checkpoint left is of"
+        message: "{which} step {kept_step}, which is clearly worse than the model that the run ended with."
+        summary: "the {score} was {kept:.3g} there, and {ended:.3g} at the end. It had the {direction} {metric!r}."
+        fix: "set metric_for_best_model='reward' and greater_is_better=True, as GRPO's loss does not measure the model.
+          If checkpoint-{last} is still there, use that."
+      restored: {which: "load_best_model_at_end has restored"}
+      replaced:
+        severity: error
+        subject: replaced weights
+        message: "The weights were replaced after the last update, by ones that do not write what the run had learned."
+        summary: "they give the best rollouts of the last step less than half of their probability."
+        fix: "look for a callback that loads or averages weights at the end of training, or use the last checkpoint."
+      lost:
+        subject: saved weights
+        summary: "{count:,} tensors would not come back on loading, such as {names}."
+      not_in_the_base:
+        message: "The adapter's files name the base {base!r}, which lacks weights that the model in memory has."
+        fix: "if you merged or changed the base in memory, save it, and load it from there before you add the adapter.
+          List other trained modules in modules_to_save. To keep this run, save model.merge_and_unload()."
+      other_modules:
+        message: "The saved weights will not load into a {architecture}, as its modules were changed in memory."
+        fix: "if you added an adapter, train the model that get_peft_model returns. Else undo the change before saving."
 
   resume.ignored:
     needs: callback
-    means: "`resume_from_checkpoint` is on the config and not passed to `train()`. Info when a resume overrides a changed
-      `learning_rate`"
+    means: "`resume_from_checkpoint` is on the config of a trainer that does not read it there, as
+      `GuardedGRPOTrainer` does. Info when a resume overrides a changed `learning_rate`"
+    at_risk: ""
+    message: "resume_from_checkpoint is set on the config, but the run starts from step 0{at_risk}."
+    summary: "train() does not read that field of the config."
+    fix: "stop the run now, and call trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)."
+    cases:
+      over_checkpoints: {at_risk: ", and will write over or rotate out the {count} checkpoints in {folder}"}
+      learning_rate:
+        severity: info
+        subject: learning_rate
+        message: "learning_rate={given:g} has no effect, as the resume restored the schedule of the checkpoint."
+        summary: "its peak is {peak:g}."
+        fix: "to change the rate of a resumed run, set resume_learning_rate."
+        settings: [resume_learning_rate]

@@ -18,10 +18,6 @@ class NonFiniteWeightsError(RuntimeError):
     """Training ended early with inf or NaN in the weights, which the rest of a script must not take for a model."""
 
 
-class UnsupportedTrainerError(InputError, RuntimeError):
-    """A setting needs a part of TRL's trainer that this one has replaced."""
-
-
 STRICT_VARIABLE = "TRL_GRPO_GUARD_STRICT"
 T = TypeVar("T")
 
@@ -58,22 +54,3 @@ def attempt(
         with catching(tracebacks, lets_through):
             raise
     return None, tracebacks[0]
-
-
-class DeferredError:
-    """Holds one rank's first exception until the ranks next meet, as raising it sooner would leave them waiting."""
-
-    def __init__(self) -> None:
-        self._error: Exception | None = None
-
-    def run(self, action: Callable[[], T]) -> T | None:
-        try:
-            return action()
-        except Exception as error:
-            self._error = self._error or error
-            return None
-
-    def reraise(self) -> None:
-        error, self._error = self._error, None
-        if error is not None:
-            raise error

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .decisions import Decision
-from .logged import EVALUATION_SET, Logged, numbers_in
+from .logged import EVALUATION_SET, Logged, numbers_in, with_plain_evaluation_keys
 from .records import StepRecord
 from .rollouts import Rollouts
 from .watch import Watch
@@ -32,6 +32,8 @@ class LogFeed:
         self, step: int, row: Mapping[str, float], final: bool = False, rollouts: Rollouts | None = None, **seen: Any
     ) -> dict[str, float]:
         """Return the metrics that the checks added. `seen` are further fields of the record."""
+        if _is_evaluation(row) and not any(key.startswith(("eval_reward", EVALUATION_SET)) for key in row):
+            row = with_plain_evaluation_keys(row)
         watch, logged = self.watch, Logged.from_row(row, step - self._last_step)
         added: dict[str, float] = {}
         if logged.steps > 0 and not _is_evaluation(row):
@@ -64,7 +66,7 @@ class LogFeed:
         """Only remember how the run has gone. What the checks make of it is said at the next step."""
         now = self.watch.history.step
         for row in history:
-            step, numbers = int(row["step"]), numbers_in(row)
+            step, numbers = int(row["step"]), numbers_in(with_plain_evaluation_keys(row))
             logged = Logged.from_row(numbers, step - self._last_step if "loss" in row else 0)
             self._last_step += logged.steps
             self.watch.remember(StepRecord(step, False, {}, None, self.watch.facts, logged))

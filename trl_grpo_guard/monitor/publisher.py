@@ -1,4 +1,4 @@
-"""Hands a run's findings, metrics and snapshots to the console, the run's files and a listener."""
+"""Hands a run's findings, metrics and snapshots to the console, the run's files and the trackers."""
 
 import math
 import time
@@ -6,76 +6,55 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ..learned.sample import Sample
 from ..learned.table import Pattern, learned
 from ..report import console
-from ..report.console import top_patterns
-from ..report.files import RunFiles
+from ..report.files import RunFiles, RunFolder
 from ..report.rollout_files import refill
-from .findings import Finding, FindingLog, make_finding
-from .history import History
+from ..report.trackers import Trackers, shares_text
+from .findings import Finding, make_finding
 from .records import RunFacts
 from .rollouts import Rollouts
 from .snapshot import RunState, Snapshot, Verdict
 from .upgrades import upgraded_finding
 
+if TYPE_CHECKING:
+    from .watch import Watch
+
 _SECONDS_BETWEEN_SNAPSHOTS = 10
 
 
-T = TypeVar("T")
-
-
-class Watched(Protocol):
-    """What is needed of a `Watch`."""
-
-    history: History
-    log: FindingLog
-
-    @property
-    def stopped_by(self) -> Finding | None: ...
-
-    def contain(self, part: str, action: Callable[[], T]) -> T | None: ...
-
-    def take_last_look(self) -> None: ...
-
-    def judge(self, has_ended: bool, remarks: Sequence[str] = ()) -> Verdict: ...
-
-
-class Listener(Protocol):
-    def on_finding(self, finding: Finding) -> None: ...
-
-    def on_snapshot(self, snapshot: Snapshot, learned: Callable[[], list[Pattern]]) -> None: ...
-
-
 class Publisher:
-    """Every rank has one, and only the main one prints and writes.
+    """Every rank has one, and only the main one prints, writes and sends. An error in that becomes a finding.
 
     Args:
-        notes: Sentences to put under the verdict. It is told whether the run has ended.
-        details: Adds to a snapshot what only the adapter has.
+        folder: Where the run's files go, if it has any.
+        callbacks: The trainer's callbacks, where they are known.
+        on_finding: Called on every rank. What it raises ends the run.
+        remarks: Gives sentences to put under the verdict. It is told whether the run has ended.
+        details: Adds to a snapshot what only the trainer has.
     """
 
     def __init__(
         self,
-        watch: Watched,
-        output_dir: Path | None,
+        watch: "Watch",
+        folder: RunFolder | None,
         is_main: bool = True,
-        listener: Listener | None = None,
-        notes: Callable[[bool], Sequence[str]] = lambda ended: (),
+        callbacks: Sequence[Any] = (),
+        on_finding: Callable[[Finding], None] = lambda finding: None,
+        remarks: Callable[[bool], Sequence[str]] = lambda has_ended: (),
         details: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
     ) -> None:
-        self._watch, self._is_main, self._listener = watch, is_main, listener
-        self._files = (
-            RunFiles(output_dir, watch.history.facts.settings.rollout_log_mb)
-            if is_main and output_dir is not None
-            else None
-        )
-        self._output_dir, self._notes, self._details = output_dir, notes, details
-        self._announced, self._sample = 0, Sample()
+        self._watch, self._folder, self._is_main = watch, folder, is_main
+        self._on_finding, self._remarks, self._details = on_finding, remarks, details
+        self._trackers = Trackers(watch.facts.args if is_main else None, callbacks)
+        self.files = RunFiles(folder, watch.facts.settings.rollout_log_mb) if is_main and folder else None
+        self._sample = Sample()
+        self._announced = 0  # findings
         self._last_snapshot = -math.inf
-        self._write_failed = self._details_failed = self._has_stepped = self._has_ended = False
+        self._has_stepped = self._has_ended = False
 
     @property
     def verdict(self) -> Verdict | None:
@@ -85,106 +64,134 @@ class Publisher:
         """What has changed in the text so far. It is worked out when asked, and only the main rank has any."""
         return learned(self._sample)
 
-    def begin(self, restored: int = 0, rollback: int | None = None) -> None:
-        """The first `restored` findings are from before a restart, and are not said again.
+    def begin(self, already_said: int = 0, rollback: int | None = None) -> None:
+        """Open the run's files and trackers.
 
-        `rollback` is the number of the one that this start completes.
+        Args:
+            already_said: How many of the findings are from before a restart.
+            rollback: The number of the rollback that this start completes.
         """
-        log, self._announced = self._watch.log, restored
-
-        def restore_text(files: RunFiles) -> None:
-            log.restore_text([upgraded_finding(finding) for finding in files.stored_findings()])
-
-        if restored:
-            self._write("reading earlier findings", restore_text)
-        self._write(
-            "opening its files", lambda files: files.begin(self._watch.history.step, log.findings[:restored], rollback)
-        )
-        self._sample = Sample()
-        if self._watch.history.step:
-            self._write("reading earlier rollouts", lambda files: refill(self._sample, files.folder.parent))
-        if hasattr((facts := self._watch.history.facts).args, "to_dict"):
-            self._write("storing the settings", lambda files: files.write_settings(_settings_in_force(facts)))
+        self._announced = already_said
+        self._on_main(partial(self._open, already_said, rollback))
         self.announce()
 
     def announce(self) -> bool:
-        """Pass on the findings that are new, and say whether there were any."""
-        log = self._watch.log
-        if self._files and self._files.error and not self._write_failed:
-            self._write_failed = True
-            log.add(_write_failure(self._watch.history.step, self._files), source="reporting")
-        new, self._announced = log.findings[self._announced :], len(log.findings)
-        if self._files and (new or self._files.error):
-            self._files.error = None
-            self._write("storing the findings", lambda files: files.write_findings(log.findings))
+        """Pass on the findings that are new, and return whether there were any."""
+        log, files = self._watch.log, self.files
+        if files and files.error:
+            log.add(_write_failure(self._watch.history.step, files), source="reporting")
+        new = log.findings[self._announced :]
+        self._announced = len(log.findings)
+        self._on_main(partial(self._report, new))
         for finding in new:
-            self.show(finding)
-            if self._listener:
-                self._listener.on_finding(finding)
+            self._on_finding(finding)
         return bool(new)
 
-    def step_ended(self, logs: bool = True, rollouts: Rollouts | None = None) -> None:
-        """`logs` is whether the trainer logs at this step."""
+    def step_ended(self, is_logged: bool = True, rollouts: Rollouts | None = None) -> None:
         if rollouts is not None:
-            step, names, findings = (
-                self._watch.history.step,
-                self._watch.history.facts.reward_names,
-                self._watch.log.findings,
-            )
-            self._write("storing the rollouts", lambda files: files.add_rollouts(step, rollouts, names, findings))
-            if self._is_main:
-                self._watch.contain("sampling the text", partial(self._sample.add, step, rollouts, names))
-        had_news, is_first, self._has_stepped = self.announce(), not self._has_stepped, True
-        if had_news or is_first or (logs and time.monotonic() - self._last_snapshot > _SECONDS_BETWEEN_SNAPSHOTS):
-            self._snapshot("running")
+            self._on_main(partial(self._keep, rollouts))
+        is_first, self._has_stepped = not self._has_stepped, True
+        had_news = self.announce()
+        is_due = is_logged and time.monotonic() - self._last_snapshot > _SECONDS_BETWEEN_SNAPSHOTS
+        if had_news or is_first or is_due:
+            self._on_main(partial(self._snapshot, "running"))
 
-    def logged(self, step: int, logs: Mapping[str, Any]) -> None:
-        self._write("storing the metrics", lambda files: files.add_metrics(step, logs))
+    def logged(self, step: int, logs: Mapping[str, Any], unsent: Mapping[str, float] | None = None) -> None:
+        """`unsent` are the guard's metrics that the trainer has not sent to its trackers with `logs`."""
+
+        def store() -> None:
+            if self.files:
+                self.files.add_metrics(step, {**logs, **(unsent or {})})
+            self._trackers.logged(step, logs, unsent or {})
+
+        self._on_main(store)
 
     def finish(self) -> Verdict:
         self._watch.take_last_look()
         self._has_ended = True
         self.announce()
-        self._snapshot("stopped" if self._watch.stopped_by else "finished")
-        self.announce()
+        self._on_main(partial(self._snapshot, "stopped" if self._watch.stopped_by else "finished"))
+        self.announce()  # That write may have failed.
         verdict = self._verdict()
-        patterns = top_patterns(self._watch.contain("reading the text", self.patterns) or [])
-        how = f"\n  {console.how_to_open(self._output_dir)}" if self._output_dir else ""
-        self.show(f"{verdict}{patterns}{how}")
+        self._on_main(partial(self._show_verdict, verdict))
         self.announce()
+        self._close()
         return verdict
 
     def crashed(self, error: BaseException, checkpoint: Path | None) -> None:
-        """`checkpoint` is the newest that there is."""
+        """`checkpoint` is the one to resume from."""
         self._watch.log.add(_crash(self._watch.history.step + 1, error, checkpoint), source="guard")
         self._has_stepped = True
         try:
             self.announce()
-        finally:  # The listener may be what crashed the run.
-            self._snapshot("crashed")
+        finally:  # The user's `on_finding` may be what crashed the run.
+            self._on_main(partial(self._snapshot, "crashed"))
+            self._close()
+
+    def say(self, sentence: str) -> None:
+        self._on_main(partial(console.show, sentence))
+
+    def _on_main(self, action: Callable[[], None]) -> None:
+        if self._is_main:
+            self._watch.contain("reporting", action)
+
+    def _open(self, already_said: int, rollback: int | None) -> None:
+        log, step, facts = self._watch.log, self._watch.history.step, self._watch.facts
+        console.keep_trls_warnings_private()
+        if self.files and self._folder:
+            if already_said:
+                log.restore_text([upgraded_finding(finding) for finding in self.files.stored_findings()])
+            self.files.begin(step, log.findings[:already_said], rollback)
+            if step:
+                refill(self._sample, self.files.output_dir)
+            if hasattr(facts.args, "to_dict"):
+                self.files.write_settings(_settings_in_force(facts))
+            if self._folder.path != self._folder.output_dir and not rollback:
+                self.say(f"Another run is at work in {self._folder.output_dir}, so this one uses {self._folder.path}.")
+        self._trackers.begin(step, log.findings[:already_said])
+
+    def _close(self) -> None:
+        self._on_main(partial(self._trackers.end, self._watch.history.step))
+        if self._folder:
+            self._folder.release()
+
+    def _report(self, new: Sequence[Finding]) -> None:
+        for finding in new:
+            self._show(str(finding), without_quotes=str(finding.without_text()))
+            self._trackers.finding(self._watch.history.step, finding)
+        if self.files and (new or self.files.error):
+            self.files.error = None
+            self.files.write_findings(self._watch.log.findings)
+
+    def _keep(self, rollouts: Rollouts) -> None:
+        step, names = self._watch.history.step, self._watch.facts.reward_names
+        self._sample.add(step, rollouts, names)
+        if self.files:
+            self.files.add_rollouts(step, rollouts, names, self._watch.log.findings)
 
     def _snapshot(self, state: RunState) -> None:
-        if not self._is_main or (verdict := self.verdict) is None:
-            return
-        self._last_snapshot, watch = time.monotonic(), self._watch
-        plain = Snapshot(watch.history.step, watch.history.facts.planned_steps or 0, state, time.time(), verdict)
-        detailed = None if self._details_failed else watch.contain("taking a snapshot", partial(self._details, plain))
-        snapshot, self._details_failed = detailed or plain, detailed is None
-        self._write("storing a snapshot", lambda files: files.write_snapshot(snapshot))
-        if self._listener:
-            self._listener.on_snapshot(snapshot, self.patterns)
+        watch = self._watch
+        self._last_snapshot = time.monotonic()
+        snapshot = Snapshot(watch.history.step, watch.facts.planned_steps or 0, state, time.time(), self._verdict())
+        snapshot = watch.contain("reporting", partial(self._details, snapshot)) or snapshot
+        if self.files:
+            self.files.write_snapshot(snapshot)
+        self._trackers.snapshot(snapshot, self.patterns)
 
     def _verdict(self) -> Verdict:
-        notes = self._watch.contain("noting what to expect", partial(self._notes, self._has_ended))
-        return self._watch.judge(self._has_ended, notes or ())
+        remarks = self._watch.contain("reporting", partial(self._remarks, self._has_ended))
+        return self._watch.judge(self._has_ended, remarks or ())
 
-    def show(self, message: object) -> None:
-        if self._is_main:
-            self._watch.contain("printing", lambda: console.show(message))
+    def _show_verdict(self, verdict: Verdict) -> None:
+        how_to_open = f"\n  {console.how_to_open(self.files.output_dir)}" if self.files else ""
+        patterns = console.top_patterns(self._watch.contain("reporting", self.patterns) or [])
+        self._show(f"{verdict}{patterns}{how_to_open}", without_quotes=f"{verdict}{how_to_open}")
 
-    def _write(self, part: str, write: Callable[[RunFiles], None]) -> None:
-        if self._files:
-            self._watch.contain(part, partial(write, self._files))
+    def _show(self, text: str, without_quotes: str) -> None:
+        if shares_text(self._watch.facts.args):
+            console.show(text)
+        else:
+            console.show_privately(text, without_quotes)
 
 
 def finding_counts(findings: Sequence[Finding]) -> dict[str, float]:
@@ -193,8 +200,13 @@ def finding_counts(findings: Sequence[Finding]) -> dict[str, float]:
 
 
 def _settings_in_force(facts: RunFacts) -> dict[str, Any]:
-    settings = facts.args.to_dict() | ({"model_name_or_path": facts.model_name} if facts.model_name else {})
-    return settings | ({"refill_rounds": facts.settings.refill_rounds} if "refill_rounds" in settings else {})
+    """The config, with the values that the run chose for what the user did not give."""
+    settings = facts.args.to_dict() | {"beta": facts.objective.beta}
+    if facts.model_name:
+        settings["model_name_or_path"] = facts.model_name
+    if "refill_rounds" in settings:
+        settings["refill_rounds"] = facts.settings.refill_rounds
+    return settings
 
 
 def _crash(step: int, error: BaseException, checkpoint: Path | None) -> Finding:

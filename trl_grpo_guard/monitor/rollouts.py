@@ -64,6 +64,22 @@ class Rollouts:
     def concatenate(cls, parts: Sequence["Rollouts"]) -> "Rollouts":
         return _joined(list(parts))
 
+    def select(self, groups: np.ndarray) -> "Rollouts":
+        """Only these groups."""
+        count, size = self.total.shape
+
+        def chosen(value: Any) -> Any:
+            if isinstance(value, Rollouts | TokenFacts):
+                return type(value)(*(chosen(getattr(value, item.name)) for item in fields(value)))
+            if isinstance(value, np.ndarray):
+                return value[groups]
+            if not isinstance(value, list) or not value:
+                return value
+            each = 1 if len(value) == count else size
+            return [item for group in groups for item in value[group * each : (group + 1) * each]]
+
+        return self if len(groups) == count else chosen(self)
+
     def sample(self, group: int, rollout: int = 0) -> dict[str, Any]:
         """One rollout, in the form of `evidence["samples"]`."""
         row = group * self.total.shape[1] + rollout

@@ -24,6 +24,7 @@ SETTINGS_FILE = "settings.json"
 ROLLBACKS_FILE = "rollbacks.json"
 ABANDONED_DIR = "abandoned"
 ROLLOUTS_DIR = "rollouts"
+NON_FINITE_DIR = "non_finite"
 
 
 class NewerFormatError(InputError):

@@ -12,6 +12,8 @@ from html import escape
 # Control characters drive a terminal, and direction marks reorder what is shown around them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PRIVATE = re.compile("«([^»]*)»?")  # A sentence may have been cut short inside the marks.
+# Each is imported only where it is used.
+_TRACKERS_THAT_CAPTURE = ("aim", "clearml", "comet_ml", "neptune", "neptune_scale", "swanlab")
 _CELL = 'style="text-align: left; vertical-align: top; white-space: pre-wrap"'
 
 
@@ -70,7 +72,14 @@ def ignoring_broken_stderr() -> Iterator[None]:
         pass
 
 
-def warn(logger: logging.Logger, message: str, *values: object) -> None:
-    """`logging` reports a closed stream to stderr, and raises if that is the one."""
-    with ignoring_broken_stderr():
-        logger.warning(message, *values)
+def is_console_captured() -> bool:
+    """Whether a tracker may be uploading what this process prints, as W&B does by default."""
+    has_wandb = getattr(sys.modules.get("wandb"), "run", None) is not None or "WANDB_SERVICE" in os.environ
+    return has_wandb or any(name in sys.modules for name in _TRACKERS_THAT_CAPTURE)
+
+
+def warn(logger: logging.Logger, message: str) -> None:
+    """Log a warning, without its marked values where a tracker would get it."""
+    message = printable(message)
+    with ignoring_broken_stderr():  # `logging` reports a closed stream to stderr, and raises if that is the one.
+        logger.warning("%s", redacted(message) if is_console_captured() else message)

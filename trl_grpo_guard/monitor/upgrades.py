@@ -1,18 +1,21 @@
 """Brings what earlier releases stored up to the present format. What is already in it passes unchanged."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
 from ..stats import Fall
 from . import keys
+from .checkpoints import TRAINER_STATE, last_training_row, log_history
 from .findings import Finding, stored_finding
 from .history import History, slice_key
 from .snapshot import PROGRESS, Link, RunState, Snapshot, Verdict, status_of
-from .storage import from_stored
+from .storage import WRONG_SHAPE, from_stored, read_json
 from .text import private
 
 _RENAMED = {"progress": "collapse", "logged_signal": "signal", "never_earned": "constant_reward"}
@@ -23,6 +26,43 @@ _MOVES = ("learning_rate", "grad_norm", "kl", "entropy", "length", "truncated")
 # Where the findings of formats 1 to 4 quote a value of the dataset.
 _TASK = re.compile(r"""^Task (['"])(?!row \d+')(.*)\1(?= has never succeeded)""", re.DOTALL)
 _SLICE = re.compile(r"(?<=rows with )(?![«‹])[^=]+=.*(?= never earn the reward| falls)", re.DOTALL)
+
+
+def upgraded_state(state: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
+    """All that the guard has stored in `checkpoint`.
+
+    Up to format 4, the trainer told its checkpoints from another run's by a manifest of their files, and the callback
+    by some logged values in one string.
+    """
+    if "last_log" in state:
+        return state
+    manifest: dict[str, Any] = {}
+    with suppress(OSError, *WRONG_SHAPE):
+        manifest = read_json(checkpoint / "guard_manifest.json")
+    last_log: dict[str, Any] = {}
+    if "history" in state:
+        values = zip(("step", "loss", "reward", "grad_norm"), state["history"].split(), strict=True)
+        row = {key: float(text) for key, text in values if text != "None"}
+        last_log = last_training_row([row])
+    elif _was_saved_over(checkpoint, manifest):
+        last_log = {"step": -1}
+    return state | {"last_log": last_log, "is_sound": manifest.get("sound", False)}
+
+
+def _was_saved_over(checkpoint: Path, manifest: dict[str, Any]) -> bool:
+    size = manifest.get("files", {}).get(TRAINER_STATE)
+    rows = [row for row in log_history(checkpoint) or [] if "loss" in row]
+    if size is None or not rows or size == (checkpoint / TRAINER_STATE).stat().st_size:
+        return False
+    return not any(key.startswith("guard/") for key in rows[-1])
+
+
+def upgraded_config(attributes: dict[str, Any], as_default: Callable[[float], float]) -> dict[str, Any]:
+    """The attributes of a pickled config. Up to format 4, `_unset` named those that showed a default."""
+    attributes = dict(attributes)
+    for name in attributes.pop("_unset", ()):
+        attributes[name] = as_default(attributes[name]) if name == "beta" else None
+    return attributes
 
 
 def upgraded_monitor(state: dict[str, Any], history: History) -> dict[str, Any]:

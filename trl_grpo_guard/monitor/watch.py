@@ -14,6 +14,7 @@ from ..checks.measurements import measure_evaluation
 from ..checks.registry import CHECKS
 from ..learned.table import as_frame
 from ..objective.metrics import steer
+from ..report.files import RunFolder
 from ..settings import GuardSettings, RunSettings
 from .best import find_best
 from .checklist import Checklist, Found, Gather, as_checks, internal_error
@@ -60,7 +61,7 @@ class Watch:
         own = as_checks(checks)
         settings = GuardSettings(stop_on=as_stops(stop_on, bool(own)), success_threshold=success_threshold)
         self._set_up(RunFacts(settings=RunSettings.of(settings), reward_names=["reward"], reward_weights=[1.0]), own)
-        self._publisher = Publisher(self, None if output_dir is None else Path(output_dir))
+        self._publisher = Publisher(self, None if output_dir is None else RunFolder(Path(output_dir)))
 
     @property
     def findings(self) -> Findings:

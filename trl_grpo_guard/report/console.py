@@ -1,21 +1,55 @@
-"""Findings and verdicts on the terminal."""
+"""Findings and verdicts on the terminal. A tracker that captures the console gets none of the user's text."""
 
+import logging
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
 from ..learned.table import LEADING, Pattern
-from ..monitor.text import ignoring_broken_stderr, printable
+from ..monitor.text import ignoring_broken_stderr, is_console_captured, printable, redacted
+
+_TRL_LOGGERS = ("trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer")
+_UNSCORED_ROW = "All reward functions returned"
 
 
-def show(message: object) -> None:
+def show(text: str) -> None:
     """Print above any progress bar."""
-    text = printable(f"\n{message}")
     with ignoring_broken_stderr():
-        tqdm.write(text, file=sys.stderr)
+        tqdm.write(printable(f"\n{text}"), file=sys.stderr)
+
+
+def show_privately(text: str, without_quotes: str) -> None:
+    """Print `text`, which may quote the dataset and the model.
+
+    Where a tracker would upload it, print `without_quotes` with its marked values taken out. The lines that this loses
+    go straight to the terminal, past any capture of stderr. A job with no terminal has them in its report.
+    """
+    if not is_console_captured():
+        show(text)
+        return
+    public = redacted(without_quotes)
+    show(public)
+    private_lines = [line for line in text.split("\n") if line not in public.split("\n")]
+    if private_lines:
+        with suppress(OSError), open("/dev/tty", "w", errors="backslashreplace") as terminal:
+            print(printable("\n".join(private_lines)), file=terminal)
+
+
+def keep_trls_warnings_private() -> None:
+    """TRL warns of a rollout that no reward has scored by printing its whole row."""
+    for name in _TRL_LOGGERS:
+        logging.getLogger(name).addFilter(_leave_out_the_row)
+
+
+def _leave_out_the_row(record: logging.LogRecord) -> bool:
+    if _UNSCORED_ROW in str(record.msg)[:80] and is_console_captured():
+        record.msg = f"{_UNSCORED_ROW} None for a rollout. Its row is not shown, as a tracker reads this console."
+        record.args = ()
+    return True
 
 
 def how_to_open(output_dir: Path) -> str:

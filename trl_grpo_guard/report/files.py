@@ -1,51 +1,153 @@
-"""The files of a run, in `OUTPUT_DIR/guard`. A write that fails is remembered, and never raised."""
+"""The files of a run, in `OUTPUT_DIR/guard`: one run at a time, off the Hub, and never in the way of a save."""
 
 import shutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ..monitor import storage
 from ..monitor.findings import Finding, stored_finding
 from ..monitor.rollouts import Rollouts
 from ..monitor.snapshot import Snapshot
 from .redaction import without_secrets
+from .rollout_files import stored_steps
 from .rollout_log import RolloutLog
 
-_OF_THE_WHOLE_RUN = (storage.SETTINGS_FILE, storage.ROLLBACKS_FILE, storage.ABANDONED_DIR, storage.ROLLOUTS_DIR)
-_FILES = (storage.FINDINGS_FILE, storage.METRICS_FILE, storage.SNAPSHOT_FILE)
+if sys.platform != "win32":
+    import fcntl
+
+EARLIER_DIR = "earlier"
+_EARLIER_STARTS_KEPT = 10
+# A resume winds the first back to its step. A new run in the same folder puts both away.
+_OF_THE_STEPS_SO_FAR = (storage.FINDINGS_FILE, storage.METRICS_FILE, storage.SNAPSHOT_FILE)
+_OF_THE_WHOLE_RUN = (
+    storage.SETTINGS_FILE,
+    storage.ROLLBACKS_FILE,
+    storage.ABANDONED_DIR,
+    storage.ROLLOUTS_DIR,
+    storage.NON_FINITE_DIR,
+)
+# With no slash in front, so that they also hold for a run in a folder below.
+_NOT_UPLOADED = (
+    f"{storage.GUARD_DIR}/",
+    *(f"{why}-checkpoint-*/" for why in ("damaged", "abandoned", "interrupted", "stopped", "earlier-*")),
+)
 
 
 def keep_off_the_hub(output_dir: Path) -> None:
-    """`push_to_hub` uploads all that the folder's `.gitignore` does not list, and these files quote prompts."""
+    """List the guard's files in `.gitignore`. They quote prompts, and an upload of the folder takes all the rest."""
     path = output_dir / ".gitignore"
     lines = path.read_text("utf-8", "surrogateescape").splitlines() if path.exists() else []
-    aside = [f"/{why}-checkpoint-*/" for why in ("damaged", "abandoned", "interrupted", "stopped", "earlier-*")]
-    if missing := [line for line in (f"/{storage.GUARD_DIR}/", *aside) if line not in lines]:
+    missing = [line for line in _NOT_UPLOADED if line not in lines]
+    if missing:
         storage.write_atomically(path, "\n".join([*lines, *missing, ""]).encode("utf-8", "surrogateescape"))
 
 
+class RunFolder:
+    """The folder in which a run has `guard/` to itself. While another run is at work there, it is `concurrent-N` below.
+
+    Args:
+        knows_its_end: Whether the owner calls `release` even after a crash. A callback and a `Watch` hear of none, so
+            a later run in the same process takes their folder, and they move on if they turn out to be alive.
+    """
+
+    _held: "dict[Path, RunFolder]" = {}  # noqa: RUF012  (A file's lock does not keep out the process that holds it.)
+
+    def __init__(self, output_dir: Path, knows_its_end: bool = False) -> None:
+        self.output_dir = self.path = output_dir
+        self.was_taken = False  # by a later run
+        self._knows_its_end = knows_its_end
+        self._lock: IO[str] | None = None
+
+    def claim(self) -> Path:
+        """Take the first folder that is free, unless one is held already, and return it."""
+        if self not in self._held.values():
+            others = (self.output_dir / f"concurrent-{number}" for number in count(1))
+            if self.was_taken or not self._take(self.output_dir):
+                next(path for path in others if not path.exists() and self._take(path))
+            self.was_taken = False
+        return self.path
+
+    def release(self) -> None:
+        for path in [path for path, holder in self._held.items() if holder is self]:
+            del self._held[path]
+        if self._lock is not None:
+            self._lock.close()
+            self._lock = None
+
+    def _take(self, path: Path) -> bool:
+        holder = self._held.get(path.resolve())
+        if holder is not None:
+            if holder._knows_its_end:
+                return False
+            holder.release()
+            holder.was_taken = True
+        try:
+            keep_off_the_hub(path)
+            (path / storage.GUARD_DIR).mkdir(exist_ok=True)
+            self._lock = (path / storage.GUARD_DIR / ".lock").open("a")
+        except OSError:  # The first write will say what is wrong with the folder.
+            pass
+        if self._lock is not None and _is_locked_by_another_process(self._lock):
+            self.release()
+            return False
+        self.path, self._held[path.resolve()] = path, self
+        return True
+
+
+def _is_locked_by_another_process(file: IO[str]) -> bool:
+    """Otherwise lock it. Unlike `flock`, this lock ends with its process, whatever workers that has forked."""
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Any other error is from a file system that has no locks.
+        return isinstance(error, BlockingIOError | PermissionError)
+    return False
+
+
 class RunFiles:
-    def __init__(self, output_dir: Path, rollout_log_mb: float) -> None:
-        self._rollouts = RolloutLog(output_dir, rollout_log_mb)
-        self.folder = output_dir / storage.GUARD_DIR
-        self.error: OSError | None = None
+    """Writes a run's files. A write that fails is remembered in `error`, and never raised.
+
+    Attributes:
+        reserved: The bytes that the next save will need, which the rollout log leaves free.
+    """
+
+    def __init__(self, run_folder: RunFolder, rollout_log_mb: float) -> None:
+        self._run_folder, self._rollout_log_mb = run_folder, rollout_log_mb
+        self._rollouts = RolloutLog(run_folder.path, rollout_log_mb)
         self._findings_written: int | None = None  # None while the file cannot be trusted
+        self.error: OSError | None = None
+        self.reserved = 0
+
+    @property
+    def output_dir(self) -> Path:
+        if self._run_folder.was_taken:
+            self._open()
+        return self._run_folder.path
+
+    @property
+    def folder(self) -> Path:
+        return self.output_dir / storage.GUARD_DIR
 
     def begin(self, step: int, findings: Sequence[Finding], rollback: int | None) -> None:
         """Wind the files back to `step`. What that drops is kept in `earlier/`."""
+        self._open()
         self._try(lambda: self._wind_back(step, findings))
         self._try(lambda: self._rollouts.begin(step, rollback))
         self.write_findings(findings)
 
     def stored_findings(self) -> list[Finding]:
-        return read_findings(self.folder.parent, [])
+        return read_findings(self.output_dir, [])
 
     def write_findings(self, findings: Sequence[Finding]) -> None:
         """Append the new ones. After a failed write the whole file is written again, so none is lost."""
-        path, written = self.folder / storage.FINDINGS_FILE, self._findings_written
+        path = self.folder / storage.FINDINGS_FILE
+        written = self._findings_written
 
         def write() -> None:
             if written is None:
@@ -66,28 +168,76 @@ class RunFiles:
         self._try(lambda: storage.write_json(self.folder / storage.SETTINGS_FILE, without_secrets(settings)))
 
     def add_rollouts(self, step: int, rollouts: Rollouts, names: Sequence[str], findings: Sequence[Finding]) -> None:
-        self._try(lambda: self._rollouts.add(step, rollouts, names, findings))
+        self._try(lambda: self._add_rollouts(step, rollouts, names, findings))
+
+    def make_room(self, needed: float) -> None:
+        """Delete stored rollouts until the disk has `needed` bytes free, or none is left. Earlier runs' go first."""
+        with suppress(OSError):
+            for start in self._earlier_starts():
+                if self._free_bytes() < needed:
+                    _delete_rollouts(start)
+            shortfall = needed - self._free_bytes()
+            if shortfall > 0:
+                self._rollouts.shrink_by(shortfall)
+
+    def _open(self) -> None:
+        self._rollouts = RolloutLog(self._run_folder.claim(), self._rollout_log_mb)
+        self._findings_written = None
+
+    def _add_rollouts(self, step: int, rollouts: Rollouts, names: Sequence[str], findings: Sequence[Finding]) -> None:
+        self.make_room(self.reserved)
+        self._rollouts.add(step, rollouts, names, findings, spare_bytes=self._free_bytes() - self.reserved)
+
+    def _free_bytes(self) -> int:
+        return shutil.disk_usage(self.folder).free
 
     def _wind_back(self, step: int, findings: Sequence[Finding]) -> None:
-        present = [self.folder / name for name in _FILES if (self.folder / name).is_file()]
-        kept = [line for line in storage.read_metrics(self.folder / storage.METRICS_FILE) if 0 < step >= line["step"]]
-        stored = self.stored_findings()
-        loses_metrics = self._count_lines(storage.METRICS_FILE) > len(kept)
-        loses_findings = self._count_lines(storage.FINDINGS_FILE) > min(len(findings), len(stored))
-        if present and (not step or loses_metrics or loses_findings):
-            archive = next(path for n in count(1) if not (path := self.folder / "earlier" / str(n)).exists())
-            archive.mkdir(parents=True, exist_ok=True)
-            for path in present:
-                shutil.copy2(path, archive)
-            for name in _OF_THE_WHOLE_RUN if not step else ():
-                if (self.folder / name).exists():
-                    (self.folder / name).rename(archive / name)
-        (self.folder / storage.SNAPSHOT_FILE).unlink(missing_ok=True)
-        storage.write_lines(self.folder / storage.METRICS_FILE, kept)
+        metrics = self.folder / storage.METRICS_FILE
+        kept = [line for line in storage.read_metrics(metrics) if line["step"] <= step] if step else []
+        kept_findings = min(len(findings), len(self.stored_findings()))
+        loses_lines = (
+            len(_lines(metrics)) > len(kept) or len(_lines(self.folder / storage.FINDINGS_FILE)) > kept_findings
+        )
 
-    def _count_lines(self, name: str) -> int:
-        path = self.folder / name
-        return len(path.read_bytes().splitlines()) if path.is_file() else 0
+        present = [self.folder / name for name in (*_OF_THE_STEPS_SO_FAR, *_OF_THE_WHOLE_RUN)]
+        present = [path for path in present if path.exists()]
+        if step:
+            # A user's own file may have one of these names.
+            moved = [path for path in present if path.suffix == ".json" and not _is_ours(path)]
+            copied = [path for path in present if loses_lines and path.name in _OF_THE_STEPS_SO_FAR]
+        else:
+            moved, copied = present, []
+        if moved or copied:
+            starts = self._earlier_starts()
+            archive = self.folder / EARLIER_DIR / str(int(starts[-1].name) + 1 if starts else 1)
+            archive.mkdir(parents=True)
+            for path in copied:
+                shutil.copy2(path, archive)
+            for path in moved:
+                path.replace(archive / path.name)
+            self._bound_earlier_starts()
+        (self.folder / storage.SNAPSHOT_FILE).unlink(missing_ok=True)
+        storage.write_lines(metrics, kept)
+
+    def _earlier_starts(self) -> list[Path]:
+        """The folders in `earlier/`, oldest first."""
+        numbered = [path for path in (self.folder / EARLIER_DIR).glob("*") if path.name.isdecimal()]
+        return sorted(numbered, key=lambda path: int(path.name))
+
+    def _bound_earlier_starts(self) -> None:
+        """Keep the latest few, and the rollouts of the latest that has any. Only what the guard wrote is deleted."""
+        starts = self._earlier_starts()
+        with_rollouts = [start for start in starts if stored_steps(start / storage.ROLLOUTS_DIR)]
+        for start in with_rollouts[:-1]:
+            _delete_rollouts(start)
+        for start in starts[:-_EARLIER_STARTS_KEPT]:
+            _delete_rollouts(start)
+            for path in sorted(start.rglob("*"), reverse=True):
+                if path.is_file() and path.suffix in (".json", ".jsonl") and _is_ours(path):
+                    path.unlink()
+            for path in [*sorted(start.rglob("*"), reverse=True), start]:
+                with suppress(OSError):  # It is no empty folder.
+                    path.rmdir()
 
     def _try(self, write: Callable[[], None]) -> bool:
         try:
@@ -96,6 +246,23 @@ class RunFiles:
             self.error = error
             return False
         return True
+
+
+def _lines(path: Path) -> list[bytes]:
+    return path.read_bytes().splitlines() if path.is_file() else []
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether the guard wrote every line, even if a kill cut one short."""
+    start = b'{"format_version"'
+    return path.is_file() and all(start.startswith(line[: len(start)]) for line in _lines(path))
+
+
+def _delete_rollouts(guard_folder: Path) -> None:
+    for key in stored_steps(guard_folder / storage.ROLLOUTS_DIR):
+        (guard_folder / storage.ROLLOUTS_DIR / key.file_name).unlink(missing_ok=True)
+    for batch in (guard_folder / storage.NON_FINITE_DIR).glob("step-*/rank-*.safetensors"):
+        batch.unlink(missing_ok=True)
 
 
 def read_findings(folder: Path, damaged: list[str]) -> list[Finding]:

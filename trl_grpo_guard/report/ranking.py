@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..monitor.logged import reward_means
 from ..monitor.snapshot import SCORES
 from ..monitor.text import printable
-from ..settings import SHOWN_UNLESS_GIVEN, GuardSettings
+from ..settings import DEFAULT_REFILL_ROUNDS, GuardSettings
 from ..stats.trend import final_mean
 from .charts import PALETTE_SIZE, Chart, Curve, Line
 from .redaction import without_secrets
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 _SURE = 2.0  # standard errors
 _OFTEN_SWEPT = ("learning_rate", "beta", "num_generations", "loss_type", "temperature", "seed")
-_GUARD_DEFAULTS = {field.name: SHOWN_UNLESS_GIVEN.get(field.name, field.default) for field in fields(GuardSettings)}
+_GUARD_DEFAULTS = {field.name: field.default for field in fields(GuardSettings)}
+_GUARD_DEFAULTS["refill_rounds"] = DEFAULT_REFILL_ROUNDS
 # Where a run writes, and what it is called. The path of a model, a template or a dataset is a real difference.
 _NO_DIFFERENCE = re.compile(
     r"^_(?!name_or_path$)|(_dir|(output|save|ckpt|checkpoint|log)s?_path|(run|experiment)_name|hub_model_id"

@@ -1,5 +1,6 @@
 """Stores each step's rollouts within a fixed room on disk."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -23,7 +24,7 @@ class RolloutLog:
     def __init__(self, output_dir: Path, room_mb: float) -> None:
         self._output_dir, self._folder = output_dir, log_folder(output_dir)
         self._room = room_mb * 1e6
-        self._used = 0
+        self._used = self._step = 0
         self._findings: Sequence[Finding] = ()
 
     def begin(self, step: int, rollback: int | None = None) -> None:
@@ -35,7 +36,7 @@ class RolloutLog:
         steps = [key.step for key in stored_steps(self._folder) if not key.rollback]
         if steps:
             read_step(self._output_dir, StepKey(0, steps[-1]), [])
-        for left_by_a_kill in self._folder.glob("*.partial"):
+        for left_by_a_kill in self._folder.glob(".*step-*.partial"):
             left_by_a_kill.unlink(missing_ok=True)
         dropped = [stored for stored in steps if stored > step]
         telling = {*dropped[-_ABANDONED_STEPS:], *_near_findings(steps, self._findings)}
@@ -46,34 +47,41 @@ class RolloutLog:
                 path.replace(self._path(StepKey(rollback, stored)))
             else:
                 path.unlink()
-        self._used = sum(self._sizes().values())
+        self._used, self._step = sum(self._sizes().values()), step
 
-    def add(self, step: int, rollouts: Rollouts, reward_names: Sequence[str], findings: Sequence[Finding]) -> None:
-        """Store a step. `findings` are all of the run's so far: thinning spares the steps around them."""
-        self._findings = findings
-        content = self._what_fits(step, rollouts, reward_names) if self._room else None
+    def add(
+        self,
+        step: int,
+        rollouts: Rollouts,
+        reward_names: Sequence[str],
+        findings: Sequence[Finding],
+        spare_bytes: float = math.inf,
+    ) -> None:
+        """Store a step.
+
+        Args:
+            findings: All of the run's so far. Thinning spares the steps around them.
+            spare_bytes: How much more of the disk the log may take.
+        """
+        self._findings, self._step = findings, step
+        room = min(self._room, self._used + spare_bytes)
+        content = _what_fits(room, step, rollouts, reward_names) if room > 0 else None
         if content is None:
             return
         size = _on_disk(len(content))
-        if self._used + size > self._room:
-            self._thin(self._room * _SHARE_AFTER_THINNING - size, step)
+        if self._used + size > room:
+            self._thin(room * _SHARE_AFTER_THINNING - size)
         storage.write_atomically(self._path(StepKey(0, step)), content, syncs=False)
         self._used += size
 
-    def _what_fits(self, step: int, rollouts: Rollouts, reward_names: Sequence[str]) -> bytes | None:
-        def encode(groups: int) -> bytes:
-            return encode_step(step, rollouts, reward_names, groups)
+    def shrink_by(self, size: float) -> None:
+        if self._used:
+            self._thin(self._used - size)
 
-        groups = len(rollouts.present)
-        if groups and _on_disk(len(content := encode(groups))) <= self._room:
-            return content
-        groups = bisect_right(range(1, groups), self._room, key=lambda count: _on_disk(len(encode(count))))
-        return encode(groups) if groups else None
-
-    def _thin(self, target: float, now: int) -> None:
+    def _thin(self, target: float) -> None:
         sizes = self._sizes()
         self._used = sum(sizes.values())
-        for key in _least_needed_first(list(sizes), self._findings, now):
+        for key in _least_needed_first(list(sizes), self._findings, self._step):
             if self._used <= target:
                 break
             self._path(key).unlink(missing_ok=True)
@@ -84,6 +92,20 @@ class RolloutLog:
 
     def _path(self, key: StepKey) -> Path:
         return self._folder / key.file_name
+
+
+def _what_fits(room: float, step: int, rollouts: Rollouts, reward_names: Sequence[str]) -> bytes | None:
+    """The step's file, with as many of its groups as there is room for."""
+
+    def encode(groups: int) -> bytes:
+        return encode_step(step, rollouts, reward_names, groups)
+
+    groups = len(rollouts.present)
+    content = encode(groups) if groups else None
+    if content is None or _on_disk(len(content)) <= room:
+        return content
+    groups = bisect_right(range(1, groups), room, key=lambda count: _on_disk(len(encode(count))))
+    return encode(groups) if groups else None
 
 
 def _on_disk(size: int) -> int:

@@ -1,28 +1,33 @@
-"""What `GuardedGRPOTrainer` adds to TRL's arguments: their checks, the facts that follow, and the opt-in repairs."""
+"""What `GuardedGRPOTrainer` adds to TRL's arguments: their checks, its defaults, and the run's facts."""
 
-import re
+import copy
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
+from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedTokenizerBase
 from trl import GRPOConfig
-from trl.trainer.utils import get_callable_name
 
 from ..checks.base import Check, CheckFunc
+from ..config import is_given
 from ..monitor.decisions import validate_stop_on
 from ..monitor.records import Evidence, Objective, RunFacts
 from ..objective.advantages import StepRewardFunc
 from ..objective.combinations import SEGMENT_LEVELS, level_without_effect, refuse_impossible_objective
 from ..routing.stages import StageFunc
-from ..settings import RunSettings, did_you_mean, refuse_rollbacks_without_checkpoints
+from ..settings import GuardSettings, RunSettings, did_you_mean, refuse_rollbacks_without_checkpoints
+from . import compat
 from .compat import TRLTrainer
-from .defaults import starts_as_identity
-from .rewards import RewardShaped
+from .distributed import tensor_parallel_size
+from .repairs import starts_as_identity
+from .rewards import RewardShaped, name_of
+from .weights import size_in_bytes
 
-_RATE = re.compile("dropout|layerdrop|jitter")
+STAGE_BETA = 0.05
+_STEERED_BY_THE_METRIC = ("reduce_lr_on_plateau", "greedy")  # schedulers
 
 
 @dataclass
@@ -43,17 +48,20 @@ class AddedArguments:
         columns = getattr(train_dataset, "column_names", None) or ()
         return self.keeps_ledger(settings) and bool(self.stage_func or settings.hint_column or "stages" in columns)
 
-    def reshaping_the_loss(self, settings: RunSettings, level: str) -> list[str]:
-        """The settings that work by changing what goes into TRL's own loss."""
+    def building_the_batch(self, settings: RunSettings) -> list[str]:
+        """The settings in use under which TRL's own batch is not the one that the user asked for."""
         in_use = {
             "group_routing": settings.group_routing,
             "sampler_correction": settings.sampler_correction,
-            "kl_clamp": settings.kl_clamp,
             "kl_mode='reward'": settings.kl_mode == "reward",
-            f"importance_sampling_level={level!r}": level in SEGMENT_LEVELS,
             "step_reward_funcs": self.step_reward_funcs,
         }
         return [name for name, value in in_use.items() if value]
+
+    def reshaping_the_loss(self, settings: RunSettings, level: str) -> list[str]:
+        """The settings in use that work by changing what goes into TRL's own loss."""
+        in_use = {"kl_clamp": settings.kl_clamp, f"importance_sampling_level={level!r}": level in SEGMENT_LEVELS}
+        return self.building_the_batch(settings) + [name for name, value in in_use.items() if value]
 
     def validate(
         self, args: GRPOConfig | None, settings: RunSettings, train_dataset: Dataset | IterableDataset | None
@@ -62,7 +70,8 @@ class AddedArguments:
         if args is not None:
             refuse_impossible_objective(args, settings, bool(self.step_reward_funcs))
             refuse_rollbacks_without_checkpoints(args, settings)
-            if idle_level := level_without_effect(Objective.of(args)):
+            idle_level = level_without_effect(Objective.of(args))
+            if idle_level:
                 warnings.warn("{} To make it differ from GRPO, {}".format(*idle_level), stacklevel=3)
         validate_stop_on(settings.stop_on, bool(self.checks))
         if self.stage_func is not None and not callable(self.stage_func):
@@ -73,27 +82,61 @@ class AddedArguments:
         for name, column in (("task_column", settings.task_column), ("hint_column", settings.hint_column)):
             if column is not None and columns is not None and column not in columns:
                 raise ValueError(f"{name}={column!r} is not a column of train_dataset.{did_you_mean(column, columns)}")
-        given = {
-            "stage_func": self.stage_func,
-            "task_column": settings.task_column,
-            "hint_column": settings.hint_column,
-        }
-        if (idle := [name for name, value in given.items() if value is not None]) and not self.keeps_ledger(settings):
+        of_routing = {"stage_func": self.stage_func, "task_column": settings.task_column}
+        idle = [name for name, value in (of_routing | {"hint_column": settings.hint_column}).items() if value]
+        if idle and not self.keeps_ledger(settings):
             warnings.warn(
                 f"{', '.join(idle)} will have no effect on training: that takes group_routing=True, a train_dataset, "
                 "and a prompt_selection other than 'uniform'.",
                 stacklevel=3,
             )
 
+    def refuse_what_cannot_attach(self, cls: type, settings: RunSettings, level: str, missing: dict[str, str]) -> None:
+        """A setting that changes training is never dropped in silence. `missing` is `compat.missing_parts()`."""
+
+        def in_use(*names: str) -> list[str]:
+            return [name for name in names if getattr(settings, name)]
+
+        reshaping = self.reshaping_the_loss(settings, level)
+        steering = in_use("adaptive_beta", "adaptive_learning_rate", "max_rollbacks", "resume_learning_rate")
+        needed_by = {
+            compat.ROLLOUTS: reshaping + steering,
+            compat.SAMPLER: in_use("sampler_correction"),
+            compat.LOSS: reshaping + in_use("adaptive_beta"),
+            compat.REFERENCE: in_use("group_routing"),
+            compat.ROUTING: in_use("group_routing"),
+            compat.ROLLBACK: in_use("max_rollbacks"),
+        }
+        for part, reason in missing.items():
+            if needed_by.get(part):
+                raise compat.cannot_work(needed_by[part], reason)
+        owner = compat.class_with_its_own_loss(cls)
+        if reshaping and owner:
+            raise compat.cannot_work(reshaping, f"{owner} has a loss of its own")
+
+    def refuse_without(self, trainer: TRLTrainer, part: str, reason: str) -> None:
+        """The same for a part that turns out to be missing only once the trainer runs."""
+        self.refuse_what_cannot_attach(
+            type(trainer), trainer._settings, trainer.args.importance_sampling_level, {part: reason}
+        )
+
+    def refuse_under_tensor_parallelism(self, settings: RunSettings) -> None:
+        in_use = {"group_routing": settings.group_routing, "shadow_dataset": self.shadow_rows}
+        names = [name for name, value in in_use.items() if value]
+        if names:
+            raise compat.cannot_work(names, "the ranks of a tensor parallel group all need the same rows")
+
     def describe_run(self, trainer: TRLTrainer, settings: RunSettings) -> RunFacts:
+        args = trainer.args
         samplers = {
             "rollout_func": trainer.rollout_func is not None,
             "vLLM": trainer.use_vllm,
-            "continuous batching": trainer.use_transformers_continuous_batching,
+            "continuous batching": args.use_transformers_continuous_batching,
             "generate": True,
         }
-        args, names = trainer.args, [get_callable_name(function) for function in self.behavior_funcs]
-        return RunFacts(
+        names = [name_of(function) for function in self.behavior_funcs]
+        replicas = args.world_size // tensor_parallel_size(trainer.accelerator)
+        facts = RunFacts(
             evidence=frozenset(Evidence),
             args=args,
             settings=settings,
@@ -102,21 +145,105 @@ class AddedArguments:
             reward_weights=trainer.reward_weights.tolist(),
             behavior_names=[f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)],
             sampler=next(name for name, used in samplers.items() if used),
-            has_shadow=bool(self.shadow_rows),
+            has_shadow=bool(self.shadow_rows) and compat.EXTRA_ROLLOUTS not in trainer._missing_parts,
             model_name=getattr(trainer.model, "name_or_path", ""),
             has_images=bool(trainer._is_vlm),
             max_completion_length=args.max_completion_length,
             group_size=trainer.num_generations,
-            batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * replicas,
             context_length=_context_length(trainer.model.config.get_text_config()),
             tool_names=[tool.__name__ for tool in trainer.tools],
             dropped_tokens=_dropped_tokens(trainer._tokenizer, trainer.eos_token_ids),
-            reference="adapter off"
-            if trainer.ref_model is None
-            else "sharded model"
-            if trainer._is_sharded
-            else "model",
+            blind_spot=trainer._missing_parts.get(compat.LOSS, ""),
         )
+        if trainer.ref_model is None:
+            facts.reference = "adapter off"
+        elif trainer._is_sharded:
+            facts.reference = "sharded model"
+        return facts
+
+
+def with_chosen_defaults(given: Mapping[str, Any], added: AddedArguments) -> tuple[Any, RunSettings]:
+    """Return the config and the settings in force, given the trainer's arguments.
+
+    The user's config may serve another trainer too, so it is copied before it is changed.
+    """
+    args = given.get("args")
+    settings, changes = RunSettings.of(args), dict[str, Any]()
+    if args is None:
+        return args, settings
+    if added.has_stages(settings, given.get("train_dataset")):
+        if args.refill_rounds is None:  # Stages keep most groups alive, so refills add little.
+            settings = replace(settings, refill_rounds=0)
+        has_beta = is_given(args.beta) or args.beta
+        if not has_beta and _can_have_a_reference(given.get("model"), given.get("peft_config")):
+            settings = replace(settings, beta_is_chosen=True)
+            changes["beta"] = STAGE_BETA
+    if _would_choose_by_the_loss(args):
+        settings = replace(settings, best_metric_is_chosen=True)
+        changes |= _choosing_by_the_reward(args, given.get("eval_dataset"))
+    if changes:
+        args = copy.copy(args)
+        vars(args).update(changes)
+    return args, settings
+
+
+def _would_choose_by_the_loss(args: GRPOConfig) -> bool:
+    """Only by default. A plain `GRPOConfig` cannot tell that from "loss", so there the choice is "eval_loss"."""
+    metric = args.metric_for_best_model
+    is_default = not is_given(metric) if isinstance(args, GuardSettings) else metric == "loss"
+    scheduler_has_a_mode = "mode" in (args.lr_scheduler_kwargs or {})
+    return bool(args.load_best_model_at_end) and is_default and not scheduler_has_a_mode
+
+
+def _choosing_by_the_reward(args: GRPOConfig, eval_dataset: Any) -> dict[str, Any]:
+    metric = "reward"
+    if isinstance(eval_dataset, dict) and compat.installed_trl() >= (1, 21):
+        metric = f"eval_{next(iter(eval_dataset))}_reward"
+    changes: dict[str, Any] = {"metric_for_best_model": metric, "greater_is_better": True}
+    if args.lr_scheduler_type in _STEERED_BY_THE_METRIC:
+        changes["lr_scheduler_kwargs"] = {**dict(args.lr_scheduler_kwargs or {}), "mode": "max"}  # type: ignore[arg-type]
+    return changes
+
+
+def announcements(trainer: TRLTrainer) -> list[str]:
+    """What to say at the start of the defaults that were chosen."""
+    settings, said = trainer._settings, []
+    if settings.best_metric_is_chosen:
+        said.append(
+            "GRPO's loss does not measure the model, so load_best_model_at_end goes by the evaluation reward. To have "
+            "it go by the loss all the same, set metric_for_best_model='eval_loss'."
+        )
+    if settings.beta_is_chosen:
+        cost = "no second model, as the adapter's base serves as the reference"
+        if trainer.ref_model is not None:
+            cost = f"a frozen copy of the model ({size_in_bytes(trainer.ref_model.parameters()) / 1e6:,.1f} MB)"
+        said.append(
+            f"Stages can get stuck with no KL term, and beta was not given, so it is {STAGE_BETA}. That takes one more "
+            f"forward pass a batch, and {cost}. Set beta=0 to go without."
+        )
+    if settings.adaptive_beta and not settings.kl_target_is_meant:
+        said.append(
+            "kl_target was not given, so the adaptive beta resists only a KL that jumps, or that grows while the "
+            "reward stalls or falls. Set kl_target to hold the KL at a fixed level, which also limits what is learned."
+        )
+    return said
+
+
+def _can_have_a_reference(model: Any, peft_config: Any) -> bool:
+    """One that equals the policy at the start. A term that the user did not ask for must not cost the run."""
+    if peft_config is not None:
+        return not peft_config.is_prompt_learning and starts_as_identity(peft_config)
+    if isinstance(model, str):
+        return True
+    if is_peft_model(model):
+        return not model.active_peft_config.is_prompt_learning and list(model.peft_config) == ["default"]
+    try:  # TRL loads the reference from where the policy came from.
+        stored = AutoConfig.from_pretrained(model.config.name_or_path, trust_remote_code=False).get_text_config()
+    except (OSError, ValueError):
+        return False
+    own = model.config.get_text_config()
+    return all(getattr(stored, size, None) == getattr(own, size, None) for size in ("vocab_size", "num_hidden_layers"))
 
 
 def _context_length(config: Any) -> int | None:
@@ -130,53 +257,3 @@ def _dropped_tokens(tokenizer: PreTrainedTokenizerBase, eos_token_ids: list[int]
     structural = {*eos_token_ids, tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
     added = getattr(tokenizer, "added_tokens_decoder", {})
     return {index: token.content for index, token in added.items() if token.special and index not in structural}
-
-
-def apply_repairs(trainer: TRLTrainer, settings: RunSettings) -> None:
-    if settings.score_with_positions and trainer._is_vlm:
-        raise ValueError(
-            "score_with_positions cannot work with a vision-language model, which places positions itself."
-        )
-    if settings.disable_all_dropout:
-        _disable_dropout(trainer.model)
-    if settings.reference_from_policy and trainer.ref_model is None:
-        adapters: Any = trainer.model.peft_config
-        if "ref" not in adapters and not starts_as_identity(adapters["default"]):
-            raise ValueError(
-                "reference_from_policy cannot work with a peft_config whose adapter changes the model from the start. "
-                "Call peft.get_peft_model yourself and pass the result: TRL then copies the adapter as the reference."
-            )
-    copies_policy = settings.reference_from_policy or (settings.beta_is_chosen and not trainer._is_sharded)
-    if copies_policy and trainer.ref_model is not None:
-        if trainer._is_sharded:
-            raise ValueError(
-                "reference_from_policy cannot work with FSDP or DeepSpeed, which have already sharded the reference. "
-                "Save the policy and pass its folder instead."
-            )
-        trainer.accelerator.unwrap_model(trainer.ref_model).load_state_dict(trainer.model.state_dict())
-
-
-def _disable_dropout(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-        # Other layers keep a rate as a plain number, or read it from their config at each pass.
-        for name in _rates_in(module):
-            setattr(module, name, 0.0)
-        if not isinstance(module, PreTrainedModel) and _rates_in(config := vars(module).get("config")):
-            vars(module)["config"] = _WithoutRates(config)
-
-
-def _rates_in(owner: object) -> list[str]:
-    numbers = {name: value for name, value in getattr(owner, "__dict__", {}).items() if isinstance(value, float)}
-    return [name for name, value in numbers.items() if value and _RATE.search(name)]
-
-
-class _WithoutRates:
-    """A layer's view of the config. The config itself is saved with the model, so it stays as it was."""
-
-    def __init__(self, config: Any) -> None:
-        vars(self).update(dict.fromkeys(_rates_in(config), 0.0), _config=config)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_config"), name)

@@ -1,195 +1,111 @@
-"""A run's checkpoints on disk: which are whole, which to resume from, and the record of its rollbacks.
+"""A live run's checkpoints: which are its own, which to resume from, and the record of its rollbacks."""
 
-transformers writes a checkpoint's files one by one, so a crash can leave any part.
-"""
-
-import json
 import math
-import re
 import shutil
-import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from itertools import accumulate, count
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from transformers import TrainerState, TrainingArguments
 
 from ..monitor import storage
+from ..monitor.checkpoints import (
+    TRAINER_STATE,
+    checkpoints_in,
+    is_of_run,
+    is_same_row,
+    last_training_row,
+    log_history,
+    why_not_whole,
+)
 from ..monitor.decisions import Rollback
 from ..monitor.errors import InputError
-from ..monitor.findings import Finding
-from ..monitor.storage import ARRAYS_FILE, STATE_FILE, WRONG_SHAPE, from_stored
-from ..monitor.upgrades import upgraded_rollback
+from ..monitor.findings import Finding, make_finding
+from ..monitor.storage import WRONG_SHAPE
+from ..monitor.upgrades import upgraded_rollback, upgraded_state
 
-MANIFEST_FILE = "guard_manifest.json"
 # A save of the guard's own is named `WHY-checkpoint-N`, which transformers neither rotates nor resumes.
-INTERRUPTED, STOPPED = "interrupted", "stopped"
-# Only what a resume reads is judged. Callbacks, other tools and macOS put files of their own beside these.
-_WEIGHTS = (
-    r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|([^/]+/)?adapter_model\.(safetensors|bin)"
-    r"|pytorch_model_fsdp(_\d+)?(_rank\d+)?(\.bin|/(\.metadata|\w+\.distcp))"
-)
-_OPTIMIZER = r"optimizer(_\d+)?(_rank\d+)?(\.pt|\.bin|/(\.metadata|\w+\.distcp))"
-_DEEPSPEED = r"global_step\d+/\w+_states\.pt"
-_RANDOM_STATE = r"rng_state(_\d+)?\.pth"
-_TRAINER_STATE = "trainer_state.json"
-_NEEDED = re.compile(
-    "|".join([_WEIGHTS, _OPTIMIZER, _DEEPSPEED, _RANDOM_STATE, _TRAINER_STATE, STATE_FILE, ARRAYS_FILE])
-    + r"|(scheduler|scaler)\.pt|latest|(config|([^/]+/)?adapter_config|entropy_ctrl_state)\.json"
-)
-_ZIPPED = (".pt", ".pth", ".bin", ".npz")
-_MOST_CHECKSUMMED = 2**28  # bytes of one checkpoint, which take about a second
+INTERRUPTED, STOPPED, ABANDONED = "interrupted", "stopped", "abandoned"
 # Runs a function once on each node that holds checkpoints, and gives every rank all the results.
 EachNode = Callable[[Callable[[], Any]], list[Any]]
-Judge = Callable[[Path], str | None]
 
 
-def begin_saving(checkpoint: Path) -> None:
-    """A folder that is written over can hold whole files from two different saves, which only a marker can show."""
-    storage.write_json(checkpoint / MANIFEST_FILE, {"complete": False})
+def save_guard_state(checkpoint: Path, state: dict[str, Any], trainer_state: TrainerState) -> None:
+    storage.discard_state(checkpoint)  # Should this fail, that of an earlier save must not pass for it.
+    storage.save_state(checkpoint, state | {"last_log": last_training_row(trainer_state.log_history)})
 
 
-def finish_saving(checkpoint: Path, **marks: bool) -> None:
-    try:
-        if sizes := _needed_files(checkpoint):  # Another run in the same folder may have rotated it out.
-            storage.write_json(checkpoint / MANIFEST_FILE, {"complete": True, "files": sizes, **marks})
-    except Exception:
-        (checkpoint / MANIFEST_FILE).unlink(missing_ok=True)  # With none, it is judged as one of stock TRL is.
-        raise
+def load_guard_state(checkpoint: Path) -> dict[str, Any] | None:
+    """`None` for a checkpoint of stock TRL, also where that was saved over one of the guard's."""
+    stored = storage.load_state(checkpoint)
+    if stored is None:
+        return None
+    stored = upgraded_state(stored, checkpoint)
+    saved_with = last_training_row(log_history(checkpoint) or [])
+    is_left_over = stored["last_log"] and saved_with and not is_same_row(stored["last_log"], saved_with)
+    return None if is_left_over else stored
 
 
-def _manifest(checkpoint: Path) -> dict[str, Any]:
+def _readable_state(checkpoint: Path) -> dict[str, Any]:
     with suppress(OSError, *WRONG_SHAPE):
-        return storage.read_json(checkpoint / MANIFEST_FILE)
+        return load_guard_state(checkpoint) or {}
     return {}
-
-
-def was_overwritten(checkpoint: Path) -> bool:
-    """Whether stock TRL has since saved into the folder, which leaves the guard's files of an earlier run in it."""
-    with suppress(OSError, StopIteration, *WRONG_SHAPE):
-        if _manifest(checkpoint)["files"][_TRAINER_STATE] != (checkpoint / _TRAINER_STATE).stat().st_size:
-            history = json.loads((checkpoint / _TRAINER_STATE).read_bytes())["log_history"]
-            return not any(key.startswith("guard/") for key in next(row for row in history[::-1] if "loss" in row))
-    return False
-
-
-def has_guard_state(checkpoint: Path) -> bool:
-    return (checkpoint / STATE_FILE).exists() and not was_overwritten(checkpoint)
-
-
-def find_damage(checkpoint: Path, needs_optimizer: bool) -> str | None:
-    """What is wrong with the checkpoint, or `None`. State from a later release raises `NewerFormatError`."""
-    for name in (STATE_FILE, MANIFEST_FILE):
-        try:
-            stored = storage.read_json(checkpoint / name) if (checkpoint / name).exists() else {}
-        except storage.NewerFormatError:
-            raise
-        except (ValueError, RecursionError):
-            return f"{name} cannot be read"
-    if stored.get("complete") is False:
-        return "its save was cut short"
-    if not isinstance(listed := stored.get("files", {}), dict):
-        return f"{MANIFEST_FILE} cannot be read"
-
-    listed = {} if was_overwritten(checkpoint) else listed
-    sizes = _needed_files(checkpoint)
-    required = {_TRAINER_STATE: _TRAINER_STATE, "the weights": f"{_WEIGHTS}|{_DEEPSPEED}"}
-    if needs_optimizer and not listed:
-        required["the optimizer state"] = f"{_OPTIMIZER}|{_DEEPSPEED}"
-        required |= {"the scheduler state": f"scheduler.pt|{_DEEPSPEED}", "the random state": _RANDOM_STATE}
-    for what, pattern in required.items():
-        if not any(re.fullmatch(pattern, name) for name in sizes):
-            return f"it lacks {what}"
-    for name in filter(_NEEDED.fullmatch, listed):
-        if name not in sizes:
-            return f"it lacks {name}"
-    for name in sizes:
-        if not _is_whole(checkpoint / name, listed.get(name)):
-            return f"{name} is cut short or corrupt"
-    # The other ranks wait meanwhile. Smallest first, so that as many as can be are covered.
-    archives = sorted((name for name in sizes if name.endswith(_ZIPPED)), key=sizes.__getitem__)
-    for name, so_far in zip(archives, accumulate(sizes[name] for name in archives), strict=True):
-        if so_far <= _MOST_CHECKSUMMED and not _passes_checksums(checkpoint / name):
-            return f"{name} is cut short or corrupt"
-    return None
-
-
-def _needed_files(checkpoint: Path) -> dict[str, int]:
-    """Their sizes, by name."""
-    paths = {path.relative_to(checkpoint).as_posix(): path for depth in ("*", "*/*") for path in checkpoint.glob(depth)}
-    return {
-        name: path.stat().st_size for name, path in sorted(paths.items()) if _NEEDED.fullmatch(name) and path.is_file()
-    }
-
-
-def _is_whole(path: Path, size: int | None) -> bool:
-    try:
-        if path.suffix == ".json":
-            content = json.loads(path.read_bytes())
-            shards = content.get("weight_map", {}).values() if path.name.endswith(".index.json") else ()
-            keys = {"global_step"} if path.name == _TRAINER_STATE else set()
-            return keys <= content.keys() and all((path.parent / shard).is_file() for shard in shards)
-        if path.suffix == ".safetensors":
-            with safe_open(path, framework="pt"):
-                return True
-        if path.suffix in _ZIPPED:
-            zipfile.ZipFile(path).close()  # One that was cut short has no index.
-    except OSError as error:
-        if isinstance(error, PermissionError):
-            raise
-        return False
-    except Exception:  # Each format has its own family of errors.
-        return False
-    return size is None or path.stat().st_size == size
-
-
-def _passes_checksums(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except Exception:
-        return False
-
-
-def checkpoints_in(output_dir: Path, why: str = "") -> dict[int, Path]:
-    """By step, oldest first. With `why`, those that were set aside for that reason."""
-    name = f"{why}-checkpoint" if why else "checkpoint"
-    matches = ((re.fullmatch(rf"{name}-(\d+)", path.name), path) for path in output_dir.glob(f"{name}-*"))
-    return dict(sorted((int(match[1]), path) for match, path in matches if match and path.is_dir()))
 
 
 def resumable_in(output_dir: Path) -> dict[int, Path]:
     """Those that stock TRL would choose from. Only where there are none, saves on a crash that were found sound."""
     on_a_crash = checkpoints_in(output_dir, INTERRUPTED).items()
-    return checkpoints_in(output_dir) or {step: path for step, path in on_a_crash if _manifest(path).get("sound")}
+    return checkpoints_in(output_dir) or {
+        step: path for step, path in on_a_crash if _readable_state(path).get("is_sound")
+    }
 
 
 def nothing_to_resume(asked: bool | str | Path, output_dir: Path) -> str | None:
     """The message, if so."""
     if not isinstance(asked, bool):
         return None if Path(asked).is_dir() else f"resume_from_checkpoint: there is no folder {asked}."
-    lack = f"No valid checkpoint found for resume_from_checkpoint: there is no checkpoint in {output_dir}."
     if resumable_in(output_dir):
         return None
-    if aside := checkpoints_in(output_dir, INTERRUPTED) | checkpoints_in(output_dir, STOPPED):
+    lack = f"No valid checkpoint found for resume_from_checkpoint: there is no checkpoint in {output_dir}."
+    aside = checkpoints_in(output_dir, INTERRUPTED) | checkpoints_in(output_dir, STOPPED)
+    if aside:
         lack += f" The weights in {aside[max(aside)]} are not known to be good; to resume from them, name that folder."
     return f"{lack} Leave it unset to start anew."
 
 
+def resume_on_the_config(args: TrainingArguments) -> bool | str:
+    """What `args.resume_from_checkpoint` asks for. A command line gives it as text."""
+    asked = args.resume_from_checkpoint
+    if not asked or str(asked).lower() in ("false", "none"):
+        return False
+    return True if str(asked).lower() == "true" else str(asked)
+
+
+def checkpoint_to_resume(
+    asked: bool | str | Path | None, args: TrainingArguments, on_each_node: EachNode
+) -> bool | str | Path:
+    """What the call of `train` asks for, or else the config. There, `True` also serves a script's first start."""
+    if asked is not None:
+        return asked
+    asked = resume_on_the_config(args)
+    if asked is True:
+        return any(on_each_node(lambda: bool(resumable_in(Path(str(args.output_dir))))))
+    return asked
+
+
 @dataclass
 class RunCheckpoints:
-    """The engine's `Checkpoints`, as transformers lays them out. The folder may also hold those of another run."""
+    """The monitor's `Checkpoints`, as transformers lays them out. The folder may also hold those of another run."""
 
     folder: Path
     limit: int | None = None  # the trainer's `save_total_limit`, where the guard cannot spare a checkpoint from it
     on_each_node: EachNode = lambda action: [action()]
-    sets_aside: bool = False  # whether the adapter can save under a name of its own
+    sets_aside: bool = False  # whether a save can go under a name of the guard's own
     is_save_due: Callable[[], bool] = lambda: False  # whether stock TRL would save at this step
     last_save: Path | None = None  # as planned for a stop
     _saved: dict[int, Path] = field(default_factory=dict)
@@ -200,10 +116,15 @@ class RunCheckpoints:
     def note_saved(self, step: int) -> None:
         self._saved = self.own() | {step: self.path_at(step)}
 
-    def note_resumed(self, step: int, checkpoint: Path) -> None:
-        is_here = checkpoint.resolve().parent == self.folder.resolve()
-        earlier = {at: path for at, path in checkpoints_in(self.folder).items() if at <= step and is_here}
-        self._saved = {step: checkpoint} | earlier
+    def note_resumed(self, step: int, checkpoint: Path | None, history: Sequence[Mapping[str, Any]]) -> None:
+        """`checkpoint` is the one that was loaded, where that is known."""
+        self._saved = {
+            at: path
+            for at, path in checkpoints_in(self.folder).items()
+            if at <= step and is_of_run(path, history) and not why_not_whole(path)
+        }
+        if checkpoint is not None:
+            self._saved.setdefault(step, checkpoint)
 
     def own(self) -> dict[int, Path]:
         """By step, oldest first."""
@@ -226,67 +147,73 @@ class RunCheckpoints:
         self.last_save = self.on_each_node(plan)[0]
         return self.last_save
 
-    def _save_would_cost(self, step: int) -> bool:
-        kept = self.newest_until(step)
-        newest_first = list(reversed(self.own().values()))
-        return kept is not None and 0 < (self.limit or 0) <= newest_first.index(kept) + 1
-
     def whole_until(self, step: int) -> tuple[int, Path] | None:
-        candidates = ((at, path) for at, path in reversed(self.on_each_node(self.own)[0].items()) if at <= step)
-        return next(((at, path) for at, path in candidates if not self._damage_anywhere(path, True)), None)
+        for at, path in reversed(self.on_each_node(self.own)[0].items()):
+            if at <= step and not self._why_not_whole(path, with_optimizer=True):
+                return at, path
+        return None
 
-    def choose(self, asked: bool | str | Path, needs_optimizer: bool, load: Judge) -> tuple[Path, dict[str, str]]:
-        """The checkpoint to resume from, and the damaged ones that were moved aside, with what was wrong with them.
-
-        All ranks call `load` with each one whose files are whole, until it finds nothing wrong.
-        """
-        if all(lacks := self.on_each_node(partial(nothing_to_resume, asked, self.folder))):
+    def choose(self, asked: bool | str | Path) -> tuple[Path, dict[Path, str]]:
+        """Return the checkpoint to resume from, and the newer ones that are not whole, each with what it lacks."""
+        lacks = self.on_each_node(partial(nothing_to_resume, asked, self.folder))
+        if all(lacks):
             raise InputError(lacks[0])
         if not isinstance(asked, bool):
-            if damage := self._damage_anywhere(Path(asked), needs_optimizer) or load(Path(asked)):
+            # Whatever else is wrong with a checkpoint that the user names, transformers decides if it will do.
+            if all(self.on_each_node(lambda: log_history(Path(asked)) is None)):
                 raise InputError(
-                    f"The checkpoint {asked} is damaged: {damage}. It was left as it is. With "
-                    "resume_from_checkpoint=True, the newest whole checkpoint is taken."
+                    f"{asked} is no whole checkpoint: it has no readable {TRAINER_STATE}. With "
+                    "resume_from_checkpoint=True, the newest whole one is taken."
                 )
             return Path(asked), {}
 
-        by_step = dict(item for found in self.on_each_node(lambda: resumable_in(self.folder)) for item in found.items())
-        damaged: dict[Path, str] = {}
+        on_any_node = self.on_each_node(partial(resumable_in, self.folder))
+        by_step = {step: path for found in on_any_node for step, path in found.items()}
+        passed_over: dict[Path, str] = {}
         for _, checkpoint in sorted(by_step.items(), reverse=True):
-            if damage := self._damage_anywhere(checkpoint, needs_optimizer) or load(checkpoint):
-                damaged[checkpoint] = damage
-            else:
-                return checkpoint, {self._move_aside_everywhere(path): reason for path, reason in damaged.items()}
-        reasons = "".join(f" {path.name} is damaged: {reason}." for path, reason in damaged.items())
+            lack = self._why_not_whole(checkpoint)
+            if lack is None:
+                return checkpoint, passed_over
+            passed_over[checkpoint] = lack
+        reasons = "".join(f" {path.name} is not whole: {reason}." for path, reason in passed_over.items())
         raise InputError(
             f"No valid checkpoint found in {self.folder}.{reasons} Leave resume_from_checkpoint unset to start anew."
         )
 
-    def _damage_anywhere(self, checkpoint: Path, needs_optimizer: bool) -> str | None:
-        found = self.on_each_node(
-            lambda: find_damage(checkpoint, needs_optimizer) if checkpoint.is_dir() else "it is missing"
-        )
-        places = [f" on node {node}" if len(found) > 1 else "" for node in range(len(found))]
-        return next((damage + place for damage, place in zip(found, places, strict=True) if damage), None)
+    def _save_would_cost(self, step: int) -> bool:
+        """Whether one more save would rotate out the newest checkpoint up to `step`."""
+        kept = self.newest_until(step)
+        newest_first = list(reversed(self.own().values()))
+        return kept is not None and 0 < (self.limit or 0) <= newest_first.index(kept) + 1
 
-    def _move_aside_everywhere(self, checkpoint: Path) -> str:
-        moved = self.on_each_node(partial(move_aside, checkpoint, "damaged"))
-        return str(next(filter(None, moved), checkpoint))
+    def _why_not_whole(self, checkpoint: Path, with_optimizer: bool = False) -> str | None:
+        lacks = self.on_each_node(partial(why_not_whole, checkpoint, with_optimizer))
+        for node, lack in enumerate(lacks):
+            if lack:
+                return f"{lack} on node {node}" if len(lacks) > 1 else lack
+        return None
+
+
+def delete_checkpoint(checkpoint: Path) -> None:
+    """A kill halfway leaves nothing that passes for a whole one."""
+    with suppress(OSError):
+        (checkpoint / TRAINER_STATE).unlink()
+    shutil.rmtree(checkpoint, ignore_errors=True)
 
 
 def set_aside(saved: Path, target: Path) -> None:
-    """An earlier save of that name is kept too."""
+    """Rename a checkpoint. An earlier save of that name is kept too."""
     if target.exists():
         move_aside(target, "earlier")
     with suppress(FileNotFoundError):  # Another node that shares the folder has moved it.
         saved.rename(target)
 
 
-def move_aside(checkpoint: Path, why: str) -> Path | None:
-    """`None` if it is gone already, as when two nodes share the folder."""
-    names = (f"{why}-{checkpoint.name}" + (f".{n}" if n else "") for n in count())
+def move_aside(path: Path, why: str) -> Path | None:
+    """Rename it to `WHY-NAME`, and return that. `None` if it is gone already, as when two nodes share the folder."""
+    names = (f"{why}-{path.name}.{number}" if number else f"{why}-{path.name}" for number in count())
     with suppress(FileNotFoundError):
-        return checkpoint.rename(next(path for name in names if not (path := checkpoint.with_name(name)).exists()))
+        return path.rename(next(each for each in map(path.with_name, names) if not each.exists()))
     return None
 
 
@@ -301,22 +228,21 @@ def load_rollbacks(folder: Path) -> list[Rollback] | Path:
     """A file that cannot be read is moved aside, and its new path returned."""
     path = folder / storage.GUARD_DIR / storage.ROLLBACKS_FILE
     try:
-        rollbacks = [from_stored(Rollback, upgraded_rollback(each)) for each in storage.read_json(path)["rollbacks"]]
+        return [storage.from_stored(Rollback, upgraded_rollback(each)) for each in storage.read_json(path)["rollbacks"]]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except storage.NewerFormatError:
         raise
     except WRONG_SHAPE:
-        return move_aside(path, "damaged") or path
-    return rollbacks
+        return move_aside(path, "unreadable") or path
 
 
 def rollbacks_apply_to(checkpoint: Path, rollbacks: Sequence[Rollback]) -> bool:
     """A run without the guard may have reused the folder. Its checkpoint counts only if a rollback went back to it."""
-    if has_guard_state(checkpoint):
+    if _readable_state(checkpoint):
         return True
     record = checkpoint.parent / storage.GUARD_DIR / storage.ROLLBACKS_FILE
-    was_there = record.exists() and (checkpoint / _TRAINER_STATE).stat().st_mtime <= record.stat().st_mtime
+    was_there = record.exists() and (checkpoint / TRAINER_STATE).stat().st_mtime <= record.stat().st_mtime
     return was_there and Path(rollbacks[-1].checkpoint).name == checkpoint.name
 
 
@@ -328,61 +254,23 @@ def forget_rollbacks(folder: Path) -> None:
 def clear_abandoned(folder: Path, rollbacks: Sequence[Rollback], may_delete: bool, asked: Path | None) -> None:
     """A later resume must not take a checkpoint from the steps that a rollback gave up, unless it names it."""
     for step, checkpoint in checkpoints_in(folder).items():
-        if not has_guard_state(checkpoint) or (asked is not None and checkpoint.resolve() == asked.resolve()):
+        giving_it_up = [number for number, each in enumerate(rollbacks) if each.to_step < step <= each.from_step]
+        if not giving_it_up or (asked is not None and checkpoint.resolve() == asked.resolve()):
             continue
-        if any(
-            each.to_step < step <= each.from_step for each in rollbacks[_rollbacks_before(checkpoint, len(rollbacks)) :]
-        ):
-            aside = move_aside(checkpoint, "abandoned")  # in one move, so that a kill leaves no part of it
+        state = _readable_state(checkpoint)
+        # One that knows of the rollback was saved when those steps were run again.
+        if state and len(state["monitor"].get("rollbacks", [])) <= giving_it_up[-1]:
+            aside = move_aside(checkpoint, ABANDONED)  # in one move, so that a kill leaves no part of it
             if may_delete and aside:
                 shutil.rmtree(aside, ignore_errors=True)
 
 
-def _rollbacks_before(checkpoint: Path, if_unknown: int) -> int:
-    try:
-        return len(storage.read_json(checkpoint / STATE_FILE)["monitor"].get("rollbacks", []))
-    except (OSError, *WRONG_SHAPE):
-        return if_unknown
-
-
-def check_resume(
-    args: TrainingArguments, state: TrainerState, optimizer: torch.optim.Optimizer | None, lowered: float = 1.0
+def ignored_learning_rate(
+    args: TrainingArguments, step: int, optimizer: torch.optim.Optimizer | None, lowered: float = 1.0
 ) -> list[Finding]:
-    """For the start of training, before anything is saved. `lowered` is what rollbacks have done to the rate."""
-    if not state.global_step:
-        return _not_resumed(args)
-    rates = [
-        float(group["initial_lr"]) for group in (optimizer.param_groups if optimizer else ()) if "initial_lr" in group
-    ]
+    """A note, if a resume has restored another rate than the config's. `lowered` is what rollbacks have done to it."""
+    groups = optimizer.param_groups if optimizer and step else ()
+    rates = [float(group["initial_lr"]) for group in groups if "initial_lr" in group]
     if not rates or any(math.isclose(rate, args.learning_rate * share) for share in (1, lowered) for rate in rates):
         return []
-    finding = Finding(
-        "resume.ignored",
-        "info",
-        state.global_step,
-        f"learning_rate={args.learning_rate:g} has no effect, as the resume restored the schedule of the checkpoint.",
-        {"summary": f"its peak is {max(rates):g}."},
-        "to change the rate of a resumed run, set resume_learning_rate.",
-        subject="learning_rate",
-    )
-    return [finding]
-
-
-def _not_resumed(args: TrainingArguments) -> list[Finding]:
-    asked: object = args.resume_from_checkpoint
-    existing = checkpoints_in(Path(str(args.output_dir)))
-    # `True` in a script that is also used for the first start asks for nothing until there is a checkpoint.
-    if not asked or str(asked).lower() == "false" or (str(asked).lower() == "true" and not existing):
-        return []
-    at_risk = (
-        f", and will write over or rotate out the {len(existing)} checkpoints in {args.output_dir}" if existing else ""
-    )
-    finding = Finding(
-        "resume.ignored",
-        "warning",
-        0,
-        f"resume_from_checkpoint is set on the config, but the run starts from step 0{at_risk}.",
-        {"summary": "train() does not read that field of the config."},
-        "stop the run now, and call trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).",
-    )
-    return [finding]
+    return [make_finding("resume.ignored", step, "learning_rate", given=args.learning_rate, peak=max(rates))]

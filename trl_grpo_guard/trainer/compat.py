@@ -1,79 +1,121 @@
-"""Every private name of TRL's and transformers' that the guard relies on, and the one way to patch them.
+"""All that the guard relies on in TRL and transformers beyond their documented interface.
 
-A missing one must be an error, never a silently dead guard. A test finds any that is used and not declared here.
+Each part of the guard declares its foreign names and keys here. A release that lacks one loses that part and no more,
+and a test finds any private name that is used and not declared.
 """
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any, cast
 
 import torch
 import trl
 from packaging.version import Version
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 from trl import GRPOConfig, GRPOTrainer
-from trl.trainer import utils
 
 from ..monitor.errors import InputError
+from ..monitor.findings import Finding, make_finding
 from ..settings import RunSettings
+from .distributed import tensor_parallel_size
 
-OLDEST_TRL = (1, 15)
-NEWEST_TRL = (1, 21)
-# Each method that is wrapped, with the parameters that the wrapper counts on.
-METHODS = {
-    "_generate_single_turn": ("prompt_ids",),
-    "_tokenize_prompts": ("prompts",),
-    "_generate": ("prompts",),
-    "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
-    "_generate_and_score_completions": ("inputs",),
-    "_get_per_token_logps_and_entropies": ("model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"),
-    "_prepare_inputs": ("generation_batch",),
-    "_compute_loss": ("model", "inputs"),
-    "_save_checkpoint": ("model", "trial"),
-    "_get_train_sampler": ("dataset",),
-    "_get_output_dir": ("trial",),
-    "_get_grad_norm": ("model",),
-    "_push_from_checkpoint": ("checkpoint_folder",),
-    "_log_metric": (),
+TESTED_TRL = "1.15 to 1.21"
+
+
+@dataclass(frozen=True)
+class Part:
+    """What a part of the guard needs of the trainer.
+
+    Attributes:
+        lost: What the user does without where it cannot attach.
+        methods: Each with the first parameters that the guard counts on.
+        names: Attributes that TRL's trainer uses.
+        keys: Keys of its batches and logs.
+        helpers: Functions in `trl.trainer.utils`.
+    """
+
+    lost: str
+    methods: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    names: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    helpers: tuple[str, ...] = ()
+
+
+ROLLOUTS, SAMPLER, LOSS, REFERENCE = "rollouts", "sampler", "loss", "reference"
+ROUTING, EXTRA_ROLLOUTS, ROLLBACK = "routing", "extra rollouts", "rollback"
+PARTS = {
+    ROLLOUTS: Part(
+        "only the logs and the gradients are watched, as by GuardCallback",
+        methods={
+            "_generate_and_score_completions": ("inputs",),
+            "_generate": ("prompts",),
+            "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
+            "_save_checkpoint": ("model", "trial"),
+            "_maybe_log_save_evaluate": (),
+            "_get_output_dir": ("trial",),
+            "_push_from_checkpoint": ("checkpoint_folder",),
+            "_log_metric": (),
+        },
+        names=(
+            *("_is_vlm", "_logs", "_metrics", "_step", "_tokenizer", "beta", "environments", "eos_token_ids"),
+            *("importance_sampling_level", "mask_truncated_completions", "num_generations", "num_generations_eval"),
+            *("ref_model", "reward_func_names", "reward_funcs", "reward_weights", "rollout_func", "tools", "use_vllm"),
+        ),
+        keys=("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", "advantages"),
+    ),
+    SAMPLER: Part("the sampler's log-probs are not compared with the trainer's", {"_generate_single_turn": ()}),
+    LOSS: Part(
+        "the ratio, the KL, the reference and the loss's mask are not checked",
+        methods={
+            "compute_loss": ("model", "inputs"),
+            "_get_per_token_logps_and_entropies": ("model", "input_ids", "attention_mask", "logits_to_keep"),
+        },
+        names=(
+            *("epsilon_low", "epsilon_high", "vllm_importance_sampling_correction", "vllm_importance_sampling_mode"),
+            *("vllm_importance_sampling_clip_min", "vllm_importance_sampling_clip_max"),
+        ),
+        keys=("old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
+    ),
+    REFERENCE: Part("an adapter's reference is not compared with the policy", helpers=("use_adapter",)),
+    ROUTING: Part(
+        "groups cannot be routed",
+        methods={"_prepare_inputs": ("generation_batch",), "_get_train_sampler": ("dataset",)},
+        names=("_last_world_entropy", "entropy_coef", "shuffle_dataset", "use_adaptive_entropy"),
+        keys=("num_items_in_batch",),
+    ),
+    EXTRA_ROLLOUTS: Part(
+        "there is no shadow evaluation, swap or diagnosis",
+        methods={"_tokenize_prompts": ("prompts",)},
+        names=(
+            *("_entropy_window_stats", "_environment_pool", "_last_world_entropy", "_pending_extra_logs"),
+            *("_pending_metrics", "current_gradient_accumulation_steps", "environment_factories"),
+        ),
+    ),
+    ROLLBACK: Part(
+        "the run cannot be rolled back", names=("_buffered_inputs", "_entropy_window_stats", "_last_loaded_step")
+    ),
 }
-ATTRIBUTES = (
-    "_buffered_inputs",
-    "_entropy_window_stats",
-    "_is_vlm",
-    "_last_world_entropy",
-    "_logs",
-    "_metrics",
-    "_pending_extra_logs",
-    "_pending_metrics",
-    "_step",
-    "_tokenizer",
-)
-# Set only with some settings or inside the training loop, so they are looked for in the trainer's code.
-LAZY_ATTRIBUTES = (
-    "_environment_pool",
-    "_last_loaded_step",
-    "current_gradient_accumulation_steps",
-)
-# Of other classes than the trainer, by the path of the class.
-ELSEWHERE = {
-    "trl.GRPOTrainer": ("_get_image_inputs",),  # from TRL 1.21 on, whose batches carry `images`
-    "transformers.Trainer": ("_finalize_training",),  # only to name the phase in which a run hangs
-    "transformers.integrations.PeftAdapterMixin": ("_hf_peft_config_loaded",),
+# Used where they exist, by the path of their class.
+OPTIONAL = {
+    "trl.GRPOTrainer": ("_compute_loss", "_get_image_inputs", "_get_grad_norm"),
     "transformers.GenerationMixin": ("_get_logits_processor",),
-    "transformers.integrations.WandbCallback": ("_log_model", "_wandb"),
-    "trl.generation.vllm_client.VLLMClient": ("_get",),  # only where TRL is too old to have `get_server_info`
+    "transformers.integrations.PeftAdapterMixin": ("_hf_peft_config_loaded",),
+    "trl.generation.vllm_client.VLLMClient": ("_get",),  # where TRL is too old to have `get_server_info`
 }
-_USE_THE_CALLBACK = "use that trainer itself, with callbacks=[trl_grpo_guard.GuardCallback()]."
+# Places in the tuple that `_generate` returns. What follows them has moved in two releases.
+PROMPT_IDS, COMPLETION_IDS, TOOL_MASK, SAMPLER_LOGPS = 0, 1, 2, 4
 
 
 class TRLTrainer(GRPOTrainer):
-    """`GRPOTrainer` as the adapter's modules see it. `super(TRLTrainer, trainer)` is the trainer without the guard."""
+    """`GRPOTrainer` as the modules of this package see it."""
 
     # Narrower than transformers declares them, as they are once `GRPOTrainer` is built.
     args: GRPOConfig
@@ -85,11 +127,10 @@ class TRLTrainer(GRPOTrainer):
     _tokenizer: PreTrainedTokenizerBase
 
     _settings: RunSettings
+    _missing_parts: dict[str, str]  # why each cannot attach
+    _roll_out: Callable[..., dict[str, Any]]
+    _was_told_to_resume = False  # by the call of `train`, and not by the config
     _unclipped_norm: Tensor | float | None = None
-    # The overrides call these while they are patched in.
-    _trace: Any = None  # a `generation.Trace`
-    _on_logps: Callable[[Tensor], None] | None = None
-    _on_loss: Callable[..., None] | None = None
 
     @property
     def _run_folder(self) -> Path:
@@ -105,7 +146,7 @@ class TRLTrainer(GRPOTrainer):
 
     @property
     def _is_sharded(self) -> bool:
-        return bool(self.is_deepspeed_enabled or self.is_fsdp_enabled)
+        return bool(self.is_deepspeed_enabled or self.is_fsdp_enabled or tensor_parallel_size(self.accelerator) > 1)
 
     @cached_property
     def _stop_ids(self) -> Tensor:
@@ -114,6 +155,7 @@ class TRLTrainer(GRPOTrainer):
         return torch.tensor(sorted(ids), dtype=torch.long, device=self.accelerator.device)
 
     def _latest_logs(self, column: str, count: int) -> list[Any]:
+        """The last entries in a column of TRL's table of completions, which holds those of all ranks."""
         return list(self._logs[column])[-count:]
 
 
@@ -121,35 +163,80 @@ def installed_trl() -> tuple[int, ...]:
     return Version(trl.__version__).release[:2]
 
 
+def missing_parts() -> dict[str, str]:
+    """Return the parts that cannot attach to the installed trainer, each with the reason."""
+    if trl.GRPOTrainer is not GRPOTrainer:
+        warnings.warn(
+            f"trl.GRPOTrainer was replaced by {trl.GRPOTrainer.__name__} after the guard was imported, so "
+            "GuardedGRPOTrainer trains without it. To keep it, use that trainer itself, with "
+            "callbacks=[trl_grpo_guard.GuardCallback()].",
+            stacklevel=3,
+        )
+    owner = replacement() or f"TRL {trl.__version__}"
+    used = _words_in_code(GRPOTrainer)
+    missing = {}
+    for name, part in PARTS.items():
+        lacks = [f"method {each}" for each, parameters in part.methods.items() if not _has_method(each, parameters)]
+        lacks += [f"attribute {each}" for each in part.names if each not in used]
+        lacks += [f"key {each!r}" for each in part.keys if repr(each) not in used]
+        lacks += [f"helper {each}" for each in part.helpers if not hasattr(_utils(), each)]
+        if lacks:
+            missing[name] = f"{owner} lacks the {lacks[0]} as the guard knows it from TRL {TESTED_TRL}"
+    return missing
+
+
+def _has_method(name: str, parameters: tuple[str, ...]) -> bool:
+    method = getattr(GRPOTrainer, name, None)
+    if not callable(method):
+        return False
+    present = inspect.signature(method).parameters
+    takes_anything = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in present.values())
+    return takes_anything or tuple(present)[1 : len(parameters) + 1] == parameters
+
+
+def _words_in_code(cls: type) -> set[str]:
+    """The attribute names, and the `repr` of the constants, in the methods that TRL adds to transformers' trainer."""
+    members = [member for owner in cls.__mro__ if owner not in Trainer.__mro__ for member in vars(owner).values()]
+    functions = [inspect.unwrap(member) for member in members if callable(member)]
+    waiting: list[Any] = [function.__code__ for function in functions if inspect.isfunction(function)]
+    words: set[str] = set()
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, CodeType):
+            words.update(item.co_names)
+            waiting += item.co_consts
+        elif isinstance(item, tuple):
+            waiting += item
+        elif isinstance(item, str):
+            words.add(repr(item))
+    return words
+
+
+def helper(name: str) -> Callable[..., Any]:
+    """A function of `trl.trainer.utils`, looked up only when it is needed."""
+    return cast(Callable[..., Any], getattr(_utils(), name))
+
+
+def _utils() -> ModuleType | None:
+    try:
+        return import_module("trl.trainer.utils")
+    except ImportError:
+        return None
+
+
+def extra_fields(generated: tuple[Any, ...]) -> dict[str, Any]:
+    """What `rollout_func` returned beside the tokens. It is the only dict in the tuple of `_generate`."""
+    return next(value for value in generated[SAMPLER_LOGPS + 1 :] if isinstance(value, dict))
+
+
 def images_by_row(batch: dict[str, Any]) -> dict[str, Any]:
     """Up to TRL 1.20 a batch holds the pixels of all its images in one tensor. Later ones hold each row's images."""
-    return utils.split_pixel_values_by_grid(batch) if "pixel_values" in batch else batch  # type: ignore[attr-defined]
+    return helper("split_pixel_values_by_grid")(batch) if "pixel_values" in batch else batch
 
 
 def images_joined(batch: dict[str, Any]) -> dict[str, Any]:
     """Undo `images_by_row`."""
-    return utils.unsplit_pixel_values_by_grid(batch) if "pixel_values" in batch else batch  # type: ignore[attr-defined]
-
-
-def check_trl() -> None:
-    if installed_trl() < OLDEST_TRL:
-        raise missing_seam("it is too old")
-    for name, parameters in METHODS.items():
-        method = getattr(GRPOTrainer, name, None)
-        if not callable(method):
-            raise missing_seam(f"GRPOTrainer has no method {name}")
-        present = inspect.signature(method).parameters
-        takes_anything = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in present.values())
-        if not takes_anything and tuple(present)[1 : len(parameters) + 1] != parameters:
-            raise missing_seam(f"GRPOTrainer.{name} does not take ({', '.join(parameters)})")
-    if installed_trl() > NEWEST_TRL:
-        _warn_untested(trl.__version__)
-    if trl.GRPOTrainer is not GRPOTrainer:
-        warnings.warn(
-            f"trl.GRPOTrainer was replaced by {trl.GRPOTrainer.__name__} after the guard was imported, so "
-            f"GuardedGRPOTrainer trains without it. To keep it, {_USE_THE_CALLBACK}",
-            stacklevel=3,
-        )
+    return helper("unsplit_pixel_values_by_grid")(batch) if "pixel_values" in batch else batch
 
 
 def replacement() -> str | None:
@@ -157,48 +244,37 @@ def replacement() -> str | None:
     return None if GRPOTrainer.__module__.startswith("trl.") else GRPOTrainer.__name__
 
 
-def note_unseen_loss(trainer: GRPOTrainer) -> str:
-    """Warn that a step went by without a call of TRL's loss, and return the reason in short."""
-    overriding = [owner for owner in type(trainer).__mro__ if {"compute_loss", "_compute_loss"} & vars(owner).keys()]
-    foreign = (each.__name__ for each in overriding if not each.__module__.startswith("trl_grpo_guard."))
-    name = replacement() or next(foreign)
-    reason = (
-        f"{'a patch of ' * (name == 'GRPOTrainer')}{name} computes the loss in its own way, which the guard cannot see"
+def overriding_classes(cls: type, method: str) -> list[type]:
+    """The subclasses of `GRPOTrainer` among the bases of `cls`, other than the guard's, that define `method`."""
+    subclasses = cls.__mro__[: cls.__mro__.index(GRPOTrainer)]
+    return [each for each in subclasses if method in vars(each) and not each.__module__.startswith(__package__)]
+
+
+def class_with_its_own_loss(cls: type) -> str | None:
+    """The name of the class that computes the loss in place of TRL's, and not around it."""
+    names = {"compute_loss", "_compute_loss"}
+    for name in sorted(names):
+        for owner in overriding_classes(cls, name):
+            function = inspect.unwrap(vars(owner)[name])
+            if inspect.isfunction(function) and names.isdisjoint(function.__code__.co_names):
+                return owner.__name__
+    return replacement()
+
+
+def reduced(part: str, reason: str, step: int) -> Finding:
+    return make_finding("guard.reduced", step, subject=part, lost=PARTS[part].lost, reason=reason)
+
+
+def cannot_work(settings: list[str], reason: str) -> InputError:
+    return InputError(
+        f"{', '.join(settings)} cannot work here, as {reason}. Switch that off: the guard can still watch."
     )
-    if trainer.accelerator.is_main_process:
-        warnings.warn(what_is_lost(reason), stacklevel=2)
-    return reason
-
-
-def what_is_lost(reason: str) -> str:
-    return (
-        f"As {reason}, the ratio, the KL, the reference and the loss's mask are not checked. Rewards, completions and "
-        f"updates still are. Under a patched trainer such as Unsloth's, {_USE_THE_CALLBACK}"
-    )
-
-
-def check_trainer(trainer: GRPOTrainer) -> None:
-    for name in ATTRIBUTES:
-        if not hasattr(trainer, name):
-            raise missing_seam(f"GRPOTrainer has no attribute {name}")
-    if not replacement() and (lost := set(LAZY_ATTRIBUTES) - _names_in_code(GRPOTrainer)):
-        raise missing_seam(f"GRPOTrainer no longer uses {min(lost)}")
-    if not hasattr(trainer.model, "_get_logits_processor"):
-        raise missing_seam("the model has no _get_logits_processor, through which log-probs are captured")
-
-
-def _names_in_code(cls: type) -> set[str]:
-    members = (inspect.unwrap(each) for owner in cls.__mro__ for each in vars(owner).values() if callable(each))
-    return {name for each in members if inspect.isfunction(each) for name in each.__code__.co_names}
 
 
 @contextmanager
 def patched(owner: object, **values: Any) -> Iterator[None]:
-    """Set attributes on one instance for a while. To patch a name that it lacks would do nothing, so that raises."""
+    """Set attributes on one instance for a while."""
     own = vars(owner)
-    for name in values:
-        if not hasattr(owner, name) and name not in LAZY_ATTRIBUTES:
-            raise missing_seam(f"{type(owner).__name__} has no attribute {name}")
     before = {name: own[name] for name in values if name in own}
     own.update(values)
     try:
@@ -207,52 +283,3 @@ def patched(owner: object, **values: Any) -> Iterator[None]:
         for name in values:
             del own[name]
         own.update(before)
-
-
-def missing_seam(problem: str) -> RuntimeError:
-    if name := replacement():
-        return RuntimeError(
-            f"GuardedGRPOTrainer cannot wrap {name}, which has replaced TRL's trainer: {problem}. Instead, "
-            f"{_USE_THE_CALLBACK}"
-        )
-    oldest, newest = (".".join(map(str, release)) for release in (OLDEST_TRL, NEWEST_TRL))
-    return RuntimeError(
-        f"trl-grpo-guard cannot work with TRL {trl.__version__}: {problem}. Install a TRL from {oldest} to {newest}, "
-        "or upgrade trl-grpo-guard."
-    )
-
-
-@functools.cache
-def _warn_untested(version: str) -> None:
-    warnings.warn(
-        f"TRL {version} is newer than any that trl-grpo-guard was tested with. What the guard needs is present.",
-        stacklevel=4,
-    )
-
-
-def put_guard_first(mixed: type) -> None:
-    """An override that calls no `super()` hides the classes behind it, so the guard has to wrap the other trainer."""
-    foreign = [base for base in mixed.__bases__ if issubclass(base, GRPOTrainer) and not issubclass(base, TRLTrainer)]
-    if (ordered := (*(base for base in mixed.__bases__ if base not in foreign), *foreign)) != mixed.__bases__:
-        mixed.__bases__ = ordered
-
-
-def wrapped_classes(mixed: type) -> list[type]:
-    """The classes between the guard and `GRPOTrainer`."""
-    order = mixed.__mro__
-    return list(order[order.index(TRLTrainer) + 1 : order.index(GRPOTrainer)])
-
-
-def replaced_by(mixed: type, method: str) -> str | None:
-    """The name of the wrapped class that has its own `method` in place of TRL's, and not around it."""
-    for owner in wrapped_classes(mixed):
-        own = inspect.unwrap(vars(owner)[method]) if method in vars(owner) else None
-        if inspect.isfunction(own) and method not in own.__code__.co_names:
-            return owner.__name__
-    return None
-
-
-def cannot_work(settings: list[str], owner: str, what: str) -> InputError:
-    return InputError(
-        f"{', '.join(settings)} cannot work with {owner}, which {what}. Switch that off: the guard can still watch."
-    )

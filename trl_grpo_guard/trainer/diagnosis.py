@@ -5,30 +5,30 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import is_peft_model
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, register_fsdp_forward_method
 from transformers.integrations.fsdp import update_fsdp_plugin_peft
-from trl.models.utils import prepare_deepspeed
-from trl.trainer.utils import split_tensor_dict
 
 from ..doctor.sampling import Purpose, SampledBatch
 from ..monitor.findings import Finding, make_finding
 from ..monitor.records import StepRecord, SwapResult, Update
 from ..routing import assembly
 from ..routing.assembly import Round
+from ..routing.batches import Batch
 from ..stats.totals import Totals
 from .arguments import AddedArguments
-from .compat import TRLTrainer, images_by_row, images_joined, patched
+from .compat import TRLTrainer, patched
 from .distributed import Ranks, own_randomness
-from .generation import without_logging
-from .loss import StepTally
-from .observer import Observer, standing_notes
-from .scoring import in_mode
+from .loss import ShapedLoss, StepTally
+from .observer import Observer
+from .repairs import Repairs
+from .rollouts import without_logging
+from .scoring import in_mode, select
 from .session import build_watch
 from .swap import Swap, TRLScorer
 from .trainer_logs import latest_mean
@@ -37,13 +37,15 @@ from .trainer_logs import latest_mean
 class DiagnosedTrainer:
     """It has a watch and an observer of its own, so the run's findings, checks and ledger stay as they are."""
 
-    def __init__(self, trainer: TRLTrainer, added: AddedArguments, has_updated: bool) -> None:
+    def __init__(self, trainer: TRLTrainer, added: AddedArguments, repairs: Repairs, has_updated: bool) -> None:
+        if not has_updated:
+            repairs.before_loading(None, None)
         added = replace(added, checks=_copies_of(added.checks, trainer))
         facts = added.describe_run(trainer, trainer._settings)
-        self._trainer = trainer
+        self._trainer, self._repairs = trainer, repairs
         self.watch = build_watch(trainer, facts, added)
         self.ranks: assembly.Ranks = Ranks(trainer.accelerator)
-        self._observer = Observer(trainer, facts, added, self.watch, has_updated, routes=False)
+        self._observer = Observer(trainer, facts, added, self.watch, has_updated, repairs=None)
         unwatched = replace(facts, settings=replace(facts.settings, ratio_audit=False, sampler_correction=None))
         self._plain_policy = replace(self._observer.policy, facts=unwatched, added=replace(added, behavior_funcs=[]))
         self._swap = Swap(trainer, facts, Ranks(trainer.accelerator))
@@ -59,7 +61,6 @@ class DiagnosedTrainer:
         self.shadow_rows: Sequence[dict[str, Any]] = added.shadow_rows
         self.has_grader = bool(added.shadow_reward_funcs)
         self.shows_progress = not trainer.args.disable_tqdm
-        self.remarks = standing_notes(facts)
 
     @contextmanager
     def ready(self, planned_steps: int | None) -> Iterator[None]:
@@ -73,6 +74,7 @@ class DiagnosedTrainer:
             patched(trainer.state, max_steps=trainer.state.max_steps or planned_steps or 0),
             in_mode(trainer.model, training=True),
         ):
+            self._repairs.before_sampling()  # as training would
             yield
 
     def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:
@@ -128,16 +130,7 @@ class DiagnosedTrainer:
     def hidden_faults(self) -> Iterator[Finding]:
         trainer, step = self._trainer, self.step
         yield from self._observer.shadow.find_overlap(step)
-        if rates := _adapter_dropout(trainer.model):
-            name, rate = max(rates.items(), key=lambda item: item[1])
-            yield Finding(
-                "ratio.dropout",
-                "warning",
-                step,
-                "The adapter has dropout, so the sampler and the trainer will be two models once it has learned.",
-                {"summary": f"{name}={rate:g}. A fresh adapter adds nothing, so no log-prob shows this yet."},
-                f"set {name}=0, or disable_all_dropout=True.",
-            )
+        yield from self._repairs.as_findings(step)
         if trainer.optimizer is None:
             learning_rates = [trainer.args.learning_rate]
         else:
@@ -148,12 +141,18 @@ class DiagnosedTrainer:
     def _with_the_loss(self, rows: list[dict[str, Any]]) -> tuple[Round, StepRecord]:
         trainer, observer = self._trainer, self._observer
         with trainer.accelerator.autocast():
-            batch: Any = images_by_row(observer.note_generation(observer.assemble(rows)))
+            batch = observer.note_generation(observer.assemble(rows))
         played = observer.tally.generations[-1].rounds[-1]
-        parts: list[Any] = split_tensor_dict(batch, observer.facts.objective.steps_per_generation)
-        with patched(trainer, _on_loss=observer.tally.add_loss):
-            for part in parts:
-                trainer._compute_loss(trainer.model, images_joined(part))
+        of_the_whole = {key: value for key, value in batch.items() if torch.is_tensor(value) and not value.dim()}
+        micro_batches = np.split(np.arange(len(batch["prompt_ids"])), observer.facts.objective.steps_per_generation)
+
+        def add_loss(inputs: Batch, loss: ShapedLoss) -> None:
+            observer.tally.micro_batches.append(inputs)
+            observer.tally.add_loss(inputs, loss)
+
+        with patched(trainer, _on_loss=add_loss):
+            for places in micro_batches:
+                trainer.compute_loss(trainer.model, select(batch, places.tolist()) | of_the_whole)
         record, _ = observer.measure(Totals())
         record.update = self._planned_update()
         observer.tally = StepTally()
@@ -171,7 +170,7 @@ def _ready_to_run(trainer: TRLTrainer) -> Iterator[None]:
         return
     # The engine that TRL gives a reference model. It has no optimizer, so training must build its own.
     with in_mode(trainer.model, training=False):
-        engine: Any = prepare_deepspeed(trainer.model, trainer.accelerator)
+        engine: Any = import_module("trl.models.utils").prepare_deepspeed(trainer.model, trainer.accelerator)
     try:
         with patched(trainer, model_wrapped=engine):
             yield
@@ -207,17 +206,6 @@ def _longest_prompt(trainer: TRLTrainer, context: int | None) -> int | None:
         return None
     room = context - (trainer.args.max_completion_length or 0)
     return room if room > 0 else context - 1
-
-
-def _adapter_dropout(model: torch.nn.Module) -> dict[str, float]:
-    return {
-        name: part.p
-        for layer in model.modules()
-        if isinstance(layer, BaseTunerLayer) and not layer.disable_adapters
-        for name, by_adapter in layer.named_children()
-        for adapter, part in by_adapter.named_children()
-        if adapter in layer.active_adapters and isinstance(part, torch.nn.Dropout) and part.p > 0
-    }
 
 
 def _copies_of(checks: Sequence[Any], trainer: TRLTrainer) -> list[Any]:

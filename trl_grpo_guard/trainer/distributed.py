@@ -33,6 +33,10 @@ class _FailedOnARank(BaseException):
     """Takes every rank to the end of `attempt_together`, past any `except Exception` on the way."""
 
 
+class CannotWatchError(InputError):
+    """This trainer does not generate as TRL's does. Every rank finds that at the same place."""
+
+
 class RanksOutOfStepError(BaseException):
     """Ends this rank past every `except Exception`, and the launcher then ends the others."""
 
@@ -40,8 +44,9 @@ class RanksOutOfStepError(BaseException):
 def exchange(value: Any, ranks: int) -> list[Any]:
     """One value from each rank."""
     values = [value] if ranks == 1 else gather_object([value])
-    if failure := next((each for each in values if isinstance(each, _Failure)), None):
-        raise _FailedOnARank(failure.traceback)
+    for each in values:
+        if isinstance(each, _Failure):
+            raise _FailedOnARank(each.traceback)
     return values
 
 
@@ -55,15 +60,73 @@ def attempt_together(action: Callable[[], T], ranks: int) -> tuple[T | None, str
     return result, None
 
 
+class Containment:
+    """Lets an error in watching a step, on whichever rank, cost the watching and not the run.
+
+    Args:
+        on_failure: Called on every rank with the traceback, or with nothing for a `CannotWatchError`.
+    """
+
+    def __init__(self, ranks: int, on_failure: Callable[[str], None]) -> None:
+        self._ranks, self._on_failure = ranks, on_failure
+        self._held: Exception | None = None
+        self.is_on = True
+
+    def alone(self, action: Callable[[], T]) -> T | None:
+        """For an action with no collective. Its error is held until the ranks next meet, or they would wait."""
+        if not self.is_on:
+            return None
+        try:
+            return action()
+        except Exception as error:
+            self._held = self._held or error
+            return None
+
+    def together(self, action: Callable[[], T]) -> T | None:
+        """For an action that all ranks take."""
+
+        def unless_it_failed_alone() -> T:
+            if self._held is not None:
+                raise self._held
+            return action()
+
+        if not self.is_on:
+            return None
+        try:
+            result, error = attempt_together(unless_it_failed_alone, self._ranks)
+        except CannotWatchError:
+            result, error = None, ""
+        if error is not None:
+            self.is_on, self._held = False, None
+            self._on_failure(error)
+        return result
+
+
+def tensor_parallel_size(accelerator_or_args: Any) -> int:
+    return getattr(getattr(accelerator_or_args, "parallelism_config", None), "tp_size", None) or 1
+
+
 class Ranks:
+    """Attributes:
+    copies: How many ranks in a row hold one model between them, and so work on the same rows.
+    replica: The number of this rank's such group.
+    """
+
     def __init__(self, accelerator: Accelerator) -> None:
         self.count: int = accelerator.num_processes
         self.index: int = accelerator.process_index
         self.device: torch.device = accelerator.device
-        zero = getattr(accelerator.state, "deepspeed_plugin", None)
-        self.share_the_model = accelerator.distributed_type == DistributedType.FSDP or bool(
-            zero and zero.zero_stage == 3
-        )
+        self.copies = tensor_parallel_size(accelerator)
+        self.replica = self.index // self.copies
+        deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
+        is_fsdp = accelerator.distributed_type == DistributedType.FSDP
+        self.share_the_model = is_fsdp or self.copies > 1 or bool(deepspeed and deepspeed.zero_stage == 3)
+
+    def distinct(self, count: int) -> np.ndarray:
+        """Of `count` things that were gathered in order of rank, the indices of those that are no copy."""
+        if self.copies == 1:
+            return np.arange(count)
+        return np.arange(count).reshape(-1, self.copies, count // self.count)[:, 0].ravel()
 
     def my_part(self, rows: int) -> slice:
         share = rows // self.count
@@ -114,8 +177,9 @@ class Ranks:
         except (ValueError, OSError) as error:
             answers = [error]
         answers = [answer for given in self.objects(answers) for answer in given]
-        if failure := next((answer for answer in answers if isinstance(answer, Exception)), None):
-            raise failure
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
         return answers
 
     def reduce(self, totals: Totals) -> dict[str, Any]:
@@ -123,7 +187,7 @@ class Ranks:
         return totals.read(self.device, lambda packed: torch.from_numpy(self.stack(packed.cpu().numpy())))
 
 
-class Streams:
+class RandomState:
     """Where Python's, NumPy's and torch's random streams stand at this moment."""
 
     def __init__(self, device: torch.device) -> None:

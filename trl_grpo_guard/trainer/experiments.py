@@ -10,11 +10,10 @@ from itertools import takewhile
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor
 from torch.func import functional_call
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
-from trl.trainer.utils import pad
 
 from ..monitor.records import Cause, GapDiagnosis
 from ..objective.loss import turn_numbers
@@ -24,12 +23,12 @@ from ..ratio.rounding import BF16_ROUNDING, EXACT_FLOOR, ExperimentSchedule, jud
 from ..ratio.sampler_fit import Observations
 from ..routing import batches
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
-from . import scoring
+from . import compat, scoring
 from .compat import TRLTrainer
 from .distributed import own_randomness
-from .generation import TRLPolicy
+from .rollouts import TRLPolicy
 from .sampler import SamplerCapture, VllmSettings
-from .scoring import in_mode
+from .scoring import in_mode, rounding_of
 from .tokens import PROBED_ROWS, WorstRows, compared_mask, gap_profile, hash_of, telling_numbers
 
 T = TypeVar("T")
@@ -92,12 +91,15 @@ class Experiments:
         self._on_all_ranks(step, score)
         return None if self._failures.is_off("experiments") else rows
 
-    def compare_reference(self, step: int, batch: Batch, gap: float, obstacle: str) -> tuple[float, float] | None:
+    def compare_reference(self, step: int, batch: Batch, gap: float) -> tuple[float, float] | None:
         """The gap and its floor. Dropout makes a gap too, so one that shows is measured again in eval mode."""
         trainer = self._trainer
-        floor = noise_floor(rounding_of(trainer.model, trainer.accelerator))
+        models = [model for model in (trainer.model, trainer.ref_model) if model is not None]
+        floor = noise_floor(max(rounding_of(model, trainer.accelerator) for model in models))
         if gap <= floor:
             return gap, floor
+        if trainer.ref_model is None and compat.REFERENCE in trainer._missing_parts:
+            return None
 
         def measure() -> float:
             rows = scoring.select(batch, range(min(PROBED_ROWS, len(batch["prompt_ids"]))))
@@ -106,8 +108,12 @@ class Experiments:
                 difference = scoring.score(trainer, rows) - scoring.score_reference(trainer, rows)
             return float(difference.abs()[rows["completion_mask"].bool()].mean().nan_to_num())
 
-        gaps = [] if obstacle else self._on_all_ranks(step, measure)
+        gaps = self._on_all_ranks(step, measure)
         return (max(gaps), floor) if gaps else None
+
+    def start_again(self) -> None:
+        """After a repair, whatever gap is left is a new one."""
+        self._schedule, self._history, self._latest = ExperimentSchedule(), EarlierGaps(), None
 
     def state_dict(self) -> dict[str, Any]:
         return {"schedule": asdict(self._schedule), "history": asdict(self._history)}
@@ -129,7 +135,8 @@ class Experiments:
         diagnosis = judge_by_size(gap, why, rounding, signed, count)
 
         def read_settings() -> list[Cause] | None:
-            if (settings := self._settings()) is None or trainer.rollout_func is not None:
+            settings = self._settings()
+            if settings is None or trainer.rollout_func is not None:
                 return None
             chain = settings.processors_after(batch["prompt_ids"][0].to(self._ranks.device))
             mode = self._vllm.logprobs_mode if self._vllm else None
@@ -141,9 +148,8 @@ class Experiments:
     def _diagnose(self, batch: Batch) -> tuple[GapDiagnosis, EarlierGaps] | None:
         trainer = self._trainer
         may_round = self._history.was_exact and not (self._samples_itself or trainer._is_sharded)
-        trials = run_trials(
-            trainer, batch, self._anchor, self._settings(), self._given_prompts, _HALF_TYPES * may_round
-        )
+        rounded_to = _HALF_TYPES if may_round else ()
+        trials = run_trials(trainer, batch, self._anchor, self._settings(), self._given_prompts, rounded_to)
         if trials is None:
             return None
         diagnosis, history = diagnose_gap(trials, self._history)
@@ -156,21 +162,6 @@ class Experiments:
         if error:
             self._failures.switch_off("experiments", error)
         return [result for result in results if result is not None]
-
-
-def rounding_of(model: torch.nn.Module, accelerator: Accelerator) -> float:
-    """The relative precision of the policy's forward pass."""
-    precision = {str(parameter.dtype) for parameter in model.parameters()} | {accelerator.mixed_precision}
-    if precision & {"torch.bfloat16", "bf16"}:
-        return BF16_ROUNDING
-    tf32 = accelerator.device.type == "cuda" and _uses_tf32()
-    return 2.0**-11 if tf32 or precision & {"torch.float16", "fp16"} else 2.0**-24
-
-
-def _uses_tf32() -> bool:
-    """torch 2.9 brought `fp32_precision`, and refuses to read the older flag once that is set."""
-    matmul = torch.backends.cuda.matmul
-    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
 
 
 def telling_rows(batch: Batch) -> Batch:
@@ -249,10 +240,12 @@ def _places(trainer: TRLTrainer, rows: Batch, chosen: Tensor, given_prompts: Map
     )
     keys = zip(map(hash_of, returned), map(hash_of, completions), strict=True)
     given = [_tokenized(trainer, given_prompts.get(key)) or ids for key, ids in zip(keys, returned, strict=True)]
-    ids = pad([torch.tensor(row) for row in given], trainer._pad_id, padding_side="left").to(chosen.device)
-    mask = pad([torch.ones(len(row), dtype=torch.long) for row in given], 0, padding_side="left").to(chosen.device)
+    tensors = [torch.tensor(row, device=chosen.device) for row in given]
+    ids = pad_sequence(tensors, batch_first=True, padding_value=trainer._pad_id, padding_side="left")
+    mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True, padding_side="left")
     logps = scoring.score(trainer, rows | {"prompt_ids": ids, "prompt_mask": mask})[chosen]
-    if not (common := [_shared_start(*pair) for pair in zip(given, returned, strict=True) if pair[0] != pair[1]]):
+    common = [_shared_start(*pair) for pair in zip(given, returned, strict=True) if pair[0] != pair[1]]
+    if not common:
         return places
     return replace(places, given_lengths=mask.sum(dim=1), given_logps=logps, differs_from=min(common))
 

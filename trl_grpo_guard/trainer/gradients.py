@@ -14,15 +14,13 @@ from torch import Tensor
 
 from ..monitor.records import Agreement, Objective, Update
 from ..stats.totals import Totals
+from .distributed import tensor_parallel_size
+from .weights import local
 
 _FEWEST, _MOST, _ONE_IN = 2**17, 2**20, 64  # coordinates on each rank
 _SMALLEST_GRADIENT = 1e-7  # Near Adam's epsilon, even a sound update is rounded away.
 _LONGEST_QUEUE = 1000
 _KAHAN = ("kahan_comp", "compensation")  # where an optimizer keeps what a 16-bit weight cannot hold
-
-
-def local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def peak_rate(optimizer: torch.optim.Optimizer) -> float:
@@ -39,6 +37,8 @@ def obstacle(args: Any, model: torch.nn.Module, optimizer: Any) -> str:
         return "this trainer does not say which batches are fresh"
     if getattr(args, "use_adaptive_entropy", False):
         return "use_adaptive_entropy adds a term of unknown size to them"
+    if tensor_parallel_size(args) > 1:
+        return "tensor parallelism splits the gradients in another way than the weights"
     if args.deepspeed_plugin and "betas" not in optimizer.param_groups[0]:
         return "under DeepSpeed they are read from Adam, which this run does not use"
     is_fsdp1 = any(getattr(each, "_fsdp_flattened", False) for each in model.parameters())

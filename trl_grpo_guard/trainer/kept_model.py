@@ -1,11 +1,9 @@
 """Whether the model that is kept, and later loaded again, is the one that was trained and judged."""
 
 import copy
-import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,22 +13,19 @@ import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 from peft import get_peft_model_state_dict
-from safetensors import safe_open
-from torch import Tensor
 from transformers import PreTrainedModel, TrainerState, TrainingArguments
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from ..monitor.findings import Finding
-from .checkpoints import checkpoints_in
+from ..monitor.checkpoints import checkpoints_in
+from ..monitor.findings import Finding, make_finding
+from ..monitor.logged import evaluation_prefix, with_plain_evaluation_keys
 from .compat import TRLTrainer
 from .distributed import Ranks, own_randomness
 from .scoring import Recall
-from .updates import fingerprint
+from .weights import differs_from_stored, fingerprint, stored_tensors
 
 CODE = "checkpoint.wrong_model"
 _STANDARD_ERRORS = 3  # by which the last model must beat the kept one
 _LOGGED_ROWS = 10  # of training rewards, around each of the two steps
-_WHOLE_TENSOR, _SAMPLED_ROWS = 2**16, 4  # A tensor with more weights is compared in a few rows.
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Other inits change it, and do so again on loading.
 _EMBEDDINGS = re.compile(r"\b(embed_tokens|lm_head)\b")
 
@@ -61,7 +56,7 @@ class KeptModel:
             self._trained is not None and not args.load_best_model_at_end and self._trained != self._fingerprint()
         )
         if any(self._ranks.objects(is_replaced)) and recall.is_lost(state.global_step):
-            findings.append(_replaced_weights(state.global_step))
+            findings.append(make_finding(CODE, state.global_step, "replaced"))
         # To sync vLLM, TRL merges the adapter and takes it out again, which leaves rounding errors in the base.
         is_stale = getattr(trainer.model, "peft_config", None) and not trainer.use_vllm
         return findings + (self._on_the_first_rank(self._lost_on_loading) if is_stale else self._lost or [])
@@ -87,21 +82,21 @@ def _worse_checkpoint(args: TrainingArguments, state: TrainerState, eval_rows: i
     step = state.best_global_step or last
     if step >= last or not (args.load_best_model_at_end or max(checkpoints_in(Path(best).parent), default=0) <= step):
         return []
-    if (scores := _clear_rise(state.log_history, step, eval_rows)) is None:
+    scores = _clear_rise(state.log_history, step, eval_rows)
+    if scores is None:
         return []
-    what = "load_best_model_at_end has restored" if args.load_best_model_at_end else "The latest checkpoint left is of"
-    name, kept, ended = scores
-    direction = "highest" if args.greater_is_better else "lowest"
-    summary = f"the {name} was {kept:.3g} there, and {ended:.3g} at the end. It had the {direction} {metric!r}."
-    finding = Finding(
+    finding = make_finding(
         CODE,
-        "error",
         last,
-        f"{what} step {step}, which is clearly worse than the model that the run ended with.",
-        {"summary": summary, "checkpoint": best, "kept_step": step},
-        "set metric_for_best_model='reward' and greater_is_better=True, as GRPO's loss does not measure the model. "
-        f"If checkpoint-{last} is still there, use that.",
-        subject="best checkpoint",
+        "worse",
+        "restored" if args.load_best_model_at_end else None,
+        evidence={"checkpoint": best, "kept_step": step},
+        score=scores[0],
+        kept=scores[1],
+        ended=scores[2],
+        direction="highest" if args.greater_is_better else "lowest",
+        metric=metric,
+        last=last,
     )
     return [finding]
 
@@ -110,8 +105,11 @@ def _clear_rise(
     history: Sequence[Mapping[str, Any]], step: int, eval_rows: int | None
 ) -> tuple[str, float, float] | None:
     """The score that shows it, at `step` and at the end. The training reward counts unless evaluations disagree."""
-    evaluations = [row for row in history if row.get("eval_reward") is not None]
-    if kept := next((row for row in evaluations if row["step"] == step), None):
+    evaluations = [row for row in history if with_plain_evaluation_keys(row).get("eval_reward") is not None]
+    prefix = evaluation_prefix(evaluations[0]) if evaluations else None  # Of a dict of sets, the first counts.
+    evaluations = [with_plain_evaluation_keys(row) for row in evaluations if evaluation_prefix(row) == prefix]
+    kept = next((row for row in evaluations if row["step"] == step), None)
+    if kept:
         rise = evaluations[-1]["eval_reward"] - kept["eval_reward"]
         spread = math.hypot(*(row.get("eval_reward_std") or 0.0 for row in (kept, evaluations[-1])))
         error = spread / math.sqrt(eval_rows or 1)
@@ -132,38 +130,18 @@ def _clear_rise(
     return ("training reward", float(before.mean()), float(after.mean())) if is_clear else None
 
 
-def _replaced_weights(step: int) -> Finding:
-    return Finding(
-        CODE,
-        "error",
-        step,
-        "The weights were replaced after the last update, by ones that do not write what the run had learned.",
-        {"summary": "they give the best rollouts of the last step less than half of their probability."},
-        "look for a callback that loads or averages weights at the end of training, or use the last checkpoint.",
-        subject="replaced weights",
-    )
-
-
 def _lost_on_loading(model: Any, step: int) -> list[Finding]:
     """Weights of the model in memory that its saved files would not bring back. It reads a few rows of each tensor."""
     if getattr(model, "peft_config", None) and (is_peft_model(model) or model._hf_peft_config_loaded):
         base = model.peft_config[_active_adapter(model)].base_model_name_or_path or model.name_or_path
         lost = list(_not_in_adapter_or_base(model, base))
-        message = f"The adapter's files name the base {base!r}, which lacks weights that the model in memory has."
-        fix = (
-            "if you merged or changed the base in memory, save it, and load it from there before you add the adapter. "
-            "List other trained modules in modules_to_save. To keep this run, save model.merge_and_unload()."
-        )
+        case, values = "not_in_the_base", {"base": base}
     else:
         lost = _not_in_the_architecture(model)
-        message = (
-            f"The saved weights will not load into a {type(model).__name__}, as its modules were changed in memory."
-        )
-        fix = (
-            "if you added an adapter, train the model that get_peft_model returns. Else undo the change before saving."
-        )
-    summary = f"{len(lost):,} tensors would not come back on loading, such as {', '.join(lost[:2])}."
-    return [Finding(CODE, "warning", step, message, {"summary": summary}, fix, subject="saved weights")] if lost else []
+        case, values = "other_modules", {"architecture": type(model).__name__}
+    if not lost:
+        return []
+    return [make_finding(CODE, step, "lost", case, count=len(lost), names=", ".join(lost[:2]), **values)]
 
 
 def _active_adapter(model: Any) -> str:
@@ -176,7 +154,7 @@ def _not_in_adapter_or_base(model: Any, base_name: str) -> Iterator[str]:
     in_adapter = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
     saved = {tensor.data_ptr() for tensor in in_adapter.values()}
     is_redone = getattr(config, "init_lora_weights", True) not in _LEAVE_THE_BASE
-    on_disk = _stored_tensors(base_name, config.revision)
+    on_disk = stored_tensors(base_name, config.revision)
     for path, parameter in base.named_parameters():
         parts, name = set(path.split(".")), path.replace(".base_layer", "")
         if parameter.data_ptr() in saved or parts & {*model.peft_config, "original_module"}:
@@ -187,34 +165,8 @@ def _not_in_adapter_or_base(model: Any, base_name: str) -> Iterator[str]:
         if stored is not None and list(parameter.shape) != stored.get_shape():
             continue  # It is quantized, or is a resized embedding, which PEFT saves too.
         is_plain = type(parameter) is torch.nn.Parameter and parameter.element_size() > 1 and not parameter.is_meta
-        if parameter.requires_grad or (stored is not None and is_plain and _differs(parameter.detach(), stored)):
+        if parameter.requires_grad or (stored is not None and is_plain and differs_from_stored(parameter, stored)):
             yield name
-
-
-def _stored_tensors(name: str, revision: str | None) -> dict[str, Any]:
-    """Unread slices by name, of a folder or of a model in the Hub's cache. Nothing is downloaded."""
-
-    def find(file: str) -> Path | None:
-        with suppress(OSError, ValueError):
-            return Path(str(cached_file(name, file, revision=revision, local_files_only=True)))
-        return None
-
-    paths = list(filter(None, [find(SAFE_WEIGHTS_NAME)])) if name else []
-    if name and not paths and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
-        paths = [index.with_name(shard) for shard in set(json.loads(index.read_bytes())["weight_map"].values())]
-    files = [safe_open(path, framework="pt") for path in paths if path.is_file()]
-    return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
-
-
-def _differs(weights: Tensor, stored: Any) -> bool:
-    """Beyond what loading in 16 bits does."""
-    if not weights.dim():
-        return False
-    rows = np.linspace(0, len(weights) - 1, _SAMPLED_ROWS, dtype=int).tolist()
-    places = [slice(None)] if weights.numel() <= _WHOLE_TENSOR else [slice(row, row + 1) for row in rows]
-    ours, theirs = torch.cat([weights[place] for place in places]).cpu(), torch.cat([stored[place] for place in places])
-    casts = (ours.dtype, torch.bfloat16, torch.float16)
-    return not any(torch.equal(ours, theirs.to(dtype).to(ours.dtype)) for dtype in casts)
 
 
 def _not_in_the_architecture(model: Any) -> list[str]:

@@ -4,7 +4,6 @@ TRL runs the policy first and reads the rest of its inputs afterwards, so they c
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -29,7 +28,7 @@ from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
 from ..settings import RunSettings
 from ..stats.totals import Totals
 from . import scoring
-from .compat import TRLTrainer, missing_seam, patched, replaced_by
+from .compat import TRLTrainer
 
 
 def reshapes_kl(level: str, settings: RunSettings) -> bool:
@@ -52,26 +51,27 @@ class OwnKL(float):
 
 
 class ShapedLoss:
-    """The loss of one micro-batch. Afterwards it has `logps`, and can work out `totals`."""
+    """What TRL's loss is given for one micro-batch. Afterwards it has `logps`, and can work out `totals`.
+
+    Attributes:
+        inputs: A copy of the batch, as TRL keeps the original for the next pass over it.
+        level: The trainer's `importance_sampling_level` meanwhile. `beta` is its β.
+    """
 
     def __init__(self, trainer: TRLTrainer, settings: RunSettings, inputs: batches.Batch) -> None:
-        self._trainer, self._settings = trainer, settings
-        self._given, self._inputs = inputs, dict(inputs)  # TRL keeps the original for the next pass over the batch.
+        self._trainer, self._settings, self._given = trainer, settings, inputs
+        self.inputs = dict(inputs)
         self._level = trainer.importance_sampling_level
+        self.level = "token" if self._level in SEGMENT_LEVELS else self._level
         self._weight = float(inputs.get(batches.LOSS_WEIGHT, 1.0))
         beta = trainer.beta * self._weight if settings.kl_mode == "loss" else 0.0
-        self._beta = OwnKL(beta) if beta and reshapes_kl(self._level, settings) else beta
+        self.beta = OwnKL(beta) if beta and reshapes_kl(self._level, settings) else beta
         self.logps: Tensor | None = None
 
-    def compute(self, trl_loss: Callable[[Any, batches.Batch], Tensor], model: Any) -> Tensor:
-        level = "token" if self._level in SEGMENT_LEVELS else self._level
-        with patched(self._trainer, importance_sampling_level=level, beta=self._beta, _on_logps=self._shape):
-            loss = trl_loss(model, self._inputs)
-        if self.logps is None and not replaced_by(type(self._trainer), "_compute_loss"):
-            raise missing_seam("its loss no longer scores through _get_per_token_logps_and_entropies")
-        if isinstance(self._beta, OwnKL) and not self._beta.used:
-            raise missing_seam("its loss no longer multiplies beta by a per-token KL")
-        return loss
+    @property
+    def took_effect(self) -> bool:
+        """Whether the loss went by what was shaped for it."""
+        return self.logps is not None and (not isinstance(self.beta, OwnKL) or self.beta.used)
 
     @cached_property
     def totals(self) -> Totals:
@@ -90,11 +90,13 @@ class ShapedLoss:
         )
         if old is not None:
             totals += Totals(drift_totals(logps - old, advantages, mask, trainer.epsilon_low, trainer.epsilon_high))
-        if (reference := inputs.get("ref_per_token_logps")) is not None:
+        reference = inputs.get("ref_per_token_logps")
+        if reference is not None:
             totals += kl_totals(token_kl(logps, reference, self._corrected_by(logps)), mask, self._settings.kl_clamp)
             totals += Totals({"reference_gap": torch.where(mask, reference - logps, 0.0).abs().sum()})
         mode = trainer.vllm_importance_sampling_mode if self._trl_corrects else self._settings.sampler_correction
-        if (weights := self._correction(logps, mode)) is not None:
+        weights = self._correction(logps, mode)
+        if weights is not None:
             totals += Totals(correction_totals(weights, mask))
         return totals
 
@@ -102,19 +104,21 @@ class ShapedLoss:
     def _trl_corrects(self) -> bool:
         return bool(self._trainer.use_vllm and self._trainer.vllm_importance_sampling_correction)
 
-    def _shape(self, logps: Tensor) -> None:
+    def take_log_probs(self, logps: Tensor) -> None:
+        """Set the other inputs from the first log-probs that the loss asks for, which are the policy's."""
         if self.logps is not None:
             return
-        inputs, old = self._inputs, self._given.get("old_per_token_logps")
+        inputs, old = self.inputs, self._given.get("old_per_token_logps")
         self.logps = current = logps.detach()
         if inputs["advantages"].dim() == 2:
             inputs["advantages"] = self._advantages(current)
-        if isinstance(self._beta, OwnKL):
+        if isinstance(self.beta, OwnKL):
             # Outside the mask the estimate could overflow, and 0 × inf would be NaN.
             reference = torch.where(batches.loss_mask(inputs), inputs["ref_per_token_logps"], current)
-            self._beta.estimate = token_kl(logps, reference, self._corrected_by(current), self._settings.kl_clamp)
+            self.beta.estimate = token_kl(logps, reference, self._corrected_by(current), self._settings.kl_clamp)
         # A weight that is not negative can be folded into the advantage, as clipping only looks at its sign.
-        if (weights := self._correction(current, self._settings.sampler_correction)) is not None:
+        weights = self._correction(current, self._settings.sampler_correction)
+        if weights is not None:
             inputs["advantages"] = self._advantages(current) * weights
         if self._weight != 1:
             inputs["advantages"] = inputs["advantages"] * self._weight
@@ -169,7 +173,6 @@ class StepTally:
 
     def add_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
         assert loss.logps is not None
-        self.micro_batches.append(inputs)
         if self._fresh and "old_per_token_logps" not in inputs:
             self._fresh[-1][TRAINER_LOGPS][inputs[batches.ROW], : loss.logps.size(1)] = loss.logps.float()
         self._totals += loss.totals

@@ -1,16 +1,15 @@
 """Turns each optimizer step into a `StepRecord`: tally, gather, experiment, and look at the update."""
 
+import math
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..checks.metrics import rollout_means, rollout_metrics
-from ..monitor.errors import DeferredError, Failures, UnsupportedTrainerError
-from ..monitor.records import Evidence, RunFacts, StepRecord
+from ..monitor.records import RunFacts, StepRecord
 from ..monitor.rollouts import ROUTES, Rollouts
 from ..monitor.snapshot import Snapshot
 from ..monitor.watch import Watch
@@ -21,29 +20,30 @@ from ..routing.assembly import Assembler, Generation, Round
 from ..routing.batches import SAMPLER_LOGPS, Batch
 from ..routing.groups import Account, weighted_total
 from ..stats.totals import Totals
-from . import compat
+from . import compat, scoring
 from .arguments import AddedArguments
-from .compat import TRLTrainer, what_is_lost
-from .distributed import Ranks, attempt_together
+from .compat import TRLTrainer
+from .distributed import CannotWatchError, Ranks
 from .experiments import Experiments
-from .generation import TRLPolicy, generate
-from .loss import ShapedLoss, StepTally, without_foreign_tokens
+from .loss import StepTally, without_foreign_tokens
+from .repairs import Repairs
+from .rollouts import Trace, TRLPolicy
 from .routing import build_scheduler
 from .scoring import Recall
 from .shadow import Shadow
 from .swap import Swap
 from .tokens import Audited, token_rows
 from .trainer_logs import correct_logs, latest_mean
-from .updates import OptimizerWatch, fingerprint
+from .updates import OptimizerWatch
+from .weights import fingerprint
 
-T = TypeVar("T")
 _TASKS_IN_SNAPSHOT = 200
 
 
 class Observer:
     """Args:
     has_updated: Whether the policy may have left its reference.
-    routes: Whether to choose the prompts, where the settings ask for that.
+    repairs: Those of the trainer. A diagnosis gives none, and then no prompt is chosen and no fault is mended.
     """
 
     def __init__(
@@ -51,28 +51,33 @@ class Observer:
         trainer: TRLTrainer,
         facts: RunFacts,
         added: AddedArguments,
-        failures: Failures,
+        watch: Watch,
         has_updated: bool,
-        routes: bool = True,
+        repairs: Repairs | None,
     ) -> None:
-        self._trainer, self.facts, self._added = trainer, facts, added
+        self._trainer, self.facts, self._added, self._watch, self._repairs = trainer, facts, added, watch, repairs
         self._ranks = ranks = Ranks(trainer.accelerator)
-        self.policy = policy = TRLPolicy(trainer, facts, added, ranks, failures)
-        routes = routes and facts.settings.group_routing
+        self.policy = TRLPolicy(trainer, facts, added, ranks, watch)
+        routes = repairs is not None and facts.settings.group_routing
         self.scheduler = build_scheduler(trainer, facts.settings, added) if routes else None
         shape = trainer._groups_per_generation, trainer.num_generations
-        self.assembler = Assembler(policy, ranks, facts, self.scheduler, *shape)
-        self._experiments = Experiments(policy)
-        self.shadow = Shadow(trainer, facts, added, ranks, failures)
-        self.swap = Swap(trainer, facts, ranks) if facts.settings.swap_steps else None
-        self.has_updated, self._is_patched = has_updated, compat.replacement() is not None
+        self.assembler = Assembler(self.policy, ranks, facts, self.scheduler, *shape)
+        self._experiments = Experiments(self.policy)
+        self.shadow = Shadow(trainer, facts, added, ranks, watch)
+        self._missing_parts = dict(trainer._missing_parts)
+        swaps = facts.settings.swap_steps and compat.EXTRA_ROLLOUTS not in self._missing_parts
+        self.swap = Swap(trainer, facts, ranks) if swaps else None
+        self.has_updated = has_updated
+        self._is_patched = compat.replacement() is not None
+        self._was_mended = False  # in this step
+        self._reference_gap: tuple[float, float] | None = None  # and its floor, until a record takes it
         self.tally = StepTally()
         self.routes = dict.fromkeys(ROUTES, 0)
         self._account = Account()
         self.audited: Audited | None = None  # the latest compared batch
         self._latest_round: Round | None = None
         self.optimizer = OptimizerWatch(trainer, facts, ranks)
-        self.recall = Recall(trainer, ranks, failures)
+        self.recall = Recall(trainer, ranks, watch)
         self._generated_tokens, self._reference_changed = 0, False
         self._step_began = time.perf_counter()
 
@@ -87,6 +92,15 @@ class Observer:
 
     def assemble(self, rows: list[dict[str, Any]]) -> Generation:
         return self.assembler.assemble(rows, self._step)
+
+    def note_plain_batch(self, batch: Batch, trace: Trace) -> Batch:
+        """For a batch that is TRL's own. It returns a copy with the guard's columns."""
+        try:
+            played = self.policy.describe(dict(batch), trace)
+        except CannotWatchError as error:
+            self._lose(compat.ROLLOUTS, str(error))
+            raise
+        return self.note_generation(self.assembler.as_given(played))
 
     def note_generation(self, generation: Generation) -> Batch:
         correct_logs(self._trainer, self.facts, generation)
@@ -103,38 +117,48 @@ class Observer:
         played = generation.rounds[-1].batch
         is_empty = self.scheduler is not None and not (rollouts.routes == "train").any()
         is_audited = self.facts.settings.ratio_audit and SAMPLER_LOGPS in played
-        if is_empty and is_audited and (dropped := self._experiments.score_dropped(self._step, played)):
+        dropped = self._experiments.score_dropped(self._step, played) if is_empty and is_audited else None
+        if dropped:
             self.tally.add_dropped(dropped)
+        # These engines leave no moment between the loss and the update.
+        if self._obstacle() and "ref_per_token_logps" in generation.batch and not self.facts.blind_spot:
+            self._compare_reference(generation.batch, math.inf)
         return generation.batch
-
-    def environments_were_reset(self) -> None:
-        self._latest_round = None
 
     def note_evaluation(self, rows: list[dict[str, Any]]) -> None:
         """TRL has just scored this rank's rows, and logged the rewards of all."""
         trainer, slices = self._trainer, self.policy.slices
-        if not slices:
+        self._latest_round = None  # Its environments have been reset.
+        if not slices or not trainer.is_in_train:
             return
         columns = {name: [row.get(name) for row in rows] for name in rows[0]}
         indices = self._ranks.stack(slices.indices(columns, len(rows)))
         logged = [list(trainer._logs["rewards"][name])[-len(indices) :] for name in self.facts.reward_names]
         if len(set(self.facts.reward_names)) == len(logged) and len(logged[0]) == len(indices):
-            slices.add_evaluation(indices, weighted_total(np.array(logged).T, self.facts.reward_weights))
+            kept = self._ranks.distinct(len(indices))
+            slices.add_evaluation(indices[kept], weighted_total(np.array(logged).T[kept], self.facts.reward_weights))
 
     def measure(self, extra: Totals, obstacle: str = "") -> tuple[StepRecord, dict[str, Any]]:
         """Read the step's sums from all ranks, and look into what they show while the weights are still the same."""
         trainer, tally = self._trainer, self.tally
         if not tally.micro_batches and not self.facts.blind_spot:
-            self.facts.blind_spot = compat.note_unseen_loss(trainer)
+            owner = compat.class_with_its_own_loss(type(trainer)) or type(trainer).__name__
+            self.facts.blind_spot = f"{owner} computes the loss in its own way"
+            self._added.refuse_without(trainer, compat.LOSS, self.facts.blind_spot)
+            self._lose(compat.LOSS, self.facts.blind_spot)
         fresh = tally.fresh_batch(trainer._pad_id)
-        totals = self._ranks.reduce(tally.totals(fresh, self.facts.sampler == "rollout_func") + extra)
-        record = StepRecord(self._step, False, objective_metrics(totals), None, self.facts)
-        record.loss = loss_evidence(totals, trainer.beta, foreign_filler(totals))
-        if trainer.beta:
-            record.metrics["kl/beta"] = trainer.beta
+        own = tally.totals(fresh, self.facts.sampler == "rollout_func")
+        if self._ranks.index % self._ranks.copies:  # The first rank of this tensor parallel group counts its tokens.
+            own = replace(own, sums={name: torch.zeros_like(value) for name, value in own.sums.items()})
+        totals = self._ranks.reduce(own + extra)
+        record = StepRecord(self._step, False, {"kl/beta": trainer.beta} if trainer.beta else {}, None, self.facts)
+        if fresh is not None:
+            self._audit(record, fresh, totals, obstacle)
+        if not self._was_mended:  # Otherwise the loss was that of the fault.
+            record.metrics |= objective_metrics(totals)
+            record.loss = loss_evidence(totals, trainer.beta, foreign_filler(totals))
         if fresh is not None:
             self._note_rollouts(record)
-            self._audit(record, fresh, totals, obstacle)
             generation, batch = tally.generations[-1], tally.latest_fresh
             if record.loss is not None:
                 total, origins = generation.rollouts.total, generation.origins[: len(batch["prompt_ids"])]
@@ -145,14 +169,6 @@ class Observer:
         return record, totals
 
     def before_update(self) -> StepRecord:
-        trainer, settings = self._trainer, self.facts.settings
-        reshaping = self._added.reshaping_the_loss(settings, trainer.importance_sampling_level)
-        if not self.tally.micro_batches and (reshaping or settings.adaptive_beta):
-            raise UnsupportedTrainerError(
-                f"{', '.join(reshaping) or 'adaptive_beta'} works through GRPOTrainer's own loss, and this subclass "
-                f"does not call it. Call super() in {type(trainer).__name__}'s compute_loss and _compute_loss, or "
-                "switch that off: the guard can still watch."
-            )
         rounds = [played.seconds for generation in self.tally.generations for played in generation.rounds]
         seconds = [
             time.perf_counter() - self._step_began,
@@ -161,11 +177,13 @@ class Observer:
         timing = Totals(maxima={"seconds": torch.tensor(seconds, dtype=torch.float32)})
         record, totals = self.measure(self.optimizer.gradient_totals() + timing, self._obstacle())
         record.seconds = totals["seconds"].tolist()
-        self.optimizer.before_update(record, totals, self.tally.micro_batches)
+        self.optimizer.before_update(record, totals, self.tally.micro_batches, is_outdated=self._was_mended)
         self.has_updated |= not (record.update and record.update.skipped)
         return record
 
-    def after_update(self, record: StepRecord) -> None:
+    def after_update(self, record: StepRecord | None, is_last: bool) -> StepRecord:
+        assert record is not None
+        record.final = is_last
         self.optimizer.after_update(record)
         if record.update is not None and not record.update.non_finite_weights:
             record.recall = self.recall
@@ -173,8 +191,13 @@ class Observer:
                 record.shadow = self.shadow.evaluate(record.step, self._latest_round)
             if self.swap is not None and record.is_due(self.facts.settings.swap_steps):
                 record.swap = self.swap.run()
-        record.reference_changed, self._reference_changed = self._reference_changed, False
+        record.reference_changed = self._reference_changed
+        self._reference_changed = self._was_mended = False
         self.tally = StepTally()
+        return record
+
+    def note_missing_parts(self, step: int) -> None:
+        self._watch.note("attach", [compat.reduced(*each, step) for each in self._missing_parts.items()])
 
     def note_resume(self, step: int, stored_reference: list[Any] | None) -> None:
         """No checkpoint holds the reference. Where its weights cannot be compared, the settings tell."""
@@ -207,15 +230,20 @@ class Observer:
         self._account = Account(state.get("account"))
         self._generated_tokens = state["generated_tokens"]
 
-    def routing_account(self) -> list[str]:
-        ledger = self.scheduler.ledger if self.scheduler else None
-        return self._account.describe(None if ledger is None else ledger.counts(), self._generated_tokens)
+    def remarks(self, has_ended: bool) -> list[str]:
+        """What routing has done, to go under the last verdict."""
+        if not (has_ended and self.scheduler):
+            return []
+        ledger = self.scheduler.ledger
+        account = self._account.describe(None if ledger is None else ledger.counts(), self._generated_tokens)
+        return [*account, self.scheduler.feed.coverage()] if self._added.has_dataset else account
 
     def with_details(self, snapshot: Snapshot) -> Snapshot:
         """What only the subclass can add to a snapshot."""
         tokenizer = self._trainer._tokenizer
         snapshot = replace(snapshot, routes=dict(self.routes))
-        if (audited := self.audited) is not None:
+        audited = self.audited
+        if audited is not None:
             totals = audited.totals
             snapshot = replace(
                 snapshot,
@@ -224,13 +252,15 @@ class Observer:
                 token_rows=token_rows(audited.shown, tokenizer),
                 worst_tokens=audited.worst.tokens(tokenizer),
             )
-        if self.scheduler and (ledger := self.scheduler.ledger) is not None:
+        ledger = self.scheduler.ledger if self.scheduler else None
+        if ledger is not None:
             snapshot = replace(snapshot, task_counts=ledger.counts(), tasks=ledger.most_urgent(_TASKS_IN_SNAPSHOT))
         return snapshot
 
     def _note_rollouts(self, record: StepRecord) -> None:
         generations = self.tally.generations
-        record.rollouts = rollouts = Rollouts.concatenate([generation.rollouts for generation in generations])
+        distinct = [each.rollouts.select(self._ranks.distinct(len(each.rollouts.routes))) for each in generations]
+        record.rollouts = rollouts = Rollouts.concatenate(distinct)
         self._generated_tokens += int(rollouts.lengths.sum())
         for route in rollouts.routes:
             self.routes[route] += 1
@@ -264,12 +294,38 @@ class Observer:
         if SAMPLER_LOGPS in fresh:
             fresh, ratio_totals = without_foreign_tokens(fresh, totals)
             if ratio_totals["count"] and self.facts.settings.ratio_audit:
-                self.audited, metrics = Audited.of(fresh, ratio_totals), ratio_metrics(ratio_totals)
-                record.metrics |= {f"ratio/{name}": value for name, value in metrics.items()}
-                record.diagnosis = self._experiments.explain_gap(record.step, fresh, ratio_totals, obstacle)
-        if "reference_gap" in totals and totals["tokens"] and not self.has_updated:
-            gap = totals["reference_gap"] / totals["tokens"]
-            record.reference_gap = self._experiments.compare_reference(record.step, fresh, gap, obstacle)
+                self.audited = Audited.of(fresh, ratio_totals)
+                diagnosis = self._experiments.explain_gap(record.step, fresh, ratio_totals, obstacle)
+                if diagnosis and self._repairs and self._repairs.mend(diagnosis.causes):
+                    self._go_on_after_a_repair()
+                    return
+                record.metrics |= {f"ratio/{name}": value for name, value in ratio_metrics(ratio_totals).items()}
+                record.diagnosis = diagnosis
+        if "reference_gap" in totals and totals["tokens"] and not obstacle:
+            self._compare_reference(fresh, totals["reference_gap"] / totals["tokens"])
+        record.reference_gap, self._reference_gap = self._reference_gap, None
+
+    def _go_on_after_a_repair(self) -> None:
+        """This step's update is skipped. So the weights are still those that sampled the batches which are left."""
+        trainer, self._was_mended = self._trainer, True
+        self._experiments.start_again()
+        scorers = {"old_per_token_logps": scoring.score, "ref_per_token_logps": scoring.score_reference}
+        with scoring.in_mode(trainer.model, training=True):
+            for batch in getattr(trainer, "_buffered_inputs", None) or ():
+                batch |= {key: score(trainer, batch) for key, score in scorers.items() if key in batch}
+
+    def _compare_reference(self, batch: Batch, gap_in_the_loss: float) -> None:
+        if self.has_updated:
+            return
+        self._reference_gap = self._experiments.compare_reference(self._step, batch, gap_in_the_loss)
+        if self._reference_gap and self._repairs:
+            gap, floor = self._reference_gap
+            if gap > floor:
+                self._repairs.refuse_wrong_reference(gap, self.facts.reference)
+
+    def _lose(self, part: str, reason: str) -> None:
+        self._missing_parts[part] = reason
+        self.note_missing_parts(self._step)
 
     def _reference_fingerprint(self) -> list[Any] | None:
         reference = self._trainer.ref_model
@@ -282,84 +338,3 @@ class Observer:
         if self._trainer.is_fsdp_enabled and not self._trainer.accelerator.is_fsdp2:
             return "FSDP1 cannot take another forward pass between the backward pass and the update"
         return ""
-
-
-class ContainedObserver:
-    """Runs the observer so that its errors, on whichever rank, cost the watching and not the run.
-
-    What it noted of a broken step cannot be trusted, so after one error it is off for good, on every rank. The guard
-    then goes on as `GuardCallback` does, with what the trainer logs.
-    """
-
-    def __init__(self, trainer: TRLTrainer, observer: Observer, watch: Watch, builds_the_batch: bool) -> None:
-        """With `builds_the_batch`, stock TRL's batch is not the one that the user asked for, so it cannot stand in."""
-        self._trainer, self._observer, self._watch = trainer, observer, watch
-        self._builds_the_batch = builds_the_batch
-        self._deferred = DeferredError()  # of this rank. The others hear of it when they next meet.
-        self._is_on = True
-
-    def generate(self, rows: list[dict[str, Any]]) -> Batch:
-        observer, policy = self._observer, self._observer.policy
-        if self._builds_the_batch:
-            generation = observer.assemble(rows)
-            self._together(lambda: observer.note_generation(generation))
-            return generation.batch
-        trace = self._deferred.run(lambda: policy.new_trace(deferred=self._deferred)) if self._is_on else None
-        if trace is None:
-            return super(TRLTrainer, self._trainer)._generate_and_score_completions(rows)
-        batch = generate(self._trainer, rows, trace)
-
-        def note() -> Batch:
-            return observer.note_generation(observer.assembler.as_given(policy.describe(dict(batch), trace)))
-
-        return self._together(note) or batch
-
-    def note_evaluation(self, rows: list[dict[str, Any]]) -> None:
-        self._together(lambda: self._observer.note_evaluation(rows))
-
-    def step_begins(self) -> None:
-        if self._is_on:
-            self._deferred.run(self._observer.step_begins)
-
-    def add_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
-        if self._is_on or self._builds_the_batch:  # Routing asks the tally whether a step has any tokens.
-            self._deferred.run(lambda: self._observer.tally.add_loss(inputs, loss))
-
-    def before_update(self) -> StepRecord | None:
-        return self._together(lambda: self._observer.before_update())
-
-    def updated(self) -> None:
-        if self._is_on:
-            self._deferred.run(lambda: self._observer.optimizer.updated())
-
-    def after_update(self, record: StepRecord | None, is_final: bool) -> StepRecord | None:
-        def complete() -> StepRecord:
-            assert record is not None
-            record.final = is_final
-            self._observer.after_update(record)
-            return record
-
-        completed = self._together(complete)
-        if not self._is_on:
-            self._deferred.run(lambda: setattr(self._observer, "tally", StepTally()))
-        return completed
-
-    def _together(self, action: Callable[[], T]) -> T | None:
-        if not self._is_on:
-            return None
-
-        def unless_it_failed_before() -> T:
-            self._deferred.reraise()
-            return action()
-
-        result, error = attempt_together(unless_it_failed_before, self._trainer.accelerator.num_processes)
-        if error:
-            self._is_on, self._observer.has_updated = False, True
-            self._watch.facts.evidence = frozenset({Evidence.LOGS})
-            consequence = "From here on it reads only the logs: it skips no update, and does not adapt β."
-            self._watch.part_failed("watching a step", error, self._watch.history.step + 1, True, consequence)
-        return result
-
-
-def standing_notes(facts: RunFacts) -> list[str]:
-    return [what_is_lost(facts.blind_spot)] if facts.blind_spot else []

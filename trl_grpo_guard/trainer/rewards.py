@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl import GRPOTrainer
-from trl.trainer.utils import is_async_callable
 
 from ..monitor.errors import catching
 from ..rewards import Scores
@@ -22,6 +22,19 @@ from ..rewards import Scores
 Row = dict[str, Any]
 RewardShaped = Callable[..., Any]
 _BATCH = 16
+
+
+def name_of(function: Any) -> str:
+    """As TRL names a reward."""
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _is_async(function: Any) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def as_functions(name: str, given: Any) -> list[Any]:
@@ -73,46 +86,63 @@ def call_for_scores(trainer: GRPOTrainer, function: RewardShaped, arguments: dic
     return np.where(np.isfinite(scores), scores, np.nan)
 
 
-def timed(functions: Sequence[Any], seconds: list[float], errors: list[str] | None = None) -> list[Any]:
-    """The reward functions, each of which puts its time into `seconds`. With `errors`, an exception goes there."""
+class RewardCalls:
+    """Notes how long each reward function takes, and what it returns before TRL has made a tensor of that.
 
-    def wrap(index: int, function: Any) -> Any:
-        def call_sync(**arguments: Any) -> list[Any]:
+    Args:
+        errors: Where given, a function's exception is put here, and its rows go unscored.
+    """
+
+    def __init__(self, functions: Sequence[Any], errors: list[str] | None) -> None:
+        self._functions, self._errors = functions, errors
+        self._returned: dict[int, Sequence[Any]] = {}
+        self.seconds = [0.0] * len(functions)
+
+    def wrapped(self) -> list[Any]:
+        functions = enumerate(self._functions)
+        return [each if isinstance(each, torch.nn.Module) else self._wrap(index, each) for index, each in functions]
+
+    def flags(self, rows: int) -> np.ndarray:
+        """(rows, functions, 2): whether inf or NaN was returned, and whether a judge failed.
+
+        TRL's tensor cannot tell them from `None`, by which a function says that a row is not its task.
+        """
+        flags = np.zeros((rows, len(self._functions), 2), bool)
+        for index, rewards in self._returned.items():
+            if len(rewards) == rows:
+                flags[:, index, 0] = [reward is not None and not math.isfinite(reward) for reward in rewards]
+                flags[:, index, 1] = rewards.failed if isinstance(rewards, Scores) else False
+        return flags
+
+    def _wrap(self, index: int, function: Any) -> Any:
+        def note(rewards: Sequence[Any], start: float) -> Sequence[Any]:
+            self.seconds[index], self._returned[index] = time.perf_counter() - start, rewards
+            return rewards
+
+        def call(**arguments: Any) -> Sequence[Any]:
             start, rewards = time.perf_counter(), [None] * len(arguments["prompts"])
-            with catching(errors):
+            with catching(self._errors):
                 rewards = function(**arguments)
-            seconds[index] = time.perf_counter() - start
-            return _marked(rewards)
+            return note(rewards, start)
 
-        async def call_async(**arguments: Any) -> list[Any]:
+        async def call_async(**arguments: Any) -> Sequence[Any]:
             start, rewards = time.perf_counter(), [None] * len(arguments["prompts"])
-            with catching(errors):
+            with catching(self._errors):
                 rewards = await function(**arguments)
-            seconds[index] = time.perf_counter() - start
-            return _marked(rewards)
+            return note(rewards, start)
 
-        return call_async if is_async_callable(function) else call_sync
-
-    return [each if isinstance(each, torch.nn.Module) else wrap(index, each) for index, each in enumerate(functions)]
+        return call_async if _is_async(function) else call
 
 
-def _marked(rewards: Sequence[Any]) -> list[Any]:
-    """TRL turns None into NaN, so a NaN that a function returned travels as inf, and a judge's failure as −inf."""
-    marked = [math.inf if reward is not None and not -math.inf < reward else reward for reward in rewards]
-    if isinstance(rewards, Scores):
-        return [-math.inf if failed else reward for reward, failed in zip(marked, rewards.failed, strict=True)]
-    return marked
-
-
-def unscored(rewards: np.ndarray, weights: Sequence[float]) -> np.ndarray:
-    """Which of the marked rewards, of (groups, rollouts, functions), must not be trained on.
+def unscored(rewards: np.ndarray, non_finite: np.ndarray, failed: np.ndarray, weights: Sequence[float]) -> np.ndarray:
+    """Which rewards must not be trained on. All arrays are (groups, rollouts, functions).
 
     Dropping only the one reward would count it as 0, which may be the best score. So its whole rollout goes, unless
     the function scored none of the group or has no weight, where 0 ranks nothing.
     """
-    ranks_rollouts = np.isposinf(rewards) & np.isfinite(rewards).any(axis=1, keepdims=True)
-    spoils = (ranks_rollouts | np.isneginf(rewards)) & (np.array(weights) != 0)
-    return np.isinf(rewards) | spoils.any(axis=2, keepdims=True)
+    ranks_rollouts = non_finite & np.isfinite(rewards).any(axis=1, keepdims=True)
+    spoils = (ranks_rollouts | failed) & (np.array(weights) != 0)
+    return non_finite | failed | spoils.any(axis=2, keepdims=True)
 
 
 class RewardModel:

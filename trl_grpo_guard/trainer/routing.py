@@ -1,15 +1,13 @@
 """What routing needs of the trainer: its rows, and TRL kept right on batches of any size."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
-from torch import Tensor
 from trl import GRPOTrainer
 
 from ..routing.batches import Batch, loss_mask
@@ -20,8 +18,7 @@ from ..settings import RunSettings
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
 from .distributed import Ranks
-
-_BLANK_ROW = {"prompt": ""}
+from .repairs import with_positions_of_real_tokens
 
 
 def build_scheduler(trainer: TRLTrainer, settings: RunSettings, added: AddedArguments) -> Scheduler:
@@ -56,35 +53,16 @@ def blank_like(dataset: Dataset | IterableDataset) -> Dataset | IterableDataset:
 
 
 def _blank_rows() -> Iterator[dict[str, str]]:
-    return (dict(_BLANK_ROW) for _ in itertools.count())
+    return ({"prompt": ""} for _ in itertools.count())
 
 
-def warn_if_changed(row: dict[str, Any], trainer_name: str) -> None:
-    if row != _BLANK_ROW:
-        warnings.warn(
-            f"group_routing reads train_dataset itself, so what {trainer_name} does to the loader's rows has no "
-            "effect. Do it in self.data_collator, or with train_dataset.with_transform.",
-            stacklevel=2,
-        )
-
-
-@contextmanager
-def split_by_actual_size(trainer: TRLTrainer) -> Iterator[None]:
+def micro_batches_of(trainer: TRLTrainer, batch: Batch) -> AbstractContextManager[None]:
     """TRL sorts each optimizer step's rows by length, and finds the steps from the configured size of a micro-batch.
 
     Given fewer rows it would sort across steps, and train the short completions first and the long ones last.
     """
-    generate, args = trainer._generate_and_score_completions, trainer.args
-    with ExitStack() as stack:
-
-        def generate_and_resize(rows: list[dict[str, Any]]) -> Batch:
-            batch = generate(rows)
-            size = max(len(batch["prompt_ids"]) // (args.steps_per_generation or 1), 1)
-            stack.enter_context(patched(args, per_device_train_batch_size=size))
-            return batch
-
-        stack.enter_context(patched(trainer, _generate_and_score_completions=generate_and_resize))
-        yield
+    size = max(len(batch["prompt_ids"]) // (trainer.args.steps_per_generation or 1), 1)
+    return patched(trainer.args, per_device_train_batch_size=size)
 
 
 @contextmanager
@@ -93,18 +71,11 @@ def positions_without_padding(trainer: TRLTrainer) -> Iterator[None]:
 
     Joining rounds pads a row anew, so it would be scored further from those tokens than it was sampled.
     """
-
-    def count_real_tokens(module: Any, args: Any, inputs: dict[str, Any]) -> Any:
-        mask, embeddings = inputs.get("attention_mask"), inputs.get("inputs_embeds")
-        new = inputs.get("input_ids") if embeddings is None else embeddings
-        if not isinstance(mask, Tensor) or mask.dim() != 2 or new is None:
-            return None
-        return args, inputs | {"position_ids": (mask.long().cumsum(dim=1) - 1).clamp(min=0)[:, -new.size(1) :]}
-
     policy: Any = trainer.model
     with ExitStack() as stack:
         if is_peft_model(policy) and policy.active_peft_config.is_prompt_learning and not trainer._is_vlm:
-            stack.enter_context(policy.get_base_model().register_forward_pre_hook(count_real_tokens, with_kwargs=True))
+            base = policy.get_base_model()
+            stack.enter_context(base.register_forward_pre_hook(with_positions_of_real_tokens, with_kwargs=True))
         yield
 
 

@@ -108,6 +108,10 @@ class SamplerCapture:
         self._args = args
         self._request: dict[str, Any] = {}
 
+    @property
+    def can_attach(self) -> bool:
+        return hasattr(self._model, "_get_logits_processor")
+
     @contextmanager
     def recording(self, note: Note) -> Iterator[Recorder]:
         recorder, build = Recorder(note), self._model._get_logits_processor

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from trl import GRPOTrainer
-from trl.trainer.utils import use_adapter
 
 from ..monitor.errors import Failures
+from ..ratio.rounding import BF16_ROUNDING
 from ..routing import batches
 from ..routing.batches import TRAINER_LOGPS, Batch
-from .compat import TRLTrainer, images_by_row, images_joined
+from .compat import TRLTrainer, helper, images_by_row, images_joined
 from .distributed import Ranks, own_randomness
 
 _FEWEST_ROWS, _MOST_ROWS, _STEPS = 4, 8, 16
@@ -43,7 +44,8 @@ def in_mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
 
 @functools.cache
 def _scoring_parameters() -> frozenset[str]:
-    return frozenset(inspect.signature(GRPOTrainer._get_per_token_logps_and_entropies).parameters)
+    score = getattr(GRPOTrainer, "_get_per_token_logps_and_entropies", None)
+    return frozenset(inspect.signature(score).parameters if score else ())
 
 
 def extra_inputs(batch: Batch) -> Batch:
@@ -78,18 +80,23 @@ def score_reference(trainer: TRLTrainer, batch: Batch) -> Tensor:
     if trainer.ref_model is not None:
         return score(trainer, batch, trainer.ref_model)
     adapted = trainer.accelerator.unwrap_model(trainer.model)
-    with use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
+    with helper("use_adapter")(adapted, "ref" if "ref" in adapted.peft_config else None):
         return score(trainer, batch)
 
 
-def with_positions(model: Callable[..., Any]) -> Callable[..., Any]:
-    """Count positions from each row's first real token, as `generate` does."""
+def rounding_of(model: torch.nn.Module, accelerator: Accelerator) -> float:
+    """The relative precision of a forward pass through `model`."""
+    precision = {str(parameter.dtype) for parameter in model.parameters()} | {accelerator.mixed_precision}
+    if precision & {"torch.bfloat16", "bf16"}:
+        return BF16_ROUNDING
+    tf32 = accelerator.device.type == "cuda" and _uses_tf32()
+    return 2.0**-11 if tf32 or precision & {"torch.float16", "fp16"} else 2.0**-24
 
-    def forward(attention_mask: Tensor, **inputs: Any) -> Any:
-        position_ids = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
-        return model(attention_mask=attention_mask, position_ids=position_ids, **inputs)
 
-    return forward
+def _uses_tf32() -> bool:
+    """torch 2.9 brought `fp32_precision`, and refuses to read the older flag once that is set."""
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
 
 
 def best_rows(rewards: np.ndarray, places: np.ndarray) -> list[int]:
@@ -128,7 +135,8 @@ class Recall:
 
     def is_lost(self, step: int) -> bool:
         """The opposite, where that is known."""
-        return (ratio := self(step)) is not None and ratio < _INTACT
+        ratio = self(step)
+        return ratio is not None and ratio < _INTACT
 
     def _ratios(self, rows: Batch) -> list[float]:
         with in_mode(self._trainer.model, training=False):

@@ -1,47 +1,51 @@
-"""Ties the engine to the training loop: its events, and the decisions that come back."""
+"""A guarded run around its steps: the start or resume, the end, a crash, and the loop that a rollback goes round."""
 
+import copy
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations.neftune import deactivate_neftune
 
 from ..checks.gradients import first_rate
 from ..doctor.diagnosis import carried_warnings
-from ..learned.table import Pattern
-from ..monitor.decisions import Decision, Rollback
+from ..monitor import keys
 from ..monitor.errors import InputError
 from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding
-from ..monitor.logged import Logged, numbers_in
+from ..monitor.logged import Logged, numbers_in, with_plain_evaluation_keys
 from ..monitor.publisher import Publisher, finding_counts
-from ..monitor.records import RunFacts, StepRecord
-from ..monitor.snapshot import Snapshot
-from ..monitor.storage import STATE_FILE, WRONG_SHAPE
+from ..monitor.records import Evidence, RunFacts, StepRecord
+from ..monitor.storage import STATE_FILE
 from ..monitor.watch import Watch
 from ..report.audit import Diagnosis
-from ..report.trackers import trackers_for
-from . import gradients
-from .arguments import AddedArguments
+from ..report.files import RunFolder
+from ..routing.batches import Batch
+from . import compat, gradients
+from .arguments import AddedArguments, announcements
 from .callback import GuardCallback
-from .checkpointing import Checkpointer, RollbackSignal, require_an_early_save
-from .checkpoints import RunCheckpoints, check_resume
+from .checkpoints import RunCheckpoints, checkpoint_to_resume, ignored_learning_rate, load_guard_state
 from .compat import TRLTrainer
-from .defaults import announcements
-from .distributed import Ranks, Streams, attempt_together, own_randomness
+from .distributed import Containment, RandomState, Ranks, attempt_together, own_randomness
+from .hangs import HangTimer
 from .kept_model import KeptModel
-from .loss import reshapes_kl
-from .observer import ContainedObserver, Observer, standing_notes
-from .resuming import Resumption, choose_checkpoint, reseed, restore
+from .loss import ShapedLoss, StepTally, reshapes_kl
+from .observer import Observer
+from .repairs import Repairs
+from .resuming import Resume, choose_best_again, reseed
+from .saving import Checkpointer, RollbackSignal, require_an_early_save
 from .trainer_logs import log_metrics
 from .updates import set_peak_rate
-from .watchdog import Watchdog
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from .trainer import GuardedGRPOTrainer
+
+Train = Callable[[str | None], Any]  # transformers' own `train`, given the checkpoint to resume from
 
 
 def build_watch(trainer: TRLTrainer, facts: RunFacts, added: AddedArguments) -> Watch:
@@ -50,89 +54,327 @@ def build_watch(trainer: TRLTrainer, facts: RunFacts, added: AddedArguments) -> 
     return Watch.of(facts, added.checks, gather, partial(own_randomness, ranks.device))
 
 
-class GuardSession(TrainerCallback):
-    """Added by the trainer. It runs on every rank."""
+class Session(TrainerCallback):
+    """The callback that the trainer adds. It runs on every rank, and builds its parts anew for each start."""
 
-    def __init__(self, trainer: TRLTrainer, added: AddedArguments) -> None:
-        self._trainer, self._added = trainer, added
-        self._listeners, self._kept_model = _Callbacks(trainer), KeptModel(trainer)
+    def __init__(self, trainer: "GuardedGRPOTrainer", added: AddedArguments, repairs: Repairs) -> None:
+        self._trainer, self._added, self._repairs = trainer, added, repairs
+        self._ranks, self._kept_model = Ranks(trainer.accelerator), KeptModel(trainer)
+        self._folder: RunFolder | None = None
+        self._resume: Resume | None = None
         self.diagnoses: list[Diagnosis] = []  # of this trainer, oldest first
-        self._start_anew(has_updated=False)
-        self.trackers = trackers_for(trainer.args, self.contain, trainer.callback_handler.callbacks)
+        self._build_parts(has_updated=False)
 
-    def prepare(self, asked: bool | str | Path | None, rollback: RollbackSignal | None) -> str | None:
-        """Before each pass through transformers' `train`. It returns the checkpoint to give it."""
-        if self._trainer._settings.adaptive_beta:
-            self._trainer.beta = self._trainer.args.beta
-        self._start_anew(self.observer.has_updated)
-        if rollback is None:
-            return self._resume(asked, []) if asked else None
-        checkpoint = self._resume(rollback.rollbacks[-1].checkpoint, rollback.rollbacks)
-        self.checkpointer.stops_after_rollback = rollback.then_stop
-        return checkpoint
+    def run(self, train: Train, asked: bool | str | Path | None) -> Any:
+        """Call `train`, and again after each rollback. `asked` is the user's `resume_from_checkpoint`."""
+        trainer = self._trainer
+        asked = checkpoint_to_resume(asked, trainer.args, self._checkpoints.on_each_node)
+        folder = self._claim_folder(moves_if_busy=not asked)
+        rollback: RollbackSignal | None = None
+        try:
+            while True:
+                try:
+                    output = train(self._prepare(asked, rollback))
+                    break
+                except RollbackSignal as signal:
+                    rollback = signal.with_traceback(None)  # Its frames hold the abandoned batch.
+                    self._leave_the_loop()
+        except BaseException as error:
+            self._crashed(error)
+            raise
+        finally:
+            folder.release()
+        self.checkpointer.refuse_spoiled_weights()
+        return output
 
-    def _start_anew(self, has_updated: bool) -> None:
-        """A `GuardCallback` of the user's adds its checks and its stops to this session, and does nothing itself."""
-        trainer, added = self._trainer, self._added
-        beside = [each for each in trainer.callback_handler.callbacks if isinstance(each, GuardCallback)]
-        stop_on = [*(trainer._settings.stop_on or ()), *(name for each in beside for name in each.stop_on or ())]
-        checks = [check for each in beside for check in each.checks if check not in added.checks]
-        facts = added.describe_run(trainer, replace(trainer._settings, stop_on=stop_on or None))
-        on_each_node = partial(Ranks(trainer.accelerator).ask, trainer.args.should_save)
+    # Before transformers' loop.
+
+    def _claim_folder(self, moves_if_busy: bool) -> RunFolder:
+        """A new run takes its checkpoints along to the folder below. A resumed one needs them where they are."""
+        trainer = self._trainer
+        self._folder = RunFolder(trainer._run_folder, knows_its_end=True)
+        path = self._ranks.objects(self._folder.claim() if self._ranks.index == 0 else None)[0]
+        if moves_if_busy and path != trainer._run_folder:
+            trainer.args = copy.copy(trainer.args)  # The other run may have the same object.
+            trainer.args.output_dir = str(path)
+            if trainer.args.log_completions:  # TRL has made this folder in the first place only.
+                (path / "completions").mkdir(parents=True, exist_ok=True)
+        return self._folder
+
+    def _prepare(self, asked: bool | str | Path, rollback: RollbackSignal | None) -> str | None:
+        """Return the checkpoint for transformers to load. The guard's own part of it is loaded here."""
+        trainer, has_updated = self._trainer, self.observer.has_updated
+        self._build_parts(has_updated)
+        resume = None
+        if asked or rollback:
+            rollbacks = rollback.rollbacks if rollback else []
+            may_delete = (trainer.args.save_total_limit or 0) > 0
+            resume = Resume.plan(
+                self._checkpoints, rollbacks[-1].checkpoint if rollback else asked, rollbacks, may_delete
+            )
+            self._load_state(resume, has_updated)
+            self.checkpointer.stops_after_rollback = bool(rollback and rollback.then_stop)
+        self._resume = resume
+        if not has_updated:
+            checkpoint, stored = (resume.checkpoint, resume.stored) if resume else (None, {})
+            mend = partial(self._repairs.before_loading, checkpoint, stored.get("repairs"))
+            self._guarded("comparing the reference", mend)
+        for callback in _guard_callbacks(trainer):
+            callback.follow(self.watch, self.publisher)
+        return str(resume.checkpoint) if resume else None
+
+    def _build_parts(self, has_updated: bool) -> None:
+        trainer, ranks = self._trainer, self._ranks
+        if trainer._settings.adaptive_beta:
+            trainer.beta = trainer.args.beta
+        stop_on, checks = _with_the_users_callbacks(trainer, self._added)
+        facts = self._added.describe_run(trainer, replace(trainer._settings, stop_on=stop_on or None))
         facts.checkpoints = self._checkpoints = RunCheckpoints(
             trainer._run_folder,
-            on_each_node=on_each_node,
+            on_each_node=partial(ranks.ask, trainer.args.should_save),
             sets_aside=True,
             is_save_due=lambda: trainer.control.should_save,
         )
-        self.watch = build_watch(trainer, facts, replace(added, checks=added.checks + checks))
-        self.observer = Observer(trainer, facts, added, self.watch, has_updated)
-        builds_the_batch = {*added.reshaping_the_loss(facts.settings, "token")} - {"kl_clamp"}
-        self.contained = ContainedObserver(trainer, self.observer, self.watch, bool(builds_the_batch))
-        is_main, details = trainer.accelerator.is_main_process, self.observer.with_details
-        self.publisher = Publisher(self.watch, trainer._run_folder, is_main, self._listeners, self._notes, details)
-        for callback in beside:
-            callback.follow(self.watch, self.publisher)
-        self.checkpointer = Checkpointer(trainer, self.watch, self.observer, self._checkpoints)
-        self._watchdog: Watchdog | None = None
+        self.watch = build_watch(trainer, facts, replace(self._added, checks=checks))
+        self.observer = Observer(trainer, facts, self._added, self.watch, has_updated, self._repairs)
+        self.containment = Containment(ranks.count, self._stop_observing)
+        self.publisher = Publisher(
+            self.watch,
+            self._folder,
+            is_main=ranks.index == 0,
+            callbacks=trainer.callback_handler.callbacks,
+            on_finding=self._tell_callbacks,
+            remarks=self.observer.remarks,
+            details=self.observer.with_details,
+        )
+        self.checkpointer = Checkpointer(trainer, self.watch, self._checkpoints, self._state_dict, self.publisher.files)
+        self._resume = None
+        self._hang_timer: HangTimer | None = None  # while it trains
         self._record: StepRecord | None = None
         self._latest_update: int | None = None  # its step, from the moment that it begins
+        self._random_state: RandomState | None = None  # as a checkpoint after the latest update would have stored it
         self._log_feed: LogFeed | None = None  # once the observer has failed
-        self._resumption: Resumption | None = None
-        self._is_training = False
-        self._streams: Streams | None = None  # as a checkpoint after the latest update would have stored them
 
-    def _resume(self, asked: bool | str | Path, rollbacks: list[Rollback]) -> str:
-        """Choose a whole checkpoint, load the guard's part of it, and return its path."""
-        trainer, stored = self._trainer, dict[str, Any]()
-        has_updated, beta = self.observer.has_updated, trainer.beta
+    def _state_dict(self) -> dict[str, Any]:
+        return {"monitor": self.watch.state_dict(), "repairs": self._repairs.made} | self.observer.state_dict()
 
-        def load(checkpoint: Path) -> str | None:
-            damage = None
-            try:
-                stored.update(restore(checkpoint, self.watch, self.observer))
-            except InputError:
-                raise
-            except WRONG_SHAPE as error:
-                damage = f"{STATE_FILE} does not hold what it should ({type(error).__name__}: {error!s:.80})"
-            if damage := next(filter(None, Ranks(trainer.accelerator).objects(damage)), None):
-                stored.clear()
-                trainer.beta = beta
-                self._start_anew(has_updated)
-            return damage
+    def _load_state(self, resume: Resume, has_updated: bool) -> None:
+        """Stock TRL would resume whatever became of the guard's state, so without it the guard starts afresh."""
+        damage = None
+        try:
+            resume.stored = load_guard_state(resume.checkpoint) or {}
+            if resume.stored:
+                self.watch.load_state_dict(resume.stored["monitor"])
+            if "experiments" in resume.stored:  # A `GuardCallback` stores the watch alone.
+                self.observer.load_state_dict(resume.stored)
+        except InputError:
+            raise
+        except Exception as error:  # A broken file can make its reader raise almost anything.
+            damage = f"it cannot be read ({type(error).__name__}), so the guard's own state starts afresh"
+        damage = next(filter(None, self._ranks.objects(damage)), None)
+        if damage:
+            resume.stored = {}
+            resume.unusable[resume.checkpoint / STATE_FILE] = damage
+            self._build_parts(has_updated)
 
-        choice = choose_checkpoint(self._checkpoints, trainer.args, asked, rollbacks, load)
-        self._resumption = Resumption(choice, stored, self.watch, self.observer, not rollbacks)
-        return str(choice.checkpoint)
+    # The start.
 
-    def contain(self, part: str, action: Callable[[], T]) -> T | None:
-        """For what each rank does by itself."""
-        return self.watch.contain(part, action, lets_through=lambda error: error is self._listeners.error)
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        trainer, settings, resume = self._trainer, self.watch.facts.settings, self._resume
+        if settings.max_rollbacks and not state.global_step:
+            require_an_early_save(args, state)
+        self.observer.has_updated |= state.global_step > 0
+        self._guarded("starting", partial(self.watch.begin, state.global_step, state.max_steps))
+        if resume:
+            resume.complete(trainer, self.watch)
+            self.checkpointer.rate_by_hand = resume.rate_by_hand
+            self._guarded("looking at the resumed run", partial(self._take_over, resume))
+        if settings.adaptive_learning_rate:
+            self._begin_steering()
+        stored_repairs = resume.stored.get("repairs") if resume else None
+        self._guarded("trying the model", partial(self._repairs.before_sampling, stored_repairs or ()))
+        self._guarded("looking at the set-up", self._look_at_the_setup)
 
-    def leave_the_loop(self) -> None:
+        self.publisher.begin(resume.already_said if resume else 0, resume.completed_rollback if resume else None)
+        if not (resume and resume.completed_rollback):
+            self.watch.contain("reporting", self._say_what_was_chosen)
+        self._hang_timer = HangTimer()
+
+    def _take_over(self, resume: Resume) -> None:
+        trainer, watch, state = self._trainer, self.watch, self._trainer.state
+        self._checkpoints.note_resumed(state.global_step, resume.checkpoint, state.log_history)
+        if trainer._settings.best_metric_is_chosen:
+            saved = self._checkpoints.on_each_node(self._checkpoints.own)[0]
+            choose_best_again(state, _best_metric_key(trainer.args), saved)
+        if not watch.history[keys.UPDATED].count:  # It is a checkpoint of stock TRL, or of the first release.
+            LogFeed(watch).recall(state.log_history)
+
+        follows_the_policy = trainer.args.sync_ref_model and trainer.ref_model is not None and not trainer._is_sharded
+        if resume.completed_rollback and follows_the_policy:  # which has collapsed
+            trainer.accelerator.unwrap_model(trainer.ref_model).load_state_dict(trainer.model.state_dict())
+        else:
+            self.observer.note_resume(state.global_step, resume.stored.get("reference"))
+        resume.stored = {"repairs": resume.stored.get("repairs")}  # The rest can be large.
+
+        has_own_rate = resume.rate_by_hand or trainer._settings.adaptive_learning_rate
+        ignored = ignored_learning_rate(trainer.args, state.global_step, trainer.optimizer, watch.rate_factor)
+        watch.note("resume", [] if has_own_rate else self._ranks.objects(ignored)[0])
+
+    def _begin_steering(self) -> None:
+        trainer = self._trainer
+        obstacle = gradients.obstacle(trainer.args, trainer.model, trainer.optimizer)
+        if obstacle:
+            raise InputError(f"adaptive_learning_rate needs the gradients, and {obstacle}. Switch it off.")
+        peak = gradients.peak_rate(trainer.optimizer)
+        if not peak:
+            raise InputError("adaptive_learning_rate scales learning_rate, which must be above 0.")
+        if not trainer.state.global_step:
+            set_peak_rate(trainer, first_rate(peak))
+
+    def _look_at_the_setup(self) -> None:
+        watch, step = self.watch, self._trainer.state.global_step
+        self.checkpointer.reserve_room()
+        self._repairs.say_once(watch.log, step)
+        self.observer.note_missing_parts(step)
+        watch.note("shadow_overlap", self.observer.shadow.find_overlap(step))
+        if self.diagnoses:  # With none, the warnings that a resumed run was given stay open.
+            watch.note("audit", carried_warnings(self.diagnoses, step))
+        watch.note("kept_model", self._kept_model.at_the_start())
+
+    def _say_what_was_chosen(self) -> None:
+        if self._resume and not self._trainer._was_told_to_resume:
+            self.publisher.say(
+                f"resume_from_checkpoint is set on the config, so this resumes {self._resume.checkpoint}."
+            )
+        if self.observer.swap is not None:
+            self.publisher.say(self.observer.swap.announcement())
+        for sentence in announcements(self._trainer):
+            self.publisher.say(sentence)
+
+    # A step. `GuardedGRPOTrainer` has it in order.
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        rollback = self._resume and self._resume.completed_rollback
+        if rollback and self._latest_update is None:  # transformers has just restored the random streams.
+            reseed(args.seed, rollback, self._ranks.replica)
+        if self._hang_timer:
+            self._hang_timer.step_begins()
+        self.containment.alone(self.observer.step_begins)
+
+    def add_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
+        self.observer.tally.micro_batches.append(inputs)  # Routing asks for them, even once the observer has failed.
+        self.containment.alone(partial(self.observer.tally.add_loss, inputs, loss))
+
+    def on_pre_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        self._record = self._trainer._before_update()
+        self._latest_update, self._random_state = state.global_step + 1, None
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.containment.alone(self.observer.optimizer.updated)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._trainer._after_update(self._record)
+        self._random_state = RandomState(self._ranks.device)
+        if self._hang_timer:
+            self._hang_timer.step_ended()
+
+    def report_step(self, record: StepRecord) -> None:
+        self.watch.contain("logging its metrics", partial(self._log_metrics, record))
+        self.publisher.step_ended(self._trainer.control.should_log, record.rollouts)
+
+    def _log_metrics(self, record: StepRecord) -> None:
+        logged = self._trainer._metrics["train"]
+        log_metrics(logged, record.metrics | finding_counts(self.watch.log.findings))
+        if "kl/value" in record.metrics and reshapes_kl(self._trainer.importance_sampling_level, record.run.settings):
+            logged["kl"] = list(logged["guard/kl/value"])  # TRL's own figure is missing or off.
+
+    def _stop_observing(self, error: str) -> None:
+        """What the observer noted of a broken step cannot be trusted, so it is off for good, on every rank."""
+        self.observer.has_updated = True
+        self.watch.facts.evidence = frozenset({Evidence.LOGS})
+        if error:
+            consequence = "From here on it reads only the logs: it skips no update, and does not adapt β."
+            self.watch.part_failed("watching a step", error, self.watch.history.step + 1, True, consequence)
+
+    def fall_back_on_the_logs(self) -> None:
+        """End a step as `GuardCallback` does."""
+        trainer, history = self._trainer, self.watch.history
+        self._log_feed = self._log_feed or LogFeed(self.watch, history.step, trainer._carry_out)
+        self.observer.tally = StepTally()
+        history.step = trainer.state.global_step
+        self.publisher.step_ended(trainer.control.should_log)
+
+    def _tell_callbacks(self, finding: Finding) -> None:
+        trainer = self._trainer
+        for callback in trainer.callback_handler.callbacks:
+            if getattr(callback, "on_finding", None):
+                callback.on_finding(trainer.args, trainer.state, trainer.control, finding=finding)
+
+    # Between steps.
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if not self._trainer.is_in_train:
+            return
+        logs = kwargs["logs"]
+        self.publisher.logged(state.global_step, logs)
+        self.watch.contain("judging the logs", partial(self._judge_logs, logs), on_all_ranks=True)
+        self.publisher.announce()
+
+    def _judge_logs(self, logs: dict[str, Any]) -> None:
+        trainer, step = self._trainer, self._trainer.state.global_step
+        if self._log_feed and "loss" in logs:
+            self._log_feed.take(step, numbers_in(self._ranks.objects(logs)[0]), trainer.control.should_training_stop)
+            return
+        row = with_plain_evaluation_keys(logs)
+        if row.get("eval_reward") is not None:
+            slices = self.observer.policy.slices.take_evaluation(trainer.num_generations_eval or 1)
+            trainer._carry_out(self.watch.evaluated(step, Logged.from_row(numbers_in(row), 0), slices=slices))
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._random_state = RandomState(self._ranks.device)
+        metrics, key = kwargs.get("metrics") or {}, _best_metric_key(args)
+        # With no rollout scored TRL gives `None`, which transformers cannot compare with the best so far.
+        if self._trainer._settings.best_metric_is_chosen and metrics.get(key, 0) is None:
+            metrics[key] = math.nan
+
+    # The end.
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if control.should_training_stop:
+            self.watch.contain("comparing the saved model", self._kept_model.after_the_last_update)
+        if self.checkpointer.is_saving_off:
+            control.should_save = control.should_evaluate = control.should_log = False
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._stop_the_timer()
+        self.checkpointer.close(releases_the_spared=args.should_save and not self.watch.is_in_trouble)
+        self._guarded(
+            "comparing the saved model",
+            lambda: self.watch.note("kept_model", self._kept_model.at_the_end(self.observer.recall)),
+        )
+        self.publisher.finish()
+
+    def _crashed(self, error: BaseException) -> None:
+        """Save what can be saved, say so, and leave the trainer fit for use. Nothing here may hide `error`."""
+        trainer, step = self._trainer, self._trainer.state.global_step
+        if self._hang_timer:  # Training had begun.
+            self._stop_the_timer()
+            checkpoint = None
+            with suppress(BaseException), own_randomness(self._ranks.device):  # A second Ctrl-C skips the save.
+                checkpoint = self._checkpoints.newest_until(step)
+                if self._latest_update == step:
+                    checkpoint = self.checkpointer.save_on_a_crash(self._random_state, self.observer.recall.is_intact)
+            with suppress(Exception):
+                self.checkpointer.close(releases_the_spared=False)
+                self.publisher.crashed(error, checkpoint)
+        trainer.is_in_train = False
+        with suppress(Exception):
+            self._leave_the_loop()
+
+    def _leave_the_loop(self) -> None:
         """Undo what the end of training would have, and what TRL carries from one step to the next."""
         trainer = self._trainer
-        self._stop_watching()
+        self._stop_the_timer()
         trainer._step, trainer._buffered_inputs, trainer._entropy_window_stats = 0, None, None
         trainer._last_loaded_step = -1  # vLLM gets the weights whenever the step is another than this.
         trainer._metrics["train"].clear()
@@ -143,196 +385,62 @@ class GuardSession(TrainerCallback):
             if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
                 callback.training_bar.close()
 
-    def crashed(self, error: BaseException) -> None:
-        """Save what can be saved, say so, and leave the trainer fit for use. Nothing here may hide `error`."""
-        trainer, step = self._trainer, self._trainer.state.global_step
-        if self._is_training:
-            self._stop_watching()
-            checkpoint = None
-            with suppress(BaseException), own_randomness(trainer.accelerator.device):  # A second Ctrl-C skips the save.
-                checkpoint = self._checkpoints.newest_until(step)
-                if self._latest_update == step:
-                    checkpoint = self.checkpointer.save_on_a_crash(self._streams)
-            with suppress(Exception):
-                self.checkpointer.close(release=False)
-                self.publisher.crashed(error, checkpoint)
-        trainer.is_in_train = False
-        for tracker in self.trackers:
-            with suppress(Exception):
-                tracker.on_train_end(trainer.args, trainer.state, trainer.control)
-        with suppress(Exception):
-            self.leave_the_loop()
+    def _stop_the_timer(self) -> None:
+        if self._hang_timer:
+            self._hang_timer.stop()
+        self._hang_timer = None
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        trainer, watch, resumed = self._trainer, self.watch, self._resumption
-        if watch.facts.settings.max_rollbacks and not state.global_step:
-            require_an_early_save(args, state)
-        watch.contain("starting", partial(watch.begin, state.global_step, state.max_steps), on_all_ranks=True)
-        self.observer.has_updated |= state.global_step > 0
-        if resumed is not None:
-            self.contain(
-                "listing checkpoints", partial(self._checkpoints.note_resumed, state.global_step, resumed.checkpoint)
-            )
-            resumed.complete(trainer)
-            self.checkpointer.rate_by_hand = resumed.rate_by_hand
-        look = partial(check_resume, args, state, trainer.optimizer, watch.rate_factor)
-        is_steered = watch.facts.settings.adaptive_learning_rate
-        has_own_rate = resumed and (resumed.rate_by_hand or is_steered)
-        ignored = [] if has_own_rate else self.contain("checking the resume", look) or []
-        watch.note("resume", Ranks(trainer.accelerator).objects(ignored)[0])
-        overlap = self.contain("comparing the datasets", partial(self.observer.shadow.find_overlap, state.global_step))
-        watch.note("shadow_overlap", overlap or [])
-        if self.diagnoses:  # With none, the warnings that a resumed run was given stay open.
-            watch.note("audit", carried_warnings(self.diagnoses, state.global_step))
-        self._note("kept_model", "comparing the saved model", self._kept_model.at_the_start)
-        self._publish(partial(self.publisher.begin, *(resumed.already_said, resumed.rollback) if resumed else ()))
-        if (swap := self.observer.swap) is not None:
-            self._publish(lambda: self.publisher.show(swap.announcement()))
-        if is_steered:
-            self._begin_steering()
-        for line in self.contain("noting the defaults", partial(announcements, trainer, watch.facts.settings)) or []:
-            self.publisher.show(line)
-        self._is_training = True
-        self.contain("timing the steps", self._start_watchdog)
-
-    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._latest_update is None and self._resumption and self._resumption.rollback:
-            reseed(args.seed, self._resumption.rollback, args.process_index)  # transformers has just restored them
-        self.contained.step_begins()
-        if self._watchdog is not None:
-            self.contain("timing the steps", self._watchdog.step_begins)
-
-    def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        self._record = self.contained.before_update()
-        self._latest_update, self._streams = state.global_step + 1, None
-
-    def on_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        self.contained.updated()
-
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if (record := self.contained.after_update(self._record, control.should_training_stop)) is not None:
-            judge = partial(self.watch.observe, record)
-            self._carry_out(control, self.watch.contain("judging a step", judge, on_all_ranks=True) or Decision())
-            self.contain("logging its metrics", partial(self._log_metrics, record))
-            self._publish(partial(self.publisher.step_ended, control.should_log, record.rollouts))
-        else:
-            self._log_feed = self._log_feed or LogFeed(
-                self.watch, self.watch.history.step, partial(self._carry_out, control)
-            )
-            self.watch.history.step = state.global_step
-            self._publish(partial(self.publisher.step_ended, control.should_log))
-        if self._watchdog is not None:
-            self.contain("timing the steps", partial(self._watchdog.step_ended, state.global_step))
-        self._note_streams()
-
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._note_streams()
-
-    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if control.should_training_stop:
-            self.contain("comparing the saved model", self._kept_model.after_the_last_update)
-        if self.checkpointer.is_saving_off:
-            control.should_save = control.should_evaluate = control.should_log = False
-
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if not self._trainer.is_in_train:
-            return
-        self._publish(partial(self.publisher.logged, state.global_step, logs := kwargs["logs"]))
-        if logs.get("eval_reward") is not None or (self._log_feed and "loss" in logs):
-            self.watch.contain("judging the logs", partial(self._judge_logs, logs, control), on_all_ranks=True)
-            self._publish(self.publisher.announce)
-
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._stop_watching()
-        self.checkpointer.close(release=args.should_save and not self.watch.is_in_trouble)
-        self._note(
-            "kept_model", "comparing the saved model", partial(self._kept_model.at_the_end, self.observer.recall)
-        )
-        self._publish(self.publisher.finish)
-
-    def _begin_steering(self) -> None:
-        trainer = self._trainer
-        if why := gradients.obstacle(trainer.args, trainer.model, trainer.optimizer):
-            raise InputError(f"adaptive_learning_rate needs the gradients, and {why}. Switch it off.")
-        if not (peak := gradients.peak_rate(trainer.optimizer)):
-            raise InputError("adaptive_learning_rate scales learning_rate, which must be above 0.")
-        if not trainer.state.global_step:
-            set_peak_rate(trainer, first_rate(peak))
-
-    def _note(self, source: str, part: str, find: Callable[[], list[Finding]]) -> None:
-        """For what all ranks look into together, outside of a step."""
-        findings, error = attempt_together(find, self._trainer.accelerator.num_processes)
+    def _guarded(self, part: str, action: Callable[[], None]) -> None:
+        """For what all ranks do together, outside of a step. An error on any of them becomes a finding on all."""
+        error = attempt_together(action, self._ranks.count)[1]
         if error:
-            self.watch.part_failed(part, error, self.watch.history.step, True)
-        self.watch.note(source, findings or [])
-
-    def _judge_logs(self, logs: dict[str, Any], control: TrainerControl) -> None:
-        trainer = self._trainer
-        if self._log_feed and "loss" in logs:
-            row = numbers_in(Ranks(trainer.accelerator).objects(logs)[0])
-            self._log_feed.take(trainer.state.global_step, row, control.should_training_stop)
-        else:
-            logged = Logged.from_row(numbers_in(logs), 0)
-            slices = self.observer.policy.slices.take_evaluation(trainer.num_generations_eval or 1)
-            self._carry_out(control, self.watch.evaluated(trainer.state.global_step, logged, slices=slices))
-
-    def _log_metrics(self, record: StepRecord) -> None:
-        logged = self._trainer._metrics["train"]
-        log_metrics(logged, record.metrics | finding_counts(self.watch.log.findings))
-        if "kl/value" in record.metrics and reshapes_kl(self._trainer.importance_sampling_level, record.run.settings):
-            logged["kl"] = list(logged["guard/kl/value"])  # TRL's own figure is missing or off.
-
-    def _note_streams(self) -> None:
-        self._streams = self.contain("noting the random state", partial(Streams, self._trainer.accelerator.device))
-
-    def _publish(self, action: Callable[[], object]) -> None:
-        self.contain("reporting", action)
-
-    def _carry_out(self, control: TrainerControl, decision: Decision) -> None:
-        if decision.beta is not None:
-            self._trainer.beta = decision.beta
-        if decision.learning_rate is not None:
-            set_peak_rate(self._trainer, decision.learning_rate)
-        self.checkpointer.carry_out(decision, control)
-
-    def _start_watchdog(self) -> None:
-        self._watchdog = Watchdog(self._trainer.accelerator.process_index)
-        self._watchdog.start(self._trainer.state.global_step)
-
-    def _stop_watching(self) -> None:
-        if self._watchdog is not None:
-            self.contain("timing the steps", self._watchdog.stop)
-        self._watchdog, self._is_training = None, False
-
-    def _notes(self, has_ended: bool) -> list[str]:
-        scheduler = self.observer.scheduler
-        coverage = [scheduler.feed.coverage()] if has_ended and scheduler and self._added.has_dataset else []
-        return standing_notes(self.watch.facts) + (self.observer.routing_account() if has_ended else []) + coverage
+            self.watch.part_failed(part, error, self.watch.history.step, on_all_ranks=True)
 
 
-class _Callbacks:
-    """Passes the guard's events to those of the trainer's callbacks that have a method for them."""
+class LogsOnlySession(GuardCallback):
+    """Stands in for `Session` where the guard cannot attach to the trainer, which then trains as TRL's does."""
 
-    def __init__(self, trainer: TRLTrainer) -> None:
-        self._trainer = trainer
-        self.error: Exception | None = None  # A user's callback that raises ends the run, as at any other event.
+    def __init__(self, trainer: TRLTrainer, added: AddedArguments, repairs: Repairs) -> None:
+        super().__init__(trainer._settings.stop_on, added.checks)
+        self._trainer, self._added, self._repairs = trainer, added, repairs
 
-    def on_finding(self, finding: Finding) -> None:
-        self._call("on_finding", finding=finding)
+    def run(self, train: Train, asked: bool | str | Path | None) -> Any:
+        trainer, ranks = self._trainer, Ranks(self._trainer.accelerator)
+        checkpoints = RunCheckpoints(trainer._run_folder, on_each_node=partial(ranks.ask, trainer.args.should_save))
+        asked = checkpoint_to_resume(asked, trainer.args, checkpoints.on_each_node)
+        checkpoint = checkpoints.choose(asked)[0] if asked else None
+        if not trainer.state.global_step:
+            self._repairs.before_loading(checkpoint, None)
+        self.stop_on, self.checks = _with_the_users_callbacks(trainer, self._added)
+        for callback in _guard_callbacks(trainer):
+            callback.follow(self.watch, self.publisher)
+        try:
+            return train(str(checkpoint) if checkpoint else None)
+        finally:
+            self._let_go()
 
-    def on_snapshot(self, snapshot: Snapshot, learned: Callable[[], list[Pattern]]) -> None:
-        self._call("on_snapshot", snapshot=snapshot, learned=learned)
+    def _look_at_the_setup(self, step: int) -> None:
+        self._repairs.before_sampling()
+        self._repairs.say_once(self.watch.log, step)
+        reason = self._trainer._missing_parts[compat.ROLLOUTS]
+        self.watch.note("attach", [compat.reduced(compat.ROLLOUTS, reason, step)])
+        for callback in _guard_callbacks(self._trainer):
+            callback.watch, callback.publisher = self.watch, self.publisher
 
-    def _call(self, event: str, **payload: Any) -> None:
-        trainer = self._trainer
-        for callback in trainer.callback_handler.callbacks:
-            if handler := getattr(callback, event, None):
-                try:
-                    handler(trainer.args, trainer.state, trainer.control, **payload)
-                except Exception as error:
-                    self.error = error
-                    raise
+
+def _best_metric_key(args: TrainingArguments) -> str:
+    return "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
+
+
+def _guard_callbacks(trainer: TRLTrainer) -> list[GuardCallback]:
+    callbacks = trainer.callback_handler.callbacks
+    return [each for each in callbacks if isinstance(each, GuardCallback) and not isinstance(each, LogsOnlySession)]
+
+
+def _with_the_users_callbacks(trainer: TRLTrainer, added: AddedArguments) -> tuple[list[str], list[Any]]:
+    """Return `stop_on` and the checks. A `GuardCallback` of the user's adds its own, and does nothing itself."""
+    stop_on, checks = list(trainer._settings.stop_on or ()), list(added.checks)
+    for callback in _guard_callbacks(trainer):
+        stop_on += callback.stop_on or ()
+        checks += [check for check in callback.checks if check not in checks]
+    return stop_on, checks

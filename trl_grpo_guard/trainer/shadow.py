@@ -12,7 +12,7 @@ import torch
 from datasets import Dataset, IterableDataset
 
 from ..monitor.errors import Failures, attempt, catching
-from ..monitor.findings import Finding
+from ..monitor.findings import Finding, make_finding
 from ..monitor.records import RunFacts, ShadowResult
 from ..monitor.rollouts import as_sample
 from ..routing.assembly import Round
@@ -21,8 +21,8 @@ from ..routing.groups import success_column, weighted_total
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
 from .distributed import Ranks, own_randomness
-from .generation import Trace, generate, without_logging
 from .rewards import RewardModel, call_for_scores
+from .rollouts import Trace, without_logging
 from .scoring import in_mode
 
 _STREAM_ROWS_COMPARED = 10_000
@@ -52,22 +52,17 @@ def _overlap(rows: list[dict[str, Any]], train_dataset: Dataset | IterableDatase
     # Where prompts are all alike, as under an environment, it is the other columns that tell rows apart.
     distinct_prompts = len({content_key(row.get("prompt")) for row in rows})
     by_prompt = "prompt" in shared and distinct_prompts > len(rows) / 2 and not {"image", "images"} & set(shared)
-    if not (columns := ["prompt"] if by_prompt else shared):
+    columns = ["prompt"] if by_prompt else shared
+    if not columns:
         return None
     keys = [content_key([row[column] for column in columns]) for row in rows]
     unseen = set(keys)
     for chunk in train.iter(batch_size=1000):
         unseen.difference_update(content_key(values) for values in zip(*(chunk[c] for c in columns), strict=True))
-    if not (count := sum(key not in unseen for key in keys)):
+    count = sum(key not in unseen for key in keys)
+    if not count:
         return None
-    return Finding(
-        "hacking.shadow_overlap",
-        "warning",
-        step,
-        "Shadow prompts are also in the training set, so memorising them would pass as progress.",
-        {"summary": f"{count:,} of the {len(rows):,} shadow rows in use are.", "rows": count},
-        "remove them from one of the two sets.",
-    )
+    return make_finding("hacking.shadow_overlap", step, evidence={"rows": count}, rows_in_use=len(rows))
 
 
 class Shadow:
@@ -99,7 +94,8 @@ class Shadow:
             return self._errors[:1]
 
         noted, raised = self._ranks.attempt(evaluate, has_collectives=True)
-        if error := raised or next(chain(*noted), None):
+        error = raised or next(chain(*noted), None)
+        if error:
             self._failures.switch_off("shadow_gap", error)
             return None
         return results[0]
@@ -149,10 +145,11 @@ class Shadow:
         trace = Trace(
             1, skip_scoring=True, grade=grade if self._added.shadow_reward_funcs else None, errors=self._errors
         )
-        generate(self._trainer, mine, trace)
+        self._trainer._roll_out(mine, trace)
+        column = success_column(self._facts.settings, self._facts.reward_names)
         if trace.rewards is None:
             scores = self._ranks.stack(graded)
-        elif (column := success_column(self._facts.settings, self._facts.reward_names)) is None:
+        elif column is None:
             scores = weighted_total(trace.rewards[:, 0], self._facts.reward_weights)
         else:
             scores = trace.rewards[:, 0, column]

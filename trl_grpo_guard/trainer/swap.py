@@ -90,14 +90,15 @@ class Swap:
             left_out = (
                 "the rewards need an environment" if "environments" in outside else "the rewards come from rollout_func"
             )
+        kept = self._ranks.distinct(len(is_control))
         return SwapResult(
-            own=own_scores.reshape(swapped.shape),
-            swapped=np.where(np.isfinite(swapped), swapped, np.nan),
-            is_control=is_control,
+            own=own_scores.reshape(swapped.shape)[kept],
+            swapped=np.where(np.isfinite(swapped), swapped, np.nan)[kept],
+            is_control=is_control[kept],
             has_answers=any(column in arguments for column in ANSWER_COLUMNS),
-            answer_differs=np.concatenate(self._ranks.objects(differs)),
+            answer_differs=np.concatenate(self._ranks.objects(differs))[kept],
             left_out=left_out,
-            sample=lambda place: rollouts.sample(*divmod(place, rollouts.total.shape[1])),
+            sample=lambda place: rollouts.sample(*divmod(int(kept[place]), rollouts.total.shape[1])),
         )
 
 

@@ -19,6 +19,7 @@ from ..ratio.masks import as_list, is_of_another_row, question_of, trailing_padd
 from ..ratio.tokens import audit_ratio, compared
 from ..routing import batches
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from . import compat
 from .compat import TRLTrainer
 
 _HASH_RANGE = 2**52  # Facts travel between ranks as float64.
@@ -47,9 +48,9 @@ class Generated:
         def copied(rows: Any) -> Any:
             return None if rows is None else [as_list(row) for row in rows]
 
-        # The first five places have never moved. Of the rest, only `rollout_func`'s extra fields are a dict.
-        extra_fields = next(value for value in output[5:] if isinstance(value, dict))
-        return cls(copied(output[0]), copied(output[1]), copied(output[2]), copied(output[4]), extra_fields)
+        places = (compat.PROMPT_IDS, compat.COMPLETION_IDS, compat.TOOL_MASK, compat.SAMPLER_LOGPS)
+        prompt_ids, completion_ids, masks, logps = (copied(output[place]) for place in places)
+        return cls(prompt_ids, completion_ids, masks, logps, compat.extra_fields(output))
 
 
 class RowFacts(NamedTuple):

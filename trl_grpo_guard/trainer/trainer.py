@@ -1,8 +1,8 @@
-"""`GRPOTrainer` with the guard attached. Overrides only: each calls `super()`, and changes what goes in or out."""
+"""`GRPOTrainer` with the guard attached. Under "One step", a training step reads from top to bottom."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -19,30 +19,36 @@ from ..checks.base import Check, CheckFunc
 from ..doctor.diagnosis import diagnose
 from ..learned.table import as_frame
 from ..monitor.checklist import as_checks
+from ..monitor.decisions import Decision
+from ..monitor.errors import attempt
 from ..monitor.findings import Finding, Findings
+from ..monitor.records import StepRecord
 from ..monitor.snapshot import Verdict
 from ..objective.advantages import StepRewardFunc
 from ..report.audit import Diagnosis
 from ..report.files import keep_off_the_hub
-from ..routing import batches
+from ..routing.batches import ROW, Batch
 from ..routing.ledger import Ledger
 from ..routing.stages import StageFunc
 from ..settings import GuardSettings, RunSettings
-from . import compat, defaults, routing, scoring
-from .arguments import AddedArguments, apply_repairs
-from .checkpointing import RollbackSignal
+from . import compat, routing
+from .arguments import AddedArguments, with_chosen_defaults
 from .compat import TRLTrainer, patched
 from .diagnosis import DiagnosedTrainer
+from .distributed import tensor_parallel_size
 from .loss import ShapedLoss
+from .repairs import Repairs
 from .rewards import RewardShaped, as_functions, as_graders
-from .session import GuardSession
+from .rollouts import Trace, validated
+from .session import LogsOnlySession, Session
 from .shadow import shadow_rows
+from .updates import set_peak_rate
 
 _TRL_SIGNATURE = inspect.signature(GRPOTrainer.__init__)
 
 
 class GuardedGRPOTrainer(TRLTrainer):
-    """A drop-in [`trl.GRPOTrainer`] that audits the run. With the default settings it trains exactly as TRL does.
+    """A drop-in [`trl.GRPOTrainer`] that audits the run. With the defaults, a run with no fault trains as in TRL.
 
     It takes every argument of `GRPOTrainer`, with a [`GuardedGRPOConfig`] or a plain `GRPOConfig`, and these:
 
@@ -56,10 +62,6 @@ class GuardedGRPOTrainer(TRLTrainer):
         checks: Functions from a [`StepRecord`] to findings, run like the built-in checks.
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        compat.put_guard_first(cls)
-        super().__init_subclass__(**kwargs)
-
     def __init__(
         self,
         *trl_args: Any,
@@ -71,13 +73,9 @@ class GuardedGRPOTrainer(TRLTrainer):
         checks: Check | CheckFunc | Sequence[Check | CheckFunc] | None = None,
         **trl_kwargs: Any,
     ) -> None:
-        compat.check_trl()
-        if misplaced := sorted(trl_kwargs.keys() & {item.name for item in fields(GuardSettings)}):
-            raise TypeError(f"Set {', '.join(misplaced)} in args=GuardedGRPOConfig(...), and not on the trainer.")
         given = inspect.signature(super().__init__).bind(*trl_args, **trl_kwargs).arguments | trl_kwargs
-        _require_grpo_config(given.get("args"))
-        self._settings = RunSettings.of(given.get("args"))
-        self._added = AddedArguments(
+        _refuse_misplaced_settings(given)
+        added = AddedArguments(
             stage_func,
             as_functions("step_reward_funcs", step_reward_funcs),
             as_graders(shadow_reward_funcs),
@@ -85,58 +83,93 @@ class GuardedGRPOTrainer(TRLTrainer):
             as_checks(checks),
             has_dataset=given.get("train_dataset") is not None,
         )
+        settings = RunSettings.of(given.get("args"))
         if shadow_dataset is not None:
             needs_prompt = given.get("environment_factory") is None
-            self._added.shadow_rows = shadow_rows(shadow_dataset, self._settings.shadow_size, needs_prompt)
-        self._added.validate(given.get("args"), self._settings, given.get("train_dataset"))
+            added.shadow_rows = shadow_rows(shadow_dataset, settings.shadow_size, needs_prompt)
+        added.validate(given.get("args"), settings, given.get("train_dataset"))
         level = getattr(given.get("args"), "importance_sampling_level", "token")
-        reshaping = self._added.reshaping_the_loss(self._settings, level)
-        if reshaping and (owner := compat.replacement() or compat.replaced_by(type(self), "_compute_loss")):
-            raise compat.cannot_work(reshaping, owner, "has a loss of its own")
-        if self._added.has_stages(self._settings, given.get("train_dataset")):
-            args, self._settings = defaults.for_stages(given, self._settings)
-            trl_args = tuple(args if each is given["args"] else each for each in trl_args)
-            trl_kwargs |= {"args": args} if "args" in trl_kwargs else {}
+        self._missing_parts = compat.missing_parts()
+        added.refuse_what_cannot_attach(type(self), settings, level, self._missing_parts)
 
+        args, self._settings = with_chosen_defaults(given, added)
+        if "args" in trl_kwargs:
+            trl_kwargs["args"] = args
+        elif args is not None:
+            trl_args = tuple(args if each is given["args"] else each for each in trl_args)
         super().__init__(*trl_args, **trl_kwargs)
 
-        compat.check_trainer(self)
-        apply_repairs(self, self._settings)
-        self._session = GuardSession(self, self._added)
-        self.add_callback(self._session)
-        for tracker in self._session.trackers:
-            self.add_callback(tracker)
+        if tensor_parallel_size(self.accelerator) > 1:
+            added.refuse_under_tensor_parallelism(self._settings)
+        self._added = added
+        self._builds_the_batch = bool(added.building_the_batch(self._settings))
+        self._reshaping = added.reshaping_the_loss(self._settings, level)
+        self._trace: Trace | None = None  # while TRL generates and scores a round for the guard
+        self._shaped_loss: ShapedLoss | None = None  # while TRL computes a loss
+        self._while_splitting = ExitStack()
+        self._repairs = Repairs(self, adds_the_adapter=given.get("peft_config") is not None)
+        self._guard = self._attach(level)
+        self.add_callback(self._guard)
+
+    def _attach(self, level: str) -> Session | LogsOnlySession:
+        """Wrap TRL's methods, or where that cannot be done, watch the run as `GuardCallback` does."""
+        missing = self._missing_parts
+        self._session: Session | None = None
+        if compat.ROLLOUTS not in missing:
+            self._session, error = attempt(lambda: Session(self, self._added, self._repairs))
+            if error:
+                missing[compat.ROLLOUTS] = f"it could not read this trainer ({error.strip().splitlines()[-1]:.200})"
+                self._added.refuse_what_cannot_attach(type(self), self._settings, level, missing)
+        if self._session is None:
+            return LogsOnlySession(self, self._added, self._repairs)
+
+        # An override here would lie beneath that of a subclass. It would miss what the subclass changes, and be skipped
+        # by one that calls no `super()`. So each of these goes around whichever method the class has.
+        wrappers: dict[str, tuple[str, Callable[..., Any]]] = {
+            "_generate_and_score_completions": (compat.ROLLOUTS, self._build_batch),
+            "_generate": (compat.ROLLOUTS, self._note_completions),
+            "_generate_single_turn": (compat.SAMPLER, self._note_sampler),
+            "_calculate_rewards": (compat.ROLLOUTS, self._note_rewards),
+            "compute_loss": (compat.LOSS, self._shape_loss),
+            "_get_per_token_logps_and_entropies": (compat.LOSS, self._note_log_probs),
+        }
+        self._generate_and_score = self._generate_and_score_completions
+        self._on_loss = self._session.add_loss
+        for name, (part, wrapper) in wrappers.items():
+            if part not in missing:
+                setattr(self, name, partial(wrapper, getattr(self, name)))
+        return self._session
 
     @property
     def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return Findings(self._session.watch.log.findings)
+        return Findings(self._guard.watch.log.findings)
 
     @property
     def verdict(self) -> Verdict | None:
         """The run's health after the latest step."""
-        return self._session.publisher.verdict
+        return self._guard.publisher.verdict
 
     @property
     def learned(self) -> pandas.DataFrame:
         """The patterns that have spread or vanished in the completions, as in [`Run.learned`]. On the main rank."""
-        return as_frame(self._session.publisher.patterns())
+        return as_frame(self._guard.publisher.patterns())
 
     @property
     def ledger(self) -> Ledger | None:
         """The status of each task, when routing keeps one."""
-        scheduler = self._session.observer.scheduler
+        scheduler = self._session.observer.scheduler if self._session else None
         return scheduler.ledger if scheduler else None
 
     @property
     def best_checkpoint(self) -> Path | None:
         """The checkpoint to ship, of those that exist. The verdict says why."""
-        return self._session.watch.best_checkpoint
+        return self._guard.watch.best_checkpoint
 
     @property
     def stopped_by(self) -> Finding | None:
         """The finding that made the guard stop the run, if it did."""
-        return self._session.watch.stopped_by
+        return self._guard.watch.stopped_by
 
     def diagnose(self, rows: int | Literal["all"] | None = None, solution_column: str | None = None) -> Diagnosis:
         """Sample some groups, run the checks on them and probe the verifier, with no update.
@@ -148,113 +181,188 @@ class GuardedGRPOTrainer(TRLTrainer):
         Returns:
             A list of findings that also has `verdict` and `healthy`, and after an audit the table `rows`.
         """
-        found = diagnose(DiagnosedTrainer(self, self._added, self._session.observer.has_updated), rows, solution_column)
-        self._session.diagnoses.append(found)
+        for part in (compat.ROLLOUTS, compat.LOSS, compat.EXTRA_ROLLOUTS):
+            if part in self._missing_parts:
+                raise compat.cannot_work(["diagnose()"], self._missing_parts[part])
+        if tensor_parallel_size(self.accelerator) > 1:
+            raise compat.cannot_work(["diagnose()"], "the ranks of a tensor parallel group all need the same rows")
+        session = self._attached
+        found = diagnose(
+            DiagnosedTrainer(self, self._added, self._repairs, session.observer.has_updated), rows, solution_column
+        )
+        session.diagnoses.append(found)
         return found
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        rollback: RollbackSignal | None = None
-        while True:
-            try:
-                checkpoint = self._session.prepare(resume_from_checkpoint, rollback)
-                output = super().train(checkpoint, *args, **kwargs)
-                break
-            except RollbackSignal as signal:
-                rollback = signal.with_traceback(None)  # Its frames hold the abandoned batch.
-                self._session.leave_the_loop()
-            except BaseException as error:
-                self._session.crashed(error)
-                raise
-        self._session.checkpointer.refuse_spoiled_weights()
-        return output
+        train = super().train
+        is_a_search = any(args[:1]) or kwargs.get("trial") is not None
+        if is_a_search and resume_from_checkpoint is None:  # Each trial starts anew, whatever the config says.
+            resume_from_checkpoint = False
+        self._was_told_to_resume = bool(resume_from_checkpoint)
+        return self._guard.run(lambda checkpoint: train(checkpoint, *args, **kwargs), resume_from_checkpoint)
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        with ExitStack() as printers:
-            for callback in self.callback_handler.callbacks:
-                if isinstance(callback, PrinterCallback | ProgressCallback):
-                    printers.enter_context(patched(callback, on_log=partial(_without_guard_keys, callback.on_log)))
-            super().log(logs, start_time)
-        if "loss" in logs or "eval_reward" in logs:
-            self._session.checkpointer.after_log()
+    @property
+    def _attached(self) -> Session:
+        assert self._session is not None
+        return self._session
 
-    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
-        if self.is_world_process_zero():
-            keep_off_the_hub(self._run_folder)
-        super().init_hf_repo(*args, **kwargs)
+    # One step. 1: Choose the rows, let TRL generate and reward, and route the groups.
 
-    def get_train_dataloader(self) -> Any:
-        if not self._settings.group_routing:
-            return super().get_train_dataloader()
-        # Routing reads the rows itself. The loader only counts the steps, which therefore stay TRL's.
-        with patched(
-            self, train_dataset=routing.blank_like(self.train_dataset), shuffle_dataset=False, data_collator=list
-        ):
-            return super().get_train_dataloader()
+    def _build_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
+        observer, containment = self._attached.observer, self._attached.containment
+        if not self.model.training:
+            batch = generate_and_score(inputs)
+            containment.together(partial(observer.note_evaluation, inputs))
+            return batch
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
-        # A run killed after its last save would otherwise take one step too many when it resumes.
-        if self.state.global_step >= self.state.max_steps > 0 or self._session.checkpointer.stops_after_rollback:
-            self.control.should_training_stop = True
-            return [], None
-        return super().get_batch_samples(*args, **kwargs)
+        if self._builds_the_batch:
+            # TRL's own batch could not stand in for this one, so an error here ends the run.
+            generation = observer.assemble(inputs)  # It calls `_roll_out`, under routing once for each refill.
+            containment.together(partial(observer.note_generation, generation))
+            if self._settings.group_routing:
+                self._while_splitting.enter_context(routing.micro_batches_of(self, generation.batch))
+            return generation.batch
+
+        trace = containment.alone(partial(observer.policy.new_trace, contain=containment.alone))
+        if trace is None:  # The watching has failed.
+            return generate_and_score(inputs)
+        batch = self._roll_out(inputs, trace)
+        return containment.together(partial(observer.note_plain_batch, batch, trace)) or batch
+
+    def _roll_out(self, rows: list[dict[str, Any]], trace: Trace) -> Batch:
+        """Have TRL generate and score this rank's rows. The next three methods note in `trace` what passes."""
+        with patched(self, _trace=trace, rollout_func=validated(self.rollout_func)):
+            return self._generate_and_score(rows)
+
+    def _note_sampler(self, generate_turn: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        by_trl = partial(generate_turn, *args, **kwargs)
+        return self._trace.record_turn(by_trl) if self._trace else by_trl()
+
+    def _note_completions(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        generated = generate(*args, **kwargs)
+        return self._trace.note_completions(generated) if self._trace else generated
+
+    def _note_rewards(self, calculate: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if self._trace is None:
+            return calculate(*args, **kwargs)
+        return self._trace.score_rewards(self, partial(calculate, *args, **kwargs), [*args, *kwargs.values()][:4])
+
+    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Batch:
+        with self._while_splitting:  # TRL has the batch built, and splits it into micro-batches.
+            return super()._prepare_inputs(*args, **kwargs)
+
+    # 2: Let TRL compute its loss, once for each micro-batch.
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         if not self._settings.group_routing:
             return super().training_step(*args, **kwargs)
         with (
             routing.positions_without_padding(self),
-            routing.no_effect_if_empty(self, lambda: self._session.observer.tally.micro_batches),
+            routing.no_effect_if_empty(self, lambda: self._attached.observer.tally.micro_batches),
         ):
             return super().training_step(*args, **kwargs)
 
-    def _prepare_inputs(self, generation_batch: Any) -> batches.Batch:
-        is_routed = self._settings.group_routing and self.model.training
-        with routing.split_by_actual_size(self) if is_routed else nullcontext():
-            return super()._prepare_inputs(generation_batch)
-
-    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> batches.Batch:
-        if not self.model.training:
-            self._session.observer.environments_were_reset()
-            batch = super()._generate_and_score_completions(inputs)
-            if self.is_in_train:
-                self._session.contained.note_evaluation(inputs)
-            return batch
-        if self._settings.group_routing and self.is_in_train:
-            routing.warn_if_changed(inputs[0], type(self).__name__)
-        return self._session.contained.generate(inputs)
-
-    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        generate = partial(super()._generate_single_turn, *args, **kwargs)
-        return generate() if self._trace is None else self._trace.generate_turn(generate)
-
-    def _get_per_token_logps_and_entropies(
-        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
-    ) -> tuple[Any, ...]:
-        if self._trace is not None and self._trace.skips_this_pass:
-            return torch.zeros(len(input_ids), logits_to_keep, device=input_ids.device), None, None
-        model = scoring.with_positions(model) if self._settings.score_with_positions else model
-        scores = super()._get_per_token_logps_and_entropies(
-            model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
-        )
-        if self._on_logps is not None:
-            self._on_logps(scores[0])
-        return scores
-
-    def _compute_loss(self, model: Any, inputs: batches.Batch) -> Tensor:
+    def _shape_loss(self, compute_loss: Callable[..., Any], model: Any, inputs: Batch, *args: Any, **kw: Any) -> Any:
         shaped = ShapedLoss(self, self._settings, inputs)
-        loss = shaped.compute(super()._compute_loss, model)
-        if batches.ROW in inputs and shaped.logps is not None:
-            (self._on_loss or self._session.contained.add_loss)(inputs, shaped)
+        with patched(self, _shaped_loss=shaped, importance_sampling_level=shaped.level, beta=shaped.beta):
+            loss = compute_loss(model, shaped.inputs, *args, **kw)
+        if self._reshaping and not shaped.took_effect:
+            raise compat.cannot_work(self._reshaping, "this trainer's loss is not computed as TRL's is")
+        if ROW in inputs and shaped.logps is not None:
+            self._on_loss(inputs, shaped)
         return loss
+
+    def _note_log_probs(self, score: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Every pass through the policy or the reference comes this way, also those outside of the loss."""
+        if self._trace is not None and self._trace.skips_this_pass:
+            _, input_ids, _, completion_width = [*args, *kwargs.values()][:4]
+            return torch.zeros(len(input_ids), completion_width, device=input_ids.device), None, None
+        scores = score(*args, **kwargs)
+        if self._shaped_loss is not None:
+            self._shaped_loss.take_log_probs(scores[0])
+        return scores
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         self._unclipped_norm = super()._get_grad_norm(*args, **kwargs)
         return self._unclipped_norm
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self._session.checkpointer.save(
-            Path(self._get_output_dir(trial)), partial(super()._save_checkpoint, model, trial)
-        )
+    # 3: Make one record of the step. The session calls these just before the optimizer's step, and at the step's end.
+
+    def _before_update(self) -> StepRecord | None:
+        """The weights are still those that sampled, so a gap can be explained, and a bad update can be skipped."""
+        session = self._attached
+        return session.containment.together(session.observer.before_update)
+
+    def _after_update(self, record: StepRecord | None) -> None:
+        session, is_last = self._attached, self.control.should_training_stop
+        record = session.containment.together(partial(session.observer.after_update, record, is_last))
+        if record is None:
+            session.fall_back_on_the_logs()
+            return
+
+        # 4: Hand the record to `Watch`, carry out its decision, and report.
+        self._repairs.say_once(session.watch.log, record.step)
+        decision = session.watch.contain("judging a step", partial(session.watch.observe, record), on_all_ranks=True)
+        self._carry_out(decision or Decision())
+        session.report_step(record)
+
+    def _carry_out(self, decision: Decision) -> None:
+        if decision.beta is not None:
+            self.beta = decision.beta
+        if decision.learning_rate is not None:
+            set_peak_rate(self, decision.learning_rate)
+        self._attached.checkpointer.carry_out(decision, self.control)
+
+    # 5: Let transformers log, evaluate and save. A stop or a rollback follows.
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if self._session:
+            self._session.checkpointer.after_step()
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as printers:
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, PrinterCallback | ProgressCallback):
+                    printers.enter_context(patched(callback, on_log=partial(_without_guard_keys, callback.on_log)))
+            super().log(*args, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        save = partial(super()._save_checkpoint, model, trial, *args, **kwargs)
+        if self._session:
+            self._session.checkpointer.save(Path(self._get_output_dir(trial)), save)
+        else:
+            save()
+
+    # Around the loop.
+
+    def get_train_dataloader(self) -> Any:
+        if not self._settings.group_routing:
+            return super().get_train_dataloader()
+        # Routing reads the rows itself. The loader only counts the steps, which therefore stay TRL's.
+        blank = routing.blank_like(self.train_dataset)
+        with patched(self, train_dataset=blank, shuffle_dataset=False, data_collator=list):
+            return super().get_train_dataloader()
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        # A run killed after its last save would otherwise take one step too many when it resumes.
+        is_over = self.state.global_step >= self.state.max_steps > 0
+        if is_over or (self._session and self._session.checkpointer.stops_after_rollback):
+            self.control.should_training_stop = True
+            return [], None
+        return super().get_batch_samples(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        save = partial(super().save_model, *args, **kwargs)
+        if self._session:
+            self._session.checkpointer.with_room(save, with_optimizer=False)
+        else:
+            save()
+
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        if self.is_world_process_zero():
+            keep_off_the_hub(self._run_folder)
+        super().init_hf_repo(*args, **kwargs)
 
 
 def _with_trl_parameters(init: Callable[..., None]) -> inspect.Signature:
@@ -272,7 +380,11 @@ def _without_guard_keys(on_log: Callable[..., Any], *event: Any, logs: dict[str,
     return on_log(*event, logs={key: value for key, value in logs.items() if not key.startswith("guard/")}, **kwargs)
 
 
-def _require_grpo_config(args: object) -> None:
+def _refuse_misplaced_settings(given: dict[str, Any]) -> None:
+    misplaced = sorted(given.keys() & {item.name for item in fields(GuardSettings)})
+    if misplaced:
+        raise TypeError(f"Set {', '.join(misplaced)} in args=GuardedGRPOConfig(...), and not on the trainer.")
+    args = given.get("args")
     if args is not None and not isinstance(args, GRPOConfig):
         raise ValueError(
             f"GuardedGRPOTrainer takes a GRPOConfig or a GuardedGRPOConfig, not {type(args).__name__}. To watch "

@@ -1,8 +1,7 @@
 """Looks at the gradient before an update and at the weights after it, and carries out a skip or a new rate."""
 
 import math
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..monitor.records import RunFacts, StepRecord, Update
-from ..monitor.storage import FIRST_VERSION, GUARD_DIR
+from ..monitor.storage import FIRST_VERSION, GUARD_DIR, NON_FINITE_DIR
 from ..routing.batches import Batch
 from ..settings import RunSettings
 from ..stats.totals import Totals
 from . import gradients
 from .compat import TRLTrainer
 from .distributed import Ranks
-from .gradients import GradientMeter, local
+from .gradients import GradientMeter
+from .weights import local, total_norm
 
 _MOST_SAVED_BATCHES = 10
-_SAMPLED_TENSORS = 48
 _LISTS_OF_RATES = ("base_lrs", "_last_lr", "min_lrs", "max_lrs")
 
 
@@ -61,11 +60,15 @@ class OptimizerWatch:
         trainer = self._trainer
         self._parameters = [] if trainer.is_deepspeed_enabled else with_gradients(trainer.optimizer)
         unclipped = as_total(trainer._unclipped_norm)
-        totals = Totals({"gradient": gradient_norm(self._parameters)}, {"unclipped": unclipped})
+        totals = Totals({"gradient": total_norm(each.grad for each in self._parameters)}, {"unclipped": unclipped})
         return totals + self._meter.before_update() if self._meter else totals
 
-    def before_update(self, record: StepRecord, totals: dict[str, Any], micro_batches: Sequence[Batch]) -> None:
-        trainer, norm = self._trainer, None if totals["unclipped"] < 0 else totals["unclipped"]
+    def before_update(
+        self, record: StepRecord, totals: dict[str, Any], micro_batches: Sequence[Batch], is_outdated: bool
+    ) -> None:
+        """With `is_outdated`, the gradient is from before a repair, and is dropped."""
+        trainer = self._trainer
+        norm = None if totals["unclipped"] < 0 else totals["unclipped"]
         record.logged = replace(record.logged, learning_rate=gradients.current_rate(trainer.optimizer), grad_norm=norm)
         record.agreements = gradients.agreement(totals, self._meter.pending()) if self._meter else []
         if trainer.is_deepspeed_enabled:
@@ -80,10 +83,10 @@ class OptimizerWatch:
             moved = totals["since_update"] / max(totals["by_update"], 0.004 * totals["size"], 1e-30)
             update = replace(update, had_old_gradient=totals["old_gradient"] > 0, moved_between=moved)
             update = replace(update, trainable=self._tensors[0], optimized=self._tensors[1])
-        record.update = (
-            replace(update, saved_batch=self._save(record.step, micro_batches)) if update.non_finite else update
-        )
-        if update.skipped:
+        if update.non_finite:
+            update = replace(update, saved_batch=self._save(record.step, micro_batches))
+        record.update = replace(update, skipped=update.skipped or is_outdated)
+        if record.update.skipped:
             trainer.optimizer.zero_grad(set_to_none=True)  # Zeros would still move Adam.
 
     def updated(self) -> None:
@@ -94,7 +97,7 @@ class OptimizerWatch:
         record.metrics["update/skipped"] = float(record.update.skipped)
         if record.update.skipped or self._trainer.is_deepspeed_enabled:
             return
-        counts = self._ranks.reduce(Totals({"norm": weights_norm(self._parameters)}) + self._effect)
+        counts = self._ranks.reduce(Totals({"norm": total_norm(self._parameters)}) + self._effect)
         if not math.isfinite(counts["norm"]):
             spoiled = self._ranks.reduce(count_non_finite(self._parameters, self._ranks.device))
             record.update = replace(record.update, non_finite_weights=spoiled["spoiled"] / spoiled["weights"])
@@ -106,7 +109,7 @@ class OptimizerWatch:
         self._saved_batches += 1
         if self._saved_batches > _MOST_SAVED_BATCHES:
             return None
-        folder = Path(self._trainer._run_folder, GUARD_DIR, "non_finite", f"step-{step}")
+        folder = Path(self._trainer._run_folder, GUARD_DIR, NON_FINITE_DIR, f"step-{step}")
         saved = save_batches(folder / f"rank-{self._ranks.index}.safetensors", micro_batches)
         return str(folder) if any(self._ranks.objects(saved)) else None
 
@@ -134,11 +137,6 @@ def with_gradients(optimizer: torch.optim.Optimizer) -> list[Any]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
 
 
-def gradient_norm(parameters: Iterable[Any]) -> Tensor:
-    """Of this rank's shards, in one pass. It is finite exactly when they all are."""
-    return torch.nn.utils.get_total_norm([local(parameter.grad) for parameter in parameters])
-
-
 def as_total(norm: Tensor | float | None) -> Tensor:
     """The trainer's own gradient norm, which an engine may not report."""
     return torch.tensor(-1.0) if norm is None else local(torch.as_tensor(norm)).detach().reshape(())
@@ -152,28 +150,10 @@ def count_tensors(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> t
 
 
 @torch.no_grad()
-def weights_norm(parameters: Iterable[Any]) -> Tensor:
-    """Of this rank's shards. It is not finite when a weight is not, and seldom otherwise."""
-    return torch.nn.utils.get_total_norm([local(parameter) for parameter in parameters])
-
-
-def is_finite(model: torch.nn.Module) -> bool:
-    return all(local(parameter).isfinite().all() for parameter in model.parameters() if parameter.requires_grad)
-
-
-@torch.no_grad()
 def count_non_finite(parameters: Sequence[Any], device: torch.device) -> Totals:
     shards = [local(parameter) for parameter in parameters]
     spoiled = sum((shard.isfinite().logical_not().sum().to(device) for shard in shards), torch.zeros((), device=device))
     return Totals({"spoiled": spoiled, "weights": torch.tensor(sum(shard.numel() for shard in shards))})
-
-
-@torch.no_grad()
-def fingerprint(parameters: Sequence[Any]) -> list[Any]:
-    """Equal for equal weights. It starts with their dtype, as weights that were cast cannot be compared."""
-    chosen = parameters[:: len(parameters) // _SAMPLED_TENSORS + 1]
-    samples = [each.reshape(-1)[:: each.numel() // 256 | 1].cpu().float().numpy().tobytes() for each in chosen]
-    return [str(parameters[0].dtype), zlib.crc32(b"".join(samples))]
 
 
 def save_batches(path: Path, micro_batches: Sequence[Batch]) -> bool:

@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from trl import GRPOTrainer
-from trl.trainer.utils import get_callable_name
 
 from ..checks.metrics import AnswerReader
-from ..monitor.errors import DeferredError, Failures, InputError, attempt
+from ..monitor.errors import Failures, attempt
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, TokenFacts
 from ..objective.advantages import (
@@ -34,14 +33,19 @@ from ..routing.groups import route_groups, success_column, weighted_total
 from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
-from .distributed import Ranks, own_randomness
-from .rewards import call_for_scores, call_function, reward_arguments, timed, unscored
+from .distributed import CannotWatchError, Ranks, exchange, own_randomness
+from .rewards import RewardCalls, call_for_scores, call_function, name_of, reward_arguments, unscored
 from .sampler import SamplerCapture
 from .slices import Slices
 from .tokens import Generated, RowFacts, inspect_rows
 
-T = TypeVar("T")
 _GENERATION = "_generate_and_score_completions"
+# Runs an action of the guard's from inside TRL's code. It may hold back an error, and return `None`.
+Contain = Callable[[Callable[[], Any]], Any]
+
+
+def _uncontained(action: Callable[[], Any]) -> Any:
+    return action()
 
 
 @dataclass
@@ -53,77 +57,81 @@ class Trace:
     skip_scoring: bool = False  # leave out TRL's passes through the policy and the reference
     grade: Callable[[dict[str, Any]], None] | None = None  # called in place of the reward functions
     errors: list[str] | None = None  # where given, a reward function's exception is put here and not raised
-    deferred: DeferredError | None = None  # the same for the guard's own, so that TRL can finish on every rank
+    contain: Contain = _uncontained
     generated: Generated | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)  # of the reward functions
     rewards: np.ndarray | None = None  # (groups, rollouts, functions) of all ranks, NaN where unscored
+    non_finite: np.ndarray | None = None  # where a function returned inf or NaN
     seconds: list[float] = field(default_factory=list)  # that each reward function took
-    non_finite: np.ndarray | None = None
+    _has_added_logps: bool = False
 
     @property
     def skips_this_pass(self) -> bool:
         """TRL scores with the policy and the reference after it has generated, and before it calls the rewards."""
         return self.skip_scoring and self.generated is not None and not self.arguments
 
-    def generate_turn(self, by_trl: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
-        if (capture := self.capture) is None:
-            return by_trl()
+    def record_turn(self, generate_turn: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+        """Return the turn with the sampler's log-probs, so that TRL's tool loop joins them as it does vLLM's."""
+        capture = self.capture
+        if capture is None:
+            return generate_turn()
         with ExitStack() as recording:
-            recorder = self._note(lambda: recording.enter_context(capture.recording(self._note)))
-            completion_ids, _, *rest = by_trl()
-        logps = recorder and self._note(lambda: recorder.logps(completion_ids))
-        # TRL's tool loop joins the turns.
+            recorder = self.contain(lambda: recording.enter_context(capture.recording(self.contain)))
+            turn = generate_turn()
+        completion_ids, logps, *rest = turn
+        if logps is not None:  # A subclass has a sampler of its own.
+            return turn
+        self._has_added_logps = True
+        logps = recorder and self.contain(lambda: recorder.logps(completion_ids))
         return completion_ids, logps or [[math.nan] * len(ids) for ids in completion_ids], *rest
 
-    def generate(self, generate: Callable[..., tuple[Any, ...]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        output = generate(*args, **kwargs)
-        self.generated = self._note(lambda: Generated.of(output))
-        # TRL must not see captured log-probs: `off_policy_mask_threshold` would use them, and training would change.
-        return (*output[:4], None, *output[5:]) if self.capture else output
+    def note_completions(self, generated: tuple[Any, ...]) -> tuple[Any, ...]:
+        self.generated = self.contain(lambda: Generated.of(generated))
+        if not self._has_added_logps:
+            return generated
+        # TRL must not see them: `off_policy_mask_threshold` would use them, and training would change.
+        return (*generated[: compat.SAMPLER_LOGPS], None, *generated[compat.SAMPLER_LOGPS + 1 :])
 
-    def score_rewards(self, trainer: GRPOTrainer, calculate: Callable[..., torch.Tensor], *call: Any) -> torch.Tensor:
-        """Run `_calculate_rewards`, and return rewards in which what is not finite is unscored."""
-        self.arguments = self._note(lambda: reward_arguments(trainer, *call)) or {}
-        count = len(trainer.reward_funcs)
+    def score_rewards(self, trainer: GRPOTrainer, calculate: Callable[[], Tensor], call: Sequence[Any]) -> Tensor:
+        """Return the rewards of all ranks, in which what is not finite is unscored.
+
+        `call` are the rows, prompts, completions and ids that `calculate` will score.
+        """
+        self.arguments = self.contain(lambda: reward_arguments(trainer, *call)) or {}
+        rows, ranks = len(call[0]), trainer.accelerator.num_processes
         if self.grade is not None:
             self.grade(self.arguments)
-            rows = len(call[0]) * trainer.accelerator.num_processes
-            return torch.zeros(rows, count, device=trainer.accelerator.device)
-        self.seconds = [0.0] * count
-        marking = self._note(lambda: timed(trainer.reward_funcs, self.seconds, self.errors))
-        with patched(trainer, reward_funcs=marking or trainer.reward_funcs):
-            rewards = calculate(*call)
-        scored = self._note(lambda: self._without_the_unscored(rewards, trainer.reward_weights.tolist()))
+            return torch.zeros(rows * ranks, len(trainer.reward_funcs), device=trainer.accelerator.device)
+        calls = RewardCalls(trainer.reward_funcs, self.errors)
+        with patched(trainer, reward_funcs=calls.wrapped()):
+            rewards = calculate()
+        self.seconds = calls.seconds
+        # All ranks have the same rewards, so they agree on whether there are flags to exchange.
+        flags = [] if rewards.isfinite().all() else exchange(self.contain(partial(calls.flags, rows)), ranks)
+        scored = self.contain(lambda: self._without_the_unscored(rewards, flags, trainer.reward_weights.tolist()))
         return rewards.masked_fill(rewards.isinf(), math.nan) if scored is None else scored
 
-    def _without_the_unscored(self, rewards: Tensor, weights: list[float]) -> Tensor:
+    def _without_the_unscored(self, rewards: Tensor, flags: list[np.ndarray], weights: list[float]) -> Tensor:
         grouped = rewards.detach().cpu().numpy().astype(float).reshape(-1, self.group_size, rewards.size(1))
-        dropped = unscored(grouped, weights)
-        self.rewards, self.non_finite = np.where(dropped, np.nan, grouped), np.isposinf(grouped)
-        if not dropped.any():
+        self.rewards, self.non_finite = grouped, np.isinf(grouped)
+        if not flags:
             return rewards
+        non_finite, failed = np.moveaxis(np.concatenate(flags).reshape(*grouped.shape, 2), 3, 0)
+        self.non_finite = (self.non_finite | non_finite) & ~failed
+        dropped = unscored(grouped, self.non_finite, failed, weights)
+        self.rewards = np.where(dropped, np.nan, grouped)
         return rewards.masked_fill(torch.from_numpy(dropped).view(rewards.shape).to(rewards.device), math.nan)
 
-    def _note(self, action: Callable[[], T]) -> T | None:
-        return action() if self.deferred is None else self.deferred.run(action)
 
+def validated(rollout_func: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """`rollout_func`, with a clear error for output that TRL would fail on or misread."""
+    if rollout_func is None:
+        return None
 
-def generate(trainer: TRLTrainer, rows: list[dict[str, Any]], trace: Trace) -> Batch:
-    """TRL's own batch. The methods are wrapped on the instance, so that the trace sees what a subclass returns."""
-    with patched(
-        trainer,
-        _trace=trace,
-        _generate=partial(trace.generate, trainer._generate),
-        _calculate_rewards=partial(trace.score_rewards, trainer, trainer._calculate_rewards),
-        rollout_func=trainer.rollout_func and _validated(trainer.rollout_func),
-    ):
-        return super(TRLTrainer, trainer)._generate_and_score_completions(rows)
-
-
-def _validated(rollout_func: Callable[..., Any]) -> Callable[..., Any]:
     def roll_out(prompts: list[Any], trainer: GRPOTrainer) -> Any:
-        count = len(prompts)
-        validate_rollout(output := rollout_func(prompts, trainer), count)
+        count = len(prompts)  # It may change the list.
+        output = rollout_func(prompts, trainer)
+        validate_rollout(output, count)
         return output
 
     return roll_out
@@ -160,13 +168,14 @@ class TRLPolicy:
 
     def __post_init__(self) -> None:
         self._success_column = success_column(self.facts.settings, self.facts.reward_names)
-        self._wants_logps = self.facts.settings.ratio_audit or self.facts.settings.sampler_correction is not None
+        settings, missing = self.facts.settings, self.trainer._missing_parts
+        self._wants_logps = (settings.ratio_audit or bool(settings.sampler_correction)) and compat.LOSS not in missing
         self.capture = SamplerCapture(self.trainer.model, self.trainer.args)
         self._answers = AnswerReader()
         self._earlier: list[Any] = []
         self.given_prompts: dict[tuple[int, int], Any] = {}  # by the hashes of what `rollout_func` returned for them
-        wrapped = compat.wrapped_classes(type(self.trainer))
-        self._other_generator = next((owner.__name__ for owner in wrapped if _GENERATION in vars(owner)), None)
+        overriding = compat.overriding_classes(type(self.trainer), _GENERATION)
+        self._other_generator = overriding[0].__name__ if overriding else compat.replacement()
 
     @cached_property
     def slices(self) -> Slices:
@@ -205,25 +214,23 @@ class TRLPolicy:
 
     def roll_out(self, rows: list[dict[str, Any]], skip_scoring: bool) -> Round:
         model, trace = self.trainer.model, self.new_trace(skip_scoring)
-        batch = generate(self.trainer, rows, trace)
+        batch = self.trainer._roll_out(rows, trace)
         if not model.training:  # A reward function left it so, and TRL would take a refill for an evaluation.
             model.train()
         return self.describe(batch, trace)
 
-    def new_trace(self, skip_scoring: bool = False, deferred: DeferredError | None = None) -> Trace:
-        capture = self.capture if self._wants_logps and self.facts.sampler == "generate" else None
-        return Trace(self.trainer.num_generations, capture, skip_scoring, deferred=deferred)
+    def new_trace(self, skip_scoring: bool = False, contain: Contain = _uncontained) -> Trace:
+        captures = self._wants_logps and self.facts.sampler == "generate" and self.capture.can_attach
+        return Trace(self.trainer.num_generations, self.capture if captures else None, skip_scoring, contain=contain)
 
     def describe(self, batch: Batch, trace: Trace) -> Round:
         """What TRL generated and scored, over all ranks. The guard's own columns are added to `batch`."""
         trainer, settings, ranks = self.trainer, self.facts.settings, self.ranks
         if trace.generated is None or trace.rewards is None:
-            problem = "generates without _generate and _calculate_rewards"
-            if self._other_generator:
-                raise InputError(
-                    f"{self._other_generator} {problem}, so it cannot be guarded. Give it a GuardCallback."
-                )
-            raise compat.missing_seam(f"it {problem}")
+            owner = self._other_generator or "This trainer"
+            reason = f"{owner} generates without _generate and _calculate_rewards"
+            self.added.refuse_without(trainer, compat.ROLLOUTS, reason)
+            raise CannotWatchError(reason)
 
         prompts = trace.arguments["prompts"]
         width = max(batch["completion_ids"].size(1), *map(len, trace.generated.completion_ids))
@@ -315,8 +322,9 @@ class TRLPolicy:
         )
         if all(self.ranks.objects(same)):
             return True
-        if reshaping := self.added.reshaping_the_loss(self.facts.settings, self.trainer.importance_sampling_level):
-            raise compat.cannot_work(reshaping, str(self._other_generator), "trains on other rows than it generated")
+        reshaping = self.added.reshaping_the_loss(self.facts.settings, self.trainer.importance_sampling_level)
+        if reshaping:
+            raise compat.cannot_work(reshaping, f"{self._other_generator} trains on other rows than it generated")
         return False
 
     def _step_rewards(self, arguments: dict[str, Any], masks: list[list[int]]) -> list[Steps]:
@@ -324,7 +332,7 @@ class TRLPolicy:
         arguments = arguments | {"model_masks": masks, "tokenizer": self.trainer._tokenizer}
         for function in self.added.step_reward_funcs:
             output = call_function(self.trainer, function, arguments)
-            for row, more in zip(steps, checked_steps(output, get_callable_name(function), masks), strict=True):
+            for row, more in zip(steps, checked_steps(output, name_of(function), masks), strict=True):
                 row += more
         return steps
 

@@ -74,5 +74,5 @@ def test_what_works_through_another_loss_is_allowed(tmp_path, mix):
 )
 def test_what_cannot_work_is_refused_by_name(tmp_path, mix, other, options):
     mix(other)
-    with pytest.raises(ValueError, match=f"{next(iter(options))} cannot work with {other.__name__}"):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} cannot work here, as {other.__name__}"):
         train(tmp_path, **options)

@@ -1,0 +1,53 @@
+"""Runs a module in new processes, forked from a server that has done the seconds of importing."""
+
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+import tempfile
+from multiprocessing.connection import wait
+from pathlib import Path
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.tiny", "transformers.models.llama.modeling_llama"])
+
+
+def _run(module, arguments, environment, folder):
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    sys.argv = [module, *arguments]
+    sys.modules.pop(module, None)
+    runpy.run_module(module, run_name="__main__")
+
+
+def launch(module, *arguments, ranks=1, **environment):
+    """Return what it printed. Several ranks get the variables that torchrun would give them."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+    with tempfile.TemporaryDirectory() as folder:
+        processes = []
+        for rank in range(ranks):
+            own = group | {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            variables = {name: str(value) for name, value in (environment | (own if ranks > 1 else {})).items()}
+            call = (module, list(map(str, arguments)), os.environ | variables, folder)
+            processes.append(_CONTEXT.Process(target=_run, args=call))
+            processes[-1].start()
+        running = processes
+        while running and not any(each.exitcode for each in processes):
+            if not wait([each.sentinel for each in running], timeout=600):
+                break
+            running = [each for each in running if each.is_alive()]
+        for process in running:
+            process.kill()
+        assert [each.exitcode for each in processes] == [0] * ranks, Path(folder, "err").read_text()[-5000:]
+        return Path(folder, "out").read_text()
+
+
+def forget(*packages):
+    """Have these imported anew."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
