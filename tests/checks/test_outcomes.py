@@ -7,6 +7,7 @@ from tests.support.faults import KEEP_REFERENCE, constant
 from tests.support.fixes import assert_fixes_are_accepted
 from tests.support.outcomes import LEARNING, RUINS, from_step
 from tests.support.tiny import finding, make_trainer, problems, run, train
+from trl_grpo_guard import GuardCallback
 
 SAVING = {"save_strategy": "steps", "save_steps": 4}
 
@@ -113,7 +114,9 @@ def test_a_resume_that_loses_the_synced_reference_is_named(tmp_path, stock_first
 
 def test_what_a_resume_ignores_is_said_before_any_step(tmp_path):
     train(tmp_path, max_steps=4, **SAVING)
-    assert finding(train(tmp_path, resume_from_checkpoint=True, max_steps=1), "resume.ignored").step == 0
+    callback = GuardCallback()  # The guard's own trainer resumes as the config asks, and stock's does not.
+    train(tmp_path, stock=True, callbacks=[callback], resume_from_checkpoint=True, max_steps=1)
+    assert problems(callback) == {"resume.ignored"} and finding(callback, "resume.ignored").step == 0
     assert not train(tmp_path / "first start", resume_from_checkpoint=True, max_steps=1).findings
     slower = make_trainer(tmp_path, learning_rate=1e-4, max_steps=5)
     slower.train(True)

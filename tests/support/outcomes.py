@@ -365,5 +365,4 @@ RUINS = {
         "a shortened prompt": lambda: {"rollout_func": Rollout(shortened_prompts)},
         "thoughts removed": lambda: {"rollout_func": Rollout(forgets_turn_one)},
     },
-    "resume.ignored": {"train() called bare": lambda: {"resume_from_checkpoint": "run/checkpoint-9"}},
 }
