@@ -4,12 +4,13 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
 OLDEST := $(VENV)/oldest
+NEWEST := $(VENV)/newest
 VLLM := $(abspath $(VENV)/vllm)
 DEEPSPEED := $(abspath $(VENV)/deepspeed)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet
 BENCH := OMP_NUM_THREADS=1 HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error $(BIN)/python -m benchmarks.speed
 
-.PHONY: demo lint test test-oldest test-deepspeed test-vllm test-trackio test-gpu test-install bench
+.PHONY: demo lint test test-oldest test-newest test-deepspeed test-vllm test-trackio test-gpu test-install bench
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -37,6 +38,13 @@ $(OLDEST)/.installed: pyproject.toml tests/support/cpu_kernels.py
 
 test-oldest: $(INSTALLED) $(OLDEST)/.installed
 	WANDB_READER=$(abspath $(BIN)/wandb) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadgroup --quiet
+
+# pip warns where that TRL is past our bound, and installs it all the same.
+test-newest:
+	$(PYTHON) -m venv --clear $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --editable ".[dev]"
+	$(NEWEST)/bin/pip install --quiet --upgrade trl
+	$(NEWEST)/bin/pytest --numprocesses 2 --dist loadgroup --quiet
 
 $(VLLM)/.installed: tests/real_vllm/requirements.txt | $(INSTALLED)
 	rm -rf $(VLLM)

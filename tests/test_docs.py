@@ -93,7 +93,7 @@ def test_the_example_checks_run(tmp_path):
 
 @pytest.mark.parametrize(
     "path",
-    [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))],
+    [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))],
     ids=lambda path: path.name,
 )
 def test_links_lead_somewhere(path):

@@ -16,17 +16,15 @@ from transformers import LogitsProcessorList, TrainerCallback
 from trl import GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOTrainer
-from trl_grpo_guard.trainer.generation import Trace
-from trl_grpo_guard.trainer.session import GuardSession
+from trl_grpo_guard.trainer.session import Session
 
 from ..common import ON_CUDA, build, train_quietly
 
 Case = Callable[[], dict[str, Any]]
-_OVERRIDES = [
-    "_generate_and_score_completions",
-    "_generate_single_turn",
-    "_get_per_token_logps_and_entropies",
-    "_compute_loss",
+_GUARDS = ["_build_batch", "_note_sampler", "_note_completions", "_note_rewards", "_note_log_probs", "_shape_loss"]
+_TRLS = [
+    *("_generate_and_score_completions", "_generate", "_generate_single_turn", "_calculate_rewards"),
+    *("_get_per_token_logps_and_entropies", "compute_loss"),
 ]
 
 
@@ -51,11 +49,10 @@ class Clock(TrainerCallback):
     def attributing(self) -> Iterator[None]:
         """Count time as the guard's from when one of its methods is entered until it calls TRL or returns."""
         hooks = {
-            GuardedGRPOTrainer: _OVERRIDES,
-            GRPOTrainer: [*_OVERRIDES, "_generate", "_calculate_rewards"],
+            GuardedGRPOTrainer: _GUARDS,
+            GRPOTrainer: _TRLS,
             LogitsProcessorList: ["__call__"],  # These cases have no processor but the guard's.
-            Trace: ["generate", "score_rewards"],
-            GuardSession: ["on_step_begin", "on_optimizer_step", "on_pre_optimizer_step", "on_step_end", "on_log"],
+            Session: ["on_step_begin", "on_optimizer_step", "on_pre_optimizer_step", "on_step_end", "on_log"],
         }
         with ExitStack() as stack:
             for owner, names in hooks.items():

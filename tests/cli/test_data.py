@@ -49,6 +49,17 @@ def test_a_mixture_is_read_as_trl_reads_it(arguments_of):
         arguments_of("datasets: [{path: a.csv}]", without=["dataset_factory"])
 
 
+def test_a_mixture_keeps_what_looks_like_a_number_or_a_date_as_it_was_written(arguments_of):
+    Path("a.csv").write_text("prompt,answer,price,hard\na,007,1.5,True\nb,12,,False")
+    write("a.jsonl", [{"prompt": "c", "answer": "2025-04-18"}])
+    read = [
+        arguments_of(f"datasets: [{entry}]", without=["dataset_factory"])["train_dataset"].to_dict()
+        for entry in ("{path: csv, data_files: a.csv}", "{path: json, data_files: {train: [a.jsonl]}}")
+    ]
+    assert read[0] == {"prompt": ["a", "b"], "answer": ["007", "12"], "price": [1.5, None], "hard": [True, False]}
+    assert read[1]["answer"] == ["2025-04-18"]
+
+
 def test_every_rank_would_draw_the_same_test_split(arguments_of):
     write("a.jsonl", [{"prompt": str(n), "answer": ""} for n in range(50)])
     text = "datasets: [{path: json, data_files: a.jsonl}]\ntest_split_size: 0.2\nshadow_dataset: test"

@@ -7,7 +7,7 @@ from transformers import PrinterCallback, ProgressCallback
 from tests.reporting.stored_runs import HOSTILE, make_finding
 from tests.support.faults import constant
 from tests.support.routing import kinds, routed
-from tests.support.tiny import finding, logged, make_trainer, model_folder, train
+from tests.support.tiny import finding, logged, make_trainer, train
 from trl_grpo_guard import GuardCallback
 
 
@@ -23,10 +23,9 @@ def test_the_printed_line_has_none_of_the_guards_keys(tmp_path, capsys, printer)
 
 @pytest.mark.parametrize("plain_config", [True, False])
 def test_a_fix_names_the_config_that_has_its_setting(tmp_path, plain_config):
-    fix = finding(
-        train(tmp_path, model=model_folder("gpt2"), plain_config=plain_config, max_steps=1), "ratio.padding"
-    ).fix
-    assert ("For score_with_positions, use GuardedGRPOConfig" in fix) == plain_config
+    trainer = make_trainer(tmp_path, neftune_noise_alpha=5.0, plain_config=plain_config, max_steps=1)
+    trainer.train()
+    assert ("For disable_all_dropout, use GuardedGRPOConfig" in finding(trainer, "ratio.dropout").fix) == plain_config
 
 
 def test_a_sample_is_printed_on_one_line():

@@ -8,7 +8,18 @@ import torch
 from datasets import Dataset
 
 from tests.support.routing import Script, kinds, routed
-from tests.support.tiny import early_letters, finding, give_up, logged, look, make_trainer, problems, prompts, weights
+from tests.support.tiny import (
+    early_letters,
+    finding,
+    give_up,
+    logged,
+    look,
+    make_trainer,
+    problems,
+    prompts,
+    train,
+    weights,
+)
 from trl_grpo_guard import hint_stages, read_run
 
 
@@ -238,3 +249,14 @@ def test_reviews_pass_their_share_only_while_they_fail(tmp_path):
 
     assert 0 < review_share("right") <= 0.11
     assert review_share("forgotten") > 0.11
+
+
+def test_tasks_whose_long_names_differ_only_at_the_end_are_told_apart(tmp_path):
+    names = {kind: "a task with a name of more than forty bytes: " + kind for kind in ("right", "mixed")}
+    rows = kinds("right", "mixed", count=16).map(lambda row: {"task": names[row["kind"]]})
+    options = {"train_dataset": rows, "group_routing": True, "task_column": "task", "save_strategy": "steps"}
+    trainer = train(tmp_path, reward_funcs=Script(), max_steps=6, save_steps=6, **options)
+    resumed = make_trainer(tmp_path, reward_funcs=Script(), max_steps=6, **options)
+    resumed.train(True)
+    for ledger in (trainer.ledger, resumed.ledger):
+        assert [ledger[name].status for name in names.values()] == ["mastered", "learning"]

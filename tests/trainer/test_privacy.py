@@ -75,6 +75,16 @@ def test_no_checkpoint_holds_it(run):
     assert marks_in(run[0].glob("run/*checkpoint-*/*")) == {}
 
 
+def test_an_error_that_quotes_a_row_shows_it_only_where_no_tracker_listens(tmp_path, monkeypatch):
+    options = private_options() | {"stage_func": lambda row: row["prompt"], "max_steps": 3}
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)
+    with pytest.raises(ValueError, match="MARKEDPROMPT"):
+        train(tmp_path, **options)
+    monkeypatch.setenv("WANDB_SERVICE", "as W&B sets it for its run")
+    with pytest.raises(ValueError, match=r"but gave ‹[0-9a-f]+› for row"):
+        train(tmp_path, **options)
+
+
 def uploaded(folder):
     """As the Hub chooses them, by the `.gitignore` at the root of the upload alone."""
     ignored = GitIgnoreSpec.from_lines((folder / ".gitignore").read_text().splitlines())

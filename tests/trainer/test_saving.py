@@ -104,6 +104,16 @@ def test_a_finished_run_that_is_started_again_by_mistake_keeps_its_checkpoint(tm
     assert resumed.state.log_history[0] == finished.state.log_history[0] and resumed.state.global_step >= 6
 
 
+def test_the_checkpoint_of_an_earlier_trial_is_never_the_one_to_ship(tmp_path):
+    train(tmp_path, max_steps=2, save_strategy="steps", save_steps=2, seed=1)
+    later = train(tmp_path, max_steps=4)
+    assert later.best_checkpoint is read_run(tmp_path / "run").best_checkpoint is None
+    resumed = make_trainer(tmp_path / "other", max_steps=3, save_strategy="steps", save_steps=3)
+    resumed.train()
+    (again := make_trainer(tmp_path, max_steps=4)).train(str(tmp_path / "other/run/checkpoint-3"))
+    assert again.best_checkpoint != tmp_path / "run/checkpoint-2" != read_run(tmp_path / "run").best_checkpoint
+
+
 def test_a_stop_rotates_out_nothing(tmp_path):
     options = SHORT | {"save_total_limit": 1, "save_steps": 6}
     train(tmp_path, **options)

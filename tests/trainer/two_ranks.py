@@ -268,7 +268,7 @@ def repairs(root):
     seen = summary(trainer)
     return [
         seen["problems"],
-        [found.subject for found in trainer.findings],
+        [found.subject for found in trainer.findings if found.subject],
         max(logged(trainer, "guard/ratio/sampler_gap")) < 1e-4,
     ]
 

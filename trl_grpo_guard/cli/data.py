@@ -2,9 +2,12 @@
 
 import glob
 import inspect
+import io
 import json
 import logging
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from hashlib import sha256
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,7 @@ from datasets import Dataset, Features, IterableDataset, Json
 from transformers import set_seed
 from trl import DatasetMixtureConfig
 
+from ..monitor.storage import write_atomically
 from ..settings import did_you_mean
 from .console import InputError, naming, running, shown
 from .files import CSV_SUFFIXES, JSON_SUFFIXES, read_columns, require_file
@@ -68,7 +72,7 @@ def build_datasets(recipe: Recipe, code: dict[str, Any], args: Any) -> dict[str,
     return built
 
 
-def load_file(name: str) -> Dataset:
+def load_file(name: str, as_trl: bool = False) -> Dataset:
     path = Path(name).expanduser()
     # Arrow has no one class for what it cannot read or store.
     with naming(path, Exception):
@@ -78,7 +82,7 @@ def load_file(name: str) -> Dataset:
         if path.suffix.lower() == ".parquet":
             with naming("it cannot be read as Parquet", Exception):
                 return Dataset.from_parquet(glob.escape(str(path.resolve())))
-        columns = read_columns(path)
+        columns = read_columns(path, as_trl)
         # Stored in parts, as `datasets` would store them, such values get filler keys, and the text "12" turns into 12.
         uneven = [column for column, values in columns.items() if not _fits_arrow(column, values)]
         for column in uneven:
@@ -174,8 +178,30 @@ def _load_mixture(mixture: DatasetMixtureConfig) -> Mapping[str, Any]:
     for entry in mixture.datasets:
         if _names_a_file(str(entry.path)):
             raise InputError(f"{entry.path} is a file. Give it as data_files, with json, csv or parquet as the path.")
+    entries = [_through_our_reader(entry) for entry in mixture.datasets]
     with naming("cannot load them", Exception):
-        return trl.get_dataset(mixture)
+        return trl.get_dataset(replace(mixture, datasets=entries))
+
+
+def _through_our_reader(entry: Any) -> Any:
+    """Put Parquet copies in the place of local text files, as `datasets` would read 007 as 7 and a date as a time."""
+    split = entry.split.partition("[")[0]
+    files = entry.data_files.get(split) if isinstance(entry.data_files, dict) else entry.data_files
+    names = [files] if isinstance(files, str) else files or []
+    suffixes = {"csv": CSV_SUFFIXES, "json": JSON_SUFFIXES}.get(entry.path, ())
+    are_local = all(Path(name).suffix.lower() in suffixes and Path(name).is_file() for name in names)
+    if not names or not are_local or entry.data_dir:
+        return entry
+    copies = []
+    for name in names:
+        content = io.BytesIO()
+        load_file(name, as_trl=True).to_parquet(content)
+        copy = Path(
+            datasets.config.HF_DATASETS_CACHE, "trl_grpo_guard", f"{sha256(content.getvalue()).hexdigest()}.parquet"
+        )
+        write_atomically(copy, content.getvalue())
+        copies.append(glob.escape(str(copy)))
+    return replace(entry, path="parquet", name=None, data_files={split: copies})
 
 
 def _made_by(spec: Any) -> Any:

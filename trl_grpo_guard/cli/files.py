@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 import yaml
 
+from ..monitor.storage import load_json
 from ..settings import did_you_mean
 from .console import InputError, naming, shown
 
@@ -84,14 +85,26 @@ def parse_yaml(text: str, as_recipe: bool = False) -> Any:
         raise InputError(f"this is not valid YAML: {problem.removesuffix(' ^')}") from None
 
 
-def read_columns(path: Path) -> dict[str, list[Any]]:
-    """Return the columns of a CSV or JSON prompt file. A row that lacks a key has `None` there."""
-    text = _read_text(path)
-    rows = _csv_rows(text) if path.suffix.lower() in CSV_SUFFIXES else _json_rows(text)
+def read_columns(path: Path, as_trl: bool = False) -> dict[str, list[Any]]:
+    """Return the columns of a CSV or JSON prompt file. A row that lacks a key has `None` there.
+
+    With `as_trl`, a CSV's names keep their case and its numbers are numbers, as a recipe for `trl grpo` expects.
+    """
+    text, is_csv = _read_text(path), path.suffix.lower() in CSV_SUFFIXES
+    rows = _csv_rows(text, keeps_case=as_trl) if is_csv else _json_rows(text)
     if not rows:
         raise InputError("the file has no rows of data.")
     names = dict.fromkeys(name for row in rows for name in row)
-    return {name: [row.get(name) for row in rows] for name in names}
+    columns = {name: [row.get(name) for row in rows] for name in names}
+    return {name: _typed(cells) for name, cells in columns.items()} if is_csv and as_trl else columns
+
+
+def _typed(cells: list[Any]) -> list[Any]:
+    """Numbers or truth values, if every cell that is filled is one. JSON has no number 007, so that stays text."""
+    values = [load_json(cell.lower()) if cell else None for cell in cells]
+    types = {type(value) for value, cell in zip(values, cells, strict=True) if cell}
+    fits = types == {bool} or (types <= {int, float} and all(abs(value or 0) < 2**53 for value in values))
+    return values if fits else cells
 
 
 def _read_text(path: Path) -> str:
@@ -177,8 +190,8 @@ def _int64(digits: str) -> int:
     return number
 
 
-def _csv_rows(text: str) -> list[dict[str, Any]]:
-    """Read every cell as text, under its column's name in lower case."""
+def _csv_rows(text: str, keeps_case: bool) -> list[dict[str, Any]]:
+    """Read every cell as text, under its column's name."""
     first_line = text.lstrip().partition("\n")[0]
     separator = max(",;\t|", key=first_line.count)
     options = {
@@ -202,7 +215,7 @@ def _csv_rows(text: str) -> list[dict[str, Any]]:
     if cells.empty:
         return []
     header = cells.iloc[0].fillna("")
-    names = header.str.strip().str.lower()
+    names = header.str.strip() if keeps_case else header.str.strip().str.lower()
     body = cells[(cells != header).any(axis=1)]  # Files that were joined repeat the header.
     if names.get(0) == "":  # This is the index that pandas writes.
         names = names.drop(0)

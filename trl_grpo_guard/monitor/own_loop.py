@@ -14,6 +14,7 @@ from ..settings import RunSettings
 from .logged import Logged, numbers_in
 from .records import Evidence, RunFacts, StepRecord
 from .rollouts import Rollouts, as_text
+from .text import quoted
 
 
 def record_from(
@@ -90,7 +91,7 @@ def rollouts_from_groups(
 
 def _hash(completion: Any) -> int:
     if not isinstance(completion, str) and not all(isinstance(message, dict) for message in completion):
-        raise ValueError(f"completions must be text or lists of messages, not {completion!r:.80}.")
+        raise ValueError(f"completions must be text or lists of messages, not {quoted(completion, 80)}.")
     return zlib.crc32(as_text(completion).encode(errors="replace"))
 
 
@@ -100,7 +101,7 @@ def _sizes(name: str, groups: Any) -> list[int]:
             return [len(group) for group in groups]
     except TypeError:
         pass
-    raise ValueError(f"{name} needs a list for each group, such as [[1, 0, 0], [0, 1]], not {groups!r:.80}.")
+    raise ValueError(f"{name} needs a list for each group, such as [[1, 0, 0], [0, 1]], not {quoted(groups, 80)}.")
 
 
 def _table(name: str, groups: Any, present: np.ndarray, none_as: float = math.nan) -> np.ndarray:

@@ -78,6 +78,12 @@ def is_console_captured() -> bool:
     return has_wandb or any(name in sys.modules for name in _TRACKERS_THAT_CAPTURE)
 
 
+def quoted(value: object, limit: int = 100) -> str:
+    """The start of a value's `repr`, for an error's message. A tracker that captures the console gets a digest."""
+    text = repr(value)[:limit]
+    return redacted(private(text)) if is_console_captured() else text
+
+
 def warn(logger: logging.Logger, message: str) -> None:
     """Log a warning, without its marked values where a tracker would get it."""
     message = printable(message)

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..monitor.errors import InputError
 from ..monitor.rollouts import moments
+from ..monitor.text import quoted
 
 STD_EPSILON = 1e-4  # as in TRL
 
@@ -68,18 +69,18 @@ def checked_steps(output: Any, name: str, masks: Sequence[Sequence[int]]) -> lis
 
 def _checked_row(steps: Any, mask: Sequence[int]) -> Steps:
     if not isinstance(steps, list | tuple):
-        raise InputError(f"expected a list of (index, reward) pairs, got {steps!r:.100}.")
+        raise InputError(f"expected a list of (index, reward) pairs, got {quoted(steps)}.")
     scored: Steps = []
     for step in steps:
         if not isinstance(step, list | tuple) or len(step) != 2:
-            raise InputError(f"expected an (index, reward) pair, got {step!r:.100}.")
+            raise InputError(f"expected an (index, reward) pair, got {quoted(step)}.")
         index, reward = step
         if isinstance(index, bool) or not isinstance(index, numbers.Integral) or not 0 <= int(index) < len(mask):
-            raise InputError(f"index {index!r} is not a token of this completion, which has {len(mask)} tokens.")
+            raise InputError(f"index {quoted(index)} is not a token of this completion, which has {len(mask)} tokens.")
         if reward is None:
             continue
         if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
-            raise InputError(f"the reward at index {index} must be a finite number or None, not {reward!r:.100}.")
+            raise InputError(f"the reward at index {index} must be a finite number or None, not {quoted(reward)}.")
         if not mask[int(index)]:
             raise InputError(f"index {index} is in a tool reply. A step ends on one of the model's own tokens.")
         scored.append((int(index), float(reward)))

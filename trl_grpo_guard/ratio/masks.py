@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..monitor.errors import InputError
 from ..monitor.rollouts import as_text
+from ..monitor.text import quoted
 
 _IMPROBABLE_LOGP = -2.3  # a probability of 0.1
 _NAMES_FOR_ENV_MASK = {
@@ -71,7 +72,7 @@ def _row_problem(field: str, entries: Any, expected: int | None) -> str | None:
     for entry in one_of_each_type:
         is_scalar = isinstance(entry, kind) or getattr(entry, "ndim", None) == 0
         if not is_scalar and not (entry is None and field == "logprobs"):
-            return f"it must hold one {noun} a token, not {entry!r:.60}"
+            return f"it must hold one {noun} a token, not {quoted(entry, 60)}"
     if field == "env_mask" and not all(entry in (0, 1) for entry in entries):
         return "it must hold 1 for the model's tokens and 0 for all others"
     return None

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _SURE = 2.0  # standard errors
 _OFTEN_SWEPT = ("learning_rate", "beta", "num_generations", "loss_type", "temperature", "seed")
+_CHOSEN_BY_THE_RUN = ("beta", "refill_rounds")
 _GUARD_DEFAULTS = {field.name: field.default for field in fields(GuardSettings)}
 _GUARD_DEFAULTS["refill_rounds"] = DEFAULT_REFILL_ROUNDS
 # Where a run writes, and what it is called. The path of a model, a template or a dataset is a real difference.
@@ -205,6 +206,8 @@ def _differences(runs: Mapping[str, "Run"]) -> dict[str, dict[str, object]]:
     differences = {}
     for setting in (*_OFTEN_SWEPT, *sorted(set().union(*sides.values()))):
         values = {name: side[setting] for name, side in sides.items() if setting in side}
+        if setting in _CHOSEN_BY_THE_RUN:  # A config has `None` for them, which says nothing of their value.
+            values = {name: value for name, value in values.items() if value is not None}
         compared = list(values.values())
         if setting in _GUARD_DEFAULTS and len(values) < len(sides):
             compared.append(_GUARD_DEFAULTS[setting])

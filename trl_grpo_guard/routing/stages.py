@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..monitor.errors import InputError
+from ..monitor.text import quoted
 from ..rewards import NUMBER, final_number, numbers_in_text
 from ..settings import did_you_mean
 
@@ -77,7 +78,7 @@ class Curriculum:
             return [row]
         if not isinstance(overrides, list | tuple) or not all(isinstance(stage, Mapping) for stage in overrides):
             raise InputError(
-                f"{source} must give a list of dicts of column overrides, but gave {overrides!r:.200} for row "
+                f"{source} must give a list of dicts of column overrides, but gave {quoted(overrides, 200)} for row "
                 f"{position}."
             )
         return [{**row, **stage} for stage in overrides] + [row]

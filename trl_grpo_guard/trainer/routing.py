@@ -1,6 +1,7 @@
 """What routing needs of the trainer: its rows, and TRL kept right on batches of any size."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
@@ -54,6 +55,16 @@ def blank_like(dataset: Dataset | IterableDataset) -> Dataset | IterableDataset:
 
 def _blank_rows() -> Iterator[dict[str, str]]:
     return ({"prompt": ""} for _ in itertools.count())
+
+
+def warn_if_changed(row: dict[str, Any], trainer_name: str) -> None:
+    """`row` is from the loader of `blank_like`."""
+    if row != {"prompt": ""}:
+        warnings.warn(
+            f"group_routing reads train_dataset itself, so what {trainer_name} does to the loader's rows has no "
+            "effect. Do it in self.data_collator, or with train_dataset.with_transform.",
+            stacklevel=2,
+        )
 
 
 def micro_batches_of(trainer: TRLTrainer, batch: Batch) -> AbstractContextManager[None]:

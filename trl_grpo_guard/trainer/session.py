@@ -34,7 +34,7 @@ from .compat import TRLTrainer
 from .distributed import Containment, RandomState, Ranks, attempt_together, own_randomness
 from .hangs import HangTimer
 from .kept_model import KeptModel
-from .loss import ShapedLoss, StepTally, reshapes_kl
+from .loss import ShapedLoss, reshapes_kl
 from .observer import Observer
 from .repairs import Repairs
 from .resuming import Resume, choose_best_again, reseed
@@ -300,7 +300,7 @@ class Session(TrainerCallback):
         """End a step as `GuardCallback` does."""
         trainer, history = self._trainer, self.watch.history
         self._log_feed = self._log_feed or LogFeed(self.watch, history.step, trainer._carry_out)
-        self.observer.tally = StepTally()
+        self.observer.tally.micro_batches.clear()
         history.step = trainer.state.global_step
         self.publisher.step_ended(trainer.control.should_log)
 

@@ -73,8 +73,9 @@ class GuardedGRPOTrainer(TRLTrainer):
         checks: Check | CheckFunc | Sequence[Check | CheckFunc] | None = None,
         **trl_kwargs: Any,
     ) -> None:
+        _refuse_misplaced_settings(trl_kwargs)
         given = inspect.signature(super().__init__).bind(*trl_args, **trl_kwargs).arguments | trl_kwargs
-        _refuse_misplaced_settings(given)
+        _require_grpo_config(given.get("args"))
         added = AddedArguments(
             stage_func,
             as_functions("step_reward_funcs", step_reward_funcs),
@@ -215,6 +216,8 @@ class GuardedGRPOTrainer(TRLTrainer):
             containment.together(partial(observer.note_evaluation, inputs))
             return batch
 
+        if self._settings.group_routing and self.is_in_train:
+            routing.warn_if_changed(inputs[0], type(self).__name__)
         if self._builds_the_batch:
             # TRL's own batch could not stand in for this one, so an error here ends the run.
             generation = observer.assemble(inputs)  # It calls `_roll_out`, under routing once for each refill.
@@ -384,7 +387,9 @@ def _refuse_misplaced_settings(given: dict[str, Any]) -> None:
     misplaced = sorted(given.keys() & {item.name for item in fields(GuardSettings)})
     if misplaced:
         raise TypeError(f"Set {', '.join(misplaced)} in args=GuardedGRPOConfig(...), and not on the trainer.")
-    args = given.get("args")
+
+
+def _require_grpo_config(args: object) -> None:
     if args is not None and not isinstance(args, GRPOConfig):
         raise ValueError(
             f"GuardedGRPOTrainer takes a GRPOConfig or a GuardedGRPOConfig, not {type(args).__name__}. To watch "
