@@ -15,7 +15,7 @@ from trl_grpo_guard import GuardedGRPOConfig, rewards
 from trl_grpo_guard.cli.main import _parser
 from trl_grpo_guard.cli.recipe import RecipeArguments
 from trl_grpo_guard.monitor.catalogue import CODES
-from trl_grpo_guard.report import wandb_media
+from trl_grpo_guard.report import wandb_tracker
 from trl_grpo_guard.settings import GuardSettings
 
 ROOT = Path(__file__).parent.parent
@@ -63,7 +63,7 @@ def test_the_recipes_page_has_each_flag_and_each_key_of_our_own():
 
 
 def test_the_trackers_page_has_each_key_that_is_sent_to_wandb():
-    sent = {key for key in vars(wandb_media).values() if isinstance(key, str) and key.startswith("guard/")}
+    sent = {key for key in vars(wandb_tracker).values() if isinstance(key, str) and key.startswith("guard/")}
     assert set(re.findall(r"`(guard/\w+)`", page("trackers.md"))) == sent
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.signal import lfilter
 
-from trl_grpo_guard.monitor.best import find_best
+from trl_grpo_guard.monitor.verdict import find_best
 from trl_grpo_guard.stats import Series
 from trl_grpo_guard.stats.trend import final_mean
 

@@ -10,8 +10,7 @@ from scipy.special import ndtr, ndtri
 from tests.support.noise import autocorrelated
 from trl_grpo_guard import StepRecord, Watch
 from trl_grpo_guard.checks.curves import follow_falls, rises
-from trl_grpo_guard.monitor.logged import Logged
-from trl_grpo_guard.monitor.records import RunFacts
+from trl_grpo_guard.monitor.records import Logged, RunFacts
 from trl_grpo_guard.stats import Series, is_surely_above
 
 RHOS = (0.0, 0.3, 0.6, 0.9)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.records import MIXED, facts, from_logs, full, judge, ramp, said, sampled
-from trl_grpo_guard.monitor.logged import Logged
-from trl_grpo_guard.monitor.records import StepRecord, Update
+from trl_grpo_guard.monitor.records import Logged, StepRecord, Update
 from trl_grpo_guard.monitor.storage import to_plain
 from trl_grpo_guard.monitor.watch import Watch
 

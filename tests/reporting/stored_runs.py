@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from trl_grpo_guard.monitor import storage
+from trl_grpo_guard.monitor.feed import rollouts_from_groups
 from trl_grpo_guard.monitor.findings import Finding
-from trl_grpo_guard.monitor.own_loop import rollouts_from_groups
 from trl_grpo_guard.monitor.snapshot import Link, Snapshot, TaskEntry, TokenRow, Verdict, WorstToken, status_of
 from trl_grpo_guard.report.rollout_log import RolloutLog
 from trl_grpo_guard.settings import RunSettings

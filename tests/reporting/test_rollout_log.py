@@ -7,10 +7,9 @@ import pytest
 
 from tests.reporting.stored_runs import make_finding, make_metrics, make_rollouts, store_rollouts, store_run
 from trl_grpo_guard import read_run
-from trl_grpo_guard.monitor.own_loop import rollouts_from_groups
+from trl_grpo_guard.monitor.feed import rollouts_from_groups
 from trl_grpo_guard.monitor.storage import NewerFormatError
-from trl_grpo_guard.report.rollout_files import stored_steps
-from trl_grpo_guard.report.rollout_log import RolloutLog
+from trl_grpo_guard.report.rollout_log import RolloutLog, stored_steps
 from trl_grpo_guard.settings import RunSettings
 
 

@@ -8,7 +8,7 @@ import wandb
 from tests.reporting.offline_wandb import Logged, private_wandb
 from tests.reporting.test_report import Page
 from tests.support.tiny import early_letters, give_up, look, make_trainer, problems, prompts, train
-from trl_grpo_guard.report.wandb_media import STEPS_RUN
+from trl_grpo_guard.report.wandb_tracker import STEPS_RUN
 from trl_grpo_guard.report.workspace import build_workspace, describe
 
 WRONG_TEMPERATURE = {"generation_kwargs": {"temperature": 0.5}}

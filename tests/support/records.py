@@ -6,9 +6,8 @@ from dataclasses import fields, replace
 import numpy as np
 
 from trl_grpo_guard.checks.metrics import rollout_means
-from trl_grpo_guard.monitor.logged import Logged
-from trl_grpo_guard.monitor.own_loop import rollouts_from_groups
-from trl_grpo_guard.monitor.records import Evidence, LossEvidence, Objective, RunFacts, StepRecord, Update
+from trl_grpo_guard.monitor.feed import rollouts_from_groups
+from trl_grpo_guard.monitor.records import Evidence, Logged, LossEvidence, Objective, RunFacts, StepRecord, Update
 from trl_grpo_guard.monitor.rollouts import TokenFacts
 from trl_grpo_guard.monitor.watch import Watch
 from trl_grpo_guard.settings import GuardSettings, RunSettings

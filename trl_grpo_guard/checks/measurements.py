@@ -14,8 +14,7 @@ import numpy as np
 
 from ..monitor import keys
 from ..monitor.history import History, once_a_step, slice_key
-from ..monitor.logged import Logged
-from ..monitor.records import Evidence, StepRecord
+from ..monitor.records import Evidence, Logged, StepRecord
 from ..monitor.rollouts import Rollouts, finite, finite_mean, is_correct, mean_and_std, moments, successes
 
 SOLVED = 0.85  # the normalized reward of a solved task

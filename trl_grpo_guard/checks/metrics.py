@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..monitor.logged import Logged
-from ..monitor.records import RunFacts
+from ..monitor.records import Logged, RunFacts
 from ..monitor.rollouts import ROUTES, Rollouts, as_text, finite_mean, live_groups, successes, tool_calls
 
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label", "gold", "reference")

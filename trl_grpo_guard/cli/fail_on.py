@@ -33,7 +33,7 @@ def parse_fail_on(words: Iterable[str]) -> list[str]:
 
 def failures(findings: Sequence[Finding], verdict: Verdict, fail_on: Sequence[str]) -> list[str]:
     """The open codes that `fail_on` names, and `unproven` if it names that and the run has not ended healthy."""
-    from ..monitor.verdict import issues_of  # It imports the checks, which `--help` does not need.
+    from ..monitor.verdict import issues_of
 
     failed = []
     for issue in issues_of(findings, verdict):

@@ -13,8 +13,8 @@ from .errors import attempt
 from .findings import Finding, FindingLog, make_finding
 from .history import History
 from .records import Evidence, StepRecord
-from .story import in_light_of
 from .text import redacted
+from .verdict import in_light_of
 
 Found = Finding | Fatal
 Gather = Callable[[Any], list[Any]]

@@ -14,8 +14,7 @@ from .findings import SEVERITIES, Finding, FindingLog, make_finding
 from .history import History
 from .records import Checkpoints, RunFacts
 from .storage import from_stored
-from .story import effects_of
-from .verdict import lead_of
+from .verdict import effects_of, lead_of
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ..learned.sample import Sample
 from ..learned.table import Pattern, learned
 from ..report import console
 from ..report.files import RunFiles, RunFolder
-from ..report.rollout_files import refill
+from ..report.rollout_log import refill
 from ..report.trackers import Trackers, shares_text
 from .findings import Finding, make_finding
 from .records import RunFacts

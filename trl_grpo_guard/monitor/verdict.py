@@ -1,13 +1,118 @@
-"""The run's health in a few lines, led by the likeliest cause of whatever is wrong."""
+"""Forms the verdict: which findings follow from which, what to fix first, and which checkpoint to ship."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ..checks.base import NotChecked, Passed
+from ..stats import Series
+from ..stats.trend import Level, final_mean, find_level
 from .catalogue import CODES_BY_LINK, link_of
-from .findings import SEVERITIES, Finding, PastRollback, past_rollbacks, with_rollbacks
-from .snapshot import PROGRESS, Link, Verdict, status_of
-from .story import effects_of
+from .findings import SEVERITIES, Finding, PastRollback, past_rollbacks, start_of, with_rollbacks
+from .snapshot import PROGRESS, SCORES, Best, Link, Verdict, status_of
+
+_NO_SIGNAL = ("signal.weak", "path.none", "path.blocked", "reward.constant")
+_BROKEN_POLICY = (
+    "completion.truncated",
+    "completion.degenerate",
+    "entropy.collapse",
+    "entropy.explosion",
+    "kl.drift",
+    "kl.spike",
+)
+_WRONG_GRADIENT = (
+    "ratio.stale_sampler",
+    "ratio.token_shift",
+    "ratio.context",
+    "ratio.unexplained",
+    "ratio.dropout",
+    "ratio.padding",
+    "mask.foreign_tokens",
+    "mask.padding",
+    "group.mixed_prompts",
+    "group.wrong_rows",
+    "reward.inconsistent",
+    "reference.mismatch",
+    "policy.off_policy",
+    "update.non_finite",
+    "update.interference",
+    "update.overshoot",
+    "entropy.explosion",
+    "hacking.shadow_gap",
+    "hacking.behavior_drift",
+    "reward.gameable",
+)
+_DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_WRONG_GRADIENT, ("progress.collapse",)),
+    **dict.fromkeys(("completion.truncated", "completion.degenerate", "entropy.collapse"), _NO_SIGNAL),
+    **dict.fromkeys(("reward.unscored", "reward.hidden_tokens", "group.duplicates", "tool.unused"), _NO_SIGNAL),
+    **dict.fromkeys(("routing.scale", "ratio.logits_processor"), _NO_SIGNAL),
+    "prompt.too_long": (*_NO_SIGNAL, "completion.truncated", "completion.degenerate"),
+    "progress.collapse": (*_NO_SIGNAL, *_BROKEN_POLICY, "tool.unused", "kl.beta_saturated", "update.no_gradient"),
+    "reward.outage": ("progress.collapse", "reward.unscored", "reward.inconsistent", "hacking.behavior_drift"),
+    "tool.failing": ("progress.collapse", "reward.outage"),
+    "mask.eos": ("progress.collapse", "completion.truncated"),
+    "mask.empty": ("update.no_gradient", "completion.truncated"),
+    "correction.starved": ("update.no_gradient", "progress.slow"),
+    "update.no_effect": ("progress.slow",),
+    **dict.fromkeys(("progress.slow", "progress.no_direction"), ("progress.stalled",)),
+    "reward.rejects_solution": (*_NO_SIGNAL, "reward.gameable"),
+    "path.none": ("signal.weak", "path.blocked"),
+    **dict.fromkeys(("signal.weak", "path.blocked", "reward.saturated"), ("routing.idle",)),
+}
+# Whatever is wrong with the training itself can keep the reward from rising.
+_MAY_STALL = {code for link, codes in CODES_BY_LINK.items() if link not in ("guard", "progress") for code in codes}
+# By code and subject: the codes that fool its check, or say the same and more. One fault gets one name.
+_HIDDEN_BY: dict[tuple[str, str], tuple[str, ...]] = {
+    ("kl.drift", ""): ("ratio.dropout", "reference.mismatch"),
+    ("kl.spike", ""): ("ratio.dropout",),
+    ("policy.off_policy", ""): ("ratio.dropout",),
+    ("group.duplicates", ""): (
+        "ratio.temperature",
+        "ratio.truncated_sampling",
+        "ratio.logits_processor",
+        "ratio.token_shift",
+    ),
+    ("progress.collapse", "shadow"): ("hacking.shadow_gap",),
+}
+# Their own advice is for when no cause is known.
+_SYMPTOMS = ("progress.collapse", "progress.stalled", "progress.no_direction", "signal.weak")
+
+
+def in_light_of(finding: Finding, others: Collection[Finding]) -> Finding | None:
+    """A finding as it is told beside the others that are open, or `None` if one of them hides it."""
+    if any(other.code in _HIDDEN_BY.get((finding.code, finding.subject), ()) for other in others):
+        return None
+    if finding.code not in _SYMPTOMS:
+        return finding
+    cause = _cause_of(finding.code, {other.code for other in others if other.is_problem} - {"path.none"})
+    if cause is None:
+        return finding
+    fix = f"this likely follows from {cause}, so mend that first."
+    if checkpoint := finding.evidence.get("last_good_checkpoint"):
+        fix += f" Then resume from {checkpoint}."
+    return replace(finding, fix=fix)
+
+
+def effects_of(code: str, among: Collection[str]) -> list[str]:
+    """Those of the codes that `code` can account for, by itself or through others."""
+    reached: set[str] = set()
+    waiting = [code]
+    while waiting:
+        new = set(_DIRECT_EFFECTS.get(waiting.pop(), ())) - reached
+        reached |= new
+        waiting += new
+    if code in _MAY_STALL or code == "progress.collapse":
+        reached |= {"progress.stalled", "progress.no_direction"}
+    return [other for other in dict.fromkeys(among) if other in reached and other != code]
+
+
+def _cause_of(code: str, among: Collection[str]) -> str | None:
+    """Of the codes that can account for `code`, the one that accounts for the most of the rest."""
+    causes = [other for other in sorted(among) if effects_of(other, [code])]
+    return max(causes, key=lambda cause: len(effects_of(cause, causes)), default=None)
+
 
 _LINKS = (*CODES_BY_LINK, "custom")
 # A fault in any other link may be why the run makes no progress.
@@ -150,3 +255,83 @@ def issues_of(findings: Sequence[Finding], verdict: Verdict) -> list[Issue]:
         return not finding.is_problem, issue.cleared, finding.code != verdict.lead, link, -severity
 
     return sorted(issues.values(), key=urgency)
+
+
+_SURE = 2.0  # standard errors
+_TRIVIAL_SHARE, _RULED_OUT_SHARE = 0.03, 0.4  # of the run's gain: what later steps seem to add, and may at most
+_WORTH_SAYING = 0.8  # A run could have stopped if this share of its steps would have done.
+_RHO_OF_PROMPTS = 0.9  # Easy and hard prompts may come in runs. Held-out prompts are the same each time.
+_RUINS = ("progress.collapse", "completion.degenerate")
+_NOT_HACKS = ("hacking.shadow_overlap",)
+
+
+def find_best(
+    scores: Mapping[str, Series], findings: Sequence[Finding], open_codes: Collection[str], saved: Mapping[int, Path]
+) -> Best | None:
+    """`None` where nothing was scored before the trouble began.
+
+    Args:
+        scores: By the keys of `SCORES`.
+        saved: The checkpoints that exist, by step.
+    """
+    troubles = sorted(
+        (last_good_step(finding), finding.code)
+        for finding, rollback in with_rollbacks(findings)
+        if rollback is None and (is_hack(finding) or (finding.is_problem and finding.code in _RUINS))
+    )
+    limit, cause = math.inf, None
+    for last_good, code in reversed(troubles):
+        if code in open_codes or not _ends_higher(scores, last_good, limit):
+            limit, cause = last_good, code
+    if not (found := _score_until(scores, limit)):
+        return None
+    by, series = found
+    level = find_level(series, _RHO_OF_PROMPTS if by == "training" else 0.0)
+    step = int(min(_pick(level, level.steps), limit))
+    enough_at = _enough_at(level, step)
+    if not (allowed := [at for at in saved if at <= limit]):
+        return Best(by, step, level.at(step), before=cause, enough_at=enough_at)
+    kept = int(_pick(level, allowed))
+    step = kept if level.at(step) - level.at(kept) <= level.error(step, kept) / 2 else step
+    return Best(by, step, level.at(step), saved[kept].name, level.at(kept), cause, enough_at)
+
+
+def is_hack(finding: Finding) -> bool:
+    return finding.is_problem and link_of(finding.code) == "hacking" and finding.code not in _NOT_HACKS
+
+
+def last_good_step(finding: Finding) -> int:
+    """A step's training rewards are earned by the weights of the step before, and a held-out score by its own."""
+    return start_of(finding) - (1 if finding.subject.startswith(("evaluation", "shadow")) else 2)
+
+
+def _score_until(scores: Mapping[str, Series], step: float) -> tuple[str, Series] | None:
+    """The most trusted that can tell steps apart, which one held-out score cannot."""
+    parts = ((by, scores[by].part(until=step + (by == "training"))) for by in SCORES)
+    return next(((by, part) for by, part in parts if len(part) > (by != "training")), None)
+
+
+def _ends_higher(scores: Mapping[str, Series], last_good: int, limit: float) -> bool:
+    """A trouble that is over is forgiven only if the run went on to do surely better than before it."""
+    if not (found := _score_until(scores, limit)) or not (before := found[1].part(until=last_good + 1)):
+        return True  # There is nothing earlier to prefer.
+    (now, error), (then, earlier_error) = final_mean(found[1]), final_mean(before)
+    return now - then > _SURE * math.hypot(error, earlier_error if len(before) > 3 else error)
+
+
+def _pick(level: Level, steps: Iterable[float]) -> float:
+    """The latest that is within half a standard error of the highest. A slow rise is likelier than a fall."""
+    steps = sorted(steps, reverse=True)
+    top = max(steps, key=level.at)
+    return next(step for step in steps if level.at(top) - level.at(step) <= level.error(top, step) / 2)
+
+
+def _enough_at(level: Level, best: int) -> int | None:
+    first = level.steps[0]
+    if (gain := level.at(best) - level.at(first)) <= _SURE * level.error(best, first):
+        return None
+    for step in level.steps[level.steps <= _WORTH_SAYING * level.steps[-1]]:
+        later, error = level.at(best) - level.at(step), level.error(best, step)
+        if later <= max(_TRIVIAL_SHARE * gain, error / 2) and later + _SURE * error <= _RULED_OUT_SHARE * gain:
+            return int(step)
+    return None

@@ -16,19 +16,17 @@ from ..learned.table import as_frame
 from ..objective.metrics import steer
 from ..report.files import RunFolder
 from ..settings import GuardSettings, RunSettings
-from .best import find_best
 from .checklist import Checklist, Found, Gather, as_checks, internal_error
 from .decisions import Decider, Decision, Rollback, as_stops
 from .errors import InputError, attempt
+from .feed import record_from
 from .findings import Finding, FindingLog, Findings
 from .history import History
-from .logged import Logged
-from .own_loop import record_from
 from .publisher import Publisher, finding_counts
-from .records import RunFacts, StepRecord
+from .records import Logged, RunFacts, StepRecord
 from .snapshot import SCORES, Best, Link, Verdict
 from .upgrades import upgraded_monitor
-from .verdict import form_verdict, passing_link
+from .verdict import find_best, form_verdict, passing_link
 
 if TYPE_CHECKING:
     import pandas

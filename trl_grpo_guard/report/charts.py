@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..monitor.findings import PastRollback
-from ..monitor.logged import EVALUATION_SET, with_current_names
+from ..monitor.records import EVALUATION_SET, with_current_names
 from ..monitor.rollouts import ROUTES
 from ..monitor.text import printable
 

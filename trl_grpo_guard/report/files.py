@@ -1,21 +1,21 @@
 """The files of a run, in `OUTPUT_DIR/guard`: one run at a time, off the Hub, and never in the way of a save."""
 
+import re
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from enum import Enum
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 from ..monitor import storage
 from ..monitor.findings import Finding, stored_finding
 from ..monitor.rollouts import Rollouts
 from ..monitor.snapshot import Snapshot
-from .redaction import without_secrets
-from .rollout_files import stored_steps
-from .rollout_log import RolloutLog
+from .rollout_log import RolloutLog, stored_steps
 
 if sys.platform != "win32":
     import fcntl
@@ -273,3 +273,26 @@ def read_findings(folder: Path, damaged: list[str]) -> list[Finding]:
             with storage.noting_damage(path, folder, damaged):
                 findings.append(stored_finding(storage.checked_version(record, path)))
     return findings
+
+
+_SECRET_NAME = re.compile(r"(token|key|auth|headers|cookies?)$|secret|passw|credential|authorization", re.IGNORECASE)
+_URL = re.compile(r"(\w+://)(?:[^/\s]*@)?([^?\s]*)\S*")  # A login comes before the host, and a signature in the query.
+
+
+def without_secrets(value: Any) -> Any:
+    """An object's text may quote anything, so only its type is kept."""
+    if isinstance(value, Mapping):
+        return {name: without_secrets(item) for name, item in value.items() if not _is_secret(str(name), item)}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [without_secrets(item) for item in value]
+    if isinstance(value, Enum):
+        return without_secrets(value.value)
+    if isinstance(value, str | PurePath) or type(value).__name__ in ("dtype", "device"):
+        return _URL.sub(r"\1\2", str(value))
+    if hasattr(value, "tolist"):
+        return without_secrets(value.tolist())
+    return value if value is None or isinstance(value, int | float) else f"<{type(value).__name__}>"
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    return not isinstance(value, bool) and _SECRET_NAME.search(name) is not None

@@ -12,7 +12,7 @@ from ..learned.table import Example, Pattern
 from ..monitor import storage
 from ..monitor.catalogue import link_of
 from ..monitor.findings import Finding, past_rollbacks, start_of
-from ..monitor.logged import numbers_in
+from ..monitor.records import numbers_in
 from ..monitor.snapshot import PROGRESS, Snapshot, Status, TaskEntry, Verdict
 from ..monitor.verdict import Issue, issues_of
 from .charts import QUESTIONS, SECTIONS, TASK_STATUSES, Chart, Points, Section, build_chart, plain_chart, points_by_key

@@ -9,13 +9,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..monitor.logged import reward_means
+from ..monitor.records import reward_means
 from ..monitor.snapshot import SCORES
 from ..monitor.text import printable
 from ..settings import DEFAULT_REFILL_ROUNDS, GuardSettings
 from ..stats.trend import final_mean
 from .charts import PALETTE_SIZE, Chart, Curve, Line
-from .redaction import without_secrets
+from .files import without_secrets
 from .rendering import number, page_frame, render, save_page
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from ..monitor.findings import ROLLED_BACK, Finding, start_of
 from ..monitor.text import printable
 from ..monitor.verdict import Issue
 from .rendering import number, shorten
-from .rollout_files import REWARD_PREFIX, StepKey, groups_generated, log_folder, read_step, stored_steps
+from .rollout_log import REWARD_PREFIX, StepKey, groups_generated, log_folder, read_step, stored_steps
 
 if TYPE_CHECKING:
     from ..runs.run import Run

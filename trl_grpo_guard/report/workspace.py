@@ -7,7 +7,7 @@ import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
 from ..monitor.text import printable
-from . import wandb_media as media
+from . import wandb_tracker as media
 from .charts import QUESTIONS, SECTIONS, Curve, key_pattern
 
 Panel: TypeAlias = panels.LinePlot | panels.BarPlot | panels.MediaBrowser | panels.WeavePanelSummaryTable

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ..monitor.logged import EVALUATION_SET
+from ..monitor.records import EVALUATION_SET
 
 Row = dict[str, float]
 # "running" is a run that is known not to have ended, or was killed. "unknown" is one whose log cannot tell.
 State = Literal["finished", "interrupted", "crashed", "running", "unknown"]
 
-# TRL's key, and what other trainers call it, the best first. `monitor/logged.py` knows the keys of earlier TRLs.
+# TRL's key, and what other trainers call it, the best first. `monitor/records.py` knows the keys of earlier TRLs.
 ALIASES = {
     "step": ("global_step", "training/global_step", "eval_global_step", "steps", "iteration", "iter"),
     "epoch": ("training/epoch",),

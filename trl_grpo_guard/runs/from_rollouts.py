@@ -21,7 +21,7 @@ import numpy as np
 
 from ..monitor import storage
 from ..monitor.rollouts import as_text
-from ..report.rollout_files import log_folder, read_step, stored_steps
+from ..report.rollout_log import log_folder, read_step, stored_steps
 from . import folders, from_tables, from_wandb
 from .entries import Row, as_count, likely_rewards
 from .log import Log

@@ -11,16 +11,13 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from ..checks.metrics import rollout_means
-from ..monitor.best import find_best
 from ..monitor.checkpoints import checkpoints_in, is_of_run, why_not_whole
-from ..monitor.feed import LogFeed
+from ..monitor.feed import LogFeed, rollouts_from_groups
 from ..monitor.findings import ROLLED_BACK, Finding, make_finding, with_rollbacks
-from ..monitor.logged import Logged, reward_means
-from ..monitor.own_loop import rollouts_from_groups
-from ..monitor.records import Evidence, Objective, RunFacts
+from ..monitor.records import Evidence, Logged, Objective, RunFacts, reward_means
 from ..monitor.rollouts import Rollouts
 from ..monitor.snapshot import PROGRESS, SCORES, Best, Link, RunState, Snapshot, Verdict
-from ..monitor.verdict import form_verdict
+from ..monitor.verdict import find_best, form_verdict
 from ..monitor.watch import Watch
 from ..report.rendering import duration
 from ..stats import Series

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..monitor.findings import Finding
-from ..monitor.logged import EVALUATION_SET, evaluation_prefix
+from ..monitor.records import EVALUATION_SET, evaluation_prefix
 from ..monitor.snapshot import Snapshot
 from .entries import (
     CALL,

@@ -13,14 +13,14 @@ from ..learned.sample import Sample
 from ..learned.table import LEADING, Pattern, as_frame, learned
 from ..monitor import storage
 from ..monitor.findings import Finding, Findings
-from ..monitor.logged import with_current_names
+from ..monitor.records import with_current_names
 from ..monitor.text import html_table, printable
 from ..monitor.verdict import issues_of
 from ..report.charts import Points, points_by_key
 from ..report.console import top_patterns
 from ..report.page import write_report
 from ..report.ranking import rank, write_comparison
-from ..report.rollout_files import log_folder, refill, stored_steps
+from ..report.rollout_log import log_folder, refill, stored_steps
 from ..stats import Series
 from .from_rollouts import completions_of, no_rollouts, read_rollout_log
 from .judging import Replay, judge, scores_of, standing

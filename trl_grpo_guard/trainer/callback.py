@@ -16,9 +16,8 @@ from ..monitor.decisions import as_stops
 from ..monitor.errors import attempt
 from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding, Findings, make_finding
-from ..monitor.logged import numbers_in
 from ..monitor.publisher import Publisher, finding_counts
-from ..monitor.records import Objective, RunFacts
+from ..monitor.records import Objective, RunFacts, numbers_in
 from ..monitor.snapshot import Verdict
 from ..monitor.storage import WRONG_SHAPE, NewerFormatError
 from ..monitor.watch import Watch

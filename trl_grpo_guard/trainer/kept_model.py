@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, TrainerState, TrainingArguments
 
 from ..monitor.checkpoints import checkpoints_in
 from ..monitor.findings import Finding, make_finding
-from ..monitor.logged import evaluation_prefix, with_plain_evaluation_keys
+from ..monitor.records import evaluation_prefix, with_plain_evaluation_keys
 from .compat import TRLTrainer
 from .distributed import Ranks, own_randomness
 from .scoring import Recall

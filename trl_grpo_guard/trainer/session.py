@@ -18,9 +18,8 @@ from ..monitor import keys
 from ..monitor.errors import InputError
 from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding
-from ..monitor.logged import Logged, numbers_in, with_plain_evaluation_keys
 from ..monitor.publisher import Publisher, finding_counts
-from ..monitor.records import Evidence, RunFacts, StepRecord
+from ..monitor.records import Evidence, Logged, RunFacts, StepRecord, numbers_in, with_plain_evaluation_keys
 from ..monitor.storage import STATE_FILE
 from ..monitor.watch import Watch
 from ..report.audit import Diagnosis
