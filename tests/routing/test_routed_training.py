@@ -37,9 +37,8 @@ def test_each_kind_of_group_takes_its_route(tmp_path):
 def test_refills_take_unseen_rows_and_stop_at_the_limit(tmp_path):
     _, script = routed(tmp_path, kinds("mixed", "wrong", count=32), max_steps=1, refill_rounds=5)
     assert [[row["id"] for row in batch] for batch in script.batches] == [[0, 1, 2, 3], [4, 5], [6]]
-    trainer, script = routed(tmp_path, kinds("wrong", count=32), max_steps=2)
+    _, script = routed(tmp_path, kinds("wrong", count=32), max_steps=2)
     assert len(script.batches) == 6
-    assert "8 of 32 rows were never tried (8 not reached)." in str(trainer.verdict)
 
 
 @pytest.mark.parametrize("kind", ["right", "wrong", "none"])

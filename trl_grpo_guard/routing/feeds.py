@@ -51,7 +51,6 @@ class IndexedFeed:
         self._cursor = 0  # counts on over all passes
         self._pass = -1  # the one that `_order` is for
         self._order = np.zeros(0, int)
-        self._tried = np.zeros(self._size, bool)
         self._keys = np.zeros(self._size, np.int64)  # of each row's task; 0 until the row has been read
         self._keys_by_label: dict[int, int] = {}
         self._latest_position = -1
@@ -96,18 +95,6 @@ class IndexedFeed:
         self._keys[position] = key
         return key
 
-    def mark_tried(self, position: int) -> None:
-        self._tried[position] = True
-
-    def coverage(self) -> str:
-        """Return a sentence on the rows that were never tried."""
-        untried = self._size - int(self._tried.sum())
-        unreached = max(self._size - self._cursor, 0)
-        counts = {"not reached": unreached, "passed over as unlikely to teach anything": untried - unreached}
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
-        sentence = f"{untried:,} of {self._size:,} rows were never tried"
-        return f"{sentence} ({reasons})." if reasons else f"{sentence}."
-
     def rows_held(self) -> int:
         return 0
 
@@ -119,13 +106,12 @@ class IndexedFeed:
         self._latest_position = -1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cursor": self._cursor, "rows": self._size, "tried": np.packbits(self._tried)}
+        return {"cursor": self._cursor, "rows": self._size}
 
     def load_state_dict(self, state: dict[str, Any], positions: Collection[int]) -> None:
         # On another dataset the walk starts again. The ledger still holds, as it knows tasks by their content.
         if state.get("rows") == self._size:
             self._cursor = state["cursor"]
-            self._tried = np.unpackbits(state["tried"], count=self._size).astype(bool)
 
 
 class StreamFeed:
@@ -139,7 +125,6 @@ class StreamFeed:
         self._held: dict[int, Row] = {}
         self._cursor = 0  # within this pass
         self._passes = 0
-        self._tried = 0  # rows, on the first pass
 
     @property
     def has_unseen_rows(self) -> bool:
@@ -171,16 +156,6 @@ class StreamFeed:
         """Return the key of the row's task. A stream may be endless, so no key is kept."""
         return _task_key(self.row(position), column)
 
-    def mark_tried(self, position: int) -> None:
-        if self.has_unseen_rows:
-            self._tried += 1
-
-    def coverage(self) -> str:
-        """Return a sentence on the rows that were never tried."""
-        if self._passes:
-            return f"The whole stream was read; {self._tried:,} rows were tried on the first pass."
-        return f"{self._cursor - self._tried:,} of the {self._cursor:,} rows read from the stream were never tried."
-
     def rows_held(self) -> int:
         return len(self._held)
 
@@ -191,7 +166,7 @@ class StreamFeed:
         """A stream's rows cannot be read again."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cursor": self._cursor, "passes": self._passes, "tried": self._tried}
+        return {"cursor": self._cursor, "passes": self._passes}
 
     def load_state_dict(self, state: dict[str, Any], positions: Collection[int]) -> None:
         """Go on from the stored cursor, and read again the rows at `positions`."""
@@ -200,7 +175,6 @@ class StreamFeed:
         self._rows = None
         self._cursor = state["cursor"]
         self._passes = state["passes"]
-        self._tried = state["tried"]
         start = enumerate(islice(self._dataset, max(positions, default=-1) + 1))
         self._held = {position: row for position, row in start if position in positions}
 

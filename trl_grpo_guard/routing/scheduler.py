@@ -57,10 +57,7 @@ class UniformScheduler:
         self.feed.forget_latest()
 
     def draw(self, count: int, multiple_of: int, refill: bool) -> list[Draw]:
-        positions = [self.feed.advance() for _ in range(count)]
-        for position in positions:
-            self.feed.mark_tried(position)
-        return [Draw(self.feed.row(position)) for position in positions]
+        return [Draw(self.feed.row(self.feed.advance())) for _ in range(count)]
 
     def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> np.ndarray:
         return rollouts.routes
@@ -353,7 +350,6 @@ class LedgerScheduler:
         return self._settings.task_column is not None and content_key([position, self._step]) % REAL_EVERY == 0
 
     def _take(self, position: int, staged: bool) -> Draw:
-        self.feed.mark_tried(position)
         return self._draw_task(self._task_at(position), staged, from_queue=False)
 
     def _draw_task(self, task: Task, staged: bool, from_queue: bool) -> Draw:

@@ -235,8 +235,7 @@ class Observer:
         if not (has_ended and self.scheduler):
             return []
         ledger = self.scheduler.ledger
-        account = self._account.describe(None if ledger is None else ledger.counts(), self._generated_tokens)
-        return [*account, self.scheduler.feed.coverage()] if self._added.has_dataset else account
+        return self._account.describe(None if ledger is None else ledger.counts(), self._generated_tokens)
 
     def with_details(self, snapshot: Snapshot) -> Snapshot:
         """What only the subclass can add to a snapshot."""
