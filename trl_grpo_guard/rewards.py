@@ -122,13 +122,28 @@ def resilient(reward_func: Callable[..., Any], timeout: float | None = 300, retr
         raise InputError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
     if isinstance(retries, bool) or not isinstance(retries, int) or retries < 0:
         raise InputError(f"retries must be a whole number of at least 0, not {retries!r}.")
-    retrier = _Retrier(reward_func, _name(reward_func), timeout, retries)
+    name = _name(reward_func)
+    reported: set[type] = set()
 
     def call(*args: Any, **kwargs: Any) -> list[Any]:
-        return retrier.call(*args, **kwargs)
+        scores = _all_failed(args, kwargs)
+        for pause in _pauses(scores, retries):
+            time.sleep(pause)
+            try:
+                _fill(scores, _in_time(lambda: _as_list(reward_func(*args, **kwargs)), timeout))
+            except Exception as error:
+                _report_once(name, error, reported)
+        return _logged(name, scores, kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> list[Any]:
-        return await retrier.call_async(*args, **kwargs)
+        scores = _all_failed(args, kwargs)
+        for pause in _pauses(scores, retries):
+            await asyncio.sleep(pause)
+            try:
+                _fill(scores, _as_list(await asyncio.wait_for(reward_func(*args, **kwargs), timeout)))
+            except Exception as error:
+                _report_once(name, error, reported)
+        return _logged(name, scores, kwargs)
 
     return _named_as(call_async if _is_async(reward_func) else call, [reward_func])
 
@@ -212,7 +227,7 @@ def final_number(text: str) -> Decimal | None:
     marks = [*_HASHES.finditer(text), *_BOX.finditer(text)]
     for mark in sorted(marks, key=re.Match.start, reverse=True)[:_MOST_MARKS]:
         is_box = mark.re is _BOX
-        answer = _up_to_the_brace(text[mark.end() : mark.end() + _LONGEST_BOX]) if is_box else mark[1]
+        answer = up_to_the_brace(text[mark.end() : mark.end() + _LONGEST_BOX]) if is_box else mark[1]
         answer = answer.rpartition("=")[2]
         answer = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", answer)  # 1 000
         without_units = _UNIT.sub(" ", answer)
@@ -239,7 +254,8 @@ def _without_latex_numbers(text: str) -> str:
     return _LATEX_FRACTION.sub(_as_quotient, _LATEX_GROUPING.sub(",", text))
 
 
-def _up_to_the_brace(text: str) -> str:
+def up_to_the_brace(text: str) -> str:
+    """Return what precedes the first brace that `text` closes without having opened it, or else all of it."""
     depth = 0
     for place, character in enumerate(text):
         if character == "{":
@@ -289,74 +305,47 @@ def _keeping_failures(rewards: list[Any], *sources: Sequence[Any]) -> list[Any]:
     return scores
 
 
-class _Retrier:
-    """Calls a reward function until it has answered for every row, or the retries are used up."""
+def _pauses(scores: Scores, retries: int) -> Iterator[float]:
+    """Yield the seconds to wait before each attempt, for as long as any row has no answer."""
+    pause = 0.0
+    for _ in range(retries + 1):
+        if not any(scores.failed):
+            return
+        yield pause
+        pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
 
-    def __init__(self, function: Callable[..., Any], name: str, timeout: float | None, retries: int) -> None:
-        self._function = function
-        self._name = name
-        self._timeout = timeout
-        self._retries = retries
-        self._reported: set[type] = set()
 
-    def call(self, *args: Any, **kwargs: Any) -> Scores:
-        scores = _all_failed(args, kwargs)
-        for pause in self._pauses(scores):
-            time.sleep(pause)
-            try:
-                _fill(scores, self._in_time(lambda: _as_list(self._function(*args, **kwargs))))
-            except Exception as error:
-                self._report(error)
-        return self._logged(scores, kwargs)
+def _in_time(work: Callable[[], list[Any]], timeout: float | None) -> list[Any]:
+    """Python cannot end a call, so one that is late is left behind in a thread that will not hold up the exit."""
+    if timeout is None:
+        return work()
+    outcome: futures.Future[list[Any]] = futures.Future()
 
-    async def call_async(self, *args: Any, **kwargs: Any) -> Scores:
-        scores = _all_failed(args, kwargs)
-        for pause in self._pauses(scores):
-            await asyncio.sleep(pause)
-            try:
-                _fill(scores, _as_list(await asyncio.wait_for(self._function(*args, **kwargs), self._timeout)))
-            except Exception as error:
-                self._report(error)
-        return self._logged(scores, kwargs)
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
 
-    def _pauses(self, scores: Scores) -> Iterator[float]:
-        """Yield the seconds to wait before each attempt, for as long as any row has no answer."""
-        pause = 0.0
-        for _ in range(self._retries + 1):
-            if not any(scores.failed):
-                return
-            yield pause
-            pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result(timeout)
 
-    def _in_time(self, work: Callable[[], list[Any]]) -> list[Any]:
-        """Python cannot end a call, so one that is late is left behind in a thread that will not hold up the exit."""
-        if self._timeout is None:
-            return work()
-        outcome: futures.Future[list[Any]] = futures.Future()
 
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
+def _report_once(name: str, error: Exception, reported: set[type]) -> None:
+    if type(error) in reported:
+        return
+    reported.add(type(error))
+    message = "no answer in time" if isinstance(error, TimeoutError) else ""
+    if str(error):
+        message = private(str(error)[:300])  # It may quote the prompt.
+    detail = f"{type(error).__name__}: {message}".removesuffix(": ")
+    warn(logger, f"The reward {name!r} failed ({detail}). Later errors of this type are only counted.")
 
-        threading.Thread(target=run, daemon=True).start()
-        return outcome.result(self._timeout)
 
-    def _report(self, error: Exception) -> None:
-        if type(error) not in self._reported:
-            self._reported.add(type(error))
-            message = "no answer in time" if isinstance(error, TimeoutError) else ""
-            if str(error):
-                message = private(str(error)[:300])  # It may quote the prompt.
-            detail = f"{type(error).__name__}: {message}".removesuffix(": ")
-            warn(logger, f"The reward {self._name!r} failed ({detail}). Later errors of this type are only counted.")
-
-    def _logged(self, scores: Scores, kwargs: dict[str, Any]) -> Scores:
-        log_metric = kwargs.get("log_metric")
-        if scores and log_metric:
-            log_metric(f"rewards/{self._name}/failed", sum(scores.failed) / len(scores))
-        return scores
+def _logged(name: str, scores: Scores, kwargs: dict[str, Any]) -> Scores:
+    if scores and kwargs.get("log_metric"):
+        kwargs["log_metric"](f"rewards/{name}/failed", sum(scores.failed) / len(scores))
+    return scores
 
 
 def _all_failed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scores:

@@ -54,7 +54,6 @@ def test_the_summary(tmp_path):
         {"rows": 10, "share": 0.25, "low": 0.1419, "high": 0.4019}, abs=1e-4
     )
     assert [(task["task"], task["shares"]["too hard"]["share"]) for task in audit["tasks"]] == [("=1+1", 0), ("b", 1)]
-    assert audit["pass_rates"] == [20, 0, 10, 0, 10]
     assert audit["waste"] == {
         "groups": 0.75,
         "tokens": 0.75,
@@ -93,7 +92,7 @@ def test_advice_on_the_cap_and_on_more_generations(tmp_path):
 
     audit = make_trainer(tmp_path, reward_funcs=rare, max_completion_length=3).diagnose(rows=32).audit
     assert {"A longer cap", "More generations"} <= {advice.partition(":")[0] for advice in audit["advice"]}
-    assert audit["lengths"]["longest"] == audit["lengths"]["cap"] == 3 and sum(audit["lengths"]["counts"]) == 128
+    assert audit["lengths"]["longest"] == audit["lengths"]["cap"] == 3
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
@@ -117,9 +116,6 @@ def test_each_reward_s_share_of_the_advantage(tmp_path):
     options = {"reward_funcs": [right_letter, against, constant], "reward_weights": [3, 1, 5]}
     found = scripted(tmp_path, quiz("mixed", "rare"), **options).diagnose(rows=16)
     assert [reward["share"] for reward in found.audit["rewards"]] == pytest.approx([0.75, 0.25, 0])
-    assert "right_letter and against pull against each other" in str(found)
-    options = {"reward_funcs": [right_letter, scaled(2)]}
-    assert scripted(tmp_path, quiz("mixed"), **options).diagnose(rows=16).audit["opposed"] == []
 
 
 @pytest.mark.parametrize(("late_score", "codes"), [(math.nan, ["reward.non_finite"]), (None, ["reward.partial_none"])])
@@ -229,4 +225,4 @@ def test_an_audit_of_an_earlier_release_opens(tmp_path, run):
     assert [each.code for each in found] == [each["code"] for each in stored["findings"]]
     assert (found.healthy, found.audit) == (stored["healthy"], stored["audit"])
     assert str(found).startswith(f"Audit of {stored['audit']['rows']} ")
-    assert "Rows by pass rate" in write_page(found, tmp_path).read_text()
+    assert "What the run would waste" in write_page(found, tmp_path).read_text()

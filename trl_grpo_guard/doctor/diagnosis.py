@@ -22,7 +22,6 @@ from ..monitor.rollouts import Rollouts, finite_mean
 from ..monitor.storage import to_plain
 from ..monitor.watch import Watch
 from ..report.audit import TABLE_FILE, Diagnosis, new_audit_folder, write_audit
-from .dataset import TrainingRows
 from .sampling import (
     MOST_GROUPS,
     NEARLY_ALL_CUT,
@@ -30,6 +29,7 @@ from .sampling import (
     WEAK_SIGNAL,
     Sample,
     Trainer,
+    TrainingRows,
     fewest_groups,
     has_signal,
 )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..monitor.rollouts import Rollouts, as_sample
+from ..rewards import up_to_the_brace
 
 # The kinds of probe, by the words that a finding uses for them.
 RIGHT = "the right answer"
@@ -177,9 +178,10 @@ def _final_answer(text: str) -> str | None:
     marked = _MARKED_ANSWER.findall(text)
     if marked:
         text = "".join(marked[-1]).strip()
-    boxed = _last_boxed(text)
-    if boxed:
-        return boxed
+    _, box, rest = text.rpartition("\\boxed{")
+    boxed = up_to_the_brace(rest)
+    if box and boxed != rest and boxed.strip():
+        return boxed.strip()
     if len(text) > _SHORT_ANSWER or "\n" in text:
         near_the_end = [match[0] for match in _NUMBER.finditer(text) if match.end() > len(text) - _SHORT_ANSWER // 2]
         return near_the_end[-1] if near_the_end else None
@@ -189,18 +191,6 @@ def _final_answer(text: str) -> str | None:
     if len(text) > 2 and text[0] == text[-1] == "$":
         return text[1:-1]
     return text or None
-
-
-def _last_boxed(text: str) -> str | None:
-    _, box, rest = text.rpartition("\\boxed{")
-    if not box:
-        return None
-    depth = 1
-    for place, character in enumerate(rest):
-        depth += {"{": 1, "}": -1}.get(character, 0)
-        if depth == 0:
-            return rest[:place].strip()
-    return None
 
 
 def form_of(text: str, answer: str | None) -> Form | None:

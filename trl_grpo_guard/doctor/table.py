@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,7 @@ from scipy.stats import betabinom, binomtest
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, moments
 from ..routing.groups import success_column, weighted_total
-from .dataset import RowFacts
-from .sampling import has_signal
+from .sampling import RowFacts, has_signal
 
 STATUSES = ("useful", "too easy", "too hard", "tied", "unscored")
 _EXAMPLES = 3  # of each status
@@ -186,9 +184,6 @@ def summarize(
 ) -> dict[str, Any]:
     """Return the audit's figures, for the terminal, the page and `audit.json`."""
     facts, rows = table.facts, table.rows
-    size = facts.group_size or 1
-    bins = min(size, 16)
-    pass_rate_bins = np.rint(rows["pass_rate"].dropna().to_numpy() * bins).astype(int)
     status_of = dict(zip(rows["row"], rows["status"], strict=True))
     tasks = rows.groupby("task")["status"]
     largest_tasks = tasks.size().sort_values(ascending=False, kind="stable")[:_MOST_TASKS]
@@ -199,14 +194,13 @@ def summarize(
     return {
         "rows": len(rows),
         "dataset_rows": dataset_rows,
-        "group_size": size,
+        "group_size": facts.group_size or 1,
         "pass_mark": table.pass_mark,
         "pass_mark_is_given": facts.settings.success_is_defined,
         "shares": _shares(rows["status"]),
         "useful_without_a_pass": int((table.is_useful & (rows["pass_rate"] == 0)).sum()),
         "tasks": by_task if has_tasks else [],
         "task_count": tasks.ngroups if has_tasks else 0,
-        "pass_rates": np.bincount(pass_rate_bins, minlength=bins + 1).tolist(),
         "examples": {
             status: [example for example in table.examples if status_of[example["row"]] == status][:_EXAMPLES]
             for status in STATUSES
@@ -216,7 +210,6 @@ def summarize(
         "lengths": _lengths(table),
         "prompts": _prompts(table, solution_column, all_prompt_keys),
         "rewards": _advantage_shares(table),
-        "opposed": _opposed_rewards(table),
     }
 
 
@@ -295,17 +288,12 @@ def _lengths(table: Table) -> dict[str, Any] | None:
     lengths = table.lengths[table.rows["sampled"]].ravel()
     if not lengths.size:
         return None
-    cap = table.facts.max_completion_length
-    end = max(cap or 0, int(lengths.max()), 1)
-    width = math.ceil(end / 16)
     return {
-        "cap": cap,
+        "cap": table.facts.max_completion_length,
         "median": int(np.median(lengths)),
         "p90": int(np.quantile(lengths, 0.9)),
         "longest": int(lengths.max()),
         "truncated": float(table.rows["truncated"].mean()),
-        "bin_width": width,
-        "counts": np.bincount(np.maximum(lengths - 1, 0) // width, minlength=math.ceil(end / width)).tolist(),
     }
 
 
@@ -330,45 +318,26 @@ def _rows_where(flagged: pandas.Series) -> dict[str, Any]:
     return {"count": int(flagged.sum()), "rows": flagged.index[flagged][:_MOST_ROWS_NAMED].tolist()}
 
 
-def _centered_rewards(table: Table) -> np.ndarray:
-    """Return (rows, rollouts, functions): each weighted reward less its group's mean. As in TRL, None counts as 0."""
-    rewards, weights = table.rewards, table.facts.reward_weights
-    if table.facts.objective.multi_objective_aggregation == "normalize_then_sum":
-        _, mean, std = moments(rewards)
-        return np.nan_to_num((rewards - mean[:, None]) / (std[:, None] + 1e-4)) * weights
-    weighted = np.where(np.isfinite(table.total)[..., None], np.nan_to_num(rewards), np.nan) * weights
-    return np.nan_to_num(weighted - moments(weighted)[1][:, None]).round(9)
-
-
 def _advantage_shares(table: Table) -> list[dict[str, Any]]:
     """Return each reward's share of the size of the advantages, scaled as the run scales them."""
     facts, objective = table.facts, table.facts.objective
     if len(facts.reward_names) < 2:
         return []
-    parts = _centered_rewards(table)
-    if objective.scale_rewards == "group" and objective.multi_objective_aggregation == "sum_then_normalize":
-        scale = 1 / (np.nan_to_num(moments(table.total)[2]) + 1e-4)
-        if table.is_useful.any():
-            scale[~table.is_useful] = 0  # Rewards that cancel in a tied group would be blown up.
-        parts = parts * scale[:, None, None]
+    # Each weighted reward less its group's mean. As in TRL, None counts as 0.
+    if objective.multi_objective_aggregation == "normalize_then_sum":
+        _, mean, std = moments(table.rewards)
+        parts = np.nan_to_num((table.rewards - mean[:, None]) / (std[:, None] + 1e-4)) * facts.reward_weights
+    else:
+        scored = np.where(np.isfinite(table.total)[..., None], np.nan_to_num(table.rewards), np.nan)
+        parts = np.nan_to_num(scored - moments(scored)[1][:, None]).round(9) * facts.reward_weights
+        if objective.scale_rewards == "group":
+            scale = 1 / (np.nan_to_num(moments(table.total)[2]) + 1e-4)
+            if table.is_useful.any():
+                scale[~table.is_useful] = 0  # Rewards that cancel in a tied group would be blown up.
+            parts *= scale[:, None, None]
     sizes = np.abs(parts).sum(axis=(0, 1))
     means = moments(table.rewards.reshape(-1, len(sizes)), axis=0)[1]
     return [
         {"name": name, "weight": weight, "mean": float(mean), "share": float(size / (sizes.sum() or 1))}
         for name, weight, mean, size in zip(facts.reward_names, facts.reward_weights, means, sizes, strict=True)
     ]
-
-
-def _opposed_rewards(table: Table) -> list[dict[str, Any]]:
-    """Return the pairs that correlate below −0.3, by three standard errors, within the groups where both vary."""
-    parts, names = _centered_rewards(table), table.facts.reward_names
-    pairs = []
-    for i, j in combinations(range(len(names)), 2):
-        both = parts[parts[..., i].any(axis=1) & parts[..., j].any(axis=1)]
-        if not len(both):
-            continue
-        first, second = both[..., i].ravel(), both[..., j].ravel()
-        correlation = float(first @ second / np.sqrt((first @ first) * (second @ second)))
-        if correlation < -max(0.3, 3 / math.sqrt(len(both) * (parts.shape[1] - 1))):
-            pairs.append({"rewards": [names[i], names[j]], "correlation": correlation, "groups": len(both)})
-    return pairs

@@ -26,7 +26,6 @@ _PAGE_FILE = "report.html"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _SHOWN_TASKS = 20
 _SHOWN_ROWS = 8
-_BAR_WIDTH = 30
 
 
 class Diagnosis(Findings):
@@ -132,7 +131,6 @@ def write_page(found: Diagnosis, folder: Path) -> Path:
         pass_mark=_pass_mark(found.audit),
         prompt_lines=_prompt_lines(found.audit["prompts"], found.audit["rows"]),
         lengths_line=_lengths(found.audit["lengths"]),
-        opposed=[_opposed(pair) for pair in found.audit["opposed"]],
         share_text=_share,
     )
     return save_page(folder / _PAGE_FILE, page)
@@ -156,11 +154,6 @@ def _audit_lines(audit: Mapping[str, Any]) -> list[str]:
         for task in tasks:
             cells = "".join(f"{_share(task['shares'][name]):<17}" for name in shown).rstrip()
             lines.append(f"  {_end(task['task'], 21):<26}{task['rows']:>6,}  {cells}")
-    counts = audit["pass_rates"]
-    lines += ["", "Rows by pass rate:"]
-    for index, count in enumerate(counts):
-        bar = "#" * math.ceil(_BAR_WIDTH * count / (max(counts) or 1))
-        lines.append(f"  {index / (len(counts) - 1):>4.0%} {count:>7,}  {bar}".rstrip())
     lines += ["", *_remarks(audit)]
     files = {"Table": audit.get("table_file"), "Useful rows": audit.get("useful_file")}
     return lines + [f"{title}: {path}" for title, path in files.items() if path]
@@ -172,7 +165,7 @@ def _remarks(audit: Mapping[str, Any]) -> list[str]:
     if audit["rewards"]:
         shares = ", ".join(f"{reward['name']} {reward['share']:.0%}" for reward in audit["rewards"])
         lines.append(f"Share of the advantage: {shares}.")
-    return lines + [_opposed(pair) for pair in audit["opposed"]]
+    return lines
 
 
 def _pass_mark(audit: Mapping[str, Any]) -> str:
@@ -230,14 +223,6 @@ def _rows(named: Mapping[str, Any], among: int) -> str:
         return f"0 of {among:,}"
     listed = ", ".join(map(str, rows)) + (", ..." if count > len(rows) else "")
     return f"{count:,} of {among:,} ({'rows' if count > 1 else 'row'} {listed})"
-
-
-def _opposed(pair: Mapping[str, Any]) -> str:
-    first, second = pair["rewards"]
-    return (
-        f"{first} and {second} pull against each other: they correlate by {pair['correlation']:.2f} within the "
-        f"{pair['groups']:,} groups where both vary."
-    )
 
 
 def _end(text: str, characters: int = 70) -> str:
