@@ -1,6 +1,8 @@
 import math
+import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -94,6 +96,7 @@ def test_the_manual_s_example_climbs_its_stages_with_step_rewards(folder, tmp_pa
     assert not [found for found in trainer.findings if found.severity == "error"]
 
 
+@mock.patch.dict(os.environ)
 def test_the_demo_runs_twice_in_one_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(long_desk, "STEPS", 20)
     monkeypatch.setattr(run, "FEWEST_COLLAPSE_STEPS", 3)

@@ -3,8 +3,7 @@
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +36,8 @@ GUARD = {"learning_rate": 1e-3, "group_routing": True, "task_column": "kind"}
 COLLAPSE_STEPS, FEWEST_COLLAPSE_STEPS = 50, 40
 GOING_ON = {"learning_rate": 3e-4, "save_strategy": "steps", "save_steps": 10, "save_total_limit": 2}
 
-
 # Steps and the learning rate's schedule are both left open, as the budget ends the run.
 NO_STEP_LIMIT = 1_000_000
-
 
 FLAT = (
     "1. A flat run. A tiny agent learns to settle short support tickets, at TRL's default learning rate. The reward "
@@ -63,14 +60,14 @@ def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
     disable_progress_bar()
     # A model this small gains little from more, and on a busy machine they wait for each other at every operation.
     torch.set_num_threads(1)
-    with _default_environment(TRL_EXPERIMENTAL_SILENCE="1"):
-        demo = _Demo(output_dir, steps, seed)
-        demo.show_flat_run()
-        trained = demo.show_stages()
-        if steps is None or steps >= FEWEST_COLLAPSE_STEPS:
-            demo.show_collapse(trained)
-        else:
-            demo.console.print(f"The collapse is left out, as it takes {FEWEST_COLLAPSE_STEPS} steps to show.")
+    os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+    demo = _Demo(output_dir, steps, seed)
+    demo.show_flat_run()
+    trained = demo.show_stages()
+    if steps is None or steps >= FEWEST_COLLAPSE_STEPS:
+        demo.show_collapse(trained)
+    else:
+        demo.console.print(f"The collapse is left out, as it takes {FEWEST_COLLAPSE_STEPS} steps to show.")
 
 
 class _Demo:
@@ -93,8 +90,8 @@ class _Demo:
             ("Default rate", "flat", self._steps or FLAT_STEPS, False),
             ("Steered rate", "steered", self._steps or STEERED_STEPS, True),
         ):
-            config = self._config(self._output_dir / folder, {"max_steps": steps, "adaptive_learning_rate": is_steered})
-            trainer = GuardedGRPOTrainer(args=GuardedGRPOConfig(**config), **self._parts(self._warm_start, rows))
+            settings = {"max_steps": steps, "adaptive_learning_rate": is_steered}
+            trainer = self._build(GuardedGRPOTrainer, self._output_dir / folder, self._warm_start, rows, settings)
             self._train(trainer, name, steps)
             scores[name] = evaluate(trainer.model, self._tokenizer, held_out)
         self.console.print("", _comparison(scores, len(held_out)))
@@ -110,17 +107,15 @@ class _Demo:
             ("Stock TRL", stock_dir, STOCK, self._tickets),
             ("Stock, stages mixed in", self._output_dir / "mixed", MIXED, with_stage_rows(self._tickets)),
         ):
-            stock = GRPOTrainer(args=GRPOConfig(**self._config(folder, settings)), **self._parts(start, rows))
+            stock = self._build(GRPOTrainer, folder, start, rows, settings)
             tokens[name] = self._train(stock, name, self._steps)
             scores[name] = self._score(stock.model)
             stock.save_state()
-        with _wandb_run(self._output_dir) as wandb_dir:
-            guard = GuardedGRPOTrainer(
-                args=GuardedGRPOConfig(**self._config(guard_dir, GUARD | {"report_to": "wandb"})),
-                stage_func=long_desk.ticket_stages,
-                behavior_funcs=[long_desk.handed_off],
-                **self._parts(start, self._tickets),
-            )
+        code = {"stage_func": long_desk.ticket_stages, "behavior_funcs": [long_desk.handed_off]}
+        with _wandb_run(self._output_dir) as run:
+            wandb_dir = Path(run.dir).parent
+            settings = GUARD | {"report_to": "wandb"}
+            guard = self._build(GuardedGRPOTrainer, guard_dir, start, self._tickets, settings, **code)
             tokens["Guard"] = self._train(guard, "Guard", self._steps)
             scores["Guard"] = self._score(guard.model)
         trained = str(self._output_dir / "trained")
@@ -138,13 +133,10 @@ class _Demo:
         for checkpoint in [*stock_dir.glob("checkpoint-*"), *guard_dir.glob("checkpoint-*")]:  # of an earlier demo
             shutil.rmtree(checkpoint)
         settings = GOING_ON | {"max_steps": steps}
-        stock = GRPOTrainer(args=GRPOConfig(**self._config(stock_dir, settings)), **self._parts(start, self._tickets))
-        config = GuardedGRPOConfig(**self._config(guard_dir, settings), max_rollbacks=2)
+        stock = self._build(GRPOTrainer, stock_dir, start, self._tickets, settings)
+        guard = self._build(GuardedGRPOTrainer, guard_dir, start, self._tickets, settings | {"max_rollbacks": 2})
         scores = {"Before": self._score(stock.model)}
-        for name, trainer in (
-            ("Stock TRL", stock),
-            ("Guard", GuardedGRPOTrainer(args=config, **self._parts(start, self._tickets))),
-        ):
+        for name, trainer in (("Stock TRL", stock), ("Guard", guard)):
             trainer.add_callback(Accident(after=steps * 2 // 5))
             self._train(trainer, name, steps)
             scores[name] = self._score(trainer.model)
@@ -152,53 +144,43 @@ class _Demo:
         self.console.print("", _comparison(scores, len(self._held_out)))
         self.console.print(f"Report:  {read_run(guard_dir).report(stock_dir)}", soft_wrap=True)
 
-    def _config(self, folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    def _build(self, kind: type, folder: Path, start: str, rows: Dataset, settings: dict[str, Any], **code: Any) -> Any:
+        """Return a trainer of that class, for the model in the folder `start`."""
         own = {"output_dir": str(folder), "max_completion_length": MAX_COMPLETION_LENGTH, "seed": self._seed}
-        if self._steps:
-            own["max_steps"] = self._steps
-        return cpu_settings() | own | settings
-
-    def _parts(self, model: str, rows: Any) -> dict[str, Any]:
-        return {
-            "model": AutoModelForCausalLM.from_pretrained(model),
-            "reward_funcs": long_desk.settled,
-            "processing_class": self._tokenizer,
-            "train_dataset": rows,
-        }
+        own["max_steps"] = self._steps or NO_STEP_LIMIT
+        config_class = GRPOConfig if kind is GRPOTrainer else GuardedGRPOConfig
+        args = config_class(**cpu_settings() | own | settings)
+        model = AutoModelForCausalLM.from_pretrained(start)
+        return kind(model, long_desk.settled, args, train_dataset=rows, processing_class=self._tokenizer, **code)
 
     def _score(self, model: Any) -> Score:
         return evaluate(model, self._tokenizer, self._held_out)
 
     def _train(self, trainer: Any, name: str, steps: int | None) -> int:
         """Train with a progress bar in place of the log lines, and return the number of tokens generated."""
-        with _progress_bar(name, steps or TOKENS, self.console) as show:
-            budget = TokenBudget(math.inf if steps else TOKENS, lambda tokens, step: show(step if steps else tokens))
+        columns = TextColumn("{task.description:<22}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        if not self.console.is_terminal:  # There the bar appears only once it is full.
+            self.console.print(f"Training: {name}")
+        with Progress(*columns, console=self.console, refresh_per_second=2) as progress:
+            bar = progress.add_task(name, total=steps or TOKENS)
+            if steps:
+                budget = TokenBudget(math.inf, lambda tokens, step: progress.update(bar, completed=step))
+            else:
+                budget = TokenBudget(TOKENS, lambda tokens, step: progress.update(bar, completed=tokens))
             trainer.remove_callback(PrinterCallback)
             trainer.add_callback(budget)
             trainer.train()
         return budget.tokens
 
 
-@contextmanager
-def _wandb_run(output_dir: Path) -> Iterator[Path]:
-    """A W&B run that needs no login and keeps its files under `output_dir`. Yields the run's folder."""
-    home = output_dir.resolve() / "wandb"
-    folders = {f"WANDB_{name.upper()}_DIR": str(home / name) for name in ("data", "cache", "config")}
-    with _default_environment(WANDB_MODE="offline", WANDB_SILENT="true", **folders):
-        project = os.environ.get("WANDB_PROJECT", "trl-grpo-guard")
-        with wandb.init(project=project, name="desk-demo", dir=home.parent) as run:
-            yield Path(run.dir).parent
-
-
-@contextmanager
-def _default_environment(**defaults: str) -> Iterator[None]:
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
+def _wandb_run(output_dir: Path) -> wandb.Run:
+    """Start a W&B run that needs no login, and keeps its files under `output_dir`."""
+    os.environ.setdefault("WANDB_MODE", "offline")
+    os.environ.setdefault("WANDB_SILENT", "true")
+    for name in ("data", "cache", "config"):
+        os.environ.setdefault(f"WANDB_{name.upper()}_DIR", str(output_dir.resolve() / "wandb" / name))
+    project = os.environ.get("WANDB_PROJECT", "trl-grpo-guard")
+    return wandb.init(project=project, name="desk-demo", dir=output_dir.resolve())
 
 
 def cpu_settings() -> dict[str, Any]:
@@ -255,17 +237,6 @@ class Accident(TrainerCallback):
         if self._after < self._updates <= self._after + 3:
             for group in kwargs["optimizer"].param_groups:
                 group["lr"] *= 100
-
-
-@contextmanager
-def _progress_bar(name: str, total: int, console: Console) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with the amount done."""
-    columns = TextColumn("{task.description:<22}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    if not console.is_terminal:  # There the bar appears only once it is full.
-        console.print(f"Training: {name}")
-    with Progress(*columns, console=console, refresh_per_second=2) as progress:
-        bar = progress.add_task(name, total=total)
-        yield lambda done: progress.update(bar, completed=done)
 
 
 def _comparison(scores: dict[str, Score], tickets: int, tokens: dict[str, int] | None = None) -> Table:
