@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from tests.support import processes
+from trl_grpo_guard.cli.launch import launch, plan_launch
 from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.monitor.storage import append_line, read_lines
 
@@ -130,13 +132,19 @@ def test_two_ranks_of_torchrun_share_one_built_model_and_report_a_stop_once(writ
 
 
 @pytest.mark.usefixtures("signal_handlers_restored")
-def test_two_ranks_of_accelerate_report_once_a_mistake_that_the_first_finds(write_recipe, capfd):
-    recipe = write_recipe(f"task_column: kind\naccelerate_config: {DDP_CONFIG}")
-    code = main(["train", "--config", str(recipe)])
+def test_two_ranks_of_accelerate_report_a_mistake_once_with_its_exit_code(capfd):
+    code = launch(plan_launch({"accelerate_config": str(DDP_CONFIG)}, use_cpu=True), ["train", "--config", "no.yaml"])
     err = capfd.readouterr().err
     assert code == 2, err
-    assert err.count("there is no column 'kind'") == 1
+    assert err.count("no.yaml: no such file") == 1
     assert "Traceback" not in err
+
+
+def test_a_mistake_that_the_first_rank_finds_ends_every_rank(write_recipe):
+    out = processes.launch(
+        "tests.cli.two_ranks", "train", "--config", write_recipe("task_column: kind").resolve(), ranks=2
+    )
+    assert out.count("there is no column 'kind'") == out.count("exit code 2") == 2
 
 
 def test_help_and_report_import_neither_torch_nor_trl():
@@ -158,7 +166,6 @@ def test_a_dry_run_of_the_dashboard_prints_its_panels(capsys):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        (["trian"], "Did you mean 'train'?"),
         (["train"], "give a recipe"),
         (["train", "recipe.yaml"], "Write --config FILE"),
         (["report", "absent"], "absent"),

@@ -5,7 +5,7 @@ from trl import GRPOConfig
 from trl.scripts.grpo import make_parser
 
 from trl_grpo_guard.cli.main import main
-from trl_grpo_guard.cli.recipe import _INSTEAD, _OF_OPEN_R1, _RENAMED, RecipeArguments, load_recipe, recipe_keys
+from trl_grpo_guard.cli.recipe import _INSTEAD, _RENAMED, RecipeArguments, load_recipe, recipe_keys
 from trl_grpo_guard.monitor.errors import InputError
 
 FOR_TRL = """
@@ -155,7 +155,7 @@ def test_an_old_recipe_hears_at_once_what_became_of_each_key(write_recipe, capsy
 
 
 def test_a_renamed_key_is_gone_and_its_new_name_exists():
-    assert not {*_RENAMED, *_INSTEAD, *_OF_OPEN_R1} & recipe_keys().keys()
+    assert not {*_RENAMED, *_INSTEAD} & recipe_keys().keys()
     assert set(_RENAMED.values()) <= recipe_keys().keys()
 
 

@@ -10,7 +10,6 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from ..monitor.text import printable
-from ..settings import did_you_mean
 from . import console, fail_on
 from .console import EXIT_BAD_INPUT, InputError, naming, shown
 
@@ -27,10 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Under an ASCII locale, a finding that quotes a prompt must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
-    parser, commands = _parser()
+    parser = _parser()
     try:
-        if argv and not argv[0].startswith("-") and argv[0] not in commands:
-            raise InputError(f"{shown(argv[0])} is not one of {', '.join(commands)}.{did_you_mean(argv[0], commands)}")
         options, rest = parser.parse_known_args(argv)
         if options.command in ("train", "doctor"):
             return _run_recipe(options, rest, argv)
@@ -53,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_BAD_INPUT
 
 
-def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
+def _parser() -> argparse.ArgumentParser:
     description = "GRPO training that finds silent failures, names their cause and routes groups by signal."
     parser = argparse.ArgumentParser(prog="grpo-guard", description=description, allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
@@ -96,7 +93,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     demo.add_argument("--output-dir", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo")
     demo.add_argument("--steps", type=int, help="optimizer steps of each run")
     demo.add_argument("--seed", type=int, default=0, help="default: 0")
-    return parser, list(commands.choices)
+    return parser
 
 
 def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) -> int:

@@ -130,14 +130,6 @@ _REMOVED = re.compile(
     "fp16_backend|fp16_opt_level|half_precision_backend|jit_mode_eval|mp_parameters|past_index|ray_scope|use_ipex|"
     "tpu_metrics_debug|tpu_num_cores|use_legacy_prediction_loop|use_mps_device|vllm_enable_prefix_caching"
 )
-_OF_OPEN_R1 = {
-    "dataset_prompt_column": "Rename it to prompt_column.",
-    "dataset_mixture": "List the datasets under `datasets`.",
-    "wandb_project": "Set WANDB_PROJECT under `env`.",
-    "wandb_entity": "Set WANDB_ENTITY under `env`.",
-    "wandb_run_group": "Set WANDB_RUN_GROUP under `env`.",
-    "chat_template": "Save the template with the model's tokenizer.",
-}
 # What the oldest supported transformers calls a key, so that one recipe serves every release.
 _EARLIER_NAMES = {
     "activation_checkpointing": "gradient_checkpointing",
@@ -367,14 +359,8 @@ def _suggestion(name: str) -> str:
         return f" It was removed. {_INSTEAD[name]}"
     if _REMOVED.fullmatch(name):
         return " It was removed. Nothing replaces it, so delete it."
-    if name in _OF_OPEN_R1:
-        return f" It belongs to Open R1's scripts, not to TRL. {_OF_OPEN_R1[name]}"
-    own = [*recipe_keys(), "env", "format_version", "fail_on", "solution_column"]
-    return (
-        did_you_mean(name.lower(), own, _LIKELY_TYPO)
-        or did_you_mean(name.lower(), sorted(launcher_keys()), _LIKELY_TYPO)
-        or " `grpo-guard train --keys` lists them all."
-    )
+    known = [*recipe_keys(), *sorted(launcher_keys()), "env", "format_version", "fail_on", "solution_column"]
+    return did_you_mean(name.lower(), known, _LIKELY_TYPO) or " `grpo-guard train --keys` lists them all."
 
 
 def _require_sources(given: set[str]) -> None:
