@@ -26,14 +26,15 @@ def offline(tmp_path, caplog):
 
 
 def test_a_code_alerts_once_and_no_run_is_started():
-    trackers().finding(4, make_finding())
+    trackers().findings(4, [make_finding()], 0)
     trackers().snapshot(make_snapshot(), list)
     assert wandb.run is None
 
     wandb.init()
     send = trackers()
-    send.begin(4, [make_finding("kl.drift", step=2)])
-    send.finding(4, make_finding("checkpoint.damaged", step=4, message="<!channel> was here"))
+    findings = [make_finding("kl.drift", step=2)]
+    send.findings(4, findings, 1)
+    findings.append(make_finding("checkpoint.damaged", step=4, message="<!channel> was here"))
     for code, severity in [
         ("kl.drift", "warning"),
         ("ratio.precision", "info"),
@@ -42,8 +43,8 @@ def test_a_code_alerts_once_and_no_run_is_started():
         ("ratio.unexplained", "error"),
         ("mine." + "x" * 90, "error"),
     ]:
-        send.finding(5, make_finding(code, severity, step=5))
-    send.end(5)
+        findings.append(make_finding(code, severity, step=5))
+    send.findings(5, findings, 1)
 
     logged = Logged()
     assert [(alert["level"], alert["title"]) for alert in logged.alerts] == [
@@ -64,10 +65,10 @@ def test_tables_go_out_when_changed_and_due(monkeypatch):
 
     wandb.init()
     send = trackers()
-    send.begin(0, [])
+    send.findings(0, [], 0)
     snapshot(1)
     snapshot(2)
-    send.finding(2, make_finding())
+    send.findings(2, [make_finding()], 0)
     snapshot(3)
     snapshot(4)
     monkeypatch.setattr(wandb_tracker, "TABLE_INTERVAL_SECONDS", 0)
@@ -91,7 +92,7 @@ def test_text_needs_log_completions_and_stays_text(log_completions):
     text = f"confidential \ud83d {HOSTILE}"
     worst = WorstToken(0, 3, text, text, -math.inf, -0.5)
     wandb.init()
-    send.finding(1, make_finding(text=text))
+    send.findings(1, [make_finding(text=text)], 0)
     send.snapshot(replace(make_snapshot(text), worst_tokens=[worst]), list)
 
     logged = Logged()

@@ -4,14 +4,14 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..learned.sample import Sample
 from ..learned.table import Pattern, learned
 from ..report import console
-from ..report.files import RunFiles, RunFolder
+from ..report.files import RunFiles, RunFolder, read_findings
 from ..report.rollout_log import refill
 from ..report.trackers import Trackers, shares_text
 from .findings import Finding, make_finding
@@ -26,8 +26,19 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_SNAPSHOTS = 10
 
 
+def _on_the_main_rank(method: Callable[..., None]) -> Callable[..., None]:
+    """Skip a method of `Publisher` on the other ranks, and turn an error in it into a finding."""
+
+    @wraps(method)
+    def contained(self: "Publisher", *args: Any, **kwargs: Any) -> None:
+        if self._is_main:
+            self._watch.contain("reporting", partial(method, self, *args, **kwargs))
+
+    return contained
+
+
 class Publisher:
-    """Every rank has one, and only the main one prints, writes and sends. An error in that becomes a finding.
+    """Every rank has one, and only the main one prints, writes and sends.
 
     Args:
         folder: Where the run's files go, if it has any.
@@ -72,48 +83,48 @@ class Publisher:
             rollback: The number of the rollback that this start completes.
         """
         self._announced = already_said
-        self._on_main(partial(self._open, already_said, rollback))
+        self._open(already_said, rollback)
         self.announce()
 
     def announce(self) -> bool:
         """Pass on the findings that are new, and return whether there were any."""
-        log, files = self._watch.log, self.files
+        log, files, already_said = self._watch.log, self.files, self._announced
         if files and files.error:
-            log.add(_write_failure(self._watch.history.step, files), source="reporting")
-        new = log.findings[self._announced :]
+            failure = make_finding(
+                "guard.write_failed", self._watch.history.step, folder=files.folder, error=files.error
+            )
+            log.add(failure, source="reporting")
+        new = log.findings[already_said:]
         self._announced = len(log.findings)
-        self._on_main(partial(self._report, new))
+        self._report(already_said)
         for finding in new:
             self._on_finding(finding)
         return bool(new)
 
     def step_ended(self, is_logged: bool = True, rollouts: Rollouts | None = None) -> None:
         if rollouts is not None:
-            self._on_main(partial(self._keep, rollouts))
+            self._keep(rollouts)
         is_first, self._has_stepped = not self._has_stepped, True
         had_news = self.announce()
         is_due = is_logged and time.monotonic() - self._last_snapshot > _SECONDS_BETWEEN_SNAPSHOTS
         if had_news or is_first or is_due:
-            self._on_main(partial(self._snapshot, "running"))
+            self._snapshot("running")
 
+    @_on_the_main_rank
     def logged(self, step: int, logs: Mapping[str, Any], unsent: Mapping[str, float] | None = None) -> None:
         """`unsent` are the guard's metrics that the trainer has not sent to its trackers with `logs`."""
-
-        def store() -> None:
-            if self.files:
-                self.files.add_metrics(step, {**logs, **(unsent or {})})
-            self._trackers.logged(step, logs, unsent or {})
-
-        self._on_main(store)
+        if self.files:
+            self.files.add_metrics(step, {**logs, **(unsent or {})})
+        self._trackers.logged(step, logs, unsent or {})
 
     def finish(self) -> Verdict:
         self._watch.take_last_look()
         self._has_ended = True
         self.announce()
-        self._on_main(partial(self._snapshot, "stopped" if self._watch.stopped_by else "finished"))
+        self._snapshot("stopped" if self._watch.stopped_by else "finished")
         self.announce()  # That write may have failed.
         verdict = self._verdict()
-        self._on_main(partial(self._show_verdict, verdict))
+        self._show_verdict(verdict)
         self.announce()
         self._close()
         return verdict
@@ -125,22 +136,20 @@ class Publisher:
         try:
             self.announce()
         finally:  # The user's `on_finding` may be what crashed the run.
-            self._on_main(partial(self._snapshot, "crashed"))
+            self._snapshot("crashed")
             self._close()
 
+    @_on_the_main_rank
     def say(self, sentence: str) -> None:
-        self._on_main(partial(console.show, sentence))
+        console.show(sentence)
 
-    def _on_main(self, action: Callable[[], None]) -> None:
-        if self._is_main:
-            self._watch.contain("reporting", action)
-
+    @_on_the_main_rank
     def _open(self, already_said: int, rollback: int | None) -> None:
         log, step, facts = self._watch.log, self._watch.history.step, self._watch.facts
         console.keep_trls_warnings_private()
         if self.files and self._folder:
             if already_said:
-                log.restore_text([upgraded_finding(finding) for finding in self.files.stored_findings()])
+                log.restore_text([upgraded_finding(finding) for finding in read_findings(self.files.output_dir, [])])
             self.files.begin(step, log.findings[:already_said], rollback)
             if step:
                 refill(self._sample, self.files.output_dir)
@@ -148,27 +157,32 @@ class Publisher:
                 self.files.write_settings(_settings_in_force(facts))
             if self._folder.path != self._folder.output_dir and not rollback:
                 self.say(f"Another run is at work in {self._folder.output_dir}, so this one uses {self._folder.path}.")
-        self._trackers.begin(step, log.findings[:already_said])
+        self._trackers.findings(step, log.findings[:already_said], already_said)
 
     def _close(self) -> None:
-        self._on_main(partial(self._trackers.end, self._watch.history.step))
         if self._folder:
             self._folder.release()
 
-    def _report(self, new: Sequence[Finding]) -> None:
+    @_on_the_main_rank
+    def _report(self, already_said: int) -> None:
+        findings = self._watch.log.findings
+        new = findings[already_said:]
         for finding in new:
             self._show(str(finding), without_quotes=str(finding.without_text()))
-            self._trackers.finding(self._watch.history.step, finding)
+        if new:
+            self._trackers.findings(self._watch.history.step, findings, already_said)
         if self.files and (new or self.files.error):
             self.files.error = None
-            self.files.write_findings(self._watch.log.findings)
+            self.files.write_findings(findings)
 
+    @_on_the_main_rank
     def _keep(self, rollouts: Rollouts) -> None:
         step, names = self._watch.history.step, self._watch.facts.reward_names
         self._sample.add(step, rollouts, names)
         if self.files:
             self.files.add_rollouts(step, rollouts, names, self._watch.log.findings)
 
+    @_on_the_main_rank
     def _snapshot(self, state: RunState) -> None:
         watch = self._watch
         self._last_snapshot = time.monotonic()
@@ -182,6 +196,7 @@ class Publisher:
         remarks = self._watch.contain("reporting", partial(self._remarks, self._has_ended))
         return self._watch.judge(self._has_ended, remarks or ())
 
+    @_on_the_main_rank
     def _show_verdict(self, verdict: Verdict) -> None:
         how_to_open = f"\n  {console.how_to_open(self.files.output_dir)}" if self.files else ""
         patterns = console.top_patterns(self._watch.contain("reporting", self.patterns) or [])
@@ -228,7 +243,3 @@ def _crash(step: int, error: BaseException, checkpoint: Path | None) -> Finding:
         frame=frame,
         file=Path(frame.filename).name,
     )
-
-
-def _write_failure(step: int, files: RunFiles) -> Finding:
-    return make_finding("guard.write_failed", step, folder=files.folder, error=files.error)

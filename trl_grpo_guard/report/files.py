@@ -3,8 +3,8 @@
 import re
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from enum import Enum
 from itertools import count
@@ -137,38 +137,41 @@ class RunFiles:
     def begin(self, step: int, findings: Sequence[Finding], rollback: int | None) -> None:
         """Wind the files back to `step`. What that drops is kept in `earlier/`."""
         self._open()
-        self._try(lambda: self._wind_back(step, findings))
-        self._try(lambda: self._rollouts.begin(step, rollback))
+        with self._noting_errors():
+            self._wind_back(step, findings)
+        with self._noting_errors():
+            self._rollouts.begin(step, rollback)
         self.write_findings(findings)
-
-    def stored_findings(self) -> list[Finding]:
-        return read_findings(self.output_dir, [])
 
     def write_findings(self, findings: Sequence[Finding]) -> None:
         """Append the new ones. After a failed write the whole file is written again, so none is lost."""
         path = self.folder / storage.FINDINGS_FILE
-        written = self._findings_written
-
-        def write() -> None:
+        written, self._findings_written = self._findings_written, None
+        with self._noting_errors():
             if written is None:
                 storage.write_lines(path, [finding.to_dict() for finding in findings])
             else:
                 for finding in findings[written:]:
                     storage.append_line(path, finding.to_dict())
-
-        self._findings_written = len(findings) if self._try(write) else None
+            self._findings_written = len(findings)
 
     def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
-        self._try(lambda: storage.append_line(self.folder / storage.METRICS_FILE, {**metrics, "step": step}))
+        with self._noting_errors():
+            storage.append_line(self.folder / storage.METRICS_FILE, {**metrics, "step": step})
 
     def write_snapshot(self, snapshot: Snapshot) -> None:
-        self._try(lambda: storage.write_json(self.folder / storage.SNAPSHOT_FILE, asdict(snapshot), version=5))
+        with self._noting_errors():
+            storage.write_json(self.folder / storage.SNAPSHOT_FILE, asdict(snapshot), version=5)
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
-        self._try(lambda: storage.write_json(self.folder / storage.SETTINGS_FILE, without_secrets(settings)))
+        with self._noting_errors():
+            storage.write_json(self.folder / storage.SETTINGS_FILE, without_secrets(settings))
 
     def add_rollouts(self, step: int, rollouts: Rollouts, names: Sequence[str], findings: Sequence[Finding]) -> None:
-        self._try(lambda: self._add_rollouts(step, rollouts, names, findings))
+        self.make_room(self.reserved)
+        with self._noting_errors():
+            spare_bytes = self._free_bytes() - self.reserved
+            self._rollouts.add(step, rollouts, names, findings, spare_bytes)
 
     def make_room(self, needed: float) -> None:
         """Delete stored rollouts until the disk has `needed` bytes free, or none is left. Earlier runs' go first."""
@@ -184,17 +187,13 @@ class RunFiles:
         self._rollouts = RolloutLog(self._run_folder.claim(), self._rollout_log_mb)
         self._findings_written = None
 
-    def _add_rollouts(self, step: int, rollouts: Rollouts, names: Sequence[str], findings: Sequence[Finding]) -> None:
-        self.make_room(self.reserved)
-        self._rollouts.add(step, rollouts, names, findings, spare_bytes=self._free_bytes() - self.reserved)
-
     def _free_bytes(self) -> int:
         return shutil.disk_usage(self.folder).free
 
     def _wind_back(self, step: int, findings: Sequence[Finding]) -> None:
         metrics = self.folder / storage.METRICS_FILE
         kept = [line for line in storage.read_metrics(metrics) if line["step"] <= step] if step else []
-        kept_findings = min(len(findings), len(self.stored_findings()))
+        kept_findings = min(len(findings), len(read_findings(self.output_dir, [])))
         loses_lines = (
             len(_lines(metrics)) > len(kept) or len(_lines(self.folder / storage.FINDINGS_FILE)) > kept_findings
         )
@@ -239,13 +238,12 @@ class RunFiles:
                 with suppress(OSError):  # It is no empty folder.
                     path.rmdir()
 
-    def _try(self, write: Callable[[], None]) -> bool:
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
         try:
-            write()
+            yield
         except OSError as error:
             self.error = error
-            return False
-        return True
 
 
 def _lines(path: Path) -> list[bytes]:

@@ -4,7 +4,7 @@ import math
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,7 +22,12 @@ if TYPE_CHECKING:
 REWARD_PREFIX = "rewards/"
 _NEEDED_COLUMNS = {"step", "group", "prompt", "completion", "reward", "advantage"}
 _MOST_STEPS_READ = 256
-_FILE_NAME = re.compile(r"(?:abandoned-([0-9]+)-)?step-([0-9]+)\.parquet")
+_BLOCK_BYTES = 4096
+_SHARE_AFTER_THINNING = 0.9  # Thinning lists the folder, so it frees enough for many steps at once.
+# How many steps are spared: on either side of a finding, at the run's end, and at the end of those abandoned.
+_AROUND_A_FINDING, _LATEST, _ABANDONED_STEPS = 3, 8, 12
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+_FILE_NAME = re.compile(r"(?:abandoned-([1-9][0-9]*)-)?step-([0-9]{7})\.parquet")
 
 
 class StepKey(NamedTuple):
@@ -42,9 +47,8 @@ def log_folder(output_dir: Path) -> Path:
 
 def stored_steps(folder: Path) -> list[StepKey]:
     """Those that stand, in order, then those of each rollback."""
-    matches = filter(None, (_FILE_NAME.fullmatch(path.name) for path in folder.glob("*.parquet")))
-    keys = ((StepKey(int(match[1] or 0), int(match[2])), match[0]) for match in matches)
-    return sorted(key for key, name in keys if key.file_name == name)
+    matches = (_FILE_NAME.fullmatch(path.name) for path in folder.glob("*.parquet"))
+    return sorted(StepKey(int(match[1] or 0), int(match[2])) for match in matches if match)
 
 
 def encode_step(step: int, rollouts: Rollouts, reward_names: Sequence[str], groups: int) -> bytes:
@@ -52,7 +56,8 @@ def encode_step(step: int, rollouts: Rollouts, reward_names: Sequence[str], grou
     import pyarrow
     import pyarrow.parquet
 
-    group, place = at = np.nonzero(rollouts.present[:groups])
+    at = np.nonzero(rollouts.present[:groups])
+    group, place = at
     rows = (group * rollouts.present.shape[1] + place).tolist()
     unknown = np.full(len(rows), np.nan)
     lengths = rollouts.lengths[at].astype(float)
@@ -94,20 +99,17 @@ def encode_step(step: int, rollouts: Rollouts, reward_names: Sequence[str], grou
 
 def read_step(output_dir: Path, key: StepKey, damaged: list[str]) -> "pyarrow.Table | None":
     """`None` for a file that is torn, or that a run which is still going has just thinned out."""
-    with storage.noting_damage(path := log_folder(output_dir) / key.file_name, output_dir, damaged):
-        return _read_table(path)
-    return None
-
-
-def _read_table(path: Path) -> "pyarrow.Table":
     import pyarrow.parquet
 
-    with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
-        storage.checked_version({"format_version": int(file.schema_arrow.metadata[b"format_version"])}, path)
-        table = file.read(use_threads=False)
-    if not (table.num_rows and set(table.column_names) >= _NEEDED_COLUMNS and groups_generated(table)):
-        raise ValueError(f"{path} is not a file of the rollout log.")
-    return table
+    path = log_folder(output_dir) / key.file_name
+    with storage.noting_damage(path, output_dir, damaged):
+        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
+            storage.checked_version({"format_version": int(file.schema_arrow.metadata[b"format_version"])}, path)
+            table = file.read(use_threads=False)
+        if not (table.num_rows and set(table.column_names) >= _NEEDED_COLUMNS and groups_generated(table)):
+            raise ValueError(f"{path} is not a file of the rollout log.")
+        return table
+    return None
 
 
 def groups_generated(table: "pyarrow.Table") -> int:
@@ -136,15 +138,9 @@ def refill(sample: Sample, output_dir: Path) -> None:
         places = (1 - np.cos(np.linspace(0, np.pi, _MOST_STEPS_READ))) / 2 * (len(keys) - _MOST_STEPS_READ)
         keys = [keys[index + round(place)] for index, place in enumerate(places)]
     for key in keys:
-        if table := read_step(output_dir, key, []):  # The page names a file that is torn.
+        table = read_step(output_dir, key, [])  # The page names a file that is torn.
+        if table:
             sample.add_table(table.to_pydict())
-
-
-_ABANDONED_STEPS = 12
-_BLOCK_BYTES = 4096
-# Thinning lists the folder, so it frees enough for many steps at once.
-_SHARE_AFTER_THINNING = 0.9
-_AROUND_A_FINDING, _LATEST = 3, 8
 
 
 class RolloutLog:
@@ -252,7 +248,7 @@ def _near_findings(steps: Sequence[int], findings: Iterable[Finding]) -> dict[in
     return near
 
 
-def _least_needed_first(keys: Sequence[StepKey], findings: Sequence[Finding], now: int) -> Iterator[StepKey]:
+def _least_needed_first(keys: Sequence[StepKey], findings: Sequence[Finding], now: int) -> list[StepKey]:
     """All of `keys`, which are sorted. The spared ones come last, from the edges of each stretch inward."""
     steps = [key.step for key in keys if not key.rollback]
     spared = {StepKey(0, step): between for step, between in _near_findings(steps, findings).items()}
@@ -262,18 +258,7 @@ def _least_needed_first(keys: Sequence[StepKey], findings: Sequence[Finding], no
             spared[key] = min(age, spared.get(key, age))
     spared |= {StepKey(0, step): -1 for step in steps[:1]}
 
-    while crowded := _most_crowded(steps, spared, now):
-        yield from (StepKey(0, step) for step in crowded)
-        steps = sorted(set(steps).difference(crowded))
-    yield from sorted(spared, key=lambda key: (-spared[key], key.step))
-
-
-def _most_crowded(steps: list[int], spared: dict[StepKey, int], now: int) -> list[int]:
-    """Some of those whose loss leaves the smallest gap for their age, no two of them neighbours."""
-    free = [index for index, step in enumerate(steps) if StepKey(0, step) not in spared]
-    free.sort(key=lambda index: (steps[index + 1] - steps[index - 1]) / max(now - steps[index], 1))
-    chosen: dict[int, int] = {}
-    for index in free[: len(free) // 8 + 1]:
-        if index - 1 not in chosen and index + 1 not in chosen:
-            chosen[index] = steps[index]
-    return list(chosen.values())
+    # Multiples of the golden ratio spread evenly over [0, 1), so the steps that stay have a density of 1 / age.
+    places = {step: step * _GOLDEN_RATIO % 1 for step in steps}
+    others = sorted(set(keys) - set(spared), key=lambda key: -places[key.step] * (now - key.step))
+    return others + sorted(spared, key=lambda key: (-spared[key], key.step))

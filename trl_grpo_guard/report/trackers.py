@@ -12,7 +12,7 @@ from ..learned.table import Pattern
 from ..monitor.findings import Finding
 from ..monitor.snapshot import Snapshot
 from ..monitor.text import for_chat, printable, private, redacted, warn
-from .wandb_tracker import WandbTracker
+from .wandb_tracker import ALERT_LEVELS, WandbTracker
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +37,11 @@ class Trackers:
         self._trackers = {name: build() for name, build in builders.items() if name in named}
         self._have_failed: set[str] = set()
 
-    def begin(self, step: int, earlier: Sequence[Finding]) -> None:
-        """`earlier` are the findings from before a resume, which the trackers have heard of."""
-        self._send("begin", step, [self._shareable(finding) for finding in earlier])
-
-    def finding(self, step: int, finding: Finding) -> None:
-        self._send("finding", step, self._shareable(finding))
+    def findings(self, step: int, findings: Sequence[Finding], already_sent: int) -> None:
+        """`findings` are all of the run's. The first of them were `already_sent`, perhaps before a resume."""
+        if self._trackers and not self._shares_text:
+            findings = [finding.without_text() for finding in findings]
+        self._send("findings", step, findings, already_sent)
 
     def snapshot(self, snapshot: Snapshot, patterns: Callable[[], list[Pattern]]) -> None:
         if self._shares_text:
@@ -53,12 +52,6 @@ class Trackers:
     def logged(self, step: int, logs: Mapping[str, Any], unsent: Mapping[str, float]) -> None:
         """`unsent` are the guard's metrics that came too late for the trainer's own `logs`."""
         self._send("logged", step, logs, unsent)
-
-    def end(self, step: int) -> None:
-        self._send("end", step)
-
-    def _shareable(self, finding: Finding) -> Finding:
-        return finding if self._shares_text else finding.without_text()
 
     def _send(self, event: str, *details: Any) -> None:
         for name, tracker in self._trackers.items():
@@ -101,15 +94,9 @@ def _without_text(snapshot: Snapshot) -> Snapshot:
 class _TextTracker:
     """A tracker that takes the findings and the verdict as two texts."""
 
-    def __init__(self) -> None:
-        self._findings: list[str] = []
-
-    def begin(self, step: int, earlier: Sequence[Finding]) -> None:
-        self._findings = [str(finding) for finding in earlier]
-
-    def finding(self, step: int, finding: Finding) -> None:
-        self._findings.append(str(finding))
-        self._write("guard/findings", printable("\n\n".join(self._findings)), step)
+    def findings(self, step: int, findings: Sequence[Finding], already_sent: int) -> None:
+        if findings[already_sent:]:
+            self._write("guard/findings", printable("\n\n".join(map(str, findings))), step)
 
     def snapshot(self, snapshot: Snapshot, patterns: Callable[[], list[Pattern]]) -> None:
         self._write("guard/verdict", printable(str(snapshot.verdict)), snapshot.step)
@@ -120,13 +107,13 @@ class _TextTracker:
 
 class _TensorBoard(_TextTracker):
     def __init__(self, output_dir: Path, callbacks: Sequence[Any]) -> None:
-        super().__init__()
         self._trainers_own = next((each for each in callbacks if hasattr(each, "tb_writer")), None)
         self._folder = output_dir / "runs" / "guard"
         self._writer: Any = None
 
-    def end(self, step: int) -> None:
-        if self._writer is not None:
+    def snapshot(self, snapshot: Snapshot, patterns: Callable[[], list[Pattern]]) -> None:
+        super().snapshot(snapshot, patterns)
+        if snapshot.state != "running" and self._writer is not None:
             self._writer.close()
 
     def _write(self, name: str, text: str, step: int) -> None:
@@ -155,13 +142,12 @@ class _Trackio:
     def __init__(self) -> None:
         self._run: Any = None
 
-    def begin(self, step: int, earlier: Sequence[Finding]) -> None:
+    def findings(self, step: int, findings: Sequence[Finding], already_sent: int) -> None:
         # Trackio forgets its run before the last verdict is formed.
-        self._run = import_module("trackio").context_vars.current_run.get()
-
-    def finding(self, step: int, finding: Finding) -> None:
-        level = {"warning": "WARN", "error": "ERROR"}.get(finding.severity, "INFO")
-        self._alert(f"Guard {finding.severity}: {finding.code}", str(finding), level)
+        self._run = self._run or import_module("trackio").context_vars.current_run.get()
+        for finding in findings[already_sent:]:
+            level = ALERT_LEVELS[finding.severity]
+            self._alert(f"Guard {finding.severity}: {finding.code}", str(finding), level)
 
     def snapshot(self, snapshot: Snapshot, patterns: Callable[[], list[Pattern]]) -> None:
         if snapshot.state != "running":

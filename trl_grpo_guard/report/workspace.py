@@ -7,7 +7,7 @@ import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
 from ..monitor.text import printable
-from . import wandb_tracker as media
+from . import wandb_tracker as keys
 from .charts import QUESTIONS, SECTIONS, Curve, key_pattern
 
 Panel: TypeAlias = panels.LinePlot | panels.BarPlot | panels.MediaBrowser | panels.WeavePanelSummaryTable
@@ -21,30 +21,30 @@ def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
             "and the entity apart."
         )
     evidence: dict[str, list[Panel]] = {
-        "Progress": [panels.LinePlot(title="Reward through rollbacks", x=media.STEPS_RUN, y=["train/reward"])],
-        "Hacking": [_table(media.LEARNED)],
-        "Path": [_table(media.LEDGER)],
-        "Signal": [_table(media.ROUTES)],
+        "Progress": [panels.LinePlot(title="Reward through rollbacks", x=keys.STEPS_RUN, y=["train/reward"])],
+        "Hacking": [_table(keys.LEARNED)],
+        "Path": [_table(keys.LEDGER)],
+        "Signal": [_table(keys.ROUTES)],
         "Sampler": [
-            panels.LinePlot(title="Trainer / sampler", x=media.STEP, y=[media.RATIO_HISTOGRAM]),
-            panels.LinePlot(title="Gap of each token, log10", x=media.STEP, y=[media.GAP_HISTOGRAM]),
-            _table(media.WORST_TOKENS),
-            panels.MediaBrowser(title="Token heat map", media_keys=[media.HEAT_MAP], num_columns=1),
+            panels.LinePlot(title="Trainer / sampler", x=keys.STEP, y=[keys.RATIO_HISTOGRAM]),
+            panels.LinePlot(title="Gap of each token, log10", x=keys.STEP, y=[keys.GAP_HISTOGRAM]),
+            _table(keys.WORST_TOKENS),
+            panels.MediaBrowser(title="Token heat map", media_keys=[keys.HEAT_MAP], num_columns=1),
         ],
     }
     drawn = {each.name: [*map(_plot, each.curves), *evidence.get(each.name, [])] for each in SECTIONS}
     learning, meant = drawn.pop("Progress"), drawn.pop("Hacking")
     held_out = "^(train/guard/shadow/score|eval/([^/]+_)?reward)$"  # TRL names each set of a dict.
     shipping: list[Panel] = [
-        panels.BarPlot(title="Score at the best step", metrics=[media.BEST_SCORE]),
-        panels.BarPlot(title="Best step", metrics=[media.BEST_STEP]),
-        panels.LinePlot(title="Held-out scores", x=media.STEP, metric_regex=held_out),
+        panels.BarPlot(title="Score at the best step", metrics=[keys.BEST_SCORE]),
+        panels.BarPlot(title="Best step", metrics=[keys.BEST_STEP]),
+        panels.LinePlot(title="Held-out scores", x=keys.STEP, metric_regex=held_out),
     ]
     first, second, third, fourth = (f"{number}. {question}" for number, question in enumerate(QUESTIONS, start=1))
     sections = [
-        _section(first, [_table(media.LINKS), *learning]),
+        _section(first, [_table(keys.LINKS), *learning]),
         _section(second, [*meant, _table("completions")]),
-        _section(third, [_table(media.FINDINGS)], columns=1),
+        _section(third, [_table(keys.FINDINGS)], columns=1),
         *(_section(f"3. {s.name}: {s.question}", drawn[s.name], is_open=False) for s in SECTIONS if s.name in drawn),
         _section(fourth, shipping),
     ]
@@ -53,9 +53,9 @@ def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
         project=project,
         name="GRPO guard",
         sections=sections,
-        settings=workspaces.WorkspaceSettings(x_axis=media.STEP),
+        settings=workspaces.WorkspaceSettings(x_axis=keys.STEP),
         runset_settings=workspaces.RunsetSettings(
-            pinned_columns=[f"summary:{key}" for key in (media.STATUS, media.VERDICT, media.BEST_CHECKPOINT)]
+            pinned_columns=[f"summary:{key}" for key in (keys.STATUS, keys.VERDICT, keys.BEST_CHECKPOINT)]
         ),
     )
 
@@ -89,18 +89,18 @@ def save_workspace(workspace: workspaces.Workspace) -> str:
 
 def _section(name: str, shown: list[Panel], columns: int = 3, is_open: bool = True) -> workspaces.Section:
     layout = workspaces.SectionLayoutSettings(columns=columns, rows=-(-len(shown) // columns))
-    axis = workspaces.SectionPanelSettings(x_axis=media.STEP)
+    axis = workspaces.SectionPanelSettings(x_axis=keys.STEP)
     return workspaces.Section(name=name, panels=shown, is_open=is_open, layout_settings=layout, panel_settings=axis)
 
 
 def _plot(curve: Curve) -> panels.LinePlot:
-    keys = [f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}" for key in curve.lines]
-    by_pattern = "*" in keys[0]
+    lines = [f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}" for key in curve.lines]
+    by_pattern = "*" in lines[0]
     return panels.LinePlot(
         title=curve.title,
-        x=media.STEP,
-        y=[] if by_pattern else keys,
-        metric_regex=f"^{key_pattern(keys[0])}$" if by_pattern else None,
+        x=keys.STEP,
+        y=[] if by_pattern else lines,
+        metric_regex=f"^{key_pattern(lines[0])}$" if by_pattern else None,
         log_y=curve.scale == "log",
         range_y=(0, 1) if curve.scale == "share" else (None, None),
         plot_type="stacked-area" if curve.stacked else "line",
