@@ -205,6 +205,24 @@ def test_the_checkpoint_of_an_earlier_trial_in_the_folder_is_not_shipped(tmp_pat
     assert read_run(tmp_path).best_checkpoint == tmp_path / "checkpoint-40"
 
 
+@pytest.mark.parametrize(
+    ("seconds", "best"), [(None, 10), (2.5, 10), (1.5, 5)], ids=["trial", "evaluated trial", "its own"]
+)
+def test_a_checkpoint_from_before_the_first_logged_step_needs_an_evaluation_of_this_run(tmp_path, seconds, best):
+    """The evaluation is best at step 5, and training is logged at every tenth step."""
+    evaluations = [{"step": step, "eval_reward": 1 - step / 50, "eval_runtime": 1.5} for step in range(5, 41, 5)]
+    history = sorted(rows([0.5] * 40)[9::10] + evaluations, key=lambda row: row["step"])
+    saved = {5: [history[0] | {"eval_runtime": seconds}] if seconds else [], 10: history[:3]}
+    for step, logged in saved.items():
+        save_checkpoint(tmp_path, logged, step)
+    assert read_run(stock_run(tmp_path, history)).best_checkpoint == tmp_path / f"checkpoint-{best}"
+
+
+def test_a_trial_that_ended_before_it_logged_is_not_shipped_for_a_later_run(tmp_path):
+    save_checkpoint(tmp_path, [], 5)
+    assert read_run(stock_run(tmp_path, rows(COLLAPSE)[9::10])).best_checkpoint is None
+
+
 def test_a_trial_that_went_further_does_not_stand_for_a_later_stock_run(tmp_path):
     os.utime(save_checkpoint(tmp_path, rows(RISE, seed=1), 120), (0, 0))
     save_checkpoint(tmp_path, rows(RISE), 40)

@@ -63,11 +63,16 @@ def is_of_run(checkpoint: Path, rows: Sequence[Mapping[str, Any]]) -> bool:
     if history is None:
         return False
     theirs = last_training_row(history)
-    if not theirs:  # It was saved before anything was logged.
-        step = int(checkpoint.name.rpartition("-")[2])
-        return not last_training_row([row for row in rows if row["step"] <= step])
-    ours = last_training_row([row for row in rows if row["step"] == theirs["step"]])
-    return is_same_row(ours, theirs)
+    if theirs:
+        return is_same_row(last_training_row([row for row in rows if row["step"] == theirs["step"]]), theirs)
+    # It was saved before any step was logged. Once the run has logged one, only an evaluation can show whose it is.
+    return not last_training_row(rows) or bool(_evaluation_times(history) & _evaluation_times(rows))
+
+
+def _evaluation_times(rows: Sequence[Mapping[str, Any]]) -> set[tuple[int, str]]:
+    """The step of each evaluation, and how long it took, to the four digits that a console log has."""
+    times = ((row["step"], row[key]) for row in rows for key in row if re.fullmatch(r"eval_.*runtime", key))
+    return {(step, f"{float(seconds):.4g}") for step, seconds in times}
 
 
 def last_training_row(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

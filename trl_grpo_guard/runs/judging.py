@@ -21,7 +21,7 @@ from ..monitor.verdict import find_best, form_verdict
 from ..monitor.watch import Watch
 from ..report.rendering import duration
 from ..stats import Series
-from .entries import Row, likely_rewards
+from .entries import Row, is_training, likely_rewards
 from .folders import has_guard_files
 from .log import COLUMNS_NAMED, Log
 
@@ -236,10 +236,10 @@ def _choose_best(
 ) -> tuple[Best | None, Path | None]:
     """The step to ship, and the path of the best checkpoint that is whole and this run's own."""
     stored = log.snapshot.verdict.best if log.snapshot else None
-    first_step = log.rows[0]["step"] if log.rows else math.inf
+    first_step = next((row["step"] for row in log.rows if is_training(row)), math.inf)
 
     def may_ship(step: int, path: Path) -> bool:
-        # The guard's log lacks the steps before it took over a stock run, but the guard knew their checkpoints.
+        # The log cannot vouch for a checkpoint from before its first step, but the guard knew whose it was.
         is_inherited = stored is not None and path.name == stored.checkpoint and step < first_step
         return (is_inherited or is_of_run(path, log.rows)) and why_not_whole(path) is None
 
