@@ -71,8 +71,12 @@ def is_of_run(checkpoint: Path, rows: Sequence[Mapping[str, Any]]) -> bool:
 
 def _evaluation_times(rows: Sequence[Mapping[str, Any]]) -> set[tuple[int, str]]:
     """The step of each evaluation, and how long it took, to the four digits that a console log has."""
-    times = ((row["step"], row[key]) for row in rows for key in row if re.fullmatch(r"eval_.*runtime", key))
-    return {(step, f"{float(seconds):.4g}") for step, seconds in times}
+    return {
+        (row["step"], f"{value:.4g}")
+        for row in rows
+        for key, value in row.items()
+        if re.fullmatch(r"eval_.*runtime", key) and "step" in row and _is_number(value)
+    }
 
 
 def last_training_row(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
