@@ -56,11 +56,7 @@ def test_nothing_in_a_pickle_is_called(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.parametrize(
-    "content",
-    [b"", pickle.dumps([1]), pickle.dumps(Namespace(text="x" * 2**21)), b"\x80\x02Nr\xff\xff\xff\x00."],
-    ids=["empty", "no settings", "too large", "large memo"],
-)
+@pytest.mark.parametrize("content", [b"", pickle.dumps([1])], ids=["empty", "no settings"])
 def test_an_unreadable_pickle_is_named(tmp_path, content):
     store_pickle(tmp_path, content)
     damaged = []

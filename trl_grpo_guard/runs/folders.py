@@ -1,10 +1,8 @@
 """Where a run keeps its files, how much of one is read, and the settings that are stored among them."""
 
 import gzip
-import io
 import os
 import pickle
-import pickletools
 import re
 import zipfile
 import zlib
@@ -21,10 +19,8 @@ MAX_FILE_BYTES = 256 * 2**20
 MAX_WANDB_BYTES = 2**30  # Such a file is read a block at a time, and most of it is timings.
 
 _GUARD_FILES = (storage.METRICS_FILE, storage.FINDINGS_FILE, storage.SNAPSHOT_FILE)
-_WANDB_FOLDER = re.compile(r"(?:offline-)?run-(\d{8}_\d{6})-[\w-]+")
+_WANDB_FOLDER = re.compile(r"(offline-)?run-\d{8}_\d{6}-[\w-]+")
 _TRAINING_ARGS = "training_args.bin"
-_MAX_PICKLE_BYTES = 2**20
-_MAX_ITEMS = 1000  # in one setting: a small pickle can describe an endless value
 
 
 def existing(given: str | os.PathLike[str]) -> Path:
@@ -35,8 +31,7 @@ def existing(given: str | os.PathLike[str]) -> Path:
     return path
 
 
-def check_size(path: Path, size: int, limit: int | None = None) -> None:
-    limit = limit or MAX_FILE_BYTES
+def check_size(path: Path, size: int, limit: int) -> None:
     if size > limit:
         raise InputError(f"{path} holds more than {limit // 2**20} MiB, which is the limit for one file.")
 
@@ -57,11 +52,6 @@ def opened(path: Path, limit: int | None = None) -> Iterator[IO[bytes]]:
                 yield cast(IO[bytes], unpacked)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{path} is a damaged or unfinished gzip file: {error}.") from error
-
-
-def read_guard_json(path: Path) -> dict[str, Any]:
-    check_size(path, path.stat().st_size)
-    return storage.read_json(path)
 
 
 def is_parquet(path: Path) -> bool:
@@ -120,12 +110,8 @@ def wandb_files(folder: Path) -> list[Path]:
     own = sorted(folder.glob("*.wandb"))
     if len(own) != 1 or not _WANDB_FOLDER.fullmatch(folder.name):
         return own
-    parts = []
-    for sibling in folder.parent.iterdir():
-        started = _WANDB_FOLDER.fullmatch(sibling.name)
-        if started and (sibling / own[0].name).is_file():
-            parts.append((started[1], sibling / own[0].name))
-    return [path for _, path in sorted(parts)]
+    parts = [path for path in folder.parent.glob(f"*/{own[0].name}") if _WANDB_FOLDER.fullmatch(path.parent.name)]
+    return sorted(parts, key=lambda path: path.parent.name.removeprefix("offline-"))
 
 
 def read_settings(folder: Path, damaged: list[str], from_guard: bool = True) -> dict[str, Any] | None:
@@ -135,7 +121,7 @@ def read_settings(folder: Path, damaged: list[str], from_guard: bool = True) -> 
         paths.insert(0, folder / storage.GUARD_DIR / storage.SETTINGS_FILE)
     for path in filter(Path.is_file, paths):
         with storage.noting_damage(path, folder, damaged):
-            return _read_training_args(path) if path.name == _TRAINING_ARGS else read_guard_json(path)
+            return _read_training_args(path) if path.name == _TRAINING_ARGS else storage.read_json(path)
     return None
 
 
@@ -161,29 +147,22 @@ def _read_training_args(path: Path) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
         with archive.open(name) as file:
-            content = file.read(_MAX_PICKLE_BYTES)
-    # The unpickler would allocate whatever a length or a memo's index asks for. This also refuses a cut pickle.
-    for opcode, argument, _ in pickletools.genops(content):
-        if opcode.name.endswith(("PUT", "FRAME")) and int(argument or 0) > len(content):
-            raise ValueError(f"{path} asks for more memory than its content needs.")
+            stored = _DataOnly(file).load().state
     settings = {}
-    for name, value in _DataOnly(io.BytesIO(content)).load().state.items():
+    for name, value in stored.items():
         with suppress(ValueError, RecursionError):
-            if isinstance(name, str):
-                settings[name] = _plain(value, iter(range(_MAX_ITEMS)))
+            settings[name] = _plain(value)
     return settings
 
 
-def _plain(value: Any, allowance: Iterator[int]) -> Any:
-    if next(allowance, None) is None:
-        raise ValueError("The value is too large.")
+def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return storage.to_plain(value)
     if isinstance(value, list | tuple):
-        return [_plain(item, allowance) for item in value]
+        return [_plain(item) for item in value]
     if isinstance(value, dict):
-        return {str(_plain(key, allowance)): _plain(item, allowance) for key, item in value.items()}
+        return {str(_plain(key)): _plain(item) for key, item in value.items()}
     # An enum's member is pickled as a call of its class with its value.
     if isinstance(value, _StandIn) and value.state is None and len(value.arguments) == 1:
-        return _plain(value.arguments[0], allowance)
+        return _plain(value.arguments[0])
     raise ValueError("The value is an object.")

@@ -171,10 +171,11 @@ def has_training_table(text: str) -> bool:
 
 def read_notebook(notebook: dict[str, Any]) -> Iterator[Entry]:
     """The cells are one log, so a cell that resumes another continues its run."""
-    for cell in _dicts(notebook["cells"]):
-        outputs = _dicts(cell.get("outputs"))
-        shown = "".join(_text(data.get("text/html")) for data in _dicts([out.get("data") for out in outputs]))
-        printed = with_steps(list(read_console("".join(_text(output.get("text")) for output in outputs))))
+    for cell in notebook["cells"]:
+        outputs = cell.get("outputs", [])
+        # A text is stored as a string, or as a list of its lines.
+        shown = "".join("".join(output.get("data", {}).get("text/html", "")) for output in outputs)
+        printed = with_steps(list(read_console("".join("".join(output.get("text", "")) for output in outputs))))
         drawn = list(read_training_tables(shown))
         # Stock TRL's table has the loss alone.
         entries = max(drawn, printed, key=lambda each: sum(len(row) for row in each if isinstance(row, dict)))
@@ -200,11 +201,3 @@ def _heading_key(heading: str) -> str:
     if heading in _TRAINING_HEADINGS or not heading[:1].isupper():
         return logged_name(heading)
     return "eval_" + heading.lower().replace(" ", "_")
-
-
-def _dicts(values: Any) -> list[dict[str, Any]]:
-    return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
-
-
-def _text(lines: Any) -> str:
-    return "".join(map(str, lines)) if isinstance(lines, list) else str(lines or "")

@@ -191,11 +191,7 @@ def _table_rows(path: Path) -> list[dict[str, Any]]:
     return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
 
 
-class ServerError(ValueError):
-    """The server has refused, or has no such run."""
-
-
-class NoAnswerError(ServerError):
+class NoAnswerError(ValueError):
     """Asking for another run would only take as long again."""
 
 
@@ -228,30 +224,28 @@ class Server:
     def __init__(self) -> None:
         self._history: dict[str, list[Entry]] = {}
         self._next_call: dict[str, int] = {}
-        self._ended: set[str] = set()
+        self._states: dict[str, str] = {}
 
     def runs_at(self, address: Address) -> list[Any]:
-        with explained(address):
-            _require_own_host(address)
+        _require_own_host(address)
+        with _explained(address):
             self._api.flush()
             runs = list(self._api.runs(address.project)) if address.id is None else self._run_or_sweep(address)
         if not runs:
-            raise ServerError(f"{address.given} has no runs on W&B.")
+            raise ValueError(f"{address.given} has no runs on W&B.")
         return runs
 
-    def entries(self, run: Any, with_completions: bool) -> list[Entry]:
-        path = "/".join(run.path)
-        if run.state not in _ENDINGS:
-            self._ended.discard(path)  # It may have been resumed.
-        if path not in self._ended:
-            rows = list(run.scan_history(min_step=self._next_call.get(path, 0), page_size=10_000))
-            self._history.setdefault(path, []).extend(_with_tables_fetched(run, rows, with_completions))
-            if rows:
-                self._next_call[path] = int(rows[-1].get("_step", len(rows) - 1)) + 1
-            if run.state in _ENDINGS:
-                self._ended.add(path)
-        start = Note(settings=dict(run.config), state="running")
-        return [start, *self._history[path], _summary_note(run.summary_metrics), _ENDINGS.get(run.state, Note())]
+    def entries(self, run: Any, address: Address, with_completions: bool) -> list[Entry]:
+        with _explained(address):
+            path = "/".join(run.path)
+            if run.state not in _ENDINGS or run.state != self._states.get(path):
+                rows = list(run.scan_history(min_step=self._next_call.get(path, 0), page_size=10_000))
+                self._history.setdefault(path, []).extend(_with_tables_fetched(run, rows, with_completions))
+                self._states[path] = run.state
+                if rows:
+                    self._next_call[path] = int(rows[-1].get("_step", len(rows) - 1)) + 1
+            start = Note(settings=dict(run.config), state="running")
+            return [start, *self._history[path], _summary_note(run.summary_metrics), _ENDINGS.get(run.state, Note())]
 
     @cached_property
     def _api(self) -> Any:
@@ -274,29 +268,28 @@ class Server:
 
 def _require_own_host(address: Address) -> None:
     """A link must not decide where the user's key is sent."""
-    import wandb
+    with _explained(address):
+        import wandb
 
-    ours = urlsplit(os.environ.get("WANDB_BASE_URL") or wandb.setup().settings.base_url).netloc
+        ours = urlsplit(os.environ.get("WANDB_BASE_URL") or wandb.setup().settings.base_url).netloc
     hosts = {re.sub(r"^(api|app|www)\.", "", host) for host in (ours, address.host or ours)}
     if len(hosts) > 1 and not hosts <= _CLOUD_HOSTS:
-        raise ServerError(
+        raise ValueError(
             f"{address.given} is on {address.host}, and W&B is set up for {ours}. If that is your server, set "
             "WANDB_BASE_URL to it and run `wandb login`."
         )
 
 
 @contextmanager
-def explained(address: Address) -> Iterator[None]:
+def _explained(address: Address) -> Iterator[None]:
     """W&B's client has no one class for a missing login, a refusal, a missing run and a server out of reach."""
     try:
         yield
-    except ServerError:
-        raise
     except Exception as error:
         local = "" if address.host else "There is no such file or folder, so it was taken for a path on W&B. "
         is_silent = "did not respond in time" in str(error)  # The client blames its own service.
         cause = f"the server gave no answer in {TIMEOUT_SECONDS} s" if is_silent else str(error).strip().rstrip(".")
-        raise (NoAnswerError if is_silent else ServerError)(
+        raise (NoAnswerError if is_silent else ValueError)(
             f"Could not read {address.given} from W&B: {cause:.300}. {local}"
             "Check the path, the network and `wandb login`."
         ) from error

@@ -1,6 +1,5 @@
 """Sorts what a reader gave into runs, each with a table that has one row for each step."""
 
-import heapq
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -344,20 +343,18 @@ def _average_within_steps(rows: list[Row]) -> bool:
 def _by_step(rows: Iterable[Row]) -> list[Row]:
     """One row for each step. Only a training row undoes later steps: evaluations may be logged out of order."""
     by_step: dict[float, Row] = {}
-    latest_first: list[float] = []  # a heap of the steps, negated
     trained_to = 0.0
     for row in rows:
         if "step" not in row and (is_training(row) or not any(key.startswith("eval_") for key in row)):
             continue
         step = row.setdefault("step", int(trained_to))
         if is_training(row):
-            while step < trained_to and latest_first and -latest_first[0] >= step:
-                del by_step[-heapq.heappop(latest_first)]
+            if step < trained_to:
+                by_step = {earlier: kept for earlier, kept in by_step.items() if earlier < step}
             trained_to = step
         known = by_step.get(step)
         if known is None:
             by_step[step] = row
-            heapq.heappush(latest_first, -step)
         elif "eval_reward" in row and "eval_reward" in known and not is_training(row):
             # This is another set under the same key, unless another rank echoes the last.
             sets = [value for key, value in known.items() if key == "eval_reward" or key.startswith(EVALUATION_SET)]

@@ -89,8 +89,7 @@ class LogReader:
         for index, run in enumerate(runs):
             name = run.id if run.name in (None, run.id) else f"{run.name} ({run.id})"
             try:
-                with from_wandb.explained(address):
-                    entries = self._server.entries(run, with_completions=len(runs) == 1)
+                entries = self._server.entries(run, address, with_completions=len(runs) == 1)
                 found += _required(to_logs(entries, Log(Path.cwd(), name=name), self._reward_key), name)
             except ValueError as error:
                 found.append(Unreadable(name, error))
@@ -325,7 +324,7 @@ def _with_what_the_guard_stored(log: Log) -> Log | Unreadable:
     try:
         log.findings = read_findings(log.folder, log.damaged)
         with storage.noting_damage(guard / storage.SNAPSHOT_FILE, log.folder, log.damaged):
-            log.snapshot = stored_snapshot(folders.read_guard_json(guard / storage.SNAPSHOT_FILE), log.findings)
+            log.snapshot = stored_snapshot(storage.read_json(guard / storage.SNAPSHOT_FILE), log.findings)
     except ValueError as error:
         return Unreadable(log.place, error)
     if log.source == guard / storage.METRICS_FILE:  # The rows do not say how many steps were planned.
