@@ -57,7 +57,7 @@ def test_a_finished_run_shows_every_part(tmp_path):
     assert "context plain plain 0.7 -1 -0.3 0 0" in page.text
     assert re.findall(r'<span class="(\w+)" title=', page.source) == ["up3", "masked", "even"]
     assert page.lines("Routes of groups")["mastered"]["y"] == [0.25] * 20
-    assert page.lines("loss")["this run"]["x"] == list(range(1, 21))
+    assert page.lines("loss")["loss"]["x"] == list(range(1, 21))
 
 
 def test_the_earliest_open_problem_is_the_one_to_fix(tmp_path):

@@ -42,21 +42,6 @@ def test_a_finding_points_to_the_nearest_readable_steps(tmp_path):
     assert "Could not read guard/rollouts/step-0000008.parquet of" in page.verdict
 
 
-def test_the_step_before_a_fall_is_not_already_on_the_way_down(tmp_path):
-    collapse = make_finding("progress.collapse", "error", 9, evidence={"since_step": 6, "from": 0.5, "to": 0.1})
-    log = store_rollouts(store_run(tmp_path, make_snapshot(), [collapse]), [1, 2, 3], groups=1)
-    store_rollouts(tmp_path, range(4, 10), log=log, groups=3)
-    assert moments(Page(tmp_path))["Around progress.collapse, from step 6"] == (3, 6)
-
-
-def test_the_worst_prompts_are_those_of_the_latest_steps(tmp_path):
-    log = store_rollouts(store_run(tmp_path, make_snapshot()), [1], groups=4)
-    store_rollouts(tmp_path, range(2, 51), log=log)
-    store_rollouts(tmp_path, [51], log=log, groups=3)
-    expected = "Prompt Reward Groups question 2 0.167 1 question 1 0.25 50 question 0 0.5 50"
-    assert Page(tmp_path).section("worst-prompts").endswith(expected)
-
-
 def test_a_rollout_with_another_prompt_than_its_group_shows_it(tmp_path):
     mixed = replace(make_rollouts("\u202e", groups=1), prompts=["one", "another"])
     RolloutLog(store_run(tmp_path, make_snapshot()), 1).add(1, mixed, ["exact"], [])
@@ -97,4 +82,3 @@ def test_trls_own_completions_are_shown(tmp_path):
     assert [len(group["rollouts"]) for group in steps[0]["groups"]] == [4, 4, 4, 4]
     rollout = steps[0]["groups"][0]["rollouts"][0]
     assert rollout["details"] == f"early_letters {rollout['reward']}"
-    assert "Prompt Reward Groups" in page.section("worst-prompts")

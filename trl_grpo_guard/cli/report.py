@@ -18,7 +18,6 @@ from .console import InputError, naming
 from .fail_on import UNPROVEN, exit_code, failures
 
 SECONDS_BETWEEN_READS = 5
-_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 Read = list[Run | Unreadable]
 
@@ -30,7 +29,6 @@ class Report:
     as_json: bool = False
     fail_on: Sequence[str] = ()
     follows: bool = False
-    page: Path | None = None
 
     def run(self) -> int:
         with naming("report", ValueError, OSError):
@@ -70,51 +68,48 @@ class Report:
             if has_ended or _failures([*now.values()], [name for name in self.fail_on if name != UNPROVEN]):
                 return read
             news = [(run.verdict.step, run.verdict.headline, len(run.findings)) for run in now.values()]
-            if not now and news != shown:
+            if news != shown and now:
+                self._show(read, is_live=True)
+            elif news != shown:
                 print(printable(f"Waiting: {problems[0].error}"), file=sys.stderr, flush=True)
-            elif now and (news != shown or self._redraws):  # The age of the last step changes in any case.
-                self._show(read, is_live=True, writes_page=news != shown)
             shown = news
             time.sleep(SECONDS_BETWEEN_READS)
-
-    @property
-    def _redraws(self) -> bool:
-        return self.follows and not self.as_json and sys.stdout.isatty()
 
     def _is_few(self, read: Read) -> bool:
         """One run or two, each named by a path of its own."""
         return len(read) == len(self.paths) < 3
 
-    def _show(self, read: Read, is_live: bool, writes_page: bool = True) -> None:
+    def _show(self, read: Read, is_live: bool) -> None:
         few = [each for each in read if isinstance(each, Run)] if self._is_few(read) else []
         runs = Runs(read, self.paths) if len(read) > 1 else None
+        page = None
         try:
-            if writes_page and few:
-                self.page = few[0].write_page(few[1] if len(few) > 1 else None, is_live)
-            elif writes_page and runs:
-                self.page = runs.write_page(is_live)
+            if few:
+                page = few[0].write_page(few[1] if len(few) > 1 else None, is_live)
+            elif runs:
+                page = runs.write_page(is_live)
         finally:  # The folder may be read-only, and the verdict needs no page.
-            text = self._json(few, runs) if self.as_json else printable(self._text(few, runs))
-            console.print_listing(_CLEAR_SCREEN + text if self._redraws else text)
+            console.print_listing(self._json(few, runs, page) if self.as_json else _text(few, runs, page))
 
-    def _text(self, few: list[Run], runs: Runs | None) -> str:
-        if runs:
-            parts = [f"=== {name!r}\n\n{run}" for name, run in runs.by_name.items() if few] + [str(runs)]
-        else:
-            parts = [str(few[0])]
-        if self.page:
-            parts.append(f"Report: {self.page}")
-        return "\n\n".join(parts)
-
-    def _json(self, few: list[Run], runs: Runs | None) -> str:
+    def _json(self, few: list[Run], runs: Runs | None, page: Path | None) -> str:
         """One run's keys are at the top, also where a second is laid over it. When following, a report is one line."""
         result: dict[str, object] = {"format_version": FIRST_VERSION}
         if runs:
             details = {name: _details(run) for name, run in runs.by_name.items()}
             rows = [record | details.get(record["run"], {"healthy": False}) for record in runs.records()]
             result |= {"healthy": all(row["healthy"] for row in rows), "runs": rows, "notes": runs.notes()}
-        result |= (_details(few[0]) if few else {}) | {"report": self.page}
+        result |= (_details(few[0]) if few else {}) | {"report": page}
         return json.dumps(to_plain(result), indent=None if self.follows else 2)
+
+
+def _text(few: list[Run], runs: Runs | None, page: Path | None) -> str:
+    if runs:
+        parts = [f"=== {name!r}\n\n{run}" for name, run in runs.by_name.items() if few] + [str(runs)]
+    else:
+        parts = [str(few[0])]
+    if page:
+        parts.append(f"Report: {page}")
+    return printable("\n\n".join(parts))
 
 
 def _details(run: Run) -> dict[str, object]:

@@ -311,14 +311,6 @@ def build_chart(curve: Curve, metrics: dict[str, Points], other: dict[str, Point
     return Chart(curve, lines) if lines else None
 
 
-def plain_chart(key: str, metrics: dict[str, Points], other: dict[str, Points], other_name: str) -> Chart:
-    """A chart for a key that no curve covers."""
-    lines = [Line("this run", key, "line0", False, metrics[key])]
-    if key in other:
-        lines.append(Line(other_name, key, "line0", True, other[key]))
-    return Chart(Curve(key, {}, ""), lines)
-
-
 def _bucket_means(steps: np.ndarray, values: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     starts, sizes = edges[:-1], np.diff(edges)
     # Dividing first keeps the sum of very large values finite.
@@ -368,7 +360,7 @@ def _coordinates(steps: np.ndarray, values: np.ndarray) -> dict[str, list[float]
 def _labels(curve: Curve, metrics: dict[str, Points]) -> list[tuple[str, str]]:
     labels = []
     for key, label in curve.lines.items():
-        if "*" in key:
+        if "*" in key and key not in metrics:
             matches = filter(None, map(re.compile(key_pattern(key)).fullmatch, sorted(metrics)))
             labels += [(match[0], label.replace("*", match[1])) for match in matches]
         else:

@@ -15,10 +15,10 @@ from ..monitor.findings import Finding, past_rollbacks, start_of
 from ..monitor.records import numbers_in
 from ..monitor.snapshot import PROGRESS, Snapshot, Status, TaskEntry, Verdict
 from ..monitor.verdict import Issue, issues_of
-from .charts import QUESTIONS, SECTIONS, TASK_STATUSES, Chart, Points, Section, build_chart, plain_chart, points_by_key
-from .ranking import Ranking, rank
+from .charts import QUESTIONS, SECTIONS, TASK_STATUSES, Chart, Curve, Points, Section, build_chart, points_by_key
+from .ranking import Ranking, rank, short_names
 from .rendering import duration, heat_rows, number, page_frame, render, save_page, sentence
-from .rollout_view import step_readers, view_rollouts, worst_prompts
+from .rollout_view import step_readers, view_rollouts
 
 if TYPE_CHECKING:
     from ..runs.run import Run
@@ -30,7 +30,6 @@ _LIMITS = {
     "tasks": 200,
     "worst_tokens": 30,
     "other_metrics": 100,
-    "prompts": 20,
     "settings": 100,
     "rollbacks": 8,
 }
@@ -75,10 +74,10 @@ class DrawnSection:
 
 def write_report(run: "Run", other: "Run | None", path: Path, is_live: bool) -> Path:
     """Write the page, with the curves of `other` laid over it. A page that `is_live` reloads itself."""
-    name, other_name = _names(run, other)
+    name, other_name = short_names([run.place, other.place]) if other else (run.log.name or run.log.folder.name, "")
     pair = rank({name: run, other_name: other}, {}) if other else None
     issues = issues_of(run.findings, run.verdict)
-    status, title = _title(run)
+    status, title, progress = _state(run)
     damaged = list(run.damaged)  # What is read for the page alone adds to it.
     abandoned = _read_abandoned(run.log.folder, damaged) if run.log.owns_guard_files else []
     readers = step_readers(run, damaged)
@@ -94,7 +93,7 @@ def write_report(run: "Run", other: "Run | None", path: Path, is_live: bool) -> 
         "status": status,
         "title": title,
         "headline": rollbacks[-1].added_to(headline) if rollbacks else headline,  # An earlier release left it out.
-        "progress": _progress(run),
+        "progress": progress,
         "damaged": [(name, damaged), (other_name, other.damaged if other else [])],
         "questions": QUESTIONS,
         "answers": _answers(run, issues, pair),
@@ -106,7 +105,6 @@ def write_report(run: "Run", other: "Run | None", path: Path, is_live: bool) -> 
         "abandoned": abandoned,
         "differences": pair.settings if pair else {},
         "heat_rows": heat_rows(run.snapshot.token_rows, with_text=True) if shows_tokens else [],
-        "prompts": worst_prompts(readers),
         "stored_steps": len(readers),
     }
     # The rollouts get the room that the rest leaves. Where that is too little, the rest is cut down.
@@ -129,50 +127,22 @@ def write_report(run: "Run", other: "Run | None", path: Path, is_live: bool) -> 
     return save_page(path, page)
 
 
-def _names(run: "Run", other: "Run | None") -> tuple[str, str]:
-    """Their own names, or else the shortest endings of the two paths that tell them apart."""
-    name = run.log.name or run.log.folder.name
-    if other is None:
-        return name, ""
-    if run.log.name != other.log.name:
-        other_name = other.log.name or other.log.folder.name
-        return name, "the other run" if other_name == name else other_name
-    for depth in range(1, len(run.log.folder.parts)):
-        ours, theirs = ("/".join(each.log.folder.parts[-depth:]) for each in (run, other))
-        if ours != theirs:
-            return ours, theirs
-    return run.log.folder.name, "the other run"
-
-
-def _title(run: "Run") -> tuple[Status, str]:
-    """Only a run that has ended can be healthy."""
-    status = run.verdict.status
-    if _was_interrupted(run):
-        return "not checked" if status == "ok" else status, "Interrupted"
-    if run.snapshot.state == "crashed":
-        return "error", "Crashed"
-    if status == "ok" and not run.snapshot.has_ended:
-        return "not checked", "Unfinished"
-    return status, _TITLES[status]
-
-
-def _progress(run: "Run") -> str:
-    snapshot = run.snapshot
-    if snapshot.state == "finished":
-        return f"Finished at step {run.last_step:,}"
+def _state(run: "Run") -> tuple[Status, str, str]:
+    """The page's status and title, and how far the run got. Only a run that has ended can be healthy."""
+    snapshot, status = run.snapshot, run.verdict.status
     where = f"step {run.last_step:,}" + (f" of {snapshot.max_steps:,}" if snapshot.max_steps else "")
+    if snapshot.state == "finished":
+        return status, _TITLES[status], f"Finished at step {run.last_step:,}"
     if snapshot.state == "stopped":
-        return f"Stopped by the guard at {where}"
+        return status, _TITLES[status], f"Stopped by the guard at {where}"
     if snapshot.state == "crashed":
-        return f"{'Interrupted' if _was_interrupted(run) else 'Crashed'} at {where}"
+        crashes = [finding for finding in run.findings if finding.code == "guard.crashed"]
+        if crashes and not crashes[-1].is_problem:  # That is how Ctrl-C is stored.
+            return "not checked" if status == "ok" else status, "Interrupted", f"Interrupted at {where}"
+        return "error", "Crashed", f"Crashed at {where}"
     silence = duration(time.time() - snapshot.written_at)
-    return f"Running or crashed at {where}, last heard from {silence} before this page"
-
-
-def _was_interrupted(run: "Run") -> bool:
-    """Ctrl-C is stored as a crash that is no problem."""
-    crashes = [finding for finding in run.findings if finding.code == "guard.crashed"]
-    return bool(run.snapshot.state == "crashed" and crashes and not crashes[-1].is_problem)
+    progress = f"Running or crashed at {where}, last heard from {silence} before this page"
+    return ("not checked", "Unfinished", progress) if status == "ok" else (status, _TITLES[status], progress)
 
 
 def _answers(run: "Run", issues: Sequence[Issue], pair: Ranking | None) -> list[Answer]:
@@ -301,8 +271,9 @@ def _charts(
         if charts:
             sections[section.name] = _drawn_section(section, charts, run)
             covered |= {line.key for chart in charts for line in chart.lines}
-    rest = [plain_chart(key, run.points, other, other_name) for key in sorted(run.points.keys() - covered)]
-    return sections, [chart.with_abandoned(abandoned) for chart in rest]
+    curves = [Curve(key, {key: key}, "") for key in sorted(run.points.keys() - covered)]
+    rest = [build_chart(curve, run.points, other, other_name) for curve in curves]
+    return sections, [chart.with_abandoned(abandoned) for chart in rest if chart]
 
 
 def _drawn_section(section: Section, charts: list[Chart], run: "Run") -> DrawnSection:

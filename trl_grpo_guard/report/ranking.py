@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from itertools import groupby
@@ -107,9 +109,11 @@ class Leaderboard:
 
 @dataclass(frozen=True)
 class Ranking:
-    """Attributes:
-    settings: For each setting that differs, its value by the name of each run that has one.
-    unreadable: Why each could not be read, by its name.
+    """A leaderboard for each set of rewards.
+
+    Attributes:
+        settings: For each setting that differs, its value by the name of each run that has one.
+        unreadable: Why each could not be read, by its name.
     """
 
     leaderboards: list[Leaderboard]
@@ -167,6 +171,19 @@ def write_comparison(ranking: Ranking, path: Path, is_live: bool) -> Path:
     frame = page_frame(is_live, "report.js")
     page = render("comparison.html.jinja", ranking=ranking, charts=charts, look=_look, limits=_LIMITS, **frame)
     return save_page(path, page)
+
+
+def short_names(places: list[str]) -> list[str]:
+    """Without the folders that all of them share, and numbered where they are the same."""
+    folders = [Path(place).parent for place in places if Path(place).is_absolute()]
+    shared = os.path.join(os.path.commonpath(folders), "") if folders else ""
+    seen: Counter[str] = Counter()
+    names = []
+    for place in places:
+        name = place.removeprefix(shared)
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names
 
 
 def _rewards_of(run: "Run") -> str:

@@ -5,11 +5,10 @@ import hashlib
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
-from itertools import count, groupby
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +64,19 @@ def asset(name: str) -> Markup:
 
 
 def page_frame(is_live: bool, *script_names: str) -> dict[str, Any]:
-    """What every page with charts is rendered with. Its policy lets these scripts run, and nothing else run or load."""
-    plotly = Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
-    scripts = [plotly, *map(asset, script_names)]
-    hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
+    """What every page with charts is rendered with."""
+    scripts, policy = _scripts_and_policy(*script_names)
     built_at = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
-    return {"scripts": scripts, "policy": f"{POLICY}; script-src {hashes}", "built_at": built_at, "is_live": is_live}
+    return {"scripts": scripts, "policy": policy, "built_at": built_at, "is_live": is_live}
+
+
+@cache
+def _scripts_and_policy(*names: str) -> tuple[list[Markup], str]:
+    """The policy lets these scripts run, and nothing else run or load."""
+    plotly = Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
+    scripts = [plotly, *map(asset, names)]
+    hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
+    return scripts, f"{POLICY}; script-src {hashes}"
 
 
 def number(value: object) -> str:
@@ -102,48 +108,28 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    shade: str
-    tip: str
-
-
-@dataclass(frozen=True)
-class HeatRow:
-    prompt: str
-    cells: list[Cell]
-    trained: int
-    masked: int
-    mean_gap: float | None
-    left_out: int
-
-
-def heat_rows(rows: Sequence[TokenRow], with_text: bool) -> list[HeatRow]:
+def heat_rows(rows: Sequence[TokenRow], with_text: bool) -> list[dict[str, Any]]:
     """Colour completions by trainer / sampler. The rows share one budget of tokens.
 
     Without text, every token is the same blank.
     """
-    return [_heat_row(row, max(_HEAT_MAP_TOKENS // len(rows), 1), with_text) for row in rows]
-
-
-def _heat_row(row: TokenRow, limit: int, with_text: bool) -> HeatRow:
-    tokens = list(zip(row.tokens, row.log_ratios, row.trained, strict=False))
-    gaps = [abs(ratio) for _, ratio, trained in tokens if trained and ratio is not None and math.isfinite(ratio)]
-    cells = []
-    for (shade, tip), run in groupby(tokens[:limit], key=lambda token: _shade(token[1], token[2])):
-        texts = [text if with_text else "■" for text, _, _ in run]
-        # Tokens with no figure of their own are joined, which keeps long tool replies small.
-        cells += [Cell(text, shade, tip) for text in (["".join(texts)] if shade in ("masked", "unmeasured") else texts)]
-    trained = sum(trained for _, _, trained in tokens)
-    return HeatRow(
-        prompt=row.prompt if with_text else "",
-        cells=cells,
-        trained=trained,
-        masked=len(tokens) - trained,
-        mean_gap=sum(gaps) / len(gaps) if gaps else None,
-        left_out=max(len(tokens) - limit, 0),
-    )
+    drawn = []
+    for row in rows:
+        limit = max(_HEAT_MAP_TOKENS // len(rows), 1)
+        tokens = list(zip(row.tokens, row.log_ratios, row.trained, strict=False))
+        gaps = [abs(ratio) for _, ratio, trained in tokens if trained and ratio is not None and math.isfinite(ratio)]
+        cells = [(text if with_text else "■", *_shade(ratio, trained)) for text, ratio, trained in tokens[:limit]]
+        drawn.append(
+            {
+                "prompt": row.prompt if with_text else "",
+                "cells": cells,
+                "trained": sum(row.trained),
+                "masked": len(tokens) - sum(row.trained),
+                "mean_gap": sum(gaps) / len(gaps) if gaps else None,
+                "left_out": len(tokens) - len(cells),
+            }
+        )
+    return drawn
 
 
 def _shade(log_ratio: float | None, trained: bool) -> tuple[str, str]:

@@ -1,17 +1,15 @@
 """Chooses the rollouts that the page holds, within a budget of bytes."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from statistics import mean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2.utils import htmlsafe_json_dumps
 
-from ..monitor.findings import ROLLED_BACK, Finding, start_of
+from ..monitor.findings import ROLLED_BACK, start_of
 from ..monitor.text import printable
 from ..monitor.verdict import Issue
 from .rendering import number, shorten
@@ -24,10 +22,7 @@ _MOST_STEPS = 200
 _STEPS_AT_LEAST = 30  # No step takes more of the budget than would leave room for this many.
 _FIRST_SERVED = 6  # findings, and steps spread over the run
 _TEXT_LIMITS = (6000, 2000, 600, 200)  # characters: the first with which a whole group fits
-_LONGEST_SLIDE = 5  # steps
-_AS_BEFORE = 0.1  # a share of the fall
 _ABOUT_STAGES = "A stage is scored only on what it asks, so full reward here is no success on the real task."
-_LATEST_STEPS = 50
 
 
 class StoredStep(NamedTuple):
@@ -44,13 +39,12 @@ class RolloutView:
     """Attributes:
     steps: What rollouts.js draws, in the order in which they are offered.
     pairs: By a finding's place on the page, counted from 1, the places in `steps` of its two panes.
-    without_room: How many of the page's findings have no such pair.
+    ends: The places of the first and the last step.
     """
 
     steps: list[dict[str, Any]]
     pairs: dict[int, list[int]]
     ends: list[int]
-    without_room: int
 
 
 def step_readers(run: "Run", damaged: list[str]) -> StepReaders:
@@ -83,9 +77,9 @@ def view_rollouts(readers: StepReaders, issues: Sequence[Issue], budget: int) ->
     spread = _coarse_to_fine(standing)
 
     ends = [packer.first_of(standing or keys), packer.first_of((standing or keys)[::-1])]
-    pairs = [_around(issue, readers, packer) for issue in issues[:_FIRST_SERVED]]
+    pairs = [_around(issue, keys, packer) for issue in issues[:_FIRST_SERVED]]
     packer.take(spread[:_FIRST_SERVED])
-    pairs += [_around(issue, readers, packer) for issue in issues[_FIRST_SERVED:]]
+    pairs += [_around(issue, keys, packer) for issue in issues[_FIRST_SERVED:]]
     packer.take(keys[len(standing) :][::-1] + spread)
 
     places = {key: place for place, key in enumerate(sorted(packer.steps))}
@@ -95,7 +89,6 @@ def view_rollouts(readers: StepReaders, issues: Sequence[Issue], budget: int) ->
         steps=[packer.steps[key] for key in places],
         pairs={index: [places[key] for key in pair] for index, pair in enumerate(pairs, start=1) if pair},
         ends=[places[key] if key else 0 for key in ends],
-        without_room=pairs.count(None),
     )
 
 
@@ -127,10 +120,9 @@ class _Packer:
             self.first_of([key])
 
 
-def _around(issue: Issue, readers: StepReaders, packer: _Packer) -> tuple[StepKey, StepKey] | None:
+def _around(issue: Issue, keys: list[StepKey], packer: _Packer) -> tuple[StepKey, StepKey] | None:
     """The stored steps just before and just after the change, on the path that the run had taken by then."""
     finding = issue.finding
-    keys = sorted(readers)
     if finding.code == ROLLED_BACK:
         earlier = [key for key in keys if str(key.rollback) == finding.subject or key <= StepKey(0, finding.step)]
         later = [key for key in keys if not key.rollback and key.step > finding.step]
@@ -140,22 +132,10 @@ def _around(issue: Issue, readers: StepReaders, packer: _Packer) -> tuple[StepKe
         path += [key for key in keys if rollback and key.rollback == rollback.number]
         change = bisect_left(path, start_of(finding), key=lambda key: key.step)
         change = max(min(change, len(path) - 1), 1)
-        earlier, later = _before_the_slide(finding, path[:change], readers), path[change:]
+        earlier, later = path[:change], path[change:]
     before = packer.first_of(reversed(earlier))
     after = packer.first_of(later) if later else before
     return (before, after) if before and after else None
-
-
-def _before_the_slide(finding: Finding, keys: list[StepKey], readers: StepReaders) -> list[StepKey]:
-    """A fall is dated by its steepest step, and the few before that may already be on the way down."""
-    high, low = (finding.evidence.get(level) for level in ("from", "to"))
-    if finding.code == "progress.collapse" and not finding.subject and high is not None and low is not None:
-        for count in range(len(keys), 0, -1)[:_LONGEST_SLIDE]:
-            stored = readers[keys[count - 1]]()
-            rewards = [row["reward"] for row in stored.rows if math.isfinite(row["reward"])] if stored else []
-            if rewards and mean(rewards) >= high - _AS_BEFORE * (high - low):
-                return keys[:count]
-    return keys
 
 
 def _coarse_to_fine(keys: list[StepKey]) -> list[StepKey]:
@@ -215,33 +195,3 @@ def _text(value: object, limit: int) -> str:
 def _size(value: object) -> int:
     """As an item of a list in the page."""
     return len(htmlsafe_json_dumps(value)) + len(", ")
-
-
-@dataclass
-class PromptScore:
-    prompt: str
-    task: str
-    rewards: list[float] = field(default_factory=list)
-    groups: set[tuple[int, int]] = field(default_factory=set)  # step, and group within it
-
-    @property
-    def mean_reward(self) -> float:
-        return sum(self.rewards) / len(self.rewards)
-
-
-def worst_prompts(readers: StepReaders) -> list[PromptScore]:
-    """Worst first, and of equals the one seen most. Empty where all earn the same.
-
-    Unscored rollouts, stages and abandoned steps do not count.
-    """
-    scores: dict[str, PromptScore] = {}
-    for key in sorted(key for key in readers if not key.rollback)[-_LATEST_STEPS:]:
-        stored = readers[key]()
-        for row in stored.rows if stored else []:
-            if math.isfinite(row["reward"]) and row.get("kind") != "stage":
-                score = scores.setdefault(row["prompt"], PromptScore(row["prompt"], row.get("task", "")))
-                score.rewards.append(row["reward"])
-                score.groups.add((key.step, row["group"]))
-    if len({score.mean_reward for score in scores.values()}) < 2:
-        return []
-    return sorted(scores.values(), key=lambda score: (score.mean_reward, -len(score.groups)))

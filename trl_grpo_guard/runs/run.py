@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +18,7 @@ from ..monitor.verdict import issues_of
 from ..report.charts import Points, points_by_key
 from ..report.console import top_patterns
 from ..report.page import write_report
-from ..report.ranking import rank, write_comparison
+from ..report.ranking import rank, short_names, write_comparison
 from ..report.rollout_log import log_folder, refill, stored_steps
 from ..stats import Series
 from .from_rollouts import completions_of, no_rollouts, read_rollout_log
@@ -173,7 +172,7 @@ class Runs(list[Run]):
         if len(errors) == len(found):
             more = f" None of the {len(errors) - 1} others could be read either." if len(errors) > 1 else ""
             raise ValueError(f"{errors[0]}{more}" if errors else "Give at least one path.")
-        named = dict(zip(_short_names([each.place for each in found]), found, strict=True))
+        named = dict(zip(short_names([each.place for each in found]), found, strict=True))
         self.by_name = {name: each for name, each in named.items() if isinstance(each, Run)}
         unreadable = {name: str(each.error) for name, each in named.items() if isinstance(each, Unreadable)}
         self._ranking = rank(self.by_name, unreadable)
@@ -265,19 +264,6 @@ def judged(found: Log | Unreadable, earlier: Run | None = None) -> Run | Unreada
         return Run(found, earlier) if isinstance(found, Log) else found
     except ValueError as error:
         return Unreadable(found.place, error)
-
-
-def _short_names(places: list[str]) -> list[str]:
-    """Without the folders that all of them share, and numbered where they are the same."""
-    folders = [Path(place).parent for place in places if Path(place).is_absolute()]
-    shared = os.path.join(os.path.commonpath(folders), "") if folders else ""
-    seen: Counter[str] = Counter()
-    names = []
-    for place in places:
-        name = place.removeprefix(shared)
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return names
 
 
 def _page_folder(places: Sequence[Place]) -> Path:
