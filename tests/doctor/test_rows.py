@@ -225,4 +225,4 @@ def test_an_audit_of_an_earlier_release_opens(tmp_path, run):
     assert [each.code for each in found] == [each["code"] for each in stored["findings"]]
     assert (found.healthy, found.audit) == (stored["healthy"], stored["audit"])
     assert str(found).startswith(f"Audit of {stored['audit']['rows']} ")
-    assert "What the run would waste" in write_page(found, tmp_path).read_text()
+    assert "No signal: " in write_page(found, tmp_path).read_text()

@@ -127,10 +127,8 @@ def write_page(found: Diagnosis, folder: Path) -> Path:
         audit=found.audit,
         status=status,
         links=found.verdict.links,
-        waste=_waste(found.audit["waste"]),
+        remarks=_remarks(found.audit),
         pass_mark=_pass_mark(found.audit),
-        prompt_lines=_prompt_lines(found.audit["prompts"], found.audit["rows"]),
-        lengths_line=_lengths(found.audit["lengths"]),
         share_text=_share,
     )
     return save_page(folder / _PAGE_FILE, page)
@@ -144,9 +142,6 @@ def _audit_lines(audit: Mapping[str, Any]) -> list[str]:
         lines.append(f"  {name:<10}{audit['shares'][name]['rows']:>7,}  {_share(audit['shares'][name])}")
         for example in audit["examples"][name][:1]:
             lines.append(f"{'':<21}row {example['row']}: {_end(example['prompt'])} -> {_end(example['completion'])}")
-    if audit["useful_without_a_pass"]:
-        count = audit["useful_without_a_pass"]
-        lines.append(f"  In {count:,} of the useful rows no rollout passed, so they only rank failures.")
     tasks = audit["tasks"][:_SHOWN_TASKS]
     if tasks:
         more = f" (the largest {len(tasks)} of {audit['task_count']:,})" if audit["task_count"] > len(tasks) else ""
@@ -160,7 +155,23 @@ def _audit_lines(audit: Mapping[str, Any]) -> list[str]:
 
 
 def _remarks(audit: Mapping[str, Any]) -> list[str]:
-    lines = [_waste(audit["waste"]), *(f"  {advice}" for advice in audit["advice"]), _lengths(audit["lengths"])]
+    waste, lengths = audit["waste"], audit["lengths"]
+    lines = [f"No signal: {waste['groups']:.0%} of groups, with {waste['tokens']:.0%} of the generated tokens."]
+    if waste["planned_rollouts"]:
+        lines[0] += (
+            f" At that rate, {waste['wasted_rollouts']:,} of the {waste['planned_rollouts']:,} planned rollouts "
+            f"({waste['wasted_tokens']:,} tokens) would teach nothing."
+        )
+    if audit["useful_without_a_pass"]:
+        count = audit["useful_without_a_pass"]
+        lines.append(f"  In {count:,} of the useful rows no rollout passed, so they only rank failures.")
+    lines += [f"  {advice}" for advice in audit["advice"]]
+    if lengths:
+        cap = f" at the cap of {lengths['cap']:,}" if lengths["cap"] else ""
+        lines.append(
+            f"Completions: the median has {lengths['median']:,} tokens, the 90th percentile {lengths['p90']:,} and the "
+            f"longest {lengths['longest']:,}; {lengths['truncated']:.0%} are cut off{cap}."
+        )
     lines += _prompt_lines(audit["prompts"], audit["rows"])
     if audit["rewards"]:
         shares = ", ".join(f"{reward['name']} {reward['share']:.0%}" for reward in audit["rewards"])
@@ -175,26 +186,6 @@ def _pass_mark(audit: Mapping[str, Any]) -> str:
 
 def _share(share: Mapping[str, float]) -> str:
     return f"{share['share']:.0%} ({100 * share['low']:.0f}-{share['high']:.0%})"
-
-
-def _waste(waste: Mapping[str, Any]) -> str:
-    text = f"No signal: {waste['groups']:.0%} of groups, with {waste['tokens']:.0%} of the generated tokens."
-    if not waste["planned_rollouts"]:
-        return text
-    return (
-        f"{text} At that rate, {waste['wasted_rollouts']:,} of the {waste['planned_rollouts']:,} planned rollouts "
-        f"({waste['wasted_tokens']:,} tokens) would teach nothing."
-    )
-
-
-def _lengths(lengths: Mapping[str, Any] | None) -> str:
-    if lengths is None:
-        return "Completions: none was sampled."
-    cap = f" at the cap of {lengths['cap']:,}" if lengths["cap"] else ""
-    return (
-        f"Completions: the median has {lengths['median']:,} tokens, the 90th percentile {lengths['p90']:,} and the "
-        f"longest {lengths['longest']:,}; {lengths['truncated']:.0%} are cut off{cap}."
-    )
 
 
 def _prompt_lines(prompts: Mapping[str, Any], rows: int) -> list[str]:
