@@ -99,6 +99,8 @@ def test_the_manual_s_example_climbs_its_stages_with_step_rewards(folder, tmp_pa
 @mock.patch.dict(os.environ)
 def test_the_demo_runs_twice_in_one_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(long_desk, "STEPS", 20)
+    monkeypatch.setattr(desk, "TRAIN_ROWS", 100)
+    monkeypatch.setattr(desk, "TEST_ROWS", 20)
     monkeypatch.setattr(run, "FEWEST_COLLAPSE_STEPS", 3)
     monkeypatch.setitem(run.GOING_ON, "save_steps", 1)
     monkeypatch.delenv("WANDB_MODE")
