@@ -7,7 +7,7 @@ from typing import Any
 from trl import GRPOConfig
 
 from .monitor.upgrades import upgraded_config
-from .objective.combinations import refuse_impossible_objective
+from .objective.loss import refuse_impossible_objective
 from .settings import RATIO_LEVELS, GuardSettings, refuse_rollbacks_without_checkpoints, setting
 
 DEFAULT_ADAPTIVE_BETA = 0.05

@@ -7,7 +7,7 @@ from trl_grpo_guard import GuardedGRPOConfig
 from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.cli.train import trainer_arguments
 from trl_grpo_guard.monitor.storage import read_lines
-from trl_grpo_guard.objective.combinations import refuse_impossible_objective
+from trl_grpo_guard.objective.loss import refuse_impossible_objective
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
 

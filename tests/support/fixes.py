@@ -5,7 +5,7 @@ import copy
 import re
 
 from trl_grpo_guard import GuardedGRPOConfig
-from trl_grpo_guard.objective.combinations import refuse_impossible_objective
+from trl_grpo_guard.objective.loss import refuse_impossible_objective
 from trl_grpo_guard.settings import RunSettings, refuse_rollbacks_without_checkpoints
 
 _SETTING = r"(\w+)=('\w+'|True|False|\d+(?:\.\d+)?(?:e-?\d+)?)"

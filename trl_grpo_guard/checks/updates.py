@@ -8,8 +8,7 @@ from ..monitor import keys
 from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord, Update
 from ..monitor.rollouts import finite_mean, successes
-from ..objective.combinations import level_without_effect
-from ..objective.metrics import kl_target
+from ..objective.metrics import kl_target, level_without_effect
 from . import gradients
 from .base import Fatal, NotChecked, Outcome, Passed, check, finding_for
 from .curves import LASTING_STEPS, RUNAWAY_KL, has_fallen, is_doing_well, is_falling, is_flat, is_stalled, trend_of

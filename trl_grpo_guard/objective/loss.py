@@ -1,16 +1,20 @@
 """Terms of the loss: what one ratio covers, the KL penalty, and weights for a sampler that is not the trainer.
 
-Tensors are (rows, tokens), and `mask` is true on the model's own tokens.
+Settings of these that cannot work together are refused here. Tensors are (rows, tokens), and `mask` is true on the
+model's own tokens.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..settings import RATIO_LEVELS, GuardSettings, require_choice
 from ..stats.totals import Totals
 from .metrics import GRANULARITIES, LENGTH_BINS
 
+SEGMENT_LEVELS = ("sequence_token", "turn")
 SPIKE_KL = 50.0  # A token above this is some 55 times less likely than under the reference.
 _LARGEST_KL_LOG_RATIO = 40.0  # Keeps exp() finite, or its gradient would be NaN even under the cap.
 
@@ -129,3 +133,60 @@ def correction_totals(weights: Tensor, mask: Tensor) -> dict[str, Tensor]:
         "correction/rows_by_length": empty.scatter_add(0, bins, (lengths > 0).to(weights.dtype)),
         "correction/kept_by_length": empty.scatter_add(0, bins, weights.sum(dim=1) / lengths.clamp(min=1)),
     }
+
+
+def refuse_impossible_objective(args: Any, settings: GuardSettings, has_step_rewards: bool = False) -> None:
+    """Raise `ValueError` for the first impossible combination. `args` is a `GRPOConfig`."""
+    level = args.importance_sampling_level
+    require_choice("importance_sampling_level", level, RATIO_LEVELS)
+    vespo = args.loss_type == "vespo"
+    corrected = settings.sampler_correction is not None
+    unbounded = args.vllm_importance_sampling_clip_min is None and args.vllm_importance_sampling_clip_max is None
+    no_reference = "needs a reference model, and there is none with beta=0. Set beta above 0, or adaptive_beta=True."
+    refusals = [
+        (settings.kl_mode == "reward" and not args.beta, f"kl_mode='reward' {no_reference}"),
+        (settings.kl_clamp is not None and not args.beta, f"kl_clamp {no_reference}"),
+        (settings.reference_from_policy and not args.beta, f"reference_from_policy {no_reference}"),
+        (
+            settings.adaptive_beta and not args.beta,
+            "adaptive_beta was set after the config was built, with beta=0. Pass it to GuardedGRPOConfig(...).",
+        ),
+        (
+            vespo and level in SEGMENT_LEVELS,
+            f"importance_sampling_level={level!r} cannot work with loss_type='vespo', which forms its own "
+            "sequence weight. Use importance_sampling_level='token'.",
+        ),
+        (
+            vespo and corrected,
+            "sampler_correction cannot work with loss_type='vespo', which needs the correction inside its own "
+            "sequence weight. Choose another loss_type.",
+        ),
+        (
+            vespo and has_step_rewards,
+            "step_reward_funcs cannot work with loss_type='vespo', whose sequence weight needs one advantage for "
+            "each completion. Choose another loss_type.",
+        ),
+        (
+            level == "sequence" and has_step_rewards,
+            "step_reward_funcs cannot work with importance_sampling_level='sequence', which spreads one gradient "
+            "evenly over the completion. Use 'sequence_token'.",
+        ),
+        (
+            corrected and args.use_vllm and args.vllm_importance_sampling_correction,
+            "sampler_correction would be applied on top of TRL's own correction for vLLM. Remove it and set "
+            "vllm_importance_sampling_mode, or set vllm_importance_sampling_correction=False.",
+        ),
+        (
+            corrected and args.use_transformers_continuous_batching and not args.use_vllm,
+            "sampler_correction needs the sampler's log-probs, and continuous batching returns none. Set "
+            "use_transformers_continuous_batching=False.",
+        ),
+        (
+            corrected and unbounded,
+            "sampler_correction needs a bound: set vllm_importance_sampling_clip_max or "
+            "vllm_importance_sampling_clip_min.",
+        ),
+    ]
+    for applies, reason in refusals:
+        if applies:
+            raise ValueError(reason)

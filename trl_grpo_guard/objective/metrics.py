@@ -8,7 +8,7 @@ import numpy as np
 
 from ..monitor import keys
 from ..monitor.history import History
-from ..monitor.records import KLEvidence, LossEvidence
+from ..monitor.records import KLEvidence, LossEvidence, Objective
 from ..settings import RunSettings
 
 LENGTH_BINS = 64  # Quarter octaves, so up to 65,536 tokens.
@@ -17,6 +17,22 @@ GRANULARITIES = ("token", "turn", "sequence")
 
 BETA_FACTOR = 1.5
 _EARNED_STEPS = 20
+
+
+def level_without_effect(objective: Objective) -> tuple[str, str] | None:
+    """Return a message and its fix if the ratio's level is moot: with one update to a batch, every ratio is 1."""
+    level = objective.importance_sampling_level
+    if level == "token" or objective.reuses_batches:
+        return None
+    iterations = objective.gradient_accumulation_steps // objective.steps_per_generation + 1
+    if level == "turn":
+        narrow = "a clip range that suits a turn, such as epsilon=0.05"
+    else:
+        narrow = "for GSPO as published loss_type='grpo', epsilon=3e-4 and epsilon_high=4e-4"
+    return (
+        f"importance_sampling_level={level!r} changes nothing in this run.",
+        f"set num_iterations={iterations} or more, so that a batch gets a second update, and {narrow}.",
+    )
 
 
 def kept_by_half(rows: np.ndarray, kept: np.ndarray) -> tuple[float, float]:

@@ -16,7 +16,8 @@ from ..config import is_given
 from ..monitor.decisions import validate_stop_on
 from ..monitor.records import Evidence, Objective, RunFacts
 from ..objective.advantages import StepRewardFunc
-from ..objective.combinations import SEGMENT_LEVELS, level_without_effect, refuse_impossible_objective
+from ..objective.loss import SEGMENT_LEVELS, refuse_impossible_objective
+from ..objective.metrics import level_without_effect
 from ..routing.stages import StageFunc
 from ..settings import GuardSettings, RunSettings, did_you_mean, refuse_rollbacks_without_checkpoints
 from . import compat

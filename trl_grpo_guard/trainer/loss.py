@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..objective.combinations import SEGMENT_LEVELS
 from ..objective.loss import (
+    SEGMENT_LEVELS,
     correction_totals,
     correction_weights,
     drift_totals,
