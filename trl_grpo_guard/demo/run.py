@@ -146,10 +146,9 @@ class _Demo:
 
     def _build(self, kind: type, folder: Path, start: str, rows: Dataset, settings: dict[str, Any], **code: Any) -> Any:
         """Return a trainer of that class, for the model in the folder `start`."""
-        own = {"output_dir": str(folder), "max_completion_length": MAX_COMPLETION_LENGTH, "seed": self._seed}
-        own["max_steps"] = self._steps or NO_STEP_LIMIT
+        own: dict[str, Any] = {"output_dir": str(folder), "seed": self._seed, "max_steps": self._steps or NO_STEP_LIMIT}
         config_class = GRPOConfig if kind is GRPOTrainer else GuardedGRPOConfig
-        args = config_class(**cpu_settings() | own | settings)
+        args = config_class(max_completion_length=MAX_COMPLETION_LENGTH, **cpu_settings() | own | settings)
         model = AutoModelForCausalLM.from_pretrained(start)
         return kind(model, long_desk.settled, args, train_dataset=rows, processing_class=self._tokenizer, **code)
 
