@@ -63,20 +63,16 @@ def test_a_reward_that_never_moves_is_named_whatever_it_is_called(tmp_path, name
     assert run.verdict.is_healthy and f"(format rose; {name} did not)" in run.verdict.headline
 
 
-@pytest.fixture(scope="module")
-def guarded_run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("guarded")
-    train(folder, **SAVING | {"max_steps": 20})
-    return folder / "run"
-
-
-@pytest.mark.parametrize("resume", [None, True])
-def test_a_later_run_without_the_guard_outdates_its_files(tmp_path, guarded_run, resume):
-    shutil.copytree(guarded_run, tmp_path / "run")
+def test_a_later_run_without_the_guard_outdates_its_files(tmp_path):
+    """It may be a resume, or a new run."""
+    train(tmp_path, **SAVING | {"max_steps": 20})
     os.utime(tmp_path / "run/guard/metrics.jsonl", (0, 0))
     assert read_run(tmp_path / "run").verdict.status == "ok"
-    make_trainer(tmp_path, stock=True, callbacks=[Accidents(22)], **SAVING | {"max_steps": 35}).train(resume)
-    assert "progress.collapse" in problems(read_run(tmp_path / "run"))
+    anew = shutil.copytree(tmp_path / "run", tmp_path / "anew")
+    (anew / "trainer_state.json").write_text(json.dumps({"log_history": rows([0.8] * 20 + [0.1] * 15)}))
+    make_trainer(tmp_path, stock=True, callbacks=[Accidents(22)], **SAVING | {"max_steps": 35}).train(True)
+    for folder in (anew, tmp_path / "run"):
+        assert "progress.collapse" in problems(read_run(folder))
 
 
 def test_rows_after_the_last_stored_verdict_count(tmp_path):

@@ -80,7 +80,7 @@ def test_reward_key(read, tmp_path):
     assert (column(log, "reward"), column(log, "eval_reward")) == ([0.5], [1])
     with pytest.raises(ValueError, match=r"--reward_key.*Likely columns: my_score, acc\."):
         read_run(tmp_path / "log")
-    with pytest.raises(ValueError, match=r"no column 'score'\. Likely columns: my_score"):
+    with pytest.raises(ValueError, match=r"no column 'score'\..*Likely columns: my_score"):
         read_run(tmp_path / "log", reward_key="score")
 
 

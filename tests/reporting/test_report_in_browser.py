@@ -41,8 +41,11 @@ def opened(browser, report):
         open_report(browser, report, 1400)
 
 
-def test_charts_are_drawn_with_no_error_and_no_request(browser, report):
-    open_report(browser, report, 1400)
+def test_charts_are_drawn_with_no_error_and_no_request_and_fit_a_phone(browser, report):
+    open_report(browser, report, 360)
+    page = browser.find_element("tag name", "html")
+    assert page.get_property("scrollWidth") == page.get_property("clientWidth") <= 360
+    set_size(browser, 1400)
     assert texts(browser, "h4")[:3] == ["Reward", "Watched behaviours", "Routes of groups"]
     assert len(browser.find_elements("css selector", ".js-plotly-plot")) == 5
     assert browser.find_element("id", "verdict").rect["y"] < 100
@@ -104,12 +107,6 @@ def test_the_panes_follow_a_finding_or_a_step(browser, tmp_path):
     drawn = "return document.querySelector('#learning .plot').data.map(line => [line.name, line.opacity ?? 1])"
     assert browser.execute_script(drawn) == [["all rollouts, abandoned", 0.7], ["all rollouts", 1]]
     assert browser.get_log("browser") == []
-
-
-def test_a_phone_needs_no_sideways_scrolling(browser, report):
-    open_report(browser, report, 360)
-    page = browser.find_element("tag name", "html")
-    assert page.get_property("scrollWidth") == page.get_property("clientWidth") <= 360
 
 
 def test_the_comparison_draws_every_run_and_its_text_stays_text(browser, tmp_path):

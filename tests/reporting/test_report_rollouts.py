@@ -62,13 +62,13 @@ def test_long_texts_that_grow_when_escaped_keep_the_page_under_10_mb(tmp_path):
     said = "<'\U0001f600\x00" * 500
     text = "<'\x00" + "\U0001d400" * 8000  # JSON takes 12 bytes for such a letter.
     sample = {"prompt": "\u202e" * 2000, "completion": "\u202e" * 2000}
-    changes = {"message": said, "fix": said, "evidence": {"samples": [sample] * 4}}
-    findings = [make_finding(step=step % 80 + 1, subject=str(step), **changes) for step in range(70)]
-    store_rollouts(store_run(tmp_path, make_snapshot(), findings, make_metrics(80)), range(1, 81), text=text, groups=4)
+    changes = {"message": said, "fix": said, "evidence": {"summary": said, "samples": [sample] * 4}}
+    findings = [make_finding(step=step % 40 + 1, subject=str(step), **changes) for step in range(70)]
+    store_rollouts(store_run(tmp_path, make_snapshot(), findings, make_metrics(40)), range(1, 41), text=text, groups=4)
     page = Page(tmp_path, tmp_path)
     assert page.path.stat().st_size < 10_000_000
     assert "Showing 30 of 70 findings" in page.text
-    assert re.search(r"The page holds \d+ of 80 stored steps", page.text)
+    assert re.search(r"The page holds \d+ of 40 stored steps", page.text)
     first = held_steps(page)[0]
     assert 0 < len(first["groups"]) < first["generated"] == 4
     assert [" characters …] " in rollout["text"] for rollout in first["groups"][0]["rollouts"]] == [True, True]

@@ -223,10 +223,7 @@ def _about_tasks(snapshot: Snapshot) -> list[str]:
     if blocked:
         why = f": {hardest.blocked_because}" if hardest.blocked_because else ""
         return [f"{mastered} {blocked:,} blocked{', such as' if blocked > 1 else ','} {hardest.task!r}{why}."]
-    if not hardest.groups_unsolved:
-        return [f"{mastered} None blocked."]
-    when = "not solved yet" if hardest.solved_step is None else f"first solved at step {hardest.solved_step:,}"
-    return [f"{mastered} None blocked. The hardest is {hardest.task!r}, {when}."]
+    return [f"{mastered} None blocked."]
 
 
 def _hardest_first(tasks: Sequence[TaskEntry]) -> list[TaskEntry]:

@@ -67,12 +67,11 @@ class RankedRun:
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """Runs with the same rewards, ranked `by` one of `SCORES`, and the names of the settings in which they differ."""
+    """Runs with the same rewards, ranked `by` one of `SCORES`."""
 
     rewards: str
     by: str
     runs: list[RankedRun]
-    settings: list[str]
 
     @property
     def winner(self) -> RankedRun | None:
@@ -140,7 +139,7 @@ class Ranking:
         return "\n\n".join("\n".join(map(_one_line, lines)) for lines in parts if lines)
 
     def _lines_of(self, board: Leaderboard) -> list[str]:
-        shown = board.settings[:_SETTINGS_IN_A_TERMINAL]
+        shown = list(self.settings)[:_SETTINGS_IN_A_TERMINAL]
         rows = [["rank", "run", "status", "steps", "score", "best step", *map(_one_line, shown), "verdict"]]
         for each in board.runs:
             verdict, headline = each.run.verdict, each.run.verdict.headline
@@ -152,8 +151,8 @@ class Ranking:
             rows.append([_one_line(str(cell)) for cell in (*row, *values, headline)])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [self.title_of(board), *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), *board.notes]
-        if len(board.settings) > len(shown):
-            lines.append(f"The page shows more settings that differ ({len(board.settings) - len(shown)}).")
+        if len(self.settings) > len(shown):
+            lines.append(f"The page shows more settings that differ ({len(self.settings) - len(shown)}).")
         return lines
 
 
@@ -210,7 +209,7 @@ def _leaderboard(rewards: str, runs: dict[str, "Run"]) -> Leaderboard:
         is_tied = leader is not None and leader.score - score <= _SURE * math.hypot(*errors)
         ranked.append(RankedRun(name, runs[name], score, error, ranked[-1].rank if is_tied else place))
     unscored = [RankedRun(name, run) for name, run in runs.items() if name not in scores]
-    return Leaderboard(rewards, by, ranked + unscored, list(_differences(runs)))
+    return Leaderboard(rewards, by, ranked + unscored)
 
 
 def _differences(runs: Mapping[str, "Run"]) -> dict[str, dict[str, object]]:

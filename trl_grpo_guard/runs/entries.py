@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -31,6 +31,7 @@ ALIASES = {
     "eval_loss": ("validation_loss",),
 }
 RUN_COLUMNS = ("run", "run_id", "run_name", "Name", "Run")
+COLUMNS_NAMED = 8  # in a message
 CALL = "_step"  # W&B's count of the calls of `log`
 TIME = "_timestamp"
 
@@ -139,6 +140,14 @@ def likely_rewards(names: Iterable[str]) -> list[str]:
     words = ("reward", "score", "return", "acc", "correct", "success", "pass")
     means = [name for name in names if not re.search(r"std|var|min|max", name.lower().rpartition("/")[2])]
     return list(dict.fromkeys(name for word in words for name in means if word in name.lower()))
+
+
+def no_reward_column(place: object, key: str, names: Sequence[str]) -> ValueError:
+    listed = ", ".join((likely_rewards(names) or names)[:COLUMNS_NAMED])
+    return ValueError(
+        f"{place} has no column {key!r}. Name the one that holds the reward with --reward_key (in Python, "
+        f"reward_key). Likely columns: {listed:.600}."
+    )
 
 
 def ended_with(error: str) -> Note:

@@ -23,7 +23,7 @@ from ..monitor import storage
 from ..monitor.rollouts import as_text
 from ..report.rollout_log import log_folder, read_step, stored_steps
 from . import folders, from_tables, from_wandb
-from .entries import Row, as_count, likely_rewards
+from .entries import Row, as_count, no_reward_column
 from .log import Log
 
 if TYPE_CHECKING:
@@ -288,11 +288,7 @@ def read_rollout_table(blank: Log, reward_key: str | None) -> list[Log]:
     if reward_key:
         names["reward"] = reward_key
     if names.get("reward") not in stored:
-        listed = ", ".join(likely_rewards(map(str, stored.columns)) or map(str, stored.columns))
-        raise ValueError(
-            f"{path} has no column {reward_key or 'reward'!r}. Name the one that holds the reward with --reward_key "
-            f"(in Python, reward_key). Likely columns: {listed:.600}."
-        )
+        raise no_reward_column(path, reward_key or "reward", list(map(str, stored.columns)))
     if not len(stored):
         raise ValueError(f"{path} has the columns of a table of rollouts, but no rows.")
     remarks = [f"Lines that are not valid JSON were passed over: {torn}."] if torn else []

@@ -21,9 +21,9 @@ from ..monitor.verdict import find_best, form_verdict
 from ..monitor.watch import Watch
 from ..report.rendering import duration
 from ..stats import Series
-from .entries import Row, is_training, likely_rewards
+from .entries import COLUMNS_NAMED, Row, is_training, likely_rewards, no_reward_column
 from .folders import has_guard_files
-from .log import COLUMNS_NAMED, Log
+from .log import Log
 
 if TYPE_CHECKING:
     import pandas
@@ -194,13 +194,10 @@ def _require_rewards(log: Log) -> None:
         return
     likely = likely_rewards(key for key in keys if not key.startswith(("rewards/", "eval_", "mean_token_")))
     place = log.source or log.name or log.folder
-    listed = ", ".join((likely or keys)[:COLUMNS_NAMED])
     if likely:
-        raise ValueError(
-            f"{place} has no column `reward`. Name the one that holds it with --reward_key (in Python, reward_key). "
-            f"Likely columns: {listed:.600}."
-        )
+        raise no_reward_column(place, "reward", likely)
     if "completions/mean_length" not in keys:
+        listed = ", ".join(keys[:COLUMNS_NAMED])
         raise ValueError(
             f"{place} is not the log of an RL run: no row has a reward. Its columns include {listed:.600}. If one of "
             "them is the reward, name it with --reward_key. A stock trainer's table in a notebook shows only the loss, "
@@ -209,11 +206,9 @@ def _require_rewards(log: Log) -> None:
 
 
 def _facts(log: Log, has_rollouts: bool) -> RunFacts:
+    facts = RunFacts(evidence=frozenset({Evidence.LOGS}))
     if has_rollouts:
-        evidence = frozenset({Evidence.LOGS, Evidence.ROLLOUTS})
-        facts = RunFacts(evidence=evidence, reward_names=["reward"], reward_weights=[1.0])
-    else:
-        facts = RunFacts(evidence=frozenset({Evidence.LOGS}))
+        facts = RunFacts(evidence=facts.evidence | {Evidence.ROLLOUTS}, reward_names=["reward"], reward_weights=[1.0])
     scaling = {key: log.settings.get(key) for key in ("scale_rewards", "multi_objective_aggregation")}
     facts.objective = Objective.of(SimpleNamespace(**scaling))
     return facts

@@ -21,15 +21,14 @@ from .entries import (
     evaluation_key,
     has_training_keys,
     is_training,
-    likely_rewards,
     logged_name,
+    no_reward_column,
     trl_key,
 )
 
 if TYPE_CHECKING:
     import pandas
 
-COLUMNS_NAMED = 8  # in a message
 _TOTALS = ("train_runtime", "train_samples_per_second", "train_steps_per_second", "train_loss", "total_flos")
 _EPOCH_ROUNDING = 0.01  # of the epochs that transformers 4 printed
 
@@ -120,8 +119,7 @@ def _choose_reward(rows: list[Row], key: str, blank: Log) -> str:
     if name == "reward" or not (name in names or has_training_keys(names)):
         return "reward"
     if name not in names:
-        listed = ", ".join((likely_rewards(names) or names)[:COLUMNS_NAMED])
-        raise ValueError(f"{blank.source or blank.name} has no column {key!r}. Likely columns: {listed:.600}.")
+        raise no_reward_column(blank.source or blank.name, key, names)
     replaced = ("reward", "reward_std", "eval_reward", "eval_reward_std") if "reward" in names else ()
     for row in rows:
         for other in replaced:
