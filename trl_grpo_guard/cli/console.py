@@ -1,25 +1,32 @@
-"""What the command prints, its exit codes, and how a mistake in the input becomes one message."""
+"""What the command prints, its exit codes with `--fail_on`, and how a mistake in the input becomes one message."""
 
 import io
 import json
 import os
+import re
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import TextIO
 
+from ..monitor.catalogue import CODES
 from ..monitor.errors import InputError
-from ..monitor.findings import Finding
+from ..monitor.findings import SEVERITIES, Finding
 from ..monitor.snapshot import Verdict
 from ..monitor.storage import FIRST_VERSION, to_plain
 from ..monitor.text import printable
+from ..settings import did_you_mean
 
 EXIT_PROBLEM_FOUND = 1
 EXIT_BAD_INPUT = 2
+UNPROVEN = "unproven"
+FAIL_ON_HELP = f"exit with 1 if one of these is open: finding codes, a severity (or worse), or {UNPROVEN}"
+FAIL_ON_NAMES = [*SEVERITIES, UNPROVEN, *CODES]
 
+_LIKELY_TYPO = 0.85  # similarity, as difflib measures it
 _STDOUT = 1
 _STDERR = 2
 _SECONDS_FOR_FIRST_RANK = 10
@@ -98,3 +105,39 @@ def stdout_reserved() -> Iterator[TextIO]:
         os.dup2(saved, _STDOUT)
         os.close(saved)
     print(reserved.getvalue(), end="", flush=True)
+
+
+def parse_fail_on(words: Iterable[str]) -> list[str]:
+    """Names may also be parted by commas. A code of a check of the user's own is taken on trust."""
+    names = [name for word in words for name in re.findall(r"""[^\s,\[\]'"]+""", word)]
+    for name in names:
+        family, dot, _ = name.partition(".")
+        may_be_own = dot and not any(code.startswith(f"{family}.") for code in CODES)
+        if name not in FAIL_ON_NAMES and (not may_be_own or did_you_mean(name, FAIL_ON_NAMES, _LIKELY_TYPO)):
+            raise InputError(
+                f"--fail_on: {shown(name)} is no finding code, no severity and not {UNPROVEN}."
+                f"{did_you_mean(name, FAIL_ON_NAMES)}"
+            )
+    return names
+
+
+def failures(findings: Sequence[Finding], verdict: Verdict, fail_on: Sequence[str]) -> list[str]:
+    """The open codes that `fail_on` names, and `unproven` if it names that and the run has not ended healthy."""
+    from ..monitor.verdict import issues_of
+
+    failed = []
+    for issue in issues_of(findings, verdict):
+        finding = issue.finding
+        names = [finding.code, *SEVERITIES[: SEVERITIES.index(finding.severity) + 1]]
+        if not issue.is_over and finding.code not in failed and any(name in fail_on for name in names):
+            failed.append(finding.code)
+    if UNPROVEN in fail_on and not verdict.is_healthy:
+        failed.append(UNPROVEN)
+    return failed
+
+
+def exit_code(failed: Sequence[str]) -> int:
+    """Also says why."""
+    if failed:
+        print(printable(f"grpo-guard: failed on {', '.join(failed)}"), file=sys.stderr, flush=True)
+    return EXIT_PROBLEM_FOUND if failed else 0

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from ..monitor.text import printable
-from . import console, fail_on
+from . import console
 from .console import EXIT_BAD_INPUT, InputError, naming, shown
 
 _EXIT_INTERRUPTED = 130
@@ -80,7 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     report.add_argument("--follow", action="store_true", help="keep the terminal and the page current until it ends")
     for judge in (train, report):
-        judge.add_argument("--fail_on", nargs="+", action="extend", default=[], metavar="CODE", help=fail_on.HELP)
+        judge.add_argument(
+            "--fail_on", nargs="+", action="extend", default=[], metavar="CODE", help=console.FAIL_ON_HELP
+        )
     report.add_argument("--reward_key", metavar="NAME", help="the column that holds the reward")
     report.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
@@ -108,7 +110,7 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
     if options.config is None and not flags:
         raise InputError(f"give a recipe: grpo-guard {options.command} --config FILE")
     rows = _row_count(options.rows)
-    failing = fail_on.parse_fail_on(options.fail_on)
+    failing = console.parse_fail_on(options.fail_on)
     entries, env = read_recipe(options.config, options.env)
     os.environ.update(env)  # Before TRL is imported, as some libraries read their variables only then.
     with console.stdout_reserved() if options.json else nullcontext(sys.stdout) as out:
@@ -139,11 +141,11 @@ def _report(options: argparse.Namespace) -> int:
 
     paths, names = options.paths, options.fail_on
     if not paths:  # In `--fail_on error PATH`, argparse takes the path for a name.
-        count = next((n for n, name in enumerate(names) if n and name not in fail_on.KNOWN), len(names))
+        count = next((n for n, name in enumerate(names) if n and name not in console.FAIL_ON_NAMES), len(names))
         names, paths = names[:count], names[count:]
     if not paths:
         raise InputError("give a run: grpo-guard report PATH")
-    return Report(paths, options.reward_key, options.json, fail_on.parse_fail_on(names), options.follow).run()
+    return Report(paths, options.reward_key, options.json, console.parse_fail_on(names), options.follow).run()
 
 
 def _dashboard(options: argparse.Namespace) -> None:

@@ -14,8 +14,7 @@ from ..report.audit import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, Diagnosis, find_a
 from ..runs.reading import LogReader, Unreadable
 from ..runs.run import Run, Runs, judged, read_run
 from . import console
-from .console import InputError, naming
-from .fail_on import UNPROVEN, exit_code, failures
+from .console import UNPROVEN, InputError, exit_code, failures, naming
 
 SECONDS_BETWEEN_READS = 5
 

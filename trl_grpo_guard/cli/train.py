@@ -26,9 +26,8 @@ from ..settings import RunSettings
 from ..trainer.checkpoints import nothing_to_resume
 from ..trainer.trainer import GuardedGRPOTrainer
 from . import console
-from .console import EXIT_PROBLEM_FOUND, InputError, naming, running, shown
+from .console import EXIT_PROBLEM_FOUND, InputError, exit_code, failures, naming, running, shown
 from .data import build_datasets
-from .fail_on import exit_code, failures
 from .files import require_file
 from .recipe import Recipe
 from .references import import_code, path_of, resolve_function
