@@ -156,7 +156,7 @@ def test_tasks_with_rewards_of_their_own_are_no_dead_slices(tmp_path):
     trainer = train(
         tmp_path, reward_funcs=[only_for("a"), only_for("b")], train_dataset=data, max_steps=20, max_completion_length=4
     )
-    assert not problems(trainer) and "the reward by slice is «source=a» 0." in link(trainer, "signal").detail
+    assert not problems(trainer)
 
 
 def with_a_rare_slice(is_rare):

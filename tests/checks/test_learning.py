@@ -161,7 +161,7 @@ def test_a_win_rate_learns_though_its_mean_cannot_move(replay):
         "win rate", lambda: TASK | {"reward_funcs": wins, "max_steps": 70, "learning_rate": 3e-3}, true_gain
     )
     assert ranked.truth > 0.6 and ranked.verdict.is_healthy and "by the gradients" in ranked.verdict.headline
-    assert "ranks within the group cannot tell" in finding(ranked, "signal.weak").summary
+    assert "The mean reward cannot tell" in finding(ranked, "signal.weak").summary
 
 
 def test_what_cannot_be_measured_is_not_checked(tmp_path):

@@ -42,8 +42,7 @@ def test_a_collapse_says_what_else_moved():
             "entropy": 1.0,
         }
     assert first(from_logs(rows), "progress.collapse").summary == (
-        "the learning rate reached 0.06 at steps 98 to 100, 60 times its usual size; the share cut off went from "
-        "0% to 59%."
+        "the learning rate reached 0.06, 60 times its usual size; the share cut off went from 0% to 59%."
     )
 
 

@@ -86,13 +86,13 @@ VARIANTS = {
         {},
         22,
         lambda step: {"text": "billing"} if step > 5 else {},
-        "Every prompt gets the same text, since step 6.\nEvidence: 100% of the latest are that text. The mean length",
+        "Every prompt gets the same text, since step 6.\nEvidence: that holds for 100% of the latest completions.",
     ),
     "empty, of no known length": (
         {},
         4,
         {"text": " ", "logged": {"length": None}},
-        "Completions are empty, since step 1.\nEvidence: 100% of the latest are.\n",
+        "Completions are empty, since step 1.\nEvidence: that holds for 100% of the latest completions.\n",
     ),
     "starved by the guard's correction": (
         {"settings": {"sampler_correction": "sequence_mask"}},
@@ -105,12 +105,6 @@ VARIANTS = {
         1,
         gap("ratio.truncated_sampling", settings={"top_k=5": "the config"}, logprobs_mode="raw_logprobs"),
         "processed_logprobs. Then, if this bias is not one that you chose, remove that setting. Or have TRL",
-    ),
-    "a server with logits": (
-        {"sampler": "vLLM"},
-        1,
-        gap("ratio.logits_processor", settings={}, logprobs_mode="raw_logits"),
-        "The vLLM server reports raw_logits, which the trainer takes for log-probs.",
     ),
     "a setting that no experiment confirmed": (
         {},
@@ -134,7 +128,7 @@ VARIANTS = {
         {},
         2,
         lambda step: kl(0.01) if step == 1 else kl(0.3) | {"reference_changed": True},
-        "so one that was synced is lost, and the KL went from 0.01 to 0.3.",
+        "so one that was synced is lost.",
     ),
     "a non-finite gradient that was applied": (
         {},
@@ -171,7 +165,7 @@ VARIANTS = {
         {"settings": {"kl_clamp": 10.0}},
         1,
         kl(0.01, 500.0, 1),
-        "1 of 160 tokens did it now, the largest with 8e+04.\nFix: none needed, as kl_clamp caps them.",
+        "to as much as 5e+02, from a usual 0.01.\nFix: none needed, as kl_clamp caps them.",
     ),
     "drift under an adaptive beta": (
         {"settings": {"adaptive_beta": True, "kl_target": 0.1}},

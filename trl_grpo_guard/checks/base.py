@@ -62,9 +62,6 @@ class BuiltinCheck:
     needs: Evidence
     looks_back: bool = False
 
-    def __call__(self, history: History) -> Iterable[Outcome]:
-        return self.function(history)
-
 
 def check(
     key: str, link: str, needs: Evidence = Evidence.LOGS, looks_back: bool = False

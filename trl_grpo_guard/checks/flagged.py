@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..monitor import keys
 from ..monitor.catalogue import link_of
-from ..monitor.findings import Finding
 from ..monitor.history import History
 from ..monitor.records import Evidence, RunFacts, StepRecord
 from ..monitor.rollouts import Rollouts
@@ -39,7 +38,6 @@ class Flag:
             third axis, each reward function gets a finding of its own.
         samples: How many flagged rollouts the finding quotes.
         clears: Whether a batch with none says that the fault is gone.
-        details: Returns further arguments of `finding_for`.
     """
 
     key: str
@@ -49,30 +47,10 @@ class Flag:
     samples: int = 0
     clears: bool = True
     window: Window | None = None
-    details: Callable[[RunFacts, Rollouts], dict[str, Any]] | None = None
-
-
-class Counts(NamedTuple):
-    """What the wording can say of the flagged rollouts of a batch."""
-
-    total: int
-    share: float
-    groups: int
-    all_groups: int
-    all_rollouts: int
 
 
 def _padding(run: RunFacts, rollouts: Rollouts) -> np.ndarray | None:
     return rollouts.tokens.padding if rollouts.tokens else None
-
-
-def _padding_details(run: RunFacts, rollouts: Rollouts) -> dict[str, Any]:
-    assert rollouts.tokens is not None
-    return {
-        "case": "rollout_func" if run.sampler == "rollout_func" else None,
-        "evidence": {"tokens": int(rollouts.tokens.padding.sum())},
-        "trained": int(rollouts.tokens.trained.sum()),
-    }
 
 
 def _double_bos(run: RunFacts, rollouts: Rollouts) -> np.ndarray | None:
@@ -83,11 +61,6 @@ def _too_long(run: RunFacts, rollouts: Rollouts) -> np.ndarray | None:
     if rollouts.tokens is None or run.context_length is None:
         return None
     return rollouts.tokens.prompt_length >= run.context_length
-
-
-def _longest_prompt(run: RunFacts, rollouts: Rollouts) -> dict[str, Any]:
-    assert rollouts.tokens is not None
-    return {"longest": rollouts.tokens.prompt_length.max()}
 
 
 def _mixed_prompts(run: RunFacts, rollouts: Rollouts) -> np.ndarray:
@@ -135,9 +108,9 @@ def _none_counted_as_zero(run: RunFacts, rollouts: Rollouts) -> np.ndarray | Non
 _COPIES = Window(keys.IMPROBABLE_COPIES, groups=8, fewest=3, share=0.3, clears_at=0.1)
 _WRONG_ROWS = Window(keys.WRONG_ROWS, groups=4, fewest=2, share=0.4, clears_at=0.0)
 FLAGS = (
-    Flag("trained_padding", "mask.padding", _padding, details=_padding_details),
+    Flag("trained_padding", "mask.padding", _padding),
     Flag("double_bos", "prompt.double_bos", _double_bos, samples=1),
-    Flag("prompt_length", "prompt.too_long", _too_long, clears=False, details=_longest_prompt),
+    Flag("prompt_length", "prompt.too_long", _too_long, clears=False),
     Flag("mixed_prompts", "group.mixed_prompts", _mixed_prompts, Evidence.ROLLOUTS, samples=2),
     Flag("duplicates", "group.duplicates", _improbable_copies, samples=1, window=_COPIES),
     Flag("wrong_rows", "group.wrong_rows", _of_another_row, samples=1, window=_WRONG_ROWS),
@@ -158,9 +131,10 @@ def check_flag(flag: Flag, history: History) -> Iterator[Outcome]:
     rollouts = history.latest.rollouts
     if rollouts is None:
         return
-    values: dict[str, Any] = {}
-    if window := flag.window:
-        latest = values["latest"] = history[window.series].recent(weight=window.groups)
+    window = flag.window
+    latest = None
+    if window:
+        latest = history[window.series].recent(weight=window.groups)
         if latest.weight < window.groups and not history.final:
             return
         if round(latest.total) < max(window.fewest, window.share * latest.weight):
@@ -173,24 +147,18 @@ def check_flag(flag: Flag, history: History) -> Iterator[Outcome]:
     if not (window or flags.any()):
         if flag.clears:
             yield Passed()
-    elif flags.ndim == 2:
-        yield _finding(history, flag, rollouts, flags > 0, values)
-    else:
-        for index in np.flatnonzero(flags.any(axis=(0, 1))):
-            scores = rollouts.rewards[..., index]
-            values["subject"] = history.facts.reward_names[index]
-            values["lowest"] = np.fmin.reduce(scores, axis=None)
-            values["highest"] = np.fmax.reduce(scores, axis=None)
-            yield _finding(history, flag, rollouts, flags[..., index], values)
-
-
-def _finding(history: History, flag: Flag, rollouts: Rollouts, flags: np.ndarray, values: dict[str, Any]) -> Finding:
-    counts = Counts(flags.sum(), flags.mean(), flags.any(axis=1).sum(), len(flags), rollouts.present.sum())
-    details = flag.details(history.facts, rollouts) if flag.details else {}
-    if flag.samples:
-        details.setdefault("evidence", {})["samples"] = rollouts.samples_where(flags, flag.samples)
-    case = details.pop("case", None)
-    return finding_for(history, flag.code, case, flagged=counts, **values, **details)
+        return
+    subjects = history.facts.reward_names if flags.ndim == 3 else [""]
+    for subject, flagged in zip(subjects, np.moveaxis(np.atleast_3d(flags), 2, 0), strict=False):
+        if window or flagged.any():
+            yield finding_for(
+                history,
+                flag.code,
+                evidence={"samples": rollouts.samples_where(flagged > 0, flag.samples)} if flag.samples else {},
+                subject=subject,
+                flagged=f"{np.count_nonzero(flagged):,} of {rollouts.present.sum():,} rollouts",
+                latest=latest,
+            )
 
 
 CHECKS = [BuiltinCheck(partial(check_flag, flag), flag.key, link_of(flag.code), flag.needs) for flag in FLAGS]

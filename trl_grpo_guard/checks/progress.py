@@ -44,7 +44,6 @@ _SHORTEST_PLATEAU = 30  # steps
 _WORTH_GOING_ON = 0.2  # of the rise so far
 _BATCHES_TO_GIVE_UP = 40
 _SOME_AGREEMENT = 0.45  # of full agreement
-_REWARDS_LISTED = 4
 
 
 @check("collapse", "progress", looks_back=True)
@@ -69,7 +68,7 @@ def _collapse_finding(history: History, name: str) -> Finding:
     checkpoint = facts.checkpoints.newest_until(last_good_step) if facts.checkpoints else None
     cases = ["with_other_changes"] if other_changes else []
     if checkpoint:
-        cases.append("kept_checkpoint" if facts.settings.keep_last_good and has_model else "checkpoint")
+        cases.append("checkpoint")
     if name != TRAINING:
         cases.append("held_out")
     elif not (other_changes or has_model):
@@ -110,12 +109,8 @@ def _other_changes(history: History, since: int) -> Iterator[str]:
         if key in _JUMPS:
             has_jumped = after.highest > 3 * max(before.tail(_USUAL_POINTS)) > 0
             if has_jumped and not (key == keys.LEARNING_RATE and _is_a_warm_up(series, after)):
-                high = [
-                    step for step, value in zip(after.steps, after.values, strict=True) if value >= after.highest / 2
-                ]
-                when = f"step {high[0]:.0f}" if len(high) == 1 else f"steps {high[0]:.0f} to {high[-1]:.0f}"
                 times = after.highest / (usual or before.highest)
-                yield f"{name} reached {after.highest:.2g} at {when}, {times:.3g} times its usual size"
+                yield f"{name} reached {after.highest:.2g}, {times:.3g} times its usual size"
         elif key == keys.TRUNCATED:
             if abs(now - usual) > 0.25:
                 yield f"{name} went from {usual:.0%} to {now:.0%}"
@@ -306,12 +301,8 @@ def _which_rewards_rose(history: History) -> str:
             rewards["rose" if trend.is_rising else "fell" if trend.is_falling else "did not"].append(name)
     if not rewards["rose"] or sum(map(len, rewards.values())) < 2:
         return ""
-    return f" ({'; '.join(f'{_listed(names)} {verb}' for verb, names in rewards.items() if names)})"
-
-
-def _listed(names: list[str]) -> str:
-    listed = ", ".join(names[:_REWARDS_LISTED])
-    return listed if len(names) <= _REWARDS_LISTED else f"{listed} and {len(names) - _REWARDS_LISTED} more"
+    clauses = [f"{', '.join(names)} {verb}" for verb, names in rewards.items() if names]
+    return f" ({'; '.join(clauses)})"
 
 
 def _in_words(score: str) -> str:

@@ -18,14 +18,6 @@ from .base import NotChecked, Outcome, Passed, check, finding_for
 
 _LARGE_GAP = 0.25
 _SAID_ONCE = ("ratio.truncated_sampling", "ratio.precision")  # They do not repeat as the gap grows.
-# The detail of a cause that, where it is set, has a case of its own name in the catalogue.
-_TELLING_DETAIL = {
-    "ratio.padding": "in_prompt_ids",
-    "ratio.truncated_sampling": "kept_mass",
-    "ratio.logits_processor": "only_removes",
-    "ratio.token_shift": "wrong_logits",
-    "ratio.precision": "in_sampler",
-}
 _ROWS, _ROWS_AT_THE_END = 64, 16
 
 
@@ -126,7 +118,6 @@ def _finding_of_a_cause(history: History, diagnosis: GapDiagnosis, cause: Cause)
         magnitude=None if cause.code in _SAID_ONCE else cause.effect,
         sampler_settings=", ".join(f"{setting} (from {source})" for setting, source in settings.items()),
         source=_last_source(cause),
-        earlier_gap=cause.details.get("earlier") or 0,
         ruled_out_causes=", ".join(diagnosis.ruled_out),
         not_run=diagnosis.not_run,
     )
@@ -141,14 +132,7 @@ def _cases(run: RunFacts, diagnosis: GapDiagnosis, cause: Cause) -> dict[str, An
     """The catalogue's cases for this cause, in order, and whether each applies."""
     details = cause.details
     server_reports = details.get("logprobs_mode")  # where that is not the log-probs that it samples from
-    is_named = cause.code not in ("ratio.unexplained", "ratio.precision")
-    cases: dict[str, Any] = {
-        "measured": is_named and not diagnosis.not_run and not server_reports,
-        "several_causes": len(diagnosis.causes) > 1,
-        "vllm": run.sampler == "vLLM",
-    }
-    if detail := _TELLING_DETAIL.get(cause.code):
-        cases[detail] = details.get(detail)
+    cases: dict[str, Any] = {"vllm": run.sampler == "vLLM", "in_prompt_ids": details.get("in_prompt_ids")}
     if cause.code == "ratio.context":
         cases[details["where"]] = True
     elif cause.code == "ratio.temperature":
@@ -157,12 +141,12 @@ def _cases(run: RunFacts, diagnosis: GapDiagnosis, cause: Cause) -> dict[str, An
         cases["corrected_by_trl"] = run.objective.corrects_vllm
         cases["takes_no_correction"] = run.objective.loss_type == "vespo"
         cases["corrected"] = run.settings.sampler_correction
-    elif not is_named:
+    elif cause.code in ("ratio.unexplained", "ratio.precision"):
         cases["large"] = cause.code == "ratio.unexplained" and cause.effect > _LARGE_GAP and not diagnosis.not_run
         cases["not_run"] = diagnosis.not_run
         cases["no_model"] = Evidence.MODEL not in run.evidence
     if server_reports:
-        cases["server_reports_logits" if server_reports.endswith("logits") else "server_reports_raw_logprobs"] = True
+        cases["server_reports_raw_logprobs"] = True
         cases["restart_is_enough"] = cause.code == "ratio.temperature" and details["sampled_at"] == details["scored_at"]
     cases["from_settings_alone"] = diagnosis.not_run and "settings" in details
     return cases
@@ -190,8 +174,7 @@ def starved_by_the_correction(history: History) -> Iterator[Outcome]:
 def reference(history: History) -> Iterator[Outcome]:
     record, facts = history.latest, history.facts
     if record.reference_changed:
-        kls = history[keys.KL].tail(2)
-        yield finding_for(history, "reference.mismatch", "resumed", "kl_jumped" if len(kls) == 2 else None, kls=kls)
+        yield finding_for(history, "reference.mismatch", "resumed")
     elif record.reference_gap is not None:
         gap, floor = record.reference_gap
         if gap <= floor:

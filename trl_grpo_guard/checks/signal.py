@@ -32,7 +32,6 @@ _IDLE_STEPS = 10
 _EXPECTED_SUCCESSES = 5
 _SMALLEST_FALL = 0.4  # of the rollouts' std
 _SURE_AMONG_MANY = 3.0  # a log Bayes factor
-_SHOWN_SLICES = 6
 
 
 def measure_ties(history: History, record: StepRecord) -> None:
@@ -87,7 +86,10 @@ def ties(history: History) -> Iterator[Outcome]:
             looks_solved = gradients_prove_learning(history)
         else:
             looks_solved = not has_rollouts and is_doing_well(history)
-        yield _looks_solved(history, stretch) if looks_solved else _weak_signal(history, stretch)
+        if looks_solved:
+            yield finding_for(history, "signal.weak", "looks_solved", tied=stretch)
+        else:
+            yield _weak_signal(history, stretch)
         yield NotChecked(f"{stretch.mean:.0%} of the latest groups tie", blocks_ok=True)
     elif latest.mean == 1 and tied.weight < _FEWEST_GROUPS:
         yield NotChecked(f"rewards vary in none of {tied.weight:.0f} groups, which is too few to tell")
@@ -119,28 +121,13 @@ def tied_stretch(history: History) -> Stretch | None:
     return None
 
 
-def _looks_solved(history: History, tied: Stretch) -> Finding:
-    return finding_for(
-        history,
-        "signal.weak",
-        "looks_solved",
-        "after_a_rise" if rises(history) else None,
-        "zero_sum" if is_zero_sum(history) else None,
-        tied=tied,
-        reward=history[TRAINING].between(tied.since - 1).mean,
-    )
-
-
 def _weak_signal(history: History, tied: Stretch) -> Finding:
     rollouts, rewards = history.latest.rollouts, history[TRAINING]
     entropy = history[keys.ENTROPY].latest
     stuck = history[keys.STUCK].between(tied.since - 1)
     cases = []
     if not history.has(Evidence.ROLLOUTS):
-        if not rewards.count:
-            cases.append("no_reward_logged")
-        else:
-            cases.append("constant_reward" if rewards.lowest == rewards.highest else "from_logs")
+        cases.append("constant_reward" if rewards.lowest == rewards.highest else "from_logs")
     if entropy < COLLAPSED_ENTROPY and is_doing_well(history) and not is_solved(history):
         cases.append("stopped_exploring")
     evidence = {}
@@ -159,7 +146,6 @@ def _weak_signal(history: History, tied: Stretch) -> Finding:
         tied=tied,
         varied=tied.weight - tied.total,
         stuck=stuck.total,
-        reward=rewards.latest,
         entropy=entropy,
     )
 
@@ -219,12 +205,7 @@ def slices(history: History) -> Iterator[Outcome]:
     slice_keys = sorted(history.names(keys.SLICE))
     if not slice_keys:
         return
-    if history.final and len(slice_keys) <= _SHOWN_SLICES:
-        means = {private(_label(history, key)): history[keys.SLICE + key].recent(weight=_GROUPS) for key in slice_keys}
-        listed = ", ".join(f"{label} {means[label].mean:.3g}" for label in sorted(means))
-        yield Passed(f"the reward by slice is {listed}")
-    else:
-        yield Passed()
+    yield Passed()
     if history.facts.settings.group_routing:  # It chooses the rows by their rewards, and reports on tasks itself.
         return
     for key in slice_keys:

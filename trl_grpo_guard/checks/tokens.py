@@ -129,7 +129,15 @@ def truncation(history: History) -> Iterator[Outcome]:
         return
     does_harm = _truncation_does_harm(history, cut.mean)
     if does_harm or is_doing_well(history) or history.final:
-        yield _truncation_finding(history, cut.mean, does_harm)
+        rollouts = history.latest.rollouts
+        samples = rollouts.samples_where(rollouts.truncated, most=1) if rollouts and does_harm else []
+        yield finding_for(
+            history,
+            "completion.truncated",
+            severity="warning" if does_harm else "info",
+            evidence={"share": cut.mean, "samples": samples},
+            at_first=_at_first(history[keys.TRUNCATED]),
+        )
 
 
 def _truncation_does_harm(history: History, share: float) -> bool:
@@ -147,31 +155,6 @@ def _truncation_does_harm(history: History, share: float) -> bool:
     else:
         is_wasted = mostly_ties or (history.final and nearly_all and is_flat(history))
     return is_wasted or (nearly_all and is_stalled(history))
-
-
-def _truncation_finding(history: History, share: float, does_harm: bool) -> Finding:
-    series, rollouts = history[keys.TRUNCATED], history.latest.rollouts
-    cap = history.facts.max_completion_length or history.latest.logged.longest
-    at_first = _at_first(series)
-    since = series.streak(lambda cut: cut > 0.5).since
-    cases = [] if cap else ["unknown_cap"]
-    if is_doing_well(history):
-        cases.append("doing_well")
-    if at_first < 0.5 and since > LASTING_STEPS:
-        cases.append("learned")
-    elif share > 0.995:
-        cases.append("never_ends")
-    samples = rollouts.samples_where(rollouts.truncated, most=1) if rollouts and does_harm else []
-    return finding_for(
-        history,
-        "completion.truncated",
-        *cases,
-        severity="warning" if does_harm else "info",
-        evidence={"share": share, "samples": samples},
-        cap=cap,
-        at_first=at_first,
-        since=since,
-    )
 
 
 def _at_first(series: Series) -> float:
@@ -281,12 +264,10 @@ def _degeneration_finding(history: History, kind: str, share: float, since: int)
         history,
         "completion.degenerate",
         kind,
-        None if lengths.count else "unknown_length",
         severity="info" if kind == "loops" and _may_be_the_answer(history, length) else "warning",
         evidence={"since_step": since, "samples": [rollouts.sample(*place) for place in places] if rollouts else []},
         subject=kind,
         share=share,
-        lengths=lengths,
     )
 
 

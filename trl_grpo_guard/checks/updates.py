@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from ..monitor import keys
 from ..monitor.history import History
@@ -10,10 +9,9 @@ from ..monitor.records import Evidence, StepRecord, Update
 from ..monitor.rollouts import finite_mean, successes
 from ..objective.metrics import kl_target, level_without_effect
 from . import gradients
-from .base import Fatal, NotChecked, Outcome, Passed, check, finding_for
+from .base import Fatal, NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import LASTING_STEPS, RUNAWAY_KL, has_fallen, is_doing_well, is_falling, is_flat, is_stalled, trend_of
 from .measurements import normalized_reward
-from .metrics import tool_choices
 
 _IN_A_ROW = 3
 _MOST_ROUNDED_AWAY, _ALL_BUT_FROZEN = 1 / 3, 0.05  # shares of the weights that an update changes
@@ -84,7 +82,7 @@ def entropy_collapse(history: History) -> Iterator[Outcome]:
             continue
         peak = series.smoothed(_LEVEL_POINTS).max()
         if now < peak / times:
-            evidence = {"over": f"{choice}s", "samples": _sample_with_the_usual_tool(history)}
+            evidence = {"over": f"{choice}s", "samples": first_sample(history)}
             yield finding_for(history, "entropy.collapse", evidence=evidence, choice=choice, peak=peak, now=now)
             return
     if history[keys.ENTROPY].recent(_LEVEL_POINTS).mean > 2 * COLLAPSED_ENTROPY:
@@ -97,16 +95,6 @@ def _is_unsolved(history: History) -> bool:
     if history.has(Evidence.ROLLOUTS):  # With no mark to reach, a run that has risen may be done.
         return normalized_reward(history) < 0.5 and not is_doing_well(history)
     return is_falling(history) or (is_stalled(history) and history.trend(keys.ENTROPY).is_falling)
-
-
-def _sample_with_the_usual_tool(history: History) -> list[dict[str, Any]]:
-    rollouts = history.latest.rollouts
-    if rollouts is None:
-        return []
-    sample = rollouts.sample(0)
-    if tools := tool_choices(rollouts):
-        sample["most_called"] = tools.most_common(1)[0][0]
-    return [sample]
 
 
 @check("entropy_explosion", "updates", looks_back=True)
@@ -318,7 +306,6 @@ def off_policy(history: History) -> Iterator[Outcome]:
 @check("kl_spike", "updates", looks_back=True)
 def kl_spike(history: History) -> Iterator[Outcome]:
     """A lone spike does no harm, as the gradient is clipped. It matters when it keeps coming, or the reward falls."""
-    loss = history.latest.loss
     if not history[keys.KL_SPIKES].count:
         return
     spikes = history[keys.KL_SPIKES].part(history.step - _SPIKE_STEPS)
@@ -330,18 +317,14 @@ def kl_spike(history: History) -> Iterator[Outcome]:
     does_harm = keep_coming or (is_recent and has_fallen(history))
     if not (does_harm or is_recent):
         return
-    kl_now = loss.kl if loss is not None and spikes.end == history.step else None
     yield finding_for(
         history,
         "kl.spike",
-        "now" if kl_now else None,
         "harmful" if does_harm else None,
         None if history.facts.settings.kl_clamp is None else "capped",
-        evidence={"tokens": kl_now.spikes} if kl_now else {},
         spikes=spikes,
         steps=min(history.step, _SPIKE_STEPS),
         usual=history[keys.KL].median(20),
-        loss=loss,
     )
 
 

@@ -34,7 +34,6 @@ progress:
     cases:
       with_other_changes: {summary: "{other_changes}."}
       checkpoint: {resume: "resume from {last_good_checkpoint}", rollbacks: "max_rollbacks=2"}
-      kept_checkpoint: {resume: "resume from {last_good_checkpoint}, which is kept", rollbacks: "max_rollbacks=2"}
       held_out:
         fix: "the training reward has not fallen, so look for a gamed reward or memorised prompts. Then {resume}."
       reward_alone:
@@ -185,23 +184,17 @@ signal:
     fix: "check that the reward reads the completion and that sampling is not greedy. If the tasks are too hard, raise
       num_generations, or use group_routing with stages."
     settings: [group_routing]
-    ties: "{tied.mean:.0%} of the latest groups tie"
-    when: "at the best reward seen"
-    source: "Logs"
     cases:
-      from_logs: {summary: "{ties}, at a mean reward of {reward:.3g}."}
-      no_reward_logged: {summary: "{ties}."}
-      constant_reward: {summary: "{ties}, at a mean reward of {reward:.3g}. Logs cannot tell whether that is full marks."}
+      from_logs: {summary: "{tied.mean:.0%} of the latest groups tie."}
+      constant_reward: {summary: "{tied.mean:.0%} of the latest groups tie. Logs cannot tell whether that is full marks."}
       stopped_exploring:
         fix: "the reward rose, and then the policy stopped exploring (entropy is {entropy:.2g}). Go back to a checkpoint
           from before, and lower learning_rate or set TRL's entropy_coef."
       looks_solved:
         severity: info
-        message: "Groups tie {when}, so the task looks solved and there is little left to learn."
-        summary: "{ties}, at a mean reward of {reward:.3g}. {source} cannot tell whether that is full marks."
+        message: "Groups tie and the run has done well, so the task looks solved and there is little left to learn."
+        summary: "{tied.mean:.0%} of the latest groups tie. The mean reward cannot tell whether that is full marks."
         fix: "if it is, stop the run or use harder prompts. If it is not, the policy has stopped exploring."
-      after_a_rise: {when: "after the reward rose"}
-      zero_sum: {when: "after the model learned", source: "A reward that ranks within the group"}
       before_training:
         summary: "they vary in {varied:,} of {groups:,} groups."
         fix: "most rows are too easy or too hard for this model. Choose other rows, or raise num_generations."
@@ -227,7 +220,7 @@ signal:
   group.mixed_prompts:
     means: "The prompts within a group differ, so advantages measure the prompt"
     message: "Rollouts of different prompts are compared as one group, so advantages measure the prompt."
-    summary: "{flagged.groups} of {flagged.all_groups} groups hold more than one prompt."
+    summary: "the prompts differ within a group for {flagged}."
     fix: "return rollouts in the order of the prompts given, and make an environment's reset() depend on its row alone,
       for instance through a seed column."
 
@@ -334,14 +327,14 @@ signal:
     needs: rollouts
     means: "A reward is inf or NaN. That rollout is left out"
     message: "The reward function {subject!r} returned inf or NaN, which is treated as unscored."
-    summary: "{flagged.total} of {flagged.all_rollouts} rewards were not finite."
+    summary: "it did for {flagged}."
     fix: "look for a division by zero or the log of 0. If it is a judge that can fail, wrap it in rewards.resilient,
       which tries again."
 
   reward.partial_none:
     means: "A function returns `None` for a part of a group, which TRL counts as 0"
     message: "The reward function {subject!r} returned None for part of a group, and that counts as 0."
-    summary: "{flagged.total} rollouts got 0, beside real scores from {lowest:.3g} to {highest:.3g}."
+    summary: "{flagged} got 0 beside real scores."
     fix: "return the score that such a completion deserves. If it is a judge that failed, return NaN and wrap it in
       rewards.resilient, which tries again and then leaves the rollout out."
 
@@ -394,10 +387,9 @@ tokens:
   mask.padding:
     means: "Padding after the end of a completion is trained"
     message: "Padding after the end of a completion is in the loss."
-    summary: "{tokens:,} of {trained:,} trained tokens are padding."
-    fix: "declare every stop token in model.generation_config.eos_token_id, not only in generation_kwargs."
-    cases:
-      rollout_func: {fix: "cut completion_ids and logprobs after the end-of-sequence token."}
+    summary: "{flagged} end in it."
+    fix: "declare every stop token in model.generation_config.eos_token_id, not only in generation_kwargs. In a
+      rollout_func, cut completion_ids and logprobs after the end-of-sequence token."
 
   mask.eos:
     means: "The stop token is never trained"
@@ -412,45 +404,29 @@ tokens:
   completion.truncated:
     needs: logs
     means: "Over 80% of completions hit the length limit. Info unless that seems to hold the run back"
-    message: "{share:.0%} of completions are cut off at the length limit of {cap:.0f} tokens."
-    summary: "{proof}."
-    fix: "{read} If it rambles on, a higher cap only costs more: ask for a shorter answer, or warm-start the model on some."
-    proof: "some do end, so the model can stop"
-    read: "read a completion. If it was cut before its answer, raise max_completion_length."
-    cases:
-      unknown_cap: {message: "{share:.0%} of completions are cut off at the length limit."}
-      doing_well: {summary: "{proof}. The reward is rising or high all the same."}
-      learned:
-        proof: "at the start {at_first:.0%} were, and most have been since step {since}"
-        fix: "the model has learned not to stop. Make a finished completion earn more than one that is cut off."
-      never_ends:
-        proof: "none ends by itself, so the model may never stop"
-        fix: "{read} If it goes on after it, check the end-of-sequence token and the chat template."
+    message: "{share:.0%} of completions are cut off at the length limit."
+    summary: "at the start, {at_first:.0%} were."
+    fix: "read a completion. If it was cut before its answer, raise max_completion_length. If it goes on after it, check
+      the end-of-sequence token and the chat template, and make a finished completion earn more than one that is cut off."
 
   completion.degenerate:
     needs: logs
     means: "Completions are empty, [end in filler, or are one text for all prompts](learned.md). Logs show only empty ones"
-    summary: "{proof} The mean length is {lengths.latest:.3g}, and was {lengths.highest:.3g} at most."
+    summary: "that holds for {share:.0%} of the latest completions."
     fix: "if the reward pays for such text, as a length penalty or a count of words can, mend the reward. Otherwise lower
       learning_rate, and go back to a checkpoint from before."
     cases:
-      empty:
-        message: "Completions are empty, since step {since_step}."
-        proof: "{share:.0%} of the latest are."
-      loops:
-        message: "Completions end in filler that repeats, since step {since_step}."
-        proof: "{share:.0%} of the latest do."
+      empty: {message: "Completions are empty, since step {since_step}."}
+      loops: {message: "Completions end in filler that repeats, since step {since_step}."}
       same:
         message: "Every prompt gets the same text, since step {since_step}."
-        proof: "{share:.0%} of the latest are that text."
         fix: "read the text. If it earns well whatever was asked, add a reward that compares it with the row. Then go
           back to a checkpoint from before."
-      unknown_length: {summary: "{proof}"}
 
   prompt.too_long:
     means: "Prompts do not fit the model's context"
     message: "Prompts are longer than the model's context of {run.context_length:,} tokens, so it cannot read them."
-    summary: "{flagged.share:.0%} of this batch's are, with up to {longest:,.0f} tokens."
+    summary: "those of {flagged} are."
     fix: "filter or shorten them in the dataset, as TRL does not cut prompts."
     cases:
       rows_read:
@@ -460,7 +436,7 @@ tokens:
   prompt.double_bos:
     means: "Prompts begin with two BOS tokens"
     message: "Prompts start with two BOS tokens, which the model will not see in use."
-    summary: "{flagged.share:.0%} of this batch's prompts do."
+    summary: "those of {flagged} do."
     fix: "pass prompts as messages and let the trainer apply the chat template, or leave the BOS out of the text. In
       rollout_func, tokenize templated text with add_special_tokens=False."
 
@@ -472,24 +448,17 @@ sampler:
   phrases:
     summary: "log-probs differ by {gap:.2g} on average; {proof}."
     fix: "{remedy}"
-    remaining: "by {gap_after:.2g}"
+    remaining: "by {gap_after:.2g} once every cause is undone"
     or_by_candidates: ""
     restart: "restart the vLLM server with --logprobs-mode processed_logprobs"
-    server_proof: "what it reports is within {gap_after:.2g} of the trainer's own {logprobs_mode}"
   cases:
-    measured: {summary: "log-probs differ by {gap:.2g} on average; {proof}. This explains {share:.0%} of the gap."}
-    several_causes: {remaining: "by {gap_after:.2g} once every cause is undone"}
     vllm:
       or_by_candidates: " Or have TRL (1.17 or newer) score over vLLM's own candidates: that takes top_k above 0 in the
         training arguments, vllm_importance_sampling_correction on, and --return-sampling-mask on a server."
-    server_reports_logits:
-      message: "The vLLM server reports {logprobs_mode}, which the trainer takes for log-probs."
-      proof: "{server_proof}"
-      fix: "{restart}."
     server_reports_raw_logprobs:
       message: "The vLLM server samples with {sampler_settings}, but reports {logprobs_mode}, from before that is
         applied. Ratios and corrections that use them are wrong."
-      proof: "{server_proof}"
+      proof: "what it reports is within {gap_after:.2g} of the trainer's own {logprobs_mode}"
       fix: "{restart}. Then, {remedy}"
     restart_is_enough: {fix: "{restart}."}
     from_settings_alone: {proof: "the settings show it, and no experiment confirmed it, as {not_run}"}
@@ -539,24 +508,17 @@ sampler:
     message: "The sampler cuts off the tail with {sampler_settings}, and the trainer scores over the whole vocabulary."
     proof: "cut in the same way, {remaining}"
     remedy: "if this bias is not one that you chose, remove that setting.{or_by_candidates}"
-    cases:
-      kept_mass: {proof: "the sampler keeps {kept_mass:.0%} of the probability mass; cut in the same way, {remaining}"}
 
   ratio.logits_processor:
     means: "A penalty, a ban or a grammar changes the sampler's logits"
     message: "The sampler changes the logits with {sampler_settings}, and the trainer does not."
-    proof: "with the same change applied, {remaining}"
+    proof: "allowing for that, {remaining}"
     remedy: "remove that setting, and put the preference into a reward."
-    cases:
-      only_removes:
-        message: "The sampler rules out tokens with {sampler_settings}, and the trainer scores over all of them."
-        proof: "removing tokens can only raise a log-prob, and the sampler's fall short of that {remaining}"
-        remedy: "remove that setting, and put the format into a reward.{or_by_candidates}"
 
   ratio.stale_sampler:
     means: "The sampler has old weights. Info under [`sampler_correction`](objective.md)"
     message: "The sampler runs on older weights than the trainer."
-    proof: "it was {earlier_gap:.2g} before the latest updates, and has followed them since"
+    proof: "the two agreed before the latest updates, and the gap has followed those since"
     fix: "{sync} If it lags by design, set sampler_correction='token_truncate'."
     settings: [sampler_correction]
     sync: "load the policy's weights into the sampler after each update."
@@ -580,8 +542,6 @@ sampler:
     message: "The log-probs from {run.sampler} are off by one token."
     proof: "shifted by {offset:+d}, {remaining}"
     fix: "return in logprobs[i] the log-prob of completion_ids[i], from the logits that come before it."
-    cases:
-      wrong_logits: {message: "The log-probs from {run.sampler} are read from the logits of a neighbouring position."}
 
   ratio.context:
     means: "Sampler and trainer read different text"
@@ -624,7 +584,6 @@ sampler:
     proof: "16-bit arithmetic accounts for up to {noise_floor:.2g} with logits of this size"
     fix: "none needed."
     cases:
-      in_sampler: {message: "Sampler and trainer differ by rounding in the sampler."}
       not_run:
         message: "Sampler and trainer differ by no more than rounding could explain."
         proof: "a small fault was not ruled out, as {not_run}"
@@ -649,7 +608,6 @@ reference:
       Info once the guard has [mended it](trainer.md#repairs)"
     message: "The reference model differs from the policy before any update, so the KL term pulls toward another model."
     summary: "in eval mode their log-probs differ by {gap:.2g} on average."
-    lost: "checkpoints do not hold the reference, so one that was synced is lost"
     cases:
       model:
         fix: "TRL loads the reference from disk, so set reference_from_policy=True."
@@ -660,14 +618,13 @@ reference:
           peft.get_peft_model yourself and pass the result in place of peft_config: TRL then keeps a copy as the reference."
       resumed:
         message: "The reference model is not the one that the run had before it was resumed."
-        summary: "{lost}."
+        summary: "checkpoints do not hold the reference, so one that was synced is lost."
         fix: "with sync_ref_model, pass the checkpoint's folder as the model too, so that the reference starts from
           there. Otherwise give the trainer the model that the run started with."
       repaired:
         message: "The policy differs from the files from which TRL loads the reference, so the guard has set
           reference_from_policy=True. False keeps stock TRL's behaviour."
         summary: ""
-      kl_jumped: {summary: "{lost}, and the KL went from {kls[0]:.2g} to {kls[1]:.2g}."}
 
 updates:
   title: Updates
@@ -790,13 +747,11 @@ updates:
     needs: logs
     means: "A few tokens blow up the KL estimate. A warning if that does harm; then set `kl_clamp`"
     message: "A few tokens are far less likely than under the reference, and their KL estimate swamps the rest."
-    summary: "{jumps}"
+    summary: "the mean KL jumped at {spikes.count} of the latest {steps} steps, to as much as {spikes.highest:.2g}, from a
+      usual {usual:.2g}."
     fix: "none needed for a lone spike. If they keep coming, set kl_clamp, to 10 for instance."
     settings: [kl_clamp]
-    jumps: "the mean KL jumped at {spikes.count} of the latest {steps} steps, to as much as {spikes.highest:.2g}, from a
-      usual {usual:.2g}."
     cases:
-      now: {summary: "{jumps} {tokens} of {loss.tokens:,.0f} tokens did it now, the largest with {loss.kl.largest:.2g}."}
       harmful: {severity: warning}
       capped: {severity: info, fix: "none needed, as kl_clamp caps them.", settings: [kl_clamp]}
 

@@ -146,7 +146,7 @@ def diagnose_gap(trials: Trials, history: EarlierGaps) -> tuple[GapDiagnosis, Ea
     elif other_context is None and remaining > floor:
         causes.append(Cause("ratio.unexplained", remaining))
     elif not causes:
-        causes.append(Cause("ratio.precision", floor, {"in_sampler": remaining > trainer_floor}))
+        causes.append(Cause("ratio.precision", floor))
 
     still_possible = {cause.code for cause in causes}
     if trials.is_black_box and (history.baseline is None or not known.is_exact):
@@ -243,17 +243,15 @@ def _undo_shift(trials: Trials, data: Observations, unpadded: Tensor, floor: flo
             return torch.inf
         return known.error(fit_temperature(known, trials.temperature))
 
-    # By offset, and by whether it is the logits that were read from the wrong place.
-    options = {(offset, False): replace(data, logps=logps) for offset, logps in trials.neighbours.items()}
-    for offset, logps in trials.misread.items():
-        options[offset, True] = replace(data, logps=data.logps - logps + unpadded)
-    errors = {key: error(option) for key, option in options.items()}
-    best = min(errors, key=lambda key: errors[key], default=None)
-    if best is None or errors[best] > 0.4 * error(data):
+    # Either the log-probs were moved, or they were read from the logits of the wrong place.
+    options = [(offset, replace(data, logps=logps)) for offset, logps in trials.neighbours.items()]
+    options += [
+        (offset, replace(data, logps=data.logps - logps + unpadded)) for offset, logps in trials.misread.items()
+    ]
+    offset, best = min(options, key=lambda option: error(option[1]))
+    if error(best) > 0.4 * error(data):
         return data, []
-    offset, wrong_logits = best
-    effect = distance(options[best].logps, data.logps)
-    return options[best], [Cause("ratio.token_shift", effect, {"offset": offset, "wrong_logits": wrong_logits})]
+    return best, [Cause("ratio.token_shift", distance(best.logps, data.logps), {"offset": offset})]
 
 
 def _explain_black_box(

@@ -131,10 +131,6 @@ def explain_request(
         effect = max(distance(raw.predict(plain), data.predict(plain)), SMALLEST_EFFECT)
         hidden = [cause for cause in causes if cause.code != TEMPERATURE] + _causes_in(unknown, temperature, floor)
         found = Explained(raw, _merged(_raw_temperature(chain, temperature, effect) + hidden), 1.0)
-    if mode.endswith("logits"):
-        logps = data.logps - (found.data.logits / temperature).logsumexp(dim=1)
-        cause = Cause(PENALTY, distance(logps, data.logps), {"settings": {}})
-        found = replace(found, data=replace(found.data, logps=logps), causes=[cause])
     if mode != PROCESSED:
         found = replace(found, causes=_reported_as(mode, found.causes))
     if unknown and not mode.startswith("raw"):
@@ -157,8 +153,6 @@ def named_by_settings(chain: Sequence[Processor], mode: str | None, temperature:
     causes = _causes_in(chain, temperature, gap)
     if mode is None or mode == PROCESSED:
         return causes
-    if mode.endswith("logits"):
-        return _reported_as(mode, [Cause(PENALTY, gap, {"settings": {}})])
     others = [cause for cause in causes if cause.code != TEMPERATURE]
     return _reported_as(mode, _raw_temperature(chain, temperature, gap) + others)
 
@@ -184,8 +178,6 @@ def _causes_in(chain: Sequence[Processor], temperature: float, effect: float) ->
             continue
         details = by_code.setdefault(processor.code, {"settings": {}})
         details["settings"][processor.setting] = processor.source
-        if processor.apply is None:
-            details["only_removes"] = True
         if processor.code == TEMPERATURE:
             details |= {"sampled_at": sampled_at, "scored_at": temperature}
     return [Cause(code, effect / len(by_code), details) for code, details in by_code.items()]

@@ -24,10 +24,7 @@ def judge_by_size(
     floor = noise_floor(rounding)
     # Rounding errs to both sides alike.
     is_one_sided = gap > 5 * EXACT_FLOOR and abs(signed) > gap * (0.5 + 3 / tokens**0.5)
-    if gap > floor or is_one_sided:
-        cause = Cause("ratio.unexplained", gap)
-    else:
-        cause = Cause("ratio.precision", gap, {"in_sampler": False})
+    cause = Cause("ratio.unexplained" if gap > floor or is_one_sided else "ratio.precision", gap)
     return GapDiagnosis(gap, gap, floor, [cause], [], not_run=why_no_experiments)
 
 

@@ -178,6 +178,6 @@ def diagnose_logps(trainer_logps: Any, sampler_logps: Any, mask: Any) -> tuple[G
         gaps = (trainer - shifted).abs()[compared(trainer, shifted, mask)]
         remaining = float(gaps.mean())
         if len(gaps) >= _FEWEST_FOR_A_SHIFT and remaining < 0.4 * gap:
-            cause = Cause("ratio.token_shift", gap - remaining, {"offset": offset, "wrong_logits": False})
+            cause = Cause("ratio.token_shift", gap - remaining, {"offset": offset})
             return replace(diagnosis, remaining=remaining, causes=[cause], not_run=""), metrics
     return diagnosis, metrics
