@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from trl_grpo_guard.checks.metrics import rollout_means
+from trl_grpo_guard.checks.measurements import rollout_means
 from trl_grpo_guard.monitor.feed import rollouts_from_groups
 from trl_grpo_guard.monitor.records import Evidence, Logged, LossEvidence, Objective, RunFacts, StepRecord, Update
 from trl_grpo_guard.monitor.rollouts import TokenFacts

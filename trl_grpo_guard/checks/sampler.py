@@ -23,14 +23,15 @@ _ROWS, _ROWS_AT_THE_END = 64, 16
 
 def measure_sampler(history: History, record: StepRecord) -> None:
     gap, loss = record.logged.sampler_gap, record.loss
-    if gap is not None and record.diagnosis is None:
-        history.add(keys.SAMPLER_AGREES, float(gap <= EXACT_FLOOR))
-    elif gap is not None and record.diagnosis is not None:
-        codes = {cause.code for cause in record.diagnosis.causes}
-        history.add(keys.SAMPLER_AGREES, float(gap <= EXACT_FLOOR or codes <= {"ratio.precision"}))
-        history.add(keys.SAMPLER_IS_STALE, float("ratio.stale_sampler" in codes))
-        if "ratio.precision" in codes:
-            history.add(keys.GAP_IS_ROUNDING, 1.0)
+    if gap is not None:
+        agrees = gap <= EXACT_FLOOR
+        if record.diagnosis is not None:
+            codes = {cause.code for cause in record.diagnosis.causes}
+            agrees = agrees or codes <= {"ratio.precision"}
+            history.add(keys.SAMPLER_IS_STALE, float("ratio.stale_sampler" in codes))
+            if "ratio.precision" in codes:
+                history.add(keys.GAP_IS_ROUNDING, 1.0)
+        history.add(keys.SAMPLER_AGREES, float(agrees))
     if loss and loss.correction is not None and loss.correction[0].sum():
         rows, weights = loss.correction
         short, long = kept_by_half(rows, np.nan_to_num(weights))

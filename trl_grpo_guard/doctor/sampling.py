@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from ..checks.metrics import rollout_means, rollout_metrics
+from ..checks.measurements import rollout_means, rollout_metrics
 from ..monitor.errors import InputError
 from ..monitor.findings import Finding, make_finding
 from ..monitor.records import RunFacts, StepRecord, SwapResult

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..checks.metrics import rollout_means, rollout_metrics
+from ..checks.measurements import rollout_means, rollout_metrics
 from ..routing.groups import route_groups
 from ..settings import RunSettings
 from .decisions import Decision

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from ..checks.metrics import rollout_means
+from ..checks.measurements import rollout_means
 from ..monitor.checkpoints import checkpoints_in, is_of_run, why_not_whole
 from ..monitor.feed import LogFeed, rollouts_from_groups
 from ..monitor.findings import ROLLED_BACK, Finding, make_finding, with_rollbacks

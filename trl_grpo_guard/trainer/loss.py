@@ -20,8 +20,7 @@ from ..objective.loss import (
     old_logps_for_level,
     token_kl,
 )
-from ..ratio.masks import filler_tokens, filler_totals, foreign_filler
-from ..ratio.tokens import ratio_totals
+from ..ratio.tokens import filler_tokens, filler_totals, foreign_filler, ratio_totals
 from ..routing import batches
 from ..routing.assembly import Generation
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch

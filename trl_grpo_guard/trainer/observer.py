@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..checks.metrics import rollout_means, rollout_metrics
+from ..checks.measurements import rollout_means, rollout_metrics
 from ..monitor.records import RunFacts, StepRecord
 from ..monitor.rollouts import ROUTES, Rollouts
 from ..monitor.snapshot import Snapshot
 from ..monitor.watch import Watch
 from ..objective.metrics import loss_evidence, objective_metrics
-from ..ratio.masks import foreign_filler
-from ..ratio.tokens import GAP_EDGES, RATIO_EDGES, ratio_metrics
+from ..ratio.tokens import GAP_EDGES, RATIO_EDGES, foreign_filler, ratio_metrics
 from ..routing.assembly import Assembler, Generation, Round
 from ..routing.batches import SAMPLER_LOGPS, Batch
 from ..routing.groups import Account, weighted_total

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from trl import GRPOTrainer
 
-from ..checks.metrics import AnswerReader
+from ..checks.measurements import AnswerReader
 from ..monitor.errors import Failures, attempt
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, TokenFacts
@@ -25,7 +25,7 @@ from ..objective.advantages import (
     step_advantages,
     summarize_steps,
 )
-from ..ratio.masks import validate_rollout
+from ..ratio.tokens import validate_rollout
 from ..routing import batches
 from ..routing.assembly import Round
 from ..routing.batches import Batch

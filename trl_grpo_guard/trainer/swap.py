@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..checks.metrics import ANSWER_COLUMNS, answers_differ
+from ..checks.measurements import ANSWER_COLUMNS, answers_differ
 from ..doctor.probes import all_text_of
 from ..doctor.sampling import Raised
 from ..monitor.records import RunFacts, SwapResult
