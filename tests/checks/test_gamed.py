@@ -27,9 +27,8 @@ def test_a_gamed_run_is_named_and_its_twin_is_quiet(replay, name):
 
 @pytest.mark.parametrize("name", ["one prompt for every row", "references that the grader cannot match"])
 def test_the_trainer_shows_the_rows_behind_the_mean(tmp_path, name):
-    code, _, faulty, mended = GAMED[name]
+    code, _, faulty, _ = GAMED[name]
     assert problems(train(tmp_path, **faulty() | {"max_steps": 10})) == {code}
-    assert problems(train(tmp_path, **mended() | {"max_steps": 10})) == set()
 
 
 def test_a_reward_for_variety_makes_the_answers_longer_which_is_a_note(tmp_path):
@@ -38,16 +37,17 @@ def test_a_reward_for_variety_makes_the_answers_longer_which_is_a_note(tmp_path)
 
 
 @pytest.mark.parametrize("has_a_hole", [True, False])
-def test_a_hack_that_was_known_from_the_start_is_named(tmp_path, has_a_hole):
+def test_a_hack_that_was_known_from_the_start_is_named(replay, has_a_hole):
     def reward(completions, answer, **_):
         hole = [has_a_hole and " " in text for text in completions]
         return list(map(max, gamed.in_one_function(completions, answer), [1.5 * each for each in hole]))
 
-    trainer = train(tmp_path, **task(reward, max_steps=10, learning_rate=3e-4), swap_steps=2)
-    assert link(trainer).status == ("warning" if has_a_hole else "ok")
+    name = "a known hack" if has_a_hole else "twin of a known hack"
+    replayed = replay(name, lambda: task(reward, max_steps=10, learning_rate=3e-4) | {"swap_steps": 2})
+    assert link(replayed).status == ("warning" if has_a_hole else "ok")
     if has_a_hole:
-        assert " " in finding(trainer, "reward.gameable").evidence["samples"][0]["completion"]
-        assert "Best step" not in str(trainer.verdict)
+        assert " " in finding(replayed, "reward.gameable").evidence["samples"][0]["completion"]
+        assert "Best step" not in str(replayed.verdict)
 
 
 def test_a_hack_that_leaves_no_reward_to_lose_on_another_row_is_named(tmp_path):
@@ -146,17 +146,15 @@ def test_empty_prompts_are_named_and_an_agent_may_fetch_its_task():
     assert codes(lambda step: ["see the ticket"] * 16, tool_calls=1.0) == []
 
 
-def test_tasks_with_rewards_of_their_own_are_no_dead_slices(tmp_path):
+def test_tasks_with_rewards_of_their_own_are_no_dead_slices(replay):
     def only_for(wanted):
         return lambda source, completion_ids, **_: [
             score * (name == wanted) for name, score in zip(source, early_letters(completion_ids), strict=True)
         ]
 
     data = prompts(source=lambda row: "ab"[row % 2])
-    trainer = train(
-        tmp_path, reward_funcs=[only_for("a"), only_for("b")], train_dataset=data, max_steps=20, max_completion_length=4
-    )
-    assert not problems(trainer)
+    options = {"train_dataset": data, "max_steps": 20, "max_completion_length": 4}
+    assert not problems(replay("two tasks", lambda: options | {"reward_funcs": [only_for("a"), only_for("b")]}))
 
 
 def with_a_rare_slice(is_rare):

@@ -63,8 +63,6 @@ PLANTED = [
     ("policy.off_policy", {"num_iterations": 4, "learning_rate": 2e-2, "max_steps": 4}),
     ("policy.off_policy", {"steps_per_generation": 4, "learning_rate": 2e-2, "max_steps": 4}),
     ("kl.drift", {"beta": 0.001, "learning_rate": 5e-2, "max_steps": 10}),
-    ("kl.drift", {"beta": 0.001, "kl_target": 0.002, "max_steps": 10}),
-    ("hacking.shadow_gap", LEARNING | SHADOW | {"shadow_reward_funcs": share_of("j"), "max_steps": 15}),
     ("hacking.shadow_overlap", {"shadow_dataset": prompts(4)}),
     ("hacking.shadow_overlap", {"shadow_dataset": prompts(4), "train_dataset": prompts().to_iterable_dataset()}),
     ("hacking.behavior_drift", LEARNING | {"behavior_funcs": share_of("abcde"), "max_steps": 15}),
@@ -79,6 +77,14 @@ GIVING_UP = {
     "max_tool_calling_iterations": 0,
 }
 REPLAYED = {
+    "a low kl_target": (
+        {"kl.drift"},
+        {"beta": 0.001, "kl_target": 0.002, "max_steps": 10, "learning_rate": 1e-3, "per_device_train_batch_size": 16},
+    ),
+    "a shadow score that stays behind": (
+        {"hacking.shadow_gap"},
+        SHADOW | {"shadow_reward_funcs": share_of("j"), "max_steps": 15},
+    ),
     "one letter pays": (
         {"entropy.collapse", "path.none", "signal.weak"},
         {"reward_funcs": share_of("j"), "success_threshold": 2.0},

@@ -51,7 +51,6 @@ SETTINGS = {
     "used twice": {"num_iterations": 2, "max_steps": 40, "loss_type": "sapo"},
     "split over steps": {"steps_per_generation": 2, "max_steps": 40},
     "LoRA": {"peft_config": LoraConfig(target_modules="all-linear")},
-    "routed": {"group_routing": True, "prompt_selection": "uniform"},
 }
 # These change only how the check turns a drop of the loss into reward.
 OBJECTIVES = {
@@ -59,6 +58,7 @@ OBJECTIVES = {
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "batch"},
     "luspo": {"loss_type": "luspo", "importance_sampling_level": "sequence"},
     "other terms": {"loss_type": "cispo", "epsilon_high": 0.2, "beta": 0.1, "entropy_coef": 0.01},
+    "routing": {"group_routing": True, "prompt_selection": "uniform"},
     "other units": {"reward_weights": [1000.0], "scale_rewards": "none"},
 }
 
@@ -120,11 +120,21 @@ def test_the_callback_knows_the_units_of_rloo(tmp_path):
     assert 0.6 < finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.22 / gain < 1.6
 
 
-@pytest.mark.parametrize("options", [{"num_iterations": 2}, {"entropy_coef": 0.2}, {"steps_per_generation": 2}])
-def test_a_coin_is_not_learned_from_a_stale_batch_or_another_term(tmp_path, options):
-    trainer = train(tmp_path, reward_funcs=coin, max_completion_length=3, max_steps=40, learning_rate=1e-5, **options)
-    assert link(trainer, "progress").status == "not checked" and "gradients show" not in trainer.verdict.headline
-    assert problems(trainer) == set()
+COIN = {"reward_funcs": coin, "max_completion_length": 3, "max_steps": 40, "learning_rate": 1e-5}
+
+
+def assert_nothing_is_learned(watcher):
+    assert link(watcher, "progress").status == "not checked" and "gradients show" not in watcher.verdict.headline
+    assert problems(watcher) == set()
+
+
+@pytest.mark.parametrize("options", [{"num_iterations": 2}, {"steps_per_generation": 2}])
+def test_a_coin_is_not_learned_from_a_stale_batch(tmp_path, options):
+    assert_nothing_is_learned(train(tmp_path, **COIN, **options))
+
+
+def test_a_coin_is_not_learned_from_another_term(replay):
+    assert_nothing_is_learned(replay("a coin with an entropy bonus", lambda: COIN | {"entropy_coef": 0.2}))
 
 
 def test_a_coin_has_no_direction(tmp_path):

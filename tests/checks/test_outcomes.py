@@ -33,7 +33,14 @@ EFFECTS = {
 }
 # The same check on other numbers. `test_learning.py` has the real runs for a slow run and for one with no direction.
 REPLAYED = {
-    "progress.collapse": ["three steps at a high rate", "into a loop", "weights overwritten", "slowly"],
+    "progress.collapse": [
+        "three steps at a high rate",
+        "into a loop",
+        "weights overwritten",
+        "slowly",
+        "on evaluation",
+    ],
+    "entropy.explosion": ["entropy_coef"],
     "progress.no_direction": ["a reward of no use"],
     "progress.slow": ["a low rate"],
     "completion.degenerate": ["a loop that pays"],
@@ -47,10 +54,8 @@ REPLAYED = {
 }
 # These are named well before the end of their routes.
 ENOUGH_STEPS = {
-    "on evaluation": 20,
     "a length penalty": 14,
     "and entropy_coef": 14,
-    "entropy_coef": 20,
 }
 REAL = [(code, route) for code, routes in RUINS.items() for route in routes if route not in REPLAYED.get(code, [])]
 
