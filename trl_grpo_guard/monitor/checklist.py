@@ -50,10 +50,6 @@ class Checklist:
         self.last_good_steps: dict[str, LastGoodStep] = {}
         self.switched_off: set[str] = set()
 
-    @property
-    def has_own_checks(self) -> bool:
-        return bool(self._own)
-
     def measure(self, record: StepRecord) -> dict[str, float]:
         """Add a step to the history, and return the metrics that this gives."""
         metrics: dict[str, float] = {}
@@ -144,7 +140,10 @@ class Checklist:
             return {}
         speaking = {key for key, _ in findings}
         passing = {key for key, outcomes in outcomes_by_check.items() if Passed in map(type, outcomes)}
-        others = [finding for _, finding in findings] + self._log.open_apart_from(speaking | passing)
+        others = [finding for _, finding in findings]
+        for source, still_open in self._log.open_by_source().items():
+            if source not in speaking | passing:
+                others += still_open
 
         def retold(outcome: Outcome) -> Outcome:
             if not isinstance(outcome, Finding):
@@ -157,18 +156,14 @@ class Checklist:
         """File what one check has said, and return its findings."""
         found: list[Found] = []
         last_good: list[LastGoodStep] = []
-        has_passed = False
         for outcome in outcomes:
-            if isinstance(outcome, Passed):
-                self._notes[name] = outcome
-                has_passed = True
-            elif isinstance(outcome, NotChecked):
+            if isinstance(outcome, Passed | NotChecked):
                 self._notes[name] = outcome
             elif isinstance(outcome, LastGoodStep):
                 last_good.append(outcome)
             else:
                 found.append(outcome)
-        if found or has_passed:
+        if found or Passed in map(type, outcomes):
             self._log.replace(name, list(map(finding_of, found)))
             self.last_good_steps.pop(name, None)
         if last_good:

@@ -1,4 +1,4 @@
-"""The errors that the guard raises on purpose."""
+"""The errors that the guard raises on purpose, and how it catches those that it does not."""
 
 import os
 import traceback
@@ -18,7 +18,6 @@ class NonFiniteWeightsError(RuntimeError):
     """Training ended early with inf or NaN in the weights, which the rest of a script must not take for a model."""
 
 
-STRICT_VARIABLE = "TRL_GRPO_GUARD_STRICT"
 T = TypeVar("T")
 
 
@@ -30,27 +29,26 @@ class Failures(Protocol):
     def switch_off(self, part: str, error: str) -> None: ...
 
 
+def _is_strict() -> bool:
+    return os.environ.get("TRL_GRPO_GUARD_STRICT") == "1"
+
+
 @contextmanager
-def catching(
-    tracebacks: list[str] | None, lets_through: Callable[[Exception], bool] = lambda error: False
-) -> Iterator[None]:
+def catching(tracebacks: list[str] | None) -> Iterator[None]:
     """Add an exception's traceback to the list. With no list, or with `TRL_GRPO_GUARD_STRICT=1`, it is raised."""
     try:
         yield
-    except Exception as error:
-        if tracebacks is None or os.environ.get(STRICT_VARIABLE) == "1" or lets_through(error):
+    except Exception:
+        if tracebacks is None or _is_strict():
             raise
         tracebacks.append(traceback.format_exc())
 
 
-def attempt(
-    action: Callable[[], T], lets_through: Callable[[Exception], bool] = lambda error: False
-) -> tuple[T | None, str | None]:
-    """The result of `action`, or its traceback."""
-    try:  # This runs for every measurement of every step, and entering `catching` would cost more than most do.
+def attempt(action: Callable[[], T], *lets_through: type[Exception]) -> tuple[T | None, str | None]:
+    """Return the result of `action`, or its traceback. With `TRL_GRPO_GUARD_STRICT=1`, every error is raised."""
+    try:
         return action(), None
-    except Exception:
-        tracebacks: list[str] = []
-        with catching(tracebacks, lets_through):
+    except Exception as error:
+        if _is_strict() or isinstance(error, lets_through):
             raise
-    return None, tracebacks[0]
+        return None, traceback.format_exc()

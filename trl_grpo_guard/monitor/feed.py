@@ -3,29 +3,30 @@
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..checks.measurements import rollout_means, rollout_metrics
 from ..routing.groups import route_groups
 from ..settings import RunSettings
 from .decisions import Decision
-from .records import EVALUATION_SET, Evidence, Logged, RunFacts, StepRecord, numbers_in, with_plain_evaluation_keys
+from .records import EVALUATION_SET, Logged, StepRecord, numbers_in, with_plain_evaluation_keys
 from .rollouts import Rollouts, as_text
 from .text import quoted
 
 if TYPE_CHECKING:
     from .watch import Watch
 
-_GUARD = "guard/"
 _ROWS_ASKED_EACH, _LONGEST_STRIDE = 25, 12
 
 
 class LogFeed:
-    """Args:
-    is_live: Otherwise nothing is left to decide, and a long log is judged only at every few rows.
+    """Gives a `Watch` the rows that a trainer logs.
+
+    Args:
+        last_step: That of the latest training row which the `Watch` has had.
+        carry_out: Called with the decision on each training row.
+        is_live: Otherwise nothing is left to decide, and a long log is judged only at every few rows.
     """
 
     def __init__(
@@ -36,7 +37,8 @@ class LogFeed:
         is_live: bool = True,
     ) -> None:
         self.watch, self._carry_out, self._is_live = watch, carry_out, is_live
-        self._last_step, self._rows = last_step, 0  # of the latest training row, and their count
+        self._last_step = last_step
+        self._rows = 0  # training rows so far
 
     def take(
         self, step: int, row: Mapping[str, float], final: bool = False, rollouts: Rollouts | None = None, **seen: Any
@@ -48,11 +50,13 @@ class LogFeed:
         added: dict[str, float] = {}
         if logged.steps > 0 and not _is_evaluation(row):
             self._last_step, self._rows = step, self._rows + 1
-            given = self._metrics_of(row, logged) if watch.has_own_checks else {}
+            given = {}
             if watch.has_own_checks:
+                given = self._metrics_of(row, logged)
                 watch.facts.reward_names = list(dict.fromkeys([*watch.facts.reward_names, *logged.rewards]))
             record = StepRecord(step, final, dict(given), rollouts, watch.facts, logged, **seen)
-            if self._is_live or watch.has_own_checks or self._rows % self._stride() == 0:
+            stride = min(1 + self._rows // _ROWS_ASKED_EACH, _LONGEST_STRIDE)
+            if self._is_live or watch.has_own_checks or self._rows % stride == 0:
                 self._carry_out(watch.observe(record, self._is_live))
             else:
                 watch.remember(record)
@@ -82,9 +86,6 @@ class LogFeed:
             self.watch.remember(StepRecord(step, False, {}, None, self.watch.facts, logged))
         self.watch.history.move_to(now, final=False)
 
-    def _stride(self) -> int:
-        return min(1 + self._rows // _ROWS_ASKED_EACH, _LONGEST_STRIDE)
-
     def go_on_after(self, history: Iterable[Mapping[str, Any]]) -> None:
         self._last_step = max((int(row["step"]) for row in history if "loss" in row), default=0)
 
@@ -94,38 +95,11 @@ class LogFeed:
         known = {"reward/fresh": logged.reward, "completions/truncated": logged.truncated, "kl/value": logged.kl}
         known["ratio/sampler_gap"] = logged.sampler_gap
         own = {name: value for name, value in known.items() if value is not None}
-        return own | {key.removeprefix(_GUARD): value for key, value in row.items()}
+        return own | {key.removeprefix("guard/"): value for key, value in row.items()}
 
 
 def _is_evaluation(row: Mapping[str, float]) -> bool:
     return "loss" not in row and "reward" not in row and any(key.startswith("eval_") for key in row)
-
-
-def record_from(
-    facts: RunFacts,
-    step: int,
-    groups: tuple[Any, Any, Any, Any, Any],
-    logps: tuple[Any, Any, Any],
-    logs: Mapping[str, Any],
-) -> tuple[StepRecord, dict[str, float]]:
-    """Of the arguments of `Watch.step`: the record, and the row that a trainer would log."""
-    record, row = StepRecord(step, False, {}, None, facts), numbers_in(logs)
-    if groups[0] is not None:
-        record.rollouts = rollouts_from_groups(*groups, facts.settings)
-        record.metrics |= rollout_metrics(record.rollouts, facts)
-        row = rollout_means(record.rollouts, facts).as_row() | row
-    elif any(given is not None for given in groups):
-        raise ValueError("prompts, completions, lengths and truncated describe rewards, so give rewards too.")
-    record.logged = Logged.from_row(row, steps=1)
-    if logps[0] is not None or logps[1] is not None:
-        from ..ratio.tokens import diagnose_logps
-
-        record.diagnosis, ratio_metrics = diagnose_logps(*logps)
-        record.metrics |= {f"ratio/{name}": value for name, value in ratio_metrics.items()}
-        record.logged = replace(record.logged, sampler_gap=ratio_metrics.get("sampler_gap"))
-    given = {Evidence.ROLLOUTS: record.rollouts, Evidence.LOG_PROBS: record.diagnosis}
-    facts.evidence |= {evidence for evidence, value in given.items() if value is not None}
-    return record, row
 
 
 def rollouts_from_groups(

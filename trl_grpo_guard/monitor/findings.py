@@ -1,6 +1,6 @@
 """What the guard tells the user: a cause, its evidence and its fix."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -47,6 +47,9 @@ class Finding:
             raise ValueError(f"A finding's severity is one of {SEVERITIES}, not {self.severity!r}.")
         evidence = {"summary": self.evidence} if isinstance(self.evidence, str) else self.evidence
         object.__setattr__(self, "evidence", to_plain(evidence))
+        for name in ("message", "fix", "subject"):  # A user's check may give a number or `None` for a text.
+            value = getattr(self, name)
+            object.__setattr__(self, name, "" if value is None else str(value))
 
     @property
     def is_problem(self) -> bool:
@@ -69,14 +72,15 @@ class Finding:
     def key(self) -> tuple[str, str]:
         """The same for all findings of one problem, with their text or without it."""
         subject, value = self.subject, self.evidence.get("task") or self.evidence.get("slice")
-        if isinstance(subject, str) and isinstance(value, str):
+        if isinstance(value, str):
             subject = subject.replace(value, private(value))
-        return self.code, _public(subject)
+        return self.code, redacted(subject)
 
     def without_text(self) -> "Finding":
         """As it may go to a tracker or into a checkpoint: with no prompt, completion or value of the dataset."""
-        evidence = {name: _public(value) for name, value in self._plain_evidence().items()}
-        message, fix = _public(self.message), _public(self.fix)
+        plain = self._plain_evidence()
+        evidence = plain | {name: redacted(value) for name, value in plain.items() if isinstance(value, str)}
+        message, fix = redacted(self.message), redacted(self.fix)
         return replace(self, message=message, evidence=evidence, fix=fix, subject=self.key[1])
 
     def _plain_evidence(self) -> dict[str, Any]:
@@ -86,7 +90,7 @@ class Finding:
         return to_plain(asdict(self))
 
     def __str__(self) -> str:
-        lines = [f"[{self.severity}] {self.code} at step {self.step}", str(self.message)]
+        lines = [f"[{self.severity}] {self.code} at step {self.step}", self.message]
         if self.summary:
             lines.append(f"Evidence: {self.summary}")
         lines += [f"Sample: {sample}" for sample in self._quoted_samples()]
@@ -169,8 +173,8 @@ class _Texts(dict[str, Any]):
 
 
 def stored_finding(stored: dict[str, Any]) -> Finding:
-    """Raises `ValueError` for what is no finding. A user's check may have given a number or `None` for a text."""
-    texts = [key for key in ("message", "fix", "subject") if isinstance(stored.get(key, []), int | float | None)]
+    """Raises `ValueError` for what is no finding. Up to format 4, a user's check could store a number as a text."""
+    texts = [key for key in ("message", "fix", "subject") if isinstance(stored.get(key, ""), int | float | None)]
     from_stored(Finding, stored | dict.fromkeys(texts, ""))
     return Finding(**stored)
 
@@ -214,7 +218,7 @@ def past_rollbacks(findings: Sequence[Finding]) -> list[PastRollback]:
             errors = [each for each in findings[:index] if each.severity == "error"]
             cause = (named or errors or [notice])[-1]
             number = len(rollbacks) + 1
-            rollbacks.append(PastRollback(number, start_of(cause), cause.step, notice.step, str(cause.message)))
+            rollbacks.append(PastRollback(number, start_of(cause), cause.step, notice.step, cause.message))
     return rollbacks
 
 
@@ -228,10 +232,6 @@ def with_rollbacks(findings: Sequence[Finding]) -> list[tuple[Finding, PastRollb
     return pairs
 
 
-def _public(value: Any) -> Any:
-    return redacted(value) if isinstance(value, str) else value
-
-
 def _quoted(value: object) -> str:
     if isinstance(value, str) and len(value) > _SHOWN_CHARACTERS:
         value = f"{value[: _SHOWN_CHARACTERS // 2]} … {value[-_SHOWN_CHARACTERS // 2 :]}"
@@ -243,6 +243,8 @@ _FREE_RETURNS = 3
 
 @dataclass
 class _Case:
+    """The findings of one `Finding.key`. `returns` counts how often it has opened again, or turned into a note."""
+
     source: str
     latest: int  # index into the findings
     is_open: bool = True
@@ -250,6 +252,8 @@ class _Case:
 
 
 class FindingLog:
+    """All findings so far, and which are still open. A source is the check or the part that can clear its findings."""
+
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self._cases: dict[tuple[str, str], _Case] = {}
@@ -258,21 +262,15 @@ class FindingLog:
     def open(self) -> list[Finding]:
         return [self.findings[case.latest] for case in self._cases.values() if case.is_open]
 
-    def open_from(self, source: str) -> list[Finding]:
-        return [self.findings[case.latest] for case in self._cases.values() if case.is_open and case.source == source]
-
-    def open_apart_from(self, sources: Collection[str]) -> list[Finding]:
-        cases = self._cases.values()
-        return [self.findings[case.latest] for case in cases if case.is_open and case.source not in sources]
-
-    def sources_of_problems(self) -> set[str]:
-        return {case.source for case in self._cases.values() if case.is_open and self.findings[case.latest].is_problem}
-
-    def sources_of_open(self) -> dict[tuple[str, str], str]:
-        """By `Finding.key`."""
-        return {key: case.source for key, case in self._cases.items() if case.is_open}
+    def open_by_source(self) -> dict[str, list[Finding]]:
+        by_source: dict[str, list[Finding]] = {}
+        for case in self._cases.values():
+            if case.is_open:
+                by_source.setdefault(case.source, []).append(self.findings[case.latest])
+        return by_source
 
     def add(self, finding: Finding, source: str) -> None:
+        """Open a finding. A repeat is added to `findings` only if it is news."""
         key = finding.key
         case = self._cases.get(key)
         if case is None:
@@ -287,7 +285,9 @@ class FindingLog:
             quiet = case.returns >= _FREE_RETURNS and finding.step < earlier.step + 2 ** (case.returns + 2)
             if not (_is_worse(finding, earlier) or has_eased) and (quiet or not has_turned):
                 return
-            case.latest, case.returns = len(self.findings), case.returns + has_turned
+            case.latest = len(self.findings)
+            if has_turned:
+                case.returns += 1
         self.findings.append(finding)
 
     def add_past(self, finding: Finding) -> None:

@@ -1,4 +1,4 @@
-"""What the gradients have said of a run so far."""
+"""What has been measured of a run so far, which is all that a built-in check can see."""
 
 import math
 from collections.abc import Callable
@@ -21,13 +21,15 @@ _GOOD_MOVEMENT, _ENTROPIES = 0.07, (1.0, 25.0)
 
 @dataclass
 class Meter:
-    """Attributes:
-    gain: Of the reward so far, to first order.
-    slopes: The gain of an update, over its learning rate. `movements` likewise, with a sign.
-    entropy: Of a whole completion, the lowest that it has been.
-    peak: Of the learning rate's schedule.
-    judged_at: The latest step that the test has taken.
-    doubt: How much agreement a KL or entropy term could make or hide, in standard deviations.
+    """What the gradients have said of a run so far.
+
+    Attributes:
+        gain: Of the reward so far, to first order.
+        slopes: The gain of an update, over its learning rate. `movements` likewise, with a sign.
+        entropy: Of a whole completion, the lowest that it has been.
+        peak: Of the learning rate's schedule.
+        judged_at: The latest step that the test has taken.
+        doubt: How much agreement a KL or entropy term could make or hide, in standard deviations.
     """
 
     test: SignTest = field(default_factory=SignTest)
@@ -120,16 +122,16 @@ class History:
     def add(self, name: str, value: float | None, weight: float | None = None) -> None:
         """A mean at the present step. By default it weighs as many groups as the latest record has."""
         if value is not None:
-            if (series := self._series.get(name)) is None:
-                series = self._series[name] = Series()
+            if name not in self._series:
+                self._series[name] = Series()
                 self._names.clear()
-            series.add(
-                self.step, value, self.latest.groups if weight is None else weight, self.latest.logged.steps or 1
-            )
+            weight = self.latest.groups if weight is None else weight
+            self._series[name].add(self.step, value, weight, self.latest.logged.steps or 1)
 
     def widen(self, name: str, values: np.ndarray | list[float]) -> None:
         """Of an array, the values that are not finite are left out."""
-        if known := finite(values) if isinstance(values, np.ndarray) else values:
+        known = finite(values) if isinstance(values, np.ndarray) else values
+        if known:
             low, high = self.ranges.get(name, (math.inf, -math.inf))
             self.ranges[name] = min(low, *known), max(high, *known)
 

@@ -86,7 +86,7 @@ class Logged:
         return cls(steps, rewards=rewards, **found)
 
     def as_row(self) -> dict[str, float]:
-        row = {keys[0]: value for name, keys in _KEYS.items() if (value := getattr(self, name)) is not None}
+        row = {keys[0]: getattr(self, name) for name, keys in _KEYS.items() if getattr(self, name) is not None}
         return row | {f"rewards/{name}/mean": mean for name, mean in self.rewards.items()}
 
 
@@ -172,9 +172,8 @@ class Objective:
 
     @classmethod
     def of(cls, args: object) -> "Objective":
-        return cls(
-            **{item.name: value for item in fields(cls) if (value := getattr(args, item.name, None)) is not None}
-        )
+        given = {item.name: getattr(args, item.name, None) for item in fields(cls)}
+        return cls(**{name: value for name, value in given.items() if value is not None})
 
     @property
     def micro_steps_per_batch(self) -> int:
@@ -200,13 +199,16 @@ class Objective:
 
 @dataclass
 class RunFacts:
-    """Attributes:
-    args: The trainer's config, if there is one. It is for users' checks; built-in ones read the other fields.
-    objective: What the config says of it, and else the defaults.
-    sampler: `generate`, `rollout_func`, `vLLM`, `continuous batching`, or `the sampler` where that is not known.
-    dropped_tokens: By id, the special tokens that a model may mean as text, and that reward functions never see.
-    blind_spot: Why the loss cannot be seen, where the adapter otherwise sees it. `no_gradients` is the same for those.
-    batch_size: The rollouts in one update, on all ranks.
+    """What stays the same all through a run.
+
+    Attributes:
+        args: The trainer's config, if there is one. It is for users' checks; built-in ones read the other fields.
+        objective: What the config says of it, and else the defaults.
+        sampler: `generate`, `rollout_func`, `vLLM`, `continuous batching`, or `the sampler` where that is not known.
+        dropped_tokens: By id, the special tokens that a model may mean as text, and that reward functions never see.
+        blind_spot: Why the loss cannot be seen, where the adapter otherwise sees it.
+        no_gradients: The same for the gradients.
+        batch_size: The rollouts in one update, on all ranks.
     """
 
     evidence: frozenset[Evidence] = frozenset({Evidence.LOGS})

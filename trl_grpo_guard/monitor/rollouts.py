@@ -114,7 +114,8 @@ def as_text(turns: Any) -> str:
         if isinstance(content, list):
             content = " ".join(part.get("text") or f"[{part.get('type')}]" for part in content)
         # A response template moves the thoughts out of the content.
-        if (thoughts := message.get("reasoning_content", message.get("thinking"))) is not None:
+        thoughts = message.get("reasoning_content", message.get("thinking"))
+        if thoughts is not None:
             content = f"<think>{thoughts}</think>{content}"
         calls = "".join(f" {call.get('name')}({call.get('arguments')})" for call in tool_calls([message]))
         lines.append(f"{message.get('role')}: {content}{calls}")

@@ -15,12 +15,14 @@ SCORES = {"shadow": "shadow score", "evaluation": "evaluation reward", "training
 
 @dataclass(frozen=True)
 class Best:
-    """Attributes:
-    by: A key of `SCORES`.
-    score: The smoothed score at `step`.
-    checkpoint: The name of the best checkpoint that exists, and `checkpoint_score` the smoothed score at its step.
-    before: The code of the collapse or hack that rules out later steps.
-    enough_at: The step from which the run gained nothing that can be told from noise.
+    """The step and the checkpoint to ship.
+
+    Attributes:
+        by: A key of `SCORES`.
+        score: The smoothed score at `step`.
+        checkpoint: The name of the best checkpoint that exists, and `checkpoint_score` the smoothed score at its step.
+        before: The code of the collapse or hack that rules out later steps.
+        enough_at: The step from which the run gained nothing that can be told from noise.
     """
 
     by: str
@@ -163,14 +165,16 @@ class WorstToken:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Attributes:
-    state: `running` until the run ends, and for good if it is killed.
-    written_at: Seconds since the epoch.
-    gap_histogram: `edges` and `counts` of |trainer − sampler| over all ranks; the edges are log-spaced.
-    ratio_histogram: `edges` and `counts` of trainer / sampler over all ranks; the end bins take the tails.
-    routes: Groups by route since the start of the run.
-    task_counts: Tasks by status, over the whole ledger.
-    tasks: Some of the ledger, those in most need of attention first.
+    """What `guard/snapshot.json` holds.
+
+    Attributes:
+        state: `running` until the run ends, and for good if it is killed.
+        written_at: Seconds since the epoch.
+        gap_histogram: `edges` and `counts` of |trainer − sampler| over all ranks; the edges are log-spaced.
+        ratio_histogram: `edges` and `counts` of trainer / sampler over all ranks; the end bins take the tails.
+        routes: Groups by route since the start of the run.
+        task_counts: Tasks by status, over the whole ledger.
+        tasks: Some of the ledger, those in most need of attention first.
     """
 
     step: int

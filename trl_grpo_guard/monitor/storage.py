@@ -25,6 +25,8 @@ ROLLBACKS_FILE = "rollbacks.json"
 ABANDONED_DIR = "abandoned"
 ROLLOUTS_DIR = "rollouts"
 NON_FINITE_DIR = "non_finite"
+STATE_FILE = "guard_state.json"  # These two are in each checkpoint.
+ARRAYS_FILE = "guard_arrays.npz"
 
 
 class NewerFormatError(InputError):
@@ -75,8 +77,9 @@ def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 def append_line(path: Path, record: Mapping[str, Any]) -> None:
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
-        is_unfinished = file.read(1) not in (b"", b"\n")  # The record would be lost with the line that it joined.
-        file.write(b"\n" * is_unfinished + _encode(record))
+        if file.read(1) not in (b"", b"\n"):  # The record would be lost with the unfinished line that it joined.
+            file.write(b"\n")
+        file.write(_encode(record))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -91,8 +94,10 @@ def noting_damage(path: Path, folder: Path, damaged: list[str]) -> Iterator[None
     except InputError:
         raise
     except Exception:  # A broken file can make its reader raise almost anything.
-        if os.path.exists(path) and (name := path.relative_to(folder).as_posix()) not in damaged:
-            damaged.append(name)
+        if os.path.exists(path):
+            name = path.relative_to(folder).as_posix()
+            if name not in damaged:
+                damaged.append(name)
 
 
 def load_json(text: str | bytes) -> Any:
@@ -152,13 +157,11 @@ def _adapter(cls: Any) -> Any:
     return pydantic.TypeAdapter(list[cls], config=pydantic.ConfigDict(extra="forbid"))
 
 
-STATE_FILE = "guard_state.json"
-ARRAYS_FILE = "guard_arrays.npz"
-
-
 def save_state(checkpoint: Path, state: dict[str, Any]) -> None:
     import numpy as np  # `grpo-guard --help` imports this module, and would take twice as long.
 
+    for name in (STATE_FILE, ARRAYS_FILE):  # Should this save fail, an earlier one must not pass for it.
+        (checkpoint / name).unlink(missing_ok=True)
     arrays: dict[str, Any] = {}
 
     def without_arrays(node: Any, path: str) -> Any:
@@ -175,11 +178,6 @@ def save_state(checkpoint: Path, state: dict[str, Any]) -> None:
         np.savez(buffer, **arrays)
         write_atomically(checkpoint / ARRAYS_FILE, buffer.getvalue())
     write_json(checkpoint / STATE_FILE, plain, version=5)
-
-
-def discard_state(checkpoint: Path) -> None:
-    for name in (STATE_FILE, ARRAYS_FILE):
-        (checkpoint / name).unlink(missing_ok=True)
 
 
 def load_state(checkpoint: Path) -> dict[str, Any] | None:

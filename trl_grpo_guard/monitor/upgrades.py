@@ -95,7 +95,8 @@ def upgraded_finding(finding: Finding) -> Finding:
         return replace(finding, evidence=finding.evidence | {"summary": marked(finding.summary)})
     if finding.code == "path.blocked":
         return replace(finding, message=marked(finding.message))
-    if finding.code in ("reward.constant", "hacking.behavior_drift") and (label := _SLICE.search(finding.message)):
+    label = _SLICE.search(finding.message)
+    if label and finding.code in ("reward.constant", "hacking.behavior_drift"):
         return replace(finding, message=marked(finding.message), evidence=finding.evidence | {"slice": label[0]})
     return finding
 
@@ -142,7 +143,8 @@ def upgraded_ledger(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return columns
     names, first_rows = np.char.decode(columns["name"], "utf-8", "ignore").astype(object), columns["position"].copy()
     for index, name in enumerate(names):
-        if row := re.fullmatch(r"row (\d+)", name):
+        row = re.fullmatch(r"row (\d+)", name)
+        if row:
             names[index], first_rows[index] = "", int(row[1])
     return columns | {"name": names, "first_row": first_rows}
 
@@ -198,7 +200,8 @@ def from_format_3(state: dict[str, Any], history: History) -> dict[str, Any]:
     history.notes["tasks"] = {task: {part: solved.get(part, {}).get(task, []) for part in parts} for task in tasks}
     for _, step, groups, height in solved.get("height", []):
         _add(history, "height", step, height, groups)
-    if (scale := checks.get("reward_scale", {})).get("lowest") is not None:
+    scale = checks.get("reward_scale", {})
+    if scale.get("lowest") is not None:
         history.widen("score", np.array([scale["lowest"], scale["highest"]], float))
     if checks.get("reference", {}).get("judged"):
         history.notes["reference was compared"] = True
@@ -236,7 +239,8 @@ def _add_scores(history: History, progress: dict[str, Any]) -> None:
         for step, (_, points, total, _, _, spread) in zip(rows[1:, 0], np.diff(rows, axis=0).tolist(), strict=True):
             _add(history, name, step, total / points, points * groups)
             _add(history, f"spread/{name}", step, spread / points, points * groups)
-        if fall := score["reading"]["fall"]:
+        fall = score["reading"]["fall"]
+        if fall:
             history.falls[name] = Fall(fall["before"], fall["after"], fall["since"], fall["lasted"], 2, 100.0)
     for step, *values in memory.get("history", []):
         for name, value in zip(_MOVES, values, strict=True):

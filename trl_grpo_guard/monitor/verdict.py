@@ -10,7 +10,7 @@ from ..stats import Series
 from ..stats.trend import Level, final_mean, find_level
 from .catalogue import CODES_BY_LINK, link_of
 from .findings import SEVERITIES, Finding, PastRollback, past_rollbacks, start_of, with_rollbacks
-from .snapshot import PROGRESS, SCORES, Best, Link, Verdict, status_of
+from .snapshot import PROGRESS, Best, Link, Verdict, status_of
 
 _NO_SIGNAL = ("signal.weak", "path.none", "path.blocked", "reward.constant")
 _BROKEN_POLICY = (
@@ -90,7 +90,8 @@ def in_light_of(finding: Finding, others: Collection[Finding]) -> Finding | None
     if cause is None:
         return finding
     fix = f"this likely follows from {cause}, so mend that first."
-    if checkpoint := finding.evidence.get("last_good_checkpoint"):
+    checkpoint = finding.evidence.get("last_good_checkpoint")
+    if checkpoint:
         fix += f" Then resume from {checkpoint}."
     return replace(finding, fix=fix)
 
@@ -128,7 +129,8 @@ def lead_of(findings: Sequence[Finding]) -> Finding:
         findings, key=lambda finding: (_CAUSES_FIRST.index(link_of(finding.code)), finding.severity != "error")
     )
 
-    if crash := next((finding for finding in findings if finding.code == "guard.crashed"), None):
+    crash = next((finding for finding in findings if finding.code == "guard.crashed"), None)
+    if crash:
         return crash
 
     def weight(finding: Finding) -> tuple[int, int, bool]:
@@ -157,13 +159,15 @@ def form_verdict(
     problems = sorted((f for f in still_open if f.is_problem), key=lambda finding: finding.severity != "error")
     links = []
     for name in _LINKS:
-        if mine := [finding for finding in problems if link_of(finding.code) == name]:
+        mine = [finding for finding in problems if link_of(finding.code) == name]
+        if mine:
             codes = ", ".join(dict.fromkeys(finding.code for finding in mine))
             links.append(Link(name, "error" if mine[0].severity == "error" else "warning", codes))
         elif name not in _SHOWN_ONLY_WHEN_FAILING:
             links.append(passing.get(name) or Link(name, "not checked", _NOTHING_YET))
 
-    notes, cleared = [], {finding.code for finding in findings if finding.is_problem} - {f.code for f in problems}
+    notes = []
+    cleared = {finding.code for finding in findings if finding.is_problem} - {f.code for f in problems}
     interruption = next((f for f in still_open if f.code == "guard.crashed" and not f.is_problem), None)
     has_ended, status = has_ended and not interruption, status_of(links)
     lead = lead_of(problems) if problems else None
@@ -172,14 +176,16 @@ def form_verdict(
         headline = f"interrupted after step {step}; {headline}" if interruption else headline
     else:
         headline = f"fix {lead.code} first. {lead.message}"
-        if effects := _effects(lead, problems):
+        effects = _effects(lead, problems)
+        if effects:
             notes.append(f"Likely effects of {lead.code}: {', '.join(effects)}.")
     if cleared:
         notes.append(f"Found earlier, and since cleared: {', '.join(sorted(cleared))}.")
-    said_level, is_level = ({f.code for f in each} & _LEVEL for each in (findings, still_open))
-    if (withdrawn := said_level - is_level - cleared) and status == "ok":
+    withdrawn = ({f.code for f in findings} & _LEVEL) - {f.code for f in still_open} - cleared
+    if withdrawn and status == "ok":
         notes.append(f"Withdrawn, as the reward has risen since: {', '.join(sorted(withdrawn))}.")
-    if rollbacks := past_rollbacks(findings):
+    rollbacks = past_rollbacks(findings)
+    if rollbacks:
         notes.append(f"The run was rolled back {'once' if len(rollbacks) == 1 else f'{len(rollbacks)} times'}.")
         headline = rollbacks[-1].added_to(headline, leads=status == "not checked" and not interruption)
     is_healthy = has_ended and status == "ok"
@@ -200,7 +206,8 @@ def passing_link(name: str, notes: Sequence[Passed | NotChecked]) -> Link:
     """A link is ok on evidence that it works, and not because nothing was found."""
     details = [note.detail for note in notes if isinstance(note, Passed) and note.detail]
     reasons = list(dict.fromkeys(note.reason for note in notes if isinstance(note, NotChecked)))
-    if doubt := next((note.reason for note in notes if isinstance(note, NotChecked) and note.blocks_ok), None):
+    doubt = next((note.reason for note in notes if isinstance(note, NotChecked) and note.blocks_ok), None)
+    if doubt:
         return Link(name, "not checked", doubt)
     if not details:
         return Link(name, "not checked", reasons[0] if reasons else _NOTHING_YET)
@@ -261,8 +268,6 @@ _SURE = 2.0  # standard errors
 _TRIVIAL_SHARE, _RULED_OUT_SHARE = 0.03, 0.4  # of the run's gain: what later steps seem to add, and may at most
 _WORTH_SAYING = 0.8  # A run could have stopped if this share of its steps would have done.
 _RHO_OF_PROMPTS = 0.9  # Easy and hard prompts may come in runs. Held-out prompts are the same each time.
-_RUINS = ("progress.collapse", "completion.degenerate")
-_NOT_HACKS = ("hacking.shadow_overlap",)
 
 
 def find_best(
@@ -275,45 +280,54 @@ def find_best(
         saved: The checkpoints that exist, by step.
     """
     troubles = sorted(
-        (last_good_step(finding), finding.code)
+        (_last_good_step(finding), finding.code)
         for finding, rollback in with_rollbacks(findings)
-        if rollback is None and (is_hack(finding) or (finding.is_problem and finding.code in _RUINS))
+        if rollback is None and _rules_out_later_steps(finding)
     )
     limit, cause = math.inf, None
     for last_good, code in reversed(troubles):
         if code in open_codes or not _ends_higher(scores, last_good, limit):
             limit, cause = last_good, code
-    if not (found := _score_until(scores, limit)):
+    found = _score_until(scores, limit)
+    if not found:
         return None
     by, series = found
     level = find_level(series, _RHO_OF_PROMPTS if by == "training" else 0.0)
     step = int(min(_pick(level, level.steps), limit))
     enough_at = _enough_at(level, step)
-    if not (allowed := [at for at in saved if at <= limit]):
+    allowed = [at for at in saved if at <= limit]
+    if not allowed:
         return Best(by, step, level.at(step), before=cause, enough_at=enough_at)
     kept = int(_pick(level, allowed))
     step = kept if level.at(step) - level.at(kept) <= level.error(step, kept) / 2 else step
     return Best(by, step, level.at(step), saved[kept].name, level.at(kept), cause, enough_at)
 
 
-def is_hack(finding: Finding) -> bool:
-    return finding.is_problem and link_of(finding.code) == "hacking" and finding.code not in _NOT_HACKS
+def _rules_out_later_steps(finding: Finding) -> bool:
+    is_hack = link_of(finding.code) == "hacking" and finding.code != "hacking.shadow_overlap"
+    return finding.is_problem and (is_hack or finding.code in ("progress.collapse", "completion.degenerate"))
 
 
-def last_good_step(finding: Finding) -> int:
+def _last_good_step(finding: Finding) -> int:
     """A step's training rewards are earned by the weights of the step before, and a held-out score by its own."""
     return start_of(finding) - (1 if finding.subject.startswith(("evaluation", "shadow")) else 2)
 
 
 def _score_until(scores: Mapping[str, Series], step: float) -> tuple[str, Series] | None:
     """The most trusted that can tell steps apart, which one held-out score cannot."""
-    parts = ((by, scores[by].part(until=step + (by == "training"))) for by in SCORES)
-    return next(((by, part) for by, part in parts if len(part) > (by != "training")), None)
+    for by in ("shadow", "evaluation"):
+        part = scores[by].part(until=step)
+        if len(part) > 1:
+            return by, part
+    part = scores["training"].part(until=step + 1)
+    return ("training", part) if len(part) else None
 
 
 def _ends_higher(scores: Mapping[str, Series], last_good: int, limit: float) -> bool:
     """A trouble that is over is forgiven only if the run went on to do surely better than before it."""
-    if not (found := _score_until(scores, limit)) or not (before := found[1].part(until=last_good + 1)):
+    found = _score_until(scores, limit)
+    before = found[1].part(until=last_good + 1) if found else None
+    if not found or not before:
         return True  # There is nothing earlier to prefer.
     (now, error), (then, earlier_error) = final_mean(found[1]), final_mean(before)
     return now - then > _SURE * math.hypot(error, earlier_error if len(before) > 3 else error)
@@ -328,7 +342,8 @@ def _pick(level: Level, steps: Iterable[float]) -> float:
 
 def _enough_at(level: Level, best: int) -> int | None:
     first = level.steps[0]
-    if (gain := level.at(best) - level.at(first)) <= _SURE * level.error(best, first):
+    gain = level.at(best) - level.at(first)
+    if gain <= _SURE * level.error(best, first):
         return None
     for step in level.steps[level.steps <= _WORTH_SAYING * level.steps[-1]]:
         later, error = level.at(best) - level.at(step), level.error(best, step)

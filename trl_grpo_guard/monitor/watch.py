@@ -1,4 +1,4 @@
-"""The engine's one way in: a record goes in, and a decision comes out."""
+"""The monitor's one way in: a record goes in, and a decision comes out."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ..checks.base import Check, CheckFunc, NotChecked, Passed
 from ..checks.curves import follow_falls, is_falling, is_flat
 from ..checks.gradients import next_rate, rate_found
-from ..checks.measurements import measure_evaluation
+from ..checks.measurements import measure_evaluation, rollout_means, rollout_metrics
 from ..checks.registry import CHECKS
 from ..learned.table import as_frame
 from ..objective.metrics import steer
@@ -19,11 +19,11 @@ from ..settings import GuardSettings, RunSettings
 from .checklist import Checklist, Found, Gather, as_checks, internal_error
 from .decisions import Decider, Decision, Rollback, as_stops
 from .errors import InputError, attempt
-from .feed import record_from
+from .feed import rollouts_from_groups
 from .findings import Finding, FindingLog, Findings
 from .history import History
 from .publisher import Publisher, finding_counts
-from .records import Logged, RunFacts, StepRecord
+from .records import Evidence, Logged, RunFacts, StepRecord, numbers_in
 from .snapshot import SCORES, Best, Link, Verdict
 from .upgrades import upgraded_monitor
 from .verdict import find_best, form_verdict, passing_link
@@ -103,8 +103,25 @@ class Watch:
         Returns:
             The decision. `findings` are the new ones, and `stop` is the finding for which to stop, or `None`.
         """
-        groups, logps = (rewards, prompts, completions, lengths, truncated), (trainer_logps, sampler_logps, mask)
-        record, row = record_from(self.facts, self.history.step + 1, groups, logps, logs or {})
+        facts, row = self.facts, numbers_in(logs or {})
+        record = StepRecord(self.history.step + 1, False, {}, None, facts)
+        if rewards is not None:
+            record.rollouts = rollouts_from_groups(rewards, prompts, completions, lengths, truncated, facts.settings)
+            record.metrics |= rollout_metrics(record.rollouts, facts)
+            row = rollout_means(record.rollouts, facts).as_row() | row
+            facts.evidence |= {Evidence.ROLLOUTS}
+        elif any(given is not None for given in (prompts, completions, lengths, truncated)):
+            raise ValueError("prompts, completions, lengths and truncated describe rewards, so give rewards too.")
+        record.logged = Logged.from_row(row, steps=1)
+        if trainer_logps is not None or sampler_logps is not None:
+            from ..ratio.tokens import diagnose_logps  # It imports torch.
+
+            record.diagnosis, ratio_metrics = diagnose_logps(trainer_logps, sampler_logps, mask)
+            record.metrics |= {f"ratio/{name}": value for name, value in ratio_metrics.items()}
+            record.logged = replace(record.logged, sampler_gap=ratio_metrics.get("sampler_gap"))
+            if record.diagnosis is not None:
+                facts.evidence |= {Evidence.LOG_PROBS}
+
         if not self.history.step:
             self._publisher.begin()
         decision = self.observe(record)
@@ -144,13 +161,9 @@ class Watch:
         self.facts, self.history, self.log = facts, History(facts), FindingLog()
         self._checklist = Checklist(self.history, self.log, own_checks)
         self._decider = Decider(facts, self.log, gather)
-        self._gather = gather
+        self._gather, self.has_own_checks = gather, bool(own_checks)
         self._isolated: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._between_steps: list[Finding] = []
-
-    @property
-    def has_own_checks(self) -> bool:
-        return self._checklist.has_own_checks
 
     @property
     def stopped_by(self) -> Finding | None:
@@ -175,8 +188,13 @@ class Watch:
         """`step` steps are already done."""
         self.history.move_to(step, final=False)
         self.history.resumed_at, self.facts.planned_steps = step, planned_steps
-        sources = self.log.sources_of_open().items()
-        self._decider.begin(step, {case for case, source in sources if source in CHECKS and CHECKS[source].looks_back})
+        slow_to_clear = [
+            finding
+            for source, still_open in self.log.open_by_source().items()
+            if source in CHECKS and CHECKS[source].looks_back
+            for finding in still_open
+        ]
+        self._decider.begin(step, slow_to_clear)
 
     def remember(self, record: StepRecord) -> None:
         """Add a step to the history, and ask nothing of it yet."""
@@ -194,11 +212,12 @@ class Watch:
         if settings.max_rollbacks:
             abandoned = sum(rollback.from_step - rollback.to_step for rollback in self.rollbacks)
             record.metrics |= {"rollback/count": len(self.rollbacks), "rollback/steps_run": record.step + abandoned}
-        decision, kl = self._decide(found, known) if decide else Decision(), record.loss and record.loss.kl
+        decision = self._decide(found, known) if decide else Decision()
         if settings.adaptive_learning_rate and record.agreements:
             decision = replace(decision, learning_rate=next_rate(self.history, self.rate_factor))
             if decision.learning_rate is not None:
                 record.metrics["learning/rate"] = decision.learning_rate
+        kl = record.loss.kl if record.loss else None
         if not (kl and settings.adaptive_beta):
             return decision
         is_in_doubt = is_falling(self.history) or is_flat(self.history)
@@ -230,15 +249,9 @@ class Watch:
     def switch_off(self, part: str, error: str) -> None:
         self._checklist.switch_off(part, self.history.step + 1, error)
 
-    def contain(
-        self,
-        part: str,
-        action: Callable[[], T],
-        on_all_ranks: bool = False,
-        lets_through: Callable[[Exception], bool] = lambda error: False,
-    ) -> T | None:
+    def contain(self, part: str, action: Callable[[], T], on_all_ranks: bool = False) -> T | None:
         """The result of `action`, or `None` and a finding. `part` ends the sentence "The guard failed while ..."."""
-        result, error = attempt(action, lambda error: isinstance(error, InputError) or lets_through(error))
+        result, error = attempt(action, InputError)
         if error:
             self.part_failed(part, error, self.history.step, on_all_ranks)
         return result
@@ -262,7 +275,8 @@ class Watch:
             return None
         if self.stopped_by is not None:
             return self._decider.good_until
-        if (step := self._before_the_trouble()) is not None:
+        step = self._before_the_trouble()
+        if step is not None:
             return step
         # The update just before a save may be the one that does the harm, and no reward has shown that yet.
         steps = (each.step for each in self._checklist.last_good_steps.values())
@@ -322,7 +336,12 @@ class Watch:
             return self._checklist.run_own(record, self._gather or (lambda results: [results]))
 
     def _decide(self, found: list[Found], known: int) -> Decision:
-        found, self._between_steps = [*found, *self._between_steps, *self._own_troubles()], []
+        """`known` is how many findings there were before this step."""
+        still_open = self.log.open_by_source()
+        found = [*found, *self._between_steps, *still_open.get("guard", [])]
+        self._between_steps = []
+        if not self._gather:  # Else only one rank knows what failed while reporting, so that cannot stop the run.
+            found += still_open.get("reporting", [])
 
         def decide() -> Decision:
             is_falling = any(each.fall_is_likely for each in self._checklist.last_good_steps.values())
@@ -333,10 +352,10 @@ class Watch:
 
     def _before_the_trouble(self) -> int | None:
         """The last good step, by the checks that have more than a hint to go on."""
-        sure = self.log.sources_of_problems()
-        by_check = self._checklist.last_good_steps
-        return min((each.step for key, each in by_check.items() if each.fall_is_likely or key in sure), default=None)
-
-    def _own_troubles(self) -> list[Finding]:
-        # With several ranks, what fails while reporting is known to one of them only, so it cannot stop the run.
-        return self.log.open_from("guard") + ([] if self._gather else self.log.open_from("reporting"))
+        still_open = self.log.open_by_source()
+        steps = [
+            each.step
+            for check, each in self._checklist.last_good_steps.items()
+            if each.fall_is_likely or any(finding.is_problem for finding in still_open.get(check, []))
+        ]
+        return min(steps, default=None)

@@ -36,7 +36,6 @@ EachNode = Callable[[Callable[[], Any]], list[Any]]
 
 
 def save_guard_state(checkpoint: Path, state: dict[str, Any], trainer_state: TrainerState) -> None:
-    storage.discard_state(checkpoint)  # Should this fail, that of an earlier save must not pass for it.
     storage.save_state(checkpoint, state | {"last_log": last_training_row(trainer_state.log_history)})
 
 

@@ -53,7 +53,7 @@ def exchange(value: Any, ranks: int) -> list[Any]:
 def attempt_together(action: Callable[[], T], ranks: int) -> tuple[T | None, str | None]:
     """As `attempt`, for an action that all ranks take. If it raises on any, all get that traceback."""
     try:
-        result, error = attempt(action, lambda error: isinstance(error, InputError))
+        result, error = attempt(action, InputError)
         exchange(error and _Failure(error), ranks)
     except _FailedOnARank as failure:
         return None, str(failure)
