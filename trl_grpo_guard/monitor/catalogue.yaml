@@ -448,7 +448,7 @@ sampler:
   phrases:
     summary: "log-probs differ by {gap:.2g} on average; {proof}."
     fix: "{remedy}"
-    remaining: "by {gap_after:.2g} once every cause is undone"
+    remaining: "and with any other cause undone, they differ by {gap_after:.2g}"
     or_by_candidates: ""
     restart: "restart the vLLM server with --logprobs-mode processed_logprobs"
   cases:
