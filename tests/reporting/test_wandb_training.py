@@ -73,15 +73,13 @@ def test_every_panel_reads_a_key_that_a_real_run_logs(tmp_path, caplog):
     assert failures(caplog) == []
 
 
-@pytest.mark.parametrize("log_completions", [False, True])
-def test_a_fault_reaches_the_users_run_and_the_report(tmp_path, caplog, log_completions):
+def test_a_fault_reaches_the_users_run_and_the_report(tmp_path, caplog):
+    """tests/trainer/test_privacy.py has the run without `log_completions`."""
     run = wandb.init()
     log = wandb.log
     secret = "j i h g j i h"
     dataset = prompts().map(lambda row: {"prompt": f"{secret} {row['prompt']}"})
-    trainer = train(
-        tmp_path, report_to="wandb", log_completions=log_completions, train_dataset=dataset, **WRONG_TEMPERATURE
-    )
+    trainer = train(tmp_path, report_to="wandb", log_completions=True, train_dataset=dataset, **WRONG_TEMPERATURE)
     assert wandb.run is run and wandb.log is log
 
     logged = Logged()
@@ -90,7 +88,7 @@ def test_a_fault_reaches_the_users_run_and_the_report(tmp_path, caplog, log_comp
     assert (logged.summary["guard/status"], logged.summary["guard/verdict"]) == ("warning", trainer.verdict.headline)
     [*_, tokens] = logged.values("guard/ratio_histogram.values")
     assert sum(tokens) == 16 * logged.values("train/completions/mean_length")[-1] and max(tokens) < sum(tokens) / 2
-    assert (secret.encode() in logged.everything()) == log_completions
+    assert secret.encode() in logged.everything()
     assert failures(caplog) == []
 
     page = Page(tmp_path / "run")
