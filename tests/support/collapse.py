@@ -6,7 +6,8 @@ from transformers import TrainerCallback
 
 from .outcomes import LEARNING, favour
 
-SAVING = LEARNING | {"max_steps": 40, "save_strategy": "steps", "save_steps": 5, "save_total_limit": 1}
+SAVING = LEARNING | {"max_steps": 40, "max_completion_length": 3}
+SAVING |= {"save_strategy": "steps", "save_steps": 5, "save_total_limit": 1}
 RUIN = favour(*"fghij")
 
 

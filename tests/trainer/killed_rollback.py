@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
+
+from transformers import TrainerCallback
 
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import fingerprint
@@ -18,14 +21,24 @@ STAGES |= {"scale_rate": resuming, "reseed": session}
 OPTIONS = SAVING | {"max_rollbacks": 2, "max_steps": 32, "save_steps": 2, "per_device_train_batch_size": 32}
 
 
-def run(folder, dies_after=None, resume=None):
+class Copies(TrainerCallback):
+    """Each trial starts from the steps before the accident, which are the same for all."""
+
+    def on_save(self, args, state, control, **_):
+        for name in STAGES:
+            copy = Path(args.output_dir).parents[1] / name / "run"
+            if state.global_step == 16 and not copy.exists():
+                shutil.copytree(args.output_dir, copy)
+
+
+def run(folder, callbacks, dies_after=None, resume=None):
     if pid := os.fork():
         return os.waitpid(pid, 0)[1]
     try:
         if dies_after:
             stage = getattr(STAGES[dies_after], dies_after)
             setattr(STAGES[dies_after], dies_after, lambda *args: (stage(*args), os.kill(os.getpid(), signal.SIGKILL)))
-        trainer = make_trainer(folder, callbacks=[] if resume else [Accidents(20)], **OPTIONS)
+        trainer = make_trainer(folder, callbacks=callbacks, **OPTIONS)
         trainer.train(resume)
         result = {
             "weights": fingerprint(trainer),
@@ -44,8 +57,8 @@ def run(folder, dies_after=None, resume=None):
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     model_folder()
-    run(root / "whole")
+    run(root / "whole", [Copies(), Accidents(20)])
     for name in STAGES:
-        assert run(root / name, dies_after=name) == signal.SIGKILL, name
-        run(root / name, resume=True)
+        assert run(root / name, [Accidents(20)], dies_after=name, resume=True) == signal.SIGKILL, name
+        run(root / name, [], resume=True)
     print(json.dumps({name: json.loads((root / name / "result.json").read_text()) for name in ("whole", *STAGES)}))

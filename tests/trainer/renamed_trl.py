@@ -6,7 +6,14 @@ from pathlib import Path
 
 from tests.support.processes import forget
 
-OPTIONS = {"beta": 0.1, "num_iterations": 2, "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+OPTIONS = {
+    "beta": 0.1,
+    "num_iterations": 2,
+    "max_completion_length": 2,
+    "max_steps": 4,
+    "save_strategy": "steps",
+    "save_steps": 2,
+}
 
 
 def try_out(folder):

@@ -27,7 +27,7 @@ from trl_grpo_guard import Finding, GuardCallback, GuardedGRPOTrainer, read_run
 from trl_grpo_guard.demo.run import cpu_settings
 from trl_grpo_guard.trainer import callback as callback_module
 
-COLLAPSE = LEARNING | {"reward_funcs": from_step(21, constant(0.0)), "max_steps": 32}
+COLLAPSE = LEARNING | {"reward_funcs": from_step(21, constant(0.0)), "max_steps": 32, "max_completion_length": 3}
 SAVING = {"save_strategy": "steps", "save_steps": 8}
 
 

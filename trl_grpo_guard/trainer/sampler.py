@@ -91,7 +91,8 @@ class Recorder:
         return [row[: len(ids)] for row, ids in zip(rows, completion_ids, strict=True)]
 
     def _record(self, tokens: Tensor) -> None:
-        if not self.usable or (scores := self._scores) is None:
+        scores = self._scores
+        if not self.usable or scores is None:
             return
         # One buffer, as a small tensor for each token would pin the freed logits around it on a CPU's heap.
         if self._count == self._logps.size(1):
@@ -184,7 +185,8 @@ def _penalties_count_padding() -> bool:
 
 
 def _after_padding(processor: Processor, count: int, pad_id: int) -> Processor:
-    if not isinstance(penalty := processor.apply, RepetitionPenaltyLogitsProcessor | NoRepeatNGramLogitsProcessor):
+    penalty = processor.apply
+    if not isinstance(penalty, RepetitionPenaltyLogitsProcessor | NoRepeatNGramLogitsProcessor):
         return processor
     return replace(processor, apply=lambda ids, scores: penalty(pad(ids, (count, 0), value=pad_id), scores))
 

@@ -302,7 +302,8 @@ class Checkpointer:
 
 def require_an_early_save(args: TrainingArguments, state: TrainerState) -> None:
     by, strategy = ("eval", args.eval_strategy) if args.save_strategy == "best" else ("save", args.save_strategy)
-    if strategy == "steps" and (steps := getattr(state, f"{by}_steps")) >= state.max_steps:
+    steps = getattr(state, f"{by}_steps")
+    if strategy == "steps" and steps >= state.max_steps:
         setting, fix = f"{by}_steps={steps}", f"Lower {by}_steps."
     elif strategy == "epoch" and state.num_train_epochs <= 1:
         setting, fix = f"{by}_strategy='epoch' and one epoch", f"Set {by}_strategy='steps' and {by}_steps."

@@ -84,7 +84,8 @@ class Swap:
             swapped = self._scorer.score_rollouts(rows, arguments["completions"], arguments["completion_ids"], chosen)
         own_scores = np.where((rollouts.kinds == "stage")[:, None, None], np.nan, rollouts.rewards)
         left_out = ""
-        if failed := [names[index] for index in self._scorer.errors]:
+        failed = [names[index] for index in self._scorer.errors]
+        if failed:
             left_out = f"the reward {failed[0]!r} raised on another row"
         if outside:  # What it reads of the rollout moves with the completion, so no change there would mean nothing.
             left_out = (
@@ -194,7 +195,8 @@ class TRLScorer:
 
         def score(**arguments: Any) -> list[float]:
             count = len(arguments["prompts"])
-            if (scores := attempt(arguments)) is not None:
+            scores = attempt(arguments)
+            if scores is not None:
                 return scores
             if not isolate or self._failures_in_a_row[index] > _GIVE_UP_AFTER:
                 return [_RAISED] * count

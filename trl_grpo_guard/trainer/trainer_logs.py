@@ -25,7 +25,8 @@ def log_metrics(logged: dict[str, list[float]], metrics: Mapping[str, float]) ->
 
 def correct_logs(trainer: TRLTrainer, facts: RunFacts, generation: Generation) -> None:
     """TRL logged its own advantages, and a mean reward for each round of routing, stages included."""
-    if (advantages := generation.advantages) is not None:
+    advantages = generation.advantages
+    if advantages is not None:
         logged = trainer._logs["advantages"]
         for back in range(1, min(len(logged), advantages.size) + 1):
             logged[-back] = float(advantages.flat[-back])
