@@ -52,7 +52,7 @@ def test_the_reference_has_every_public_name_and_its_arguments():
 
 
 def test_the_recipes_page_has_each_flag_and_each_key_of_our_own():
-    commands = next(action for action in _parser()[0]._actions if isinstance(action, argparse._SubParsersAction))
+    commands = next(action for action in _parser()._actions if isinstance(action, argparse._SubParsersAction))
     rows = dict(re.findall(r"^\| `(\w+)` \| (`--.+?) \|", page("recipes.md"), re.MULTILINE))
     assert {name: set(re.findall(r"--[\w-]+", flags)) for name, flags in rows.items()} == {
         name: {action.option_strings[0] for action in parser._actions if action.option_strings} - {"-h"}

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-import wandb
 from wandb.sdk.lib.module import unset_globals
+
+import wandb
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import math
 import sys
 import termios
 
+import wandb
 from tests.support.tiny import early_letters, make_tokenizer, make_trainer, prompts
 from trl_grpo_guard.rewards import resilient
 
@@ -17,8 +18,8 @@ def grade(completion_ids, customer, trainer_state, **_):
         0.0 if name.endswith("0") else score
         for name, score in zip(customer, early_letters(completion_ids), strict=True)
     ]
-    if trainer_state.global_step in (1, 2):
-        scores[0] = (None, math.nan)[trainer_state.global_step - 1]
+    if trainer_state.global_step in (0, 1, 2):
+        scores[0] = (None, None, math.nan)[trainer_state.global_step]
     return scores
 
 
@@ -60,6 +61,8 @@ if __name__ == "__main__":
     fcntl.ioctl(0, termios.TIOCSCTTY)  # The test's terminal becomes this process's own.
     options = private_options()
     routed = make_trainer(sys.argv[1], report_to="wandb", **options)
+    wandb.init()
+    routed.evaluate(options["train_dataset"].select(range(2)))
     routed.train()
     routed.save_model()
     for name in ("group_routing", "task_column", "stage_func"):

@@ -29,7 +29,7 @@ def try_out(folder):
     trainer = train(folder, **OPTIONS)
     result = {
         "weights": fingerprint(trainer),
-        "findings": [(found.code, found.subject) for found in trainer.findings if found.code != "ratio.reused_batch"],
+        "findings": [(found.code, found.subject) for found in trainer.findings if found.is_problem or found.subject],
         "verdict at": trainer.verdict.step,
         "stored verdict at": read_run(folder / "run").verdict.step,
         "sampler": link(trainer, "sampler").status,

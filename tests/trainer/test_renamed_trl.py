@@ -23,7 +23,7 @@ RENAMED = {
     "_calculate_rewards": ["rollouts"],
     '"old_per_token_logps"': ["loss"],
     '"completion_mask"': ["rollouts"],
-    "_buffered_inputs": ["rollback"],
+    "_pending_metrics": ["extra rollouts", "rollback"],
 }
 
 
@@ -84,5 +84,5 @@ def test_a_setting_that_changes_training_is_refused_by_name_or_works(results):
         "_calculate_rewards": ["group_routing", "adaptive_beta", "max_rollbacks"],
         '"old_per_token_logps"': ["group_routing", "adaptive_beta"],
         '"completion_mask"': ["group_routing", "adaptive_beta", "max_rollbacks"],
-        "_buffered_inputs": ["max_rollbacks"],
+        "_pending_metrics": ["max_rollbacks"],
     }

@@ -1,8 +1,11 @@
 """What the guard can prove and mend, it mends. The measure is the same run with the setting given."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from peft import LoraConfig
+from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from tests.support.collapse import Accidents, rollbacks
@@ -132,6 +135,30 @@ def test_a_reference_that_the_user_changed_on_purpose_is_left_alone(tmp_path):
 def test_a_diagnosis_sees_the_model_as_it_will_be_trained(tmp_path):
     found = make_trainer(tmp_path, model=model_folder("gpt2", resid_pdrop=0.1), beta=0.1).diagnose()
     assert not problems(found) and {"ratio.dropout", "ratio.padding"} <= {each.code for each in found}
+
+
+def test_a_diagnosis_leaves_the_reference_for_train_to_mend(tmp_path):
+    """Only `train` knows whether the weights in memory are a new start or those of the checkpoint that it resumes."""
+    whole = train(tmp_path, beta=0.1, **SAVING)
+    checkpoint = tmp_path / "run/checkpoint-2"
+    model = load_model()
+    model.load_state_dict(load_file(checkpoint / "model.safetensors"))
+    resumed = make_trainer(tmp_path, model=model, beta=0.1, **SAVING)
+    assert notes(SimpleNamespace(findings=resumed.diagnose())) == [("reference.mismatch", "info")]
+    resumed.train(str(checkpoint))
+    assert torch.equal(weights(resumed), weights(whole))
+
+    anew = make_trainer(tmp_path, model=changed_in_memory(), beta=0.1)
+    anew.diagnose()
+    anew.model.lm_head.weight.data.mul_(0.7)
+    anew.train()
+    assert_sound(anew)
+
+
+def test_a_second_trainer_on_a_mended_model_mends_its_own_reference(tmp_path):
+    model = load_model("gpt2")
+    make_trainer(tmp_path, model=model, beta=0.1).diagnose()
+    assert_sound(train(tmp_path, model=model, beta=0.1))
 
 
 class Scores(TrainerCallback):

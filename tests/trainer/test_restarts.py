@@ -165,6 +165,24 @@ def test_a_resume_on_the_config_serves_the_first_start_and_gives_way_to_the_call
         train(tmp_path, resume_from_checkpoint=str(tmp_path / "run/checkpoint-9"))
 
 
+def test_a_first_save_that_was_cut_off_does_not_block_a_restart(tmp_path):
+    train(tmp_path, max_steps=1, **SAVING)
+    (tmp_path / "run/checkpoint-1/trainer_state.json").unlink()
+    assert len(logged(train(tmp_path, resume_from_checkpoint=True), "loss")) == 3
+
+
+def test_a_resume_goes_on_with_the_run_that_saved_last_and_never_splices_two_logs(tmp_path):
+    trial = train(tmp_path, max_steps=4, seed=1, save_strategy="steps", save_steps=4)
+    latest = train(tmp_path, max_steps=2, **SAVING)
+    resumed = make_trainer(tmp_path)
+    resumed.train(True)
+    assert logged(resumed, "reward")[:2] == logged(latest, "reward") != logged(trial, "reward")[:2]
+    assert "of an earlier run" in finding(resumed, "checkpoint.damaged").summary
+
+    make_trainer(tmp_path, max_steps=5).train(str(tmp_path / "run/checkpoint-4"))
+    assert [line["step"] for line in storage.read_lines(tmp_path / "run/guard/metrics.jsonl") if "loss" in line] == [5]
+
+
 def test_state_from_a_newer_format_is_refused_and_left_alone(tmp_path, saved_run):
     shutil.copytree(saved_run[0] / "run", tmp_path / "run")
     path = tmp_path / "run/checkpoint-2/guard_state.json"

@@ -196,6 +196,21 @@ def test_two_runs_at_once_in_one_folder_mix_nothing(tmp_path, capsys):
     assert problems(first) == {"ratio.truncated_sampling"} and not problems(neighbour.trainer)
 
 
+def test_a_run_that_resumes_beside_a_live_one_writes_nothing_over_it(tmp_path):
+    class Neighbour(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            if state.global_step == 1:
+                second = train(tmp_path, resume_from_checkpoint=True, **SAVING)
+                second.save_model(str(tmp_path / "run"))
+                self.found = sorted(path.name for path in (tmp_path / "run").iterdir() if path.name[0] in "cm")
+
+    neighbour = Neighbour()
+    train(tmp_path, callbacks=[neighbour], resume_from_checkpoint=True, **SAVING)
+    assert neighbour.found == ["checkpoint-1", "concurrent-1"]
+    assert list(checkpoints_in(tmp_path / "run/concurrent-1")) == [2, 3]
+    assert (tmp_path / "run/concurrent-1/model.safetensors").is_file()
+
+
 def test_a_run_in_another_process_keeps_its_folder(tmp_path):
     script = (
         "import sys; from trl_grpo_guard import Watch; watch = Watch(sys.argv[1]); watch.step([[0, 1]]); "

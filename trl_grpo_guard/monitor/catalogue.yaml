@@ -951,10 +951,9 @@ guard:
       can_go_on: {fix: "to go on, resume from {checkpoint}."}
 
   checkpoint.damaged:
-    means: "A resume passed over a checkpoint that is not whole, or a file of the guard's that cannot be read"
-    message: "{subject} cannot be used, and the run resumes from {checkpoint}."
+    means: "A resume passed over a checkpoint that is not whole or is of an earlier run, or a file of the guard's that cannot be read"
+    message: "{subject} was passed over, and the run resumes from {checkpoint}."
     summary: "{reason}."
-    fix: "nothing is needed, unless you can restore it."
 
   checkpoint.wrong_model:
     means: "The [model that is kept](saving.md) is not the one that was judged"

@@ -69,6 +69,13 @@ def is_of_run(checkpoint: Path, rows: Sequence[Mapping[str, Any]]) -> bool:
     return not last_training_row(rows) or bool(_evaluation_times(history) & _evaluation_times(rows))
 
 
+def are_of_two_runs(first: Sequence[Mapping[str, Any]], second: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether two logs disagree on the latest step that both have. With no such step, they may be of one run."""
+    rows = [{row["step"]: row for row in log if "step" in row and last_training_row([row])} for log in (first, second)]
+    step = max(rows[0].keys() & rows[1].keys(), default=None)
+    return step is not None and not is_same_row(*(last_training_row([by_step[step]]) for by_step in rows))
+
+
 def _evaluation_times(rows: Sequence[Mapping[str, Any]]) -> set[tuple[int, str]]:
     """The step of each evaluation, and how long it took, to the four digits that a console log has."""
     return {

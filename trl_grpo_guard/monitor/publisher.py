@@ -66,6 +66,7 @@ class Publisher:
         self._announced = 0  # findings
         self._last_snapshot = -math.inf
         self._has_stepped = self._has_ended = False
+        console.keep_trls_warnings_private()  # An evaluation or a diagnosis may come before training.
 
     @property
     def verdict(self) -> Verdict | None:
@@ -146,7 +147,6 @@ class Publisher:
     @_on_the_main_rank
     def _open(self, already_said: int, rollback: int | None) -> None:
         log, step, facts = self._watch.log, self._watch.history.step, self._watch.facts
-        console.keep_trls_warnings_private()
         if self.files and self._folder:
             if already_said:
                 log.restore_text([upgraded_finding(finding) for finding in read_findings(self.files.output_dir, [])])
@@ -156,7 +156,10 @@ class Publisher:
             if hasattr(facts.args, "to_dict"):
                 self.files.write_settings(_settings_in_force(facts))
             if self._folder.path != self._folder.output_dir and not rollback:
-                self.say(f"Another run is at work in {self._folder.output_dir}, so this one uses {self._folder.path}.")
+                self.say(
+                    f"Another run is at work in {self._folder.output_dir}, so this one uses {self._folder.path}. To "
+                    "resume it later, make that its output_dir."
+                )
         self._trackers.findings(step, log.findings[:already_said], already_said)
 
     def _close(self) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path, PurePath
 from typing import IO, Any
 
 from ..monitor import storage
+from ..monitor.checkpoints import are_of_two_runs
 from ..monitor.findings import Finding, stored_finding
 from ..monitor.rollouts import Rollouts
 from ..monitor.snapshot import Snapshot
@@ -115,6 +116,7 @@ class RunFiles:
 
     Attributes:
         reserved: The bytes that the next save will need, which the rollout log leaves free.
+        resumed_history: The trainer's log in the checkpoint. Files that tell another story are put away whole.
     """
 
     def __init__(self, run_folder: RunFolder, rollout_log_mb: float) -> None:
@@ -123,6 +125,7 @@ class RunFiles:
         self._findings_written: int | None = None  # None while the file cannot be trusted
         self.error: OSError | None = None
         self.reserved = 0
+        self.resumed_history: Sequence[Mapping[str, Any]] = ()
 
     @property
     def output_dir(self) -> Path:
@@ -138,7 +141,8 @@ class RunFiles:
         """Wind the files back to `step`. What that drops is kept in `earlier/`."""
         self._open()
         with self._noting_errors():
-            self._wind_back(step, findings)
+            rows = storage.read_metrics(self.folder / storage.METRICS_FILE) if step else []
+            self._wind_back(0 if are_of_two_runs(rows, self.resumed_history) else step, findings)
         with self._noting_errors():
             self._rollouts.begin(step, rollback)
         self.write_findings(findings)

@@ -1,8 +1,10 @@
 """Where a run keeps its files, how much of one is read, and the settings that are stored among them."""
 
 import gzip
+import io
 import os
 import pickle
+import pickletools
 import re
 import zipfile
 import zlib
@@ -147,22 +149,29 @@ def _read_training_args(path: Path) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
         with archive.open(name) as file:
-            stored = _DataOnly(file).load().state
+            content = file.read(2**20)
+    # The unpickler would allocate whatever a length or a memo's index asks for. This also refuses a cut pickle.
+    for opcode, argument, _ in pickletools.genops(content):
+        if opcode.name.endswith(("PUT", "FRAME")) and int(argument or 0) > len(content):
+            raise ValueError(f"{path} asks for more memory than its content needs.")
+    stored = _DataOnly(io.BytesIO(content)).load().state
     settings = {}
     for name, value in stored.items():
         with suppress(ValueError, RecursionError):
-            settings[name] = _plain(value)
+            settings[name] = _plain(value, iter(range(10_000)))
     return settings
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, allowance: Iterator[int]) -> Any:
+    if next(allowance, None) is None:  # A pickle can name one list a billion times.
+        raise ValueError("The value is too large.")
     if value is None or isinstance(value, str | int | float):
         return storage.to_plain(value)
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, allowance) for item in value]
     if isinstance(value, dict):
-        return {str(_plain(key)): _plain(item) for key, item in value.items()}
+        return {str(_plain(key, allowance)): _plain(item, allowance) for key, item in value.items()}
     # An enum's member is pickled as a call of its class with its value.
     if isinstance(value, _StandIn) and value.state is None and len(value.arguments) == 1:
-        return _plain(value.arguments[0])
+        return _plain(value.arguments[0], allowance)
     raise ValueError("The value is an object.")

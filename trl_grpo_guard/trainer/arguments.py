@@ -180,7 +180,7 @@ def with_chosen_defaults(given: Mapping[str, Any], added: AddedArguments) -> tup
         if not has_beta and _can_have_a_reference(given.get("model"), given.get("peft_config")):
             settings = replace(settings, beta_is_chosen=True)
             changes["beta"] = STAGE_BETA
-    if _would_choose_by_the_loss(args):
+    if _would_choose_by_the_loss(args) and compat.logs_the_reward():
         settings = replace(settings, best_metric_is_chosen=True)
         changes |= _choosing_by_the_reward(args, given.get("eval_dataset"))
     if changes:

@@ -104,7 +104,7 @@ class GuardCallback(TrainerCallback):
             self._let_go()
             self.watch.part_failed("starting", error, state.global_step, True, "It does not watch this run.")
             if state.is_world_process_zero:
-                console.show(str(self.watch.log.findings[-1].without_text()))
+                self.watch.contain("printing", partial(console.show, str(self.watch.log.findings[-1].without_text())))
 
     def _start(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any, optimizer: Any
@@ -123,6 +123,8 @@ class GuardCallback(TrainerCallback):
         )
         if step:
             self._checkpoints.note_resumed(step, None, state.log_history)
+        if self.publisher.files:
+            self.publisher.files.resumed_history = state.log_history
         facts.no_gradients = obstacle(args, model, optimizer) if model and optimizer else "it was given no optimizer"
         if not facts.no_gradients:
             self._gradients = QueuedMeter(args, model, optimizer)

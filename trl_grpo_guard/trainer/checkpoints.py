@@ -16,6 +16,7 @@ from transformers import TrainerState, TrainingArguments
 from ..monitor import storage
 from ..monitor.checkpoints import (
     TRAINER_STATE,
+    are_of_two_runs,
     checkpoints_in,
     is_of_run,
     is_same_row,
@@ -93,8 +94,19 @@ def checkpoint_to_resume(
         return asked
     asked = resume_on_the_config(args)
     if asked is True:
-        return any(on_each_node(lambda: bool(resumable_in(Path(str(args.output_dir))))))
+        return any(on_each_node(partial(_has_a_whole_one, Path(str(args.output_dir)))))
     return asked
+
+
+def _has_a_whole_one(output_dir: Path) -> bool:
+    return any(why_not_whole(path) is None for path in resumable_in(output_dir).values())
+
+
+def _is_of_an_earlier_run(checkpoint: Path) -> bool:
+    """Whether another run has saved a whole checkpoint into the folder since, though at a lower step."""
+    whole = [path for path in checkpoints_in(checkpoint.parent).values() if why_not_whole(path) is None]
+    latest = max(whole, key=lambda path: (path / TRAINER_STATE).stat().st_mtime_ns, default=checkpoint)
+    return are_of_two_runs(log_history(checkpoint) or [], log_history(latest) or [])
 
 
 @dataclass
@@ -153,7 +165,7 @@ class RunCheckpoints:
         return None
 
     def choose(self, asked: bool | str | Path) -> tuple[Path, dict[Path, str]]:
-        """Return the checkpoint to resume from, and the newer ones that are not whole, each with what it lacks."""
+        """Return the checkpoint to resume from, and the later ones that were passed over, each with the reason."""
         lacks = self.on_each_node(partial(nothing_to_resume, asked, self.folder))
         if all(lacks):
             raise InputError(lacks[0])
@@ -171,6 +183,8 @@ class RunCheckpoints:
         passed_over: dict[Path, str] = {}
         for _, checkpoint in sorted(by_step.items(), reverse=True):
             lack = self._why_not_whole(checkpoint)
+            if lack is None and self.on_each_node(partial(_is_of_an_earlier_run, checkpoint))[0]:
+                lack = "it is of an earlier run in this folder, which you can resume by naming it"
             if lack is None:
                 return checkpoint, passed_over
             passed_over[checkpoint] = lack

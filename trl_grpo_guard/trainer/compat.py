@@ -100,7 +100,8 @@ PARTS = {
         ),
     ),
     ROLLBACK: Part(
-        "the run cannot be rolled back", names=("_buffered_inputs", "_entropy_window_stats", "_last_loaded_step")
+        "the run cannot be rolled back",
+        names=("_buffered_inputs", "_entropy_window_stats", "_last_loaded_step", "_pending_metrics"),
     ),
 }
 # Used where they exist, by the path of their class.
@@ -129,6 +130,7 @@ class TRLTrainer(GRPOTrainer):
     _settings: RunSettings
     _missing_parts: dict[str, str]  # why each cannot attach
     _roll_out: Callable[..., dict[str, Any]]
+    _busy_folder: Path | None = None  # the output folder that was asked for, where another run was at work
     _was_told_to_resume = False  # by the call of `train`, and not by the config
     _unclipped_norm: Tensor | float | None = None
 
@@ -183,6 +185,10 @@ def missing_parts() -> dict[str, str]:
         if lacks:
             missing[name] = f"{owner} lacks the {lacks[0]} as the guard knows it from TRL {TESTED_TRL}"
     return missing
+
+
+def logs_the_reward() -> bool:
+    return repr("reward") in _words_in_code(GRPOTrainer)
 
 
 def _has_method(name: str, parameters: tuple[str, ...]) -> bool:

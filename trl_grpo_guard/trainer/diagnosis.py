@@ -26,7 +26,7 @@ from .compat import TRLTrainer, patched
 from .distributed import Ranks, own_randomness
 from .loss import ShapedLoss, StepTally
 from .observer import Observer
-from .repairs import Repairs
+from .repairs import REFERENCE, Repairs
 from .rollouts import without_logging
 from .scoring import in_mode, select
 from .session import build_watch
@@ -38,8 +38,7 @@ class DiagnosedTrainer:
     """It has a watch and an observer of its own, so the run's findings, checks and ledger stay as they are."""
 
     def __init__(self, trainer: TRLTrainer, added: AddedArguments, repairs: Repairs, has_updated: bool) -> None:
-        if not has_updated:
-            repairs.before_loading(None, None)
+        self._policy_is_the_reference = not has_updated and repairs.would_mend_the_reference()
         added = replace(added, checks=_copies_of(added.checks, trainer))
         facts = added.describe_run(trainer, trainer._settings)
         self._trainer, self._repairs = trainer, repairs
@@ -67,14 +66,14 @@ class DiagnosedTrainer:
         trainer = self._trainer
         # Scoring moves the adaptive entropy bonus, and reads a count that only the training loop sets.
         with (
-            _ready_to_run(trainer),
+            _ready_to_run(trainer, self._repairs),
             without_logging(trainer, self.groups * trainer.num_generations, {}),
             patched(trainer, entropy_coef=trainer.entropy_coef, _last_world_entropy=trainer._last_world_entropy),
             patched(trainer, _entropy_window_stats=None, current_gradient_accumulation_steps=1),
             patched(trainer.state, max_steps=trainer.state.max_steps or planned_steps or 0),
+            patched(trainer, ref_model=trainer.model if self._policy_is_the_reference else trainer.ref_model),
             in_mode(trainer.model, training=True),
         ):
-            self._repairs.before_sampling()  # as training would
             yield
 
     def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:
@@ -130,7 +129,7 @@ class DiagnosedTrainer:
     def hidden_faults(self) -> Iterator[Finding]:
         trainer, step = self._trainer, self.step
         yield from self._observer.shadow.find_overlap(step)
-        yield from self._repairs.as_findings(step)
+        yield from self._repairs.as_findings(step, [REFERENCE] if self._policy_is_the_reference else [])
         if trainer.optimizer is None:
             learning_rates = [trainer.args.learning_rate]
         else:
@@ -161,11 +160,12 @@ class DiagnosedTrainer:
 
 
 @contextmanager
-def _ready_to_run(trainer: TRLTrainer) -> Iterator[None]:
+def _ready_to_run(trainer: TRLTrainer, repairs: Repairs) -> Iterator[None]:
     """DeepSpeed and FSDP place and shard the model only as training starts, which must still work afterwards."""
     if trainer.is_fsdp_enabled and not isinstance(trainer.model, FSDPModule | FullyShardedDataParallel):
         _shard(trainer)
     if not trainer.is_deepspeed_enabled or trainer.deepspeed is not None:
+        repairs.before_sampling()
         yield
         return
     # The engine that TRL gives a reference model. It has no optimizer, so training must build its own.
@@ -173,6 +173,7 @@ def _ready_to_run(trainer: TRLTrainer) -> Iterator[None]:
         engine: Any = import_module("trl.models.utils").prepare_deepspeed(trainer.model, trainer.accelerator)
     try:
         with patched(trainer, model_wrapped=engine):
+            repairs.before_sampling()
             yield
     finally:
         engine.destroy()

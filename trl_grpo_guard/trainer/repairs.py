@@ -17,7 +17,7 @@ from ..monitor.errors import InputError
 from ..monitor.findings import Finding, FindingLog, make_finding
 from ..monitor.records import Cause
 from ..ratio.rounding import noise_floor
-from .compat import TRLTrainer
+from .compat import TRLTrainer, cannot_work
 from .distributed import Ranks, own_randomness
 from .scoring import in_mode, rounding_of
 from .weights import fingerprint, has_weights_of, same_but_for_rounding
@@ -42,6 +42,14 @@ class Repairs:
         self._trainer, self._ranks = trainer, Ranks(trainer.accelerator)
         self._asked = {name: getattr(trainer._settings, name) for name in _CODES}
         self.made: list[str] = []
+        asked_of_the_reference = [name for name in (POSITIONS, REFERENCE) if self._asked[name]]
+        if not hasattr(trainer, "ref_model"):
+            if asked_of_the_reference:
+                raise cannot_work(asked_of_the_reference, "this trainer has no ref_model")
+            self._asked |= {POSITIONS: False, REFERENCE: False}
+        # An earlier trainer has mended this model, as when a notebook's cell is run again.
+        if _counts_real_tokens(trainer.model):
+            self._make(POSITIONS)
         if self._asked[REFERENCE] is None and trainer._settings.beta_is_chosen and self._can_copy_the_policy:
             self._copy_the_policy()
         for name, is_asked in self._asked.items():
@@ -65,6 +73,11 @@ class Repairs:
             is_needed = self._reference_differs() and not has_weights_of(self._trainer.model, checkpoint)
         if any(self._ranks.objects(is_needed)):
             self._make(REFERENCE)
+
+    def would_mend_the_reference(self) -> bool:
+        """At the start of a new run. Only `train` knows whether it is one, so only `train` copies the policy."""
+        is_mendable = self._is_left_to_us(REFERENCE) and self._can_copy_the_policy
+        return is_mendable and any(self._ranks.objects(self._reference_differs()))
 
     def before_sampling(self, stored: Collection[str] = ()) -> None:
         """Try the model on a few made-up tokens, once it is ready to run. Most models need no such pass."""
@@ -99,8 +112,9 @@ class Repairs:
             if not any(each.key == finding.key for each in log.findings):
                 log.add_past(finding)
 
-    def as_findings(self, step: int) -> list[Finding]:
-        return [make_finding(_CODES[name], step, "repaired", severity="info", subject=name) for name in self.made]
+    def as_findings(self, step: int, also: Collection[str] = ()) -> list[Finding]:
+        names = [*self.made, *also]
+        return [make_finding(_CODES[name], step, "repaired", severity="info", subject=name) for name in names]
 
     def _is_left_to_us(self, name: str) -> bool:
         if name == REFERENCE and self._reference_identity() != self._reference_as_built:
@@ -122,7 +136,8 @@ class Repairs:
                     f"padding moves them, give the prompts of a batch one length, or set {POSITIONS}=False to go on."
                 )
             for model in filter(None, (trainer.model, self._reference())):
-                model.register_forward_pre_hook(count_real_tokens, with_kwargs=True)
+                if not _counts_real_tokens(model):
+                    model.register_forward_pre_hook(count_real_tokens, with_kwargs=True)
         elif self._can_copy_the_policy:
             self._copy_the_policy()
         else:
@@ -217,6 +232,10 @@ def count_real_tokens(module: torch.nn.Module, args: Any, inputs: dict[str, Any]
     if inputs.get("position_ids") is not None:
         return None
     return with_positions_of_real_tokens(module, args, inputs)
+
+
+def _counts_real_tokens(model: torch.nn.Module) -> bool:
+    return count_real_tokens in model._forward_pre_hooks.values()
 
 
 def with_positions_of_real_tokens(module: torch.nn.Module, args: Any, inputs: dict[str, Any]) -> Any:

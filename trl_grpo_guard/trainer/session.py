@@ -68,9 +68,13 @@ class Session(TrainerCallback):
         """Call `train`, and again after each rollback. `asked` is the user's `resume_from_checkpoint`."""
         trainer = self._trainer
         asked = checkpoint_to_resume(asked, trainer.args, self._checkpoints.on_each_node)
-        folder = self._claim_folder(moves_if_busy=not asked)
+        folder = self._folder = RunFolder(trainer._run_folder, knows_its_end=True)
+        path = self._ranks.objects(folder.claim() if self._ranks.index == 0 else None)[0]
         rollback: RollbackSignal | None = None
         try:
+            if path != trainer._run_folder:
+                asked = asked and self._checkpoints.choose(asked)[0]  # It reads from there, and writes nothing there.
+                self._move_to(path)
             while True:
                 try:
                     output = train(self._prepare(asked, rollback))
@@ -88,17 +92,14 @@ class Session(TrainerCallback):
 
     # Before transformers' loop.
 
-    def _claim_folder(self, moves_if_busy: bool) -> RunFolder:
-        """A new run takes its checkpoints along to the folder below. A resumed one needs them where they are."""
+    def _move_to(self, path: Path) -> None:
+        """Another run is at work in the output folder."""
         trainer = self._trainer
-        self._folder = RunFolder(trainer._run_folder, knows_its_end=True)
-        path = self._ranks.objects(self._folder.claim() if self._ranks.index == 0 else None)[0]
-        if moves_if_busy and path != trainer._run_folder:
-            trainer.args = copy.copy(trainer.args)  # The other run may have the same object.
-            trainer.args.output_dir = str(path)
-            if trainer.args.log_completions:  # TRL has made this folder in the first place only.
-                (path / "completions").mkdir(parents=True, exist_ok=True)
-        return self._folder
+        trainer._busy_folder = trainer._run_folder
+        trainer.args = copy.copy(trainer.args)  # The other run may have the same object.
+        trainer.args.output_dir = str(path)
+        if trainer.args.log_completions:  # TRL has made this folder in the first place only.
+            (path / "completions").mkdir(parents=True, exist_ok=True)
 
     def _prepare(self, asked: bool | str | Path, rollback: RollbackSignal | None) -> str | None:
         """Return the checkpoint for transformers to load. The guard's own part of it is loaded here."""
@@ -202,6 +203,8 @@ class Session(TrainerCallback):
     def _take_over(self, resume: Resume) -> None:
         trainer, watch, state = self._trainer, self.watch, self._trainer.state
         self._checkpoints.note_resumed(state.global_step, resume.checkpoint, state.log_history)
+        if self.publisher.files:
+            self.publisher.files.resumed_history = state.log_history
         if trainer._settings.best_metric_is_chosen:
             saved = self._checkpoints.on_each_node(self._checkpoints.own)[0]
             choose_best_again(state, _best_metric_key(trainer.args), saved)

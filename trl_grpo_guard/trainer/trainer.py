@@ -355,8 +355,10 @@ class GuardedGRPOTrainer(TRLTrainer):
             return [], None
         return super().get_batch_samples(*args, **kwargs)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        save = partial(super().save_model, *args, **kwargs)
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if output_dir and self._busy_folder and Path(output_dir).resolve() == self._busy_folder.resolve():
+            output_dir = None  # Scripts pass their config's folder, which has the other run's model.
+        save = partial(super().save_model, output_dir, *args, **kwargs)
         if self._session:
             self._session.checkpointer.with_room(save, with_optimizer=False)
         else:
