@@ -12,7 +12,7 @@ import wandb
 from tests.logs.test_readers import lines, write
 from tests.reporting.offline_wandb import private_wandb
 from tests.reporting.test_report import Page
-from tests.support.tiny import make_trainer, prompts
+from tests.support.tiny import make_tokenizer, make_trainer, prompts
 from trl_grpo_guard import read_run
 
 
@@ -28,6 +28,8 @@ def folder(tmp_path_factory):
     options = {"train_dataset": prompts(16, chat=True, worth=[1.0] * 16), "eval_dataset": sets}
     options |= {"eval_strategy": "steps", "eval_steps": 2, "reward_funcs": x_reward, "log_completions": True}
     options |= {"report_to": ["tensorboard", "wandb"], "num_completions_to_print": 0}
+    options["processing_class"] = make_tokenizer()
+    options["processing_class"].response_template = None  # Older TRLs cannot store a tool call with no arguments.
     with private_wandb(root / "home", WANDB_MODE="offline"):
         trainer = make_trainer(root, stock=True, **options)
         trainer.add_callback(PrinterCallback)

@@ -138,6 +138,7 @@ def test_prompt_tuning_shows_no_gap_when_rounds_are_padded_to_one_width(tmp_path
 @pytest.mark.parametrize("beta", [0.0, 0.1])
 def test_a_stuck_stage_stays_in_the_kl_term_and_its_absence_is_named(tmp_path, beta):
     options = {"group_routing": True, "beta": beta, "max_steps": 3, "stage_func": lambda row: [{"level": 1}]}
+    options["reference_from_policy"] = False  # The policy is moved away from it below, so that there is a KL.
     trainer = make_trainer(tmp_path, train_dataset=kinds("wrong"), reward_funcs=Script(), **options)
     with torch.no_grad():
         trainer.model.lm_head.weight *= 2

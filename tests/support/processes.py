@@ -3,11 +3,12 @@
 import multiprocessing
 import os
 import runpy
-import socket
 import sys
 import tempfile
 from multiprocessing.connection import wait
 from pathlib import Path
+
+from torch.distributed import TCPStore
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.tiny", "transformers.models.llama.modeling_llama"])
@@ -25,9 +26,10 @@ def _run(module, arguments, environment, folder):
 
 def launch(module, *arguments, ranks=1, **environment):
     """Return what it printed. Several ranks get the variables that torchrun would give them."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+    # It outlives every rank, as torchrun's does.
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
+    group["TORCHELASTIC_RESTART_COUNT"] = 0
     with tempfile.TemporaryDirectory() as folder:
         processes = []
         for rank in range(ranks):

@@ -25,10 +25,10 @@ class Copies(TrainerCallback):
     """Each trial starts from the steps before the accident, which are the same for all."""
 
     def on_save(self, args, state, control, **_):
-        for name in STAGES:
-            copy = Path(args.output_dir).parents[1] / name / "run"
-            if state.global_step == 16 and not copy.exists():
-                shutil.copytree(args.output_dir, copy)
+        if state.global_step == 16:
+            for name in ("whole", *STAGES):
+                shutil.copytree(args.output_dir, Path(args.output_dir).parents[1] / name / "run")
+            os._exit(0)
 
 
 def run(folder, callbacks, dies_after=None, resume=None):
@@ -57,7 +57,8 @@ def run(folder, callbacks, dies_after=None, resume=None):
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     model_folder()
-    run(root / "whole", [Copies(), Accidents(20)])
+    run(root / "start", [Copies()])
+    run(root / "whole", [Accidents(20)], resume=True)
     for name in STAGES:
         assert run(root / name, [Accidents(20)], dies_after=name, resume=True) == signal.SIGKILL, name
         run(root / name, [], resume=True)

@@ -8,6 +8,7 @@ from tests.support.processes import forget
 
 OPTIONS = {
     "beta": 0.1,
+    "learning_rate": 1e-4,
     "num_iterations": 2,
     "max_completion_length": 2,
     "max_steps": 4,

@@ -56,7 +56,11 @@ def vision(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llava")
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        LlavaForConditionalGeneration(config).save_pretrained(folder)
+        model = LlavaForConditionalGeneration(config)
+    # It never writes the image token, which older TRLs neither ban nor survive.
+    model.get_input_embeddings().weight.data[:, 0] = 3
+    model.lm_head.weight.data[len(WORDS), 0] = -100
+    model.save_pretrained(folder)
     rows = prompts(12, chat=True, image=lambda row: Image.new("RGB", (8, 8), (20 * row, 255 - 20 * row, 90)))
     options = {"model": str(folder), "processing_class": processor, "train_dataset": rows, "max_steps": 2, "beta": 0.1}
     return options | {"generation_kwargs": {}}

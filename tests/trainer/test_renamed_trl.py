@@ -46,10 +46,7 @@ def results(tmp_path_factory):
     results = {}
     for name in RENAMED:
         folder = tmp_path_factory.mktemp("renamed")
-        ignore = shutil.ignore_patterns("experimental")
-        shutil.copytree(
-            Path(trl.__file__).parent, folder / "trl", ignore=ignore, copy_function=copying_with_another(name)
-        )
+        shutil.copytree(Path(trl.__file__).parent, folder / "trl", copy_function=copying_with_another(name))
         printed = launch("tests.trainer.renamed_trl", folder, TRL_GRPO_GUARD_STRICT=0)
         results[name] = json.loads(printed.splitlines()[-1])
     return results
