@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import wandb
 from transformers import PrinterCallback
 
-import wandb
 from tests.logs.test_readers import lines, write
 from tests.reporting.offline_wandb import private_wandb
 from tests.reporting.test_report import Page

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import wandb
 from transformers import PrinterCallback
 
-import wandb
 from tests.logs.wandb_server import serving, stored_on_server
 from tests.reporting.offline_wandb import private_wandb
 from tests.reporting.stored_runs import make_finding, make_snapshot, store_rollouts, store_run

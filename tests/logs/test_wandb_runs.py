@@ -6,8 +6,8 @@ import socket
 from pathlib import Path
 
 import pytest
-
 import wandb
+
 from tests.logs.wandb_server import ServedRun, serving
 from tests.reporting.offline_wandb import private_wandb
 from trl_grpo_guard import read_run

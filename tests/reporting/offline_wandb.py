@@ -8,9 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from wandb.sdk.lib.module import unset_globals
-
 import wandb
+from wandb.sdk.lib.module import unset_globals
 
 
 @contextmanager

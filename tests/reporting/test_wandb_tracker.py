@@ -5,8 +5,8 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-
 import wandb
+
 from tests.reporting.offline_wandb import Logged, private_wandb
 from tests.reporting.stored_runs import HOSTILE, make_finding, make_snapshot
 from trl_grpo_guard.monitor.snapshot import WorstToken

@@ -3,8 +3,8 @@
 import re
 
 import pytest
-
 import wandb
+
 from tests.reporting.offline_wandb import Logged, private_wandb
 from tests.reporting.test_report import Page
 from tests.support.tiny import early_letters, give_up, look, make_trainer, problems, prompts, train

@@ -6,6 +6,7 @@ import sys
 import termios
 
 import wandb
+
 from tests.support.tiny import early_letters, make_tokenizer, make_trainer, prompts
 from trl_grpo_guard.rewards import resilient
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import wandb
 from datasets import Dataset
 from rich import box
 from rich.console import Console
@@ -16,8 +17,6 @@ from rich.table import Table
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from transformers.utils.logging import disable_progress_bar
 from trl import GRPOConfig, GRPOTrainer
-
-import wandb
 
 from ..config import GuardedGRPOConfig
 from ..runs.run import read_run

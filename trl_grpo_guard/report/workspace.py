@@ -2,10 +2,9 @@
 
 from typing import TypeAlias
 
+import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
-
-import wandb
 
 from ..monitor.text import printable
 from . import wandb_tracker as keys
