@@ -96,8 +96,8 @@ def cap_reward(reward_func: Callable[..., Any], broken: Callable[..., Any], cap:
     def limit_all(rewards: Sequence[Any], verdicts: Sequence[Any]) -> list[Any]:
         if len(verdicts) != len(rewards):
             raise InputError(
-                f"The rule {_name(broken)!r} returned {len(verdicts)} values for the {len(rewards)} rewards of "
-                f"{_name(reward_func)!r}. It must return one for each completion."
+                f"The rule {name_of(broken)!r} returned {len(verdicts)} values for the {len(rewards)} rewards of "
+                f"{name_of(reward_func)!r}. It must return one for each completion."
             )
         return list(map(limit, rewards, verdicts))
 
@@ -122,7 +122,7 @@ def resilient(reward_func: Callable[..., Any], timeout: float | None = 300, retr
         raise InputError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
     if isinstance(retries, bool) or not isinstance(retries, int) or retries < 0:
         raise InputError(f"retries must be a whole number of at least 0, not {retries!r}.")
-    name = _name(reward_func)
+    name = name_of(reward_func)
     reported: set[type] = set()
 
     def call(*args: Any, **kwargs: Any) -> list[Any]:
@@ -145,7 +145,7 @@ def resilient(reward_func: Callable[..., Any], timeout: float | None = 300, retr
                 _report_once(name, error, reported)
         return _logged(name, scores, kwargs)
 
-    return _named_as(call_async if _is_async(reward_func) else call, [reward_func])
+    return _named_as(call_async if is_async(reward_func) else call, [reward_func])
 
 
 def _last_reply(completion: Any) -> str:
@@ -185,11 +185,11 @@ def _wrap(combine: Callable[..., list[Any]], *funcs: Callable[..., Any]) -> Call
         results = await asyncio.gather(*map(result_of, funcs))
         return _keeping_failures(combine(*results), *results)
 
-    return _named_as(call_async if any(map(_is_async, funcs)) else call, funcs)
+    return _named_as(call_async if any(map(is_async, funcs)) else call, funcs)
 
 
 def _named_as(wrapper: Any, funcs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-    wrapper.__name__ = wrapper.__qualname__ = _name(funcs[0])
+    wrapper.__name__ = wrapper.__qualname__ = name_of(funcs[0])
     wrapper.__doc__ = _without_partial(funcs[0]).__doc__
     wrapper.__signature__ = _joint_signature(funcs)
     return wrapper
@@ -211,12 +211,13 @@ def _without_partial(func: Any) -> Any:
     return _without_partial(func.func) if isinstance(func, functools.partial) else func
 
 
-def _name(func: Callable[..., Any]) -> str:
+def name_of(func: Callable[..., Any]) -> str:
+    """As TRL names a reward."""
     func = _without_partial(func)
     return getattr(func, "__name__", type(func).__name__)
 
 
-def _is_async(func: Callable[..., Any]) -> bool:
+def is_async(func: Callable[..., Any]) -> bool:
     func = _without_partial(func)
     return inspect.iscoroutinefunction(func) or inspect.iscoroutinefunction(type(func).__call__)
 

@@ -36,7 +36,8 @@ NET_FUNCTIONS = (
     "RunCheckpoints.path_at",
     "reshapes_kl",
     "validated",
-    "_is_async",
+    "is_async",
+    "_without_partial",
 )
 
 

@@ -18,13 +18,14 @@ from ..monitor.records import Evidence, Objective, RunFacts
 from ..objective.advantages import StepRewardFunc
 from ..objective.loss import SEGMENT_LEVELS, refuse_impossible_objective
 from ..objective.metrics import level_without_effect
+from ..rewards import name_of
 from ..routing.stages import StageFunc
 from ..settings import GuardSettings, RunSettings, did_you_mean, refuse_rollbacks_without_checkpoints
 from . import compat
 from .compat import TRLTrainer
 from .distributed import tensor_parallel_size
 from .repairs import starts_as_identity
-from .rewards import RewardShaped, name_of
+from .rewards import RewardShaped
 from .weights import size_in_bytes
 
 STAGE_BETA = 0.05

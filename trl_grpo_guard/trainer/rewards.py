@@ -7,7 +7,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +16,11 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl import GRPOTrainer
 
 from ..monitor.errors import catching
-from ..rewards import Scores
+from ..rewards import Scores, is_async
 
 Row = dict[str, Any]
 RewardShaped = Callable[..., Any]
 _BATCH = 16
-
-
-def name_of(function: Any) -> str:
-    """As TRL names a reward."""
-    while isinstance(function, partial):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__)
-
-
-def _is_async(function: Any) -> bool:
-    while isinstance(function, partial):
-        function = function.func
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def as_functions(name: str, given: Any) -> list[Any]:
@@ -131,7 +117,7 @@ class RewardCalls:
                 rewards = await function(**arguments)
             return note(rewards, start)
 
-        return call_async if _is_async(function) else call
+        return call_async if is_async(function) else call
 
 
 def unscored(rewards: np.ndarray, non_finite: np.ndarray, failed: np.ndarray, weights: Sequence[float]) -> np.ndarray:

@@ -26,6 +26,7 @@ from ..objective.advantages import (
     summarize_steps,
 )
 from ..ratio.tokens import validate_rollout
+from ..rewards import name_of
 from ..routing import batches
 from ..routing.assembly import Round
 from ..routing.batches import Batch
@@ -34,7 +35,7 @@ from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
 from .distributed import CannotWatchError, Ranks, exchange, own_randomness
-from .rewards import RewardCalls, call_for_scores, call_function, name_of, reward_arguments, unscored
+from .rewards import RewardCalls, call_for_scores, call_function, reward_arguments, unscored
 from .sampler import SamplerCapture
 from .slices import Slices
 from .tokens import Generated, RowFacts, inspect_rows
