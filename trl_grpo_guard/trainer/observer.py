@@ -295,6 +295,7 @@ class Observer:
                 self.audited = Audited.of(fresh, ratio_totals)
                 diagnosis = self._experiments.explain_gap(record.step, fresh, ratio_totals, obstacle)
                 if diagnosis and self._repairs and self._repairs.mend(diagnosis.causes):
+                    self._repairs.say_once(self._watch.log, record.step)
                     self._go_on_after_a_repair()
                     return
                 record.metrics |= {f"ratio/{name}": value for name, value in ratio_metrics(ratio_totals).items()}

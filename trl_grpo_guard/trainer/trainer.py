@@ -304,7 +304,6 @@ class GuardedGRPOTrainer(TRLTrainer):
             return
 
         # 4: Hand the record to `Watch`, carry out its decision, and report.
-        self._repairs.say_once(session.watch.log, record.step)
         decision = session.watch.contain("judging a step", partial(session.watch.observe, record), on_all_ranks=True)
         self._carry_out(decision or Decision())
         session.report_step(record)
