@@ -1,18 +1,16 @@
 """A dict of evaluation sets and chats, in every form that a real run leaves them in."""
 
-import contextlib
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import wandb
-from transformers import PrinterCallback
 
+from tests.logs.stock_run import train_into_every_form
 from tests.logs.test_readers import lines, write
 from tests.reporting.offline_wandb import private_wandb
 from tests.reporting.test_report import Page
-from tests.support.tiny import make_tokenizer, make_trainer, prompts
+from tests.support.tiny import make_tokenizer, prompts
 from trl_grpo_guard import read_run
 
 
@@ -26,19 +24,10 @@ def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("sets")
     sets = {name: prompts(4, chat=True, worth=[worth] * 4) for name, worth in (("zoo", 5.0), ("art", 3.0))}
     options = {"train_dataset": prompts(16, chat=True, worth=[1.0] * 16), "eval_dataset": sets}
-    options |= {"eval_strategy": "steps", "eval_steps": 2, "reward_funcs": x_reward, "log_completions": True}
-    options |= {"report_to": ["tensorboard", "wandb"], "num_completions_to_print": 0}
+    options |= {"eval_strategy": "steps", "eval_steps": 2, "reward_funcs": x_reward}
     options["processing_class"] = make_tokenizer()
     options["processing_class"].response_template = None  # Older TRLs cannot store a tool call with no arguments.
-    with private_wandb(root / "home", WANDB_MODE="offline"):
-        trainer = make_trainer(root, stock=True, **options)
-        trainer.add_callback(PrinterCallback)
-        with (root / "run/console.txt").open("w") as console, contextlib.redirect_stdout(console):
-            trainer.train()
-        offline = Path(wandb.run.dir).parent
-        wandb.finish()
-    shutil.copytree(offline, root / "run/wandb" / offline.name, ignore=shutil.ignore_patterns("logs"))
-    trainer.save_state()
+    train_into_every_form(root, options)
     return root / "run"
 
 

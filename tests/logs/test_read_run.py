@@ -1,6 +1,5 @@
 """`read_run` and `grpo-guard report`: a stored run through the same checks."""
 
-import contextlib
 import json
 import shutil
 import subprocess
@@ -9,15 +8,15 @@ from pathlib import Path
 
 import pytest
 import wandb
-from transformers import PrinterCallback
 
+from tests.logs.stock_run import train_into_every_form
 from tests.logs.wandb_server import serving, stored_on_server
 from tests.reporting.offline_wandb import private_wandb
 from tests.reporting.stored_runs import make_finding, make_snapshot, store_rollouts, store_run
 from tests.support.faults import constant
 from tests.support.outcomes import LEARNING, from_step
 from tests.support.records import ramp, sampled
-from tests.support.tiny import early_letters, finding, make_trainer, problems, train
+from tests.support.tiny import early_letters, finding, problems, train
 from trl_grpo_guard import Finding, read_run
 from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.monitor import storage
@@ -37,16 +36,7 @@ def stock_run(tmp_path_factory):
     """One collapse under stock TRL, in every form that it can be left in."""
     root = tmp_path_factory.mktemp("stock")
     options = {"reward_funcs": from_step(21, constant(0.0), one_easy_prompt), "learning_rate": 1e-3, "max_steps": 32}
-    options |= {"log_completions": True, "report_to": ["tensorboard", "wandb"], "num_completions_to_print": 0}
-    with private_wandb(root / "home", WANDB_MODE="offline"):
-        trainer = make_trainer(root, stock=True, **LEARNING | options)
-        trainer.add_callback(PrinterCallback)
-        with (root / "run/console.txt").open("w") as console, contextlib.redirect_stdout(console):
-            trainer.train()
-        folder = Path(wandb.run.dir).parent
-        wandb.finish()
-    shutil.copytree(folder, root / "run/wandb" / folder.name, ignore=shutil.ignore_patterns("logs"))
-    trainer.save_state()
+    trainer = train_into_every_form(root, LEARNING | options)
     (root / "run/rows.jsonl").write_text("\n".join(map(json.dumps, trainer.state.log_history)))
     frame = read_run(root / "run").metrics
     frame.add_prefix("train/").rename(columns={"train/step": "train/global_step"}).to_csv(root / "run/rows.csv")
