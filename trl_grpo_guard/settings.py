@@ -111,6 +111,11 @@ class GuardSettings:
     stage_fraction: float = setting(
         0.5, "The largest share of a batch that goes to stages while unseen rows could use the room."
     )
+    solution_column: str | None = setting(
+        None,
+        "The column with a right completion. The reward is checked against it, and under routing an unsolved row is "
+        "taught from it.",
+    )
     hint_column: str | None = setting(
         None, "A column with a reference solution. A task that stalls gets the start of it as a hint."
     )

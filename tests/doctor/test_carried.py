@@ -25,6 +25,12 @@ def test_it_neither_stops_the_run_nor_its_rollback_and_outlasts_a_resume(tmp_pat
     assert resumed.verdict.lead == "reward.gameable"
 
 
+def test_the_solution_column_of_the_config_is_the_default(tmp_path):
+    trainer = scripted(tmp_path, quiz("mixed", empty=lambda row: ""), reward_funcs=mentions, solution_column="empty")
+    assert not problems(trainer.diagnose())
+    assert problems(trainer.diagnose(solution_column="answer")) == {"reward.gameable"}
+
+
 def test_only_a_later_pass_of_the_verifier_closes_it(tmp_path):
     state = {"reward": mentions}
 

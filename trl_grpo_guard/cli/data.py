@@ -39,7 +39,7 @@ def build_datasets(recipe: Recipe, code: dict[str, Any], args: Any) -> dict[str,
     """Return the trainer's keyword arguments that are datasets. `code` has the others, and `args` is its config."""
     arguments = recipe.arguments
     for_training = _required_columns(arguments, code, "reward_funcs", "step_reward_funcs", "behavior_funcs")
-    for key in ("task_column", "hint_column"):
+    for key in ("task_column", "solution_column", "hint_column"):
         if getattr(args, key):
             for_training[getattr(args, key)] = key
     stages: Any = arguments.stage_func

@@ -67,7 +67,6 @@ def _parser() -> argparse.ArgumentParser:
     train.set_defaults(json=False, rows=None)
     doctor.set_defaults(fail_on=[])
     doctor.add_argument("--rows", metavar="N", help="also audit this many rows, or all, into OUTPUT_DIR/guard/audits")
-    doctor.add_argument("--solution_column", metavar="NAME", help="the column with each row's reference solution")
     doctor.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
 
     report = command("report", "Judge runs, with or without the guard in them, rank them, and write one HTML page.")
@@ -122,7 +121,7 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
         check_before_launch(recipe)
         plan = plan_launch(recipe.launcher, use_cpu=recipe.config.get("use_cpu", False))
         if plan is None and options.command == "doctor":
-            return doctor(recipe, options.json, out, rows, options.solution_column)
+            return doctor(recipe, options.json, out, rows)
         if plan is None:
             return train(recipe, failing)
     return launch(plan, argv)

@@ -359,7 +359,7 @@ def _suggestion(name: str) -> str:
         return f" It was removed. {_INSTEAD[name]}"
     if _REMOVED.fullmatch(name):
         return " It was removed. Nothing replaces it, so delete it."
-    known = [*recipe_keys(), *sorted(launcher_keys()), "env", "format_version", "fail_on", "solution_column"]
+    known = [*recipe_keys(), *sorted(launcher_keys()), "env", "format_version", "fail_on"]
     return did_you_mean(name.lower(), known, _LIKELY_TYPO) or " `grpo-guard train --keys` lists them all."
 
 

@@ -66,7 +66,7 @@ def train(recipe: Recipe, fail_on: Sequence[str] = ()) -> int:
     return exit_code(failed) or (EXIT_PROBLEM_FOUND if trainer.stopped_by else 0)
 
 
-def doctor(recipe: Recipe, as_json: bool, out: TextIO, rows: int | str | None, solution_column: str | None) -> int:
+def doctor(recipe: Recipe, as_json: bool, out: TextIO, rows: int | str | None) -> int:
     """Run the checks before training, print their result to `out`, and return the exit code."""
     output_dir = Path(recipe.config.get("output_dir") or _DEFAULT_OUTPUT_DIR).expanduser()
     if rows is not None:
@@ -76,7 +76,7 @@ def doctor(recipe: Recipe, as_json: bool, out: TextIO, rows: int | str | None, s
         config = {**recipe.config, **_NO_SIDE_EFFECTS, "output_dir": folder}
         trainer = _build_trainer(dataclasses.replace(recipe, config=config))
         trainer.args.output_dir = str(output_dir)  # Only an audit of rows writes there, into a new folder.
-        found = trainer.diagnose(rows, solution_column)
+        found = trainer.diagnose(rows)
         trainer.accelerator.wait_for_everyone()
     is_main = trainer.is_world_process_zero()
     trainer.accelerator.end_training()

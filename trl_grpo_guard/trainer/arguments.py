@@ -81,7 +81,8 @@ class AddedArguments:
         if self.shadow_reward_funcs and not self.shadow_rows:
             raise ValueError("shadow_reward_funcs needs a shadow_dataset to grade.")
         columns = getattr(train_dataset, "column_names", None)
-        for name, column in (("task_column", settings.task_column), ("hint_column", settings.hint_column)):
+        for name in ("task_column", "solution_column", "hint_column"):
+            column = getattr(settings, name)
             if column is not None and columns is not None and column not in columns:
                 raise ValueError(f"{name}={column!r} is not a column of train_dataset.{did_you_mean(column, columns)}")
         of_routing = {"stage_func": self.stage_func, "task_column": settings.task_column}

@@ -177,7 +177,8 @@ class GuardedGRPOTrainer(TRLTrainer):
 
         Args:
             rows: Also audit this many rows, or `"all"`. The results are stored in `output_dir/guard/audits`.
-            solution_column: The column with each row's reference solution, or its bare answer.
+            solution_column: The column with each row's reference solution, or its bare answer. By default, that
+                of the config.
 
         Returns:
             A list of findings that also has `verdict` and `healthy`, and after an audit the table `rows`.
@@ -188,6 +189,8 @@ class GuardedGRPOTrainer(TRLTrainer):
         if tensor_parallel_size(self.accelerator) > 1:
             raise compat.cannot_work(["diagnose()"], "the ranks of a tensor parallel group all need the same rows")
         session = self._attached
+        if solution_column is None:
+            solution_column = self._settings.solution_column
         found = diagnose(
             DiagnosedTrainer(self, self._added, self._repairs, session.observer.has_updated), rows, solution_column
         )
