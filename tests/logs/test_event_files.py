@@ -39,6 +39,28 @@ def test_files_are_joined_in_the_order_of_their_writing(tmp_path):
     assert (log.finished, log.damaged) == (False, ["runs/Dec01/events.out.tfevents.0"])
 
 
+@pytest.mark.parametrize(
+    ("share", "junk", "kept"),
+    [
+        (0.34, b"\0" * 200, 95),
+        (0.34, b"junk" * 50, 95),
+        (0.5, b"\x7f", 99),
+        (0, b"\0" * 50, 100),
+        (0.98, b"j" * 500, 97),
+    ],
+    ids=["zeros", "junk", "one byte", "the start", "the end"],
+)
+def test_a_damaged_block_is_passed_over_and_named(tmp_path, share, junk, kept):
+    path = write_events(tmp_path, [(step, "train/reward", step / 128) for step in range(1, 101)])
+    whole = path.read_bytes()
+    assert read_log(path).remarks == []
+    start = int(share * len(whole))
+    path.write_bytes(whole[:start] + junk + whole[start + len(junk) :])
+    log = read_log(path)
+    assert len(log.rows) >= kept and all(row["reward"] == row["step"] / 128 for row in log.rows)
+    assert log.remarks == ["Part of the TensorBoard events is damaged, and was passed over."]
+
+
 def test_a_folder_of_several_runs_is_refused(tmp_path):
     for name in ("a", "b"):
         write_events(tmp_path / name / "runs/Dec01", [(1, "train/reward", 0)])

@@ -7,6 +7,7 @@ import pandas
 import pytest
 
 from tests.logs.test_readers import ROWS, bar, column, has_own_steps, lines, state, write
+from tests.reporting.stored_runs import store_settings
 from trl_grpo_guard import read_run
 from trl_grpo_guard.runs import folders
 from trl_grpo_guard.runs.reading import LogReader, read_log
@@ -67,11 +68,76 @@ def test_a_notebook_that_printed_its_rows_or_shows_only_the_loss(read, tmp_path)
         '{"step": 7, "data": {"critic/score/mean": 0.5, "actor/kl_loss": 0.25, "response_length/mean": 80}}',
         "(Trainer pid=1) INFO ✨ Global step 7: {'reward': 0.5, 'kl': 0.25, 'response_length': 80.0}",
         '{"reward": 0.5, "kl": 0.25, "completions/mean_length": 80, "global_step/max_steps": "7/9"}',
+        "{'reward': 0.5, 'kl': 0.25, 'completions/mean_length': 80, 'iteration': '7/9', 'elapsed_time': '3m 12s'}",
+        "Iteration,reward,kl,completions/mean_length\n7/9,0.5,0.25,80\n",
     ],
-    ids=["verl", "verl's file", "OpenRLHF", "ms-swift"],
+    ids=["verl", "verl's file", "OpenRLHF", "ms-swift", "Megatron-SWIFT", "its table"],
 )
 def test_other_trainers_give_the_same_row(read, text):
     assert read(text).rows == [{"step": 7, "reward": 0.5, "kl": 0.25, "completions/mean_length": 80}]
+
+
+@pytest.mark.parametrize(
+    "evaluation",
+    [
+        "global_step 2, eval_metrics: {'eval_math_pass4': 0.9, 'eval_math_pass1': 0.75}",
+        "global_step 2, eval_metrics: {'eval/eval_math_pass1': 0.75, 'eval/global_step': 2}",
+        "eval_metrics: {'eval_math_pass1': 0.75}",
+    ],
+)
+def test_openrlhfs_evaluations_are_read_from_its_console(read, evaluation):
+    first, second, third = (f"INFO ✨ Global step {step}: {{'reward': 0.5}}\n" for step in (1, 2, 3))
+    log = read(f"{first}{second}INFO ✨ Evaluation completed in 0:01:02, {evaluation}\n{third}")
+    assert (column(log, "step"), column(log, "eval_reward")) == ([1, 2, 3], [None, 0.75, None])
+
+
+@pytest.mark.parametrize("name", ["reward/mean", "rewards/mean", "reward_mean", "Mean Reward", "avg_reward"])
+def test_the_usual_names_of_a_mean_reward(read, name):
+    (row,) = read(f"step,train/{name},reward/std,eval/{name}\n5,0.25,0.5,0.75\n").rows
+    assert row == {"step": 5, "reward": 0.25, "reward_std": 0.5, "eval_reward": 0.75}
+
+
+def test_a_mean_reward_that_a_script_logs_beside_trls_is_left_alone(read):
+    log = read(lines([{"step": 1, "reward": 0.5}, {"step": 1, "mean_reward": 9}, {"step": 2, "reward": 0.75}]))
+    assert (column(log, "reward"), column(log, "mean_reward")) == ([0.5, 0.75], [9, None])
+
+
+@pytest.mark.parametrize("case", [str.upper, str.title])
+def test_the_case_of_a_heading_changes_no_link(tmp_path, case):
+    headings = "step,reward,rewards/X/mean,completion_length,completions/clipped_ratio,frac_reward_zero_std,kl"
+    body = "".join(f"\n{step},{step / 30},{step / 30},80,0.25,0.25,1" for step in range(1, 31))
+    plain, other = (read_run(write(tmp_path / "log.csv", text + body)) for text in (headings, case(headings)))
+    assert other.log.rows == plain.log.rows and "75% of completions end by themselves" in str(other.verdict.links)
+
+
+@pytest.mark.parametrize(
+    ("length", "cap", "status", "detail"),
+    [
+        (250, 256, "not checked", "the mean length is 250 of 256 tokens, and the share that is cut off is not logged"),
+        (100, 256, "ok", "the mean length is 100 of 256 tokens, so most completions end by themselves"),
+        (250, None, "not checked", "the share of truncated completions is not logged"),
+        (700, 256, "not checked", "the share of truncated completions is not logged"),
+    ],
+    ids=["at the cap", "far below it", "no cap is known", "several turns"],
+)
+def test_a_share_of_truncation_that_was_not_logged_is_not_made_up(tmp_path, length, cap, status, detail):
+    rows = [{"step": step, "reward": step / 30, "completion_length": length + step / 100} for step in range(1, 31)]
+    write(tmp_path / "trainer_state.json", state(rows))
+    run = read_run(store_settings(tmp_path, max_completion_length=cap))
+    (tokens,) = [link for link in run.verdict.links if link.name == "tokens"]
+    assert (tokens.status, tokens.detail.partition(";")[0]) == (status, detail)
+    is_at_the_cap = (length, cap) == (250, 256)
+    assert [each.message for each in run.findings] == [
+        "Most completions seem to be cut off at the length limit."
+    ] * is_at_the_cap
+
+
+@pytest.mark.parametrize("ending", ["", "{'train_runtime': 9}\n"])
+def test_an_error_after_the_last_step_is_mentioned(read, ending):
+    trained = f"{bar(499)}{{'loss': 1}}\n{bar(500)}{{'loss': 2}}\n{ending}"
+    log = read(f"{trained}{TRACEBACK}OSError: full\n")
+    assert log.finished and "the script ended with OSError, so check that the model was saved" in log.remarks[-1]
+    assert read(trained).remarks == read(f"{TRACEBACK}OSError: full\n{trained}").remarks == []
 
 
 def test_reward_key(read, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import wandb
 
-from tests.logs.wandb_server import ServedRun, serving
+from tests.logs.wandb_server import ServedRun, serving, stored_on_server
 from tests.reporting.offline_wandb import private_wandb
 from trl_grpo_guard import read_run
 from trl_grpo_guard.runs import from_wandb
@@ -68,6 +68,7 @@ def test_a_folder_and_its_file_give_the_history_the_config_and_the_ending(offlin
         assert log.settings == {"beta": 0.04, "max_steps": 500, "actor": {"lr": 1e-6}}
         assert (log.state, log.max_steps, log.remarks) == ("finished", 500, [])
     assert [read_log(offline[name]).state for name in ("ctrlc", "failed")] == ["interrupted", "crashed"]
+    assert read_log(offline["failed"]).error == "exit code 1"
 
 
 def test_verl_counts_its_steps_by_calls(offline):
@@ -174,6 +175,23 @@ def test_a_refusal_is_one_message(server, monkeypatch, status):
     monkeypatch.setattr(from_wandb, "TIMEOUT_SECONDS", 1)
     with pytest.raises(ValueError, match=r"Could not read team/desk/long from W&B: .*`wandb login`"):
         read_run("team/desk/long")
+
+
+@pytest.mark.parametrize("refused", ["parquetHistory", "history("])
+def test_a_server_that_fails_only_on_the_history_is_given_up(server, monkeypatch, refused):
+    monkeypatch.setattr(server, "status", 503)
+    monkeypatch.setattr(server, "refused", refused)
+    monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "1")
+    with pytest.raises(ValueError, match="gave no answer in 1 s, or only errors"):
+        read_run("team/desk/long")
+
+
+def test_a_table_that_the_server_withholds_is_named(server, offline, monkeypatch):
+    monkeypatch.setitem(server.runs, "ctrlc", stored_on_server(offline["ctrlc"]))
+    monkeypatch.setattr(server, "status", 503)
+    monkeypatch.setattr(server, "refused", "GET")
+    monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "1")
+    assert read_run("team/desk/ctrlc").damaged == ["1 of W&B's tables of completions"]
 
 
 def test_a_server_out_of_reach_is_one_message(server, monkeypatch):

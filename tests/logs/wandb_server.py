@@ -51,9 +51,12 @@ def _nested(row):
 
 @contextmanager
 def serving(folder, runs):
-    """`runs` are those of team/desk, by id. The server keeps its `queries`, and answers with its `status`."""
+    """`runs` are those of team/desk, by id. The server keeps its `queries`, and answers with its `status` those that
+    contain its `refused`, or its files if that is "GET".
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.runs, server.queries, server.rows_sent, server.status = runs, [], 0, 200
+        server.refused = ""
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
@@ -65,6 +68,8 @@ def serving(folder, runs):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.server.refused == "GET":
+            return self._send(self.server.status, b"")
         _, name, path = unquote(self.path).split("/", 2)
         self._send(200, (self.server.runs[name].files / path).read_bytes())
 
@@ -74,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, b"{}")
         request = json.loads(gzip.decompress(body) if body.startswith(b"\x1f\x8b") else body)
         self.server.queries.append(request["query"])
-        if self.server.status != 200:
+        if self.server.status != 200 and self.server.refused in request["query"]:
             return self._send(self.server.status, b'{"errors": [{"message": "refused"}]}')
         self._send(200, json.dumps({"data": self._answer(request["query"], request.get("variables") or {})}).encode())
 

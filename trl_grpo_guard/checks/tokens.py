@@ -100,14 +100,18 @@ def measure_truncation(history: History, record: StepRecord) -> None:
     if logged.truncated is not None:
         if 0 <= logged.truncated <= 1:
             history.add(keys.TRUNCATED, logged.truncated)
+            history.notes.pop(keys.TRUNCATION_CAP, None)
     elif logged.length is not None:
         # Older logs have only the mean length, which stands still at the cap when every completion hits it.
         lengths = history[keys.LENGTH]
         longest = lengths.highest
         is_a_cap = longest >= _SHORTEST_CAP and longest % 1 == 0 and lengths.values.count(longest) > 1
-        cap = record.run.max_completion_length or (longest if is_a_cap else math.inf)
+        cap = record.run.max_completion_length or 0
+        if longest > cap:  # The setting is unknown, or holds for each of several turns.
+            cap = int(longest) if is_a_cap else 0
+        history.notes[keys.TRUNCATION_CAP] = cap
         # This is the share that would give that mean, if the rest were half as long.
-        history.add(keys.TRUNCATED, max(2 * min(logged.length / cap, 1.0) - 1, 0.0))
+        history.add(keys.TRUNCATED, max(2 * logged.length / cap - 1, 0.0) if cap else 0.0)
     if rollouts is not None and rollouts.truncated.any():
         history.widen(keys.TRUNCATED_SCORE, rollouts.score[rollouts.truncated])
 
@@ -118,10 +122,17 @@ def truncation(history: History) -> Iterator[Outcome]:
     if not cut.points:
         yield NotChecked("the share of truncated completions is not logged")
         return
+    cap, length = history.notes.get(keys.TRUNCATION_CAP), history[keys.LENGTH].recent(LASTING_STEPS, _GROUPS).mean
     if cut.mean < _FEW_CUT:
-        is_known = history.latest.logged.truncated is not None or history.final
-        yield Passed(f"{1 - cut.mean:.0%} of completions end by themselves" if is_known else "")
-    if cut.mean > 0.5:
+        yield Passed(f"{1 - cut.mean:.0%} of completions end by themselves" if cap is None else "")
+    if cap and length < cap / 2:
+        yield Passed(f"the mean length is {length:.0f} of {cap:,} tokens, so most completions end by themselves")
+    elif cap:
+        reason = f"the mean length is {length:.0f} of {cap:,} tokens, and the share that is cut off is not logged"
+        yield NotChecked(reason, blocks_ok=cut.mean > 0.5)
+    elif cap is not None:
+        yield NotChecked("the share of truncated completions is not logged")
+    elif cut.mean > 0.5:
         yield NotChecked(f"{cut.mean:.0%} of completions are cut off", blocks_ok=True)
     if cut.mean <= _MOSTLY_CUT or cut.weight < (2 if history.final else _GROUPS):
         return
@@ -134,9 +145,12 @@ def truncation(history: History) -> Iterator[Outcome]:
         yield finding_for(
             history,
             "completion.truncated",
+            "estimated" if cap else None,
             severity="warning" if does_harm else "info",
             evidence={"share": cut.mean, "samples": samples},
             at_first=_at_first(history[keys.TRUNCATED]),
+            length=length,
+            cap=cap,
         )
 
 

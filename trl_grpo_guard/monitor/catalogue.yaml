@@ -408,6 +408,10 @@ tokens:
     summary: "at the start, {at_first:.0%} were."
     fix: "read a completion. If it was cut before its answer, raise max_completion_length. If it goes on after it, check
       the end-of-sequence token and the chat template, and make a finished completion earn more than one that is cut off."
+    cases:
+      estimated:
+        message: "Most completions seem to be cut off at the length limit."
+        summary: "their mean length is {length:.0f} of {cap:,} tokens. The share that is cut off is not logged."
 
   completion.degenerate:
     needs: logs

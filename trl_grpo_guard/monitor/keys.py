@@ -104,4 +104,5 @@ LAST_USUAL_TEXT = "latest_usual_text"  # checksums of a prompt, and of what most
 HIDDEN_IDS = "hidden_ids"
 REFERENCE_WAS_COMPARED = "reference_was_compared"
 EARNED_KL = "earned_kl"
+TRUNCATION_CAP = "truncation_cap"  # where `TRUNCATED` is an estimate from the mean length. 0 if the cap is unknown.
 SWAP = "swap"  # `has_answers` and `left_out` of the latest one

@@ -32,6 +32,7 @@ _KEYS = {
     "eval_reward": ("eval_reward",),
     "eval_reward_std": ("eval_reward_std",),
 }
+LOGGED_KEYS = frozenset(key for keys in _KEYS.values() for key in keys)
 # In a table with one row for each step, the first evaluation set has `eval_reward`, and the others this and a number.
 EVALUATION_SET = "eval_reward/set_"
 _HUGE = 1e100  # Beyond this, squares and sums overflow.

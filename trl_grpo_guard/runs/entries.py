@@ -4,10 +4,11 @@ import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
-from ..monitor.records import EVALUATION_SET
+from ..monitor.records import EVALUATION_SET, LOGGED_KEYS
 
 Row = dict[str, float]
 # "running" is a run that is known not to have ended, or was killed. "unknown" is one whose log cannot tell.
@@ -30,19 +31,31 @@ ALIASES = {
     "completions/clipped_ratio": ("response_length/clip_ratio", "response_clip_ratio"),
     "eval_loss": ("validation_loss",),
 }
+_MEANS = ("{}/mean", "{}_mean", "mean_{}", "{}/avg", "{}_avg", "avg_{}", "average_{}", "{}")
+_REWARDS = [mean.format(name) for name in ("reward", "rewards", "total_reward") for mean in _MEANS]
+# What people call these in logs of their own. A script may log one beside TRL's key, and then means something else.
+OWN_NAMES = {
+    "reward": _REWARDS,
+    "reward_std": ["reward/std", "rewards/std", "rewards_std", "std_reward"],
+    "eval_reward": [f"{prefix}{name}" for prefix in ("eval_", "val/", "val_") for name in _REWARDS],
+    "kl": [mean.format(name) for name in ("kl", "kl_divergence") for mean in _MEANS],
+    "entropy": [mean.format("entropy") for mean in _MEANS],
+    "completion_length": [mean.format(name) for name in ("completion_length", "response_length") for mean in _MEANS],
+}
 RUN_COLUMNS = ("run", "run_id", "run_name", "Name", "Run")
 COLUMNS_NAMED = 8  # in a message
 CALL = "_step"  # W&B's count of the calls of `log`
 TIME = "_timestamp"
 
 # verl and OpenRLHF put the name of the data set into the key of its score.
-_EVALUATION = re.compile(r"val/test_score/.+|val-core/.+/(?:reward|acc)/mean@\d+|eval_eval_.+_pass1")
+_EVALUATION = re.compile(r"val/test_score/.+|val-core/.+/(?:reward|acc)/mean@\d+|eval_(?!rewards/).+_pass1")
 _TRL_KEY = {alias: key for key, aliases in ALIASES.items() for alias in aliases}
 _RANK = {alias: rank for rank, alias in enumerate(_TRL_KEY)}
-_KNOWN = {*ALIASES, *_TRL_KEY, "eval_reward", "frac_reward_zero_std"}
+_KNOWN = {*ALIASES, *_TRL_KEY, *LOGGED_KEYS, *chain.from_iterable(OWN_NAMES.values())}
+_REWARD_FUNCTION = re.compile(r"rewards/(?P<name>[^/]+)(?P<figure>/mean|/std|)", re.IGNORECASE)
 _TRACKER_SECTIONS = {"train": "", "eval": "eval_", "test": "test_"}
 _TRAINING_KEYS = ("step", "epoch", "loss", "eval_loss", "grad_norm", "kl", "entropy", "train_runtime")
-_STEP_OF_TOTAL = "global_step/max_steps"  # ms-swift logs "35/500"
+_STEP_OF_TOTAL = re.compile(r"(\d+) */ *(\d+)")  # ms-swift logs "35/500"
 _MAX_STEP = 2**53
 
 
@@ -82,8 +95,7 @@ def to_row(cells: Iterable[tuple[str, Any]]) -> Row:
         try:
             row[logged_name(key)] = float(value)
         except (TypeError, ValueError, OverflowError):
-            if key == _STEP_OF_TOTAL and isinstance(value, str):
-                row |= to_row(zip(("step", "max_steps"), value.split("/"), strict=False))
+            row |= step_of_total(key, value)
     row.pop("", None)
     if "global_step" in row:  # Beside it, `step` is a tracker's own count.
         row.pop("step", None)
@@ -95,6 +107,13 @@ def to_row(cells: Iterable[tuple[str, Any]]) -> Row:
         row.setdefault(evaluation_key(number), row[key])
     step = as_count(row.pop("step", None))
     return row if step is None else {"step": step, **row}
+
+
+def step_of_total(key: str, value: Any) -> Row:
+    """The step and the planned steps, if the cell holds both."""
+    is_step = trl_key(logged_name(key)) in ("step", "global_step/max_steps")
+    match = _STEP_OF_TOTAL.fullmatch(value) if is_step and isinstance(value, str) else None
+    return {"step": float(match[1]), "max_steps": float(match[2])} if match else {}
 
 
 def rows_by_run(records: Iterable[Mapping[str, Any]]) -> Iterator[Entry]:
@@ -112,14 +131,19 @@ def rows_by_run(records: Iterable[Mapping[str, Any]]) -> Iterator[Entry]:
 def logged_name(key: str) -> str:
     """The name that the trainer logged, or "" for a tracker's own bookkeeping."""
     name = key.strip().replace(" / ", "/")
+    if name.lower() in (CALL, TIME):
+        return name.lower()
     if name.startswith(("_", "profiling/", "Unnamed: ")):
-        return name if name in (CALL, TIME) else ""
+        return ""
     section, _, rest = name.partition("/")
     if rest and section.lower() in _TRACKER_SECTIONS:
         name = _TRACKER_SECTIONS[section.lower()] + rest
     # People and notebooks write a heading as words, but the name of a reward function stays as it is.
     as_key = name.lower().replace(" ", "_")
-    return as_key if as_key in _KNOWN else name
+    if as_key in _KNOWN or (name.isupper() and as_key.startswith(("guard/", "completions/", "val", "eval_"))):
+        return as_key
+    function = _REWARD_FUNCTION.fullmatch(name)
+    return f"rewards/{function['name']}{function['figure'].lower()}" if function else name
 
 
 def trl_key(name: str) -> str:

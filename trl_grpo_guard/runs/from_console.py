@@ -23,14 +23,14 @@ _PIECE = re.compile(
 _INNER_DICT = re.compile(r"\{[^{}]*+\}")
 _CELL = re.compile(r""", *+['"]([^'"]*+)['"]: *+(?:[a-z][a-z0-9.]*+\(|)('[^']*+'|"[^"]*+"|[^,]*+)""")
 _VERL_CELL = re.compile(r" - ([^ :]++):(?:[a-z][a-z0-9.]*+\(|)([^\s)]++)[\s)]")
-_OPENRLHF_STEP = re.compile(r"Global step ([0-9]{1,12}): $")
+_OPENRLHF_STEP = re.compile(r"(?:Global step|global_step) ([0-9]{1,12})(?::|, eval_metrics:) $")
 _COUNT = re.compile(r"(?<![0-9])[0-9]{1,12}$")
 _OTHER_BAR = re.compile(r"[a-z)]: ++[0-9]++%")  # "Map: 5%". Only ms-swift and verl label that of training.
 _ERROR = re.compile(r"^(?:\[rank\d++\]: )?+((?:\w{1,60}+\.){0,8}+[A-Z][a-z]*+[A-Z]\w{0,99}+)(?::|\r?$)", re.MULTILINE)
 _LINE_BREAKS_AFTER_WIPE = 4
 _LONGEST_BAR = 300
 _LONGEST_TRACEBACK = 100_000
-_TRAINERS_KEYS = frozenset({"step", "loss", "eval_loss", "epoch", "train_runtime"})
+_TRAINERS_KEYS = frozenset({"step", "loss", "eval_loss", "eval_reward", "epoch", "train_runtime"})
 
 # The trainer writes a notebook's table itself, a cell at a time and with nothing inside a cell, so it needs no parser.
 _HTML_CELL = re.compile(r"<t[hd]\b[^<>]*+>([^<]*+)")

@@ -7,7 +7,19 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from ..monitor.storage import load_json
-from .entries import ALIASES, CALL, Entry, Note, as_count, has_training_keys, logged_name, rows_by_run, trl_key
+from .entries import (
+    ALIASES,
+    CALL,
+    OWN_NAMES,
+    Entry,
+    Note,
+    as_count,
+    has_training_keys,
+    logged_name,
+    rows_by_run,
+    step_of_total,
+    trl_key,
+)
 
 if TYPE_CHECKING:
     import pandas
@@ -142,10 +154,11 @@ def _runs_of_panel(table: "pandas.DataFrame") -> Iterator[tuple[str, "pandas.Dat
 def _require_numbers(table: "pandas.DataFrame", path: Path) -> None:
     """A cell that is passed over in a column that the checks read would change the verdict unseen."""
     for heading in table:
-        if trl_key(logged_name(heading)) not in ALIASES:
+        name = trl_key(logged_name(heading))
+        if name not in ALIASES and not (name in OWN_NAMES["reward"] and "reward" not in map(logged_name, table)):
             continue
         for index, cell in table[heading].items():
-            if as_number(cell) is None:
+            if as_number(cell) is None and not step_of_total(heading, cell):
                 raise ValueError(
                     f"{path} has {cell!r:.60} under {heading!r}, in row {index} below the headings, which is not "
                     "a plain number. Mend the cell, or delete the row."

@@ -4,12 +4,13 @@ import os
 import re
 import struct
 import tempfile
+import threading
 import zlib
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path, PurePosixPath
+from queue import Empty, SimpleQueue
 from typing import IO, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -17,7 +18,7 @@ from ..monitor.findings import Finding, stored_finding
 from ..monitor.snapshot import Snapshot
 from ..monitor.storage import WRONG_SHAPE, load_json
 from ..monitor.upgrades import stored_verdict
-from .entries import Entry, Note, to_row
+from .entries import Entry, Note, ended_with, to_row
 from .folders import opened
 from .log import Log
 
@@ -39,6 +40,7 @@ _ENDINGS = {
     "failed": Note(state="crashed", error="a non-zero exit code"),
 }
 _EXIT_CODES = {0: "finished", 255: "killed"}
+_ROWS_A_REQUEST = 5000
 _MOST_TABLES = 1000
 _DOWNLOADS_AT_ONCE = 8
 _PATH = re.compile(r"(?P<project>[\w-]+/[^/\\]+?)(?:/(?:(?P<kind>runs|sweeps)/)?(?P<id>[\w-]+))?/?")
@@ -73,7 +75,8 @@ def read_wandb_file(file: IO[bytes], path: Path) -> Iterator[Entry]:
         elif kind == "summary" and (b"train_runtime" in payload or b"guard/verdict" in payload):
             yield _summary_note(_values(record.summary.update))
         elif kind == "exit":
-            yield _ENDINGS[_EXIT_CODES.get(record.exit.exit_code, "failed")]
+            code = record.exit.exit_code
+            yield _ENDINGS[_EXIT_CODES[code]] if code in _EXIT_CODES else ended_with(f"exit code {code}")
 
 
 def _payloads(file: IO[bytes]) -> Iterator[bytes]:
@@ -239,7 +242,8 @@ class Server:
         with _explained(address):
             path = "/".join(run.path)
             if run.state not in _ENDINGS or run.state != self._states.get(path):
-                rows = list(run.scan_history(min_step=self._next_call.get(path, 0), page_size=10_000))
+                scan = partial(run.scan_history, min_step=self._next_call.get(path, 0), page_size=_ROWS_A_REQUEST)
+                rows = _in_time([scan])
                 self._history.setdefault(path, []).extend(_with_tables_fetched(run, rows, with_completions))
                 self._states[path] = run.state
                 if rows:
@@ -251,7 +255,7 @@ class Server:
     def _api(self) -> Any:
         import wandb
 
-        return wandb.Api(timeout=TIMEOUT_SECONDS)
+        return wandb.Api(timeout=_timeout())
 
     def _run_or_sweep(self, address: Address) -> list[Any]:
         path = f"{address.project}/{address.id}"
@@ -287,12 +291,55 @@ def _explained(address: Address) -> Iterator[None]:
         yield
     except Exception as error:
         local = "" if address.host else "There is no such file or folder, so it was taken for a path on W&B. "
-        is_silent = "did not respond in time" in str(error)  # The client blames its own service.
-        cause = f"the server gave no answer in {TIMEOUT_SECONDS} s" if is_silent else str(error).strip().rstrip(".")
+        # The client blames its own service.
+        is_silent = isinstance(error, TimeoutError) or "did not respond in time" in str(error)
+        cause = str(error).strip().rstrip(".")
+        if is_silent:
+            cause = f"the server gave no answer in {_timeout()} s, or only errors. WANDB_HTTP_TIMEOUT sets that limit"
         raise (NoAnswerError if is_silent else ValueError)(
             f"Could not read {address.given} from W&B: {cause:.300}. {local}"
             "Check the path, the network and `wandb login`."
         ) from error
+
+
+def _timeout() -> int:
+    from wandb.env import get_http_timeout
+
+    return get_http_timeout(TIMEOUT_SECONDS)
+
+
+def _in_time(sources: list[Callable[[], Iterable[Any]]]) -> list[Any]:
+    """Return the items of all sources, which are read at once. Raises `TimeoutError` once none has come for too long.
+
+    The client's timeout does not hold for a run's history or its files: on a 503 it retries those for many minutes.
+    The threads are daemons, so that one which is left waiting does not hold up the exit.
+    """
+    arrivals: SimpleQueue[Any] = SimpleQueue()
+    end = object()
+
+    def read(source: Callable[[], Iterable[Any]]) -> None:
+        try:
+            for item in source():
+                arrivals.put(item)
+        except Exception as error:
+            arrivals.put(error)
+        arrivals.put(end)
+
+    for source in sources:
+        threading.Thread(target=read, args=[source], daemon=True).start()
+    items, open_sources, seconds = [], len(sources), _timeout()
+    while open_sources:
+        try:
+            item = arrivals.get(timeout=seconds)
+        except Empty:
+            raise TimeoutError from None
+        if isinstance(item, Exception):
+            raise item
+        if item is end:
+            open_sources -= 1
+        else:
+            items.append(item)
+    return items
 
 
 def _with_tables_fetched(run: Any, rows: list[dict[str, Any]], with_completions: bool) -> list[Entry]:
@@ -303,11 +350,14 @@ def _with_tables_fetched(run: Any, rows: list[dict[str, Any]], with_completions:
     latest = {key: file for key, file in tables if key != COMPLETIONS}  # Each holds all that the one before did.
     completions = [file for key, file in tables if key == COMPLETIONS and with_completions]
     wanted = {*latest.values(), *completions[:: len(completions) // _MOST_TABLES + 1]}
+
+    def download(files: list[Any]) -> Iterator[None]:
+        return (file.download(media, replace=True).close() for file in files)
+
     if wanted:
-        # `map` cancels the rest once one has failed. A table that does not come is named when it cannot be read.
-        with suppress(Exception), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            files = run.files([file.relative_to(media).as_posix() for file in wanted])
-            list(pool.map(lambda file: file.download(media, replace=True).close(), files))
+        with suppress(Exception):  # A table that does not come is named when it cannot be read.
+            files = list(run.files([file.relative_to(media).as_posix() for file in wanted]))
+            _in_time([partial(download, files[first::_DOWNLOADS_AT_ONCE]) for first in range(_DOWNLOADS_AT_ONCE)])
     return [
         entry for entry in entries if not (isinstance(entry, Note) and entry.table and entry.table[1] not in wanted)
     ]

@@ -21,7 +21,7 @@ from ..monitor.verdict import find_best, form_verdict
 from ..monitor.watch import Watch
 from ..report.rendering import duration
 from ..stats import Series
-from .entries import COLUMNS_NAMED, Row, is_training, likely_rewards, no_reward_column
+from .entries import COLUMNS_NAMED, Row, as_count, is_training, likely_rewards, no_reward_column
 from .folders import has_guard_files
 from .log import Log
 
@@ -209,6 +209,9 @@ def _facts(log: Log, has_rollouts: bool) -> RunFacts:
     facts = RunFacts(evidence=frozenset({Evidence.LOGS}))
     if has_rollouts:
         facts = RunFacts(evidence=facts.evidence | {Evidence.ROLLOUTS}, reward_names=["reward"], reward_weights=[1.0])
+    data = log.settings.get("data")  # verl's
+    cap = data.get("max_response_length") if isinstance(data, dict) else log.settings.get("max_completion_length")
+    facts.max_completion_length = as_count(cap) or None
     scaling = {key: log.settings.get(key) for key in ("scale_rewards", "multi_objective_aggregation")}
     facts.objective = Objective.of(SimpleNamespace(**scaling))
     return facts

@@ -12,6 +12,7 @@ from ..monitor.records import EVALUATION_SET, evaluation_prefix
 from ..monitor.snapshot import Snapshot
 from .entries import (
     CALL,
+    OWN_NAMES,
     TIME,
     Entry,
     Note,
@@ -97,6 +98,7 @@ def to_logs(entries: Iterable[Entry], blank: Log, reward_key: str | None = None)
     for name, section in sections.items():
         rows = [entry for entry in section if isinstance(entry, dict)]
         reward_name = _choose_reward(rows, reward_key, blank) if reward_key else "reward"
+        _rename_own_names(rows)
         if all(CALL in row and "step" not in row for row in rows):
             for row in rows:
                 row["step"] = int(row[CALL])
@@ -110,6 +112,17 @@ def to_logs(entries: Iterable[Entry], blank: Log, reward_key: str | None = None)
 
 def _keys_in(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def _rename_own_names(rows: list[Row]) -> None:
+    """Put a column such as `reward/mean` under TRL's key, if no row has that."""
+    names = _keys_in(rows)
+    for key, own_names in OWN_NAMES.items():
+        name = next((name for name in own_names if name in names), None)
+        if name and key not in names:
+            for row in rows:
+                if name in row:
+                    row[key] = row.pop(name)
 
 
 def _choose_reward(rows: list[Row], key: str, blank: Log) -> str:
@@ -198,11 +211,13 @@ def _to_log(entries: list[Entry], blank: Log, reward_name: str) -> Log:
         log.max_steps = as_count(row.pop("max_steps", None)) or log.max_steps
         if "train_runtime" in row:
             log.state = "finished"
+            log.error = ""
             totals = row
             # A table with a line for each step puts the totals beside the last step's own values.
             row = {key: value for key, value in row.items() if key not in _TOTALS} if "loss" in row else {}
         elif is_training(row):
             log.state = "unknown" if log.state == "unknown" else "running"
+            log.error = ""
             log.written_at = logged_at or log.written_at
         if any(key not in ("step", "epoch") for key in row):
             rows.append(row)
@@ -224,6 +239,8 @@ def _to_log(entries: list[Entry], blank: Log, reward_name: str) -> Log:
         log.state = "finished"
     elif log.max_steps and log.state == "unknown":
         log.state = "running"
+    if log.finished and log.error:
+        log.remarks.append(f"After its last step the script ended with {log.error}, so check that the model was saved.")
     if log.state != "crashed":
         log.error = ""
     return log
@@ -236,6 +253,7 @@ def _take_note(log: Log, note: Note) -> None:
     log.headline = note.headline or log.headline
     if note.state and not log.finished:  # What a script does after training is not the run's.
         log.state = note.state
+    if note.state and (note.error or not log.finished):
         log.error = note.error
     if note.remark and note.remark not in log.remarks:
         log.remarks.append(note.remark)

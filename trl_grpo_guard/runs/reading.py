@@ -243,7 +243,7 @@ class _LogFile:
         file.seek(self._offset)
         if head.startswith(from_wandb.MAGIC):
             return self._keep(file, list(from_wandb.read_wandb_file(file, self.path)))
-        if from_tensorboard.MAGIC in head:
+        if from_tensorboard.MAGIC in head or self.path.name.startswith("events.out.tfevents."):
             return self._keep(file, list(from_tensorboard.read_events(file, self.path)))
 
         encoding = json.detect_encoding(head)
