@@ -71,12 +71,12 @@ test-gpu: $(INSTALLED)
 
 test-deepspeed: $(INSTALLED)
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --no-build-isolation --upgrade --target $(DEEPSPEED) \
-		deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo
-	for stage in 2 3; do \
+		deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo bitsandbytes==0.51.0
+	for stage in 2 3; do for cases in ranks faults; do \
 		rm -rf runs/deepspeed && PATH=$(DEEPSPEED)/bin:$$PATH PYTHONPATH=$(DEEPSPEED) DS_ACCELERATOR=cpu \
 		$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc_per_node=2 \
-			-m tests.trainer.deepspeed_ranks $$stage runs/deepspeed || exit 1; \
-	done
+			-m tests.trainer.deepspeed_$$cases $$stage runs/deepspeed || exit 1; \
+	done; done
 
 test-install: $(INSTALLED)
 	PYTHON=$(PYTHON) tests/install.sh

@@ -15,7 +15,8 @@ AUTOMATIC = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "t
 
 def run(name, resume=None, first=None, **options):
     engine = {"zero_optimization": {"stage": STAGE}} | dict.fromkeys(AUTOMATIC, "auto")
-    options |= {"deepspeed": engine, "ddp_backend": "gloo", "optim": "adamw_torch"}
+    options |= {"deepspeed": engine, "ddp_backend": "gloo"}
+    options.setdefault("optim", "adamw_torch")
     options.setdefault("per_device_train_batch_size", 8)
     trainer = make_trainer(ROOT / name, **{"max_steps": 4} | options)
     if first:
@@ -45,10 +46,9 @@ if __name__ == "__main__":
     assert course(watched) == course(stock)
     assert problems(watched) == {"ratio.temperature"}
     assert "no experiment confirmed it" in finding(watched, "ratio.temperature").summary
-    assert "DeepSpeed" in next(link.detail for link in watched.verdict.links if link.name == "updates")
     diagnose(watched)
 
-    # The meter reads the gradients back from Adam's state.
+    # The meter sees the gradients inside DeepSpeed's step.
     slow = run("slow", reward_funcs=starts_early, **SLOW)
     with deepspeed.zero.GatheredParameters(list(slow.model.parameters())):
         trained = {name: weight.detach().clone() for name, weight in slow.model.state_dict().items()}

@@ -14,6 +14,7 @@ from .curves import LASTING_STEPS, RUNAWAY_KL, has_fallen, is_doing_well, is_fal
 from .measurements import normalized_reward
 
 _IN_A_ROW = 3
+_OVERFLOW_STEPS = 20
 _MOST_ROUNDED_AWAY, _ALL_BUT_FROZEN = 1 / 3, 0.05  # shares of the weights that an update changes
 _STEPS_TO_CLIMB = 30  # for adaptive_learning_rate
 _MOVED_BETWEEN_STEPS = 2  # times as far as in the update before
@@ -121,7 +122,7 @@ def measure_updates(history: History, record: StepRecord) -> dict[str, float]:
             history.add(keys.NON_FINITE, float(not math.isfinite(grad_norm)), 1)
     # An empty batch is skipped too, and says nothing about the gradients.
     elif update is not None and not update.gradient_not_checked and (update.non_finite or not update.skipped):
-        history.add(keys.NON_FINITE, float(update.non_finite), 1)
+        history.add(keys.NON_FINITE, float(update.non_finite or bool(update.overflowed)), 1)
     if grad_norm == 0:
         history.add(keys.ZERO_GRADIENT_LOG_CHANCE, math.log(_chance_of_no_advantages(history, record)), 1)
     if update is not None and update.moved_between > _MOVED_BETWEEN_STEPS:
@@ -153,11 +154,7 @@ def non_finite_update(history: History) -> Iterator[Outcome]:
     update, series = history.latest.update, history[keys.NON_FINITE]
     in_a_row = min(series.streak(bool).points, history.step - history.resumed_at)
     if not history.has(Evidence.MODEL):
-        if series.latest == 0:
-            yield Passed()
-        elif in_a_row >= (1 if history.final else _IN_A_ROW):  # An fp16 scaler overflows now and then by design.
-            severity = "error" if in_a_row >= 2 * _IN_A_ROW else "warning"
-            yield finding_for(history, "update.non_finite", "from_logs", severity=severity, in_a_row=in_a_row)
+        yield from _overflows(history, in_a_row)
     elif update is None:
         yield NotChecked("no update was made")
     elif update.non_finite_weights and not update.non_finite:
@@ -166,9 +163,22 @@ def non_finite_update(history: History) -> Iterator[Outcome]:
         yield Fatal(finding) if history.facts.settings.skip_non_finite else finding
     elif update.gradient_not_checked:
         yield NotChecked(update.gradient_not_checked)
+    elif update.overflowed is not None:
+        yield from _overflows(history, in_a_row)
     elif update.non_finite:
         yield _non_finite_gradient(history, update, in_a_row)
     elif not update.skipped:
+        yield Passed()
+
+
+def _overflows(history: History, in_a_row: int) -> Iterator[Outcome]:
+    """Where the trainer deals with them itself. An fp16 scaler overflows now and then by design."""
+    latest = history[keys.NON_FINITE].tail(_OVERFLOW_STEPS)
+    lost = round(sum(latest))
+    if in_a_row >= (1 if history.final else _IN_A_ROW) or lost >= 2 * _IN_A_ROW:
+        severity = "error" if in_a_row >= 2 * _IN_A_ROW or lost > _OVERFLOW_STEPS / 2 else "warning"
+        yield finding_for(history, "update.non_finite", "from_logs", severity=severity, lost=lost, seen=len(latest))
+    elif latest[-1:] == [0]:
         yield Passed()
 
 
@@ -229,6 +239,7 @@ def _rounded_away(history: History) -> Iterator[Outcome]:
             "update.no_effect",
             # The small weights still move, and may be enough. Whether they are is for `progress.slow` to say.
             "some_move" if share >= _ALL_BUT_FROZEN else None,
+            "adapter" if history.facts.has_adapter else None,
             "continuous_batching" if history.facts.sampler == "continuous batching" else None,
             evidence={"changed_share": share},
         )

@@ -51,7 +51,7 @@ def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
     if trainer.ranks.index == 0:
         print(_cost(trainer, verifier, audited), file=sys.stderr, flush=True)
 
-    with trainer.seeded(trainer.seed + trainer.ranks.index), trainer.ready(trainer.planned_steps(dataset.count)):
+    with trainer.seeded(trainer.seed + trainer.random_stream), trainer.ready(trainer.planned_steps(dataset.count)):
         sample, builder = _sample(trainer, dataset, audited)
         results = _test_the_reward(trainer, verifier, sample)
         table = None if audited == 0 else builder.build(results[0].right_score)

@@ -76,6 +76,7 @@ class Trainer(Protocol):
     watch: Watch  # of the diagnosis alone
     output_dir: Path
     seed: int
+    random_stream: int  # of this rank. The ranks of one sampler share it.
     step: int  # the optimizer step that would come next
     groups: int  # in one generation, over all ranks
     dataset: Any
@@ -218,8 +219,8 @@ class Sample:
         self.rollouts = rollouts if self.rollouts is None else Rollouts.concatenate([self.rollouts, rollouts])
 
     def _seeded_at(self, position: int) -> AbstractContextManager[None]:
-        ranks = self._trainer.ranks
-        return self._trainer.seeded(self._trainer.seed + position * ranks.count + ranks.index)
+        trainer = self._trainer
+        return trainer.seeded(trainer.seed + position * trainer.ranks.count + trainer.random_stream)
 
     def _filled(self, batch: Sequence[NumberedRow], in_full: bool) -> list[NumberedRow]:
         """Repeat rows, as the loss needs a full batch, and vLLM's server as many whole groups on every rank."""

@@ -656,7 +656,7 @@ updates:
         subject: "weights"
       from_logs:
         message: "The gradient is not finite, so updates are being skipped or the weights are spoiled."
-        summary: "the latest {in_a_row} logged gradient norms were inf or NaN."
+        summary: "{lost} of the latest {seen} gradient norms were inf or NaN."
         fix: "go back to a checkpoint from before, and lower learning_rate. In fp16, use bf16 instead."
 
   update.no_gradient:
@@ -679,6 +679,10 @@ updates:
     fix: "keep the weights in float32 (bf16=True still computes in 16 bits), train a LoRA adapter, or raise learning_rate."
     cases:
       some_move: {severity: info, message: "Most of each update is rounded away."}
+      adapter:
+        fix: "the adapter is in 16 bits, as TRL casts it under QLoRA with bf16=True. Once the trainer is built, run
+          `for p in trainer.model.parameters(): p.data = p.data.float() if p.requires_grad else p.data`. Or raise
+          learning_rate."
       continuous_batching:
         fix: "keep the weights in float32, or raise learning_rate. Under continuous batching, bf16=True and fp16=True make
           TRL cast all weights to 16 bits, so set them or use_transformers_continuous_batching to False."

@@ -221,6 +221,7 @@ class RunFacts:
     behavior_names: list[str] = field(default_factory=list)
     sampler: str = "the sampler"
     has_shadow: bool = False
+    has_adapter: bool = False
     has_images: bool = False  # The text of a prompt is then not all of it.
     max_completion_length: int | None = None
     group_size: int | None = None
@@ -273,6 +274,7 @@ class Update:
     non_finite: bool = False
     skipped: bool = False
     gradient_not_checked: str = ""  # the reason
+    overflowed: bool | None = None  # where DeepSpeed or an fp16 scaler decides on a gradient that is not finite
     changed_share: float | None = None  # of sampled weights that had a gradient
     saved_batch: str | None = None
     non_finite_weights: float = 0.0  # their share, after the update

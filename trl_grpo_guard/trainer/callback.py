@@ -125,7 +125,7 @@ class GuardCallback(TrainerCallback):
             self._checkpoints.note_resumed(step, None, state.log_history)
         if self.publisher.files:
             self.publisher.files.resumed_history = state.log_history
-        facts.no_gradients = obstacle(args, model, optimizer) if model and optimizer else "it was given no optimizer"
+        facts.no_gradients = obstacle(args, model) if model and optimizer else "it was given no optimizer"
         if not facts.no_gradients:
             self._gradients = QueuedMeter(args, model, optimizer)
 

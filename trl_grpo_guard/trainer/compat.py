@@ -5,6 +5,7 @@ and a test finds any private name that is used and not declared.
 """
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -149,6 +150,13 @@ class TRLTrainer(GRPOTrainer):
     @property
     def _is_sharded(self) -> bool:
         return bool(self.is_deepspeed_enabled or self.is_fsdp_enabled or tensor_parallel_size(self.accelerator) > 1)
+
+    @property
+    def _random_stream(self) -> int:
+        """The number to seed this rank with. Ranks that sample with one model between them must draw alike, or hang."""
+        is_colocated = self.use_vllm and self.args.vllm_mode == "colocate"
+        engine_ranks = self.args.vllm_tensor_parallel_size if is_colocated else 1
+        return int(self.accelerator.process_index // math.lcm(engine_ranks, tensor_parallel_size(self.accelerator)))
 
     @cached_property
     def _stop_ids(self) -> Tensor:

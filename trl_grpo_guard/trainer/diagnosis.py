@@ -50,6 +50,7 @@ class DiagnosedTrainer:
         self._swap = Swap(trainer, facts, Ranks(trainer.accelerator))
         self.output_dir = trainer._run_folder
         self.seed = trainer.args.seed
+        self.random_stream = trainer._random_stream
         self.step = trainer.state.global_step + 1
         self.groups = trainer._groups_per_generation
         self.dataset: Any = trainer.train_dataset

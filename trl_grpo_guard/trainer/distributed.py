@@ -109,7 +109,6 @@ def tensor_parallel_size(accelerator_or_args: Any) -> int:
 class Ranks:
     """Attributes:
     copies: How many ranks in a row hold one model between them, and so work on the same rows.
-    replica: The number of this rank's such group.
     """
 
     def __init__(self, accelerator: Accelerator) -> None:
@@ -117,7 +116,6 @@ class Ranks:
         self.index: int = accelerator.process_index
         self.device: torch.device = accelerator.device
         self.copies = tensor_parallel_size(accelerator)
-        self.replica = self.index // self.copies
         deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
         is_fsdp = accelerator.distributed_type == DistributedType.FSDP
         self.share_the_model = is_fsdp or self.copies > 1 or bool(deepspeed and deepspeed.zero_stage == 3)

@@ -92,13 +92,14 @@ class Experiments:
         return None if self._failures.is_off("experiments") else rows
 
     def compare_reference(self, step: int, batch: Batch, gap: float) -> tuple[float, float] | None:
-        """The gap and its floor. Dropout makes a gap too, so one that shows is measured again in eval mode."""
+        """The gap and its floor. Dropout and a batch's shape make a gap too, so one that shows is measured again."""
         trainer = self._trainer
-        models = [model for model in (trainer.model, trainer.ref_model) if model is not None]
-        floor = noise_floor(max(rounding_of(model, trainer.accelerator) for model in models))
+        rounding = reference_rounding(trainer)
+        can_measure = trainer.ref_model is not None or compat.REFERENCE not in trainer._missing_parts
+        floor = EXACT_FLOOR if can_measure and _rounds_as_its_reference(trainer) else rounding
         if gap <= floor:
             return gap, floor
-        if trainer.ref_model is None and compat.REFERENCE in trainer._missing_parts:
+        if not can_measure:
             return None
 
         def measure() -> float:
@@ -162,6 +163,29 @@ class Experiments:
         if error:
             self._failures.switch_off("experiments", error)
         return [result for result in results if result is not None]
+
+
+def reference_rounding(trainer: TRLTrainer) -> float:
+    """The largest gap that rounding can make between the policy and an equal reference."""
+    models = [model for model in (trainer.model, trainer.ref_model) if model is not None]
+    return noise_floor(max(rounding_of(model, trainer.accelerator) for model in models))
+
+
+def _rounds_as_its_reference(trainer: TRLTrainer) -> bool:
+    """With the same kernels and dtypes, equal weights give equal log-probs for the same rows, even in 16 bits."""
+    policy: Any = trainer.model
+    if trainer.ref_model is None:  # A fresh LoRA adds exact zeros, and a copy of one adds the same.
+        adapters = getattr(policy, "peft_config", {}).values()
+        is_lora = all(each.peft_type == "LORA" and not each.use_dora for each in adapters)
+        return is_lora and len({each.dtype for name, each in policy.named_parameters() if "lora_" in name}) <= 1
+
+    def arithmetic(model: Any) -> list[Any]:
+        dtypes = [tensor.dtype for tensor in (*model.parameters(), *model.buffers())]
+        layers = [type(module).__name__ for module in model.modules()]
+        return [dtypes, layers, model.config._attn_implementation, getattr(model, "use_kernels", False)]
+
+    has_own_kernels = trainer.args.use_liger_kernel or trainer.args.torch_compile
+    return not has_own_kernels and arithmetic(policy) == arithmetic(trainer.accelerator.unwrap_model(trainer.ref_model))
 
 
 def telling_rows(batch: Batch) -> Batch:

@@ -31,7 +31,7 @@ def current_rate(optimizer: torch.optim.Optimizer) -> float:
     return max((float(group["lr"]) for group in optimizer.param_groups), default=0.0)
 
 
-def obstacle(args: Any, model: torch.nn.Module, optimizer: Any) -> str:
+def obstacle(args: Any, model: torch.nn.Module) -> str:
     """Why the gradients cannot tell whether the run learns, or nothing."""
     if not (getattr(args, "steps_per_generation", None) and getattr(args, "num_generations", None)):
         return "this trainer does not say which batches are fresh"
@@ -39,14 +39,12 @@ def obstacle(args: Any, model: torch.nn.Module, optimizer: Any) -> str:
         return "use_adaptive_entropy adds a term of unknown size to them"
     if tensor_parallel_size(args) > 1:
         return "tensor parallelism splits the gradients in another way than the weights"
-    if args.deepspeed_plugin and "betas" not in optimizer.param_groups[0]:
-        return "under DeepSpeed they are read from Adam, which this run does not use"
     is_fsdp1 = any(getattr(each, "_fsdp_flattened", False) for each in model.parameters())
     return "FSDP1 reshapes the weights between steps" if is_fsdp1 else ""
 
 
 def meter_for(args: Any, model: torch.nn.Module, optimizer: Any) -> "GradientMeter":
-    return DeepSpeedMeter(model, optimizer) if args.deepspeed_plugin else GradientMeter(optimizer)
+    return DeepSpeedMeter(model, optimizer, args.world_size) if args.deepspeed_plugin else GradientMeter(optimizer)
 
 
 class GradientMeter:
@@ -118,32 +116,40 @@ class GradientMeter:
 
 
 class DeepSpeedMeter(GradientMeter):
-    """DeepSpeed updates inside its backward pass, and frees the gradients. Adam's running mean gives them back."""
+    """DeepSpeed updates inside its backward pass, and frees the gradients. A hook on its inner optimizer sees them."""
 
-    def __init__(self, model: torch.nn.Module, optimizer: Any) -> None:
+    def __init__(self, model: torch.nn.Module, optimizer: Any, ranks: int) -> None:
         super().__init__(optimizer)
         self._size = sum(getattr(each, "ds_numel", each.numel()) for each in model.parameters() if each.requires_grad)
-        self._mean = torch.zeros(0)
+        self._stride = _stride_for(self._size // ranks)
+        self._weights_seen: list[Tensor] = []  # of each shard, in this step
+        self._gradients_seen: list[Tensor] = []
+        while hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer
+        optimizer.register_step_pre_hook(self._note_shards)
 
     @torch.no_grad()
     def before_update(self) -> Totals:
-        state, is_first = self._optimizer.state, not self._sample.parameters
-        if is_first:
-            self._sample = _Sample([shard for shard in state if "exp_avg" in state[shard]])
-        weights, mean = self._weights(), self._sample.read([state[each]["exp_avg"] for each in self._sample.parameters])
-        if is_first:  # Nothing is known of the time before this update.
-            self._after, self._mean, self._is_fresh = weights, mean, False
-        decay = self._optimizer.param_groups[0]["betas"][0]
-        # An update that overflowed, or had nothing to train on, leaves the running mean as it was.
-        self._gradient = (mean - decay * self._mean) / (1 - decay) * (mean != self._mean).any()
-        self._before, self._after, self._mean = self._after, weights, mean
-        return self._judge(self._before)
+        if not self._weights_seen:  # The update overflowed, or had nothing to train on.
+            self._is_fresh, self._rate = False, 0.0
+            return self._judge(torch.zeros(0))
+        weights, self._gradient = torch.cat(self._weights_seen), torch.cat(self._gradients_seen)
+        self._weights_seen, self._gradients_seen = [], []
+        if self._judged is not None and len(self._judged) != len(weights):  # Other parameters had a gradient.
+            self._judged = None
+        return self._judge(weights)
 
     def after_update(self) -> Totals:
         return Totals()  # Its own copy of the weights is in float32.
 
-    def _gradients(self) -> Tensor:
-        return torch.zeros(0)
+    @torch.no_grad()
+    def _note_shards(self, optimizer: torch.optim.Optimizer, _: Any, options: dict[str, Any]) -> None:
+        """ZeRO steps a few shards at a time. Its Adam for the CPU may be left to clip them, by `grad_scale`."""
+        shards = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        if shards:
+            sample = _Sample(shards, self._stride)
+            self._weights_seen.append(sample.read(shards))
+            self._gradients_seen.append(sample.read([each.grad for each in shards]) * options.get("grad_scale", 1.0))
 
 
 class Queue(NamedTuple):
@@ -215,14 +221,19 @@ def changed_share(totals: Mapping[str, Any], rate: float, peak: float) -> float 
     return share if rate >= peak / 2 or share > 0.5 else None
 
 
-class _Sample:
-    """Every few coordinates of this rank's shards, laid end to end. A prime stride meets all columns of a matrix."""
+def _stride_for(size: int) -> int:
+    """A prime, which meets all columns of a matrix. `size` is that of this rank's shards."""
+    least = -(-size // min(max(size // _ONE_IN, _FEWEST), _MOST)) or 1
+    return least if least == 1 else next(n for n in count(max(least, 3)) if all(n % k for k in range(2, n)))
 
-    def __init__(self, parameters: Sequence[Any]) -> None:
+
+class _Sample:
+    """Every few coordinates of this rank's shards, laid end to end."""
+
+    def __init__(self, parameters: Sequence[Any], stride: int | None = None) -> None:
         self.parameters = parameters
         sizes = [local(each).numel() for each in parameters]
-        least = -(-sum(sizes) // min(max(sum(sizes) // _ONE_IN, _FEWEST), _MOST)) or 1
-        stride = least if least == 1 else next(n for n in count(max(least, 3)) if all(n % k for k in range(2, n)))
+        stride = stride or _stride_for(sum(sizes))
         self._places, start = list[range](), 0
         for size in sizes:
             self._places.append(range(start, size, stride))

@@ -164,9 +164,14 @@ def _not_in_adapter_or_base(model: Any, base_name: str) -> Iterator[str]:
         stored = on_disk.get(name, on_disk.get(name.removeprefix(f"{base.base_model_prefix}.")))
         if stored is not None and list(parameter.shape) != stored.get_shape():
             continue  # It is quantized, or is a resized embedding, which PEFT saves too.
-        is_plain = type(parameter) is torch.nn.Parameter and parameter.element_size() > 1 and not parameter.is_meta
-        if parameter.requires_grad or (stored is not None and is_plain and differs_from_stored(parameter, stored)):
+        if parameter.requires_grad or (_can_compare(parameter, stored) and differs_from_stored(parameter, stored)):
             yield name
+
+
+def _can_compare(parameter: Any, stored: Any) -> bool:
+    """Not where either is quantized: an FP8 checkpoint may have been scaled back to 16 bits on loading."""
+    is_plain = type(parameter) is torch.nn.Parameter and parameter.element_size() > 1 and not parameter.is_meta
+    return is_plain and stored is not None and stored.get_dtype() in ("BF16", "F16", "F32", "F64")
 
 
 def _not_in_the_architecture(model: Any) -> list[str]:

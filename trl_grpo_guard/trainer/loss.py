@@ -28,6 +28,9 @@ from ..settings import RunSettings
 from ..stats.totals import Totals
 from . import scoring
 from .compat import TRLTrainer
+from .tokens import PROBED_ROWS
+
+_MOST_CANDIDATES = 2**22  # that a step copies to the host, or else those of `PROBED_ROWS` rows
 
 
 def reshapes_kl(level: str, settings: RunSettings) -> bool:
@@ -202,7 +205,18 @@ def _parked(batch: Batch) -> Batch:
     on_device = {key: batch[key] for key in (SAMPLER_LOGPS, TRAINER_LOGPS) if key in batch}
     on_device |= {key: batch[key].bool() for key in ("completion_mask", "tool_mask") if key in batch}
     rest = {key: batch[key] for key in batches.TEXT if key in batch and key not in on_device}
-    return batches.moved_to(rest | scoring.extra_inputs(batch), "cpu") | on_device
+    rest |= scoring.extra_inputs(batch)
+    if "sampling_mask" in rest:
+        rest[batches.CANDIDATES] = _some_rows(rest.pop("sampling_mask"))
+    return batches.moved_to(rest, "cpu") | on_device
+
+
+def _some_rows(candidates: Tensor) -> list[Tensor | None]:
+    """vLLM's candidate sets are (rows, tokens, top_k), and can take a gigabyte. An experiment needs only a few rows."""
+    count = min(max(_MOST_CANDIDATES // candidates[0].numel(), PROBED_ROWS), len(candidates))
+    kept = [index * len(candidates) // count for index in range(count)]
+    by_row = dict(zip(kept, candidates[kept].int().cpu(), strict=True))
+    return [by_row.get(row) for row in range(len(candidates))]
 
 
 def without_foreign_tokens(fresh: Batch, totals: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:

@@ -23,7 +23,7 @@ from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer
 from .distributed import CannotWatchError, Ranks
-from .experiments import Experiments
+from .experiments import Experiments, reference_rounding
 from .loss import StepTally, without_foreign_tokens
 from .repairs import Repairs
 from .rollouts import Trace, TRLPolicy
@@ -318,8 +318,8 @@ class Observer:
             return
         self._reference_gap = self._experiments.compare_reference(self._step, batch, gap_in_the_loss)
         if self._reference_gap and self._repairs:
-            gap, floor = self._reference_gap
-            if gap > floor:
+            gap = self._reference_gap[0]
+            if gap > reference_rounding(self._trainer):  # A smaller one is warned of, and is not worth the run.
                 self._repairs.refuse_wrong_reference(gap, self.facts.reference)
 
     def _lose(self, part: str, reason: str) -> None:

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+from torch.optim import Optimizer
 from transformers import TrainerState, set_seed
 
 from ..monitor.decisions import Rollback
@@ -18,6 +20,8 @@ from .compat import TRLTrainer
 from .gradients import peak_rate
 from .updates import scale_rate, set_peak_rate
 
+PagedState = dict[tuple[Tensor, str], Tensor]  # by parameter, and key in the optimizer's state
+
 
 @dataclass
 class Resume:
@@ -29,6 +33,7 @@ class Resume:
     already_said: How many of the watch's findings are from before the restart.
     completed_rollback: The number of the rollback that this resume completes, if it does.
     rate_by_hand: The `resume_learning_rate` that the checkpoints of this run already have.
+    paged_state: What `release_state` returned, where this is a rollback.
     """
 
     checkpoint: Path
@@ -39,6 +44,7 @@ class Resume:
     already_said: int = 0
     completed_rollback: int | None = None
     rate_by_hand: float | None = None
+    paged_state: PagedState = field(default_factory=dict)
 
     @classmethod
     def plan(
@@ -66,6 +72,7 @@ class Resume:
         """Apply what rollbacks and the user change, once transformers has restored the weights and the optimizer."""
         self.already_said = len(watch.log.findings)
         self.rate_by_hand = self.stored.get("resume_learning_rate")
+        _page_again(trainer.optimizer, self.paged_state)
         for rollback in self.rollbacks[len(watch.rollbacks) :]:
             self._complete_rollback(trainer, watch, rollback)
         if self.completed_rollback:
@@ -102,6 +109,29 @@ class Resume:
         self.rate_by_hand = rate
 
 
+def release_state(optimizer: Optimizer) -> PagedState:
+    """Empty the optimizer, or the device would hold two copies of its state while one loads.
+
+    Returns the buffers of bitsandbytes' paged optimizers, which it never frees and does not use again on loading.
+    """
+    paged = {
+        (parameter, key): value
+        for parameter, state in optimizer.state.items()
+        for key, value in state.items()
+        if getattr(value, "is_paged", False)
+    }
+    optimizer.state.clear()
+    return paged
+
+
+def _page_again(optimizer: Optimizer, paged_state: PagedState) -> None:
+    for (parameter, key), buffer in paged_state.items():
+        state = optimizer.state.get(parameter, {})
+        if key in state:
+            buffer.copy_(state[key])
+            state[key] = buffer
+
+
 def _restore_callbacks(callbacks: Sequence[Any], stored: Any) -> None:
     """Such as the patience of `EarlyStoppingCallback`, which must not count the abandoned evaluations."""
     for name, states in stored.items():
@@ -122,6 +152,6 @@ def choose_best_again(state: TrainerState, key: str, saved: dict[int, Path]) -> 
     state.best_model_checkpoint = None if step is None else str(saved[step])
 
 
-def reseed(seed: int, rollback: int, replica: int) -> None:
+def reseed(seed: int, rollback: int, stream: int) -> None:
     """With the checkpoint's own random streams, the run would draw the very samples that led it astray."""
-    set_seed(content_key(["rollback", seed, rollback, replica]) % 2**32)
+    set_seed(content_key(["rollback", seed, rollback, stream]) % 2**32)

@@ -7,8 +7,10 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -151,9 +153,14 @@ class RewardModel:
         model.config.pad_token_id = self._tokenizer.pad_token_id  # It scores the last token that is not padding.
         self._model = model.eval()
 
-    def to(self, device: torch.device) -> None:
+    def ready_on(self, device: torch.device) -> AbstractContextManager[Any]:
+        """A context in which it can score. Under ZeRO-3 transformers shards whatever it loads, so all ranks enter."""
+        parameters = list(self._model.parameters())
+        if any(hasattr(parameter, "ds_id") for parameter in parameters):
+            return cast(AbstractContextManager[Any], import_module("deepspeed").zero.GatheredParameters(parameters))
         if self._model.device.type == "cpu":
             self._model.to(device)
+        return nullcontext()
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:

@@ -255,7 +255,8 @@ class VllmSettings:
             )
         for name, value in getattr(backend, "generation_kwargs", by_user).items():
             settings[name] = value, "generation_kwargs" if name in by_user else "trainer.vllm_generation"
-        return settings
+        # A sweep gives NumPy's numbers, and transformers' processors take only Python's.
+        return {name: (_plain(value), source) for name, (value, source) in settings.items()}
 
     def _ask_the_server(self) -> str | None:
         with suppress(Exception):  # Where it will not say, the log-probs tell.
@@ -266,6 +267,10 @@ class VllmSettings:
                 config = client._get(f"{client.base_url}/server_info", params={"config_format": "json"})["vllm_config"]
             return str(config["model_config"]["logprobs_mode"])
         return None
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _allowing(allowed: list[int]) -> Apply:

@@ -32,6 +32,7 @@ from .checkpoints import (
 )
 from .compat import TRLTrainer, patched
 from .distributed import RandomState, Ranks
+from .resuming import PagedState, release_state
 from .weights import bytes_to_save, is_finite
 
 # As the system, safetensors and torch put it.
@@ -45,8 +46,8 @@ class RollbackSignal(BaseException):
     comes next completes it. So a kill at any moment loses neither the count nor the lowered rate.
     """
 
-    def __init__(self, rollbacks: list[Rollback], then_stop: bool) -> None:
-        self.rollbacks, self.then_stop = rollbacks, then_stop
+    def __init__(self, rollbacks: list[Rollback], then_stop: bool, paged_state: PagedState) -> None:
+        self.rollbacks, self.then_stop, self.paged_state = rollbacks, then_stop, paged_state
 
 
 class Checkpointer:
@@ -188,8 +189,8 @@ class Checkpointer:
         if self._pending_rollbacks:
             self._save_rollbacks(self._pending_rollbacks)
             is_stopping = control.should_training_stop and state.global_step < state.max_steps
-            self._trainer.optimizer.state.clear()  # Or the device would hold two copies of it while one loads.
-            raise RollbackSignal(self._pending_rollbacks, any(self._ranks.objects(is_stopping)))
+            paged_state = release_state(self._trainer.optimizer)
+            raise RollbackSignal(self._pending_rollbacks, any(self._ranks.objects(is_stopping)), paged_state)
 
     def refuse_spoiled_weights(self) -> None:
         """Stock TRL raises when it next samples from them, so a script never gets to save or push them."""

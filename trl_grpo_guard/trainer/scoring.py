@@ -12,18 +12,22 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.functional import pad
 from trl import GRPOTrainer
 
 from ..monitor.errors import Failures
 from ..ratio.rounding import BF16_ROUNDING
 from ..routing import batches
-from ..routing.batches import TRAINER_LOGPS, Batch
+from ..routing.batches import CANDIDATES, TRAINER_LOGPS, Batch
 from .compat import TRLTrainer, helper, images_by_row, images_joined
 from .distributed import Ranks, own_randomness
 
 _FEWEST_ROWS, _MOST_ROWS, _STEPS = 4, 8, 16
 _INTACT = 0.5  # of their probability
 _DRIFT_PER_TOKEN = 0.005  # Ordinary updates and rounding move a long completion's log-prob by this much.
+_LARGE_SHIFT, _LARGE_LOG_SHIFT = 0.25, 2.0  # They move no single token's probability, or its log, by this much.
+_MOST_KEPT_CANDIDATES = 2**19  # for each step
+_CUT_OFF_MASS = 0.25  # Without vLLM's candidate sets, a token's log-prob may be lower by this much.
 
 
 @contextmanager
@@ -61,6 +65,12 @@ def select(batch: Batch, rows: Sequence[int]) -> Batch:
         for key, value in images_by_row(batch).items()
         if isinstance(value, list) or value.dim()
     }
+    candidates = chosen.get(CANDIDATES, [None])
+    if all(each is not None for each in candidates):
+        tokens, size = batch["completion_ids"].size(1), max(each.size(1) for each in candidates)
+        padded = [pad(each, (0, size - each.size(1), 0, tokens - len(each)), value=-1) for each in candidates]
+        chosen["sampling_mask"] = torch.stack(padded).long()
+    chosen.pop(CANDIDATES, None)
     return images_joined(chosen)
 
 
@@ -112,10 +122,15 @@ class Recall:
     def __init__(self, trainer: TRLTrainer, ranks: Ranks, failures: Failures) -> None:
         self._trainer, self._ranks, self._failures = trainer, ranks, failures
         self._kept: deque[tuple[int, Batch]] = deque(maxlen=_STEPS)
+        self._has_candidates = False  # The kept log-probs are normalised over them.
 
     def keep(self, step: int, batch: Batch, rewards: np.ndarray, places: np.ndarray) -> None:
         """For each row of this rank's batch, its reward and its place in its group."""
-        self._kept.append((step, batches.moved_to(select(batch, best_rows(rewards, places)), "cpu")))
+        rows = select(batch, best_rows(rewards, places))
+        if "sampling_mask" in rows and rows["sampling_mask"].numel() > _MOST_KEPT_CANDIDATES:
+            del rows["sampling_mask"]
+        self._has_candidates = CANDIDATES in batch
+        self._kept.append((step, batches.moved_to(rows, "cpu")))
 
     def __call__(self, step: int) -> float | None:
         """Every rank calls this at the same step, and gets the same answer."""
@@ -140,7 +155,23 @@ class Recall:
 
     def _ratios(self, rows: Batch) -> list[float]:
         with in_mode(self._trainer.model, training=False):
-            change = score(self._trainer, rows) - rows[TRAINER_LOGPS]
+            now = score(self._trainer, rows)
         mask = batches.loss_mask(rows) & rows[TRAINER_LOGPS].isfinite()
-        log_ratios = torch.where(mask, change + _DRIFT_PER_TOKEN, 0.0).sum(dim=1)
-        return log_ratios.nan_to_num(nan=-torch.inf).exp().clamp(max=2)[mask.any(dim=1)].tolist()
+        lacks_candidates = self._has_candidates and "sampling_mask" not in rows
+        ratios = retained(rows[TRAINER_LOGPS], now, mask, _CUT_OFF_MASS if lacks_candidates else 0.0)
+        return ratios[mask.any(dim=1)].tolist()
+
+
+def retained(before: Tensor, now: Tensor, mask: Tensor, bias: float = 0.0) -> Tensor:
+    """Each row's probability as a share of what it was, up to 2, from log-probs of shape (rows, tokens).
+
+    Small changes are forgiven up to a drift that grows with the length, and by `bias` more where they are losses.
+    That never pays for a token that has changed a lot, as one wrong answer spoils a completion of any length.
+    """
+    change = (now - before).nan_to_num(nan=-torch.inf)
+    is_large = ((now.exp() - before.exp()).abs() > _LARGE_SHIFT + bias) | (change.abs() > _LARGE_LOG_SHIFT)
+    large = torch.where(mask & is_large, change, 0.0).sum(dim=1)
+    small = torch.where(mask & ~is_large, change, 0.0).sum(dim=1)
+    tokens = mask.sum(dim=1)
+    forgiven = small.clamp(min=-(_DRIFT_PER_TOKEN + bias) * tokens, max=_DRIFT_PER_TOKEN * tokens)
+    return (large + small - forgiven).exp().clamp(max=2)

@@ -112,6 +112,7 @@ class Session(TrainerCallback):
             resume = Resume.plan(
                 self._checkpoints, rollbacks[-1].checkpoint if rollback else asked, rollbacks, may_delete
             )
+            resume.paged_state = rollback.paged_state if rollback else {}
             self._load_state(resume, has_updated)
             self.checkpointer.stops_after_rollback = bool(rollback and rollback.then_stop)
         self._resume = resume
@@ -224,7 +225,7 @@ class Session(TrainerCallback):
 
     def _begin_steering(self) -> None:
         trainer = self._trainer
-        obstacle = gradients.obstacle(trainer.args, trainer.model, trainer.optimizer)
+        obstacle = gradients.obstacle(trainer.args, trainer.model)
         if obstacle:
             raise InputError(f"adaptive_learning_rate needs the gradients, and {obstacle}. Switch it off.")
         peak = gradients.peak_rate(trainer.optimizer)
@@ -258,7 +259,7 @@ class Session(TrainerCallback):
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         rollback = self._resume and self._resume.completed_rollback
         if rollback and self._latest_update is None:  # transformers has just restored the random streams.
-            reseed(args.seed, rollback, self._ranks.replica)
+            reseed(args.seed, rollback, self._trainer._random_stream)
         if self._hang_timer:
             self._hang_timer.step_begins()
         self.containment.alone(self.observer.step_begins)

@@ -2,8 +2,10 @@
 
 import copy
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from itertools import chain, islice
 from typing import Any
 
@@ -103,11 +105,12 @@ class Shadow:
     def _evaluate(self, step: int, latest: Round | None) -> ShadowResult:
         trainer = self._trainer
         rows, size = self._added.shadow_rows, trainer._groups_per_generation * trainer.num_generations
-        seed = content_key(["shadow", trainer.args.seed, step, self._ranks.index]) % 2**32
+        seed = content_key(["shadow", trainer.args.seed, step, trainer._random_stream]) % 2**32
         with (
             own_randomness(self._ranks.device, seed),
             without_logging(trainer, size, self._environments),
             in_mode(trainer.model, training=False),
+            _fit_to_train_after_an_error(trainer),
             # Continuous batching puts the model back into training mode, by which TRL chooses the size of a group.
             patched(trainer, num_generations_eval=1, num_generations=1),
             patched(trainer.model, generate=partial(self._generate_or_end, trainer.model.generate)),
@@ -157,10 +160,12 @@ class Shadow:
 
     def grade(self, arguments: dict[str, Any]) -> np.ndarray:
         graders, trainer = self._added.shadow_reward_funcs, self._trainer
-        for grader in graders:
-            if isinstance(grader, RewardModel):
-                grader.to(self._ranks.device)
-        scores = np.stack([call_for_scores(trainer, grader, arguments) for grader in graders], axis=1)
+        with ExitStack() as models:
+            # All of them first: a grader that raised on one rank would keep that rank from a later one's gather.
+            for grader in graders:
+                if isinstance(grader, RewardModel):
+                    models.enter_context(grader.ready_on(self._ranks.device))
+            scores = np.stack([call_for_scores(trainer, grader, arguments) for grader in graders], axis=1)
         return weighted_total(scores, [1.0] * len(graders))
 
     def _rewarded_but_failed(self, latest: Round) -> list[dict[str, Any]]:
@@ -180,6 +185,20 @@ class Shadow:
         )
         places = sorted(map(tuple, np.argwhere(failed)), key=lambda place: -rollouts.score[place])[:_SAMPLES]
         return [rollouts.sample(*place) | {"shadow_score": graded[place]} for place in places]
+
+
+@contextmanager
+def _fit_to_train_after_an_error(trainer: TRLTrainer) -> Iterator[None]:
+    """To generate, TRL takes off activation checkpointing and ZeRO-3's hooks. An error leaves them off."""
+    utils = import_module("trl.models.utils")
+    with utils.disable_gradient_checkpointing(trainer.model, trainer.args.gradient_checkpointing_kwargs):
+        try:
+            yield
+        except Exception:
+            if trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
+                utils.remove_hooks(trainer.model_wrapped)  # They may still be on, and must not run twice.
+                utils.add_hooks(trainer.model_wrapped)
+            raise
 
 
 def _padded(rows: int, ranks: int) -> int:

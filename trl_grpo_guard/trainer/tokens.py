@@ -168,9 +168,10 @@ def telling_numbers(batch: Batch) -> list[int]:
     mask = compared_mask(batch)
     gaps = torch.where(mask, batch[TRAINER_LOGPS] - batch[SAMPLER_LOGPS], 0.0).abs().sum(dim=1) / mask.sum(dim=1)
     sizes = gaps.nan_to_num(nan=-1.0).tolist()
-    order = sorted(range(len(sizes)), key=lambda row: -sizes[row])
+    can_be_scored = [row for row, each in enumerate(batch.get(batches.CANDIDATES, sizes)) if each is not None]
+    order = sorted(can_be_scored, key=lambda row: -sizes[row])
     count = min(PROBED_ROWS, len(order))
-    usable = max(sum(size >= 0 for size in sizes), count)
+    usable = max(sum(sizes[row] >= 0 for row in order), count)
     return [order[index * usable // count] for index in range(count)]
 
 

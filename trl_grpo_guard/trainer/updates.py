@@ -14,7 +14,6 @@ from torch import Tensor
 from ..monitor.records import RunFacts, StepRecord, Update
 from ..monitor.storage import FIRST_VERSION, GUARD_DIR, NON_FINITE_DIR
 from ..routing.batches import Batch
-from ..settings import RunSettings
 from ..stats.totals import Totals
 from . import gradients
 from .compat import TRLTrainer
@@ -23,17 +22,8 @@ from .gradients import GradientMeter
 from .weights import local, total_norm
 
 _MOST_SAVED_BATCHES = 10
+_STEPS_TO_FIND_A_SCALE = 16  # An fp16 loss scale starts at 2**16, and halves until the gradient fits.
 _LISTS_OF_RATES = ("base_lrs", "_last_lr", "min_lrs", "max_lrs")
-
-
-def decide_on_update(gradient_norm: float, has_tokens: bool, has_scaler: bool, settings: RunSettings) -> Update:
-    non_finite = not math.isfinite(gradient_norm) and not has_scaler
-    nothing_left = settings.group_routing and not has_tokens
-    return Update(
-        non_finite,
-        skipped=nothing_left or (non_finite and settings.skip_non_finite),
-        gradient_not_checked="the fp16 scaler skips non-finite updates itself" if has_scaler else "",
-    )
 
 
 class OptimizerWatch:
@@ -44,15 +34,15 @@ class OptimizerWatch:
         self._effect = Totals()  # of the latest update
         self._tensors: tuple[int, int] | None = None
         self._saved_batches = 0
+        self._has_been_finite = False
 
     def step_begins(self) -> None:
         trainer, facts = self._trainer, self._facts
         if self._meter is None and not facts.no_gradients:
-            parts = trainer.args, trainer.model, trainer.optimizer
-            facts.no_gradients = gradients.obstacle(*parts)
+            facts.no_gradients = gradients.obstacle(trainer.args, trainer.model)
             # In one process the sample serves the checks on the optimizer too.
             if not (facts.no_gradients and trainer._is_sharded):
-                self._meter = gradients.meter_for(*parts)
+                self._meter = gradients.meter_for(trainer.args, trainer.model, trainer.optimizer)
         if self._meter is not None:
             self._meter.step_begins(trainer._step % facts.objective.micro_steps_per_batch == 0)
 
@@ -71,12 +61,18 @@ class OptimizerWatch:
         norm = None if totals["unclipped"] < 0 else totals["unclipped"]
         record.logged = replace(record.logged, learning_rate=gradients.current_rate(trainer.optimizer), grad_norm=norm)
         record.agreements = gradients.agreement(totals, self._meter.pending()) if self._meter else []
+        is_empty = self._settings.group_routing and record.loss is None
         if trainer.is_deepspeed_enabled:
-            is_empty = self._settings.group_routing and record.loss is None
-            record.update = Update(skipped=is_empty, gradient_not_checked="DeepSpeed updates inside its backward pass")
+            # Some of its releases report the norm of the step before, where they have skipped this one.
+            was_skipped = getattr(trainer.optimizer, "step_was_skipped", False) and not is_empty
+            overflowed = was_skipped or not math.isfinite(norm or 0.0)
+            record.update = Update(skipped=is_empty, overflowed=self._counts_as_overflow(overflowed, record.step))
             return
-        has_scaler = trainer.accelerator.scaler is not None
-        update = decide_on_update(totals["gradient"], record.loss is not None, has_scaler, self._settings)
+        non_finite = not math.isfinite(totals["gradient"])
+        if trainer.accelerator.scaler is None:
+            update = Update(non_finite, skipped=is_empty or (non_finite and self._settings.skip_non_finite))
+        else:
+            update = Update(skipped=is_empty, overflowed=self._counts_as_overflow(non_finite, record.step))
         if self._meter and not trainer.is_fsdp_enabled:  # FSDP gives the optimizer tensors of its own.
             self._tensors = self._tensors or count_tensors(trainer.model, trainer.optimizer)
             # Saving and evaluating may round the weights, as some optimizers swap them for an average meanwhile.
@@ -104,6 +100,12 @@ class OptimizerWatch:
         else:
             rates = record.logged.learning_rate or 0.0, gradients.peak_rate(self._trainer.optimizer)
             record.update = replace(record.update, changed_share=gradients.changed_share(counts, *rates))
+
+    def _counts_as_overflow(self, overflowed: bool, step: int) -> bool:
+        self._has_been_finite |= not overflowed
+        is_early = step < min(_STEPS_TO_FIND_A_SCALE, self._trainer.state.max_steps)
+        finds_a_scale = self._trainer.accelerator.mixed_precision == "fp16" and is_early and not self._has_been_finite
+        return overflowed and not finds_a_scale
 
     def _save(self, step: int, micro_batches: Sequence[Batch]) -> str | None:
         self._saved_batches += 1
@@ -161,7 +163,7 @@ def save_batches(path: Path, micro_batches: Sequence[Batch]) -> bool:
         f"{index}/{key}": value.detach().cpu().contiguous().clone()
         for index, batch in enumerate(micro_batches)
         for key, value in batch.items()
-        if isinstance(value, Tensor)
+        if isinstance(value, Tensor) and key != "sampling_mask"  # vLLM's candidate sets can take a gigabyte.
     }
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
