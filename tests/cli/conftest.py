@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from trl_grpo_guard.cli.console import Mistakes
 from trl_grpo_guard.cli.files import read_recipe
 from trl_grpo_guard.cli.recipe import load_recipe
 from trl_grpo_guard.cli.train import trainer_arguments
@@ -56,7 +57,13 @@ def write_recipe(tmp_path, monkeypatch):
 
 @pytest.fixture
 def load():
-    return lambda path, flags=(): load_recipe(path, read_recipe(path)[0], flags)
+    def load(path, flags=()):
+        mistakes = Mistakes()
+        recipe = load_recipe(path, read_recipe(path)[0], flags, mistakes)
+        mistakes.raise_if_any()
+        return recipe
+
+    return load
 
 
 @pytest.fixture

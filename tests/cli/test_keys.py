@@ -4,9 +4,9 @@ import pytest
 from trl import GRPOConfig
 from trl.scripts.grpo import make_parser
 
+from trl_grpo_guard.cli.console import Mistakes
 from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.cli.recipe import _INSTEAD, _RENAMED, RecipeArguments, load_recipe, recipe_keys
-from trl_grpo_guard.monitor.errors import InputError
 
 FOR_TRL = """
 env: {SOME_VARIABLE: 3}
@@ -78,9 +78,9 @@ def test_a_value_is_read_as_its_key_declares(write_recipe, load, line, expected)
 
 
 def test_every_key_has_a_type_that_can_be_read():
-    with pytest.raises(InputError) as refusal:
-        load_recipe(None, {name: [[1]] for name in recipe_keys()}, [])
-    accepted = {name for name in recipe_keys() if f": {name}: Input should be" not in str(refusal.value)}
+    mistakes = Mistakes()
+    load_recipe(None, {name: [[1]] for name in recipe_keys()}, [], mistakes)
+    accepted = {name for name in recipe_keys() if f": {name}: Input should be" not in "".join(mistakes.messages)}
     assert accepted == {name for name, hint in RecipeArguments.__annotations__.items() if "Reference" in str(hint)}
 
 
@@ -152,6 +152,57 @@ def test_an_old_recipe_hears_at_once_what_became_of_each_key(write_recipe, capsy
     ):
         assert expected in message
     assert message.count("Did you mean") == 1 and "'max_steps'" in message
+
+
+OF_EVERY_KIND = """
+torch_dtype: bfloat16
+dataset_prompt_column: problem
+model_name_or_path: ./absent
+learning_rate: fast
+replay_fraction: 2
+num_generations: 3
+reward_funcs: [accuracy, format, user_code.needs_banned]
+reward_weights: [1, 1]
+eval_strategy: steps
+dataset_test_split: validation
+"""
+
+
+@pytest.mark.parametrize("ranks", ["", "nproc_per_node: 3"])
+def test_mistakes_of_every_kind_are_told_at_once(tmp_path, write_recipe, capsys, ranks):
+    assert main(["train", "--config", str(write_recipe(OF_EVERY_KIND + ranks, without=["model_factory"]))]) == 2
+    heading, *messages = capsys.readouterr().err.splitlines()
+    expected = [
+        "It was renamed to 'dtype'",
+        "Here it is 'prompt_column'",
+        "learning_rate: Input should be a valid number",
+        "there is no folder ./absent",
+        "replay_fraction must be between 0 and 1",
+        *([] if ranks else ["must be divisible by"]),
+        "'accuracy' is neither",
+        "'format' is neither",
+        "reward_weights has 2 values for 3 rewards",
+        "no column 'problem', which prompt_column needs",
+        "eval_dataset: there is no split 'validation'",
+    ]
+    assert heading == f"grpo-guard: error: {len(expected)} mistakes:" and "no column 'banned'" in messages[-2]
+    for part, message in zip(expected, messages, strict=True):
+        assert part in message
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "per_device_train_batch_size: six\nnum_generations: 3",
+        "eval_strategy: step\neval_dataset: test",
+        "reward_funcs: user_cod.digit_share\nsuccess_reward: digit_share\nreward_weights: [1]",
+        "dataset_factory: user_code.sumz\neval_strategy: steps\nshadow_dataset: test",
+    ],
+)
+def test_what_only_follows_from_a_mistake_is_not_told(write_recipe, capsys, text):
+    assert main(["train", "--config", str(write_recipe(text))]) == 2
+    assert len(capsys.readouterr().err.splitlines()) == 1
 
 
 def test_a_renamed_key_is_gone_and_its_new_name_exists():
@@ -229,7 +280,7 @@ MISTAKES = {
     "shadow_dataset: held.jsonl": "shadow_dataset: held.jsonl: no such file",
     "resume_from_checkpoint: true": "resume_from_checkpoint: there is no checkpoint in out",
     "resume_from_checkpoint: out/checkpoint-9": "resume_from_checkpoint: there is no folder",
-    "deepspeed: zero.json": "deepspeed: zero.json: no such file",
+    "fsdp_config: fsdp.json": "fsdp_config: fsdp.json: no such file",
     "accelerate_config: zero4": "accelerate_config: 'zero4' is no file",
     "nproc_per_node: two": "nproc_per_node: expected a whole number",
     "--max_stepz 1": "unknown flag '--max_stepz'. Did you mean 'max_steps'?",

@@ -42,6 +42,38 @@ def naming(subject: object, *caught: type[Exception]) -> Iterator[None]:
         raise InputError(f"{subject}: {str(error).strip() or type(error).__name__}") from error
 
 
+class Mistakes:
+    """Collects a recipe's mistakes, so that one error tells them all.
+
+    Attributes:
+        set_aside: The keys whose values could not be used. A later message that names one is about its default, and is
+            left out.
+    """
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+        self.set_aside: set[str] = set()
+
+    def add(self, message: str, about: Iterable[str] = ()) -> None:
+        """`about` are keys that the message depends on, though it may not name them."""
+        if message not in self.messages and self.set_aside.isdisjoint([*re.findall(r"\w+", message), *about]):
+            self.messages.append(message)
+
+    @contextmanager
+    def noting(self, *about: str) -> Iterator[None]:
+        """Add an `InputError` of the block, and go on after it."""
+        try:
+            yield
+        except InputError as error:
+            self.add(str(error), about)
+
+    def raise_if_any(self) -> None:
+        if len(self.messages) > 1:
+            raise InputError("\n  ".join([f"{len(self.messages)} mistakes:", *self.messages]))
+        if self.messages:
+            raise InputError(self.messages[0])
+
+
 @contextmanager
 def running(name: str) -> Iterator[None]:
     """Turn a failure in code that a recipe names into an `InputError`, with the line on which it happened."""

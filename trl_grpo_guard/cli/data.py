@@ -21,7 +21,7 @@ from trl import DatasetMixtureConfig
 
 from ..monitor.storage import write_atomically
 from ..settings import did_you_mean
-from .console import InputError, naming, running, shown
+from .console import InputError, Mistakes, naming, running, shown
 from .files import CSV_SUFFIXES, JSON_SUFFIXES, read_columns, require_file
 from .recipe import Recipe, RecipeArguments
 from .references import form_of, parameters_of, path_of, resolve, takes_any_keyword
@@ -35,40 +35,49 @@ _ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "
 _STREAMED_ROWS_CHECKED = 8
 
 
-def build_datasets(recipe: Recipe, code: dict[str, Any], args: Any) -> dict[str, Any]:
+def build_datasets(recipe: Recipe, code: dict[str, Any], args: Any, mistakes: Mistakes) -> dict[str, Any]:
     """Return the trainer's keyword arguments that are datasets. `code` has the others, and `args` is its config."""
     arguments = recipe.arguments
-    for_training = _required_columns(arguments, code, "reward_funcs", "step_reward_funcs", "behavior_funcs")
+
+    def columns_for(*keys: str) -> dict[str, str]:
+        return _required_columns(arguments, code, keys, mistakes)
+
+    for_training = columns_for("reward_funcs", "step_reward_funcs", "behavior_funcs")
     for key in ("task_column", "solution_column", "hint_column"):
         if getattr(args, key):
             for_training[getattr(args, key)] = key
     stages: Any = arguments.stage_func
-    if form_of(stages) and path_of(stages) == "trl_grpo_guard.hint_stages":
+    if callable(code.get("stage_func")) and form_of(stages) and path_of(stages) == "trl_grpo_guard.hint_stages":
         for_training[stages["column"]] = "hint_stages in stage_func"
     evaluates = args.eval_strategy != "no" or args.eval_on_start
     if arguments.eval_dataset and not evaluates:
-        raise InputError("eval_dataset is set, but nothing evaluates on it. Set eval_strategy to steps or epoch.")
+        mistakes.add("eval_dataset is set, but nothing evaluates on it. Set eval_strategy to steps or epoch.")
 
     # Each rank builds the data for itself, and all must draw the same rows and splits.
     set_seed(args.seed if args.data_seed is None else args.data_seed)
-    source, splits = _load_splits(recipe)
+    splits: Mapping[str, Any] = {}
     built = {}
+    with mistakes.noting("dataset_config"):
+        source, splits = _load_splits(recipe)
     if splits:
-        with naming(source):
-            dataset = _split(splits, arguments.dataset_train_split)
-            built["train_dataset"] = _prepare(dataset, for_training, arguments)
-    if evaluates:
-        with naming("eval_dataset"):
-            if arguments.eval_dataset:
-                dataset = _load_held_out(arguments.eval_dataset, splits, arguments.dataset_test_split)
+        with mistakes.noting("dataset_train_split", "prompt_column"), naming(source):
+            built["train_dataset"] = _prepare(_split(splits, arguments.dataset_train_split), for_training, arguments)
+    graders = "shadow_reward_funcs" if "shadow_reward_funcs" in code else "reward_funcs"
+    held_out = {"eval_dataset": "reward_funcs"} if evaluates else {}
+    if arguments.shadow_dataset:
+        held_out["shadow_dataset"] = graders
+    for key, functions in held_out.items():
+        spec = getattr(arguments, key)
+        is_a_split = not spec or (isinstance(spec, str) and spec.isidentifier())
+        if is_a_split and not splits and mistakes.messages:  # The main dataset could not be loaded.
+            continue
+        with mistakes.noting("dataset_test_split", "prompt_column"), naming(key):
+            if spec:
+                dataset = _load_held_out(spec, splits, arguments.dataset_test_split)
             else:
                 dataset = _split(splits, arguments.dataset_test_split)
-            built["eval_dataset"] = _prepare(dataset, _required_columns(arguments, code, "reward_funcs"), arguments)
-    if arguments.shadow_dataset:
-        graders = "shadow_reward_funcs" if "shadow_reward_funcs" in code else "reward_funcs"
-        with naming("shadow_dataset"):
-            dataset = _load_held_out(arguments.shadow_dataset, splits, arguments.dataset_test_split)
-            built["shadow_dataset"] = _prepare(dataset, _required_columns(arguments, code, graders), arguments)
+            if "train_dataset" in built or not (is_a_split and splits):  # A split lacks what the training set lacks.
+                built[key] = _prepare(dataset, columns_for(functions), arguments)
     return built
 
 
@@ -217,7 +226,9 @@ def _split(splits: Mapping[str, Any], name: str) -> Any:
     return splits[name]
 
 
-def _required_columns(arguments: RecipeArguments, code: dict[str, Any], *keys: str) -> dict[str, str]:
+def _required_columns(
+    arguments: RecipeArguments, code: dict[str, Any], keys: Iterable[str], mistakes: Mistakes
+) -> dict[str, str]:
     """Return each column that must exist, with what reads it: the environment, or a function under `keys`."""
     required = {}
     passed = set(_ALWAYS_PASSED)
@@ -241,15 +252,16 @@ def _required_columns(arguments: RecipeArguments, code: dict[str, Any], *keys: s
                 continue
             label = f"{getattr(function, '__name__', type(function).__name__)} in {key}"
             if not takes_any_keyword(parameters) and not parameters.keys() >= set(_ALWAYS_PASSED):
-                raise InputError(
+                mistakes.add(
                     f"{label} must take **kwargs, as it is passed {', '.join(_ALWAYS_PASSED)} and each column. "
                     "If it builds a reward function, write it as `call: PATH` with its arguments."
                 )
+                continue
             for name in _required_parameters(function):
                 if name == "prompt":
-                    raise InputError(f"{label} takes `prompt`, but TRL passes the list `prompts`.")
+                    mistakes.add(f"{label} takes `prompt`, but TRL passes the list `prompts`.")
                 # A rollout_func may return further fields, which reach the rewards as columns do.
-                if name not in given and "rollout_func" not in code:
+                elif name not in given and "rollout_func" not in code:
                     required.setdefault(name, label)
     return required
 
@@ -270,19 +282,24 @@ def _prepare(dataset: Any, required: dict[str, str], arguments: RecipeArguments)
     present = list(next(iter(dataset), ()))
     if not present:
         raise InputError("the dataset has no rows.")
+    missing = []
     for column, reader in required.items():
         if column in present:
             continue
         # The names of a CSV file are in lower case, however the recipe spells them.
         matches = [name for name in present if name.lower() == column.lower() and name not in required]
         if len(matches) != 1:
-            advice = " Set prompt_column to the one that holds the prompt." if reader == "prompt_column" else ""
-            raise InputError(
-                f"there is no column {column!r}, which {reader} needs. The columns are {shown(present, 300)}."
-                f"{did_you_mean(column, present)}{advice}"
-            )
+            missing.append(f"no column {column!r}, which {reader} needs.{did_you_mean(column, present)}")
+            continue
         dataset = dataset.rename_column(matches[0], column)
         present[present.index(matches[0])] = column
+    if missing:
+        advice = (
+            " Set prompt_column to the one that holds the prompt."
+            if arguments.prompt_column in required.keys() - present
+            else ""
+        )
+        raise InputError(f"there is {' There is '.join(missing)} The columns are {shown(present, 300)}.{advice}")
     column = arguments.prompt_column
     if column not in present:
         return dataset

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..monitor.text import printable
 from . import console
-from .console import EXIT_BAD_INPUT, InputError, naming, shown
+from .console import EXIT_BAD_INPUT, InputError, Mistakes, naming, shown
 
 _EXIT_INTERRUPTED = 130
 _RECIPE_EPILOG = (
@@ -115,11 +115,15 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
     with console.stdout_reserved() if options.json else nullcontext(sys.stdout) as out:
         from .launch import launch, plan_launch
         from .recipe import load_recipe
-        from .train import check_before_launch, doctor, train
+        from .train import check_before_launch, doctor, refuse, train
 
-        recipe = load_recipe(options.config, entries, flags)
-        check_before_launch(recipe)
-        plan = plan_launch(recipe.launcher, use_cpu=recipe.config.get("use_cpu", False))
+        mistakes, plan = Mistakes(), None
+        recipe = load_recipe(options.config, entries, flags, mistakes)
+        check_before_launch(recipe, mistakes)
+        with mistakes.noting():
+            plan = plan_launch(recipe.launcher, use_cpu=recipe.config.get("use_cpu", False))
+        if mistakes.messages:
+            refuse(recipe, mistakes, has_ranks=bool(plan or recipe.launcher), trains=options.command == "train")
         if plan is None and options.command == "doctor":
             return doctor(recipe, options.json, out, rows)
         if plan is None:

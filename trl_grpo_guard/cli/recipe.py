@@ -8,7 +8,7 @@ import argparse
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import EnumType
 from functools import cache
@@ -23,7 +23,7 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
 from ..config import GuardedGRPOConfig
 from ..settings import CORRECTION_MODES, GuardSettings, did_you_mean, setting
-from .console import InputError, naming, shown
+from .console import InputError, Mistakes, naming, shown
 from .files import parse_yaml
 from .launch import launcher_keys
 
@@ -126,6 +126,13 @@ _INSTEAD = {
     "vllm_device": "Delete it: vLLM shares the training GPUs, or runs apart with `vllm_mode: server`.",
     "vllm_dtype": "Delete it: vLLM chooses its dtype from the model's config.",
 }
+# Keys of the scripts from which most public recipes come, such as Open R1's.
+_OF_OTHER_SCRIPTS = {
+    "dataset_prompt_column": "prompt_column",
+    "dataset_configs": "dataset_config",
+    "dataset_id_or_path": "dataset_name",
+    "dataset_splits": "dataset_train_split",
+}
 _REMOVED = re.compile(
     "fp16_backend|fp16_opt_level|half_precision_backend|jit_mode_eval|mp_parameters|past_index|ray_scope|use_ipex|"
     "tpu_metrics_debug|tpu_num_cores|use_legacy_prediction_loop|use_mps_device|vllm_enable_prefix_caching"
@@ -199,10 +206,11 @@ def describe_keys() -> str:
     return "\n".join(lines)
 
 
-def load_recipe(path: Path | None, entries: dict[str, Any], flags: Sequence[str]) -> Recipe:
-    """Read the file's `entries` and the `flags`, which win. One error lists every unknown key and unreadable value."""
+def load_recipe(path: Path | None, entries: dict[str, Any], flags: Sequence[str], mistakes: Mistakes) -> Recipe:
+    """Read the file's `entries` and the `flags`, which win. What cannot be read goes to `mistakes`, and is left out."""
     keys = recipe_keys()
-    from_flags, mistakes = _parse_flags(flags)
+    from_flags, unknown = _parse_flags(flags)
+    mistakes.messages += unknown
     # What a flag replaces is never read, so it may be a placeholder.
     replaced = set(from_flags)
     for sources in (_MODEL_SOURCES, _DATASET_SOURCES):
@@ -213,8 +221,11 @@ def load_recipe(path: Path | None, entries: dict[str, Any], flags: Sequence[str]
     values, launcher = {}, {}
     for name, value in given.items():
         if name not in keys and name not in launcher_keys():
-            mistakes.append(f"{path}: unknown key {shown(name)}.{_suggestion(name)}")
-            continue
+            mistakes.messages.append(f"{path}: unknown key {shown(name)}.{_suggestion(name)}")
+            # The rest is checked as if it had its right name.
+            name = (_RENAMED | _OF_OTHER_SCRIPTS).get(name, name)
+            if name not in keys or name in given:
+                continue
         try:
             with naming(f"--{name}" if name in from_flags else f"{path}: {name}"):
                 if name in from_flags:
@@ -224,20 +235,22 @@ def load_recipe(path: Path | None, entries: dict[str, Any], flags: Sequence[str]
                 else:
                     launcher[name] = validated(value, str)
         except InputError as error:
-            mistakes.append(str(error))
-    if mistakes:
-        raise InputError(mistakes[0] if len(mistakes) == 1 else "\n  ".join([f"{len(mistakes)} mistakes:", *mistakes]))
-    _require_sources({name for name, value in values.items() if value})
+            mistakes.messages.append(str(error))
+            mistakes.set_aside.add(name)
+    for message in _mistakes_in_sources({name for name, value in values.items() if value} | mistakes.set_aside):
+        mistakes.add(message)
 
     def values_of(owner: type) -> dict[str, Any]:
         return {name: value for name, value in values.items() if keys[name].owner is owner}
 
-    with naming(path or "the flags", ValueError):
+    model, mixture = ModelConfig(), DatasetMixtureConfig()
+    with mistakes.noting(), naming(path or "the flags", ValueError):
         model = ModelConfig(**values_of(ModelConfig))
-    arguments = RecipeArguments(**values_of(RecipeArguments))
-    with naming("datasets", TypeError):
+    with mistakes.noting(), naming("datasets", TypeError):
         mixture = DatasetMixtureConfig(**values_of(DatasetMixtureConfig))
-    return Recipe(path, arguments, values_of(GuardedGRPOConfig), model, mixture, launcher)
+    return Recipe(
+        path, RecipeArguments(**values_of(RecipeArguments)), values_of(GuardedGRPOConfig), model, mixture, launcher
+    )
 
 
 def validated(value: Any, hint: Any) -> Any:
@@ -355,6 +368,8 @@ def _suggestion(name: str) -> str:
     """A sentence to follow the news that `name` is no key."""
     if name in _RENAMED:
         return f" It was renamed to {_RENAMED[name]!r}."
+    if name in _OF_OTHER_SCRIPTS:
+        return f" Here it is {_OF_OTHER_SCRIPTS[name]!r}."
     if name in _INSTEAD:
         return f" It was removed. {_INSTEAD[name]}"
     if _REMOVED.fullmatch(name):
@@ -363,15 +378,15 @@ def _suggestion(name: str) -> str:
     return did_you_mean(name.lower(), known, _LIKELY_TYPO) or " `grpo-guard train --keys` lists them all."
 
 
-def _require_sources(given: set[str]) -> None:
+def _mistakes_in_sources(given: set[str]) -> Iterator[str]:
     """Require one model, one dataset and a reward among the `given` keys."""
     if given.isdisjoint(_MODEL_SOURCES):
-        raise InputError("model_name_or_path is missing. Set it, or model_factory.")
+        yield "model_name_or_path is missing. Set it, or model_factory."
     if given.isdisjoint({*_DATASET_SOURCES, "environment_factory"}):
-        raise InputError("dataset_name is missing. Set it to a Hub dataset or a file, or set dataset_factory.")
+        yield "dataset_name is missing. Set it to a Hub dataset or a file, or set dataset_factory."
     if given.isdisjoint({"reward_funcs", "reward_model_name_or_path", "environment_factory"}):
-        raise InputError("reward_funcs is missing. Set it, or reward_model_name_or_path.")
+        yield "reward_funcs is missing. Set it, or reward_model_name_or_path."
     # `datasets` may stand beside `dataset_name`, as `trl grpo` then takes it.
     for first, second in (_MODEL_SOURCES, ("dataset_factory", "datasets"), ("dataset_factory", "dataset_name")):
         if first in given and second in given:
-            raise InputError(f"{first} and {second} are both set. Remove one.")
+            yield f"{first} and {second} are both set. Remove one."

@@ -12,7 +12,7 @@ from typing import Any, get_origin
 import trl.rewards
 
 from ..settings import did_you_mean
-from .console import InputError, naming, running, shown
+from .console import InputError, Mistakes, naming, running, shown
 from .recipe import Recipe, validated
 
 _FORMS = ("call", "partial", "import")
@@ -25,27 +25,35 @@ _SHORT_NAMES: dict[str, dict[str, int]] = {
 }
 
 
-def import_code(recipe: Recipe) -> dict[str, Any]:
-    """Return the trainer's keyword arguments that are code. Those that the recipe does not set are left out."""
+def import_code(recipe: Recipe, mistakes: Mistakes) -> dict[str, Any]:
+    """Return the trainer's keyword arguments that are code. Those that the recipe does not set are left out.
+
+    What cannot be imported goes to `mistakes`, and its name stands in for it.
+    """
     # Modules are found in the working directory, as by `trl grpo`, and last of all beside the recipe.
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     if recipe.path:
         sys.path.append(str(recipe.path.resolve().parent))
     importlib.invalidate_caches()
-    builders = {
+    builders: dict[str, Callable[[Any], Any]] = {
         **dict.fromkeys(("reward_funcs", "shadow_reward_funcs", "behavior_funcs"), _reward),
         **dict.fromkeys(("step_reward_funcs", "tools", "stage_func", "rollout_func"), resolve_function),
         **dict.fromkeys(("checks", "callbacks"), _instance),
         "environment_factory": _environments,
     }
+
+    def built(key: str, spec: Any) -> Any:
+        with mistakes.noting(), naming(key):
+            return builders[key](spec)
+        return path_of(spec).rpartition(".")[2]
+
     code = {}
-    for key, build in builders.items():
+    for key in builders:
         spec = getattr(recipe.arguments, key)
         if spec:
-            with naming(key):
-                is_single = key in ("stage_func", "rollout_func", "environment_factory")
-                code[key] = build(spec) if is_single else [build(item) for item in spec]
+            is_single = key in ("stage_func", "rollout_func", "environment_factory")
+            code[key] = built(key, spec) if is_single else [built(key, item) for item in spec]
     if recipe.arguments.reward_model_name_or_path:
         code["reward_funcs"] = [recipe.arguments.reward_model_name_or_path, *code.get("reward_funcs", [])]
     return code

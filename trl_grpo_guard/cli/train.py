@@ -3,7 +3,9 @@
 import dataclasses
 import importlib.util
 import os
+import re
 import shlex
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -26,7 +28,7 @@ from ..settings import RunSettings
 from ..trainer.checkpoints import nothing_to_resume
 from ..trainer.trainer import GuardedGRPOTrainer
 from . import console
-from .console import EXIT_PROBLEM_FOUND, InputError, exit_code, failures, naming, running, shown
+from .console import EXIT_PROBLEM_FOUND, InputError, Mistakes, exit_code, failures, naming, running, shown
 from .data import build_datasets
 from .files import require_file
 from .recipe import Recipe
@@ -38,6 +40,24 @@ _NO_SIDE_EFFECTS = {
     "push_to_hub": False,
     "log_completions_hub_repo": None,
     "resume_from_checkpoint": None,
+}
+_BATCH_KEYS = {
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "generation_batch_size",
+    "steps_per_generation",
+    "num_generations",
+    "num_generations_eval",
+}
+_KEYS_OF_RANKS = {*_BATCH_KEYS, "deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend"}
+# By key: the module that it needs, and what to install for that.
+_NEEDS = {
+    "use_vllm": ("vllm", "'trl[vllm]'"),
+    "deepspeed": ("deepspeed", "'trl[deepspeed]'"),
+    "use_liger_kernel": ("liger_kernel", "'trl[liger]'"),
+    "load_in_4bit": ("bitsandbytes", "'trl[quantization]'"),
+    "load_in_8bit": ("bitsandbytes", "'trl[quantization]'"),
 }
 _DEFAULT_OUTPUT_DIR = "trainer_output"  # as in transformers
 
@@ -92,76 +112,122 @@ def doctor(recipe: Recipe, as_json: bool, out: TextIO, rows: int | str | None) -
     return 0 if found.healthy else EXIT_PROBLEM_FOUND
 
 
-def check_before_launch(recipe: Recipe) -> None:
-    """Refuse what is missing on this machine, once, before any rank starts."""
+def check_before_launch(recipe: Recipe, mistakes: Mistakes) -> None:
+    """Find what is missing on this machine, once, before any rank starts."""
     for key in ("deepspeed", "fsdp_config", "accelerator_config"):
         if isinstance(recipe.config.get(key), str):
-            with naming(f"{key}: {recipe.config[key]}"):
+            with mistakes.noting(), naming(f"{key}: {recipe.config[key]}"):
                 require_file(Path(recipe.config[key]))
-    models = {
-        "model_name_or_path": recipe.model.model_name_or_path,
-        "reward_model_name_or_path": recipe.arguments.reward_model_name_or_path,
-    }
-    for key, name in models.items():
-        if not name or Path(name).expanduser().exists():
-            continue
-        if name.startswith((".", "/", "~")) or name.count("/") > 1:  # No name on the Hub looks like that.
-            raise InputError(f"{key}: there is no folder {name}.")
-    for key, package in {"use_vllm": "vllm", "deepspeed": "deepspeed"}.items():
-        if recipe.config.get(key) and importlib.util.find_spec(package) is None:
-            raise InputError(f"{key} is set, but {package} is not installed. Run `pip install 'trl[{package}]'`.")
+    given = vars(recipe.model) | vars(recipe.arguments) | recipe.config
+    for key in ("model_name_or_path", "reward_model_name_or_path"):
+        name = given[key] or ""
+        is_a_path = name.startswith((".", "/", "~")) or name.count("/") > 1  # No name on the Hub looks like that.
+        if is_a_path and not Path(name).expanduser().exists():
+            mistakes.add(f"{key}: there is no folder {name}.")
+    for key, (module, requirement) in _NEEDS.items():
+        if given.get(key) and importlib.util.find_spec(module) is None:
+            mistakes.add(f"{key} is set, but {module} is not installed. Run `pip install {requirement}`.")
+            mistakes.set_aside.add(key)
+    # transformers takes it from the Hub where `kernels` is installed.
+    has_flash_attention = any(map(importlib.util.find_spec, ("flash_attn", "kernels")))
+    if recipe.model.attn_implementation == "flash_attention_2" and not has_flash_attention:
+        mistakes.add(
+            "attn_implementation is flash_attention_2, but flash_attn is not installed. Install it, or use sdpa."
+        )
+
+
+def refuse(recipe: Recipe, mistakes: Mistakes, has_ranks: bool, trains: bool) -> None:
+    """Raise the `mistakes`, with those that the ranks would find once these were mended."""
+    if has_ranks:  # One process cannot tell whether these suit several.
+        mistakes.set_aside |= _KEYS_OF_RANKS
+    with suppress(KeyboardInterrupt):  # A dataset may take long to load.
+        args = _build_config(recipe, mistakes)
+        _arguments_for(recipe, args, mistakes)
+        if trains and not sys.stdin.isatty():  # At a terminal, W&B asks for its key.
+            with mistakes.noting():
+                _log_in_to_wandb(args)
+    mistakes.raise_if_any()
 
 
 def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
     """Return everything that the trainer takes but the model. All ranks must call it."""
-    config = dict(recipe.config)
+    mistakes = Mistakes()
+    args = _build_config(recipe, mistakes)
+
+    def build() -> dict[str, Any]:
+        arguments = _arguments_for(recipe, args, mistakes)
+        mistakes.raise_if_any()
+        return arguments
+
+    # The first rank of each node fills the caches that the others then read.
+    is_first = args.distributed_state.is_local_main_process
+    early = _only_where(is_first, build)
+    late = _only_where(not is_first, build)
+    return early or late
+
+
+def _build_config(recipe: Recipe, mistakes: Mistakes) -> GuardedGRPOConfig:
+    """A config stops at its first mistake. So it is built again without the keys that the error names."""
+    if not mistakes.set_aside.isdisjoint(_BATCH_KEYS):  # They must suit each other.
+        mistakes.set_aside |= _BATCH_KEYS
+    config = {key: value for key, value in recipe.config.items() if key not in mistakes.set_aside}
+    config |= dict.fromkeys(mistakes.set_aside & {"bf16"}, False)  # It is on by default.
     if config.get("use_cpu") and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         config.setdefault("ddp_backend", "gloo")
     if isinstance(config.get("resume_from_checkpoint"), str):
         config["resume_from_checkpoint"] = os.path.expanduser(config["resume_from_checkpoint"])
-    with naming(recipe.path or "the flags", ValueError, TypeError, ImportError):
-        config["model_init_kwargs"] = {
-            "revision": recipe.model.model_revision,
-            "attn_implementation": recipe.model.attn_implementation,
-            "dtype": recipe.model.dtype,
-            **(config.get("model_init_kwargs") or {}),
-        }
+    config["model_init_kwargs"] = {
+        "revision": recipe.model.model_revision,
+        "attn_implementation": recipe.model.attn_implementation,
+        "dtype": recipe.model.dtype,
+        **(config.get("model_init_kwargs") or {}),
+    }
+    try:
         if config.get("parallelism_config") is not None:
             config["parallelism_config"] = ParallelismConfig(**config["parallelism_config"])
-        args = GuardedGRPOConfig(**config)
+        return GuardedGRPOConfig(**config)
+    except (ValueError, TypeError, ImportError) as error:
+        mistakes.add(f"{recipe.path or 'the flags'}: {str(error).strip()}")
+        left = {*recipe.config, "bf16"} - mistakes.set_aside
+        words = set(re.findall(r"\w+", str(error)))
+        if not words.isdisjoint(_BATCH_KEYS) or "batch" in words:
+            words |= _BATCH_KEYS
+        if not left:
+            mistakes.raise_if_any()
+            raise
+        mistakes.set_aside |= (left & words) - {"use_cpu"} or left
+        return _build_config(recipe, mistakes)
+
+
+def _arguments_for(recipe: Recipe, args: GuardedGRPOConfig, mistakes: Mistakes) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"args": args}
+    with mistakes.noting("checks"), naming(recipe.path or "the flags", ValueError):
         validate_stop_on(args.stop_on, has_own_checks=bool(recipe.arguments.checks))
-    # The first rank of each node fills the caches that the others then read.
-    is_first = args.distributed_state.is_local_main_process
-    early = _only_where(is_first, lambda: _arguments_for(recipe, args))
-    late = _only_where(not is_first, lambda: _arguments_for(recipe, args))
-    return early or late
-
-
-def _arguments_for(recipe: Recipe, args: GuardedGRPOConfig) -> dict[str, Any]:
     if args.resume_from_checkpoint:
         problem = nothing_to_resume(args.resume_from_checkpoint, Path(str(args.output_dir)))
         if problem:
-            raise InputError(problem)
-    code = import_code(recipe)
-    _check_reward_settings(code, args)
-    with naming("use_peft", ValueError):
-        peft_config = trl.get_peft_config(recipe.model)
-    with naming("load_in_4bit or load_in_8bit", ValueError, ImportError):
-        quantization_config = trl.get_quantization_config(recipe.model)
-    data = build_datasets(recipe, code, args)
-    return {"args": args, "peft_config": peft_config, "quantization_config": quantization_config, **code, **data}
+            mistakes.add(problem, about=["output_dir"])
+    code = import_code(recipe, mistakes)
+    if recipe.arguments.reward_funcs or recipe.arguments.reward_model_name_or_path or "environment_factory" in code:
+        _check_reward_settings(code, args, mistakes)
+    with mistakes.noting(), naming("use_peft", ValueError):
+        arguments["peft_config"] = trl.get_peft_config(recipe.model)
+    with mistakes.noting(), naming("load_in_4bit or load_in_8bit", ValueError, ImportError):
+        arguments["quantization_config"] = trl.get_quantization_config(recipe.model)
+    return arguments | code | build_datasets(recipe, code, args, mistakes)
 
 
-def _check_reward_settings(code: dict[str, Any], args: GuardedGRPOConfig) -> None:
+def _check_reward_settings(code: dict[str, Any], args: GuardedGRPOConfig, mistakes: Mistakes) -> None:
     """The trainer would find these mistakes only once the model is loaded."""
     from trl.trainer.utils import get_callable_name
 
     names = [f.split("/")[-1] if isinstance(f, str) else get_callable_name(f) for f in code.get("reward_funcs", [])]
     weights = args.reward_weights
     if weights is not None and len(weights) != len(names):
-        raise InputError(f"reward_weights has {len(weights)} values for {len(names)} rewards ({', '.join(names)}).")
+        mistakes.add(f"reward_weights has {len(weights)} values for {len(names)} rewards ({', '.join(names)}).")
     if "environment_factory" not in code:  # It may bring a reward of its own, whose name only the trainer learns.
-        success_column(RunSettings.of(args), names)
+        with mistakes.noting():
+            success_column(RunSettings.of(args), names)
 
 
 def _build_trainer(recipe: Recipe) -> Any:
@@ -194,6 +260,10 @@ def _build_trainer(recipe: Recipe) -> Any:
 def _prepare_outputs(args: GuardedGRPOConfig) -> None:
     with naming("output_dir", OSError):
         Path(str(args.output_dir)).mkdir(parents=True, exist_ok=True)
+    _log_in_to_wandb(args)
+
+
+def _log_in_to_wandb(args: GuardedGRPOConfig) -> None:
     if "wandb" in (args.report_to or ()) and os.environ.get("WANDB_MODE", "online") == "online":
         import wandb
 
