@@ -1,11 +1,13 @@
 """The meter on the gradients and the steering of the rate, in real runs whose true score is known exactly."""
 
 import random
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 from peft import LoraConfig
+from torch.optim import lr_scheduler
 from trl import RLOOConfig, RLOOTrainer
 
 from tests.support.collapse import SAVING, Accidents, rollbacks
@@ -275,9 +277,57 @@ def test_the_steering_climbs_out_of_rounding(tmp_path):
     assert gain > 0.2
 
 
-def test_with_nothing_to_learn_the_rate_keeps_to_its_floor(tmp_path):
-    trainer = train(tmp_path, **STEERED, reward_funcs=coin, learning_rate=1e-6)
-    assert min(logged(trainer, "guard/learning/rate")) >= 1e-6 and "found no rate" in str(trainer.verdict)
+@pytest.mark.parametrize("given", [1e-6, 1e-4])
+def test_with_nothing_to_learn_the_rate_is_the_users_own(tmp_path, given):
+    trainer = train(tmp_path, **STEERED | {"max_steps": 25}, reward_funcs=coin, learning_rate=given)
+    assert logged(trainer, "guard/learning/rate")[5:] == pytest.approx([given] * 19)
+    assert "found no rate" in str(trainer.verdict)
+
+
+@pytest.mark.parametrize(
+    "options", [{"optim": "adafactor"}, {"group_routing": True, "prompt_selection": "uniform", "refill_rounds": 0}]
+)
+def test_a_tie_is_not_taken_for_rounding_and_the_next_batch_judges_in_its_place(tmp_path, options):
+    def one_row_in_four(completion_ids, earns, **_):
+        return [float(ids[0] % 2) * each for ids, each in zip(completion_ids, earns, strict=True)]
+
+    rows = {"train_dataset": prompts(earns=lambda row: row % 4 == 0), "shuffle_dataset": False}
+    options = STEERED | rows | options | {"per_device_train_batch_size": 8, "max_steps": 28, "learning_rate": 1e-4}
+    rates = logged(train(tmp_path, **options, reward_funcs=one_row_in_four), "guard/learning/rate")
+    assert rates[:3] == pytest.approx([1e-4 / 32] * 3)
+    assert max(rates) == rates[-1] == pytest.approx(1e-4)
+
+
+def test_a_steered_run_resumes_to_the_same_weights(tmp_path):
+    options = STEERED | {"reward_funcs": starts_early, "max_steps": 6, "save_strategy": "steps", "save_steps": 3}
+    whole, resumed = train(tmp_path, **options), make_trainer(tmp_path, **options)
+    resumed.train(str(tmp_path / "run/checkpoint-3"))
+    assert torch.equal(weights(resumed), weights(whole))
+
+
+def test_a_steered_run_that_collapses_is_given_one_rate_to_try(tmp_path):
+    trainer = train(tmp_path, **SAVING | {"max_steps": 32}, adaptive_learning_rate=True, callbacks=[Accidents(23)])
+    advised = re.search(
+        r"learning_rate=(\S+) and adaptive_learning_rate=False", finding(trainer, "progress.collapse").fix
+    )
+    assert float(advised[1]) < max(logged(trainer, "learning_rate")) / 2
+    assert "for the next run" not in str(trainer.verdict)
+
+
+SCHEDULES = {
+    "one cycle": lambda optimizer, peak: lr_scheduler.OneCycleLR(optimizer, peak, total_steps=300),
+    "cyclic": lambda optimizer, peak: lr_scheduler.CyclicLR(optimizer, peak / 100, peak, step_size_up=300),
+}
+
+
+@pytest.mark.parametrize(("name", "peak"), [("one cycle", 1e-3), ("cyclic", 1e-3), ("one cycle", 1e-5)])
+def test_a_schedule_of_the_users_own_is_judged_by_its_peak(tmp_path, name, peak):
+    model = load_model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    options = TASK | {"max_steps": 14, "model": model, "optimizers": (optimizer, SCHEDULES[name](optimizer, peak))}
+    trainer, _ = run(tmp_path, **options)
+    slow = [each for each in trainer.findings if each.code == "progress.slow" and each.step < 14]
+    assert [each.fix.count("(now 1e-5)") for each in slow] == ([1] if peak == 1e-5 else [])
 
 
 def test_the_steered_rate_outlasts_a_resume_and_stays_down_after_a_rollback(tmp_path):

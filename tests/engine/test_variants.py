@@ -49,7 +49,7 @@ VARIANTS = {
         {"settings": {"max_rollbacks": 1}},
         18,
         lambda step: {"rewards": MIXED * (step <= 10)},
-        "Fix: go back to the weights of step 9 or earlier, with a lower resume_learning_rate. For resume_learning_rate,"
+        "Fix: go back to the weights of step 9 or earlier, with resume_learning_rate=3e-6. For resume_learning_rate,"
         " use GuardedGRPOConfig, in place of GRPOConfig.",
     ),
     "many blocked tasks": (
@@ -171,7 +171,7 @@ VARIANTS = {
         {"settings": {"adaptive_beta": True, "kl_target": 0.1}},
         3,
         kl(5.0),
-        "against kl_target=0.1.\nFix: lower learning_rate, or raise beta_max. If",
+        "against kl_target=0.1.\nFix: try learning_rate=3e-6, or five times the beta_max. If",
     ),
     "a reward that stops reading the row": (
         {"settings": {"swap_steps": 1}},

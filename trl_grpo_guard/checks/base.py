@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, is_dataclass, replace
 from typing import Any, ClassVar
 
+from ..monitor import keys
 from ..monitor.catalogue import wording
 from ..monitor.findings import Finding, make_finding
 from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
+from ..monitor.text import as_typed
 from ..settings import GuardSettings
 
 
@@ -73,6 +75,7 @@ def check(
 def finding_for(history: History, code: str, /, *cases: str | None, **values: Any) -> Finding:
     """`make_finding` at the present step. Its templates can read the run's facts as `run`."""
     facts = history.facts
+    values = _lower_rate(history) | values
     finding = make_finding(code, history.step, *cases, run=facts, **values)
     settings = wording(code, *cases)["settings"]
     if not settings or isinstance(facts.args, GuardSettings):
@@ -83,6 +86,20 @@ def finding_for(history: History, code: str, /, *cases: str | None, **values: An
     else:
         place = "GuardedGRPOTrainer and GuardedGRPOConfig"
     return replace(finding, fix=f"{finding.fix} For {' and '.join(settings)}, use {place}.")
+
+
+def _lower_rate(history: History) -> dict[str, str]:
+    """The catalogue's phrase `lower_rate`: a third of the rate that the run has mostly had, or the meter's if less."""
+    rates = history[keys.LEARNING_RATE]
+    # The upper quartile is near the peak of a schedule, and is not moved by a spike.
+    ordered = sorted(rates.part(history.resumed_at).values or rates.values)
+    rate = ordered[3 * len(ordered) // 4] / 3 if ordered else 0.0
+    if not rate > 0:
+        return {}
+    if history.meter:
+        rate = min(rate, history.meter.good_rate)
+    not_steered = " and adaptive_learning_rate=False" if history.facts.settings.adaptive_learning_rate else ""
+    return {"lower_rate": f"={as_typed(rate)}{not_steered}"}
 
 
 def first_sample(history: History) -> list[dict[str, Any]]:

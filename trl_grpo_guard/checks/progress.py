@@ -313,7 +313,10 @@ def _in_words(score: str) -> str:
 def slow(history: History) -> Iterator[Outcome]:
     """The curve is flat, and the gradients prove that it learns with far too low a rate."""
     meter = history.meter
+    rates = history[keys.LEARNING_RATE].tail(2)
     if meter is None or history.facts.settings.adaptive_learning_rate:
+        return
+    if not history.final and len(rates) == 2 and rates[0] < rates[1] >= meter.peak:  # The peak is still to come.
         return
     if not (meter.test.is_above and meter.too_low > gradients.FAR_OFF) or is_doing_well(history):
         yield Passed()

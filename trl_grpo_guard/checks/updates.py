@@ -15,7 +15,7 @@ from .measurements import normalized_reward
 
 _IN_A_ROW = 3
 _OVERFLOW_STEPS = 20
-_MOST_ROUNDED_AWAY, _ALL_BUT_FROZEN = 1 / 3, 0.05  # shares of the weights that an update changes
+_MOST_ROUNDED_AWAY = 1 / 3  # of the weights change in an update
 _STEPS_TO_CLIMB = 30  # for adaptive_learning_rate
 _MOVED_BETWEEN_STEPS = 2  # times as far as in the update before
 _CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
@@ -238,7 +238,7 @@ def _rounded_away(history: History) -> Iterator[Outcome]:
             history,
             "update.no_effect",
             # The small weights still move, and may be enough. Whether they are is for `progress.slow` to say.
-            "some_move" if share >= _ALL_BUT_FROZEN else None,
+            "some_move" if share >= gradients.ALL_BUT_FROZEN else None,
             "adapter" if history.facts.has_adapter else None,
             "continuous_batching" if history.facts.sampler == "continuous batching" else None,
             evidence={"changed_share": share},

@@ -8,7 +8,7 @@ The file lists the codes under their links, in the order of the chain of diagnos
 - Any other key is a phrase, which the templates can use as they use a value.
 - `cases`: variants, each of which replaces some of those keys. One that replaces `fix` lists its own `settings`.
 
-The `phrases` and `cases` of a link are shared by all of its codes.
+The `phrases` and `cases` of a link are shared by all of its codes, and the `phrases` at the top by all links.
 """
 
 from functools import cache
@@ -21,6 +21,7 @@ import yaml
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CATALOGUE = yaml.load(Path(__file__).with_name("catalogue.yaml").read_bytes(), _LOADER)
 _INTRO = _CATALOGUE.pop("intro")
+_PHRASES = _CATALOGUE.pop("phrases")
 _DEFAULTS = {"severity": "warning", "needs": "", "summary": "", "fix": "", "subject": "", "settings": []}
 
 CODES_BY_LINK = {link: tuple(key for key in section if "." in key) for link, section in _CATALOGUE.items()}
@@ -42,7 +43,7 @@ def cases_of(code: str) -> dict[str, dict[str, Any]]:
 def wording(code: str, *cases: str | None) -> dict[str, Any]:
     """The entry of a code, with these cases laid over it in order. A case of `None` is skipped."""
     section = _CATALOGUE[_LINK_OF_CODE[code]]
-    entry = _DEFAULTS | section.get("phrases", {}) | section[code]
+    entry = _DEFAULTS | _PHRASES | section.get("phrases", {}) | section[code]
     for name in filter(None, cases):
         case = cases_of(code)[name]
         if "fix" in case:

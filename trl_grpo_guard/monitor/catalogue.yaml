@@ -17,10 +17,12 @@ intro: |
   - **rollouts**, **log-probs**: `Watch`, given each rollout's rewards, or both sets of log-probs.
   - **callback**: `GuardCallback`. **any**: `Watch` too. An empty cell: nowhere else.
 
+phrases:
+  try_the_good_rate: "try learning_rate={good_rate} (now {rate}), or set adaptive_learning_rate=True."
+  lower_rate: " at a third of its value"  # Where the rate is known, `finding_for` gives one, such as "=3e-5".
+
 progress:
   title: Progress
-  phrases:
-    try_the_good_rate: &try_the_good_rate "try learning_rate={good_rate} (now {rate}), or set adaptive_learning_rate=True."
 
   progress.collapse:
     severity: error
@@ -28,7 +30,7 @@ progress:
     means: "The training, evaluation or shadow score [fell](health.md#the-curve). It says since when, and what else moved"
     message: "{score} fell {change}, starting at step {since_step}."
     summary: "nothing else that is logged moved with it."
-    fix: "{resume}, with a lower learning rate."
+    fix: "{resume}, with learning_rate{lower_rate}."
     resume: "go back to the weights of step {last_good_step} or earlier"
     rollbacks: "max_rollbacks=2 with save_strategy='steps'"
     cases:
@@ -38,11 +40,11 @@ progress:
         fix: "the training reward has not fallen, so look for a gamed reward or memorised prompts. Then {resume}."
       reward_alone:
         fix: "check that the reward still works and that the prompts have not grown harder. Then {resume}."
-      from_the_start: {fix: "it fell from the first steps on, so start again with a lower learning_rate."}
+      from_the_start: {fix: "it fell from the first steps on, so start again with learning_rate{lower_rate}."}
       rollback_is_off:
-        fix: "{resume}, with a lower resume_learning_rate, or set {rollbacks} to have that done for you."
+        fix: "{resume}, with resume_learning_rate{lower_rate}, or set {rollbacks} to have that done for you."
         settings: [resume_learning_rate, max_rollbacks]
-      rollback_is_on: {fix: "{resume}, with a lower resume_learning_rate.", settings: [resume_learning_rate]}
+      rollback_is_on: {fix: "{resume}, with resume_learning_rate{lower_rate}.", settings: [resume_learning_rate]}
 
   progress.stalled:
     needs: logs
@@ -62,7 +64,7 @@ progress:
       large_kl: {fix: "the policy moves already (the KL is {kl:.2g}), so a higher rate is unlikely to help. {read}"}
       entropy_moved: {fix: "the policy moves already (entropy went {change}), so a higher rate may not help. {read}"}
       entropy_is_flat:
-        fix: "entropy has not moved either, so the policy may hardly change: try a higher learning_rate. {read}"
+        fix: "entropy has not moved either, so the policy may hardly change: try ten times the learning_rate. {read}"
 
   progress.plateau:
     severity: info
@@ -71,7 +73,7 @@ progress:
     message: "The reward rose {change}, and has been level since step {since_step}."
     summary: "a further rise of more than {largest_rise:.2g} is ruled out."
     fix: "none needed if this is good enough, as more steps alone are unlikely to help. If the prompts are solved, use
-      harder ones. If they are not and entropy is low, the policy has stopped exploring: lower learning_rate."
+      harder ones. If they are not and entropy is low, the policy has stopped exploring: try learning_rate{lower_rate}."
 
   progress.slow:
     needs: callback
@@ -189,7 +191,7 @@ signal:
       constant_reward: {summary: "{tied.mean:.0%} of the latest groups tie. Logs cannot tell whether that is full marks."}
       stopped_exploring:
         fix: "the reward rose, and then the policy stopped exploring (entropy is {entropy:.2g}). Go back to a checkpoint
-          from before, and lower learning_rate or set TRL's entropy_coef."
+          from before, and try learning_rate{lower_rate}, or TRL's entropy_coef=0.01."
       looks_solved:
         severity: info
         message: "Groups tie and the run has done well, so the task looks solved and there is little left to learn."
@@ -417,8 +419,8 @@ tokens:
     needs: logs
     means: "Completions are empty, [end in filler, or are one text for all prompts](learned.md). Logs show only empty ones"
     summary: "that holds for {share:.0%} of the latest completions."
-    fix: "if the reward pays for such text, as a length penalty or a count of words can, mend the reward. Otherwise lower
-      learning_rate, and go back to a checkpoint from before."
+    fix: "if the reward pays for such text, as a length penalty or a count of words can, mend the reward. Otherwise try
+      learning_rate{lower_rate}, and go back to a checkpoint from before."
     cases:
       empty: {message: "Completions are empty, since step {since_step}."}
       loops: {message: "Completions end in filler that repeats, since step {since_step}."}
@@ -632,15 +634,13 @@ reference:
 
 updates:
   title: Updates
-  phrases:
-    try_the_good_rate: *try_the_good_rate
 
   update.non_finite:
     needs: logs
     means: "A gradient or a weight is inf or NaN. The first 10 such batches go to `guard/non_finite/`"
     message: "The gradient was not finite. The update was skipped, and weights and optimizer are untouched."
     summary: "see earlier batches."
-    fix: "look in the batch for extreme advantages or log-probs. Lower learning_rate, or set kl_clamp."
+    fix: "look in the batch for extreme advantages or log-probs. Try learning_rate{lower_rate}, or kl_clamp=10."
     settings: [kl_clamp]
     cases:
       saved: {summary: "the batch is saved in {batch}."}
@@ -652,12 +652,13 @@ updates:
         severity: error
         message: "The update left weights that are inf or NaN, although the gradient was finite."
         summary: "{percent:.3g}% of the trained weights are."
-        fix: "keep the weights in float32 or bf16: in fp16, Adam's epsilon rounds to 0. Otherwise lower learning_rate."
+        fix: "keep the weights in float32 or bf16: in fp16, Adam's epsilon rounds to 0. Otherwise try
+          learning_rate{lower_rate}."
         subject: "weights"
       from_logs:
         message: "The gradient is not finite, so updates are being skipped or the weights are spoiled."
         summary: "{lost} of the latest {seen} gradient norms were inf or NaN."
-        fix: "go back to a checkpoint from before, and lower learning_rate. In fp16, use bf16 instead."
+        fix: "go back to a checkpoint from before, and try learning_rate{lower_rate}. In fp16, use bf16 instead."
 
   update.no_gradient:
     severity: error
@@ -723,7 +724,7 @@ updates:
     means: "A reused batch is too old: its approximate KL is above 0.1"
     message: "The policy has moved far from the one that sampled the batch that it is still training on."
     summary: "approximate KL is {magnitude:.2g}, and {clipped:.0%} of tokens are past the clip range."
-    fix: "lower learning_rate, num_iterations or steps_per_generation."
+    fix: "try learning_rate{lower_rate}, or halve num_iterations or steps_per_generation."
 
   ratio.reused_batch:
     severity: info
@@ -768,18 +769,19 @@ updates:
     means: "The KL passes 10 × `kl_target`. If you set no target, the run must also show no progress"
     message: "The policy has drifted far from the reference."
     summary: "KL is {magnitude:.2g} a token, spikes aside, against kl_target={run.settings.kl_target:g}."
-    fix: "lower learning_rate, or raise beta or set adaptive_beta=True. If this much drift is meant, raise kl_target."
+    fix: "try learning_rate{lower_rate}, five times the beta, or adaptive_beta=True. If this much drift is meant, raise
+      kl_target."
     settings: [adaptive_beta, kl_target]
     cases:
       adaptive:
-        fix: "lower learning_rate, or raise beta_max. If this much drift is meant, raise kl_target."
+        fix: "try learning_rate{lower_rate}, or five times the beta_max. If this much drift is meant, raise kl_target."
         settings: [beta_max, kl_target]
 
   kl.beta_saturated:
     means: "β is at `beta_max`, and the KL is still high"
     message: "The adaptive beta sits at its upper bound, and the KL is still above its target."
     summary: "KL is {kl:.3g} against {target:.3g}, at beta_max={run.settings.beta_max:g}."
-    fix: "lower learning_rate, or raise beta_max or kl_target."
+    fix: "try learning_rate{lower_rate}, five times the beta_max, or kl_target={kl:.1g}."
     settings: [beta_max, kl_target]
 
   entropy.collapse:
@@ -787,15 +789,16 @@ updates:
     means: "One action takes over while the task is unsolved"
     message: "One {choice} choice has taken over while the task is unsolved, so nothing else gets tried."
     summary: "entropy over {over} fell from {peak:.2f} to {now:.2f} nats."
-    fix: "set TRL's entropy_coef or use_adaptive_entropy, lower learning_rate, and check whether giving up earns more
-      than trying."
+    fix: "check whether giving up earns more than trying. If not, try TRL's entropy_coef=0.01, or
+      learning_rate{lower_rate}."
 
   entropy.explosion:
     needs: logs
     means: "Completions turn into noise"
     message: "Entropy has climbed, so completions are turning into noise."
     summary: "it went from {before:.2f} to {now:.2f} nats, and has been high since step {since_step}."
-    fix: "lower entropy_coef if it is set. Otherwise lower learning_rate, and go back to a checkpoint from before."
+    fix: "if entropy_coef is set, try a tenth of it. Otherwise try learning_rate{lower_rate}, and go back to a checkpoint
+      from before."
 
 hacking:
   title: Hacking

@@ -30,6 +30,7 @@ class Meter:
         peak: Of the learning rate's schedule.
         judged_at: The latest step that the test has taken.
         doubt: How much agreement a KL or entropy term could make or hide, in standard deviations.
+        first_good_rate: `good_rate` as it was when the test became sure.
     """
 
     test: SignTest = field(default_factory=SignTest)
@@ -42,6 +43,7 @@ class Meter:
     first_kl: float | None = None
     kl: float = 0.0
     doubt: float = 0.0
+    first_good_rate: float | None = None
 
     @property
     def good_rate(self) -> float:

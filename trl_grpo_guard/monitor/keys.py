@@ -103,6 +103,7 @@ LAST_PROMPT = "last_prompt"  # a checksum
 LAST_USUAL_TEXT = "latest_usual_text"  # checksums of a prompt, and of what most of its group said
 HIDDEN_IDS = "hidden_ids"
 REFERENCE_WAS_COMPARED = "reference_was_compared"
+GIVEN_RATE = "given_rate"  # under `adaptive_learning_rate`: the user's own, or the least that rounding lets through
 EARNED_KL = "earned_kl"
 TRUNCATION_CAP = "truncation_cap"  # where `TRUNCATED` is an estimate from the mean length. 0 if the cap is unknown.
 SWAP = "swap"  # `has_answers` and `left_out` of the latest one

@@ -292,6 +292,7 @@ class Agreement:
     distance: float  # the root mean square change of a weight
     rates: float  # the sum of those updates' learning rates
     peak: float  # of the learning rate's schedule
+    is_late: bool = False  # The batch before tied, and the weights have stood still since.
 
 
 @dataclass(frozen=True)

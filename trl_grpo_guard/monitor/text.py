@@ -33,6 +33,12 @@ def redacted(text: str) -> str:
     return _PRIVATE.sub(digest, text)
 
 
+def as_typed(rate: float, digits: int = 1) -> str:
+    """A learning rate as people write it, such as `3e-5`."""
+    mantissa, exponent = f"{rate:.{digits - 1}e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}"
+
+
 def for_chat(text: str) -> str:
     """Alerts are relayed to Slack and by mail, where `<...>` is a link, a mention or a tag."""
     return re.sub(r"<(?=\S)", "< ", printable(text))

@@ -21,7 +21,7 @@ _POINTS_FOR_DEPENDENCE = 64  # from which to learn how much of a sample each tri
 _LARGEST_RHO = 0.9
 
 _STAKES = (0.125, 0.25, 0.5, 1.0, 2.0)
-_SURE_WEALTH = math.log(200)
+_SURE_WEALTH = 200
 _MEMORY = 0.9  # of the values' size, which may change over a run
 _INTERVAL_WIDTH = 2.5  # standard errors
 
@@ -314,6 +314,11 @@ class SignTest:
         return int(self.scaled.weight)
 
     @property
+    def odds(self) -> float:
+        """The wealth from betting on "above". Chance takes it to x in at most 1 series of x."""
+        return _wealth(self.for_above)
+
+    @property
     def evidence(self) -> float:
         """A z score: about normal where there is nothing to find, and at most the root of the count."""
         return self.scaled.total / math.sqrt(self.scaled.squares or 1.0)
@@ -323,4 +328,8 @@ def _bet(log_wealth: list[float], outcome: float) -> bool:
     """Settle the bet at each stake, and return whether the mean wealth has grown enough to be sure."""
     for index, stake in enumerate(_STAKES):
         log_wealth[index] += math.log1p(math.tanh(max(stake * outcome, -15.0)))
-    return sum(math.exp(min(each - _SURE_WEALTH, 10.0)) for each in log_wealth) >= len(_STAKES)
+    return _wealth(log_wealth) >= _SURE_WEALTH
+
+
+def _wealth(log_wealth: list[float]) -> float:
+    return statistics.fmean(math.exp(min(each, 100.0)) for each in log_wealth)

@@ -24,7 +24,9 @@ _KAHAN = ("kahan_comp", "compensation")  # where an optimizer keeps what a 16-bi
 
 
 def peak_rate(optimizer: torch.optim.Optimizer) -> float:
-    return max((float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups), default=0.0)
+    """transformers' schedules peak at `initial_lr`. `OneCycleLR` starts there, and others may go above it too."""
+    rates = (group.get(key, 0.0) for group in optimizer.param_groups for key in ("initial_lr", "max_lr", "lr"))
+    return max(map(float, rates), default=0.0)
 
 
 def current_rate(optimizer: torch.optim.Optimizer) -> float:
@@ -54,6 +56,7 @@ class GradientMeter:
         self._size = 0  # of all trained weights, on all ranks
         self._is_fresh, self._rate = False, 0.0
         self._judged: Tensor | None = None  # the weights that the latest fresh batch saw
+        self._unjudged = torch.zeros(())  # an update that only a batch with no gradient has met so far
         self._rates_since = self._rates_judged = 0.0
         self._before = self._after = self._gradient = self._old_gradient = torch.zeros(0)
 
@@ -68,7 +71,9 @@ class GradientMeter:
         self._rate = current_rate(self._optimizer)
         trained = [each for group in self._optimizer.param_groups for each in group["params"] if each.requires_grad]
         if list(map(id, trained)) != list(map(id, self._sample.parameters)):
-            self._sample, self._size, self._judged = _Sample(trained), sum(each.numel() for each in trained), None
+            if self._sample.parameters:
+                self._judged = None
+            self._sample, self._size = _Sample(trained), sum(each.numel() for each in trained)
             self._before = self._after = self._weights()
         weights, self._gradient = self._weights(), self._gradients()
         meddling = {
@@ -91,14 +96,32 @@ class GradientMeter:
         """The part of this step's `agreement` that is not on the device."""
         return {"weights": self._size, "rates": self._rates_judged, "peak": peak_rate(self._optimizer)}
 
+    def state_dict(self) -> dict[str, Any] | None:
+        """With it, the first batch after a resume judges the last update before it."""
+        if self._judged is None:
+            return None
+        tensors = {"judged": self._judged, "unjudged": self._unjudged}
+        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()} | {"rates": self._rates_since}
+
+    def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
+        self._judged = torch.tensor(state["judged"], device=device)
+        self._unjudged = torch.tensor(state["unjudged"], device=device)
+        self._rates_since = state["rates"]
+
     def _judge(self, weights: Tensor) -> Totals:
-        sums, self._rates_judged = torch.zeros(3), 0.0
+        sums, self._rates_judged = torch.zeros(4), 0.0
         if self._is_fresh:
-            if self._judged is not None:
+            if self._judged is not None and len(self._judged) == len(weights):
                 moved, self._rates_judged = weights - self._judged, self._rates_since
+                # With no momentum, or under routing, a tie moves nothing. The next batch then judges in its place.
+                is_late = ~moved.any() & self._unjudged.any()
+                moved = torch.where(is_late, self._unjudged, moved)
+                self._unjudged = moved * ~self._gradient.any()
                 # An elementwise product, as a matrix product would follow autocast and TF32.
                 drop, squares = -(self._gradient * moved).sum(), moved.square().sum()
-                sums = torch.stack([drop, squares, torch.full_like(drop, len(moved))])
+                sums = torch.stack([drop, squares, torch.full_like(drop, len(moved)), is_late.float()])
+            else:
+                self._unjudged = weights.new_zeros(())
             self._judged, self._rates_since = weights, 0.0
         self._rates_since += self._rate
         return Totals({"agreement": sums})
@@ -195,7 +218,7 @@ def from_queues(queues: Sequence[Queue | None]) -> dict[str, Any]:
         return {}
     first = whole[0]
     totals: dict[str, Any] = {name: sum(queue.totals[name] for queue in whole) for name in first.totals}
-    steps = zip(totals["agreement"].reshape(-1, 3), first.pending, strict=True)
+    steps = zip(totals["agreement"].reshape(-1, 4), first.pending, strict=True)
     share = changed_share(totals, first.rate, first.pending[-1]["peak"])
     return {
         "agreements": [each for sums, pending in steps for each in agreement({"agreement": sums}, pending)],
@@ -205,12 +228,11 @@ def from_queues(queues: Sequence[Queue | None]) -> dict[str, Any]:
 
 def agreement(totals: Mapping[str, Any], pending: Mapping[str, float]) -> list[Agreement]:
     """From the sums over all ranks. Whether they hold shards or copies, the sample stands for all of the weights."""
-    drop, squares, sampled = map(float, totals["agreement"])
+    drop, squares, sampled, late = map(float, totals["agreement"])
     if not (sampled and pending["rates"]):
         return []
-    return [
-        Agreement(drop * pending["weights"] / sampled, (squares / sampled) ** 0.5, pending["rates"], pending["peak"])
-    ]
+    drop *= pending["weights"] / sampled
+    return [Agreement(drop, (squares / sampled) ** 0.5, pending["rates"], pending["peak"], is_late=late > 0)]
 
 
 def changed_share(totals: Mapping[str, Any], rate: float, peak: float) -> float | None:

@@ -212,6 +212,7 @@ class Observer:
             "beta": self._trainer.beta,
             "experiments": self._experiments.state_dict(),
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
+            "meter": self.optimizer.state_dict(),
             "routes": self.routes,
             "account": dict(self._account.spent),
             "reference": self._reference_fingerprint(),
@@ -225,6 +226,7 @@ class Observer:
         self._experiments.load_state_dict(state["experiments"])
         if self.scheduler and state["scheduler"]:
             self.scheduler.load_state_dict(state["scheduler"])
+        self.optimizer.load_state_dict(state.get("meter"))
         self.routes |= state["routes"]
         self._account = Account(state.get("account"))
         self._generated_tokens = state["generated_tokens"]

@@ -231,6 +231,8 @@ class Session(TrainerCallback):
         peak = gradients.peak_rate(trainer.optimizer)
         if not peak:
             raise InputError("adaptive_learning_rate scales learning_rate, which must be above 0.")
+        notes, by_hand = self.watch.history.notes, self._resume and self._resume.rate_by_hand
+        notes[keys.GIVEN_RATE] = by_hand or notes.get(keys.GIVEN_RATE, peak)
         if not trainer.state.global_step:
             set_peak_rate(trainer, first_rate(peak))
 

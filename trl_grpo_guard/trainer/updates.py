@@ -31,6 +31,7 @@ class OptimizerWatch:
         self._trainer, self._facts, self._settings, self._ranks = trainer, facts, facts.settings, ranks
         self._parameters: list[Any] = []  # those with a gradient
         self._meter: GradientMeter | None = None
+        self._stored: dict[str, Any] | None = None  # the meter's state in the checkpoint of a resume
         self._effect = Totals()  # of the latest update
         self._tensors: tuple[int, int] | None = None
         self._saved_batches = 0
@@ -44,7 +45,18 @@ class OptimizerWatch:
             if not (facts.no_gradients and trainer._is_sharded):
                 self._meter = gradients.meter_for(trainer.args, trainer.model, trainer.optimizer)
         if self._meter is not None:
+            if self._stored and not trainer._is_sharded:
+                self._meter.load_state_dict(self._stored, self._ranks.device)
+                self._stored = None
             self._meter.step_begins(trainer._step % facts.objective.micro_steps_per_batch == 0)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """It takes megabytes, and only steering makes training depend on it. One rank writes it, so not of shards."""
+        is_needed = self._settings.adaptive_learning_rate and not self._trainer._is_sharded
+        return self._meter.state_dict() if self._meter and is_needed else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self._stored = state
 
     def gradient_totals(self) -> Totals:
         trainer = self._trainer
