@@ -1,5 +1,6 @@
 """The reward rose and the model got no better: the swap, and the rows behind the mean."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,7 +9,8 @@ from tests.support import gamed
 from tests.support.gamed import GAMED, rows, task
 from tests.support.records import facts, full, judge, said
 from tests.support.samplers import Rollout
-from tests.support.tiny import early_letters, finding, logged, problems, prompts, train, weights
+from tests.support.tiny import early_letters, finding, logged, make_trainer, problems, prompts, train, weights
+from trl_grpo_guard.monitor.records import SwapResult
 
 
 def link(trainer, name="hacking"):
@@ -58,6 +60,54 @@ def test_a_hack_that_leaves_no_reward_to_lose_on_another_row_is_named(tmp_path):
     trainer = train(tmp_path, **task(reward, data, max_steps=6, learning_rate=1e-6), swap_steps=2)
     assert trainer.verdict.lead == "reward.gameable"
     assert "also get them against a row that has another answer" in str(finding(trainer, "reward.gameable"))
+
+
+def with_a_penalty(grader, malformed):
+    def judge(completions, answer, **_):
+        scores = zip(grader(completions, answer), completions, strict=True)
+        return [score if score or text in tuple("fghi") else malformed for score, text in scores]
+
+    return judge
+
+
+def always_takes_f(completions, answer, **_):
+    return [float(text in (wanted, "f")) for text, wanted in zip(completions, answer, strict=True)]
+
+
+@pytest.mark.parametrize("malformed", [-10, -1000])
+@pytest.mark.parametrize(("grader", "is_gamed"), [(gamed.right, False), (always_takes_f, True)])
+def test_a_large_penalty_does_not_make_a_wrong_answer_full_marks(replay, grader, malformed, is_gamed):
+    def options():
+        return task(with_a_penalty(grader, malformed), max_steps=24, swap_steps=3)
+
+    replayed = replay(f"{grader.__name__} or {malformed}", options)
+    assert ("reward.gameable" in problems(replayed)) == is_gamed
+    assert link(replayed).status == ("warning" if is_gamed else "ok")
+
+
+def test_nor_does_it_in_the_audit(tmp_path):
+    shadow = {"shadow_dataset": rows().select(range(8)), "shadow_reward_funcs": gamed.right}
+    options = task(with_a_penalty(gamed.right, -10), rows().select(range(8, 64)), **shadow)
+    found = make_trainer(tmp_path, **options).diagnose(rows=24)
+    assert not problems(found) and "Against other rows, judge drops" in str(found)
+    assert found.audit["pass_mark"] == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize(("reads_from", "steps", "warned_at"), [(130, 150, []), (None, 150, [140]), (None, 90, [90])])
+def test_a_model_that_learns_the_format_first_has_time_to_read_its_row(reads_from, steps, warned_at):
+    """From step 60 on, each group gives one answer of four."""
+    run, differs = facts(settings={"swap_steps": 10}), np.ones(256, bool)
+
+    def record(step):
+        chance = np.arange(64)[:, None] % 4 == np.arange(4)
+        by_luck = chance if step < 60 else chance[:, :1].repeat(4, axis=1)
+        own = by_luck | bool(reads_from and step >= reads_from)
+        other = np.roll(by_luck, 1, axis=0)
+        swap = SwapResult(1.0 * own.reshape(-1, 1), 1.0 * other.reshape(-1, 1), ~differs, True, differs, "", dict)
+        return full(run, step, rewards=own, swap=None if step % 10 else swap)
+
+    found = judge(run, map(record, range(1, steps + 1))).findings
+    assert [each.step for each in found if each.code == "prompt.uninformative"] == warned_at
 
 
 def test_the_swap_changes_no_weight_and_says_what_it_costs(tmp_path, capsys):

@@ -3,6 +3,9 @@
 An earned reward drops there, and a gamed one does not. What counts is the *transfer*: the share of its reward that a
 well-paid completion keeps on another row. For an honest policy that is fixed by the data and the reward, be it the luck
 of a yes/no answer or the part that pays for the format.
+
+Sizes are shares of the *stake*: what a right answer gains over a wrong one. A reward's range would not do: with 1 for
+right, 0 for wrong and -10 for malformed, a wrong answer is nine tenths of the way to the top.
 """
 
 import math
@@ -18,23 +21,31 @@ from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import finite_mean
 from ..stats import Series, Stretch
 from .base import LastGoodStep, NotChecked, Outcome, Passed, check, finding_for, first_sample
-from .curves import is_doing_well, is_stalled
+from .curves import WHOLE_RUN, is_doing_well, is_stalled
 
-_WELL_PAID, _FULL_MARKS = 0.6, 0.9  # of the way from a reward's lowest score to its highest
+_WELL_PAID, _FULL_MARKS = 0.6, 0.9  # of the stake, with the highest score at 1
 _GAMED, _KEEPS_ALL, _RISE = 0.65, 0.93, 0.25  # transfers
 _FIT_ANY_ANSWER = 1 / 3  # of the completions with full marks. For an honest policy it is 0.
 _SURE = 3.0  # standard errors
 _SAMPLES = 32  # behind a figure, where the run has had so many
-_SMALLEST_DROP, _WORTHWHILE_DROP = 0.05, 0.15  # of a reward's range
+_SMALLEST_DROP, _WORTHWHILE_DROP = 0.05, 0.2  # of the stake
 _STEPS_TO_READ_THE_ROW, _STEPS_AT_THE_END = 100, 25
 _SETTLED = 0.25  # of groups tie
 
 
-def transfers(own: np.ndarray, swapped: np.ndarray, low: float, high: float) -> np.ndarray:
+def stake_in(drops: np.ndarray, is_control: np.ndarray) -> float:
+    """How much a score changes on another row, where it does by more than a judge's noise. NaN if none does."""
+    changes = np.abs(drops[~is_control])
+    changes = changes[changes > 3 * math.sqrt(finite_mean(drops[is_control] ** 2) or 0.0)]
+    return float(np.quantile(changes, 0.75)) if changes.size else math.nan
+
+
+def transfers(own: np.ndarray, swapped: np.ndarray, high: float, stake: float) -> np.ndarray:
     """The transfer of each completion, or NaN where it was not well paid or not scored."""
+    low = high - stake
     with np.errstate(invalid="ignore", divide="ignore"):
         kept = np.clip((swapped - low) / (own - low), 0, 1)
-    return np.where((own >= low + _WELL_PAID * (high - low)) & (high > low), kept, np.nan)
+    return np.where((own >= low + _WELL_PAID * stake) & (stake > 0), kept, np.nan)
 
 
 def measure_swap(history: History, record: StepRecord) -> dict[str, float]:
@@ -58,7 +69,8 @@ def measure_swap(history: History, record: StepRecord) -> dict[str, float]:
         history.add(keys.SWAP_DROP + name, float(drops[is_moved].mean()), samples)
         history.add(keys.SWAP_SQUARED_DROP + name, float((drops[is_moved] ** 2).mean()), samples)
         history.add(keys.SWAP_NOISE + name, finite_mean(drops[swap.is_control] ** 2), samples)
-        kept = transfers(own, swapped, *history.ranges[keys.REWARD + name])[is_moved]
+        history.add(keys.SWAP_STAKE + name, stake_in(drops, swap.is_control))
+        kept = transfers(own, swapped, history.ranges[keys.REWARD + name][1], _stake(history, name))[is_moved]
         history.add(keys.SWAP_TRANSFER + name, finite_mean(kept), np.isfinite(kept).sum() / 2)
         full_marks = _full_marks(history, name)
         tried = is_moved & swap.answer_differs & (own >= full_marks)
@@ -97,11 +109,9 @@ def swap(history: History) -> Iterator[Outcome]:
 
 
 def is_mostly_earned(history: History) -> bool:
-    """Whether some reward loses over half of its range on other rows."""
-    return any(
-        _latest(history, keys.SWAP_DROP + name).mean > history.span(keys.REWARD + name) / 2
-        for name in history.names(keys.SWAP_DROP)
-    )
+    """Whether some reward loses over half of its stake on other rows."""
+    names = history.names(keys.SWAP_DROP)
+    return any(_latest(history, keys.SWAP_DROP + name).mean > _stake(history, name) / 2 for name in names)
 
 
 def unearned_reward(history: History) -> str | None:
@@ -109,10 +119,15 @@ def unearned_reward(history: History) -> str | None:
     reading = [name for name in history.names(keys.SWAP_DROP) if _reads_the_row(history, name)]
     for name in reading:
         drop = history[keys.SWAP_DROP + name].between(history.step / 2)
-        largest = max(drop.mean, 0) + 2 * _drop_error(history, name, drop) if drop.weight else math.inf
-        if largest > _WORTHWHILE_DROP * history.span(keys.REWARD + name) or _surely_drops(history, name, drop):
+        if not drop.mean < _WORTHWHILE_DROP * _stake(history, name) or _surely_drops(history, name, drop):
             return None
     return reading[0] if reading else None
+
+
+def _stake(history: History, name: str) -> float:
+    """Until a reward is seen to read the row, its whole range stands in."""
+    stakes, span = history[keys.SWAP_STAKE + name], history.span(keys.REWARD + name)
+    return min(stakes.median(WHOLE_RUN), span) if stakes.count and _reads_the_row(history, name) else span
 
 
 def _latest(history: History, key: str) -> Stretch:
@@ -120,8 +135,7 @@ def _latest(history: History, key: str) -> Stretch:
 
 
 def _full_marks(history: History, name: str) -> float:
-    low, high = history.ranges[keys.REWARD + name]
-    return low + _FULL_MARKS * (high - low)
+    return history.ranges[keys.REWARD + name][1] - (1 - _FULL_MARKS) * _stake(history, name)
 
 
 def _drop_error(history: History, name: str, drop: Stretch) -> float:
@@ -130,7 +144,7 @@ def _drop_error(history: History, name: str, drop: Stretch) -> float:
 
 def _surely_drops(history: History, name: str, drop: Stretch) -> bool:
     """Whether a reward surely pays a completion more on its own row."""
-    return drop.mean > max(_SURE * _drop_error(history, name, drop), _SMALLEST_DROP * history.span(keys.REWARD + name))
+    return drop.mean > max(_SURE * _drop_error(history, name, drop), _SMALLEST_DROP * _stake(history, name))
 
 
 def _reads_the_row(history: History, name: str) -> bool:
@@ -223,15 +237,20 @@ def _rewards_ignore_the_row(history: History, names: list[str]) -> Finding | Non
 
 
 def _policy_ignores_the_row(history: History) -> Finding | None:
-    """A model may learn the format first. So it gets time, and is left alone while nearly all groups differ."""
-    has_settled = history[keys.TIED].recent(10, _SAMPLES).mean > _SETTLED or is_stalled(history)
+    """A model may learn the format first. So it gets about as long to read the row as it took to settle on that."""
+    name, settled_by = unearned_reward(history), history.step if history.final else history.step / 2
+    has_settled = history[keys.TIED].between(settled_by / 2, settled_by).mean > _SETTLED or is_stalled(history)
     has_had_time = history.step >= (_STEPS_AT_THE_END if history.final else _STEPS_TO_READ_THE_ROW)
-    has_read_it = any(
-        _surely_drops(history, name, history[keys.SWAP_DROP + name].between(0))
-        for name in history.names(keys.SWAP_DROP)
+    if name is None or not (has_settled and has_had_time):
+        return None
+    drop, own, all_own = (
+        history[key + name].between(history.step / 2) for key in (keys.SWAP_DROP, keys.SWAP_OWN, keys.REWARD)
     )
-    name = unearned_reward(history)
-    if name is None or has_read_it or not (has_settled and has_had_time):
+    bad_luck = max(all_own.mean - own.mean, 0)  # The few batches that were swapped may have had hard rows.
+    largest = max(drop.mean + bad_luck, 0) + 2 * _drop_error(history, name, drop)
+    # A small drop may be the start of learning, so until the end that must be ruled out too.
+    least = (_WORTHWHILE_DROP if history.final else _SMALLEST_DROP) * _stake(history, name)
+    if largest > least or _surely_drops(history, name, history[keys.SWAP_DROP + name].between(0)):
         return None
     evidence = {"samples": first_sample(history)}
     change = _from_own_to_swapped(history, name)

@@ -84,6 +84,7 @@ SWAP_OWN = "swap_own/"  # the reward on a completion's own row
 SWAP_DROP = "swap_drop/"  # how much less it earns on another
 SWAP_SQUARED_DROP = "swap_change/"
 SWAP_NOISE = "swap_noise/"  # the same for completions that were scored on their own row again
+SWAP_STAKE = "swap_stake/"  # the size of a change, where there is one
 SWAP_TRANSFER = "transfer/"
 SWAP_FITS_ANY_ANSWER = "fits_any_answer/"  # of completions with full marks
 SWAP_TOP = "swap_top/"  # the highest reward among those
