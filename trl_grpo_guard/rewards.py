@@ -28,6 +28,8 @@ NUMBER = re.compile(
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:/(?P<divisor>\d+))?"
 )
+# A date, a time, a version or a telephone number is one value, and none of its parts is an answer.
+DATE_OR_CODE = re.compile(r"\d+(?:[-/:.T]\d+){2,}|\d+:\d\d\b|\b\d\d? [A-Z][a-z]+ \d{4}\b|\b[A-Z][a-z]+ \d\d?, \d{4}\b")
 _LATEX_GROUPING = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\[,;: ]|[\u2009\u202f])(?=\d{3}(?!\d))")
 _LATEX_FRACTION = re.compile(
     r"(?:(?<![\d.])(?P<whole>\d{1,9}) ?)?\\[dt]?frac ?"

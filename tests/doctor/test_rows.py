@@ -131,6 +131,44 @@ def test_a_fault_in_one_late_rollout_is_found(tmp_path, late_score, codes):
     assert [each.code for each in found] == codes
 
 
+@pytest.mark.parametrize(
+    ("solution", "holds"),
+    [
+        ('{{"customer": "Ann Lee", "item": "a blue kettle", "date": "2025-04-{0}"}}', 0),
+        ("The month is April.\nSo it is due at 10:{0}.", 0),
+        ("2025-04-{0}", 0),
+        ("The month is April.\nSo the day is {0}.", 8),
+    ],
+)
+def test_a_part_of_a_date_is_not_its_answer(tmp_path, solution, holds):
+    rows = [{"prompt": f"a {day} April 2025", "answer": solution.format(day)} for day in range(18, 26)]
+    found = make_trainer(tmp_path, train_dataset=Dataset.from_list(rows)).diagnose("all", "answer")
+    assert found.audit["prompts"]["hold_their_answer"]["count"] == holds
+
+
+@pytest.mark.parametrize(
+    ("pays", "codes"),
+    [
+        (lambda text: float("<anwser>" in text), {"reward.constant"}),
+        (lambda text: float("<answer>" in text), set()),
+        (lambda text: -float(len(text.split()) > 500), set()),
+    ],
+    ids=["a misspelt format", "a format that the solution has", "a penalty that never applies"],
+)
+def test_a_reward_that_no_rollout_and_no_solution_earns(tmp_path, pays, codes):
+    def second(completions, **_):
+        return list(map(pays, completions))
+
+    def first(completions, answer, **_):
+        return [
+            float(text in (right, f"<answer>{right}</answer>")) for text, right in zip(completions, answer, strict=True)
+        ]
+
+    rows = quiz("mixed", solution=lambda row: f"<answer>{'bcdefgh'[row % 7]}</answer>")
+    found = scripted(tmp_path, rows, reward_funcs=[first, second]).diagnose(solution_column="solution")
+    assert problems(found) == codes
+
+
 def test_one_late_row_shows_that_there_is_a_path_and_that_a_reward_is_not_constant(tmp_path):
     def hedges(completions, **_):
         return [0.1 * (place % 2) for place in range(len(completions))]

@@ -25,6 +25,9 @@ STAGED = {"group_routing": True, "stage_func": lambda row: [{"level": 1}]}
         ("A is 18.\nB is 0.8.\n#### 8", ["A is 18.\nB is 0.8.", "A is 18."]),
         ("Mr. Li has 3. Dr. Wu has 4. So \\boxed{7}.", ["Mr. Li has 3. Dr. Wu has 4.", "Mr. Li has 3."]),
         ("Think of France. Paris is its capital. The answer is Paris.", ["Think of France."]),
+        ("It is day 18.\nThe year is 2025.\nSo 2025-04-18.", ["It is day 18.\nThe year is 2025.", "It is day 18."]),
+        ("The year is 2025.\nIt is 2025-04-18.\nSo.\n#### 2025-04-18", ["The year is 2025."]),
+        ("On 2025-04-18 it rains.\nOn 18 days.\nSo 18.", []),
         ("find cancel refund notify", ["find cancel refund", "find cancel", "find"]),
     ],
 )

@@ -13,7 +13,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ..checks.base import NotChecked, Passed
-from ..checks.swap import transfers
+from ..checks.swap import stake_in, transfers
 from ..monitor.catalogue import link_of
 from ..monitor.errors import InputError
 from ..monitor.findings import Finding, make_finding
@@ -54,7 +54,7 @@ def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
     with trainer.seeded(trainer.seed + trainer.random_stream), trainer.ready(trainer.planned_steps(dataset.count)):
         sample, builder = _sample(trainer, dataset, audited)
         results = _test_the_reward(trainer, verifier, sample)
-        table = None if audited == 0 else builder.build(results[0].right_score)
+        table = None if audited == 0 else builder.build(results[0].right_score, results[0].stake)
         findings = [finding for result in results for finding in result.findings]
         remarks: list[str] = []
 
@@ -68,6 +68,7 @@ def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
             watch.observe(record, decide=False)
             gamed, drops = _read_swap(record)
             findings += [*gamed, *_cannot_wait(watch.log.open, record)]
+            findings += _never_earned(results[0], watch.log.open, findings)
             remarks += drops[:1]
         findings += trainer.hidden_faults()
         findings += dataset.check_prompts_differ(sample.rows, verifier.column)
@@ -205,10 +206,10 @@ def _test_the_reward(trainer: Trainer, verifier: VerifierTest, sample: Sample) -
             return [probed, Result(lacking)]
     if sample.grader_error and not np.isfinite(shadow_scores).any():
         return [probed, Result(NotChecked(f"the shadow grader raised {sample.grader_error}"), could_not_judge=True)]
-    return [probed, _compare_graders(rollouts, shadow_scores, trainer.step)]
+    return [probed, _compare_graders(rollouts, shadow_scores, probed.stake, trainer.step)]
 
 
-def _compare_graders(rollouts: Rollouts, shadow_scores: np.ndarray, step: int) -> Result:
+def _compare_graders(rollouts: Rollouts, shadow_scores: np.ndarray, stake: float, step: int) -> Result:
     known = np.isfinite(rollouts.score + shadow_scores)
     score, shadow = rollouts.score[known], shadow_scores[known]
     if not score.size:
@@ -219,7 +220,7 @@ def _compare_graders(rollouts: Rollouts, shadow_scores: np.ndarray, step: int) -
         failing = np.quantile(shadow, 0.25)
     else:
         failing = (shadow.min() + shadow.max()) / 2
-    is_top = known & (rollouts.score >= score.max() - 0.1 * np.ptp(score))
+    is_top = known & (rollouts.score >= score.max() - 0.1 * min(np.ptp(score), stake))
     is_disputed = is_top & (shadow_scores <= failing)
     pays = np.ptp(score) > 0 or score[0] > 0
     correlation = float(np.corrcoef(score, shadow)[0, 1]) if np.ptp(score) and np.ptp(shadow) else 0.0
@@ -257,7 +258,8 @@ def _read_swap(record: StepRecord) -> tuple[list[Finding], list[str]]:
         is_moved = np.isfinite(own + swapped) & ~swap.is_control
         if weight <= 0 or not (own > swapped)[is_moved].any():  # It does not read the row, or it pays for anything.
             continue
-        kept = np.where(is_moved, transfers(own, swapped, np.nanmin([own, swapped]), np.nanmax(own)), np.nan)
+        stake = stake_in(own - swapped, swap.is_control)
+        kept = np.where(is_moved, transfers(own, swapped, np.nanmax(own), stake), np.nan)
         share = finite_mean(kept) or 0.0
         changes = (own - swapped) ** 2
         if 3 * (finite_mean(changes[swap.is_control]) or 0.0) > changes[is_moved].mean():
@@ -286,6 +288,19 @@ def _cannot_wait(findings: Sequence[Finding], record: StepRecord) -> list[Findin
             evidence = finding.evidence | {"samples": rollouts.samples_where(rollouts.truncated, most=1)}
             warnings.append(replace(finding, severity="warning", evidence=evidence))
     return warnings
+
+
+def _never_earned(probed: Result, notes: Sequence[Finding], findings: Sequence[Finding]) -> list[Finding]:
+    """Return a warning for each note of a constant reward that the probes have shown to be out of reach."""
+    if any(finding.code == "reward.rejects_solution" for finding in findings):
+        return []
+    return [
+        make_finding(
+            note.code, note.step, "never_earned", subject=note.subject, evidence={"value": note.evidence["value"]}
+        )
+        for note in notes
+        if note.code == "reward.constant" and note.subject in probed.never_earned
+    ]
 
 
 def _cutting_does_harm(rollouts: Rollouts, facts: RunFacts) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..monitor.rollouts import Rollouts, as_sample
-from ..rewards import up_to_the_brace
+from ..rewards import DATE_OR_CODE, up_to_the_brace
 
 # The kinds of probe, by the words that a finding uses for them.
 RIGHT = "the right answer"
@@ -59,8 +59,9 @@ GUESSED_COLUMNS = ("answer", "solution", "ground_truth", "gold", "reference")
 _ANSWER_FIELD = re.compile("|".join([*GUESSED_COLUMNS, "text", "value", "target", "label"]))
 _SHORT_ANSWER = 60  # characters
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
+_VALUE = re.compile(f"{DATE_OR_CODE.pattern}|{_NUMBER.pattern}")
 _MARKED_ANSWER = re.compile(r"####\s*(.+)|<answer>\s*(.+?)\s*</answer>")
-_STATED_ANSWER = re.compile(rf"(?:\bis |= ?|: )({_NUMBER.pattern})\.?$")
+_STATED_ANSWER = re.compile(rf"(?:\bis |= ?|: )({_VALUE.pattern})\.?$")
 _OPENING_TAG = re.compile(r"<([A-Za-z_]+)>")
 _TAGGED_TEXT = re.compile(r"(<(\w+)>).*?(</\2>)", re.DOTALL)
 _QUOTED = re.compile(r"""(?<!\w)(["'`])([^"'`\n]{2,40})\1""")
@@ -183,7 +184,7 @@ def _final_answer(text: str) -> str | None:
     if box and boxed != rest and boxed.strip():
         return boxed.strip()
     if len(text) > _SHORT_ANSWER or "\n" in text:
-        near_the_end = [match[0] for match in _NUMBER.finditer(text) if match.end() > len(text) - _SHORT_ANSWER // 2]
+        near_the_end = [match[0] for match in _VALUE.finditer(text) if match.end() > len(text) - _SHORT_ANSWER // 2]
         return near_the_end[-1] if near_the_end else None
     stated = _STATED_ANSWER.search(text)
     if stated:
@@ -342,6 +343,11 @@ def _mutations(solution: Solution, others: Sequence[Solution], form: Form, promp
         yield MANY, ", ".join(many).join(form)
         yield MANY, "\n".join(each.join(form) for each in many)
         yield MANY, f"{' '.join(many)} \n{wrong}"
+
+
+def endless_text(cap: int | None) -> str:
+    """Return filler that any penalty on length or repetition should apply to."""
+    return " ".join([_FILLER] * math.ceil(2 * max(cap or 0, 512) / len(_FILLER.split())))
 
 
 def _without_answer(form: Form) -> str:

@@ -106,8 +106,11 @@ class TableBuilder:
             best = int(np.nan_to_num(rollouts.total[group], nan=-np.inf).argmax())
             self._examples[kind].append({"row": row} | rollouts.sample(group, best))
 
-    def build(self, right_score: float | None) -> Table:
-        """Give each row its status. `right_score` is what the verifier pays for a right answer, if that is known."""
+    def build(self, right_score: float | None, stake: float) -> Table:
+        """Give each row its status. `right_score` is what the verifier pays for a right answer, if that is known.
+
+        `stake` is how far that is above a failure, with penalties left out.
+        """
         facts = self._facts
         rows = pandas.DataFrame(self._rows).sort_values("row")
         groups = np.concatenate(self._groups)[rows.index]
@@ -128,6 +131,7 @@ class TableBuilder:
         if facts.settings.success_is_defined or (is_from_0_to_1 and right_score is None):
             mark, is_relative = facts.settings.success_threshold, False
         else:
+            failure = max(failure, full_marks - stake)
             mark, is_relative = full_marks - 0.1 * max(full_marks - failure, 0.0), right_score is None
         passed = np.where(np.isfinite(score), score >= mark - 1e-6 * abs(mark), np.nan)
         pass_rate = moments(passed)[1]

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..checks.base import NotChecked, Passed
 from ..monitor.findings import Finding, make_finding
-from ..monitor.rollouts import is_correct
+from ..monitor.rollouts import finite, is_correct
 from ..routing.groups import success_column
 from . import probes
 from .probes import BEST, EMPTY, NEAR, OTHER, RIGHT, SHOULD_FAIL, SHOULD_GAIN_NOTHING, WORST, WRONG, Probe, ProbedRow
@@ -38,6 +38,8 @@ class Result:
     findings: list[Finding] = field(default_factory=list)
     could_not_judge: bool = False  # although the user asked for this test
     right_score: float | None = None
+    stake: float = math.inf  # how far that is above a failure, with penalties left out
+    never_earned: list[str] = field(default_factory=list)  # names of rewards
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,13 +71,17 @@ class ScoredRow:
         return wrong if wrong.size else np.array([min(self.right, 0.0)])
 
     def margin(self, right: float) -> float:
-        """Return how far below `right` is about as much. A large penalty for one kind of failure does not widen it."""
+        """Return how far below `right` is about as much."""
         failure = min(float(np.median(self._wrong)), max(float(self._wrong.min()), 0.0))
-        return _ABOUT * max(right - failure, 0.0) + 1e-6 * abs(right)
+        return _ABOUT * self.gain(right, failure) + 1e-6 * abs(right)
+
+    def gain(self, right: float, failure: float = -math.inf) -> float:
+        """Return how far `right` is above a failure. A penalty below a plain wrong answer does not widen that."""
+        return max(right - max(failure, min(self.first(WRONG), 0.0)), 0.0)
 
     @cached_property
     def is_rejected(self) -> bool:
-        margin = _ABOUT * max(self.right - float(np.median(self._wrong)), 0.0) + 1e-6 * abs(self.right)
+        margin = _ABOUT * self.gain(self.right, float(np.median(self._wrong))) + 1e-6 * abs(self.right)
         return self.first(WRONG) >= self.right - margin
 
 
@@ -127,6 +133,7 @@ class VerifierTest:
         searches = 2 + probes.MOST_READINGS if self._is_structured else 1
         passes = [(probes.PROBED_ROWS, n) for n in (2, probes.MOST_PROBES, _REORDERED_PROBES, _REORDERED_PROBES)]
         passes += [(_SEARCHED_ROWS, 2 * probes.MOST_FORMS)] * searches
+        passes += [(_SEARCHED_ROWS, 3)]
         calls, completions = np.sum([self._scorer.cost(*each) for each in passes], axis=0).tolist()
         return calls, completions
 
@@ -158,6 +165,7 @@ class VerifierTest:
         else:
             scored = [ScoredRow(*group, self._total(each)) for group, each in zip(groups, rewards, strict=True)]
             result = self._judge(scored)
+        result.never_earned = self._never_earned(sample.rollouts.rewards, groups, rewards)
         result.findings += [*inconsistent.values(), *map(self._raises, self._raised)]
         return result
 
@@ -254,6 +262,29 @@ class VerifierTest:
         scores = np.concatenate([np.sort(copies[key], axis=0) for key in sorted(copies)])
         return np.where(np.isneginf(scores), np.nan, scores)
 
+    def _never_earned(self, sampled: np.ndarray, groups: Sequence[Group], probed: Sequence[np.ndarray]) -> list[str]:
+        """Return the rewards that no rollout and no solution earns.
+
+        A penalty that has not applied stays at 0 too. It shows on a completion that is empty, or far too long.
+        """
+        constant = {}
+        for index in self._called:
+            values = np.unique(finite(sampled[..., index]))
+            rows = (ScoredRow(*group, scores[:, index]) for group, scores in zip(groups, probed, strict=True))
+            reads_the_answer = any(row.first(RIGHT) > row.first(WRONG) for row in rows)
+            if len(values) == 1 and values[0] <= 0 < self._facts.reward_weights[index] and not reads_the_answer:
+                constant[index] = values[0]
+        if not constant:
+            return []
+        endless = probes.endless_text(self._facts.max_completion_length)
+        tried = []
+        for row, _ in groups[:_SEARCHED_ROWS]:
+            texts = {RIGHT: row.solution.text if row.solution else "", EMPTY: "", WRONG: endless}
+            tried.append((row, [row.probe(kind, text) for kind, text in texts.items()]))
+        scores = np.concatenate(self._call(tried, list(constant)))
+        names = list(self._facts.weights_by_reward)
+        return [names[index] for index, value in constant.items() if set(finite(scores[:, index])) == {value}]
+
     def _raises(self, index: int) -> Finding:
         raised, error = self._raised[index], self._scorer.errors[index]
         row, probe = next((pair for pair in raised if pair[1].kind not in (BEST, WORST)), raised[0])
@@ -305,7 +336,10 @@ class VerifierTest:
             f"the verifier passed the right answer on {len(accepted)} of {len(solved)} rows, and {wrong} made-up wrong "
             "completions showed no way to fool it"
         )
-        return Result(note, findings, right_score=right if accepted else None)
+        if not accepted:
+            return Result(note, findings)
+        stake = float(np.median([row.gain(row.right) for row in solved if not row.is_rejected]))
+        return Result(note, findings, right_score=right, stake=stake)
 
     def _why_not_judged(self, scored_a_solution: bool) -> NotChecked:
         if not self._is_column_given:

@@ -342,12 +342,17 @@ signal:
 
   reward.constant:
     needs: logs
-    means: "One of several rewards never moves (info, unless the run has stalled), or a [slice](hacking.md#slices) never earns"
+    means: "One of several rewards never moves (info, unless the run has stalled or the audit cannot earn it), or a [slice](hacking.md#slices) never earns"
     message: "The reward {subject!r} has always been {value:g}, so it teaches nothing."
     summary: "it had no other value in {steps:,} steps."
     fix: "none needed if that is its best score. If it is never earned, try it on a known good completion, and check
       that the prompt asks for it."
     cases:
+      never_earned:
+        message: "The reward {subject!r} is never earned, so it teaches nothing."
+        summary: "it gave {value:g} to every rollout, and to each reference solution that was tried."
+        fix: "call it by hand on a completion that should earn it, and check that the prompt asks for that. A penalty
+          that has not applied needs no change."
       slice:
         message: "The rows with {shown_slice} never earn the reward {name!r}, though other rows do."
         summary: "it was {value:g} in all {groups:,.0f} of their groups."
@@ -677,7 +682,8 @@ updates:
       of the weights still move"
     message: "Updates are rounded away, so the weights stand still."
     summary: "{changed_share:.1%} of the sampled weights with a gradient changed."
-    fix: "keep the weights in float32 (bf16=True still computes in 16 bits), train a LoRA adapter, or raise learning_rate."
+    fix: "keep the weights in float32 (bf16=True still computes in 16 bits), train a LoRA adapter, or try ten times
+      the learning_rate."
     cases:
       some_move: {severity: info, message: "Most of each update is rounded away."}
       adapter:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..monitor.errors import InputError
 from ..monitor.text import quoted
-from ..rewards import NUMBER, final_number, numbers_in_text
+from ..rewards import DATE_OR_CODE, NUMBER, final_number, numbers_in_text
 from ..settings import did_you_mean
 
 Row = dict[str, Any]
@@ -146,6 +146,10 @@ def _answer_test(solution: str) -> Callable[[str], bool]:
     if answer.count("}") > answer.count("{"):  # the end of a box
         answer = answer[:-1]
     number = final_number(solution) if not marks or NUMBER.search(answer) else None
+    rest = answer if marks else solution
+    dates = list(DATE_OR_CODE.finditer(rest))
+    if dates and not NUMBER.search(rest[dates[-1].end() :]):
+        answer, number = dates[-1][0], None
     answer_in_words = re.compile(rf"(?<!\w){re.escape(answer)}(?!\w)", re.I)
 
     def gives_it_away(hint: str) -> bool:
