@@ -131,6 +131,7 @@ path:
       {sample[row]} it earned {sample[reward]:.3g}, and a wrong answer {sample[wrong_answer]:.3g}."
     fix: "call the verifier by hand on that row. Check which column it reads, the types that it compares and its sign.
       If it wants a format of its own, give a solution_column that is written in it."
+    settings: [solution_column]
     cases:
       inverted: {severity: error, message: "{reward} scores the reference solution below a wrong answer."}
 
