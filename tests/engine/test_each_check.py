@@ -18,6 +18,7 @@ from trl_grpo_guard.monitor.records import (
     RoutingEvidence,
     ShadowResult,
     SwapResult,
+    TeachingEvidence,
     Update,
 )
 from trl_grpo_guard.monitor.storage import to_plain
@@ -113,6 +114,12 @@ CASES = {
         {},
         {"routing": RoutingEvidence({}, ["hard"], 1), "rollouts": {"tasks": ["hard"] * 4}},
     ),
+    "rejected_solutions": (
+        "reward.rejects_solution",
+        {},
+        {"teaching": TeachingEvidence(0, rejected=1, rejection={"fault": "", "sample": {"reward": 0.0}})},
+    ),
+    "bare_solutions": ("routing.bare_solutions", {}, {"teaching": TeachingEvidence(4, lengths=(3, 200))}),
     "stages_without_kl": ("routing.no_kl", {}, {"rollouts": {"kinds": np.full(4, "stage", object)}}),
     "idle_steps": ("routing.idle", {"settings": {"group_routing": True}}, {"update": Update(skipped=True)}),
     "reference": ("reference.mismatch", {}, {"reference_gap": (0.5, 0.001)}),

@@ -62,6 +62,16 @@ def scripted_reward(kind, place, **kwargs):
     return [GROUPS[name][index] for name, index in zip(kind, place, strict=True)]
 
 
+def scripted_or_solved(kind, id, place=None, **kwargs):
+    """A solution has no `place`. That of every fifth row fails."""
+    return [float(row % 5 > 0) for row in id] if place is None else scripted_reward(kind, place)
+
+
+def with_solutions(*cycle):
+    dataset = kinds(*cycle, count=48).add_column("solution", [" ".join("abc"[: 1 + row % 3]) for row in range(48)])
+    return {"cycle": cycle, "train_dataset": dataset, "reward_funcs": scripted_or_solved, "solution_column": "solution"}
+
+
 def same_rollouts(folder, cycle, rows, **options):
     options = {
         "train_dataset": kinds(*cycle, count=48),
@@ -105,6 +115,8 @@ SAME_ROLLOUTS = {
         "rows": 16,
         "refill_rounds": 2,
     },
+    "some groups are taught": with_solutions("half", "wrong", "half", "noisy", "half") | {"rows": 12},
+    "solutions alone": with_solutions("wrong", "noisy") | {"rows": 16},
     "a stage spans ranks": {
         "cycle": ["wrong"],
         "rows": 12,

@@ -17,6 +17,7 @@ from ..stats import Series
 from .base import NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import LASTING_STEPS, is_doing_well, is_stalled
 from .swap import is_mostly_earned
+from .teaching import is_being_taught
 
 _FEWEST_ROLLOUTS, _ROLLOUTS_AFTER_A_SUCCESS = 64, 256
 _TASKS_NAMED_ONE_BY_ONE = 8
@@ -167,6 +168,8 @@ def any_success(history: History) -> Iterator[Outcome]:
         yield Passed(f"{latest.total:,.0f} of the latest {latest.weight:,.0f} rollouts succeeded")
     elif not failures.weight:
         return
+    elif is_being_taught(history):
+        yield NotChecked("no rollout has succeeded yet, and solutions are being taught")
     elif has_waited or (failures.weight >= _FEWEST_ROLLOUTS and (history.step == 1 or history[keys.TIED].lowest == 1)):
         yield finding_for(
             history,

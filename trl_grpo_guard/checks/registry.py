@@ -4,7 +4,21 @@ from collections.abc import Callable
 
 from ..monitor.history import History
 from ..monitor.records import StepRecord
-from . import flagged, gradients, hacking, measurements, path, progress, rewards, sampler, signal, swap, tokens, updates
+from . import (
+    flagged,
+    gradients,
+    hacking,
+    measurements,
+    path,
+    progress,
+    rewards,
+    sampler,
+    signal,
+    swap,
+    teaching,
+    tokens,
+    updates,
+)
 from .base import BuiltinCheck
 
 # Each adds a step to the history, and may return metrics to log. The first two are read by the others.
@@ -36,7 +50,7 @@ MEASUREMENTS: tuple[Callable[[History, StepRecord], dict[str, float] | None], ..
 
 CHECKS = {each.key: each for each in flagged.CHECKS} | {
     each.key: each
-    for module in (rewards, progress, path, tokens, sampler, signal, updates, swap, hacking)
+    for module in (rewards, progress, path, teaching, tokens, sampler, signal, updates, swap, hacking)
     for each in vars(module).values()
     if isinstance(each, BuiltinCheck)
 }

@@ -20,6 +20,7 @@ from .base import NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import LASTING_STEPS, WHOLE_RUN, from_to, has_fallen, is_doing_well, is_zero_sum, rises, spread_of
 from .gradients import gradients_prove_learning
 from .measurements import group_rewards, is_solved, solved_groups
+from .teaching import is_being_taught
 from .updates import COLLAPSED_ENTROPY
 
 _DEAD, _ALIVE = 0.9, 0.8  # shares of groups that tie
@@ -81,6 +82,8 @@ def ties(history: History) -> Iterator[Outcome]:
         if latest.mean - stuck >= 0.005:
             detail += f", and {latest.mean - stuck:.0%} are solved"
         yield Passed(detail)
+    elif is_being_taught(history):
+        yield NotChecked(f"{latest.mean:.0%} of the latest groups tie, and solutions are being taught")
     elif stretch := tied_stretch(history):
         if is_zero_sum(history):
             looks_solved = gradients_prove_learning(history)

@@ -125,7 +125,7 @@ path:
         subject: ""
 
   reward.rejects_solution:
-    means: "[Before training](audit.md), the reward scores the reference solution no better than a wrong answer"
+    means: "The reward fails a row's solution, [before training](audit.md) or when it is to be [taught](teaching.md)"
     message: "{reward} scores the reference solution no better than a wrong answer."
     summary: "it did on {rejected} of {tried} rows, both as {column!r} has it and in the usual formats. On row
       {sample[row]} it earned {sample[reward]:.3g}, and a wrong answer {sample[wrong_answer]:.3g}."
@@ -134,6 +134,24 @@ path:
     settings: [solution_column]
     cases:
       inverted: {severity: error, message: "{reward} scores the reference solution below a wrong answer."}
+      in_training:
+        message: "The reward fails some solutions, so they are not taught."
+        summary: "{rejected:,} of {tried:,} were left out. This one earned {sample[reward]:.3g}, and success_threshold is
+          {run.settings.success_threshold:g}."
+        fix: "call the verifier by hand on that row. {run.settings.solution_column!r} must hold a whole completion, in the
+          format that the reward wants."
+      unusable:
+        message: "Some solutions cannot be used, so they are not taught."
+        summary: "{rejected:,} of {tried:,} were left out. This one {fault}."
+        fix: "mend that. {run.settings.solution_column!r} must hold what the model is to write: text, or its messages."
+
+  routing.bare_solutions:
+    means: "The solutions are bare answers, and [teaching](teaching.md) them would train the model's reasoning away"
+    message: "The solutions are bare answers, so the model is being taught to stop reasoning."
+    summary: "they have {solution_tokens:.0f} tokens, and it wrote {own_tokens:.0f} for the same rows."
+    fix: "if it should reason, start again with worked solutions in {run.settings.solution_column!r}, or without
+      solution_column. If short answers are what you want, lower max_completion_length to fit them."
+    settings: [solution_column]
 
   routing.scale:
     means: "The rewards do not fit `success_threshold` and `min_group_std`"

@@ -348,6 +348,16 @@ class RoutingEvidence:
     rows_left_out: int = 0  # came up in the dataset's order, and were drawn in no form
 
 
+@dataclass(frozen=True)
+class TeachingEvidence:
+    solutions: int  # in this step's update
+    is_improving: bool = False  # Most batches are solutions alone, and their loss is falling.
+    taught: int = 0  # in the whole run
+    rejected: int = 0
+    rejection: dict[str, Any] | None = None  # one of this step: its "sample", and its "fault" unless that is its score
+    lengths: tuple[float, float] | None = None  # of this step's solutions, and of the model's tries at their rows
+
+
 @dataclass
 class StepRecord:
     """What a check sees. The public fields are those down to `run`.
@@ -356,7 +366,7 @@ class StepRecord:
         step: The optimizer step, counted from 1.
         final: Whether the run ends here.
         metrics: This step's `guard/` metrics, without the prefix. What a check adds is logged too.
-        rollouts: The groups generated for this step, or `None` when it reuses earlier ones or there are only logs.
+        rollouts: The groups generated for this step, or `None` when it sampled none or there are only logs.
         run: The settings, and the names of the reward and behaviour functions.
     """
 
@@ -366,7 +376,7 @@ class StepRecord:
     rollouts: Rollouts | None
     run: RunFacts
     logged: Logged = field(default_factory=Logged)
-    loss: LossEvidence | None = None  # None when no token was trained
+    loss: LossEvidence | None = None  # None when no token of the model's own was trained
     diagnosis: GapDiagnosis | None = None
     reference_gap: tuple[float, float] | None = None  # before any update: the gap, and its noise floor
     update: Update | None = None  # None when only diagnosing
@@ -374,6 +384,7 @@ class StepRecord:
     shadow: ShadowResult | None = None
     swap: SwapResult | None = None
     routing: RoutingEvidence | None = None  # with a ledger
+    teaching: TeachingEvidence | None = None  # with solutions
     seconds: list[float] | None = None  # the whole step, then each reward function
     reference_changed: bool = False  # over a resume
     # An experiment: how likely the policy now finds the well-rewarded rollouts of a step, as a share of then.

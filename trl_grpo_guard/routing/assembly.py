@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..stats.totals import Totals
 from . import batches
 from .batches import Batch
 from .scheduler import Draw, Scheduler
+from .teaching import Teacher
 
 _NORMALISED_BY_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
 # The loss is never normalised by less than this share of a batch, or a group or two would move the weights the most.
@@ -45,6 +46,7 @@ class Generation:
     origins: np.ndarray  # for each row of the batch, its place among all ranks' rollouts
     advantages: np.ndarray | None = None  # (G, N), where they are not the trainer's own
     metrics: dict[str, float] = field(default_factory=dict)
+    solutions: Batch | None = None  # this rank's, to be taught in the same update
 
 
 class Policy(Protocol):
@@ -101,6 +103,7 @@ class Assembler:
     scheduler: Scheduler | None
     groups: int  # in one generation, over all ranks
     group_size: int
+    teacher: Teacher | None = None
 
     def assemble(self, rows: list[dict[str, Any]], step: int) -> Generation:
         """Generate a batch. `rows` are the trainer's own choice, which routing replaces."""
@@ -121,7 +124,7 @@ class Assembler:
         """Generate until the batch is full, and build it from the groups that have signal."""
         policy, objective = self.policy, self.facts.objective
         scheduler.begin_batch(step, policy.tool_names)
-        rounds, kept, draws = self._generate_until_full(scheduler)
+        rounds, kept, unsolved, draws = self._generate_until_full(scheduler)
         kept &= kept.cumsum() <= self.groups  # A refill may bring more than were missing.
         rollouts = Rollouts.concatenate([played.rollouts for played in rounds])
 
@@ -138,6 +141,8 @@ class Assembler:
             "routing/review_share": float(np.mean(rollouts.kinds == "review")),
         }
         generation = Generation(batch, rollouts, rounds, batch[batches.ROW].cpu().numpy(), metrics=metrics)
+        if self.teacher is not None:
+            generation.solutions = self.teacher.beside_sampling(draws, rollouts, unsolved)
 
         trained = kept & (rollouts.routes == "train")  # The other kept groups are there for the KL term.
         self._set_advantages(generation, trained)
@@ -159,15 +164,15 @@ class Assembler:
         batch[batches.ROW] = torch.arange(len(batch["prompt_ids"]), device=self.ranks.device)
         return generation
 
-    def _generate_until_full(self, scheduler: Scheduler) -> tuple[list[Round], np.ndarray, list[Draw]]:
-        """Return the rounds, which of their groups belong in the loss, and each group's prompt."""
+    def _generate_until_full(self, scheduler: Scheduler) -> tuple[list[Round], np.ndarray, np.ndarray, list[Draw]]:
+        """Return the rounds, and for each group whether it is in the loss, whether it is taught, and its prompt."""
         rounds: list[Round] = []
         all_draws: list[Draw] = []
-        kept = np.zeros(0, bool)
-        rank_count = self.ranks.count
-        while kept.sum() < self.groups and len(rounds) <= self.facts.settings.refill_rounds:
+        kept = taught = np.zeros(0, bool)
+        rank_count, teacher = self.ranks.count, self.teacher
+        while (kept | taught).sum() < self.groups and len(rounds) <= self.facts.settings.refill_rounds:
             # vLLM's server needs whole groups, as many on every rank.
-            missing = min(self.groups, rank_count * math.ceil((self.groups - kept.sum()) / rank_count))
+            missing = min(self.groups, rank_count * math.ceil((self.groups - (kept | taught).sum()) / rank_count))
             draws = scheduler.draw(missing, rank_count, refill=bool(rounds))
             if not draws:
                 break
@@ -176,12 +181,17 @@ class Assembler:
             rollouts.kinds[:] = [draw.kind for draw in draws]
             rollouts.tasks[:] = [draw.name for draw in draws]
             rollouts.stages = [draw.about_stage for draw in draws]
+            if teacher is not None:
+                draws = [replace(draw, is_being_taught=teacher.is_improving(draw.key)) for draw in draws]
             rollouts.routes = scheduler.observe(draws, rollouts)
             kept_for_kl = (rollouts.routes == "unsolved") & [draw.keeps_kl for draw in draws]
             kept = np.append(kept, (rollouts.routes == "train") | kept_for_kl)
+            taught = np.append(taught, teacher.observe(draws, rollouts) if teacher else np.zeros(len(draws), bool))
             rounds.append(played)
             all_draws += draws
-        return rounds, kept, all_draws
+            if teacher is not None and teacher.skips_sampling:  # Solutions fill the batch.
+                break
+        return rounds, kept, taught, all_draws
 
     def _my_rows(self, draws: Sequence[Draw]) -> list[dict[str, Any]]:
         # A stage may add a column, and the trainer expects all rows to have the same ones.
@@ -297,11 +307,11 @@ def deciding_length(completions: Sequence[Sequence[int]], is_correct: Sequence[b
     wrong = [ids for ids, correct in zip(completions, is_correct, strict=True) if not correct]
     if len(right) < 2 or not wrong:
         return None
-    length = 1 + max(_shared_length(right[0], ids) for ids in wrong)
-    return length if all(_shared_length(right[0], ids) >= length for ids in right) else None
+    length = 1 + max(shared_length(right[0], ids) for ids in wrong)
+    return length if all(shared_length(right[0], ids) >= length for ids in right) else None
 
 
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     for place, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return place

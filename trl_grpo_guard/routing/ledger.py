@@ -256,6 +256,7 @@ class Attempt:
     real: bool  # on the real task, with no hint
     step: int
     is_last_signal: bool = False  # Its rewards vary, and no task that succeeds has lately had any that do.
+    is_being_taught: bool = False
 
 
 class Lifecycle:
@@ -389,7 +390,7 @@ class Lifecycle:
             return
         is_worth_trying = self._has_risen(task, attempt, looks) or (attempt.is_last_signal and not task.succeeded)
         task.late_groups = 0
-        if is_worth_trying:
+        if is_worth_trying or attempt.is_being_taught:
             return
         if not task.succeeded:
             task.status = TaskStatus.BLOCKED

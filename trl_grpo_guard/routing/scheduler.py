@@ -42,6 +42,7 @@ class Draw:
     keeps_kl: bool = False  # If all its rollouts fail, the group stays in the loss for the KL term alone.
     about_stage: str = ""
     is_scored_in_part: bool = False  # A stage with the whole task's prompt, so only its scoring can be easier.
+    is_being_taught: bool = False  # and to some effect, so its task is not given up
 
 
 class UniformScheduler:
@@ -228,6 +229,7 @@ class LedgerScheduler:
                 hints=draw.hints,
                 real=draw.kind != "stage",
                 step=self._step,
+                is_being_taught=draw.is_being_taught,
                 is_last_signal=route == "train" and self._lacks_gain,
             )
             if draw.kind == "review" and route != "unscored":

@@ -46,6 +46,9 @@ class AddedArguments:
         # With no dataset there are only placeholder rows, which say nothing about the task.
         return settings.group_routing and settings.prompt_selection != "uniform" and self.has_dataset
 
+    def teaches(self, settings: RunSettings) -> bool:
+        return settings.group_routing and settings.solution_column is not None and self.has_dataset
+
     def has_stages(self, settings: RunSettings, train_dataset: Dataset | IterableDataset | None) -> bool:
         columns = getattr(train_dataset, "column_names", None) or ()
         return self.keeps_ledger(settings) and bool(self.stage_func or settings.hint_column or "stages" in columns)
@@ -85,6 +88,12 @@ class AddedArguments:
             column = getattr(settings, name)
             if column is not None and columns is not None and column not in columns:
                 raise ValueError(f"{name}={column!r} is not a column of train_dataset.{did_you_mean(column, columns)}")
+        if self.teaches(settings) and settings.adaptive_learning_rate:
+            warnings.warn(
+                "adaptive_learning_rate goes by the model's own rollouts, so it keeps the rate as it is on steps that "
+                "teach solutions, and it starts low. For a task that needs much teaching, set the rate yourself.",
+                stacklevel=3,
+            )
         of_routing = {"stage_func": self.stage_func, "task_column": settings.task_column}
         idle = [name for name, value in (of_routing | {"hint_column": settings.hint_column}).items() if value]
         if idle and not self.keeps_ledger(settings):
@@ -108,6 +117,7 @@ class AddedArguments:
             compat.LOSS: reshaping + in_use("adaptive_beta"),
             compat.REFERENCE: in_use("group_routing"),
             compat.ROUTING: in_use("group_routing"),
+            compat.TEACHING: in_use("solution_column") if settings.group_routing else [],
             compat.ROLLBACK: in_use("max_rollbacks"),
         }
         for part, reason in missing.items():

@@ -51,7 +51,7 @@ class Part:
 
 
 ROLLOUTS, SAMPLER, LOSS, REFERENCE = "rollouts", "sampler", "loss", "reference"
-ROUTING, EXTRA_ROLLOUTS, ROLLBACK = "routing", "extra rollouts", "rollback"
+ROUTING, TEACHING, EXTRA_ROLLOUTS, ROLLBACK = "routing", "teaching", "extra rollouts", "rollback"
 PARTS = {
     ROLLOUTS: Part(
         "only the logs and the gradients are watched, as by GuardCallback",
@@ -91,6 +91,11 @@ PARTS = {
         methods={"_prepare_inputs": ("generation_batch",), "_get_train_sampler": ("dataset",)},
         names=("_last_world_entropy", "entropy_coef", "shuffle_dataset", "use_adaptive_entropy"),
         keys=("num_items_in_batch",),
+    ),
+    TEACHING: Part(
+        "solutions cannot be taught",
+        methods={"_generate_single_turn": ("prompt_ids",)},
+        names=("_environment_pool", "chat_template", "chat_template_kwargs", "current_gradient_accumulation_steps"),
     ),
     EXTRA_ROLLOUTS: Part(
         "there is no shadow evaluation, swap or diagnosis",
@@ -241,6 +246,12 @@ def _utils() -> ModuleType | None:
 def extra_fields(generated: tuple[Any, ...]) -> dict[str, Any]:
     """What `rollout_func` returned beside the tokens. It is the only dict in the tuple of `_generate`."""
     return next(value for value in generated[SAMPLER_LOGPS + 1 :] if isinstance(value, dict))
+
+
+def as_a_turn(completion_ids: list[list[int]]) -> tuple[Any, ...]:
+    """What `_generate_single_turn` returns where there are no log-probs. vLLM's candidate sets came later."""
+    has_candidate_sets = repr("sampling_mask") in _words_in_code(GRPOTrainer)
+    return (completion_ids, None, None) if has_candidate_sets else (completion_ids, None)
 
 
 def images_by_row(batch: dict[str, Any]) -> dict[str, Any]:

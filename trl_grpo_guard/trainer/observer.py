@@ -27,7 +27,7 @@ from .experiments import Experiments, reference_rounding
 from .loss import StepTally, without_foreign_tokens
 from .repairs import Repairs
 from .rollouts import Trace, TRLPolicy
-from .routing import build_scheduler
+from .routing import build_scheduler, build_teacher
 from .scoring import Recall
 from .shadow import Shadow
 from .swap import Swap
@@ -59,8 +59,11 @@ class Observer:
         self.policy = TRLPolicy(trainer, facts, added, ranks, watch)
         routes = repairs is not None and facts.settings.group_routing
         self.scheduler = build_scheduler(trainer, facts.settings, added) if routes else None
+        self.teacher = None
+        if self.scheduler is not None and added.teaches(facts.settings):
+            self.teacher = build_teacher(trainer, facts, self.scheduler, ranks)
         shape = trainer._groups_per_generation, trainer.num_generations
-        self.assembler = Assembler(self.policy, ranks, facts, self.scheduler, *shape)
+        self.assembler = Assembler(self.policy, ranks, facts, self.scheduler, *shape, self.teacher)
         self._experiments = Experiments(self.policy)
         self.shadow = Shadow(trainer, facts, added, ranks, watch)
         self._missing_parts = dict(trainer._missing_parts)
@@ -92,6 +95,10 @@ class Observer:
     def assemble(self, rows: list[dict[str, Any]]) -> Generation:
         return self.assembler.assemble(rows, self._step)
 
+    def solutions_alone(self) -> Batch | None:
+        """The next batch, if it is to be taught with no sampling."""
+        return self.teacher.without_sampling(self._step) if self.teacher else None
+
     def note_plain_batch(self, batch: Batch, trace: Trace) -> Batch:
         """For a batch that is TRL's own. It returns a copy with the guard's columns."""
         try:
@@ -119,8 +126,9 @@ class Observer:
         dropped = self._experiments.score_dropped(self._step, played) if is_empty and is_audited else None
         if dropped:
             self.tally.add_dropped(dropped)
-        # These engines leave no moment between the loss and the update.
-        if self._obstacle() and "ref_per_token_logps" in generation.batch and not self.facts.blind_spot:
+        # Some engines leave no moment between the loss and the update, and solutions make an update with no KL term.
+        cannot_wait = self._obstacle() or generation.solutions is not None
+        if cannot_wait and "ref_per_token_logps" in generation.batch and not self.facts.blind_spot:
             self._compare_reference(generation.batch, math.inf)
         return generation.batch
 
@@ -176,6 +184,9 @@ class Observer:
         timing = Totals(maxima={"seconds": torch.tensor(seconds, dtype=torch.float32)})
         record, totals = self.measure(self.optimizer.gradient_totals() + timing, self._obstacle())
         record.seconds = totals["seconds"].tolist()
+        if self.teacher is not None:
+            record.teaching, metrics = self.teacher.report(self._ranks.reduce)
+            record.metrics |= metrics
         self.optimizer.before_update(record, totals, self.tally.micro_batches, is_outdated=self._was_mended)
         self.has_updated |= not (record.update and record.update.skipped)
         return record
@@ -213,6 +224,7 @@ class Observer:
             "experiments": self._experiments.state_dict(),
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "meter": self.optimizer.state_dict(),
+            "teacher": self.teacher.state_dict() if self.teacher else None,
             "routes": self.routes,
             "account": dict(self._account.spent),
             "reference": self._reference_fingerprint(),
@@ -227,6 +239,8 @@ class Observer:
         if self.scheduler and state["scheduler"]:
             self.scheduler.load_state_dict(state["scheduler"])
         self.optimizer.load_state_dict(state.get("meter"))
+        if self.teacher and state.get("teacher"):
+            self.teacher.load_state_dict(state["teacher"])
         self.routes |= state["routes"]
         self._account = Account(state.get("account"))
         self._generated_tokens = state["generated_tokens"]
@@ -236,7 +250,8 @@ class Observer:
         if not (has_ended and self.scheduler):
             return []
         ledger = self.scheduler.ledger
-        return self._account.describe(None if ledger is None else ledger.counts(), self._generated_tokens)
+        spent = self._account.describe(None if ledger is None else ledger.counts(), self._generated_tokens)
+        return spent + (self.teacher.describe() if self.teacher else [])
 
     def with_details(self, snapshot: Snapshot) -> Snapshot:
         """What only the subclass can add to a snapshot."""

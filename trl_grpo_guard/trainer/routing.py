@@ -11,15 +11,18 @@ from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
 from trl import GRPOTrainer
 
-from ..routing.batches import Batch, loss_mask
+from ..monitor.records import RunFacts
+from ..routing.batches import SOLUTION_WEIGHT, Batch, loss_mask
 from ..routing.feeds import Feed, IndexedFeed, StreamFeed
 from ..routing.scheduler import LedgerScheduler, Scheduler, UniformScheduler
 from ..routing.stages import Curriculum, hint_stages
+from ..routing.teaching import Teacher
 from ..settings import RunSettings
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
 from .distributed import Ranks
 from .repairs import with_positions_of_real_tokens
+from .solutions import Replayer
 
 
 def build_scheduler(trainer: TRLTrainer, settings: RunSettings, added: AddedArguments) -> Scheduler:
@@ -34,6 +37,14 @@ def build_scheduler(trainer: TRLTrainer, settings: RunSettings, added: AddedArgu
     curriculum = Curriculum(added.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)
     groups, has_kl = trainer._groups_per_generation, bool(trainer.args.beta) and settings.kl_mode == "loss"
     return LedgerScheduler(feed, curriculum, settings, groups, has_kl)
+
+
+def build_teacher(trainer: TRLTrainer, facts: RunFacts, scheduler: Scheduler, ranks: Ranks) -> Teacher:
+    # In another order than the scheduler's, or it would sample the rows that were just taught.
+    seed = trainer.args.seed + 1_000_003
+    feed = _build_feed(trainer.train_dataset, bool(trainer.shuffle_dataset), seed, facts.settings.task_column)
+    replay = Replayer(trainer, facts, ranks)
+    return Teacher(replay, feed, scheduler.ledger, facts, trainer._groups_per_generation, ranks.count, ranks.index)
 
 
 def _build_feed(dataset: Dataset | IterableDataset, shuffles: bool, seed: int, task_column: str | None) -> Feed:
@@ -98,8 +109,9 @@ def no_effect_if_empty(trainer: TRLTrainer, micro_batches: Callable[[], Sequence
     """
 
     @cache
-    def is_empty() -> bool:
-        has_tokens = any(bool(loss_mask(batch).any()) for batch in micro_batches())
+    def is_empty(of_rollouts: bool = False) -> bool:
+        counted = [batch for batch in micro_batches() if not (of_rollouts and SOLUTION_WEIGHT in batch)]
+        has_tokens = any(bool(loss_mask(batch).any()) for batch in counted)
         return not any(Ranks(trainer.accelerator).objects(has_tokens))
 
     is_last = trainer.accelerator.sync_gradients
@@ -111,6 +123,6 @@ def no_effect_if_empty(trainer: TRLTrainer, micro_batches: Callable[[], Sequence
             step = optimizer.step
             stack.enter_context(patched(optimizer, step=lambda *a, **k: None if is_empty() else step(*a, **k)))
         yield
-    if is_last and trainer.use_adaptive_entropy and is_empty():
+    if is_last and trainer.use_adaptive_entropy and is_empty(of_rollouts=True):
         trainer.entropy_coef, trainer._last_world_entropy = entropy_state
         trainer._metrics["train"]["entropy_coef"][-1:] = [trainer.entropy_coef]

@@ -76,6 +76,10 @@ def select(batch: Batch, rows: Sequence[int]) -> Batch:
 
 @torch.no_grad()
 def score(trainer: TRLTrainer, batch: Batch, model: Callable[..., Any] | None = None) -> Tensor:
+    return log_probs(trainer, batch, model)
+
+
+def log_probs(trainer: TRLTrainer, batch: Batch, model: Callable[..., Any] | None = None) -> Tensor:
     return trainer._get_per_token_logps_and_entropies(
         trainer.model if model is None else model,
         torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1),

@@ -27,11 +27,11 @@ from ..monitor.snapshot import Verdict
 from ..objective.advantages import StepRewardFunc
 from ..report.audit import Diagnosis
 from ..report.files import keep_off_the_hub
-from ..routing.batches import ROW, Batch
+from ..routing.batches import ROW, SOLUTION_WEIGHT, Batch
 from ..routing.ledger import Ledger
 from ..routing.stages import StageFunc
 from ..settings import GuardSettings, RunSettings
-from . import compat, routing
+from . import compat, routing, solutions
 from .arguments import AddedArguments, with_chosen_defaults
 from .compat import TRLTrainer, patched
 from .diagnosis import DiagnosedTrainer
@@ -108,6 +108,7 @@ class GuardedGRPOTrainer(TRLTrainer):
         self._trace: Trace | None = None  # while TRL generates and scores a round for the guard
         self._shaped_loss: ShapedLoss | None = None  # while TRL computes a loss
         self._while_splitting = ExitStack()
+        self._solutions: Batch | None = None  # from when a batch is built until they are taught
         self._repairs = Repairs(self, adds_the_adapter=given.get("peft_config") is not None)
         self._guard = self._attach(level)
         self.add_callback(self._guard)
@@ -221,10 +222,15 @@ class GuardedGRPOTrainer(TRLTrainer):
 
         if self._settings.group_routing and self.is_in_train:
             routing.warn_if_changed(inputs[0], type(self).__name__)
+        taught = observer.solutions_alone()
+        if taught is not None:
+            self._while_splitting.enter_context(routing.micro_batches_of(self, taught))
+            return taught
         if self._builds_the_batch:
             # TRL's own batch could not stand in for this one, so an error here ends the run.
             generation = observer.assemble(inputs)  # It calls `_roll_out`, under routing once for each refill.
             containment.together(partial(observer.note_generation, generation))
+            self._solutions, generation.solutions = generation.solutions, None
             if self._settings.group_routing:
                 self._while_splitting.enter_context(routing.micro_batches_of(self, generation.batch))
             return generation.batch
@@ -255,7 +261,11 @@ class GuardedGRPOTrainer(TRLTrainer):
 
     def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Batch:
         with self._while_splitting:  # TRL has the batch built, and splits it into micro-batches.
-            return super()._prepare_inputs(*args, **kwargs)
+            inputs = super()._prepare_inputs(*args, **kwargs)
+        if self._solutions is not None:  # of the groups that had no success
+            taught, self._solutions = self._solutions, None
+            solutions.accumulate_gradient(self, self._attached.observer, taught)
+        return inputs
 
     # 2: Let TRL compute its loss, once for each micro-batch.
 
@@ -269,6 +279,8 @@ class GuardedGRPOTrainer(TRLTrainer):
             return super().training_step(*args, **kwargs)
 
     def _shape_loss(self, compute_loss: Callable[..., Any], model: Any, inputs: Batch, *args: Any, **kw: Any) -> Any:
+        if SOLUTION_WEIGHT in inputs:
+            return solutions.solution_loss(self, self._attached.observer, model, inputs)
         shaped = ShapedLoss(self, self._settings, inputs)
         with patched(self, _shaped_loss=shaped, importance_sampling_level=shaped.level, beta=shaped.beta):
             loss = compute_loss(model, shaped.inputs, *args, **kw)

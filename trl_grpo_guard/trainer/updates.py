@@ -72,8 +72,11 @@ class OptimizerWatch:
         trainer = self._trainer
         norm = None if totals["unclipped"] < 0 else totals["unclipped"]
         record.logged = replace(record.logged, learning_rate=gradients.current_rate(trainer.optimizer), grad_norm=norm)
-        record.agreements = gradients.agreement(totals, self._meter.pending()) if self._meter else []
-        is_empty = self._settings.group_routing and record.loss is None
+        has_taught = record.teaching is not None and record.teaching.solutions > 0
+        has_tokens = record.loss is not None or has_taught
+        if self._meter and not has_taught:  # The solutions' gradient says nothing of the reward.
+            record.agreements = gradients.agreement(totals, self._meter.pending())
+        is_empty = self._settings.group_routing and not has_tokens
         if trainer.is_deepspeed_enabled:
             # Some of its releases report the norm of the step before, where they have skipped this one.
             was_skipped = getattr(trainer.optimizer, "step_was_skipped", False) and not is_empty
