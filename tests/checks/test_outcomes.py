@@ -26,6 +26,7 @@ EFFECTS = {
     "always None": {"signal.weak"},
     "0 from step 10": {"progress.collapse", "signal.weak"},
     "a fallback score": {"signal.weak"},
+    ("reward.outage", "one of two"): {"progress.collapse"},
     "most requests": {"progress.collapse"},
     "routed": {"progress.collapse", "signal.weak", "routing.idle", "path.none"},
     "alone": {"signal.weak"},
@@ -63,7 +64,7 @@ REAL = [(code, route) for code, routes in RUINS.items() for route in routes if r
 def assert_leads_with(watcher, code, route):
     story = "\n".join(map(str, [*watcher.findings, watcher.verdict]))
     assert watcher.verdict.headline.startswith(f"fix {code} first."), story
-    assert problems(watcher) == {code, *EFFECTS.get(route, ())}, story
+    assert problems(watcher) == {code, *EFFECTS.get((code, route), EFFECTS.get(route, ()))}, story
     assert finding(watcher, code).summary and finding(watcher, code).fix
 
 

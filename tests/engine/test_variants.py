@@ -62,7 +62,7 @@ VARIANTS = {
         {"evidence": [Evidence.LOGS]},
         3,
         {"logged": {"tool_calls": 1.0, "tool_failures": 1.0}},
-        "Tool calls fail, and the model reads only errors.\nEvidence: 100% of the latest 16 calls raised.",
+        "Tool calls fail, and the model reads only errors.\nEvidence: 100% of the latest 16 or more calls raised.",
     ),
     "tools given up": (
         {"sampler": "rollout_func"},

@@ -1,14 +1,16 @@
 """The verdict says what is known, and no more, whatever the units."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.support.noise import autocorrelated
-from tests.support.records import from_logs, ramp, said, sampled
+from tests.support.records import facts, from_logs, full, judge, ramp, said, sampled
 from tests.support.tiny import train
 from trl_grpo_guard import Watch, read_run
+from trl_grpo_guard.checks.measurements import rollout_metrics
 
 RISE = ramp(0.2, 0.7, 60)
 SHAPES = {
@@ -64,9 +66,76 @@ def test_rows_that_come_in_order_are_no_collapse_and_no_progress(rho):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_slow_rise_after_a_fast_one_is_no_plateau(seed):
-    watch = from_logs(sampled(ramp(0.3, 0.63, 50) + ramp(0.63, 0.82, 350), 8, seed))
-    assert said(watch, problems_only=False) == []
+@pytest.mark.parametrize(("end", "notes"), [(0.8, []), (0.6, ["progress.plateau"])])
+def test_a_slow_rise_after_a_fast_one_is_no_plateau(end, notes, seed):
+    watch = from_logs(sampled(ramp(0.2, 0.6, 15) + ramp(0.6, end, 105), 32, seed))
+    assert said(watch, problems_only=False) == notes
+    assert ("level since" in watch.judge(True).headline) == bool(notes)
+
+
+@pytest.mark.parametrize(("up", "down"), [(5, 18), (8, 15), (16, 7), (30, 30)])
+@pytest.mark.parametrize(("end", "codes"), [(0.06, ["progress.collapse"]), (0.6, [])])
+def test_a_rise_and_then_a_slide_in_a_short_run_of_large_batches(up, down, end, codes):
+    chances = np.array(ramp(0.2, 0.6, up) + ramp(0.6, end, down))
+    means = np.random.default_rng(0).binomial(512, chances) / 512
+    assert said(from_logs([{"reward": mean, "reward_std": (mean * (1 - mean)) ** 0.5} for mean in means])) == codes
+
+
+@pytest.mark.parametrize(
+    ("last", "prompts", "words"),
+    [
+        (0.88, 200, "Healthy: the evaluation reward rose from 0.62 to 0.88"),
+        (0.88, None, "no proof that it learns: the evaluation reward went from 0.62 to 0.88"),
+        (0.62, 200, "no rise in 80 steps"),
+    ],
+)
+def test_a_held_out_score_outranks_a_noisy_training_reward(tmp_path, last, prompts, words):
+    rows = [row | {"step": step} for step, row in enumerate(sampled([0.55] * 80, 1, seed=1), 1)]
+    size = {"eval_runtime": 4.0, "eval_samples_per_second": prompts / 4} if prompts else {}
+    for place, score in ((80, last), (40, (0.62 + last) / 2), (1, 0.62)):
+        rows.insert(place, {"step": place, "eval_reward": score, "eval_reward_std": 0.4} | size)
+    run = stored(tmp_path, rows)
+    assert words in " ".join([run.verdict.headline, *map(str, run.findings)])
+    assert bool(run.findings) == (last == 0.62)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "kls", "lead"),
+    [
+        ([0.5] * 60 + ramp(0.5, 0.8, 60), ramp(0, 2.5, 20) + [2.5] * 100, "kl.drift"),
+        ([0.5] * 60 + ramp(0.5, 0.8, 60), ramp(0, 2.5, 20) + [2.5] * 90 + [0.1] * 10, ""),
+        (ramp(0.3, 0.8, 30) + [0.8] * 90, [0.05] * 60 + ramp(0.05, 2.5, 60), "kl.drift"),
+        (ramp(0.3, 0.8, 30) + [0.8] * 90, ramp(0, 2.5, 30) + [2.5] * 90, ""),
+    ],
+    ids=["it stays", "it comes back", "it climbs after the reward", "it climbs with the reward"],
+)
+def test_a_kl_that_ran_away_clears_only_when_it_is_back(rewards, kls, lead):
+    rows = [row | {"kl": kl} for row, kl in zip(sampled(rewards, 32), kls, strict=True)]
+    assert from_logs(rows, every=10).judge(True).lead == lead
+
+
+@pytest.mark.parametrize(
+    ("tools", "success_rises", "findings"),
+    [(["look"], False, 0), (["look", "quit"], True, 0), (["look", "quit"], False, 1)],
+)
+def test_a_tool_that_does_not_exist_or_does_not_help_may_be_given_up(tools, success_rises, findings):
+    run = facts(settings={"success_threshold": 0.9}, tool_names=tools)
+
+    def record(step):
+        names = ["look", "quit" if step < 30 else "look"] * 32
+        calls = [[{"role": "assistant", "tool_calls": [{"name": name}]}] for name in names]
+        # With no rise, the share of successes wavers around a half.
+        wins = step // 3 if success_rises else 36 if step % 16 >= 8 else 24
+        made = full(run, step, (np.arange(64) < wins).reshape(4, 16).T, rollouts={"completions": calls})
+        return replace(made, metrics=rollout_metrics(made.rollouts, run))
+
+    assert said(judge(run, map(record, range(1, 81)))).count("entropy.collapse") == findings
+
+
+def test_logs_are_not_quoted_for_a_count_that_they_lack():
+    watch = from_logs([{"reward": 0.5, "tied": 0.25, "tool_calls": 0.0}] * 40)
+    assert watch.judge(True).links[2].detail.startswith("rewards vary in about 75% of the latest groups")
+    assert finding(watch, "tool.unused").summary == "there was none in 16 or more groups."
 
 
 def test_a_plateau_that_is_disproved_is_withdrawn():

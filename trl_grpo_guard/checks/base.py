@@ -75,7 +75,7 @@ def check(
 def finding_for(history: History, code: str, /, *cases: str | None, **values: Any) -> Finding:
     """`make_finding` at the present step. Its templates can read the run's facts as `run`."""
     facts = history.facts
-    values = _lower_rate(history) | values
+    values = _lower_rate(history) | ({} if history.has(Evidence.ROLLOUTS) else {"or_more": " or more"}) | values
     finding = make_finding(code, history.step, *cases, run=facts, **values)
     settings = wording(code, *cases)["settings"]
     if not settings or isinstance(facts.args, GuardSettings):
@@ -96,8 +96,7 @@ def _lower_rate(history: History) -> dict[str, str]:
     rate = ordered[3 * len(ordered) // 4] / 3 if ordered else 0.0
     if not rate > 0:
         return {}
-    if history.meter:
-        rate = min(rate, history.meter.good_rate)
+    rate = min(rate, history.meter.good_rate) if history.meter else rate
     not_steered = " and adaptive_learning_rate=False" if history.facts.settings.adaptive_learning_rate else ""
     return {"lower_rate": f"={as_typed(rate)}{not_steered}"}
 

@@ -18,8 +18,10 @@ from .measurements import is_solved
 LASTING_STEPS = 7  # A change that ends sooner is a dip, which runs often have and get over.
 RUNAWAY_KL = 10  # times `kl_target`
 WHOLE_RUN = 10**6  # points
-_SMALLEST_RISE, _SMALLEST_COLLAPSE, _LARGE_FALL = 0.1, 0.45, 0.75  # of the rollouts' std
+_SMALLEST_RISE, _SMALLEST_COLLAPSE = 0.1, 0.45  # of the rollouts' std
 _WIPE_OUT = 2  # times that std, which no choice of prompts does to a mean of several
+_LARGE_FALL, _LARGE_AT_THE_END = 1.9, 1.6  # times the smallest collapse. One last look gives chance only one try.
+_STEADY_FALL = 5  # times the std of the change from one step to the next
 _SHARE_OF_THE_GAIN = 0.25  # that a collapse must lose
 _SLOW_RISE, _WORTHWHILE_RISE = 0.25, 0.4  # of the rollouts' std, over the whole run
 _STEPS_TO_STALL, _LONGEST_WAIT = 100, 300
@@ -29,8 +31,8 @@ _ROUNDING = 1e-6
 
 
 def scores_of(history: History) -> list[str]:
-    """The keys of the scores that this run has."""
-    names = [TRAINING, *(keys.EVALUATION + rest for rest in history.names(keys.EVALUATION)), keys.SHADOW]
+    """The keys of the scores that this run has, the most trusted first."""
+    names = [keys.SHADOW, *(keys.EVALUATION + rest for rest in history.names(keys.EVALUATION)), TRAINING]
     return [name for name in names if history[name].count]
 
 
@@ -124,13 +126,24 @@ def is_flat(history: History) -> bool:
     wait = _STEPS_TO_STALL // 2 if history.final else max(_STEPS_TO_STALL, min(planned // 2, _LONGEST_WAIT))
     if series.end - series.start < wait or series.count < 8 or history.falls or rises(history):
         return False
-    rates = history[keys.LEARNING_RATE].tail(2)
-    is_warming_up = not history.final and len(rates) == 2 and rates[1] > rates[0]
     was_down = history.notes.get(keys.RECOVERED_AT, 0) > history.step / 2
-    trend = trend_of(history, TRAINING)
-    may_be_rising = trend.gain > max(2 * trend.error, _SMALLEST_RISE * spread_of(history, TRAINING))
     is_done = history.has(Evidence.ROLLOUTS) and is_solved(history)
-    return not (is_warming_up or was_down or may_be_rising or is_done or is_falling(history) or is_zero_sum(history))
+    is_moving = may_be_rising(history) or is_falling(history)
+    return not (is_warming_up(history) or was_down or is_moving or is_done or is_zero_sum(history))
+
+
+def is_warming_up(history: History) -> bool:
+    rates = history[keys.LEARNING_RATE].tail(2)
+    return not history.final and len(rates) == 2 and rates[1] > rates[0]
+
+
+def may_be_rising(history: History) -> str | None:
+    """The most trusted score that seems to rise. A few evaluations seldom prove that, and yet speak against a stall."""
+    for name in scores_of(history):
+        trend = trend_of(history, name)
+        if trend.gain > max((2 if name == TRAINING else 1) * trend.error, _SMALLEST_RISE * spread_of(history, name)):
+            return name
+    return None
 
 
 @once_a_step
@@ -159,24 +172,28 @@ def _least_collapse(history: History, name: str) -> float:
 
 def _is_a_collapse(history: History, name: str, dip: Fall, least: float) -> bool:
     # At the end of a run there is no next step to wait for.
-    has_lasted = name != TRAINING or dip.steps >= LASTING_STEPS or (history.final and dip.size > 2 * least)
+    is_large = dip.size > least * (_LARGE_AT_THE_END if history.final else _LARGE_FALL)
+    has_lasted = name != TRAINING or dip.steps >= LASTING_STEPS or (history.final and is_large)
     has_enough_points = dip.points >= 2 or (history.final and dip.steps >= LASTING_STEPS)
     if not (has_lasted and has_enough_points):
         return False
-    if dip.is_sure:
-        return True
-    return dip.is_possible and (
-        _is_a_wipe_out(history, name, dip) or _policy_has_changed(history, dip) or _took_the_signal(history, name, dip)
-    )
+    if dip.is_sure or not dip.is_possible:
+        return dip.is_sure
+    return _is_beyond_the_prompts(history, name, dip, is_large) or _policy_has_changed(history, dip)
 
 
-def _is_a_wipe_out(history: History, name: str, dip: Fall) -> bool:
+def _is_beyond_the_prompts(history: History, name: str, dip: Fall, is_large: bool) -> bool:
+    """Hard prompts do not wipe a reward out, make most groups fail alike, or make a smooth curve slide far."""
     before = history[name].part(until=dip.since - 1).tail(_USUAL_POINTS)
     if len(before) < _USUAL_POINTS / 2:
         return False
-    spread = _usual_before(history[keys.SPREAD + name], dip)
-    noise = float(np.std(before))
-    return spread > noise and dip.size > _WIPE_OUT * math.hypot(spread, noise)
+    spread, noise = _usual_before(history[keys.SPREAD + name], dip), float(np.std(before))
+    if spread > noise and dip.size > _WIPE_OUT * math.hypot(spread, noise):
+        return True
+    tied = history[keys.TIED].recent(LASTING_STEPS, _GROUPS_TO_RECOVER)
+    has_enough_ties = name == TRAINING and tied.weight >= _GROUPS_TO_RECOVER and tied.since >= dip.since
+    took_the_signal = has_enough_ties and tied.mean > max(0.5, 1.5 * _usual_before(history[keys.TIED], dip))
+    return is_large and (took_the_signal or dip.size > _STEADY_FALL * float(np.std(np.diff(history[name].values))))
 
 
 def _policy_has_changed(history: History, dip: Fall) -> bool:
@@ -185,25 +202,16 @@ def _policy_has_changed(history: History, dip: Fall) -> bool:
     kl = history[keys.KL]
     if kl.median(points) > max(RUNAWAY_KL * history.facts.settings.kl_target, 2 * _usual_before(kl, dip)):
         return True
-    # An easy prompt has a low entropy too, and a run may begin with a few.
+    # An easy prompt has a low entropy too, and a run may begin with a few. Over a long time, learning lowers it.
     groups_before = history[TRAINING].between(0, dip.since - 1).weight
     groups_since = history[TRAINING].between(dip.since - 1).weight
-    if groups_since < _GROUPS_TO_COMPARE or groups_before < _GROUPS_TO_COMPARE / 2:
+    if groups_since < _GROUPS_TO_COMPARE or groups_before < _GROUPS_TO_COMPARE / 2 or points > 2 * _USUAL_POINTS:
         return False
     for series in (history[keys.ENTROPY], history[keys.LENGTH]):
         now, usual = series.median(points), _usual_before(series, dip)
         if now > 2 * usual or now < usual / 2:
             return True
     return False
-
-
-def _took_the_signal(history: History, name: str, dip: Fall) -> bool:
-    """A rise that turns into a fall looks like a slow drift. But that does not make most groups fail alike."""
-    tied = history[keys.TIED].recent(LASTING_STEPS, _GROUPS_TO_RECOVER)
-    if name != TRAINING or tied.weight < _GROUPS_TO_RECOVER or tied.since < dip.since:
-        return False
-    is_large = dip.size > _LARGE_FALL * _usual_before(history[keys.SPREAD + TRAINING], dip) > 0
-    return is_large and tied.mean > max(0.5, 1.5 * _usual_before(history[keys.TIED], dip))
 
 
 def _usual_before(series: Series, dip: Fall) -> float:

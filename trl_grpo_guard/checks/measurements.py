@@ -13,6 +13,7 @@ from statistics import median
 from typing import Any, TypedDict
 
 import numpy as np
+from scipy.special import entr
 
 from ..monitor import keys
 from ..monitor.history import History, once_a_step, slice_key
@@ -33,7 +34,7 @@ from ..monitor.rollouts import (
 
 SOLVED = 0.85  # the normalized reward of a solved task
 _LOGGED = (keys.LENGTH, keys.ENTROPY, keys.GRAD_NORM, keys.LEARNING_RATE, keys.SAMPLER_GAP, keys.TOOL_CALLS)
-_EVALUATION_PROMPTS = 32  # Logs do not say how many there are.
+_EVALUATION_PROMPTS = 32  # where the logs do not say
 _EVALUATION_SETS = (keys.EVALUATION, *(f"{keys.EVALUATION}_set_{number}" for number in range(2, 9)))
 _ROUTES_PASSED_OVER = {"mastered": ("mastered",), "unsolved": ("unsolved", "blocked")}
 _VARIED_GROUPS_KEPT = 64
@@ -109,7 +110,7 @@ def measure_evaluation(history: History, logged: Logged, slices: Mapping[str, tu
         # Where several sets are logged under one key, only their order within a step tells them apart.
         for name in _EVALUATION_SETS:
             if not history[name].count or history[name].end < history.step:
-                history.add(name, logged.eval_reward, _EVALUATION_PROMPTS)
+                history.add(name, logged.eval_reward, logged.eval_prompts or _EVALUATION_PROMPTS)
                 history.add(keys.SPREAD + name, logged.eval_reward_std, _EVALUATION_PROMPTS)
                 break
     for label, (mean, groups) in (slices or {}).items():
@@ -291,8 +292,10 @@ def rollout_metrics(rollouts: Rollouts, run: RunFacts) -> dict[str, float]:
         }
     for index, name in enumerate(run.behavior_names):
         metrics[f"behavior/{name}"] = finite_mean(rollouts.behaviors[rollouts.kinds != "stage", :, index])
-    if choices := tool_choices(rollouts):
-        metrics["entropy/tool"] = choice_entropy(list(choices.values()))
+    # A name that the model has made up is no choice, and it does well to give that up.
+    choices = [count for name, count in tool_choices(rollouts).items() if name in (run.tool_names or [name])]
+    if choices:
+        metrics["entropy/tool"] = choice_entropy(choices)
     return {name: value for name, value in metrics.items() if value is not None}
 
 
@@ -320,8 +323,7 @@ def tool_choices(rollouts: Rollouts) -> Counter[str]:
 
 def choice_entropy(counts: list[int]) -> float:
     """H = −Σ p log p, in nats."""
-    shares = np.asarray(counts) / sum(counts)
-    return float(abs(shares @ np.log(shares)))
+    return float(entr(np.divide(counts, sum(counts))).sum())
 
 
 class AnswerReader:

@@ -23,7 +23,9 @@ from .curves import (
     is_falling,
     is_flat,
     is_stalled,
+    is_warming_up,
     is_zero_sum,
+    may_be_rising,
     rises,
     scores_of,
     spread_of,
@@ -51,8 +53,8 @@ def collapse(history: History) -> Iterator[Outcome]:
     yield Passed()
     for name, fall in (history.dips | history.falls).items():
         yield LastGoodStep(_last_good_step(name, fall), fall_is_likely=name == TRAINING and is_falling(history))
-    if fallen := [name for name in scores_of(history) if name in history.falls]:
-        yield _collapse_finding(history, fallen[0])
+    if history.falls:  # That of a held-out score alone has other causes.
+        yield _collapse_finding(history, TRAINING if TRAINING in history.falls else min(history.falls))
 
 
 def _last_good_step(score: str, fall: Fall) -> int:
@@ -176,42 +178,30 @@ def _advice_on_a_stall(history: History, kl: float) -> tuple[str | None, dict[st
 
 @check("plateau", "progress", looks_back=True)
 def plateau(history: History) -> Iterator[Outcome]:
-    lately = _latest_trend(history)
-    if lately is None:
-        return
-    rise = rises(history)[TRAINING]
+    lately, rise = _latest_trend(history), rises(history).get(TRAINING, Trend())
     if _is_level(history):
-        yield finding_for(
-            history,
-            "progress.plateau",
-            evidence={"since_step": rise.arrived},
-            change=from_to(rise),
-            largest_rise=lately.largest_rise,
-        )
+        evidence = {"since_step": rise.arrived, "largest_rise": lately.largest_rise}
+        yield finding_for(history, "progress.plateau", evidence=evidence, change=from_to(rise))
     elif lately.is_rising and lately.gain > _WORTH_GOING_ON * rise.change / 2:
         yield Passed()
 
 
 @once_a_step
-def _latest_trend(history: History) -> Trend | None:
-    """The trend of the reward over the later half of a run that rose.
-
-    A slow rise adds up, so its pace is carried over the steps that are left.
-    """
-    half = history.step // 2
-    if TRAINING not in rises(history) or is_falling(history) or half < _SHORTEST_PLATEAU:
-        return None
-    trend = history.trend(TRAINING, since=half)
-    times = max(((history.facts.planned_steps or 0) - history.step) / half, 1)
+def _latest_trend(history: History) -> Trend:
+    """Of a reward that rose, since it arrived. A slow rise adds up, so its pace is carried over the whole run."""
+    if TRAINING not in rises(history) or is_falling(history) or history.step < 2 * _SHORTEST_PLATEAU:
+        return Trend()
+    since = min(history.step // 2, rises(history)[TRAINING].arrived)
+    trend = history.trend(TRAINING, since=since)
+    times = max(history.facts.planned_steps or 0, history.step) / (history.step - since)
     return replace(trend, gain=trend.gain * times, error=trend.error * times)
 
 
 def _is_level(history: History) -> bool:
-    lately = _latest_trend(history)
-    if lately is None:
-        return False
-    rise = rises(history)[TRAINING]
-    return rise.arrived <= 0.6 * history.step and lately.rules_out(_WORTH_GOING_ON * rise.change)
+    """Whether every score that rose did so early, and the reward has surely gained little since."""
+    risen = rises(history)
+    have_arrived = TRAINING in risen and all(rise.arrived <= 0.6 * history.step for rise in risen.values())
+    return have_arrived and _latest_trend(history).rules_out(_WORTH_GOING_ON * risen[TRAINING].change)
 
 
 @check("progress", "progress")
@@ -225,7 +215,7 @@ def proof_of_learning(history: History) -> Iterator[Outcome]:
         name, rise = next(iter(risen.items()))
         gain = rise.change
         proof = f"{_in_words(name)} rose {from_to(rise)}, starting at step {rise.since}"
-        if _is_level(history):
+        if name == TRAINING and _is_level(history):
             proof += f", and has been level since step {rise.arrived}"
     elif meter and gradients.gradients_prove_learning(history):
         name = TRAINING
@@ -274,6 +264,9 @@ def _obstacle_to_a_proof(history: History) -> str:
 def _why_no_rise(history: History) -> str:
     steps = "1 step" if history.step == 1 else f"{history.step:,} steps"
     normalized = history[keys.NORMALIZED_REWARD]
+    rising = may_be_rising(history)
+    if rising and rising != TRAINING:
+        return f"{_in_words(rising)} went {from_to(trend_of(history, rising))}, in too few evaluations to be sure"
     if is_solved(history) and normalized.between(0, normalized.start + 5).mean > SOLVED:
         return "the reward has been near its top from the start, so there was little to learn"
     if is_solved(history) and not history.has(Evidence.ROLLOUTS):
@@ -313,10 +306,9 @@ def _in_words(score: str) -> str:
 def slow(history: History) -> Iterator[Outcome]:
     """The curve is flat, and the gradients prove that it learns with far too low a rate."""
     meter = history.meter
-    rates = history[keys.LEARNING_RATE].tail(2)
     if meter is None or history.facts.settings.adaptive_learning_rate:
         return
-    if not history.final and len(rates) == 2 and rates[0] < rates[1] >= meter.peak:  # The peak is still to come.
+    if is_warming_up(history) and history[keys.LEARNING_RATE].latest >= meter.peak:  # The peak is still to come.
         return
     if not (meter.test.is_above and meter.too_low > gradients.FAR_OFF) or is_doing_well(history):
         yield Passed()

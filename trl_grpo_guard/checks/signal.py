@@ -79,7 +79,9 @@ def ties(history: History) -> Iterator[Outcome]:
         yield NotChecked("with rewards scaled by batch, the logs do not show which groups tie")
     elif latest.mean < _ALIVE or stuck <= _MOSTLY_STUCK:
         detail = f"rewards vary in {1 - latest.mean:.0%} of the latest {latest.weight:,.0f} groups"
-        if latest.mean - stuck >= 0.005:
+        if not has_rollouts:  # Logs do not count the groups, and in older ones the share is an estimate.
+            detail = f"rewards vary in about {1 - latest.mean:.0%} of the latest groups"
+        elif latest.mean - stuck >= 0.005:
             detail += f", and {latest.mean - stuck:.0%} are solved"
         yield Passed(detail)
     elif is_being_taught(history):

@@ -10,12 +10,22 @@ from ..monitor.rollouts import finite_mean, successes
 from ..objective.metrics import kl_target, level_without_effect
 from . import gradients
 from .base import Fatal, NotChecked, Outcome, Passed, check, finding_for, first_sample
-from .curves import LASTING_STEPS, RUNAWAY_KL, has_fallen, is_doing_well, is_falling, is_flat, is_stalled, trend_of
+from .curves import (
+    LASTING_STEPS,
+    RUNAWAY_KL,
+    has_fallen,
+    is_doing_well,
+    is_falling,
+    is_flat,
+    is_stalled,
+    rises,
+    trend_of,
+)
 from .measurements import normalized_reward
 
 _IN_A_ROW = 3
 _OVERFLOW_STEPS = 20
-_MOST_ROUNDED_AWAY = 1 / 3  # of the weights change in an update
+_MOST_ROUNDED_AWAY, ALL_BUT_FROZEN = 1 / 3, 0.05  # shares of the weights that an update changes
 _STEPS_TO_CLIMB = 30  # for adaptive_learning_rate
 _MOVED_BETWEEN_STEPS = 2  # times as far as in the update before
 _CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
@@ -23,6 +33,7 @@ _CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 _LARGE_APPROX_KL = 0.1
 _SUDDEN_STEPS = 10
 _AGREEING = 2  # standard errors. A KL can climb before the gradients have had time for a proof.
+_KL_FOR_NOTHING = 10  # times the KL at which the reward had its gain
 _SPIKE = 10  # times the rest, and times `kl_target`
 _SPIKES_THAT_MATTER, _SPIKE_STEPS = 5, 100
 _HUGE_SPIKE = 1e3  # as a mean over a step's tokens
@@ -72,27 +83,27 @@ def measure_entropy(history: History, record: StepRecord) -> None:
 
 @check("entropy", "updates", looks_back=True)
 def entropy_collapse(history: History) -> Iterator[Outcome]:
-    """Low entropy is what a solved task looks like too, so this also asks that the task is not solved."""
-    if not _is_unsolved(history):
-        yield Passed()
-        return
+    """Low entropy is what a solved task looks like too, so this also asks that the run is stuck."""
+    is_back = True
     for choice, (key, times) in _ENTROPIES.items():
         series = history[key]
         now = series.recent(_LEVEL_POINTS, weight=_LEVEL_POINTS).mean
-        if not (now < COLLAPSED_ENTROPY and series.count >= _LEVEL_POINTS):
+        if not (now < 2 * COLLAPSED_ENTROPY and series.count >= _LEVEL_POINTS):
             continue
         peak = series.smoothed(_LEVEL_POINTS).max()
-        if now < peak / times:
+        is_back &= now >= 0.8 * peak
+        if now < min(COLLAPSED_ENTROPY, peak / times) and _is_stuck(history):
             evidence = {"over": f"{choice}s", "samples": first_sample(history)}
             yield finding_for(history, "entropy.collapse", evidence=evidence, choice=choice, peak=peak, now=now)
             return
-    if history[keys.ENTROPY].recent(_LEVEL_POINTS).mean > 2 * COLLAPSED_ENTROPY:
+    if is_back or (is_doing_well(history) and not _is_stuck(history)):
         yield Passed()
 
 
-def _is_unsolved(history: History) -> bool:
+def _is_stuck(history: History) -> bool:
     if history[keys.SOLVED_ROWS].count:
-        return history[keys.SOLVED_ROWS].recent(_LEVEL_POINTS).mean < 0.5
+        solved = history[keys.SOLVED_ROWS].recent(_LEVEL_POINTS).mean
+        return solved < 0.5 and not history.trend(keys.SOLVED_ROWS).is_rising
     if history.has(Evidence.ROLLOUTS):  # With no mark to reach, a run that has risen may be done.
         return normalized_reward(history) < 0.5 and not is_doing_well(history)
     return is_falling(history) or (is_stalled(history) and history.trend(keys.ENTROPY).is_falling)
@@ -101,8 +112,7 @@ def _is_unsolved(history: History) -> bool:
 @check("entropy_explosion", "updates", looks_back=True)
 def entropy_explosion(history: History) -> Iterator[Outcome]:
     series = history[keys.ENTROPY]
-    # More variety at no cost in reward is no fault.
-    if not series.latest > series.lowest + _EXPLOSION_NATS / 2 or is_doing_well(history):
+    if not series.latest > series.lowest + _EXPLOSION_NATS / 2:
         yield Passed()
         return
     low = min(float(series.smoothed(3).min()), series.values[0])
@@ -111,7 +121,8 @@ def entropy_explosion(history: History) -> Iterator[Outcome]:
         yield Passed()
     high = series.streak(lambda value: value > limit)
     is_pushed = history.facts.objective.entropy_coef > 0 and is_falling(history)
-    if high.points and (high.steps >= LASTING_STEPS or is_pushed or has_fallen(history)):
+    has_lasted = high.points and (high.steps >= LASTING_STEPS or is_pushed or has_fallen(history))
+    if has_lasted and not is_doing_well(history):  # More variety at no cost in reward is no fault.
         yield finding_for(history, "entropy.explosion", evidence={"since_step": high.since}, before=low, now=high.mean)
 
 
@@ -238,7 +249,7 @@ def _rounded_away(history: History) -> Iterator[Outcome]:
             history,
             "update.no_effect",
             # The small weights still move, and may be enough. Whether they are is for `progress.slow` to say.
-            "some_move" if share >= gradients.ALL_BUT_FROZEN else None,
+            "some_move" if share >= ALL_BUT_FROZEN else None,
             "adapter" if history.facts.has_adapter else None,
             "continuous_batching" if history.facts.sampler == "continuous batching" else None,
             evidence={"changed_share": share},
@@ -349,12 +360,15 @@ def kl_drift(history: History) -> Iterator[Outcome]:
         return
     kl = series.median(points)
     limit = RUNAWAY_KL * settings.kl_target
-    if kl < limit / 2 or (is_doing_well(history) and not settings.kl_target_is_meant):
+    if kl < limit / 2:
         yield Passed()
         return
     is_suspect = settings.kl_target_is_meant or is_falling(history) or is_flat(history)
     buys_reward = history.meter is not None and history.meter.test.evidence > _AGREEING
-    if has_model and not (is_suspect or buys_reward):
+    if is_doing_well(history):
+        arrived = max((rise.arrived for rise in rises(history).values()), default=history.step)
+        is_suspect |= kl > _KL_FOR_NOTHING * series.part(until=arrived + LASTING_STEPS).median(points)
+    elif has_model and not (is_suspect or buys_reward):
         is_sudden = series.streak(lambda value: value > 1.5 * settings.kl_target).steps <= _SUDDEN_STEPS
         is_suspect = is_sudden or not trend_of(history, keys.TRAINING).interval[0] > 0
     if kl > limit and is_suspect:

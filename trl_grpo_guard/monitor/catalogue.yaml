@@ -20,6 +20,7 @@ intro: |
 phrases:
   try_the_good_rate: "try learning_rate={good_rate} (now {rate}), or set adaptive_learning_rate=True."
   lower_rate: " at a third of its value"  # Where the rate is known, `finding_for` gives one, such as "=3e-5".
+  or_more: ""  # Logs do not say how many groups a step has, so a count from them is the fewest that there can be.
 
 progress:
   title: Progress
@@ -173,7 +174,7 @@ path:
     needs: logs
     means: "Nearly all calls of a tool raise"
     message: "Calls of the tool {subject!r} fail, and the model reads only errors."
-    summary: "{share:.0%} of the latest {calls:.0f} calls raised."
+    summary: "{share:.0%} of the latest {calls:.0f}{or_more} calls raised."
     fix: "read the error, and call the tool by hand with the model's arguments. TRL turns a tool's exception into its
       reply, so nothing else shows it."
     cases:
@@ -183,7 +184,7 @@ path:
     needs: logs
     means: "Tools are set but no call was ever parsed, or the model has given them up"
     message: "Tools are set, and no call of one has ever been parsed."
-    summary: "there was none in {groups:,.0f} groups."
+    summary: "there was none in {groups:,.0f}{or_more} groups."
     fix: "read a completion. If it holds a call, the tokenizer's response template expects another syntax. If it does
       not, check that the chat template shows the tools, or warm-start the model on a few calls."
     cases:
@@ -310,7 +311,7 @@ signal:
     needs: logs
     means: "Many rollouts get `None`, or a function scores none"
     message: "{share:.0%} of rollouts get no reward at all, so they teach nothing."
-    summary: "the reward functions returned None for them or failed, in {groups:,.0f} groups."
+    summary: "the reward functions returned None for them or failed, in {groups:,.0f}{or_more} groups."
     fix: "call the verifier by hand on such a row. It may be unable to read the reference answer, or its service may be
       down."
     cases:
@@ -791,7 +792,7 @@ updates:
 
   kl.drift:
     needs: logs
-    means: "The KL passes 10 × `kl_target`. If you set no target, the run must also show no progress"
+    means: "The KL passes 10 × `kl_target`. If you set no target, it must also buy no progress. It clears when the KL is back"
     message: "The policy has drifted far from the reference."
     summary: "KL is {magnitude:.2g} a token, spikes aside, against kl_target={run.settings.kl_target:g}."
     fix: "try learning_rate{lower_rate}, five times the beta, or adaptive_beta=True. If this much drift is meant, raise

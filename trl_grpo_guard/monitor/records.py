@@ -70,6 +70,7 @@ class Logged:
     tool_failures: float | None = None
     eval_reward: float | None = None
     eval_reward_std: float | None = None
+    eval_prompts: float | None = None
 
     @classmethod
     def from_row(cls, row: Mapping[str, float], steps: int) -> "Logged":
@@ -79,6 +80,9 @@ class Logged:
                 if key in row:
                     found[name] = row[key] if not abs(row[key]) > _HUGE else math.copysign(math.inf, row[key])
                     break
+        prompts = row.get("eval_runtime", 0) * row.get("eval_samples_per_second", 0)
+        if 1 <= prompts < _HUGE:
+            found["eval_prompts"] = round(prompts)
         rewards = reward_means(row)
         if "reward" not in found and rewards:
             found["reward"] = sum(rewards.values())

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..checks.base import Check, CheckFunc, NotChecked, Passed
 from ..checks.curves import follow_falls, is_falling, is_flat
-from ..checks.gradients import next_rate, rate_found
 from ..checks.measurements import measure_evaluation, rollout_means, rollout_metrics
 from ..checks.registry import CHECKS
 from ..learned.table import as_frame
@@ -25,6 +24,7 @@ from .history import History
 from .publisher import Publisher, finding_counts
 from .records import Evidence, Logged, RunFacts, StepRecord, numbers_in
 from .snapshot import SCORES, Best, Link, Verdict
+from .steering import next_rate, rate_found
 from .upgrades import upgraded_monitor
 from .verdict import find_best, form_verdict, passing_link
 

@@ -388,6 +388,10 @@ def find_fall(series: Series, least: float = 0.0, noise: float = 0.0, longest: i
             falls.append(fall)
         if points and points >= len(series):
             break
+    # A rise before the fall would pass for noise, so one more window starts at the peak.
+    from_the_peak = len(series) - int(series.smoothed(3).argmax())
+    if falls and from_the_peak < min(len(series), longest or math.inf, _LONGEST_UNBATCHED):
+        falls += filter(None, [_fall_in(series, from_the_peak, least, noise)])
     return max(falls, key=lambda fall: fall.evidence, default=None)
 
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations.neftune import deactivate_neftune
 
-from ..checks.gradients import first_rate
 from ..doctor.diagnosis import carried_warnings
 from ..monitor import keys
 from ..monitor.errors import InputError
@@ -20,6 +19,7 @@ from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding
 from ..monitor.publisher import Publisher, finding_counts
 from ..monitor.records import Evidence, Logged, RunFacts, StepRecord, numbers_in, with_plain_evaluation_keys
+from ..monitor.steering import first_rate
 from ..monitor.storage import STATE_FILE
 from ..monitor.watch import Watch
 from ..report.audit import Diagnosis
