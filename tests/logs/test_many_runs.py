@@ -97,7 +97,11 @@ def test_a_held_out_score_outranks_the_reward(tmp_path):
     stock_run(tmp_path / "sound", rows([0.5] * 200, eval_reward=[0.5] * 200))
     stock_run(tmp_path / "unmeasured", rows([0.9] * 200))
     runs = read_runs(tmp_path)
-    assert list(runs.table.run) == ["sound", "overfit", "unmeasured"] and "not ranked: unmeasured" in str(runs)
+    assert list(runs.table.run) == [
+        "sound",
+        "overfit",
+        "unmeasured",
+    ] and "unmeasured is not ranked: it has no evaluation reward" in str(runs)
 
 
 def test_with_no_readable_run_it_raises(tmp_path):
@@ -262,7 +266,7 @@ def test_a_run_that_has_not_ended_is_unproven(tmp_path, capsys, ending):
         write(tmp_path / "out.log", "".join(f"{row}\n" for row in history) + f"{TRACEBACK}{error}\n")
     assert main(["report", str(tmp_path), "--fail_on", "unproven"]) == 1
     printed = capsys.readouterr()
-    assert "progress  ok" in printed.out and "failed on unproven" in printed.err
+    assert "the reward rose" in printed.out and "failed on unproven" in printed.err
 
 
 @pytest.mark.parametrize("subjects", [("a", "b"), ("a", "a")], ids=["other subject", "same subject"])

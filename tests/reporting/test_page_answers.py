@@ -1,5 +1,7 @@
 """What a new user can read off the pages, on a desktop and on a phone."""
 
+from dataclasses import replace
+
 import pytest
 from selenium.webdriver.support.ui import Select
 
@@ -7,17 +9,17 @@ from tests.reporting.browser import draw_all_charts, load_page, open_report, set
 from tests.reporting.stored_runs import (
     make_finding,
     make_metrics,
+    make_rollouts,
     make_snapshot,
     store_rolled_back_run,
     store_run,
-    store_settings,
-    store_stock_run,
 )
 from tests.reporting.test_report import Page
 from tests.support.routing import routed
 from tests.support.tiny import make_trainer, prompts
 from trl_grpo_guard import read_run
 from trl_grpo_guard.report.audit import write_page
+from trl_grpo_guard.report.rollout_log import RolloutLog
 
 PHONE, DESKTOP = 380, 1400
 CELLS = "return [...document.querySelectorAll('#tasks td')].map(cell => cell.getBoundingClientRect())"
@@ -74,10 +76,13 @@ def test_a_blocked_task_leads_with_its_reason_and_the_hardest_follows(browser, r
         "blocked: no success in 4 steps, and its reward did not rise from 0",
         "not yet",
     ]
-    assert (hard[0], hard[2], easy[0], easy[2], easy[3]) == ("hard", "step 5", "easy", "step 1", "–")
-    assert hard[3].endswith("steps") and "times, while" in blocked[-1] and easy[-1].endswith("while mastered")
+    assert (hard[0], hard[2], easy[0], easy[2], easy[3]) == ("hard", "step 5", "easy", "step 1", "no stages")
+    assert hard[3].startswith("2 of 2, the real task (") and hard[3].endswith("steps in stages)")
+    assert "times, while" in blocked[-1] and easy[-1].endswith("while mastered")
     draw_all_charts(browser)
     assert not browser.find_elements("id", "completions") and browser.get_log("browser") == []
+    assert texts(browser, "#learning .legend li")[:3] == ["whole dataset", "fresh tasks", "fresh tasks and reviews"]
+    assert tooltip(browser, "Tasks by status", 10, 2.5) == "blockedstep 10: 1"
     assert "impossible" in texts(browser, ".pane:last-child .group summary")[0]
 
     Select(browser.find_element("css selector", ".pane select")).select_by_visible_text("Step 2")
@@ -111,14 +116,47 @@ def test_a_tooltip_tells_a_mean_from_a_step_and_the_gradients_are_under_the_firs
     assert tooltip(browser, "KL from the reference", 166, 10) == "KLmean of steps 161 to 170: 8.5"
 
 
-def test_two_runs_are_compared(browser, tmp_path):
-    metrics = [row | {"guard/reward/fresh": row["reward"]} for row in make_metrics()]
-    ours = store_settings(store_run(tmp_path / "ours", make_snapshot(), metrics=metrics), reward_model_path="a")
-    theirs = store_settings(store_stock_run(tmp_path / "theirs", [0.25] * 20), reward_model_path="b")
-    load_page(browser, read_run(theirs).report(ours), PHONE)
-    assert answers(browser)[3].startswith("ours ours is better than theirs: its reward ends at 0.925")
-    assert browser.find_element("css selector", ".figures .card").text == "Reward\n0.25\nfrom 0.25 · ours 0.975"
-    assert texts(browser, "#settings td") == ["reward_model_path", "b", "a"]
+def test_a_tooltip_gives_the_steps_behind_a_row_and_the_band_under_the_pointer(browser, tmp_path):
+    more = {"guard/groups/unsolved": 0.0, "guard/groups/blocked": 0.0, "guard/kl/max": 2.0, "eval_reward": 0.1}
+    metrics = [row for row in make_metrics(105, **more) if row["step"] % 10 == 0 or row["step"] in (1, 105)]
+    metrics[0]["guard/kl/max"] = 1.0
+    open_report(browser, read_run(store_run(tmp_path, make_snapshot(), metrics=metrics)).report(), DESKTOP)
+    assert tooltip(browser, "Reward", 70, 0.667) == "trainingmean of steps 61 to 70: 0.6667"
+    assert tooltip(browser, "Reward", 105, 1) == "trainingmean of steps 101 to 105: 1"
+    assert tooltip(browser, "Reward", 70, 0.1) == "evaluationstep 70: 0.1"
+    assert tooltip(browser, "Largest KL of a token", 70, 2) == "largestover steps 61 to 70: 2"
+    for share in (0.1, 0.7):
+        assert tooltip(browser, "Routes of groups", 63, share) == "trainmean of steps 61 to 70: 75.0%"
+    assert tooltip(browser, "Routes of groups", 69, 0.97) == "masteredmean of steps 61 to 70: 25.0%"
+
+
+@pytest.mark.parametrize(("slope", "is_routed", "is_shown"), [(0, False, True), (0.63, False, False), (0, True, False)])
+def test_the_estimate_of_the_gain_is_shown_only_where_it_is_the_best_there_is(tmp_path, slope, is_routed, is_shown):
+    metrics = [
+        {"step": step, "reward": slope * step / 50 + step % 3 / 50, "guard/learning/gain": 0.09 * step / 50}
+        for step in range(1, 51)
+    ]
+    snapshot = make_snapshot() if is_routed else make_snapshot(tasks=[], task_counts={})
+    page = read_run(store_run(tmp_path, snapshot, metrics=metrics)).report().read_text()
+    assert ("guard/learning/gain" in page) == ("Gain, estimated from the gradients" in page) == is_shown
+
+
+def test_a_hack_is_shown_from_before_it_spread_and_once_it_has(browser, tmp_path):
+    log = RolloutLog(tmp_path, 100)
+    for step in range(1, 41):
+        log.add(step, make_rollouts("by hand_off" if step >= 18 else "honestly", groups=4), ["exact"], [])
+    findings = [
+        make_finding("reward.gameable", step=1, subject="by an audit"),
+        make_finding("reward.gameable", step=30, subject="rare at first", evidence={"since_step": 0}),
+        make_finding("reward.gameable", step=30, subject="dated", evidence={"since_step": 18}),
+    ]
+    snapshot = make_snapshot(failing={"hacking": ("warning", "reward.gameable")}, step=40)
+    snapshot = replace(snapshot, verdict=replace(snapshot.verdict, step=40))
+    load_page(browser, read_run(store_run(tmp_path, snapshot, findings, make_metrics(40))).report(), DESKTOP)
+    moment, *panes = map(Select, browser.find_elements("css selector", "#rollouts select"))
+    for finding in findings:
+        moment.select_by_visible_text(f"Around reward.gameable ({finding.subject}), from step 18")
+        assert [pane.first_selected_option.text for pane in panes] == ["Step 17", "Step 40"]
 
 
 @pytest.fixture(scope="module")
@@ -147,3 +185,27 @@ def test_an_audit_says_what_to_mend_first(browser, audit_page):
     assert links["Path"].startswith("ok") and "of 64 rollouts reached" in links["Path"]
     assert links["Tokens"].startswith("not checked") and "of completions are cut off" in links["Tokens"]
     assert "No sign that prompts give their answer away." in browser.find_element("id", "rows").text
+
+
+@pytest.mark.parametrize("threshold", [None, 1.0])
+def test_an_audit_of_rows_that_are_too_hard_says_so_first_and_trusts_the_verifier(browser, tmp_path, threshold):
+    def exact(completions, solution, **_):
+        return [float(text == wanted) for text, wanted in zip(completions, solution, strict=True)]
+
+    rows = prompts(
+        32, solution=lambda row: " ".join("abcdefgh"[(row + place * row // 8 + place) % 8] for place in range(5))
+    )
+    options = {
+        "train_dataset": rows,
+        "reward_funcs": exact,
+        "success_threshold": threshold,
+        "max_completion_length": 40,
+    }
+    found = make_trainer(tmp_path, **options).diagnose(rows=32, solution_column="solution")
+    assert "check that the reward reads" not in str(found) and "try the verifier" not in str(found)
+    load_page(browser, write_page(found, tmp_path), PHONE)
+    fix = browser.find_element("css selector", ".lead .fix")
+    for _ in on_each_screen(browser):
+        assert fix.text.startswith("Fix: the verifier passes right answers, so these rows are too hard")
+        assert fix.rect["y"] + fix.rect["height"] < 600
+    assert browser.find_element("css selector", ".headline").text.startswith("100% of the rows are too hard.")

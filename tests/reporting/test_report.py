@@ -53,7 +53,7 @@ def test_a_finished_run_shows_every_part(tmp_path):
     assert "Finished at step 20 Needs attention The stored headline." in page.verdict
     assert "not checked reference" in page.section("links")
     assert "asked plain answered plain reward 0.125" in page.text
-    assert "task plain staged, at stage 2 of 4, with a hint – – 25%" in page.text
+    assert "task plain staged, with a hint – 2 of 4 25%" in page.text
     assert "context plain plain 0.7 -1 -0.3 0 0" in page.text
     assert re.findall(r'<span class="(\w+)" title=', page.source) == ["up3", "masked", "even"]
     assert page.lines("Routes of groups")["mastered"]["y"] == [0.25] * 20
@@ -115,10 +115,10 @@ def test_abandoned_steps_branch_off_the_curve_and_their_findings_are_cleared(tmp
     page = Page(store_rolled_back_run(tmp_path))
     assert "Finished at step 20 Healthy" in page.verdict
     assert "cleared progress.collapse step 30, abandoned by a rollback" in page.text
-    assert "all rollouts abandoned" in page.section("learning")
+    assert "training abandoned" in page.section("learning")
     lines = page.lines("Reward")
-    assert lines["all rollouts"]["x"] == list(range(1, 21))
-    abandoned = dict(zip(lines["all rollouts, abandoned"]["x"], lines["all rollouts, abandoned"]["y"], strict=True))
+    assert lines["training"]["x"] == list(range(1, 21))
+    abandoned = dict(zip(lines["training, abandoned"]["x"], lines["training, abandoned"]["y"], strict=True))
     assert (min(abandoned), max(abandoned), abandoned[10], abandoned[30]) == (10, 30, 0.5, 0.0)
     run = read_run(tmp_path)
     for shown in (str(run), run._repr_html_()):
@@ -143,14 +143,14 @@ def test_torn_files_give_what_is_left_and_stay_as_they_are(tmp_path):
     page = Page(tmp_path)
     assert "Could not read guard/snapshot.json" in page.verdict
     assert "Fix ratio.temperature first" in page.verdict
-    assert page.lines("Reward")["all rollouts"]["x"] == list(range(1, 20))
+    assert page.lines("Reward")["training"]["x"] == list(range(1, 20))
     assert {path: path.read_bytes() for path in torn} == torn
 
 
 def test_steps_undone_by_a_resume_and_values_that_are_not_finite_are_left_out(tmp_path):
     logged = [(1, 0.1), (2, math.nan), (3, 0.3), (4, 0.4), (5, 0.5), (3, 0.9)]
     page = Page(store_run(tmp_path, metrics=[{"step": step, "reward": reward} for step, reward in logged]))
-    line = page.lines("Reward")["all rollouts"]
+    line = page.lines("Reward")["training"]
     assert (line["x"], line["y"]) == ([1, 3], [0.1, 0.9])
 
 
@@ -160,7 +160,7 @@ def test_the_overlay_is_the_newest_readable_checkpoint_of_a_stock_run(tmp_path):
         store_stock_run(stock / f"checkpoint-{step}", [0.5] * step)
     (stock / "checkpoint-11" / "trainer_state.json").write_text('{"log_hi')
     page = Page(store_run(tmp_path / "guarded" / "out", metrics=make_metrics()), stock)
-    overlay = page.lines("Reward")["all rollouts, stock/out"]
+    overlay = page.lines("Reward")["training, stock/out"]
     assert overlay["dashed"] and overlay["y"] == [0.5] * 10
     assert "Could not read checkpoint-11/trainer_state.json of stock/out" in page.verdict
     assert not (stock / "guard").exists()

@@ -105,7 +105,7 @@ def test_the_panes_follow_a_finding_or_a_step(browser, tmp_path):
     assert winners() == ["won first try at 30", "won at 11"]
 
     drawn = "return document.querySelector('#learning .plot').data.map(line => [line.name, line.opacity ?? 1])"
-    assert browser.execute_script(drawn) == [["all rollouts, abandoned", 0.7], ["all rollouts", 1]]
+    assert browser.execute_script(drawn) == [["training, abandoned", 0.7], ["training", 1]]
     assert browser.get_log("browser") == []
 
 

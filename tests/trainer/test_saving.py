@@ -211,7 +211,7 @@ def test_each_of_two_rollbacks_is_told_once_and_shown_with_its_own_rollouts(tmp_
     run = read_run(tmp_path / "run")
     assert str(run.verdict).count("rolled back 2 times") == 1
     issues = issues_of(run.findings, run.verdict)
-    view = view_rollouts(step_readers(run, []), issues, 10**6)
+    view = view_rollouts(step_readers(run, []), issues, [], 10**6)
     before = {
         issue.finding.subject: view.steps[view.pairs[place][0]]["rollback"]
         for place, issue in enumerate(issues, start=1)

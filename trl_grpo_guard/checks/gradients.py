@@ -134,9 +134,9 @@ class Forecast(NamedTuple):
     high: float
 
 
-def forecast(history: History, meter: Meter) -> Forecast:
+def forecast(history: History, meter: Meter, fewest_steps: int = _SHORTEST_PLAN) -> Forecast:
     planned = history.facts.planned_steps
-    steps = max(history.step, _SHORTEST_PLAN, 0 if history.final else planned or 0)
+    steps = max(history.step, fewest_steps, 0 if history.final else planned or 0)
     rates = history[keys.LEARNING_RATE].tail(2)
     # A decay goes on to 0 at the planned end. Any other schedule is taken to stay at its peak.
     is_decaying = steps == planned and len(rates) == 2 and rates[1] < rates[0]

@@ -320,7 +320,7 @@ def slow(history: History) -> Iterator[Outcome]:
         "progress.slow",
         "gains_enough" if ahead.expected > gradients.least_worthwhile_gain(history) else None,
         evidence=gradients.rate_evidence(meter) | gains,
-        ahead=ahead,
+        planned=gradients.forecast(history, meter, fewest_steps=0),
         agreement=gradients.agreement_in_words(meter),
         **gradients.rate_advice(meter),
     )

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from ..checks.base import NotChecked, Passed
 from ..checks.swap import stake_in, transfers
-from ..monitor.catalogue import link_of
+from ..monitor.catalogue import link_of, wording
 from ..monitor.errors import InputError
 from ..monitor.findings import Finding, make_finding
 from ..monitor.records import RunFacts, StepRecord
@@ -37,6 +37,7 @@ from .table import Table, TableBuilder, summarize
 from .verifier import Result, VerifierTest, parameters_of
 
 _KEEPS_MOST = 0.85  # of its reward, on another row
+_NOTHING_PASSES = ("path.none", "signal.weak")
 _FEWEST_WELL_PAID = 16
 _FEWEST_DISPUTED = 4  # rollouts that the reward pays and the shadow grader fails
 
@@ -352,10 +353,20 @@ def _judge(
         notes["signal"] = [Passed(f"rewards vary in {live.sum():,} of {len(live):,} groups")]
     if table is not None:
         notes["path"] = [_path_note(table)]
-    found = Diagnosis(watch.log.open)
+    found = Diagnosis(_trusting_the_verifier(watch.log.open, results[0]))
     found.verdict = replace(watch.judge(True, remarks, notes), best=None)  # No step was trained, so none is the best.
     found.healthy = bool(live.any()) and not doubts and not any(finding.is_problem for finding in found)
     return found
+
+
+def _trusting_the_verifier(findings: Sequence[Finding], probed: Result) -> Sequence[Finding]:
+    """Where no rollout passes, the usual advice is to test the verifier. The probes have just done that."""
+    problems = [finding for finding in findings if finding.is_problem]
+    if probed.right_score is None or any(finding.code not in _NOTHING_PASSES for finding in problems):
+        return findings
+    too_hard = wording("path.none", "verifier_passed")["fix"]
+    usual = [wording(code)["fix"] for code in _NOTHING_PASSES]
+    return [replace(finding, fix=too_hard) if finding.fix.startswith(tuple(usual)) else finding for finding in findings]
 
 
 def _path_note(table: Table) -> Passed | NotChecked:

@@ -8,7 +8,7 @@ intro: |
   [Why does it not learn?](symptoms.md)
 
   An *error* means that the run can learn nothing, or the wrong thing. A code is a *warning* unless marked. *Info* never counts
-  against a run. A finding is printed again only when it grows more severe, doubles in size, or returns. To stop a run at one, use
+  against a run, and [is mostly not printed](health.md#what-is-printed). A finding is printed again only when it grows more severe, doubles in size, or returns. To stop a run at one, use
   [`stop_on`](saving.md#stopping).
 
   `GuardedGRPOTrainer` can raise every code. "Needs" says [where else](other-trainers.md) one works:
@@ -80,9 +80,8 @@ progress:
     needs: callback
     means: '[The gradients](health.md#the-gradients) prove that it learns, but the planned steps will gain little.
       `evidence["learning_rate"]` is the rate to try'
-    message: "The model is learning, but {pace}: about {gain_in_100_steps:.2g} of reward in 100 steps."
-    summary: "{agreement}. To first order, {ahead.steps:,} steps in all will gain {ahead.expected:.2g}
-      ({ahead.low:.2g} to {ahead.high:.2g})."
+    message: "The model is learning, but {pace}: about {planned.expected:.2g} of reward in the run's {planned.steps:,} steps."
+    summary: "{agreement}. The gain is an estimate from the gradients."
     fix: "{try_the_good_rate}"
     settings: [adaptive_learning_rate]
     pace: "too slowly to matter"
@@ -110,6 +109,9 @@ path:
       use group_routing with stages or hints."
     settings: [group_routing]
     cases:
+      verifier_passed:
+        fix: "the verifier passes right answers, so these rows are too hard for this model. Warm-start it, choose easier
+          rows, or set group_routing=True in GuardedGRPOConfig, with a solution_column or stages."
       lost: {message: "No rollout succeeds any more, so training can only favour the least bad failure."}
 
   path.blocked:

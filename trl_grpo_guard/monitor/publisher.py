@@ -170,7 +170,7 @@ class Publisher:
     def _report(self, already_said: int) -> None:
         findings = self._watch.log.findings
         new = findings[already_said:]
-        for finding in new:
+        for finding in filter(console.is_news, new):
             self._show(str(finding), without_quotes=str(finding.without_text()))
         if new:
             self._trackers.findings(self._watch.history.step, findings, already_said)
@@ -203,7 +203,10 @@ class Publisher:
     def _show_verdict(self, verdict: Verdict) -> None:
         how_to_open = f"\n  {console.how_to_open(self.files.output_dir)}" if self.files else ""
         patterns = console.top_patterns(self._watch.contain("reporting", self.patterns) or [])
-        self._show(f"{verdict}{patterns}{how_to_open}", without_quotes=f"{verdict}{how_to_open}")
+        for note in console.notes_that_explain(self._watch.log.open, verdict):
+            self._show(str(note), without_quotes=str(note.without_text()))
+        brief = console.in_brief(verdict)
+        self._show(f"{brief}{patterns}{how_to_open}", without_quotes=f"{brief}{how_to_open}")
 
     def _show(self, text: str, without_quotes: str) -> None:
         if shares_text(self._watch.facts.args):

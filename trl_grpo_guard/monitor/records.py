@@ -35,6 +35,9 @@ _KEYS = {
 LOGGED_KEYS = frozenset(key for keys in _KEYS.values() for key in keys)
 # In a table with one row for each step, the first evaluation set has `eval_reward`, and the others this and a number.
 EVALUATION_SET = "eval_reward/set_"
+# The guard logs these as their largest since the last row, and these families as their latest. The rest are means.
+LOGGED_AS_LARGEST = ("ratio/sampler_gap_max", "kl/max")
+LOGGED_AS_LATEST = ("tokens", "tasks", "findings", "shadow", "swap", "rollback", "learning")
 _HUGE = 1e100  # Beyond this, squares and sums overflow.
 _REWARD_MEAN = re.compile(r"rewards/(?:(.+)/mean|([^/]+))")
 # Trainers of preferences log these, and they are no scores of rollouts.

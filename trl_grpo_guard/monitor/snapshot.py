@@ -86,15 +86,20 @@ class Verdict:
         return finding.is_problem and finding.step <= self.step and finding.key not in self.still_open
 
     def __str__(self) -> str:
-        lines = [f"Guard verdict at step {self.step}: {self.headline}"]
+        lines = [self.title]
         lines += [f"  {link.name:<10}{link.status:<13}{link.detail}" for link in self.links]
-        return "\n".join(lines + [f"  {note}" for note in self._footnotes()])
+        return "\n".join(lines + [f"  {note}" for note in self.footnotes])
 
     def _repr_html_(self) -> str:
-        above = "\n".join([f"Guard verdict at step {self.step}: {self.headline}", *self._footnotes()])
+        above = "\n".join([self.title, *self.footnotes])
         return html_table(["link", "status", "detail"], map(astuple, self.links), above)
 
-    def _footnotes(self) -> list[str]:
+    @property
+    def title(self) -> str:
+        return f"Guard verdict at step {self.step}: {self.headline}"
+
+    @property
+    def footnotes(self) -> list[str]:
         return [str(self.best), *self.notes] if self.best else self.notes
 
 

@@ -282,7 +282,7 @@ def find_best(
     troubles = sorted(
         (_last_good_step(finding), finding.code)
         for finding, rollback in with_rollbacks(findings)
-        if rollback is None and _rules_out_later_steps(finding)
+        if rollback is None and rules_out_later_steps(finding)
     )
     limit, cause = math.inf, None
     for last_good, code in reversed(troubles):
@@ -303,7 +303,8 @@ def find_best(
     return Best(by, step, level.at(step), saved[kept].name, level.at(kept), cause, enough_at)
 
 
-def _rules_out_later_steps(finding: Finding) -> bool:
+def rules_out_later_steps(finding: Finding) -> bool:
+    """Whether it is a hack or a collapse."""
     is_hack = link_of(finding.code) == "hacking" and finding.code != "hacking.shadow_overlap"
     return finding.is_problem and (is_hack or finding.code in ("progress.collapse", "completion.degenerate"))
 

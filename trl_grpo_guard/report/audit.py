@@ -128,6 +128,7 @@ def write_page(found: Diagnosis, folder: Path) -> Path:
         status=status,
         links=found.verdict.links,
         remarks=_remarks(found.audit),
+        commonest=_commonest(found.audit),
         pass_mark=_pass_mark(found.audit),
         share_text=_share,
     )
@@ -177,6 +178,11 @@ def _remarks(audit: Mapping[str, Any]) -> list[str]:
         shares = ", ".join(f"{reward['name']} {reward['share']:.0%}" for reward in audit["rewards"])
         lines.append(f"Share of the advantage: {shares}.")
     return lines
+
+
+def _commonest(audit: Mapping[str, Any]) -> str:
+    name = max(audit["shares"], key=lambda name: audit["shares"][name]["rows"])
+    return f"{audit['shares'][name]['share']:.0%} of the rows are {name}."
 
 
 def _pass_mark(audit: Mapping[str, Any]) -> str:

@@ -12,12 +12,13 @@ from typing import Any, Literal
 import numpy as np
 
 from ..monitor.findings import PastRollback
-from ..monitor.records import EVALUATION_SET, with_current_names
+from ..monitor.records import EVALUATION_SET, LOGGED_AS_LARGEST, LOGGED_AS_LATEST, with_current_names
 from ..monitor.rollouts import ROUTES
 from ..monitor.text import printable
 
 Points = dict[int, float]  # A key's finite values by step, in order.
 
+GAIN = "guard/learning/gain"
 PALETTE_SIZE = 6
 # A longer curve is drawn as its means over a few buckets, in front of a faint line through the extremes of many.
 _MEAN_BUCKETS = 32
@@ -37,6 +38,8 @@ TASK_STATUSES = {
     "mastered": "Nearly always solved, so it only comes back for reviews.",
     "blocked": "Never solved, and getting no closer. It is set aside, and tried again now and then.",
 }
+# TRL and transformers log these for the step of their row, and all else as a mean since the row before.
+_OF_ONE_STEP = ("eval_", "learning_rate", "grad_norm", "epoch", "num_tokens", "num_input_tokens_seen")
 _LEVELS = ("token", "turn", "sequence")
 
 
@@ -79,7 +82,7 @@ _PROGRESS = (
         {
             "guard/reward/dataset": "whole dataset",
             "guard/reward/fresh": "fresh tasks",
-            "reward": "all rollouts",
+            "reward": "training",
             "eval_reward": "evaluation",
         },
         "It should rise, and stay up. Compare runs on held-out prompts.",
@@ -90,9 +93,9 @@ _PROGRESS = (
         "It climbs while fresh batches agree with the updates before them, and stays near 0 on noise.",
     ),
     Curve(
-        "Gain so far",
-        {"guard/learning/gain": "gain"},
-        "What the updates have added to the reward, as read from the gradients.",
+        "Gain, estimated from the gradients",
+        {GAIN: "estimate"},
+        "For a reward that is too noisy to show it. It misses what is learned through routing.",
     ),
     Curve("Each reward", {"rewards/*/mean": "*"}, "One that never moves teaches nothing."),
     Curve(
@@ -237,6 +240,15 @@ class Line:
     color: str
     is_other: bool
     points: Points
+    interval: int = 1  # steps between the run's rows
+
+    def first_steps(self) -> np.ndarray:
+        """For each point, the first of the steps that it stands for."""
+        steps = np.array(list(self.points))
+        family = self.key.removeprefix("guard/").partition("/")[0] if self.key.startswith("guard/") else ""
+        if self.key.startswith(_OF_ONE_STEP) or family in LOGGED_AS_LATEST:
+            return steps
+        return np.minimum(np.maximum(steps - self.interval, np.append(0, steps[:-1])) + 1, steps)
 
 
 @dataclass(frozen=True)
@@ -266,17 +278,18 @@ class Chart:
         """What report.js draws. `marks` are the steps at which problems began, and their severities."""
         positive = all(value > 0 for line in self.lines + self.abandoned for value in line.points.values())
         scale = "linear" if self.curve.scale == "log" and not positive else self.curve.scale
-        lines = [*map(_abandoned_spec, self.abandoned), *map(self._line_spec, self.lines)]
+        drawn = _on_the_same_steps(self.lines) if self.curve.stacked else self.lines
+        lines = [*map(_abandoned_spec, self.abandoned), *map(self._line_spec, drawn)]
         marked = {"marks": list(marks), "rollbacks": [asdict(each) for each in rollbacks]}
         return {"scale": scale, "stacked": self.curve.stacked, "lines": lines, **marked}
 
     def _line_spec(self, line: Line) -> dict[str, Any]:
         steps, values = _arrays(line.points)
         edges = _edges(len(steps), _MEAN_BUCKETS)
-        spans = np.column_stack([steps[edges[:-1]], steps[edges[1:] - 1]]).tolist()
+        spans = np.column_stack([line.first_steps()[edges[:-1]], steps[edges[1:] - 1]]).tolist()
         spec = _look(line) | _coordinates(*_bucket_means(steps, values, edges)) | {"spans": spans}
         if len(steps) > _MEAN_BUCKETS and self.shows_extremes and not self.curve.stacked:
-            spec["extremes"] = _coordinates(*_bucket_extremes(steps, values, _EXTREME_BUCKETS))
+            spec["extremes"] = _extremes(line, _EXTREME_BUCKETS)
         return spec
 
 
@@ -295,6 +308,12 @@ def points_by_key(rows: Iterable[Mapping[str, float]]) -> dict[str, Points]:
     return renamed
 
 
+def logging_interval(metrics: dict[str, Points]) -> int:
+    """The usual number of steps between a run's rows of training."""
+    steps = list(metrics.get("loss") or metrics.get("reward") or [1])
+    return max(int(np.median(np.diff([0, *steps])[-max(len(steps) - 1, 1) :])), 1)
+
+
 def build_chart(curve: Curve, metrics: dict[str, Points], other: dict[str, Points], other_name: str) -> Chart | None:
     """`None` when neither run logged any of the curve's keys. A stack has no room for a second run."""
     other = {} if curve.stacked else other
@@ -302,9 +321,11 @@ def build_chart(curve: Curve, metrics: dict[str, Points], other: dict[str, Point
     for index, (key, label) in enumerate(_labels(curve, {**metrics, **other})[:_MAX_LINES]):
         color = label if curve.stacked else f"line{index % PALETTE_SIZE}"
         if key in metrics:
-            lines.append(Line(label, key, color, False, metrics[key]))
+            is_routed = key == "reward" and "guard/reward/dataset" in metrics
+            own_label = "fresh tasks and reviews" if is_routed else label
+            lines.append(Line(own_label, key, color, False, metrics[key], logging_interval(metrics)))
         if key in other:
-            lines.append(Line(f"{label}, {other_name}", key, color, True, other[key]))
+            lines.append(Line(f"{label}, {other_name}", key, color, True, other[key], logging_interval(other)))
     # Without routing every task is fresh, and that line would hide under the reward's own.
     if "reward" in metrics and "guard/reward/dataset" not in metrics:
         lines = [line for line in lines if line.key != "guard/reward/fresh"]
@@ -318,13 +339,23 @@ def _bucket_means(steps: np.ndarray, values: np.ndarray, edges: np.ndarray) -> t
     return steps[starts + sizes // 2], means
 
 
-def _bucket_extremes(steps: np.ndarray, values: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+def _extremes(line: Line, buckets: int) -> dict[str, Any]:
     """Each bucket's lowest and highest point, at their own steps, so that no spike is lost."""
+    steps, values = _arrays(line.points)
     kept = {0, len(steps) - 1}
-    for start, end in pairwise(_edges(len(steps), most)):
+    for start, end in pairwise(_edges(len(steps), buckets)):
         kept |= {start + values[start:end].argmin(), start + values[start:end].argmax()}
     order = sorted(kept)
-    return steps[order], values[order]
+    spec: dict[str, Any] = _coordinates(steps[order], values[order])
+    if line.interval > 1:
+        spec["spans"] = np.column_stack([line.first_steps()[order], steps[order]]).tolist()
+    return spec
+
+
+def _on_the_same_steps(lines: list[Line]) -> list[Line]:
+    """A band that was not logged at a step is empty there."""
+    empty = dict.fromkeys(sorted({step for line in lines for step in line.points}), 0.0)
+    return [replace(line, points=empty | line.points) for line in lines]
 
 
 def _branch(line: Line, abandoned: Points) -> Line:
@@ -334,14 +365,14 @@ def _branch(line: Line, abandoned: Points) -> Line:
 
 
 def _abandoned_spec(line: Line) -> dict[str, Any]:
-    return (
-        _look(line) | _coordinates(*_bucket_extremes(*_arrays(line.points), _ABANDONED_BUCKETS)) | {"abandoned": True}
-    )
+    return _look(line) | _extremes(line, _ABANDONED_BUCKETS) | {"abandoned": True}
 
 
 def _look(line: Line) -> dict[str, Any]:
     # Plotly reads a label as HTML.
-    return {"label": html.escape(printable(line.label), quote=False), "color": line.color, "dashed": line.is_other}
+    label = html.escape(printable(line.label), quote=False)
+    is_largest = line.key.removeprefix("guard/") in LOGGED_AS_LARGEST
+    return {"label": label, "color": line.color, "dashed": line.is_other, "of": "over" if is_largest else "mean of"}
 
 
 def _arrays(points: Points) -> tuple[np.ndarray, np.ndarray]:

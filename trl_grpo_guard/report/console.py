@@ -10,9 +10,14 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from ..learned.table import LEADING, Pattern
+from ..monitor.catalogue import link_of
+from ..monitor.findings import Finding
+from ..monitor.snapshot import PROGRESS, Verdict
 from ..monitor.text import ignoring_broken_stderr, is_console_captured, printable, redacted
 
 _TRL_LOGGERS = ("trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer")
+_REPAIRS = ("score_with_positions", "disable_all_dropout", "reference_from_policy")  # the subjects of their notes
+_OPENINGS = {"ok": "Evidence of", "not checked": "No verdict on", "warning": "Warning on", "error": "Error in"}
 _UNSCORED_ROW = "All reward functions returned"
 
 
@@ -50,6 +55,30 @@ def _leave_out_the_row(record: logging.LogRecord) -> bool:
         record.msg = f"{_UNSCORED_ROW} None for a rollout. Its row is not shown, as a tracker reads this console."
         record.args = ()
     return True
+
+
+def is_news(finding: Finding) -> bool:
+    """Whether to print it when it is found: a problem, something that the guard did, or a note of the user's own."""
+    return finding.is_problem or link_of(finding.code) in ("guard", "custom") or finding.subject in _REPAIRS
+
+
+def notes_that_explain(findings: Sequence[Finding], verdict: Verdict) -> list[Finding]:
+    """The notes to print with a verdict that is not ok: the latest of each kind, if it asks for anything."""
+    if verdict.status == "ok":
+        return []
+    latest = {finding.key: finding for finding in findings}.values()
+    return [each for each in latest if not is_news(each) and not each.fix.startswith("none needed")]
+
+
+def in_brief(verdict: Verdict) -> str:
+    """The verdict, without the links that are in order. Links that say the same share a line."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for link in verdict.links:
+        is_shown = link.status != "ok" or link.name == PROGRESS
+        if is_shown and not (link.name == PROGRESS and link.detail in verdict.headline):
+            names.setdefault((link.status, link.detail), []).append(link.name)
+    links = [f"{_OPENINGS[status]} {', '.join(alike)}: {detail}" for (status, detail), alike in names.items()]
+    return "\n  ".join([verdict.title, *links, *verdict.footnotes])
 
 
 def how_to_open(output_dir: Path) -> str:

@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ..learned.table import Example, Pattern
 from ..monitor import storage
 from ..monitor.catalogue import link_of
-from ..monitor.findings import Finding, past_rollbacks, start_of
+from ..monitor.findings import Finding, past_rollbacks
 from ..monitor.records import numbers_in
-from ..monitor.snapshot import PROGRESS, Snapshot, Status, TaskEntry, Verdict
+from ..monitor.snapshot import PROGRESS, SCORES, Snapshot, Status, TaskEntry, Verdict
 from ..monitor.verdict import Issue, issues_of
-from .charts import QUESTIONS, SECTIONS, TASK_STATUSES, Chart, Curve, Points, Section, build_chart, points_by_key
-from .ranking import Ranking, rank, short_names
+from ..stats.trend import find_trend
+from .charts import GAIN, QUESTIONS, SECTIONS, TASK_STATUSES, Chart, Curve, Points, Section, build_chart, points_by_key
+from .ranking import Answer, Ranking, rank, short_names
 from .rendering import duration, heat_rows, number, page_frame, render, save_page, sentence
-from .rollout_view import step_readers, view_rollouts
+from .rollout_view import onset_of, step_readers, view_rollouts
 
 if TYPE_CHECKING:
     from ..runs.run import Run
@@ -42,23 +43,12 @@ _EXAMPLE_CHARACTERS = 900
 _PROMPT_CHARACTERS = 300
 _TITLES = {"ok": "Healthy", "warning": "Needs attention", "error": "Failing", "not checked": "Not proven"}
 # Title, keys in order of preference, and whether it is a share. Two runs may have it under different keys.
+# The scores are not among them, as the answers give those.
 _FIGURES = (
-    ("Reward", ("guard/reward/dataset", "guard/reward/fresh", "reward"), False),
-    ("Evaluation reward", ("eval_reward",), False),
-    ("Shadow score", ("guard/shadow/score",), False),
-    ("Success on fresh tasks", ("guard/success/fresh",), True),
     ("Groups with signal", ("guard/groups/train",), True),
     ("KL from the reference", ("guard/kl/value", "kl"), False),
     ("Entropy", ("entropy",), False),
 )
-
-
-class Answer(NamedTuple):
-    """To one of `QUESTIONS`."""
-
-    status: Status
-    short: str
-    sentences: list[str]
 
 
 @dataclass(frozen=True)
@@ -98,6 +88,8 @@ def write_report(run: "Run", other: "Run | None", path: Path, is_live: bool) -> 
         "questions": QUESTIONS,
         "answers": _answers(run, issues, pair),
         "figures": _figures(run, other),
+        "scores": _scores(pair, name),
+        "onsets": [onset_of(issue.finding, run.patterns or []) for issue in issues],
         "learned": [_drawn_pattern(pattern) for pattern in run.patterns or []],
         "tasks": _hardest_first(run.snapshot.tasks),
         "statuses": TASK_STATUSES,
@@ -122,7 +114,7 @@ def write_report(run: "Run", other: "Run | None", path: Path, is_live: bool) -> 
         if room >= _LEAST_ROLLOUT_BYTES:
             break
     if readers:
-        rollouts = view_rollouts(readers, issues[: limits["findings"]], room)
+        rollouts = view_rollouts(readers, issues[: limits["findings"]], run.patterns or [], room)
         page = render("report.html.jinja", **context, rollouts=rollouts)
     return save_page(path, page)
 
@@ -191,18 +183,14 @@ def _if_not_why(verdict: Verdict, problems: Sequence[Finding]) -> Answer:
 
 
 def _what_to_ship(verdict: Verdict, pair: Ranking | None) -> Answer:
+    if pair:
+        return pair.answer
     best = verdict.best
-    own = str(best) if best else "No step has a score, or none from before the trouble began."
-    if pair is None:
-        short = "Nothing yet" if best is None else best.checkpoint or f"Step {best.step:,}"
-        return Answer("ok" if best and best.checkpoint and verdict.status == "ok" else "not checked", short, [own])
-    if len(pair.leaderboards) > 1:
-        return Answer("not checked", "No comparison", [*pair.notes, own])
-    (board,) = pair.leaderboards
-    if board.winner is None:
-        return Answer("not checked", "Neither is surely better", [board.conclusion, own])
-    winning = board.winner.run.verdict
-    return Answer(winning.status, board.winner.name, [board.conclusion, *([str(winning.best)] if winning.best else [])])
+    if best is None:
+        return Answer("not checked", "Nothing to ship", ["No step has a score, or none from before the trouble began."])
+    if best.checkpoint is None:
+        return Answer("not checked", "No checkpoint to ship", [str(best)])
+    return Answer("ok" if verdict.status == "ok" else "not checked", best.checkpoint, [str(best)])
 
 
 def _state_of_link(name: str, verdict: Verdict, problems: Sequence[Finding]) -> tuple[Status, list[str]]:
@@ -218,7 +206,8 @@ def _about_tasks(snapshot: Snapshot) -> list[str]:
     if not snapshot.tasks:
         return []
     counts, hardest = snapshot.task_counts, _hardest_first(snapshot.tasks)[0]
-    mastered = f"{counts.get('mastered', 0):,} of {sum(counts.values()):,} tasks are mastered."
+    staged = f", and {counts['staged']:,} in stages" if counts.get("staged") else ""
+    mastered = f"{counts.get('mastered', 0):,} of {sum(counts.values()):,} tasks are mastered{staged}."
     blocked = counts.get("blocked")
     if blocked:
         why = f": {hardest.blocked_because}" if hardest.blocked_because else ""
@@ -234,6 +223,19 @@ def _hardest_first(tasks: Sequence[TaskEntry]) -> list[TaskEntry]:
         return task.status != "blocked", not has_failed, -task.groups_unsolved, -(task.solved_step or 0)
 
     return sorted(tasks, key=ease)
+
+
+def _scores(pair: Ranking | None, name: str) -> dict[str, str] | None:
+    """The two scores that the last answer compares, where the runs have the same rewards."""
+    if pair is None or len(pair.leaderboards) > 1:
+        return None
+    (board,) = pair.leaderboards
+    ours, theirs = sorted(board.runs, key=lambda each: each.name != name)
+    return {
+        "title": f"{sentence(SCORES[board.by])}, last fifth",
+        "ours": ours.shown_score,
+        "theirs": theirs.shown_score,
+    }
 
 
 def _figures(run: "Run", other: "Run | None") -> list[dict[str, str | None]]:
@@ -262,8 +264,13 @@ def _charts(
     """Each section that has a chart, by its name, and a chart for each key that none of them covers."""
     sections = {}
     covered = {"epoch", "guard/reward/fresh"}
+    # The gradients' estimate of the gain is no match for a measured one, and routing hides most of a gain from it.
+    trend = find_trend(run.scores["training"])
+    if trend.is_rising or trend.is_falling or run.snapshot.task_counts or "guard/reward/dataset" in run.points:
+        covered.add(GAIN)
     for section in SECTIONS:
-        built = [build_chart(curve, run.points, other, other_name) for curve in section.curves]
+        curves = [curve for curve in section.curves if GAIN not in covered.intersection(curve.lines)]
+        built = [build_chart(curve, run.points, other, other_name) for curve in curves]
         charts = [chart.with_abandoned(abandoned) for chart in built if chart]
         if charts:
             sections[section.name] = _drawn_section(section, charts, run)
@@ -274,7 +281,8 @@ def _charts(
 
 
 def _drawn_section(section: Section, charts: list[Chart], run: "Run") -> DrawnSection:
-    marks = {(start_of(f), str(f.severity)) for f in run.findings if f.is_problem and link_of(f.code) in section.links}
+    problems = [each for each in run.findings if each.is_problem and link_of(each.code) in section.links]
+    marks = {(onset_of(each, run.patterns or []), str(each.severity)) for each in problems}
     if any("reward" in chart.curve.lines for chart in charts):  # A reward function that is alone only repeats it.
         charts = [c for c in charts if "rewards/*/mean" not in c.curve.lines or len({each.key for each in c.lines}) > 1]
     statuses = [link.status for link in run.verdict.links if link.name in section.links]

@@ -16,7 +16,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ..monitor import storage
-from ..monitor.findings import start_of
 from ..monitor.snapshot import TokenRow
 from ..monitor.text import printable
 from .files import keep_off_the_hub
@@ -157,5 +156,5 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(number=number, sentence=sentence, shorten=shorten)
-    environment.globals.update(asset=asset, shade_edges=_SHADE_EDGES, start_of=start_of)
+    environment.globals.update(asset=asset, shade_edges=_SHADE_EDGES)
     return environment

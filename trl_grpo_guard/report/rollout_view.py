@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2.utils import htmlsafe_json_dumps
 
-from ..monitor.findings import ROLLED_BACK, start_of
+from ..learned.table import Pattern
+from ..monitor.catalogue import link_of
+from ..monitor.findings import ROLLED_BACK, Finding, start_of
 from ..monitor.text import printable
-from ..monitor.verdict import Issue
+from ..monitor.verdict import Issue, rules_out_later_steps
 from .rendering import number, shorten
 from .rollout_log import REWARD_PREFIX, StepKey, groups_generated, log_folder, read_step, stored_steps
 
@@ -69,7 +71,27 @@ def step_readers(run: "Run", damaged: list[str]) -> StepReaders:
     return {StepKey(0, step): partial(read_rows, step) for step in known["step"].unique().tolist()}
 
 
-def view_rollouts(readers: StepReaders, issues: Sequence[Issue], budget: int) -> RolloutView | None:
+def onset_of(finding: Finding, patterns: Sequence[Pattern]) -> int:
+    """The step at which the change began.
+
+    The finding of a hack may not tell: an audit found it, a few rollouts had it from the start, or only its effect was
+    seen. Then the text shows when it spread.
+    """
+    start = start_of(finding)
+    if not _is_a_hack(finding) or (start > 1 and "since_step" in finding.evidence):
+        return start
+    spread = [pattern for pattern in patterns if pattern.after > pattern.before]
+    paid = [pattern for pattern in spread if pattern.paid_by] or spread
+    return min((pattern.since_step for pattern in paid[:2]), default=1)
+
+
+def _is_a_hack(finding: Finding) -> bool:
+    return link_of(finding.code) == "hacking" and rules_out_later_steps(finding)
+
+
+def view_rollouts(
+    readers: StepReaders, issues: Sequence[Issue], patterns: Sequence[Pattern], budget: int
+) -> RolloutView | None:
     """`None` when the run has no rollout to show."""
     packer = _Packer(readers, budget)
     keys = sorted(readers)
@@ -77,9 +99,9 @@ def view_rollouts(readers: StepReaders, issues: Sequence[Issue], budget: int) ->
     spread = _coarse_to_fine(standing)
 
     ends = [packer.first_of(standing or keys), packer.first_of((standing or keys)[::-1])]
-    pairs = [_around(issue, keys, packer) for issue in issues[:_FIRST_SERVED]]
+    pairs = [_around(issue, patterns, keys, packer) for issue in issues[:_FIRST_SERVED]]
     packer.take(spread[:_FIRST_SERVED])
-    pairs += [_around(issue, keys, packer) for issue in issues[_FIRST_SERVED:]]
+    pairs += [_around(issue, patterns, keys, packer) for issue in issues[_FIRST_SERVED:]]
     packer.take(keys[len(standing) :][::-1] + spread)
 
     places = {key: place for place, key in enumerate(sorted(packer.steps))}
@@ -120,7 +142,9 @@ class _Packer:
             self.first_of([key])
 
 
-def _around(issue: Issue, keys: list[StepKey], packer: _Packer) -> tuple[StepKey, StepKey] | None:
+def _around(
+    issue: Issue, patterns: Sequence[Pattern], keys: list[StepKey], packer: _Packer
+) -> tuple[StepKey, StepKey] | None:
     """The stored steps just before and just after the change, on the path that the run had taken by then."""
     finding = issue.finding
     if finding.code == ROLLED_BACK:
@@ -130,9 +154,11 @@ def _around(issue: Issue, keys: list[StepKey], packer: _Packer) -> tuple[StepKey
         rollback = issue.abandoned_by
         path = [key for key in keys if not key.rollback and (not rollback or key.step <= rollback.to_step)]
         path += [key for key in keys if rollback and key.rollback == rollback.number]
-        change = bisect_left(path, start_of(finding), key=lambda key: key.step)
+        change = bisect_left(path, onset_of(finding, patterns), key=lambda key: key.step)
         change = max(min(change, len(path) - 1), 1)
         earlier, later = path[:change], path[change:]
+        if _is_a_hack(finding):  # It spreads slowly, so it shows best at the end, or at its finding if it has cleared.
+            later = [key for key in later if key.step <= finding.step or not issue.cleared][::-1] or later
     before = packer.first_of(reversed(earlier))
     after = packer.first_of(later) if later else before
     return (before, after) if before and after else None

@@ -16,7 +16,7 @@ from ..monitor.records import with_current_names
 from ..monitor.text import html_table, printable
 from ..monitor.verdict import issues_of
 from ..report.charts import Points, points_by_key
-from ..report.console import top_patterns
+from ..report.console import in_brief, is_news, notes_that_explain, top_patterns
 from ..report.page import write_report
 from ..report.ranking import rank, short_names, write_comparison
 from ..report.rollout_log import log_folder, refill, stored_steps
@@ -82,10 +82,12 @@ class Run:
         return self.write_page(other if other is None or isinstance(other, Run) else read_run(other), is_live=False)
 
     def __str__(self) -> str:
-        """The latest finding of each kind, and the verdict."""
+        """The latest finding of each kind that is worth printing, and the verdict."""
         damage = f"\n  Could not read {', '.join(self.damaged):.500}." if self.damaged else ""
-        verdict = f"{self.verdict}{damage}{top_patterns(self.patterns or [])}"
-        return "\n\n".join([*map(str, self._latest_findings()), verdict])
+        verdict = f"{in_brief(self.verdict)}{damage}{top_patterns(self.patterns or [])}"
+        findings = self._latest_findings()
+        shown = [each for each in findings if is_news(each)] + notes_that_explain(findings, self.verdict)
+        return "\n\n".join([*map(str, shown), verdict])
 
     def __repr__(self) -> str:
         return printable(f"<Run {self.place}: {self.verdict.headline}>")
@@ -183,7 +185,8 @@ class Runs(list[Run]):
     def table(self) -> "pandas.DataFrame":
         """`run`, `status`, `headline`, `score`, `best_step`, and a column for each setting that differs.
 
-        Where the runs' rewards differ, `rewards` names them, and only runs that agree in it are in order. The runs that
+        Where the runs' rewards differ, `rewards` names them, and only runs that agree in it are in order. A run that is
+        gamed, collapsed, unfinished or too short to judge comes after the others, whatever its score. The runs that
         could not be read come last, with the status "unreadable" and the reason for a headline.
         """
         import pandas
@@ -204,7 +207,9 @@ class Runs(list[Run]):
     # The rest is for the command, and is no part of the public interface.
 
     def notes(self) -> list[str]:
-        return [*(note for board in self._ranking.leaderboards for note in board.notes), *self._ranking.notes]
+        ranking, answer = self._ranking, self._ranking.answer
+        of_boards = [note for board in ranking.leaderboards for note in board.notes]
+        return [f"{answer.short}.", *answer.sentences, *of_boards, *ranking.notes]
 
     def write_page(self, is_live: bool) -> Path:
         return write_comparison(self._ranking, self._folder / storage.GUARD_DIR / "runs.html", is_live)

@@ -30,6 +30,10 @@ _ERRORS = 1.65  # for a bound that holds 19 times in 20
 _LEVEL_BATCHES, _FEWEST_POINTS = 40, 8
 _WALKS = np.geomspace(0.2, 2e5, 10)  # the walk's variance over the whole series, in that of the noise
 
+_JUMP_BATCHES = 20
+_SMALLEST_SQUARES = 0.37  # the mean of the smallest three quarters of a standard normal's squares
+_SURELY_A_JUMP = 4  # Memory in the noise makes the two errors differ too, but by less than this factor.
+
 _WINDOWS = (12, 24, 48, 96, 192, None)  # in points, and last the whole series
 _LONGEST_UNBATCHED, _BATCHES = 96, 48  # A longer window than this is cut into so many batches.
 _POSSIBLE, _LIKELY, _SURE = -0.5, 4.0, 6.0  # log Bayes factors
@@ -313,7 +317,14 @@ def final_mean(series: Series) -> tuple[float, float]:
         part = series.part(min(series.end - steps, series.steps[-_FEWEST_POINTS:][0] - 1))
         return find_trend(part).error * math.sqrt(part.weight / fifth.weight / 12)
 
-    return fifth.mean, min(error_from(length // 2), 2 * error_from(length // 5))
+    error = min(error_from(length // 2), 2 * error_from(length // 5))
+    if len(series) < _JUMP_BATCHES:
+        return fifth.mean, error
+    # To a line, a late jump is noise. Differences of batches, less the largest quarter, do not see it.
+    differences = np.diff(series.batches(_JUMP_BATCHES)[1][-13:])
+    smallest = np.sort((differences - np.median(differences)) ** 2)[:9]
+    local = math.sqrt(smallest.mean() / _SMALLEST_SQUARES / 2 / (_JUMP_BATCHES / 5))
+    return fifth.mean, local if error > _SURELY_A_JUMP * local else error
 
 
 @lru_cache(4)

@@ -251,8 +251,6 @@ class Session(TrainerCallback):
             self.publisher.say(
                 f"resume_from_checkpoint is set on the config, so this resumes {self._resume.checkpoint}."
             )
-        if self.observer.swap is not None:
-            self.publisher.say(self.observer.swap.announcement())
         for sentence in announcements(self._trainer):
             self.publisher.say(sentence)
 

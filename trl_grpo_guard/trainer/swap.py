@@ -45,13 +45,6 @@ class Swap:
         self._latest: Round | None = None
         self._scorer = TRLScorer(trainer)
 
-    def announcement(self) -> str:
-        trainer, every = self._trainer, self._facts.settings.swap_steps
-        return (
-            f"swap_steps={every}: each reward function is called once more at the first step, the last and every "
-            f"{every} between, on {trainer._groups_per_generation * trainer.num_generations:,} completions."
-        )
-
     def keep(self, played: Round) -> None:
         arguments, size = played.arguments, self._trainer.num_generations
         columns = arguments.keys() - _NOT_OF_THE_ROW - set(played.rollout_fields)

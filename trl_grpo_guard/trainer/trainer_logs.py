@@ -3,21 +3,18 @@
 import math
 from collections.abc import Mapping
 
-from ..monitor.records import RunFacts
+from ..monitor.records import LOGGED_AS_LARGEST, LOGGED_AS_LATEST, RunFacts
 from ..monitor.rollouts import finite_mean
 from ..routing.assembly import Generation
 from .compat import TRLTrainer
-
-_AS_LARGEST = ("ratio/sampler_gap_max", "kl/max")
-_AS_LATEST = ("tokens", "tasks", "findings", "shadow", "swap", "rollback", "learning")
 
 
 def log_metrics(logged: dict[str, list[float]], metrics: Mapping[str, float]) -> None:
     for name, value in metrics.items():
         values = logged[f"guard/{name}"]
-        if name in _AS_LARGEST:
+        if name in LOGGED_AS_LARGEST:
             values[:] = [max([*values, float(value)])]
-        elif name.partition("/")[0] in _AS_LATEST:
+        elif name.partition("/")[0] in LOGGED_AS_LATEST:
             values[:] = [value]
         else:
             values.append(float(value))

@@ -3,23 +3,40 @@
 const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const specs = new Map();
 
-// A point of a long curve is a mean, and must not pass for the value of one step.
-function tooltips({ x, spans }) {
+// A point of a long curve, or of a log with a row every few steps, must not pass for the value of one step.
+function tooltips({ x, spans }, of) {
   const text = x.map((step, index) => {
     const [first, last] = spans?.[index] ?? [step, step];
-    return first === last ? `step ${step}` : `mean of steps ${first} to ${last}`;
+    return first === last ? `step ${step}` : `${of} steps ${first} to ${last}`;
   });
   return { text, hovertemplate: "%{fullData.name}<br>%{text}: <b>%{y}</b><extra></extra>" };
 }
 
+// Bars that touch, and not areas: a tooltip finds the bar under the pointer, but only the nearest corner of an area.
+function band(line) {
+  const starts = line.spans.map(([first], index) => (index ? line.spans[index - 1][1] : first - 1));
+  return {
+    type: "bar",
+    x: starts,
+    y: line.y.map((value) => value || null),
+    offset: 0.5,
+    width: line.spans.map(([, last], index) => last - starts[index]),
+    name: line.label,
+    ...tooltips(line, line.of),
+    textposition: "none",
+    marker: { color: color(line.color) },
+  };
+}
+
 function traces(line, spec) {
+  if (spec.stacked) return [band(line)];
   const stroke = color(line.color);
   const isShort = line.x.length <= 12;
   const main = {
     x: line.x,
     y: line.y,
     name: line.label,
-    ...tooltips(line),
+    ...tooltips(line, line.of),
     mode: isShort ? "lines+markers" : "lines",
     marker: { size: 5, symbol: line.dashed ? "circle-open" : "circle" },
     line: { color: stroke, width: line.dashed ? 1.5 : 2, dash: line.dashed ? "4px,3px" : "solid" },
@@ -27,11 +44,8 @@ function traces(line, spec) {
   if (line.abandoned) {
     return [{ ...main, opacity: 0.7, marker: { size: 3 }, line: { color: stroke, width: 2, dash: "2px,2px" } }];
   }
-  if (spec.stacked && line.x.length > 1) {
-    return [{ ...main, mode: "lines", stackgroup: "all", fillcolor: `${stroke}cc`, line: { color: stroke, width: 0 } }];
-  }
   if (!line.extremes) return [main];
-  const faint = { ...line.extremes, ...tooltips(line.extremes), opacity: 0.3, line: { color: stroke, width: 1 } };
+  const faint = { ...line.extremes, ...tooltips(line.extremes, line.of), opacity: 0.3, line: { color: stroke, width: 1 } };
   return [{ ...main, ...faint }, main];
 }
 
@@ -59,7 +73,7 @@ function layout(spec) {
   const points = spec.lines.map((line) => line.extremes ?? line);
   const lastStep = Math.max(Number(document.body.dataset.lastStep), ...points.map(({ x }) => x.at(-1)));
   const isLarge = spec.scale === "linear" && points.some(({ y }) => y.some((value) => Math.abs(value) >= 1000));
-  const margin = Math.max(lastStep * 0.02, 0.2);
+  const margin = Math.max(lastStep * 0.02, spec.stacked ? 0.5 : 0.2);
   return {
     margin: { l: 42, r: 8, t: spec.rollbacks.length ? 20 : 6, b: 24 },
     paper_bgcolor: "rgba(0,0,0,0)",
@@ -68,6 +82,8 @@ function layout(spec) {
     showlegend: false,
     // On a touch screen a drag must scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+    barmode: "stack",
+    bargap: 0,
     hovermode: "closest",
     hoverdistance: 60,
     hoverlabel: { bgcolor: color("card"), bordercolor: color("edge"), font: { color: color("ink") }, namelength: -1 },
