@@ -112,6 +112,7 @@ path:
       verifier_passed:
         fix: "the verifier passes right answers, so these rows are too hard for this model. Warm-start it, choose easier
           rows, or set group_routing=True in GuardedGRPOConfig, with a solution_column or stages."
+        settings: [group_routing, solution_column]
       lost: {message: "No rollout succeeds any more, so training can only favour the least bad failure."}
 
   path.blocked:
