@@ -38,6 +38,13 @@ def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 @dataclass
 class GuardSettings:
+    # Speed
+    share_prefixes: bool = setting(
+        True,
+        "Compute once what the rows of a batch have in common, and skip work that adds nothing to the gradient. False "
+        "gives stock TRL's weights bit for bit.",
+    )
+
     # Watching
     ratio_audit: bool = setting(True, "Compare the sampler's log-probs with the trainer's, token by token.")
     skip_non_finite: bool = setting(

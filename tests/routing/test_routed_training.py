@@ -195,7 +195,7 @@ def test_routed_out_rows_pass_through_neither_policy_nor_reference(tmp_path):
             with_kwargs=True,
         )
     trainer.train()
-    assert scored == [8, 8, 8]
+    assert scored == [4] * 5 + [8, 8, 8]  # after the trial of shared prefixes
 
 
 def test_rewards_on_another_scale_are_reported(tmp_path):

@@ -26,6 +26,8 @@ THE_NET = {
     *("trainer/distributed", "monitor/errors", "monitor/findings", "monitor/storage", "monitor/checklist"),
     *("monitor/watch", "monitor/text", "monitor/catalogue"),
 }
+# The model's passes go through these. `test_prefixes.py` makes the trial and a later pass raise.
+THE_NET |= {f"trainer/{name}" for name in ("prefixes", "shared_model", "prefix_tree", "prefix_proof")}
 NET_FUNCTIONS = (
     "Trace.",
     "ShapedLoss.",

@@ -131,7 +131,9 @@ def test_a_healthy_step_makes_no_extra_forward_pass_or_reward_call(tmp_path):
         trainer.train()
         return calls
 
-    assert counts() == counts(stock=True)
+    stock, guarded = counts(stock=True), counts()
+    assert guarded == ["forward"] * 13 + stock  # The trial of shared prefixes comes first.
+    assert counts(share_prefixes=False) == stock
 
 
 def test_findings_reach_console_file_and_callback(tmp_path, capsys):
@@ -165,7 +167,7 @@ def test_the_verdict_says_what_was_not_checked(tmp_path):
         "hacking": "not checked",
         "progress": "not checked",
     }
-    assert verdict.notes == []
+    assert len(verdict.notes) == 1 and "A step's time" in verdict.notes[0]
 
 
 @pytest.mark.parametrize(

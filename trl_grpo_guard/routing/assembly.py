@@ -34,6 +34,7 @@ class Round:
     arguments: dict[str, Any]  # what this rank's reward functions were given
     seconds: list[float]  # that each of them took
     rollout_fields: tuple[str, ...] = ()  # those of the arguments that `rollout_func` returned
+    phases: Sequence[float] = (0.0, 0.0)  # seconds of sampling, and of all rewards
 
 
 @dataclass

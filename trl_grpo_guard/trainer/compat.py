@@ -14,7 +14,7 @@ from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import trl
@@ -27,6 +27,9 @@ from ..monitor.errors import InputError
 from ..monitor.findings import Finding, make_finding
 from ..settings import RunSettings
 from .distributed import tensor_parallel_size
+
+if TYPE_CHECKING:
+    from .prefixes import PrefixSharing
 
 TESTED_TRL = "1.15 to 1.21"
 
@@ -52,6 +55,7 @@ class Part:
 
 ROLLOUTS, SAMPLER, LOSS, REFERENCE = "rollouts", "sampler", "loss", "reference"
 ROUTING, TEACHING, EXTRA_ROLLOUTS, ROLLBACK = "routing", "teaching", "extra rollouts", "rollback"
+PREFIXES = "prefixes"
 PARTS = {
     ROLLOUTS: Part(
         "only the logs and the gradients are watched, as by GuardCallback",
@@ -105,6 +109,11 @@ PARTS = {
             *("_pending_metrics", "current_gradient_accumulation_steps", "environment_factories"),
         ),
     ),
+    PREFIXES: Part(
+        "no prefixes are shared",
+        methods={"_prepare_inputs": ("generation_batch",)},
+        names=("_buffered_inputs", "_entropy_bonus_enabled", "aux_loss_enabled", "loss_type", "top_entropy_quantile"),
+    ),
     ROLLBACK: Part(
         "the run cannot be rolled back",
         names=("_buffered_inputs", "_entropy_window_stats", "_last_loaded_step", "_pending_metrics"),
@@ -117,6 +126,8 @@ OPTIONAL = {
     "transformers.integrations.PeftAdapterMixin": ("_hf_peft_config_loaded",),
     "trl.generation.vllm_client.VLLMClient": ("_get",),  # where TRL is too old to have `get_server_info`
 }
+# Keywords of the head that TRL adds to a model. If they change, the head is not spared, or the trial of it fails.
+FUSED_HEAD, SHIFTED_LABELS, CANDIDATES, OTHER_SCORED = "fused_lm_head", "shift_labels", "support_ids", "score_ids"
 # Places in the tuple that `_generate` returns. What follows them has moved in two releases.
 PROMPT_IDS, COMPLETION_IDS, TOOL_MASK, SAMPLER_LOGPS = 0, 1, 2, 4
 
@@ -135,6 +146,7 @@ class TRLTrainer(GRPOTrainer):
 
     _settings: RunSettings
     _missing_parts: dict[str, str]  # why each cannot attach
+    _sharing: "PrefixSharing"
     _roll_out: Callable[..., dict[str, Any]]
     _busy_folder: Path | None = None  # the output folder that was asked for, where another run was at work
     _was_told_to_resume = False  # by the call of `train`, and not by the config

@@ -75,6 +75,7 @@ class DiagnosedTrainer:
             patched(trainer, ref_model=trainer.model if self._policy_is_the_reference else trainer.ref_model),
             in_mode(trainer.model, training=True),
         ):
+            trainer._sharing.prove()
             yield
 
     def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:

@@ -144,7 +144,12 @@ class Ranks:
         It may run the model. If that is sharded, or the action `has_collectives`, the ranks can go on after an error
         only if all of them come out of it.
         """
-        outcome = attempt(action)
+        return self.meet_after(attempt(action), has_collectives)
+
+    def meet_after(
+        self, outcome: tuple[Any, str | None], has_collectives: bool = False
+    ) -> tuple[list[Any], str | None]:
+        """The same, given this rank's result and its error."""
         if self.count > 1 and (has_collectives or self.share_the_model):
             self._leave_together(outcome[1])
         outcomes = self.objects(outcome)

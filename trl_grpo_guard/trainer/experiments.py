@@ -1,6 +1,7 @@
 """Controlled experiments that explain a gap between sampler and trainer.
 
 Weights, modes and random streams stay as they are. Every rank makes as many forward passes, as sharded models require.
+The passes that the sampler and the loss are compared with share no prefixes, so they check that sharing too.
 """
 
 import math
@@ -206,7 +207,7 @@ def run_trials(
     chosen = _thinned(compared_mask(rows), max(min(_MOST_TOKENS, _MOST_LOGITS // vocabulary) // PROBED_ROWS, 4))
     with in_mode(trainer.model, training=True):
         first, second = scoring.score(trainer, rows), scoring.score(trainer, rows)
-    with in_mode(trainer.model, training=False):
+    with in_mode(trainer.model, training=False), trainer._sharing.paused():
         in_eval = scoring.score(trainer, rows)
         drift = None if anchor is None else _drift(trainer, anchor)
         rounded = [_with_rounded_weights(trainer, rows, dtype)[chosen] for dtype in rounded_to]

@@ -82,6 +82,7 @@ class Observer:
         self.recall = Recall(trainer, ranks, watch)
         self._generated_tokens, self._reference_changed = 0, False
         self._step_began = time.perf_counter()
+        self._seconds = np.zeros(3)  # of whole steps, their sampling and their rewards, since this start
 
     @property
     def _step(self) -> int:
@@ -195,6 +196,9 @@ class Observer:
         assert record is not None
         record.final = is_last
         self.optimizer.after_update(record)
+        rounds = [played for generation in self.tally.generations for played in generation.rounds]
+        self._seconds[0] += time.perf_counter() - self._step_began
+        self._seconds[1:] += np.sum([(0.0, 0.0), *(played.phases for played in rounds)], axis=0)
         if record.update is not None and not record.update.non_finite_weights:
             record.recall = self.recall
             if self.facts.has_shadow and record.is_due(self.facts.settings.shadow_steps):
@@ -246,12 +250,19 @@ class Observer:
         self._generated_tokens = state["generated_tokens"]
 
     def remarks(self, has_ended: bool) -> list[str]:
-        """What routing has done, to go under the last verdict."""
-        if not (has_ended and self.scheduler):
+        """Where the time went, and what routing has done, to go under the last verdict."""
+        if not has_ended:
             return []
-        ledger = self.scheduler.ledger
-        spent = self._account.describe(None if ledger is None else ledger.counts(), self._generated_tokens)
-        return spent + (self.teacher.describe() if self.teacher else [])
+        remarks = []
+        whole, sampling, rewards = self._seconds
+        if whole:
+            shares = f"sampling {sampling / whole:.0%}, rewards {rewards / whole:.0%}"
+            time_went = f"A step's time: {shares}, training {1 - (sampling + rewards) / whole:.0%}."
+            remarks.append(f"{self._trainer._sharing.describe()} {time_went}".strip())
+        if self.scheduler:
+            ledger = self.scheduler.ledger
+            remarks += self._account.describe(None if ledger is None else ledger.counts(), self._generated_tokens)
+        return remarks + (self.teacher.describe() if self.teacher else [])
 
     def with_details(self, snapshot: Snapshot) -> Snapshot:
         """What only the subclass can add to a snapshot."""
@@ -325,6 +336,7 @@ class Observer:
         """This step's update is skipped. So the weights are still those that sampled the batches which are left."""
         trainer, self._was_mended = self._trainer, True
         self._experiments.start_again()
+        trainer._sharing.prove()
         scorers = {"old_per_token_logps": scoring.score, "ref_per_token_logps": scoring.score_reference}
         with scoring.in_mode(trainer.model, training=True):
             for batch in getattr(trainer, "_buffered_inputs", None) or ():

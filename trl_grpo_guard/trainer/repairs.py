@@ -19,7 +19,7 @@ from ..monitor.records import Cause
 from ..ratio.rounding import noise_floor
 from .compat import TRLTrainer, cannot_work
 from .distributed import Ranks, own_randomness
-from .scoring import in_mode, rounding_of
+from .scoring import draws_random_numbers, in_mode, rounding_of
 from .weights import fingerprint, has_weights_of, same_but_for_rounding
 
 DROPOUT, POSITIONS, REFERENCE = "disable_all_dropout", "score_with_positions", "reference_from_policy"
@@ -186,17 +186,12 @@ class Repairs:
             )
 
     def _draws_random_numbers(self) -> bool:
-        """Then sampler and trainer are two models. This shows also where a fresh adapter still adds nothing."""
-        model, device = self._trainer.model, self._ranks.device
-        if not _has_dropout(model):
+        """Then sampler and trainer are two models."""
+        if not _has_dropout(self._trainer.model):
             return False
-        ids, draws = self._made_up_tokens(), []
-        for runs_the_model in (False, True):
-            with own_randomness(device, seed=0), in_mode(model, training=True):
-                if runs_the_model:
-                    self._log_probs(ids, torch.ones_like(ids))
-                draws.append(torch.rand(4, device=device).tolist() + torch.rand(4).tolist())
-        return draws[0] != draws[1]
+        ids = self._made_up_tokens()
+        with in_mode(self._trainer.model, training=True):
+            return draws_random_numbers(lambda: self._log_probs(ids, torch.ones_like(ids)), self._ranks.device)
 
     def _padding_moves_positions(self) -> bool:
         """Whether left padding changes the log-probs, and counting positions without it puts them back."""

@@ -1,6 +1,7 @@
 """One round of generation and reward scoring by TRL, and what the guard notes about it on the way."""
 
 import math
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -64,6 +65,7 @@ class Trace:
     rewards: np.ndarray | None = None  # (groups, rollouts, functions) of all ranks, NaN where unscored
     non_finite: np.ndarray | None = None  # where a function returned inf or NaN
     seconds: list[float] = field(default_factory=list)  # that each reward function took
+    phases: list[float] = field(default_factory=lambda: [0.0, 0.0])  # seconds of sampling, and of all rewards
     _has_added_logps: bool = False
 
     @property
@@ -86,7 +88,10 @@ class Trace:
         logps = recorder and self.contain(lambda: recorder.logps(completion_ids))
         return completion_ids, logps or [[math.nan] * len(ids) for ids in completion_ids], *rest
 
-    def note_completions(self, generated: tuple[Any, ...]) -> tuple[Any, ...]:
+    def note_completions(self, generate: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+        start = time.perf_counter()
+        generated = generate()
+        self.phases[0] += time.perf_counter() - start
         self.generated = self.contain(lambda: Generated.of(generated))
         if not self._has_added_logps:
             return generated
@@ -104,8 +109,10 @@ class Trace:
             self.grade(self.arguments)
             return torch.zeros(rows * ranks, len(trainer.reward_funcs), device=trainer.accelerator.device)
         calls = RewardCalls(trainer.reward_funcs, self.errors)
+        start = time.perf_counter()
         with patched(trainer, reward_funcs=calls.wrapped()):
             rewards = calculate()
+        self.phases[1] += time.perf_counter() - start
         self.seconds = calls.seconds
         # All ranks have the same rewards, so they agree on whether there are flags to exchange.
         flags = [] if rewards.isfinite().all() else exchange(self.contain(partial(calls.flags, rows)), ranks)
@@ -254,7 +261,8 @@ class TRLPolicy:
         steps_vary = steps_differ & (step_std > 0) & (step_std >= least_std) & (settings.step_reward_weight > 0)
         rollouts = self._rollouts(trace, facts, behaviors, steps_vary)
         rollouts.slices = self.slices.labels(slices[:, 0]) if self.slices else []
-        played = Round(batch, rollouts, trace.arguments, trace.seconds, tuple(trace.generated.extra_fields or ()))
+        rollout_fields = tuple(trace.generated.extra_fields or ())
+        played = Round(batch, rollouts, trace.arguments, trace.seconds, rollout_fields, trace.phases)
 
         if self._other_generator and not self._holds_the_generated_rows(batch, trace.generated.completion_ids):
             return played

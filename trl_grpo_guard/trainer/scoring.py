@@ -46,6 +46,17 @@ def in_mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
                 module.reshard()
 
 
+def draws_random_numbers(run_the_model: Callable[[], object], device: torch.device) -> bool:
+    """This shows dropout also where a fresh adapter still adds nothing."""
+
+    def draws_after(action: Callable[[], object]) -> list[float]:
+        with own_randomness(device, seed=0):
+            action()
+            return torch.rand(4, device=device).tolist() + torch.rand(4).tolist()
+
+    return draws_after(run_the_model) != draws_after(lambda: None)
+
+
 @functools.cache
 def _scoring_parameters() -> frozenset[str]:
     score = getattr(GRPOTrainer, "_get_per_token_logps_and_entropies", None)

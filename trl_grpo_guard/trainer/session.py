@@ -194,6 +194,7 @@ class Session(TrainerCallback):
             self._begin_steering()
         stored_repairs = resume.stored.get("repairs") if resume else None
         self._guarded("trying the model", partial(self._repairs.before_sampling, stored_repairs or ()))
+        self._guarded("trying shared prefixes", trainer._sharing.prove)
         self._guarded("looking at the set-up", self._look_at_the_setup)
 
         self.publisher.begin(resume.already_said if resume else 0, resume.completed_rollback if resume else None)

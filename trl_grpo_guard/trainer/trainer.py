@@ -37,6 +37,7 @@ from .compat import TRLTrainer, patched
 from .diagnosis import DiagnosedTrainer
 from .distributed import tensor_parallel_size
 from .loss import ShapedLoss
+from .prefixes import PrefixSharing
 from .repairs import Repairs
 from .rewards import RewardShaped, as_functions, as_graders
 from .rollouts import Trace, validated
@@ -48,7 +49,7 @@ _TRL_SIGNATURE = inspect.signature(GRPOTrainer.__init__)
 
 
 class GuardedGRPOTrainer(TRLTrainer):
-    """A drop-in [`trl.GRPOTrainer`] that audits the run. With the defaults, a run with no fault trains as in TRL.
+    """A drop-in [`trl.GRPOTrainer`] that audits the run. With the defaults, a run with no fault gets TRL's gradient.
 
     It takes every argument of `GRPOTrainer`, with a [`GuardedGRPOConfig`] or a plain `GRPOConfig`, and these:
 
@@ -110,6 +111,7 @@ class GuardedGRPOTrainer(TRLTrainer):
         self._while_splitting = ExitStack()
         self._solutions: Batch | None = None  # from when a batch is built until they are taught
         self._repairs = Repairs(self, adds_the_adapter=given.get("peft_config") is not None)
+        self._sharing = PrefixSharing(self, self._sharing_failed)
         self._guard = self._attach(level)
         self.add_callback(self._guard)
 
@@ -204,7 +206,8 @@ class GuardedGRPOTrainer(TRLTrainer):
         if is_a_search and resume_from_checkpoint is None:  # Each trial starts anew, whatever the config says.
             resume_from_checkpoint = False
         self._was_told_to_resume = bool(resume_from_checkpoint)
-        return self._guard.run(lambda checkpoint: train(checkpoint, *args, **kwargs), resume_from_checkpoint)
+        with self._sharing.training():
+            return self._guard.run(lambda checkpoint: train(checkpoint, *args, **kwargs), resume_from_checkpoint)
 
     @property
     def _attached(self) -> Session:
@@ -216,6 +219,8 @@ class GuardedGRPOTrainer(TRLTrainer):
     def _build_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
         observer, containment = self._attached.observer, self._attached.containment
         if not self.model.training:
+            if not self._sharing.is_proved:  # `evaluate()` was called before `train()`.
+                self._sharing.prove()
             batch = generate_and_score(inputs)
             containment.together(partial(observer.note_evaluation, inputs))
             return batch
@@ -251,8 +256,9 @@ class GuardedGRPOTrainer(TRLTrainer):
         return self._trace.record_turn(by_trl) if self._trace else by_trl()
 
     def _note_completions(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        generated = generate(*args, **kwargs)
-        return self._trace.note_completions(generated) if self._trace else generated
+        by_trl = partial(generate, *args, **kwargs)
+        with self._sharing.generating():
+            return self._trace.note_completions(by_trl) if self._trace else by_trl()
 
     def _note_rewards(self, calculate: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if self._trace is None:
@@ -260,8 +266,12 @@ class GuardedGRPOTrainer(TRLTrainer):
         return self._trace.score_rewards(self, partial(calculate, *args, **kwargs), [*args, *kwargs.values()][:4])
 
     def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Batch:
+        earlier = getattr(self, "_buffered_inputs", None)
         with self._while_splitting:  # TRL has the batch built, and splits it into micro-batches.
             inputs = super()._prepare_inputs(*args, **kwargs)
+        buffered = getattr(self, "_buffered_inputs", None)
+        if buffered and buffered is not earlier:
+            self._sharing.regroup(buffered)
         if self._solutions is not None:  # of the groups that had no success
             taught, self._solutions = self._solutions, None
             solutions.accumulate_gradient(self, self._attached.observer, taught)
@@ -295,10 +305,14 @@ class GuardedGRPOTrainer(TRLTrainer):
         if self._trace is not None and self._trace.skips_this_pass:
             _, input_ids, _, completion_width = [*args, *kwargs.values()][:4]
             return torch.zeros(len(input_ids), completion_width, device=input_ids.device), None, None
-        scores = score(*args, **kwargs)
-        if self._shaped_loss is not None:
-            self._shaped_loss.take_log_probs(scores[0])
+        shaped = self._shaped_loss
+        scores = self._sharing.score(score, args, kwargs, shaped.inputs if shaped and not shaped.beta else None)
+        if shaped is not None:
+            shaped.take_log_probs(scores[0])
         return scores
+
+    def _sharing_failed(self, error: str) -> None:
+        self._guard.watch.part_failed("sharing prefixes", error, self.state.global_step + 1, on_all_ranks=False)
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         self._unclipped_norm = super()._get_grad_norm(*args, **kwargs)

@@ -1,0 +1,241 @@
+"""`share_prefixes` gives stock TRL's gradient with less work, or takes the plain pass and says why."""
+
+import re
+from types import MethodType
+
+import pytest
+import torch
+from peft import LoraConfig, PromptTuningConfig
+from transformers import AutoModelForCausalLM
+from trl import GRPOTrainer
+
+from tests.support.sharing import always_sharing, half_tied, long_prompts, traced, what_was_saved, worst_error
+from tests.support.tiny import CHECKPOINTING, load_model, logged, look, model_folder, problems, train, weights
+from trl_grpo_guard import GuardedGRPOTrainer
+
+TOLERANCE = 2e-5
+ACCUMULATED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
+REUSED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "steps_per_generation": 4}
+
+
+def lora(**options):
+    return LoraConfig(r=4, target_modules=["q_proj", "v_proj"], **options)
+
+
+def both(tmp_path, **options):
+    stock = traced(tmp_path / "stock", stock=True, **options)
+    return traced(tmp_path / "ours", **options), stock
+
+
+def assert_same_for_less(ours, stock, share=0.75):
+    assert worst_error(ours, stock) < TOLERANCE
+    assert ours.seen.positions < share * stock.seen.positions
+    assert what_was_saved(ours).startswith("Shared prefixes left out")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides"),
+    [
+        *((name, {}) for name in ("qwen2", "qwen3", "phi3", "olmo2", "granite", "smollm3", "gpt_neox", "mixtral")),
+        ("llama", {"num_key_value_heads": 1}),
+        ("mistral", {"sliding_window": 5}),
+        ("gemma3_text", {"sliding_window": 5, "tie_word_embeddings": False}),
+        ("gemma2", {"sliding_window": 5, "attn_logit_softcapping": 0.5}),
+        ("gpt_oss", {"sliding_window": 5}),
+    ],
+)
+def test_an_architecture_gets_stocks_gradient(tmp_path, architecture, overrides):
+    ours, stock = both(tmp_path, model=model_folder(architecture, **overrides), max_steps=1)
+    assert_same_for_less(ours, stock, share=0.5)
+    assert not problems(ours)
+
+
+def test_rope_that_goes_by_the_width_sees_the_padded_width(tmp_path):
+    def model():
+        rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+        return AutoModelForCausalLM.from_pretrained(model_folder(), rope_parameters=rope, max_position_embeddings=8)
+
+    options = {"pad_to_multiple_of": 12, "max_steps": 1}
+    stock = traced(tmp_path / "stock", stock=True, model=model(), **options)
+    ours = traced(tmp_path / "ours", model=model(), ratio_audit=False, **options)
+    assert_same_for_less(ours, stock)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"loss_type": name} | ACCUMULATED for name in ("grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo")),
+        {"entropy_coef": 0.1} | ACCUMULATED,
+        {"top_entropy_quantile": 0.5} | ACCUMULATED,
+        {"model": model_folder("mixtral"), "router_aux_loss_coef": 0.5} | ACCUMULATED,
+        {"beta": 0.1, "num_iterations": 2, "max_steps": 5} | REUSED,
+        {"importance_sampling_level": "sequence", "max_steps": 3} | REUSED,
+        {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 6, "steps_per_generation": 4},
+        {"peft_config": lora(), "beta": 0.1, CHECKPOINTING: False},
+        {f"{CHECKPOINTING}_kwargs": {"use_reentrant": True}},
+        {"mask_truncated_completions": True, "max_completion_length": 16},
+        {"model_init_kwargs": {"attn_implementation": "eager"}},
+        {"tools": [look], "train_dataset": long_prompts(chat=True), "max_completion_length": 16},
+        {"generation_kwargs": {"num_beams": 2}, "max_completion_length": 40, "max_steps": 1, "entropy_coef": 0.1},
+    ],
+    ids=lambda options: ",".join(f"{name}={value!s:.8}" for name, value in list(options.items())[:2]),
+)
+def test_a_setting_gets_stocks_gradient_and_logs(tmp_path, options):
+    ours, stock = both(tmp_path, **options)
+    assert_same_for_less(ours, stock)
+    assert logged(ours, "reward") == logged(stock, "reward")
+    # TRL's means are over micro-batches, which hold other rows.
+    closeness = 0.05 if "gradient_accumulation_steps" in options else 1e-4
+    assert logged(ours, "entropy") == pytest.approx(logged(stock, "entropy"), rel=closeness)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"group_routing": True, "success_threshold": 0.9, "beta": 0.1} | ACCUMULATED,
+        {"importance_sampling_level": "sequence_token", "max_steps": 3} | REUSED,
+        {"importance_sampling_level": "turn", "kl_mode": "reward", "beta": 0.1, "max_steps": 3} | REUSED,
+        {"step_reward_funcs": lambda completion_ids, **_: [[(0, float(ids[0] % 2))] for ids in completion_ids]},
+        {"model": model_folder("gpt2")},  # whose positions the guard mends
+    ],
+    ids=["routing", "sequence_token", "turn", "step rewards", "absolute positions"],
+)
+def test_the_guards_own_settings_get_the_same_gradient(tmp_path, options):
+    assert_same_for_less(traced(tmp_path / "on", **options), traced(tmp_path / "off", share_prefixes=False, **options))
+
+
+def test_switched_off_it_gives_stocks_weights_bit_for_bit(tmp_path):
+    off, stock = traced(tmp_path / "off", share_prefixes=False), traced(tmp_path / "stock", stock=True)
+    assert torch.equal(weights(off), weights(stock)) and off.seen.positions == stock.seen.positions
+    assert re.fullmatch(r"A step's time: sampling \d+%, rewards \d+%, training \d+%\.", what_was_saved(off))
+
+
+def test_a_group_stays_in_one_micro_batch(tmp_path):
+    def positions(loss_type):
+        options = {"loss_type": loss_type, "beta": 0.1} | ACCUMULATED
+        return traced(tmp_path / loss_type, **options).seen.positions_with_gradient
+
+    assert positions("dapo") < 0.8 * positions("bnpo")
+
+
+def test_tied_groups_get_no_backward_pass(tmp_path):
+    skipping, with_kl = traced(tmp_path / "skipping"), traced(tmp_path / "kl", beta=1e-9)
+    assert skipping.seen.positions_with_gradient < 0.6 * with_kl.seen.positions_with_gradient
+    assert "of the rollouts needed no backward pass" in what_was_saved(skipping)
+    assert "backward" not in what_was_saved(with_kl)
+
+
+def test_adam_takes_its_step_where_every_group_ties(tmp_path):
+    def first_step_only(completion_ids, ties, trainer_state, **kwargs):
+        return half_tied(completion_ids, [tied or trainer_state.global_step > 0 for tied in ties])
+
+    ours, stock = both(
+        tmp_path, reward_funcs=first_step_only, optim="adamw_torch", learning_rate=1e-3, adam_epsilon=1e-4
+    )
+    assert not ours.seen.by_step[1].any() and len(ours.seen.by_step[1]) == len(weights(ours))
+    assert torch.allclose(weights(ours), weights(stock), atol=1e-6)
+
+
+def test_a_subclasss_own_term_reaches_tied_rows(tmp_path, monkeypatch):
+    by_trl = GRPOTrainer._compute_loss
+
+    def with_a_baseline(self, model, inputs):
+        return by_trl(self, model, inputs | {"advantages": inputs["advantages"] + 0.5})
+
+    monkeypatch.setattr(GRPOTrainer, "_compute_loss", with_a_baseline)
+    assert_same_for_less(*both(tmp_path, **ACCUMULATED))
+
+
+def test_a_subclasss_own_scorer_is_shared(tmp_path, monkeypatch):
+    def score(self, model, input_ids, attention_mask, logits_to_keep, *args, **kwargs):
+        options = {"attention_mask": attention_mask, "logits_to_keep": logits_to_keep + 1, "use_cache": False}
+        logps = model(input_ids=input_ids, **options).logits[:, :-1].log_softmax(dim=2)
+        return logps.gather(2, input_ids[:, -logits_to_keep:, None])[..., 0], -(logps.exp() * logps).sum(dim=2), None
+
+    def with_that_scorer(trainer):
+        trainer._get_per_token_logps_and_entropies = MethodType(score, trainer)
+
+    monkeypatch.setattr(GuardedGRPOTrainer, "_get_per_token_logps_and_entropies", score)
+    ours, stock = traced(tmp_path / "ours"), traced(tmp_path / "stock", with_that_scorer, stock=True)
+    assert_same_for_less(ours, stock, share=0.5)
+
+
+def mix_with_the_token_before(trainer):
+    """A layer that the config does not tell of."""
+    trainer.model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: out + 0.01 * out.cumsum(dim=1))
+
+
+def need_square_masks(trainer):
+    def check(module, args, kwargs):
+        mask = kwargs["attention_mask"]
+        assert mask is None or mask.size(2) == kwargs["hidden_states"].size(1), "a row for each query"
+
+    trainer.model.model.layers[1].self_attn.register_forward_pre_hook(check, with_kwargs=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"model": model_folder("lfm2")}, "the model has conv layers"),
+        ({"model": model_folder("bloom")}, "the model has an attention of its own"),
+        ({"model": model_folder("gpt2"), "score_with_positions": False}, "log-probs differed by"),
+        ({"then": mix_with_the_token_before}, "log-probs differed by"),
+        ({"then": need_square_masks}, "a trial raised AssertionError: a row for each query"),
+        ({"peft_config": lora(lora_dropout=0.5), "disable_all_dropout": False}, "dropout or noise"),
+        ({"neftune_noise_alpha": 5.0}, "dropout or noise"),
+        ({"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)}, "the adapter goes by"),
+    ],
+    ids=["hybrid", "alibi", "positions", "hidden mixing", "raises", "dropout", "neftune", "prompt tuning"],
+)
+def test_where_it_would_differ_it_takes_the_plain_pass(tmp_path, options, reason):
+    ours = traced(tmp_path / "on", max_steps=1, **options)
+    assert worst_error(ours, traced(tmp_path / "off", max_steps=1, share_prefixes=False, **options)) < TOLERANCE
+    assert what_was_saved(ours).startswith(f"No prefixes were shared, as {reason}")
+
+
+def test_an_error_in_a_later_pass_costs_only_the_sharing(tmp_path, monkeypatch):
+    def fail_from_the_second_step(trainer):
+        def check(module, args, kwargs):
+            assert not (trainer.state.global_step and "prefix_tree" in kwargs), "planted"
+
+        trainer.model.model.layers[1].register_forward_pre_hook(check, with_kwargs=True)
+
+    monkeypatch.delenv("TRL_GRPO_GUARD_STRICT")
+    ours, stock = both(tmp_path, then=fail_from_the_second_step, max_steps=3)
+    assert worst_error(ours, stock) < TOLERANCE
+    assert [(found.code, found.step) for found in ours.findings] == [("guard.internal_error", 2)]
+
+
+def test_a_window_that_is_only_in_the_mask_is_not_lost(tmp_path):
+    """It is longer than the rows of the trial."""
+    ours, stock = both(tmp_path, model=model_folder("qwen2_moe", use_sliding_window=True, sliding_window=18))
+    assert worst_error(ours, stock) < TOLERANCE
+
+
+def test_a_tiny_model_with_short_prompts_saves_little(tmp_path):
+    assert what_was_saved(train(tmp_path)).startswith("No prefixes were shared, as that would have saved little")
+
+
+def test_it_shares_in_bfloat16(tmp_path):
+    ours = traced(tmp_path, model=load_model(dtype=torch.bfloat16), bf16=True, peft_config=lora())
+    assert what_was_saved(ours).startswith("Shared prefixes") and not problems(ours)
+
+
+def test_evaluation_is_shared_and_leaves_the_model_as_it_was(tmp_path):
+    ours, stock = both(tmp_path, eval_dataset=long_prompts(), per_device_eval_batch_size=32, beta=0.1, max_steps=1)
+    before, scores = [ours.seen.positions, stock.seen.positions], []
+    for trainer in (ours, stock):
+        torch.manual_seed(0)
+        with always_sharing():
+            scores.append({key: value for key, value in trainer.evaluate().items() if key in ("eval_loss", "eval_kl")})
+    assert scores[0] and scores[0] == pytest.approx(scores[1], abs=1e-5)
+    assert ours.seen.positions - before[0] < 0.5 * (stock.seen.positions - before[1])
+    assert "forward" not in vars(ours.model.model) and ours.model.config._attn_implementation == "sdpa"
+
+
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
+    options = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1} | ACCUMULATED
+    unbroken = traced(tmp_path / "unbroken", **options)
+    checkpoint = str(tmp_path / "unbroken/run/checkpoint-1")
+    resumed = traced(tmp_path / "resumed", resume_from_checkpoint=checkpoint, **options)
+    assert len(resumed.seen.by_step) == 2 and torch.equal(weights(resumed), weights(unbroken))
