@@ -67,3 +67,12 @@ def wide_vocabulary() -> dict[str, Any]:
 
 def tiniest() -> dict[str, Any]:
     return {"model": llama(16, 1, 1000)} | _batch(8, 4, 2, 3, half_dead=True)
+
+
+def two_layers(width: int, prompt: int) -> dict[str, Any]:
+    return {"model": llama(width, 2, 1000)} | _batch(64, 8, prompt, 8)
+
+
+def nothing_to_share() -> dict[str, Any]:
+    """Prompts of one token."""
+    return {"model": llama(256, 4, 1000)} | _batch(8, 2, 1, 32)

@@ -6,6 +6,7 @@ from tests.support.faults import FAULTS, KEEP_DROPOUT, KEEP_PADDING, NEVER, cons
 from tests.support.fixes import as_told, assert_fixes_are_accepted
 from tests.support.healthy import HEALTHY
 from tests.support.samplers import Rollout
+from tests.support.sharing import always_sharing
 from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, run, train, weights
 
 # The routes that a setting cures. The others need a change to the user's code.
@@ -37,6 +38,13 @@ def test_a_fault_gets_its_name_and_no_other_and_its_fix_cures_it(tmp_path, code,
         # That route suppresses the stop token, which shows as a gap once its tokens are trained.
         left = {"ratio.logits_processor"} if route == "all truncated" else set()
         assert problems(run(tmp_path / "after", as_told(options(), found))) == left
+
+
+@pytest.mark.parametrize("code", [code for code in FAULTS if code.startswith(("ratio.", "reference."))])
+def test_a_cause_is_named_while_prefixes_are_shared(tmp_path, code):
+    route = next(iter(FAULTS[code].values()))
+    with always_sharing():
+        assert problems(run(tmp_path, {"max_steps": 2} | route())) == {code}
 
 
 # These try the checks on other numbers. The rest try what the trainer measures, and so need a real run.

@@ -67,3 +67,15 @@ def worst_error(ours, stock):
 
 def what_was_saved(trainer):
     return next(remark for remark in trainer.verdict.remarks if "A step's time" in remark)
+
+
+def on_several_ranks(root, **options):
+    """The gradient's error and the share of positions computed. Only the first rank has a group that does not tie."""
+
+    def ties_on_the_second_rank(completion_ids, ties, **kwargs):
+        return half_tied(completion_ids, [tied or torch.distributed.get_rank() == 1 for tied in ties])
+
+    options |= {"reward_funcs": ties_on_the_second_rank, "ddp_backend": "gloo", "max_steps": 3}
+    options |= {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
+    stock, ours = traced(root / "stock", stock=True, **options), traced(root / "ours", **options)
+    return worst_error(ours, stock), ours.seen.positions / stock.seen.positions, what_was_saved(ours)

@@ -4,9 +4,11 @@ import sys
 from pathlib import Path
 
 import deepspeed
+import pytest
 
 from tests.support.exact import SLOW, score, starts_early
 from tests.support.routing import Script, kinds
+from tests.support.sharing import always_sharing, half_tied, long_prompts, what_was_saved
 from tests.support.tiny import finding, load_model, logged, make_trainer, model_folder, problems, prompts
 
 STAGE, ROOT = int(sys.argv[1]), Path(sys.argv[2])
@@ -47,6 +49,14 @@ if __name__ == "__main__":
     assert problems(watched) == {"ratio.temperature"}
     assert "no experiment confirmed it" in finding(watched, "ratio.temperature").summary
     diagnose(watched)
+
+    long = {"train_dataset": long_prompts(), "reward_funcs": half_tied, "beta": 0.1, "gradient_accumulation_steps": 2}
+    with always_sharing():
+        shared = run("shared", **long)
+    assert what_was_saved(shared).startswith("Shared prefixes") and not problems(shared)
+    stocks = run("plain", stock=True, **long)
+    for key in ("reward", "grad_norm"):
+        assert logged(shared, key) == pytest.approx(logged(stocks, key), rel=1e-4)
 
     # The meter sees the gradients inside DeepSpeed's step.
     slow = run("slow", reward_funcs=starts_early, **SLOW)

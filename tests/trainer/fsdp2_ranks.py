@@ -15,6 +15,7 @@ from accelerate.utils import DistributedType
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.exact import SLOW, score, starts_early
 from tests.support.routing import Script, kinds
+from tests.support.sharing import on_several_ranks
 from tests.support.tiny import finding, load_model, logged, make_trainer, model_folder, problems, prompts
 from tests.trainer.two_ranks import short_of_memory
 from trl_grpo_guard.trainer import distributed as ranks
@@ -100,6 +101,7 @@ if __name__ == "__main__":
         ),
         "routed": run(root / "routed", **routed),
         "resumed": run(root / "routed", resume=str(root / "routed/run/checkpoint-2"), **routed),
+        "shared": on_several_ranks(root / "shared", beta=0.1, **SHARDING),
         "nan": run(root / "nan", then=spoil_one_shard),
         "slow": crawl(root / "slow", plain),
         "wrong reference": with_a_wrong_reference(root / "reference", changed),

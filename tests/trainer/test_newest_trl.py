@@ -16,6 +16,7 @@ from transformers import (
 
 from tests.support.processes import launch
 from tests.support.samplers import Rollout
+from tests.support.sharing import long_prompts, traced, what_was_saved, worst_error
 from tests.support.tiny import (
     EOS,
     PAD,
@@ -70,6 +71,21 @@ def test_a_healthy_vision_model_trains_as_in_stock_and_has_no_gap(tmp_path, visi
     guarded = train(tmp_path, **vision)
     assert torch.equal(weights(guarded), weights(train(tmp_path, stock=True, **vision)))
     assert not problems(guarded) and link(guarded, "sampler").status == "ok"
+
+
+@pytest.mark.parametrize("has_images", [True, False])
+def test_a_vision_model_shares_only_rows_of_text(tmp_path, vision, has_images):
+    """Rows with the same tokens may hold different images."""
+    options = vision | {
+        "reward_funcs": early_letters,
+        "per_device_train_batch_size": 8,
+        "gradient_accumulation_steps": 2,
+    }
+    if not has_images:
+        options["train_dataset"] = long_prompts(chat=True)
+    ours, stock = traced(tmp_path / "ours", **options), traced(tmp_path / "stock", stock=True, **options)
+    assert worst_error(ours, stock) < 2e-5
+    assert what_was_saved(ours).startswith("No prefixes were shared, as the rows" if has_images else "Shared prefixes")
 
 
 def test_routed_rows_keep_their_images_and_a_fault_beside_them_is_named(tmp_path, vision):

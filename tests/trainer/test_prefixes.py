@@ -206,6 +206,16 @@ def test_an_error_in_a_later_pass_costs_only_the_sharing(tmp_path, monkeypatch):
     assert [(found.code, found.step) for found in ours.findings] == [("guard.internal_error", 2)]
 
 
+def test_the_ratio_audit_sees_sharing_that_goes_wrong_after_its_trial(tmp_path):
+    def spoil_long_trees(trainer):
+        def spoil(module, args, kwargs, output):
+            return 1.5 * output if "prefix_tree" in kwargs and kwargs["prefix_tree"].size > 40 else output
+
+        trainer.model.model.layers[0].register_forward_hook(spoil, with_kwargs=True)
+
+    assert problems(traced(tmp_path, spoil_long_trees)) == {"ratio.unexplained"}
+
+
 def test_a_window_that_is_only_in_the_mask_is_not_lost(tmp_path):
     """It is longer than the rows of the trial."""
     ours, stock = both(tmp_path, model=model_folder("qwen2_moe", use_sliding_window=True, sliding_window=18))

@@ -94,6 +94,12 @@ def test_both_ranks_roll_back(two):
     assert two["rollback"]["reward"] > 0.5
 
 
+def test_prefixes_are_shared_where_one_rank_has_only_ties(root):
+    for rank in (0, 1):
+        error, positions, said = json.loads((root / f"{rank}-of-2.json").read_text())["shared"]
+        assert error < 2e-5 and positions < 0.6 and "needed no backward pass" in said
+
+
 def test_a_kill_at_any_stage_of_a_rollback_changes_nothing(tmp_path):
     results = json.loads(launch("tests.trainer.killed_rollback", tmp_path).splitlines()[-1])
     assert len(results["whole"]["rollbacks"]) == 1
@@ -141,6 +147,8 @@ def test_fsdp2(tmp_path):
     assert (
         "save the policy, and pass its folder" in results["wrong reference"][0] and results["wrong reference"][1] == 0
     )
+    error, positions, _ = results["shared"]
+    assert error < 2e-5 and positions < 0.5
     assert results["dropout"] == []
     fix, rollbacks, rate = results["rollback"]
     assert f"resume_from_checkpoint='{tmp_path}/rollback/run/checkpoint-20'" in fix and (rollbacks, rate) == (1, 1.5e-3)

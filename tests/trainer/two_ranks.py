@@ -22,6 +22,7 @@ from tests.support.faults import nan_gradient
 from tests.support.quiz import Scripted, quiz, right_letter
 from tests.support.routing import GROUPS, kinds
 from tests.support.samplers import Rollout
+from tests.support.sharing import on_several_ranks
 from tests.support.tiny import (
     EOS,
     WORDS,
@@ -308,6 +309,7 @@ if __name__ == "__main__":
             "max_steps": 6,
             "resume_from_checkpoint": str(root / "single/run/checkpoint-4"),
         }
+        results["shared"] = on_several_ranks(root / "shared")
         results["repairs"] = repairs(root)
         results["two nodes"] = two_nodes(root)
         results["from one"] = summary(everything(root / "onward", **options | BACKEND))

@@ -175,7 +175,10 @@ class PrefixSharing:
                 f"Shared prefixes left out {1 - work.computed / work.plain:.0%} of the positions in scoring and prefill"
             )
         else:
-            said = f"No prefixes were shared, as {self.why_not or 'that would have saved little'}"
+            usual = (
+                "the rows hold images or other inputs" if work.had_more_than_text else "that would have saved little"
+            )
+            said = f"No prefixes were shared, as {self.why_not or usual}"
         if self._rows_skipped:
             said += f"; {self._rows_skipped / self._rows:.0%} of the rollouts needed no backward pass"
         return f"{said}."

@@ -29,6 +29,7 @@ class Work:
 
     computed: int = 0
     plain: int = 0
+    had_more_than_text: bool = False
 
 
 class SharedModel:
@@ -132,6 +133,7 @@ class SharedModel:
             getattr(each, "ndim", 0) == 2 for each in (mask, mask if positions is None else positions)
         )
         if not has_plain_shapes or mask.shape != input_ids.shape or others.keys() - _UNDERSTOOD:
+            self._work.had_more_than_text = True
             return None
         if not self.is_worth(input_ids.numel(), 0, len(input_ids)):
             return None

@@ -227,7 +227,7 @@ class GuardedGRPOTrainer(TRLTrainer):
 
         if self._settings.group_routing and self.is_in_train:
             routing.warn_if_changed(inputs[0], type(self).__name__)
-        taught = observer.solutions_alone()
+        taught = observer.solutions_alone() if self._settings.group_routing else None
         if taught is not None:
             self._while_splitting.enter_context(routing.micro_batches_of(self, taught))
             return taught

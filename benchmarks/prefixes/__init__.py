@@ -1,0 +1,1 @@
+"""`share_prefixes` beside stock TRL: step time, memory and learning curves."""

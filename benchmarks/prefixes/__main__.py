@@ -1,0 +1,128 @@
+import argparse
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from ..common import Table, build, logged, spread, train_quietly
+from ..speed import cases
+from . import workloads
+from .measuring import Step, measure
+
+# Rows in a micro-batch, and β.
+BATCHES = {"one micro-batch": (16, 0.0), "micro-batches of 8, KL": (8, 0.04)}
+
+
+def _total(steps: list[Step], field: str) -> float:
+    return float(sum(getattr(step, field) for step in steps))
+
+
+def _peak(steps: list[Step], *fields: str) -> float:
+    return float(max(getattr(step, field) for step in steps for field in fields))
+
+
+def _options(given: argparse.Namespace, name: str, batch: str) -> dict[str, Any]:
+    work = workloads.workload(name, given.gsm8k, given.first_row)
+    return workloads.options_for(work, *BATCHES[batch], given.dtype)
+
+
+def _warm_up(given: argparse.Namespace) -> None:
+    """The first run of a process loads kernels and libraries."""
+    measure(stock=True, **_options(given, "maths", "one micro-batch") | {"max_completion_length": 2, "max_steps": 1})
+
+
+def steps(given: argparse.Namespace) -> None:
+    """The guard's first step also examines the gap to the sampler, so it is given apart."""
+    columns = ["Stock, s", "Step", "Sampling", "The rest", "First step", "Peak memory", "Training's memory"]
+    table = Table("prefixes", "Workload", *columns, adds=True)
+    _warm_up(given)
+    for batch in given.batches:
+        for name in given.workloads:
+            stock, ours = (
+                measure(each, max_steps=given.steps + 1, **_options(given, name, batch)) for each in (True, False)
+            )
+            whole, sampling = (
+                [_total(run[1:], key) for run in (stock, ours)] for key in ("seconds", "sampling_seconds")
+            )
+            peaks = [_peak(run, "sampling_memory", "training_memory") for run in (stock, ours)]
+            table.add(
+                f"{name}, {batch}",
+                f"{whole[0] / given.steps:.1f}",
+                f"{whole[0] / whole[1]:.1f}×",
+                f"{sampling[0] / sampling[1]:.1f}×",
+                f"{(whole[0] - sampling[0]) / (whole[1] - sampling[1]):.1f}×",
+                f"{stock[0].seconds / ours[0].seconds:.1f}×",
+                f"{peaks[1] / peaks[0]:.2f}",
+                f"{_peak(ours, 'training_memory') / _peak(stock, 'training_memory'):.2f}",
+                stock=list(map(asdict, stock)),
+                guard=list(map(asdict, ours)),
+            )
+
+
+def continuous_batching(given: argparse.Namespace) -> None:
+    """It changes only the sampling, so the rest of a step is stock's."""
+    table = Table(
+        "prefixes-batching", "Workload", "Stock's step, s", "With continuous batching", "The guard", adds=True
+    )
+    _warm_up(given)
+    paged = {"use_transformers_continuous_batching": True}
+    paged |= {"transformers_continuous_batching_config": {"num_blocks": 64, "max_batch_tokens": 1024}}  # type: ignore[dict-item]
+    for name in given.workloads:
+        runs = [
+            measure(stock, max_steps=2, **_options(given, name, "one micro-batch"), **more)[1]
+            for stock, more in ((True, {}), (True, paged), (False, {}))
+        ]
+        table.add(name, *(f"{run.seconds:.1f}" for run in runs), steps=list(map(asdict, runs)))
+
+
+def overhead(given: argparse.Namespace) -> None:
+    """Runs with the setting on and off alternate."""
+    table = Table("prefixes-overhead", "Case", "Step time, on against off")
+    tiny = [(32, 4), (64, 8), (64, 24), (128, 64)]
+    rows: dict[str, Callable[[], dict[str, Any]]] = {
+        f"Two layers of width {width}, prompts of {prompt}": lambda w=width, p=prompt: cases.two_layers(w, p)  # type: ignore[misc]
+        for width, prompt in tiny
+    }
+    rows["4M parameters, nothing to share"] = cases.nothing_to_share
+    for name, case in rows.items():
+        ratios = []
+        for _ in range(given.steps * 7):
+            on, off = (
+                median(step.seconds for step in measure(False, max_steps=7, share_prefixes=each, **case())[1:])
+                for each in (True, False)
+            )
+            ratios.append(on / off)
+        table.add(name, f"{median(ratios):.3f}×", ratios=ratios)
+
+
+def curves(given: argparse.Namespace) -> None:
+    """In bf16, where rounding soon makes the two runs sample differently."""
+    table = Table("prefixes-curves", "Trainer", "Steps 1 to 10", "11 to 20", "21 to 30")
+
+    def says_money(completions: list[Any], **_: Any) -> list[float]:
+        return [float(any(word in each[0]["content"].lower() for word in ("money", "$"))) for each in completions]
+
+    for name, stock in (("Stock", True), ("The guard", False)):
+        rewards = []
+        for seed in (1, 2, 3):
+            options = _options(given, "maths", "micro-batches of 8, KL") | {"beta": 0.0, "max_completion_length": 8}
+            options |= {"reward_funcs": says_money, "learning_rate": 5e-4, workloads.CHECKPOINTING: False}
+            rewards.append(logged(train_quietly(build(stock, max_steps=30, seed=seed, **options)), "reward"))
+        table.add(
+            name, *(spread((fmean(run[at : at + 10]) for run in rewards), 2) for at in (0, 10, 20)), rewards=rewards
+        )
+
+
+if __name__ == "__main__":
+    parts = {"steps": steps, "batching": continuous_batching, "overhead": overhead, "curves": curves}
+    parser = argparse.ArgumentParser(description="share_prefixes beside stock TRL.")
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("gsm8k", type=Path, help="JSON lines with GSM8K's question and answer, 200 or more")
+    parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    parser.add_argument("--batches", nargs="+", choices=BATCHES, default=BATCHES)
+    parser.add_argument("--steps", type=int, default=1, help="timed, after the first")
+    parser.add_argument("--first_row", type=int, default=128)
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    arguments = parser.parse_args()
+    parts[arguments.part](arguments)
