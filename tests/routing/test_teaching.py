@@ -1,6 +1,7 @@
 """Teaching from solutions, in the real trainer."""
 
 import json
+import logging
 
 import pytest
 import torch
@@ -180,6 +181,13 @@ def test_a_solution_that_fails_is_a_finding_and_is_not_taught(tmp_path, monkeypa
     assert words in str(finding(trainer, "reward.rejects_solution"))
     assert torch.equal(weights(trainer), start())
     assert len(logged(trainer, "reward")) == 3
+
+
+def test_a_solution_that_goes_unscored_is_neither_taught_nor_blamed_nor_printed(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("trl"), "propagate", True)
+    trainer = taught(tmp_path, reward_funcs=lambda completions, **_: [None if x else 0.0 for x in exact(completions)])
+    assert logged(trainer, "guard/teaching/solutions") == [0, 0, 0]
+    assert "reward.rejects_solution" not in problems(trainer) and SOLUTION not in caplog.text
 
 
 def test_only_the_wrong_one_of_several_solutions_is_left_out(tmp_path):

@@ -6,6 +6,7 @@ solution is taught with the replies that the tools give today, and only if the r
 
 import copy
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from trl import GRPOTrainer
 
 from ..doctor.probes import read_solution, text_of
 from ..monitor.records import RunFacts
@@ -59,6 +61,8 @@ class Replayer:
             without_logging(trainer, len(rows), self._environments),
             patched(trainer, _generate_single_turn=script.next_turn, num_generations=1),
             patched(trainer, use_vllm=False, rollout_func=None, mask_truncated_completions=False),
+            # TRL would print a row that no reward scores, and the console may go to a tracker.
+            patched(logging.getLogger(GRPOTrainer.__module__), disabled=True),
         ):
             batch = trainer._roll_out(trainer.data_collator(copy.deepcopy(rows[mine])), trace)
             texts = [trainer._latest_logs(name, len(rows)) for name in ("prompt", "completion")]
