@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 from datasets import Dataset
+from transformers import TrainerCallback
 
 from tests.support.routing import GROUPS
 from tests.support.samplers import vllm_trainer
@@ -23,6 +24,7 @@ from tests.support.tiny import (
     prompts,
     weights,
 )
+from trl_grpo_guard.trainer.checkpoints import load_guard_state
 from trl_grpo_guard.trainer.compat import installed_trl
 from trl_grpo_guard.trainer.solutions import turns_of
 
@@ -122,7 +124,7 @@ def test_it_learns_what_it_could_not_find_with_few_samples_and_then_stops_teachi
             for row in range(120)
         ]
     ).add_column("kind", ["task"] * 120)
-    options = {"max_steps": 60, "learning_rate": 1e-2, "lr_scheduler_type": "linear", "refill_rounds": 0}
+    options = {"max_steps": 60, "learning_rate": 1e-2, "lr_scheduler_type": "linear", "refill_rounds": 0, "beta": 0.01}
     trainer = taught(tmp_path, dataset, reward_funcs=reward, task_column="kind", **options)
     sampled = {entry["step"]: entry["reward"] for entry in trainer.state.log_history if "reward" in entry}
     assert list(sampled)[:3] == [1, 6, 15] and list(sampled)[-10:] == list(range(51, 61))
@@ -149,6 +151,13 @@ def test_a_task_within_reach_is_sampled_at_every_step_and_a_stuck_one_beside_it_
     assert len(logged(trainer, "reward")) == 12
     assert trainer.ledger["wrong"].groups < 12
     assert min(logged(trainer, "guard/teaching/solutions")) >= 2
+
+
+def test_between_batches_of_solutions_it_samples_the_real_task_and_no_stage(tmp_path):
+    options = {"stage_func": lambda row: [{"level": 1}], "task_column": "kind", "max_steps": 8}
+    trainer = taught(tmp_path, rows(kind=lambda row: "task"), **options)
+    assert trainer.ledger["task"].status == "staged"
+    assert logged(trainer, "guard/routing/stage_share") == [0, 0, 0]
 
 
 def test_success_in_its_own_words_ends_the_batches_of_solutions(tmp_path):
@@ -293,6 +302,17 @@ def test_a_resume_between_two_sampled_batches_goes_on_exactly(tmp_path, streams)
     assert torch.equal(weights(resumed), weights(whole))
     assert len(logged(whole, "reward")) == 3
     assert SOLUTION not in (tmp_path / "run/checkpoint-3/guard_state.json").read_text()
+
+
+def test_a_run_that_is_interrupted_while_it_teaches_is_saved_as_sound(tmp_path):
+    class Interrupt(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 4:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        taught(tmp_path, max_steps=9, save_strategy="steps", save_steps=100, callbacks=[Interrupt()])
+    assert load_guard_state(tmp_path / "run/interrupted-checkpoint-4")["is_sound"]
 
 
 def test_a_stream_without_the_column_is_refused(tmp_path):

@@ -365,10 +365,12 @@ def kl_drift(history: History) -> Iterator[Outcome]:
         return
     is_suspect = settings.kl_target_is_meant or is_falling(history) or is_flat(history)
     buys_reward = history.meter is not None and history.meter.test.evidence > _AGREEING
+    # Solutions have no KL term, and are meant to move the policy far.
+    was_taught = history.latest.teaching is not None and history.latest.teaching.taught > 0
     if is_doing_well(history):
         arrived = max((rise.arrived for rise in rises(history).values()), default=history.step)
         is_suspect |= kl > _KL_FOR_NOTHING * series.part(until=arrived + LASTING_STEPS).median(points)
-    elif has_model and not (is_suspect or buys_reward):
+    elif has_model and not (is_suspect or buys_reward or was_taught):
         is_sudden = series.streak(lambda value: value > 1.5 * settings.kl_target).steps <= _SUDDEN_STEPS
         is_suspect = is_sudden or not trend_of(history, keys.TRAINING).interval[0] > 0
     if kl > limit and is_suspect:

@@ -124,7 +124,8 @@ class Assembler:
     def _routed(self, scheduler: Scheduler, step: int) -> Generation:
         """Generate until the batch is full, and build it from the groups that have signal."""
         policy, objective = self.policy, self.facts.objective
-        scheduler.begin_batch(step, policy.tool_names)
+        # Between batches of solutions, the few that are sampled must show whether the real task has come within reach.
+        scheduler.begin_batch(step, policy.tool_names, real_only=self.teacher is not None and self.teacher.is_working)
         rounds, kept, unsolved, draws = self._generate_until_full(scheduler)
         kept &= kept.cumsum() <= self.groups  # A refill may bring more than were missing.
         rollouts = Rollouts.concatenate([played.rollouts for played in rounds])

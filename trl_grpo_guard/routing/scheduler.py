@@ -53,7 +53,7 @@ class UniformScheduler:
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
 
-    def begin_batch(self, step: int, tools: Sequence[str]) -> None:
+    def begin_batch(self, step: int, tools: Sequence[str], real_only: bool = False) -> None:
         self.feed.hold_only(())
         self.feed.forget_latest()
 
@@ -161,6 +161,7 @@ class LedgerScheduler:
         self._reviews_to_pass = 0  # before the model no longer counts as forgetting
         self._batches_without_gain = 0
         # Of this batch:
+        self._real_only = False
         self._step = 0
         self._scanned = 0
         self._spare: dict[int, deque[int]] = {status: deque() for status in waiting}  # rows that were passed over
@@ -169,8 +170,12 @@ class LedgerScheduler:
         self._passed_over: Counter[str] = Counter()
         self._newly_blocked: list[str] = []
 
-    def begin_batch(self, step: int, tools: Sequence[str]) -> None:
-        """Renew the allowances. If the names of the `tools` have changed, every blocked task gets another chance."""
+    def begin_batch(self, step: int, tools: Sequence[str], real_only: bool = False) -> None:
+        """Renew the allowances. If the names of the `tools` have changed, every blocked task gets another chance.
+
+        With `real_only`, this batch has no stages or hints.
+        """
+        self._real_only = real_only
         self._step = step
         self._scanned = 0
         self._batches_without_gain += 1
@@ -356,6 +361,7 @@ class LedgerScheduler:
 
     def _draw_task(self, task: Task, staged: bool, from_queue: bool) -> Draw:
         """Draw the task's latest row: if `staged` at the task's stage and hint, and else as it is."""
+        staged = staged and not self._real_only
         stages = self._curriculum.stages(self.feed.row(task.position), task.position)
         real_row = stages[-1]
         if not task.name:  # After a resume on other rows, it may not be known until now.

@@ -33,8 +33,9 @@ _LITTLE_SIGNAL = 0.1
 _FIRST_GAP, _LONGEST_GAP = 4, 32  # batches of solutions between two that are sampled
 _SOLUTIONS = 32  # over which their probability is averaged
 _LOSS_STEPS = 32  # So many steps' loss is compared with that of as many before.
-_STILL_FALLING = 0.85  # of the earlier loss
-_ROWS_SEARCHED = 256  # for each solution that is wanted
+_STILL_FALLING = 0.9  # of the earlier loss
+# Rows that may be read for each solution that is wanted. The short scan is for every step of a run that mostly samples.
+_LONG_SCAN, _SHORT_SCAN = 256, 16
 _TASKS_REMEMBERED = 256
 _STUCK = (TaskStatus.RESTING, TaskStatus.STAGED, TaskStatus.BLOCKED)
 
@@ -115,6 +116,11 @@ class Teacher:
             return False
         return self._loss_is_falling or bool(np.mean(self._signal) <= _LITTLE_SIGNAL)
 
+    @property
+    def is_working(self) -> bool:
+        """Whether most batches are solutions alone, and their loss is falling."""
+        return self._gap > 0 and self._has_usable_solutions and self._loss_is_falling
+
     def is_improving(self, task_key: int) -> bool:
         """Whether the task is being taught, and to some effect."""
         return task_key in self._tasks and self._loss_is_falling
@@ -146,7 +152,8 @@ class Teacher:
         objective = self._facts.objective
         steps_per_batch = math.ceil(objective.micro_steps_per_batch / objective.gradient_accumulation_steps)
         is_last = step + steps_per_batch > (self._facts.planned_steps or math.inf)  # The verdict needs its rewards.
-        if not self._left_of_gap or is_last or not self.skips_sampling:
+        # The loss is noisy, so whether it still falls is asked only once a gap is over.
+        if not (self._left_of_gap and self._has_usable_solutions) or is_last or self._are_learned:
             return None
         self._left_of_gap -= 1
         micro_batches = self._rank_count * objective.steps_per_generation
@@ -171,8 +178,9 @@ class Teacher:
             loss, probability = float(totals["loss"] / count), float(totals["probability"] / count)
             self._steps = [*self._steps, [count, loss, probability]][-2 * _LOSS_STEPS :]
             metrics |= {"teaching/loss": loss, "teaching/probability": probability}
-        is_improving = self.skips_sampling and self._loss_is_falling
-        evidence = TeachingEvidence(count, is_improving, self._taught, self._rejected, self._rejection, self._lengths)
+        evidence = TeachingEvidence(
+            count, self.is_working, self._taught, self._rejected, self._rejection, self._lengths
+        )
         self._totals, self._rejection, self._lengths = Totals(), None, None
         return evidence, metrics
 
@@ -223,10 +231,10 @@ class Teacher:
         half = len(losses) // 2
         return half < _FIRST_GAP or sum(losses[-half:]) < _STILL_FALLING * sum(losses[:half])
 
-    def _next_rows(self, count: int) -> list[tuple[int, Row]]:
+    def _next_rows(self, count: int, scan: int = _LONG_SCAN) -> list[tuple[int, Row]]:
         """Return the next rows that have a solution and are not mastered, each with the key of its task."""
         rows: list[tuple[int, Row]] = []
-        for _ in range(_ROWS_SEARCHED * count):
+        for _ in range(scan * count):
             self._feed.hold_only(())
             self._feed.forget_latest()
             position = self._feed.advance()
@@ -239,7 +247,8 @@ class Teacher:
                 rows.append((key, row))
             if len(rows) == count:
                 break
-        if count > 0 and not (self._has_seen_the_column or self._taught):  # A stream may not declare its columns.
+        # A stream may not declare its columns.
+        if count > 0 and scan == _LONG_SCAN and not (self._has_seen_the_column or self._taught):
             hint = did_you_mean(self._column, list(row))
             raise InputError(f"solution_column={self._column!r} is not in the dataset.{hint}")
         return rows
@@ -249,7 +258,7 @@ class Teacher:
         counts = self._ledger.counts() if self._ledger is not None else {}
         if not any(counts.get(status.name.lower()) for status in _STUCK) or self._are_learned:
             return []
-        return [(key, row) for key, row in self._next_rows(self._groups) if self._status(key) in _STUCK]
+        return [(key, row) for key, row in self._next_rows(self._groups, _SHORT_SCAN) if self._status(key) in _STUCK]
 
     def _status(self, key: int) -> int | None:
         task = None if self._ledger is None else self._ledger.get(key)

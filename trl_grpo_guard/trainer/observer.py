@@ -16,8 +16,9 @@ from ..monitor.watch import Watch
 from ..objective.metrics import loss_evidence, objective_metrics
 from ..ratio.tokens import GAP_EDGES, RATIO_EDGES, foreign_filler, ratio_metrics
 from ..routing.assembly import Assembler, Generation, Round
-from ..routing.batches import SAMPLER_LOGPS, Batch
+from ..routing.batches import SAMPLER_LOGPS, SOLUTION_WEIGHT, Batch, loss_mask
 from ..routing.groups import Account, weighted_total
+from ..routing.teaching import Teacher
 from ..stats.totals import Totals
 from . import compat, scoring
 from .arguments import AddedArguments
@@ -186,8 +187,7 @@ class Observer:
         record, totals = self.measure(self.optimizer.gradient_totals() + timing, self._obstacle())
         record.seconds = totals["seconds"].tolist()
         if self.teacher is not None:
-            record.teaching, metrics = self.teacher.report(self._ranks.reduce)
-            record.metrics |= metrics
+            self._note_teaching(record, self.teacher)
         self.optimizer.before_update(record, totals, self.tally.micro_batches, is_outdated=self._was_mended)
         self.has_updated |= not (record.update and record.update.skipped)
         return record
@@ -315,6 +315,15 @@ class Observer:
             if record.routing is not None:
                 stock = (self._trainer.args.generation_batch_size or 0) * len(generations)
                 self._account.add_left_out(stock, len(rollouts.routes), record.routing.rows_left_out)
+
+    def _note_teaching(self, record: StepRecord, teacher: Teacher) -> None:
+        record.teaching, metrics = teacher.report(self._ranks.reduce)
+        record.metrics |= metrics
+        # Such a step is meant to make the earlier rollouts unlikely, so only its solutions can show that it did harm.
+        if record.teaching.solutions and (record.loss is None or record.teaching.is_improving):
+            batch = next(each for each in self.tally.micro_batches if SOLUTION_WEIGHT in each)
+            is_taught = loss_mask(batch).any(dim=1).cpu().numpy()
+            self.recall.keep(record.step, batch, is_taught.astype(float), np.arange(len(is_taught)))
 
     def _audit(self, record: StepRecord, fresh: Batch, totals: dict[str, Any], obstacle: str) -> None:
         if SAMPLER_LOGPS in fresh:

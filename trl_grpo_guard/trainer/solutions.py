@@ -243,8 +243,9 @@ def _until_it_stops(trainer: TRLTrainer, text: str, stop: int) -> list[int]:
 def solution_loss(trainer: TRLTrainer, observer: "Observer", model: torch.nn.Module, batch: Batch) -> Tensor:
     """Return the loss of a micro-batch of solutions. As in TRL, a step takes the mean over its generations."""
     assert observer.teacher is not None
-    observer.tally.micro_batches.append(batch)
-    loss = observer.teacher.loss(batch, scoring.log_probs(trainer, batch, model))
+    logps = scoring.log_probs(trainer, batch, model)
+    observer.tally.micro_batches.append(batch | {batches.TRAINER_LOGPS: logps.detach().float()})
+    loss = observer.teacher.loss(batch, logps)
     return loss * (trainer.args.steps_per_generation or 1) / trainer.current_gradient_accumulation_steps
 
 
