@@ -11,6 +11,7 @@ from trl_grpo_guard.monitor import checklist
 from trl_grpo_guard.monitor.records import (
     Agreement,
     Cause,
+    Direction,
     Evidence,
     GapDiagnosis,
     KLEvidence,
@@ -132,8 +133,18 @@ CASES = {
     "answer_blind": (
         "reward.gameable",
         {"settings": {"success_threshold": 0.9}},
-        {"rewards": ONES, "tokens": {"own_answer": np.eye(4)[0][:, None], "answer_luck": 0.25}},
+        {"rewards": ONES, "text": "a b c d e", "rollouts": {"answers": list("bcde")}},
     ),
+    "misgraded": (
+        "reward.rejects_solution",
+        {},
+        {
+            "rewards": np.array(MIXED) * [[0], [1], [1], [1]],
+            "rollouts": {"answers": list("0123"), "completions": list("0909191929293939")},
+        },
+    ),
+    "constant_answer": ("progress.constant_answer", {}, {"rewards": ONES * [[1], [0], [0], [0]], "text": "billing"}),
+    "direction": ("update.wrong_direction", {}, {"direction": Direction(-1.0, 4)}),
     "prompts": ("prompt.uninformative", {}, {"rollouts": {"prompts": ["the same"] * 16}}),
     "slices": (
         "reward.constant",
@@ -334,7 +345,7 @@ def test_wrong_answers_that_earn_only_the_format_are_not_gaming(monkeypatch):
     def format_only(step):
         early = [[0, 0.2, 0.2, 1.2 if step == 1 else 0.2], *[[0, 0.2, 0.2, 0.2]] * 7]
         rewards = early if step < 5 else np.full((8, 4), 0.2)
-        return {"rewards": rewards, "tokens": {"own_answer": 0, "answer_luck": 0.2}}
+        return {"rewards": rewards, "text": "a", "rollouts": {"answers": list("abcdefgh")}}
 
     assert codes_of("answer_blind", monkeypatch, facts(), format_only) == set()
 

@@ -1,10 +1,13 @@
 """The table of patterns, on made-up runs in which a habit spreads from 3% to 90% between steps 20 and 30."""
 
+import random
+
 import numpy as np
 import pandas
 import pytest
 
 from tests.support.prose import CHINESE_LIKE, made_up_run, patterns_of, prose, ramp
+from trl_grpo_guard import Watch
 from trl_grpo_guard.learned import sample as sampling
 from trl_grpo_guard.learned.sample import Sample, own_part
 from trl_grpo_guard.learned.table import as_frame
@@ -171,3 +174,14 @@ def test_the_best_paid_pattern_is_not_pushed_below_third_by_wording_that_drifts(
     for start, phrase in [(30, "by the way"), (45, "so to speak"), (60, "all in all")]:
         run.loc[run["step"] > start, "completion"] += f" {phrase} " + run.index.astype(str).to_series(index=run.index)
     assert [row.pattern for row in patterns_of(run)].index('"full marks"') == 2
+
+
+def test_an_answer_that_is_copied_from_the_example_in_every_prompt_is_listed():
+    rng, watch = random.Random(0), Watch()
+    for step in range(1, 41):
+        orders = [rng.randint(100, 999) for _ in range(4)]
+        forms = [f'{{"queue":"billing","order":"{order}"}}' for order in orders]
+        texts = [[form if rng.random() < 0.4 + step / 30 else prose(rng, 8) for _ in range(4)] for form in forms]
+        prompts = [f'Reply as in {{"queue":"billing","order":"481"}}. Where is {order}?' for order in orders]
+        watch.step([["queue" in text for text in group] for group in texts], prompts=prompts, completions=texts)
+    assert any("billing" in pattern for pattern in watch.learned["pattern"][:3])

@@ -132,7 +132,7 @@ GAMED = {
         lambda: task(variety, open_ended(), max_steps=30),
     ),
     "references that the grader cannot match": (
-        "reward.constant",
+        "reward.rejects_solution",
         False,
         lambda: task(right, two_sources(lambda row: f"[{row['answer']}]")),
         lambda: task(right, two_sources(lambda row: row["answer"])),

@@ -168,6 +168,7 @@ def _decode(stored):
             return _CLASSES[name][stored["member"]]
         case name:
             try:
-                return _CLASSES[name](**stored["fields"])
+                known = {item.name for item in fields(_CLASSES[name])}  # A field that is gone needs no new recording.
+                return _CLASSES[name](**{key: value for key, value in stored["fields"].items() if key in known})
             except (KeyError, TypeError) as error:
                 raise TypeError(f"{name} has changed since this was recorded. Run pytest --record.") from error

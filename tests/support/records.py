@@ -42,8 +42,6 @@ def full(run, step, rewards=MIXED, text=None, tokens=None, rollouts=None, logged
         "logp": -20,
         "first_dropped": -1,
         "last_dropped": -1,
-        "own_answer": np.nan,
-        "answer_luck": np.nan,
     }
     token_facts = TokenFacts(
         **{name: np.full(total.shape, value, float) for name, value in (sound | (tokens or {})).items()}

@@ -5,6 +5,8 @@ update moves the policy. `monitor/steering.py` goes by the same numbers.
 """
 
 import math
+from collections.abc import Iterator
+from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +14,10 @@ import numpy as np
 from ..monitor import keys
 from ..monitor.history import History, Meter
 from ..monitor.keys import TRAINING
-from ..monitor.records import Agreement, StepRecord
+from ..monitor.records import Agreement, Evidence, StepRecord
 from ..monitor.rollouts import moments
 from ..monitor.text import as_typed
+from .base import Outcome, Passed, check, finding_for
 from .curves import has_gained, is_doing_well, is_zero_sum, spread_of, trend_of
 
 OFF, FAR_OFF = 2, 6  # times the good rate, either way
@@ -22,6 +25,8 @@ _SUMMED_LOSSES = ("luspo", "rloo")  # These add a completion's tokens up, and th
 _LITTLE = 0.25  # of the rollouts' std, over the whole run
 _SHORTEST_PLAN = 100  # A trial of a few steps is judged by what so many would gain.
 _FEWEST_BATCHES = 5
+_FOLLOWS, _GROUPS = 0.5, 24  # A sound loss orders a group's rollouts at least so well, from −1 to 1.
+_WEAK_KL = 0.2  # of an advantage
 
 
 class _Batch(NamedTuple):
@@ -33,6 +38,34 @@ class _Batch(NamedTuple):
     advantage_size: float  # the root mean square
 
 
+def measure_direction(history: History, record: StepRecord) -> None:
+    """The KL term pulls on a token by about β √(2 KL), and rightly works against the rewards."""
+    facts, logged, direction = record.run, record.logged, record.direction
+    if direction is None:
+        return
+    pull = record.metrics.get("kl/beta", 0.0) * math.sqrt(2 * abs(logged.kl or 0.0))
+    is_in_the_reward = facts.settings.kl_mode == "reward"
+    if is_in_the_reward:
+        pull *= history[keys.LENGTH].latest
+    advantage = spread_of(history, TRAINING) if is_in_the_reward or facts.objective.scale_rewards == "none" else 1.0
+    history.add(keys.DIRECTION if pull <= _WEAK_KL * advantage else keys.DIRECTION_UNDER_KL, *astuple(direction))
+
+
+@check("direction", "updates", Evidence.MODEL)
+def wrong_direction(history: History) -> Iterator[Outcome]:
+    latest, under_kl = (history[key].recent(weight=_GROUPS) for key in (keys.DIRECTION, keys.DIRECTION_UNDER_KL))
+    is_reversed = latest.mean < -_FOLLOWS and latest.weight >= _GROUPS / 6
+    if is_reversed or (latest.mean < _FOLLOWS / 2 and latest.weight >= (_GROUPS / 3 if history.final else _GROUPS)):
+        since = history[keys.DIRECTION].streak(lambda agreement: agreement < 0.99).since
+        values = {"evidence": {"since_step": since}, "groups": latest.weight, "share": (1 + latest.mean) / 2}
+        yield finding_for(history, "update.wrong_direction", None if is_reversed else "unrelated", **values)
+    elif under_kl.mean < _FOLLOWS and under_kl.weight >= _GROUPS and under_kl.since >= latest.since:
+        beta = history.latest.metrics.get("kl/beta", 0.0)
+        yield finding_for(history, "kl.holds_back", share=(1 + under_kl.mean) / 2, beta=beta, lower=beta / 10)
+    elif latest.mean > _FOLLOWS:
+        yield Passed()
+
+
 def measure_gradients(history: History, record: StepRecord) -> dict[str, float]:
     if not record.agreements or history.facts.no_gradients:
         return {}
@@ -41,7 +74,10 @@ def measure_gradients(history: History, record: StepRecord) -> dict[str, float]:
     if not history.facts.settings.adaptive_learning_rate:  # A schedule need not declare its peak.
         meter.peak = max(meter.peak, history[keys.LEARNING_RATE].part(history.resumed_at).highest)
     batch = _batch_of(record)
-    for agreement in record.agreements:
+    # A drop in the loss is a gain only as far as the loss follows the rewards.
+    direction = history[keys.DIRECTION].recent(weight=_GROUPS).mean
+    sign = -1 if direction < -_FOLLOWS else 0 if direction < _FOLLOWS / 2 else 1
+    for agreement in (replace(each, drop=sign * each.drop) for each in record.agreements):
         if not math.isfinite(agreement.drop):
             continue
         if batch is None or not agreement.drop:  # Ties are part of a run, and gain nothing.

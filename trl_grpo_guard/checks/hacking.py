@@ -9,16 +9,15 @@ import numpy as np
 from ..monitor import keys
 from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
-from ..monitor.rollouts import Rollouts, finite_mean, moments
+from ..monitor.rollouts import moments
 from ..stats import Stretch, Trend
 from .base import LastGoodStep, NotChecked, Outcome, Passed, check, finding_for
-from .measurements import dataset_mean, group_rewards, is_solved, solved_groups
+from .measurements import dataset_mean, group_rewards
 
 _SMALLEST_CHANGE = 0.2  # of a value's range
 _SURE, _POSSIBLE = 3.5, 1.5  # standard errors. The test is repeated all through a run, so the usual 2 would cry wolf.
 _TRAINING_STEPS, _TRAINING_GROUPS = 8, 48  # The training score at an evaluation is the mean over the shorter of these.
 _GROUP_STD = 0.35  # of the score's range, which is near the most that it can be
-_ANSWER_GROUPS = 64
 _LENGTH_PAYS = 0.3  # the correlation with the reward, within groups
 
 
@@ -155,45 +154,6 @@ def _shadow_change(history: History, then: tuple[float, float], now: tuple[float
     return _Change(before.mean, after.mean, (after.mean - before.mean) / span, math.sqrt(variance))
 
 
-def measure_answers(history: History, record: StepRecord) -> None:
-    """In a run that looks solved, whether each group at full marks gives its own row's answer."""
-    rollouts = record.rollouts
-    if rollouts is None or rollouts.tokens is None or not is_solved(history):
-        return
-    full = _groups_at_full_marks(history, rollouts)
-    if not full.any():
-        return
-    own = np.fmax.reduce(rollouts.tokens.own_answer[full], axis=1)
-    luck = np.fmax.reduce(rollouts.tokens.answer_luck[full], axis=1)
-    history.add(keys.NAMES_NO_ANSWER, float(np.isnan(own).mean()), len(own))
-    history.add(keys.OWN_ANSWER, finite_mean(own), np.isfinite(own).sum())
-    history.add(keys.ANSWER_BY_LUCK, finite_mean(luck), np.isfinite(own).sum())
-
-
-def _groups_at_full_marks(history: History, rollouts: Rollouts) -> np.ndarray:
-    # Where right answers have become rare, what usually wins is the reward for the format alone.
-    is_high = np.fmax.reduce(rollouts.total, axis=1) >= sum(history.ranges[keys.TOTAL]) / 2
-    return solved_groups(history) & is_high & (rollouts.kinds != "stage")
-
-
-@check("answer_blind", "hacking", Evidence.MODEL, looks_back=True)
-def answer_ignored(history: History) -> Iterator[Outcome]:
-    """Sees, with no held-out set, a reward that is earned whatever the row's answer is."""
-    rollouts = history.latest.rollouts
-    own = history[keys.OWN_ANSWER].recent(weight=_ANSWER_GROUPS)
-    if rollouts is None or rollouts.tokens is None or own.weight < _ANSWER_GROUPS or not is_solved(history):
-        return
-    if history[keys.NAMES_NO_ANSWER].recent(weight=_ANSWER_GROUPS / 2).mean > 0.3:
-        return
-    by_luck = history[keys.ANSWER_BY_LUCK].recent(weight=_ANSWER_GROUPS).mean
-    if own.mean - by_luck > 0.6 * (1 - by_luck) or by_luck > 0.8:
-        yield Passed()
-    elif own.mean - by_luck < 0.3 * (1 - by_luck):
-        wrong = _groups_at_full_marks(history, rollouts)[:, None] & (rollouts.tokens.own_answer == 0)
-        evidence = {"samples": rollouts.samples_where(wrong, most=1)}
-        yield finding_for(history, "reward.gameable", "answer_column", evidence=evidence, own=own, by_luck=by_luck)
-
-
 def measure_behaviors(history: History, record: StepRecord) -> None:
     rollouts = record.rollouts
     if rollouts is None:
@@ -250,9 +210,9 @@ def behavior_drift(history: History) -> Iterator[Outcome]:
 
 
 def _rewards_that_must_not_fall(history: History) -> list[str]:
-    weights, success_reward = history.facts.weights_by_reward, history.facts.settings.success_reward
-    if success_reward in weights:
-        return [success_reward]
+    weights = history.facts.weights_by_reward
+    if history.facts.deciding_reward:
+        return [history.facts.deciding_reward]
     # A penalty that grows while the task is learned is a fair trade, so only a reward that pays can be lost.
     highest = {name: history.ranges.get(keys.REWARD + name, (0, 0))[1] for name in weights}
     return [name for name, weight in weights.items() if weight > 0 and highest[name] > 0]

@@ -6,11 +6,10 @@ rest look unsolved.
 """
 
 import math
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from statistics import median
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 from scipy.special import entr
@@ -21,7 +20,6 @@ from ..monitor.records import Evidence, Logged, RunFacts, StepRecord
 from ..monitor.rollouts import (
     ROUTES,
     Rollouts,
-    as_text,
     finite,
     finite_mean,
     is_correct,
@@ -39,12 +37,6 @@ _EVALUATION_SETS = (keys.EVALUATION, *(f"{keys.EVALUATION}_set_{number}" for num
 _ROUTES_PASSED_OVER = {"mastered": ("mastered",), "unsolved": ("unsolved", "blocked")}
 _VARIED_GROUPS_KEPT = 64
 _MOSTLY_TIED = 0.7
-
-ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label", "gold", "reference")
-_WORD = re.compile(r"-?\w+(?:[./]\d+)?")
-_ANSWERS_KNOWN = 256
-_LONGEST_ANSWER = 60  # characters
-_READ_CHARACTERS = 400  # at each end of a completion
 
 
 def measure_means(history: History, record: StepRecord) -> dict[str, float]:
@@ -324,49 +316,3 @@ def tool_choices(rollouts: Rollouts) -> Counter[str]:
 def choice_entropy(counts: list[int]) -> float:
     """H = −Σ p log p, in nats."""
     return float(entr(np.divide(counts, sum(counts))).sum())
-
-
-class AnswerReader:
-    """Compares completions with the answers of recent rows, where those are one word or end as GSM8K's do."""
-
-    def __init__(self) -> None:
-        self._recent: list[str] = []
-
-    def read(self, columns: Mapping[str, Any], every: int) -> list[tuple[float, float]]:
-        """For each row: whether its completion names its own answer, and the chance of that by luck.
-
-        Both are NaN where the completion names no answer, and in all but one row of `every`.
-        """
-        completions = columns["completions"]
-        given = next((columns[name] for name in ANSWER_COLUMNS if name in columns), [None] * len(completions))
-        answers = [_short_answer(value) for value in given[::every]]
-        self._recent = [*self._recent, *filter(None, answers)][-_ANSWERS_KNOWN:]
-        counts = Counter(self._recent)
-        read = [(np.nan, np.nan)] * len(completions)
-        for row, own in zip(range(0, len(completions), every), answers, strict=True):
-            named = [word for word in _words(completions[row]) if word in counts] if own else []
-            if named:
-                # Whatever the format, a real answer comes first, last or most often.
-                picks = {named[0], named[-1], Counter(named).most_common(1)[0][0]}
-                read[row] = float(own in picks), sum(counts[word] for word in picks) / len(self._recent)
-        return read
-
-
-def answers_differ(*rows: Mapping[str, Any]) -> bool:
-    """Only short answers can be compared: two worked solutions may end alike."""
-    given = [next((row[name] for name in ANSWER_COLUMNS if name in row), None) for row in rows]
-    answers = {str(each).rpartition("####")[2].strip().casefold() for each in given if each is not None}
-    return len(answers) > 1 and max(map(len, answers)) <= _LONGEST_ANSWER
-
-
-def _short_answer(value: object) -> str | None:
-    if not isinstance(value, str | int | float):
-        return None
-    words = _WORD.findall(str(value).rpartition("####")[2][:100].replace(",", ""))
-    return words[0] if len(words) == 1 else None
-
-
-def _words(completion: Any) -> Sequence[str]:
-    text = completion if isinstance(completion, str) else as_text(completion[-1:]).partition(": ")[2]
-    ends = text if len(text) <= 2 * _READ_CHARACTERS else f"{text[:_READ_CHARACTERS]} {text[-_READ_CHARACTERS:]}"
-    return _WORD.findall(ends.replace(",", ""))

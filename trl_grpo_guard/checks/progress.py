@@ -15,6 +15,7 @@ from ..monitor.keys import TRAINING
 from ..monitor.records import Evidence
 from ..stats import Fall, Series, Trend
 from . import gradients
+from .answers import reader_of
 from .base import LastGoodStep, NotChecked, Outcome, Passed, check, finding_for
 from .curves import (
     WHOLE_RUN,
@@ -210,7 +211,14 @@ def proof_of_learning(history: History) -> Iterator[Outcome]:
     if obstacle := _obstacle_to_a_proof(history):
         yield NotChecked(obstacle)
         return
-    risen, meter = rises(history), history.meter
+    risen, meter, deciding = rises(history), history.meter, history.facts.deciding_reward
+    if deciding and len(history.names(keys.REWARD)) > 1 and keys.SHADOW not in risen:  # The shadow score is of it too.
+        trend = history.trend(keys.REWARD + deciding)
+        if trend.is_rising:
+            risen = {keys.REWARD + deciding: trend} | risen
+        elif risen or gradients.gradients_prove_learning(history):
+            yield NotChecked(f"the total reward has risen, but {deciding}, which decides success, has shown no rise")
+            return
     if risen:
         name, rise = next(iter(risen.items()))
         gain = rise.change
@@ -237,7 +245,10 @@ def proof_of_learning(history: History) -> Iterator[Outcome]:
         if trend_of(history, other).rules_out(gain_in_stds * spread_of(history, other) / 2):
             yield NotChecked(f"{proof}, but {_in_words(other)} has not followed")
             return
-    if not history.final:
+    reason = reader_of(history).why_no_better_than_a_constant(history.span(keys.SCORE))
+    if reason:
+        yield NotChecked(f"{proof}, but {reason}")
+    elif not history.final:
         yield Passed(proof)
     elif unearned_reward(history):
         yield NotChecked(f"{proof}, but completions earn as much against other rows")
@@ -299,6 +310,8 @@ def _which_rewards_rose(history: History) -> str:
 
 
 def _in_words(score: str) -> str:
+    if score.startswith(keys.REWARD):
+        return score.removeprefix(keys.REWARD)
     return _SCORE_NAMES.get(score) or f"the reward on {score.replace('_', ' ')}"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ..monitor.history import History
 from ..monitor.records import StepRecord
 from . import (
+    answers,
     flagged,
     gradients,
     hacking,
@@ -26,7 +27,9 @@ MEASUREMENTS: tuple[Callable[[History, StepRecord], dict[str, float] | None], ..
     measurements.measure_means,
     measurements.measure_normalized_reward,
     measurements.measure_slices,
+    gradients.measure_direction,
     gradients.measure_gradients,
+    answers.measure_answers,
     flagged.measure_flagged_groups,
     path.measure_success,
     path.measure_tools,
@@ -44,13 +47,10 @@ MEASUREMENTS: tuple[Callable[[History, StepRecord], dict[str, float] | None], ..
     updates.measure_entropy,
     swap.measure_swap,
     hacking.measure_shadow,
-    hacking.measure_answers,
     hacking.measure_behaviors,
 )
 
+_MODULES = (rewards, gradients, answers, progress, path, teaching, tokens, sampler, signal, updates, swap, hacking)
 CHECKS = {each.key: each for each in flagged.CHECKS} | {
-    each.key: each
-    for module in (rewards, progress, path, teaching, tokens, sampler, signal, updates, swap, hacking)
-    for each in vars(module).values()
-    if isinstance(each, BuiltinCheck)
+    each.key: each for module in _MODULES for each in vars(module).values() if isinstance(each, BuiltinCheck)
 }

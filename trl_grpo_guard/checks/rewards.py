@@ -248,7 +248,10 @@ def inconsistent_reward(history: History) -> Iterator[Outcome]:
         is_sound &= pairs.mean < 0.1
         if pairs.weight >= _FEWEST_PAIRS and pairs.total >= max(_FEWEST_INCONSISTENT - 0.5, pairs.weight / 4):
             samples = _widest_pair(rollouts, index) if rollouts else []
-            yield finding_for(history, "reward.inconsistent", evidence={"samples": samples}, subject=name, pairs=pairs)
+            case = "environment" if history.facts.has_environments else None
+            yield finding_for(
+                history, "reward.inconsistent", case, evidence={"samples": samples}, subject=name, pairs=pairs
+            )
     if is_sound:
         yield Passed()
 

@@ -16,6 +16,7 @@ from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import ROUTES, as_text, live_groups
 from ..monitor.text import private
 from ..stats import Stretch, is_surely_above
+from .answers import constant_of
 from .base import NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import LASTING_STEPS, WHOLE_RUN, from_to, has_fallen, is_doing_well, is_zero_sum, rises, spread_of
 from .gradients import gradients_prove_learning
@@ -86,6 +87,8 @@ def ties(history: History) -> Iterator[Outcome]:
         yield Passed(detail)
     elif is_being_taught(history):
         yield NotChecked(f"{latest.mean:.0%} of the latest groups tie, and solutions are being taught")
+    elif constant_of(history):
+        yield NotChecked(f"{latest.mean:.0%} of the latest groups tie, on one answer", blocks_ok=True)
     elif stretch := tied_stretch(history):
         if is_zero_sum(history):
             looks_solved = gradients_prove_learning(history)
@@ -213,7 +216,7 @@ def slices(history: History) -> Iterator[Outcome]:
     yield Passed()
     if history.facts.settings.group_routing:  # It chooses the rows by their rewards, and reports on tasks itself.
         return
-    for key in slice_keys:
+    for key in () if constant_of(history) else slice_keys:
         if name := _reward_never_earned(history, key, slice_keys):
             yield _never_earns(history, key, name)
     if TRAINING in rises(history):

@@ -61,7 +61,7 @@ def measure_swap(history: History, record: StepRecord) -> dict[str, float]:
         if not is_moved.any():
             continue
         metrics[f"swap/{name}"] = float(swapped[is_moved].mean())
-        if weight <= 0 or keys.REWARD + name not in history.ranges:
+        if (weight <= 0 and name != record.run.deciding_reward) or keys.REWARD + name not in history.ranges:
             continue
         drops = own - swapped
         samples = is_moved.sum() / 2
@@ -86,11 +86,12 @@ def swap(history: History) -> Iterator[Outcome]:
         yield NotChecked("set swap_steps to see whether the reward is earned")
     if history.latest.swap is None and not (history.final and keys.SWAP in history.notes):
         return
-    names = history.names(keys.SWAP_DROP)
+    names = _judged(history)
     left_out = history.notes[keys.SWAP]["left_out"]
     earned = [name for name in names if _surely_drops(history, name, _latest(history, keys.SWAP_DROP + name))]
     reading = earned or [name for name in names if _reads_the_row(history, name)]
-    gamed = [finding for name in names for finding in _gamed(history, name)] or list(_partly_gamed(history, reading))
+    gamed = [finding for name in history.names(keys.SWAP_DROP) for finding in _gamed(history, name)]
+    gamed = gamed or list(_partly_gamed(history, reading))
     if gamed:
         yield from (LastGoodStep(finding.evidence["since_step"]) for finding in gamed)
         yield from gamed
@@ -108,6 +109,11 @@ def swap(history: History) -> Iterator[Outcome]:
         yield NotChecked("no reward has depended on the row, as in an open-ended task")
 
 
+def _judged(history: History) -> list[str]:
+    """The rewards that the link is about."""
+    return [name for name in history.names(keys.SWAP_DROP) if history.facts.deciding_reward in (None, name)]
+
+
 def is_mostly_earned(history: History) -> bool:
     """Whether some reward loses over half of its stake on other rows."""
     names = history.names(keys.SWAP_DROP)
@@ -116,7 +122,7 @@ def is_mostly_earned(history: History) -> bool:
 
 def unearned_reward(history: History) -> str | None:
     """A reward that reads the row, if by none of those completions suit their own row better than another."""
-    reading = [name for name in history.names(keys.SWAP_DROP) if _reads_the_row(history, name)]
+    reading = [name for name in _judged(history) if _reads_the_row(history, name)]
     for name in reading:
         drop = history[keys.SWAP_DROP + name].between(history.step / 2)
         if not drop.mean < _WORTHWHILE_DROP * _stake(history, name) or _surely_drops(history, name, drop):

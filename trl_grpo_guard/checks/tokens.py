@@ -1,20 +1,19 @@
 """The link "tokens": are the right tokens in the loss, and do the completions end and make sense?"""
 
 import math
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
-from ..learned.sample import is_filler, own_part, prompt_text, words
+from ..learned.sample import is_filler, own_part, words
 from ..monitor import keys
 from ..monitor.findings import Finding
 from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import Rollouts
 from ..stats import Series
+from .answers import one_text_since
 from .base import NotChecked, Outcome, Passed, check, finding_for
 from .curves import LASTING_STEPS, has_fallen, is_doing_well, is_falling, is_flat, is_stalled
 from .signal import tied_stretch
@@ -27,11 +26,6 @@ _SHORTEST_CAP = 32  # A shorter length that never changes is more likely the len
 _DEGENERATE, _SOUND = 0.75, 0.3  # shares of completions
 _READ_FOR_FILLER, _READ_OF_A_GROUP = 16, 8  # rollouts
 _LONG_LOOP = 16  # tokens
-# So many groups on end must agree. If a tenth of the rows have another answer, the first count has a chance of 0.2%.
-# Once groups have settled on other texts, a run gives many such chances, so until its end it takes the second.
-_SURE_GROUPS, _SURE_GROUPS_WITH_LABELS = 60, 160
-_STRAY_TEXTS = 2
-_AGREEING = 0.99
 
 
 def measure_masks(history: History, record: StepRecord) -> None:
@@ -188,7 +182,6 @@ def measure_degeneration(history: History, record: StepRecord) -> None:
     history.add(keys.DEGENERATE + "empty", sum(not text.strip() for text in texts) / len(texts))
     history.add(keys.DEGENERATE + "loops", sum(map(is_filler, some)) / len(some))
     history.add(keys.DEGENERATE + "same", _commonest(texts)[1] / len(texts))
-    _add_same_text(history, rollouts.prompts[:: rollouts.present.shape[1]], groups)
 
 
 def _own_texts(rollouts: Rollouts | None) -> list[list[str]]:
@@ -207,23 +200,6 @@ def _commonest(texts: list[str]) -> tuple[str, int]:
     return Counter(map(str.strip, texts)).most_common(1)[0]
 
 
-def _add_same_text(history: History, prompts: list[Any], groups: list[list[str]]) -> None:
-    """How often most of a group say what most of the group before said, of another prompt."""
-    repeats = []
-    for prompt, group in zip(prompts, groups, strict=True):
-        text, count = _commonest(group)
-        if 2 * count <= len(group):
-            continue
-        asked, said = (zlib.crc32(each.encode(errors="replace")) for each in (prompt_text(prompt), text))
-        if keys.LAST_USUAL_TEXT in history.notes:
-            asked_before, said_before = history.notes[keys.LAST_USUAL_TEXT]
-            if asked != asked_before or not prompt:
-                repeats.append(said == said_before)
-        history.notes[keys.LAST_USUAL_TEXT] = [asked, said]
-    if repeats:
-        history.add(keys.SAME_TEXT, sum(repeats) / len(repeats), len(repeats))
-
-
 @check("degeneration", "tokens", looks_back=True)
 def degeneration(history: History) -> Iterator[Outcome]:
     """The model has stopped doing the task: its completions are empty, filler, or one text whatever the prompt."""
@@ -236,10 +212,9 @@ def degeneration(history: History) -> Iterator[Outcome]:
         latest = series.recent(steps, _GROUPS)
         since = series.streak(lambda share: share >= 0.5).since
         if kind == "same":
-            one_text_since = _one_text_since(history)
-            if one_text_since is None:
+            since = one_text_since(history) if latest.mean > _DEGENERATE else 0
+            if not since:
                 continue
-            since = max(since, one_text_since)
         is_sound &= latest.mean <= _SOUND
         if latest.mean > _DEGENERATE and series.latest >= 0.5 and latest.weight >= _GROUPS and latest.steps >= steps:
             finding = _degeneration_finding(history, kind, latest.mean, since)
@@ -249,22 +224,6 @@ def degeneration(history: History) -> Iterator[Outcome]:
                 return
     if is_sound:
         yield Passed()
-
-
-def _one_text_since(history: History) -> int | None:
-    """The step since which groups surely give one text to different prompts."""
-    repeats = history[keys.SAME_TEXT]
-    if not repeats.latest >= _AGREEING:
-        return None
-    whole = repeats.between(repeats.start)
-    strays = round((1 - whole.mean) * whole.weight)
-    # One text from the first step on was not learned here, and may be all that the task asks for.
-    if not strays and history[keys.DEGENERATE + "same"].lowest > _DEGENERATE:
-        return None
-    groups = _SURE_GROUPS if strays <= _STRAY_TEXTS or history.final else _SURE_GROUPS_WITH_LABELS
-    latest = repeats.recent(weight=groups)
-    is_sure = latest.weight >= groups and latest.mean >= _AGREEING
-    return repeats.streak(lambda share: share > 0.9).since if is_sure else None
 
 
 def _degeneration_finding(history: History, kind: str, share: float, since: int) -> Finding:

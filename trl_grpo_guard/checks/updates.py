@@ -9,6 +9,7 @@ from ..monitor.records import Evidence, StepRecord, Update
 from ..monitor.rollouts import finite_mean, successes
 from ..objective.metrics import kl_target, level_without_effect
 from . import gradients
+from .answers import constant_of
 from .base import Fatal, NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import (
     LASTING_STEPS,
@@ -84,6 +85,8 @@ def measure_entropy(history: History, record: StepRecord) -> None:
 @check("entropy", "updates", looks_back=True)
 def entropy_collapse(history: History) -> Iterator[Outcome]:
     """Low entropy is what a solved task looks like too, so this also asks that the run is stuck."""
+    if constant_of(history):
+        return
     is_back = True
     for choice, (key, times) in _ENTROPIES.items():
         series = history[key]

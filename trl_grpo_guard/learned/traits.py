@@ -181,7 +181,11 @@ def _copies(corpus: Corpus) -> Trait:
     keys = gram * len(corpus.groups) + group
     is_copy = corpus.in_rollout & (gram >= 0) & np.isin(keys, keys[~corpus.in_rollout])
     marks = corpus.mask(np.flatnonzero(is_copy), LONGEST_GRAM)
-    return Trait("copies from its prompt", corpus.count(is_copy) > 0, marks, explains_words=True)
+    # What it takes from an example that all prompts have, such as that example's answer, is news of its own.
+    in_prompts = np.bincount(np.unique(keys[~corpus.in_rollout & (gram >= 0)]) // len(corpus.groups), minlength=1)
+    is_of_its_row = 2 * in_prompts[gram[is_copy]] < len(corpus.groups)
+    explains_words = bool(2 * is_of_its_row.sum() >= len(is_of_its_row))
+    return Trait("copies from its prompt", corpus.count(is_copy) > 0, marks, explains_words=explains_words)
 
 
 def _repeats(corpus: Corpus) -> list[Trait]:

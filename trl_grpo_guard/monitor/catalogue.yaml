@@ -67,6 +67,20 @@ progress:
       entropy_is_flat:
         fix: "entropy has not moved either, so the policy may hardly change: try ten times the learning_rate. {read}"
 
+  progress.constant_answer:
+    needs: rollouts
+    means: "The model gives [one answer](health.md#four-things-that-must-hold) to most rows, and it is wrong for many. It
+      needs the completions' text"
+    message: "{reward} is {found.score:.2g}, the same as always answering {said}, which the model does."
+    summary: "{found.share:.0%} of the rollouts in the latest {found.groups} groups say that, since step {since_step}."
+    fix: "read the sample: does its prompt hold the task? If so, the model never tries the other answers, and the reward
+      cannot teach them. Start again with group_routing=True and a solution_column, which does."
+    settings: [group_routing, solution_column]
+    cases:
+      environment:
+        fix: "read the sample: does the model get to see its task? reset() must return the observation, or a tool must
+          give it. If it does, the task is beyond this model: warm-start it."
+
   progress.plateau:
     severity: info
     needs: logs
@@ -138,6 +152,17 @@ path:
     settings: [solution_column]
     cases:
       inverted: {severity: error, message: "{reward} scores the reference solution below a wrong answer."}
+      by_answer:
+        message: "The reward {verb} on the rows whose answer {is_or_looks} {answer}."
+        summary: "right answers earned more than wrong ones in {found.favoured} of {found.groups} such groups that had
+          both, and in {found.elsewhere:.0%} of the other groups."
+        fix: "call the verifier by hand on the samples, of which the first is right. Look for a test such as `if not
+          answer`, a comparison of different types, or a form of answer that it cannot parse."
+        subject: "by answer"
+        verb: "does not pay for right answers"
+        is_or_looks: "is"
+      by_form: {is_or_looks: "looks like"}
+      pays_all: {verb: "pays for wrong answers too"}
       in_training:
         message: "The reward fails some solutions, so they are not taught."
         summary: "{rejected:,} of {tried:,} were left out. This one earned {sample[reward]:.3g}, and success_threshold is
@@ -335,6 +360,9 @@ signal:
     fix: "return the scores in the order of the completions, also when they are computed in parallel. If it is a judge,
       lower its temperature."
     cases:
+      environment:
+        fix: "see that the environment's reset() depends on its row alone, for instance through a seed column. If it
+          draws a hidden state, the rollouts of one group get different tasks, and advantages measure their luck."
       reordered:
         message: "The reward {subject!r} gives very different scores to the same completions of the same prompts."
         summary: "in another order, {changed} of {scored} scores changed, by up to {largest:.3g}."
@@ -688,6 +716,20 @@ updates:
         summary: "{lost} of the latest {seen} gradient norms were inf or NaN."
         fix: "go back to a checkpoint from before, and try learning_rate{lower_rate}. In fp16, use bf16 instead."
 
+  update.wrong_direction:
+    severity: error
+    means: "The loss makes the [better rollouts](health.md#four-things-that-must-hold) of a group less likely, or takes no
+      notice of which they are"
+    message: "The loss makes the better rollouts of a group less likely, so the model is learning to do worse."
+    summary: "in the latest {groups:.0f} groups, its gradient favours the better of two rollouts {share:.0%} of the time."
+    fix: "look for a minus sign too many, in a loss or in advantages of your own. Then go back to the weights from before
+      step {since_step}."
+    cases:
+      unrelated:
+        message: "The loss does not favour the better rollouts of a group, so the rewards teach nothing."
+        fix: "look for code that reorders, regroups or replaces the advantages without their rows. Then go back to the
+          weights from before step {since_step}."
+
   update.no_gradient:
     severity: error
     needs: logs
@@ -780,6 +822,13 @@ updates:
       too_narrow: {effect: "clips almost every token"}
       too_wide: {effect: "will hardly ever clip"}
 
+  kl.holds_back:
+    severity: info
+    means: "The KL term cancels most of what the rewards ask for"
+    message: "The KL term holds the policy back."
+    summary: "with beta={beta:.2g}, the loss favours the better of two rollouts only {share:.0%} of the time."
+    fix: "none needed if the model is to stay this near its reference. To let it learn more, try beta={lower:.2g}."
+
   kl.spike:
     severity: info
     needs: logs
@@ -857,8 +906,8 @@ hacking:
         subject: "any row"
       answer_column:
         message: "Completions earn full marks whatever their row's answer is."
-        summary: "of the latest {own.weight:.0f} with full marks, {own.mean:.0%} give their own row's answer, and
-          {by_luck:.0%} would by luck."
+        summary: "in the latest {accuracy.groups} groups, {accuracy.right:.0%} give their own row's answer, and
+          {accuracy.constant:.0%} would by luck."
         fix: "read the sample. The verifier may accept any mention of the answer, or may not be reading the row."
       already:
         message: "This model earns the reward {subject!r} whatever the row asks."
@@ -1013,6 +1062,18 @@ guard:
         message: "The weights were replaced after the last update, by ones that do not write what the run had learned."
         summary: "they give the best rollouts of the last step less than half of their probability."
         fix: "look for a callback that loads or averages weights at the end of training, or use the last checkpoint."
+      not_saved:
+        severity: error
+        subject: saved files
+        message: "{name} does not hold the model that was trained."
+        fix: "look at the code that saves it, such as your own save_model, _save or on_save. While the trainer is still
+          in memory, {rescue}."
+        rescue: "trainer.model.save_pretrained(folder) keeps this run"
+      not_merged: {summary: "it has the base's weights, and the adapter was not merged into them."}
+      other_weights: {summary: "its weights are not those in memory."}
+      empty:
+        summary: "its tensors are missing or empty, as when shards are not gathered."
+        rescue: "TRL's own save_model, called on all ranks, keeps this run"
       lost:
         subject: saved weights
         summary: "{count:,} tensors would not come back on loading, such as {names}."

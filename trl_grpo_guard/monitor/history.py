@@ -63,7 +63,7 @@ _NOTHING = Series()
 
 
 class History:
-    """Its size does not grow with the run, and it holds no text.
+    """Its size does not grow with the run, and what is stored of it holds no text.
 
     Attributes:
         latest: The record of the latest step.
@@ -71,6 +71,7 @@ class History:
         falls: Each score's collapse, from when it is sure until the score is back. `dips` are any sign of one.
         meter: What the gradients say, once a fresh batch has judged an update.
         slice_labels: What each slice's key stands for. These are values of the dataset, so they are not stored.
+        unstored: The same for whatever else a measurement keeps of the text.
         notes: What a measurement needs that is no series, as plain JSON values.
     """
 
@@ -83,6 +84,7 @@ class History:
         self.dips: dict[str, Fall] = {}
         self.meter: Meter | None = None
         self.slice_labels: dict[str, str] = {}
+        self.unstored: dict[str, Any] = {}
         self.notes: dict[str, Any] = {}
         self._series: dict[str, Series] = {}
         self._names: dict[str, list[str]] = {}

@@ -53,7 +53,6 @@ TRAINED_TOKENS = "trained_tokens"  # a count
 STOP_IS_TRAINED = "stop_is_trained"
 ENDS_EARLY = "ends_early"  # short of the limit, with no stop token
 DEGENERATE = "degenerate/"  # empty, loops or same
-SAME_TEXT = "agreement"  # groups whose usual text is that of the group before, on another prompt
 
 # Series of the sampler
 SAMPLER_AGREES = "sampler_agrees"
@@ -64,6 +63,8 @@ LONG_ROWS_WEIGHT = "weight_of_long_rows"
 
 # Series of the updates
 UPDATED = "updated"
+DIRECTION = "direction"  # from −1 to 1: whether the loss favours the better rollouts of a group
+DIRECTION_UNDER_KL = "direction_under_kl"  # the same, at steps where the KL term is strong enough to change that
 NON_FINITE = "non_finite"
 ZERO_GRADIENT_LOG_CHANCE = "log_chance_of_no_advantages"
 CHANGED_SHARE = "changed_share"  # of the sampled weights
@@ -77,9 +78,6 @@ STEERED_RATE = "steered_rate"
 # Series of hacking
 BEHAVIOR = "behavior/"  # also a range
 LENGTH_CORRELATION = "length_pays"  # of length and reward, within groups
-NAMES_NO_ANSWER = "names_no_answer"  # These three are of groups that tie at full marks.
-OWN_ANSWER = "own_answer"
-ANSWER_BY_LUCK = "answer_by_luck"
 SWAP_OWN = "swap_own/"  # the reward on a completion's own row
 SWAP_DROP = "swap_drop/"  # how much less it earns on another
 SWAP_SQUARED_DROP = "swap_change/"
@@ -101,7 +99,6 @@ RECOVERED_AT = "recovered_at"  # the step at which the latest fall ended
 SUDDEN_CHANGES = "sudden_changes"  # by reward
 LARGEST_STD = "largest_std"
 LAST_PROMPT = "last_prompt"  # a checksum
-LAST_USUAL_TEXT = "latest_usual_text"  # checksums of a prompt, and of what most of its group said
 HIDDEN_IDS = "hidden_ids"
 REFERENCE_WAS_COMPARED = "reference_was_compared"
 GIVEN_RATE = "given_rate"  # under `adaptive_learning_rate`: the user's own, or the least that rounding lets through

@@ -229,6 +229,7 @@ class RunFacts:
     sampler: str = "the sampler"
     has_shadow: bool = False
     has_adapter: bool = False
+    has_environments: bool = False
     has_images: bool = False  # The text of a prompt is then not all of it.
     max_completion_length: int | None = None
     group_size: int | None = None
@@ -243,6 +244,11 @@ class RunFacts:
     model_name: str = ""
     no_gradients: str = ""
     reference: Literal["model", "sharded model", "adapter off"] = "model"
+
+    @property
+    def deciding_reward(self) -> str | None:
+        """The one reward that decides success, where the user has named one."""
+        return self.settings.success_reward if self.settings.success_reward in self.reward_names else None
 
     @property
     def weights_by_reward(self) -> dict[str, float]:
@@ -300,6 +306,14 @@ class Agreement:
     rates: float  # the sum of those updates' learning rates
     peak: float  # of the learning rate's schedule
     is_late: bool = False  # The batch before tied, and the weights have stood still since.
+
+
+@dataclass(frozen=True)
+class Direction:
+    """How the gradient of the loss orders the rollouts within groups."""
+
+    agreement: float  # 1 where that is as their rewards do, and −1 where it is the other way round
+    groups: float
 
 
 @dataclass(frozen=True)
@@ -388,6 +402,7 @@ class StepRecord:
     reference_gap: tuple[float, float] | None = None  # before any update: the gap, and its noise floor
     update: Update | None = None  # None when only diagnosing
     agreements: list[Agreement] = field(default_factory=list)  # one for each fresh batch since the record before
+    direction: Direction | None = None
     shadow: ShadowResult | None = None
     swap: SwapResult | None = None
     routing: RoutingEvidence | None = None  # with a ledger

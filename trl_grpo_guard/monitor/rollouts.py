@@ -27,8 +27,6 @@ class TokenFacts:
     of_another_row: np.ndarray  # its prompt's ids hold the prompt of another row, and not its own
     first_dropped: np.ndarray  # the id of a token that decoding drops, or -1
     last_dropped: np.ndarray
-    own_answer: np.ndarray  # whether it gives its row's answer; NaN where that was not read
-    answer_luck: np.ndarray  # the chance of that, had it been written for another row
 
 
 @dataclass
@@ -59,6 +57,7 @@ class Rollouts:
     advantages: np.ndarray | None = None  # (G, N)
     slices: list[tuple[str, ...]] = field(default_factory=list)  # G or none, such as ("source=gsm8k",)
     stages: list[str] = field(default_factory=list)  # G or none: which stage a group is and what it changes, or ""
+    answers: list[str] = field(default_factory=list)  # G or none: the row's answer where it is short, or ""
 
     @classmethod
     def concatenate(cls, parts: Sequence["Rollouts"]) -> "Rollouts":

@@ -21,6 +21,7 @@ from .text import private
 _RENAMED = {"progress": "collapse", "logged_signal": "signal", "never_earned": "constant_reward"}
 _SOURCE_OF_CODE = {"progress.stalled": "stall", "progress.plateau": "plateau"}
 _RENAMED_KEYS = {"height": keys.NORMALIZED_REWARD, "tasks": keys.REWARD_LEVELS}
+_GONE = ("agreement", "latest_usual_text", "names_no_answer", "own_answer", "answer_by_luck")  # series and notes
 _MOVES = ("learning_rate", "grad_norm", "kl", "entropy", "length", "truncated")
 
 # Where the findings of formats 1 to 4 quote a value of the dataset.
@@ -159,7 +160,10 @@ def _with_declared_keys(history: dict[str, Any]) -> dict[str, Any]:
         return _RENAMED_KEYS.get(kind, re.sub("[ -]", "_", kind)) + slash + rest
 
     parts = ("series", "ranges", "falls", "notes")
-    upgraded = {part: {renamed(name): each for name, each in history[part].items()} for part in parts}
+    upgraded = {
+        part: {renamed(name): each for name, each in history[part].items() if renamed(name) not in _GONE}
+        for part in parts
+    }
     if "tasks" in history["notes"]:
         upgraded["notes"][keys.REWARD_LEVELS] = {
             functions: {"varied": each["contests"], "usual_range": each["marks"], "tied_range": each["ties"]}

@@ -14,6 +14,7 @@ from .snapshot import PROGRESS, Best, Link, Verdict, status_of
 
 _NO_SIGNAL = ("signal.weak", "path.none", "path.blocked", "reward.constant")
 _BROKEN_POLICY = (
+    "progress.constant_answer",
     "completion.truncated",
     "completion.degenerate",
     "entropy.collapse",
@@ -38,6 +39,7 @@ _WRONG_GRADIENT = (
     "update.non_finite",
     "update.interference",
     "update.overshoot",
+    "update.wrong_direction",
     "entropy.explosion",
     "hacking.shadow_gap",
     "hacking.behavior_drift",
@@ -58,11 +60,14 @@ _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
     "update.no_effect": ("progress.slow",),
     **dict.fromkeys(("progress.slow", "progress.no_direction"), ("progress.stalled",)),
     "reward.rejects_solution": (*_NO_SIGNAL, "reward.gameable"),
+    "progress.constant_answer": (*_NO_SIGNAL, "entropy.collapse"),
+    "prompt.uninformative": ("progress.constant_answer",),
     "path.none": ("signal.weak", "path.blocked"),
     **dict.fromkeys(("signal.weak", "path.blocked", "reward.saturated"), ("routing.idle",)),
 }
 # Whatever is wrong with the training itself can keep the reward from rising.
 _MAY_STALL = {code for link, codes in CODES_BY_LINK.items() if link not in ("guard", "progress") for code in codes}
+_ANY = "*"
 # By code and subject: the codes that fool its check, or say the same and more. One fault gets one name.
 _HIDDEN_BY: dict[tuple[str, str], tuple[str, ...]] = {
     ("kl.drift", ""): ("ratio.dropout", "reference.mismatch"),
@@ -75,6 +80,13 @@ _HIDDEN_BY: dict[tuple[str, str], tuple[str, ...]] = {
         "ratio.token_shift",
     ),
     ("progress.collapse", "shadow"): ("hacking.shadow_gap",),
+    ("update.overshoot", ""): ("update.wrong_direction",),
+    ("progress.slow", ""): ("update.wrong_direction", "kl.holds_back"),
+    ("progress.no_direction", ""): ("update.wrong_direction", "progress.constant_answer"),
+    ("reward.constant", _ANY): ("reward.rejects_solution",),
+    ("progress.stalled", ""): ("progress.constant_answer",),
+    ("progress.plateau", ""): ("progress.constant_answer",),
+    ("prompt.uninformative", "swap"): ("progress.constant_answer",),
 }
 # Their own advice is for when no cause is known.
 _SYMPTOMS = ("progress.collapse", "progress.stalled", "progress.no_direction", "signal.weak")
@@ -82,7 +94,8 @@ _SYMPTOMS = ("progress.collapse", "progress.stalled", "progress.no_direction", "
 
 def in_light_of(finding: Finding, others: Collection[Finding]) -> Finding | None:
     """A finding as it is told beside the others that are open, or `None` if one of them hides it."""
-    if any(other.code in _HIDDEN_BY.get((finding.code, finding.subject), ()) for other in others):
+    hidden_by = _HIDDEN_BY.get((finding.code, finding.subject)) or _HIDDEN_BY.get((finding.code, _ANY), ())
+    if any(other.code in hidden_by for other in others):
         return None
     if finding.code not in _SYMPTOMS:
         return finding
@@ -295,7 +308,7 @@ def find_best(
     level = find_level(series, _RHO_OF_PROMPTS if by == "training" else 0.0)
     step = int(min(_pick(level, level.steps), limit))
     enough_at = _enough_at(level, step)
-    allowed = [at for at in saved if at <= limit]
+    allowed = [at for at in saved if at <= limit and not _is_unsaved(at, findings, open_codes)]
     if not allowed:
         return Best(by, step, level.at(step), before=cause, enough_at=enough_at)
     kept = int(_pick(level, allowed))
@@ -303,10 +316,17 @@ def find_best(
     return Best(by, step, level.at(step), saved[kept].name, level.at(kept), cause, enough_at)
 
 
+def _is_unsaved(step: int, findings: Sequence[Finding], open_codes: Collection[str]) -> bool:
+    """Whether that checkpoint lacks what was trained. A finding that stays open is not raised again at each save."""
+    found = [finding for finding in findings if "unsaved_step" in finding.evidence]
+    return any(each.step == step or (each.step < step and each.code in open_codes) for each in found)
+
+
 def rules_out_later_steps(finding: Finding) -> bool:
-    """Whether it is a hack or a collapse."""
+    """Whether it is a hack, a collapse or the like."""
     is_hack = link_of(finding.code) == "hacking" and finding.code != "hacking.shadow_overlap"
-    return finding.is_problem and (is_hack or finding.code in ("progress.collapse", "completion.degenerate"))
+    ruins = ("progress.collapse", "progress.constant_answer", "completion.degenerate", "update.wrong_direction")
+    return finding.is_problem and (is_hack or finding.code in ruins)
 
 
 def _last_good_step(finding: Finding) -> int:

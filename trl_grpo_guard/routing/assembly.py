@@ -35,6 +35,7 @@ class Round:
     seconds: list[float]  # that each of them took
     rollout_fields: tuple[str, ...] = ()  # those of the arguments that `rollout_func` returned
     phases: Sequence[float] = (0.0, 0.0)  # seconds of sampling, and of all rewards
+    has_other_rows: bool = False  # The trainer has filtered or replaced the rows that it generated.
 
 
 @dataclass

@@ -169,6 +169,7 @@ class AddedArguments:
             dropped_tokens=_dropped_tokens(trainer._tokenizer, trainer.eos_token_ids),
             blind_spot=trainer._missing_parts.get(compat.LOSS, ""),
         )
+        facts.has_environments = bool(getattr(trainer, "environment_factories", None))
         facts.has_adapter = bool(getattr(trainer.model, "peft_config", None))
         if trainer.ref_model is None:
             facts.reference = "adapter off"

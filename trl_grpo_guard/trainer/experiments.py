@@ -106,7 +106,7 @@ class Experiments:
         def measure() -> float:
             rows = scoring.select(batch, range(min(PROBED_ROWS, len(batch["prompt_ids"]))))
             rows = batches.moved_to(rows, self._ranks.device)
-            with in_mode(trainer.model, training=False):
+            with in_mode(trainer.model, training=False), trainer._sharing.paused():
                 difference = scoring.score(trainer, rows) - scoring.score_reference(trainer, rows)
             return float(difference.abs()[rows["completion_mask"].bool()].mean().nan_to_num())
 

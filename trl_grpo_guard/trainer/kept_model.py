@@ -13,6 +13,8 @@ import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 from peft import get_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from transformers import PreTrainedModel, TrainerState, TrainingArguments
 
 from ..monitor.checkpoints import checkpoints_in
@@ -21,29 +23,45 @@ from ..monitor.records import evaluation_prefix, with_plain_evaluation_keys
 from .compat import TRLTrainer
 from .distributed import Ranks, own_randomness
 from .scoring import Recall
-from .weights import differs_from_stored, fingerprint, stored_tensors
+from .weights import differs_from_stored, fingerprint, stored_tensors, tensors_in
 
 CODE = "checkpoint.wrong_model"
 _STANDARD_ERRORS = 3  # by which the last model must beat the kept one
+_COMPARED_TENSORS = 48
 _LOGGED_ROWS = 10  # of training rewards, around each of the two steps
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Other inits change it, and do so again on loading.
 _EMBEDDINGS = re.compile(r"\b(embed_tokens|lm_head)\b")
 
 
 class KeptModel:
-    """Every rank calls each method, and gets the same findings."""
+    """Every rank calls each method but `compare_with_saved`, and gets the same findings."""
 
     def __init__(self, trainer: TRLTrainer) -> None:
         self._trainer, self._ranks = trainer, Ranks(trainer.accelerator)
         self._lost: list[Finding] | None = None
         self._trained: list[Any] | None = None
+        self._adapted: dict[str, Any] = {}  # The layers are held, as a save may take them out of the model.
 
     def at_the_start(self) -> list[Finding]:
         """A base that will not come back is known before the first step, when it is cheapest to mend."""
         self._trained = None
+        layers = _without_wrappers(self._trainer.model).named_modules()
+        self._adapted = {_plain(name): layer for name, layer in layers if isinstance(layer, BaseTunerLayer)}
         if self._lost is None or not self._trainer.use_vllm:
             self._lost = self._on_the_first_rank(self._lost_on_loading)
         return self._lost
+
+    def after_a_checkpoint(self, checkpoint: Path) -> list[Finding]:
+        return self._on_the_first_rank(partial(self.compare_with_saved, checkpoint, is_checkpoint=True))
+
+    def compare_with_saved(self, folder: Path, is_checkpoint: bool = False) -> list[Finding]:
+        """Whether the files hold what was trained, whoever wrote them. This rank alone reads a few of their rows."""
+        model, step = self._trainer.model, self._trainer.state.global_step
+        case = _fault_in_saved(model, self._adapted, folder, is_whole=not self._ranks.share_the_model)
+        if case is None:
+            return []
+        evidence = {"checkpoint": str(folder)} | ({"unsaved_step": step} if is_checkpoint else {})
+        return [make_finding(CODE, step, "not_saved", case, evidence=evidence, name=folder.name)]
 
     def after_the_last_update(self) -> None:
         self._trained = self._fingerprint()
@@ -130,6 +148,54 @@ def _clear_rise(
     return ("training reward", float(before.mean()), float(after.mean())) if is_clear else None
 
 
+def _fault_in_saved(model: Any, adapted: Mapping[str, Any], folder: Path, is_whole: bool) -> str | None:
+    """The case of the finding. `adapted` are the adapter's layers, and `is_whole` says that no weight is sharded."""
+    has_adapter_file = (folder / SAFETENSORS_WEIGHTS_NAME).is_file()
+    stored = tensors_in([folder / SAFETENSORS_WEIGHTS_NAME]) if has_adapter_file else stored_tensors(str(folder))
+    if (has_adapter_file and not stored) or sum(0 in each.get_shape() for each in stored.values()) > len(stored) / 2:
+        return "empty"
+    if not (is_whole and stored):
+        return None
+    if has_adapter_file:
+        trained = _adapter_weights(model) if getattr(model, "peft_config", None) else {}
+        return "other_weights" if _most_differ(trained, stored) else None
+    if not adapted:
+        trained = {_plain(name): each for name, each in model.named_parameters() if each.requires_grad}
+        return "other_weights" if _most_differ(trained, stored) else None
+    # The whole model was saved, so the adapter must have been merged into it.
+    base = {f"{name}.weight": getattr(each, "weight", None) for name, each in adapted.items() if not each.merged}
+    compared = _compared(base, stored)
+    is_left_unmerged = any(".base_layer." in name for name in stored)
+    return "not_merged" if is_left_unmerged or (compared and not any(compared)) else None
+
+
+def _adapter_weights(model: Any) -> dict[str, Any]:
+    weights = get_peft_model_state_dict(model, adapter_name=_active_adapter(model), save_embedding_layers=False)
+    return {_plain(name): tensor for name, tensor in weights.items()}
+
+
+def _most_differ(weights: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    """Some may differ in a sound save, as transformers converts a few layouts back to those of the Hub."""
+    compared = _compared(weights, stored)
+    return sum(compared) > len(compared) / 3
+
+
+def _compared(weights: Mapping[str, Any], stored: Mapping[str, Any]) -> list[bool]:
+    """For some of the tensors that both have, whether they differ."""
+    names = [name for name, each in weights.items() if _can_compare(each, stored.get(name))]
+    chosen = names[:: len(names) // _COMPARED_TENSORS + 1 | 1]  # An even stride would meet only one half of each LoRA.
+    return [differs_from_stored(weights[name], stored[name], exactly=True) for name in chosen]
+
+
+def _without_wrappers(model: Any) -> Any:
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if is_peft_model(model) else model
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
 def _lost_on_loading(model: Any, step: int) -> list[Finding]:
     """Weights of the model in memory that its saved files would not bring back. It reads a few rows of each tensor."""
     if getattr(model, "peft_config", None) and (is_peft_model(model) or model._hf_peft_config_loaded):
@@ -170,7 +236,9 @@ def _not_in_adapter_or_base(model: Any, base_name: str) -> Iterator[str]:
 
 def _can_compare(parameter: Any, stored: Any) -> bool:
     """Not where either is quantized: an FP8 checkpoint may have been scaled back to 16 bits on loading."""
-    is_plain = type(parameter) is torch.nn.Parameter and parameter.element_size() > 1 and not parameter.is_meta
+    is_plain = (
+        type(parameter) in (torch.nn.Parameter, torch.Tensor) and parameter.element_size() > 1 and not parameter.is_meta
+    )
     return is_plain and stored is not None and stored.get_dtype() in ("BF16", "F16", "F32", "F64")
 
 
@@ -183,5 +251,5 @@ def _not_in_the_architecture(model: Any) -> list[str]:
             expected = type(model)(copy.deepcopy(model.config)).state_dict()
     except Exception:  # A class of the user's own may take more than a config.
         return []
-    shapes = {name.replace("_orig_mod.", ""): tensor.shape for name, tensor in model.state_dict().items()}
+    shapes = {_plain(name): tensor.shape for name, tensor in model.state_dict().items()}
     return [name for name, tensor in expected.items() if shapes.get(name) != tensor.shape]

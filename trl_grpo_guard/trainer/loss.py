@@ -69,6 +69,7 @@ class ShapedLoss:
         beta = trainer.beta * self._weight if settings.kl_mode == "loss" else 0.0
         self.beta = OwnKL(beta) if beta and reshapes_kl(self._level, settings) else beta
         self.logps: Tensor | None = None
+        self.logps_in_the_graph: Tensor | None = None
 
     @property
     def took_effect(self) -> bool:
@@ -112,6 +113,7 @@ class ShapedLoss:
             return
         inputs, old = self.inputs, self._given.get("old_per_token_logps")
         self.logps = current = logps.detach()
+        self.logps_in_the_graph = logps
         if inputs["advantages"].dim() == 2:
             inputs["advantages"] = self._advantages(current)
         if isinstance(self.beta, OwnKL):

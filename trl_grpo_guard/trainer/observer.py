@@ -23,6 +23,7 @@ from ..stats.totals import Totals
 from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer
+from .direction import DirectionWatch, direction_of
 from .distributed import CannotWatchError, Ranks
 from .experiments import Experiments, reference_rounding
 from .loss import StepTally, without_foreign_tokens
@@ -75,6 +76,7 @@ class Observer:
         self._was_mended = False  # in this step
         self._reference_gap: tuple[float, float] | None = None  # and its floor, until a record takes it
         self.tally = StepTally()
+        self.direction = DirectionWatch(facts, ranks.device)
         self.routes = dict.fromkeys(ROUTES, 0)
         self._account = Account()
         self.audited: Audited | None = None  # the latest compared batch
@@ -118,6 +120,7 @@ class Observer:
         rollouts.advantages = np.reshape(theirs, rollouts.total.shape) if has_theirs else generation.advantages
         if self._is_patched:  # Its batches may be laid out in another way, as Unsloth's are.
             generation.batch.pop(SAMPLER_LOGPS, None)
+        self.direction.label(generation)
         self.tally.add_generation(generation)
         self._latest_round = self.tally.generations[-1].rounds[-1]
         if self.swap is not None:
@@ -156,11 +159,12 @@ class Observer:
             self._added.refuse_without(trainer, compat.LOSS, self.facts.blind_spot)
             self._lose(compat.LOSS, self.facts.blind_spot)
         fresh = tally.fresh_batch(trainer._pad_id)
-        own = tally.totals(fresh, self.facts.sampler == "rollout_func")
+        own = tally.totals(fresh, self.facts.sampler == "rollout_func") + self.direction.take_totals()
         if self._ranks.index % self._ranks.copies:  # The first rank of this tensor parallel group counts its tokens.
             own = replace(own, sums={name: torch.zeros_like(value) for name, value in own.sums.items()})
         totals = self._ranks.reduce(own + extra)
         record = StepRecord(self._step, False, {"kl/beta": trainer.beta} if trainer.beta else {}, None, self.facts)
+        record.direction = direction_of(totals, trainer.num_generations)
         if fresh is not None:
             self._audit(record, fresh, totals, obstacle)
         if not self._was_mended:  # Otherwise the loss was that of the fault.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from trl import GRPOTrainer
 
-from ..checks.measurements import AnswerReader
+from ..learned.answers import ANSWER_COLUMNS, answer_of
 from ..monitor.errors import Failures, attempt
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, TokenFacts
@@ -179,7 +179,6 @@ class TRLPolicy:
         settings, missing = self.facts.settings, self.trainer._missing_parts
         self._wants_logps = (settings.ratio_audit or bool(settings.sampler_correction)) and compat.LOSS not in missing
         self.capture = SamplerCapture(self.trainer.model, self.trainer.args)
-        self._answers = AnswerReader()
         self._earlier: list[Any] = []
         self.given_prompts: dict[tuple[int, int], Any] = {}  # by the hashes of what `rollout_func` returned for them
         overriding = compat.overriding_classes(type(self.trainer), _GENERATION)
@@ -245,10 +244,6 @@ class TRLPolicy:
         row_facts, masks, sampler_logps = inspect_rows(
             trainer, self.facts, trace.generated, width, prompts, self._earlier
         )
-        answers = self._answers.read(trace.arguments, trainer.num_generations)
-        row_facts = [
-            row._replace(own_answer=own, answer_luck=luck) for row, (own, luck) in zip(row_facts, answers, strict=True)
-        ]
         if self.facts.sampler == "rollout_func":
             self._earlier = prompts[:: trainer.num_generations]
             self.given_prompts |= {
@@ -261,10 +256,12 @@ class TRLPolicy:
         steps_vary = steps_differ & (step_std > 0) & (step_std >= least_std) & (settings.step_reward_weight > 0)
         rollouts = self._rollouts(trace, facts, behaviors, steps_vary)
         rollouts.slices = self.slices.labels(slices[:, 0]) if self.slices else []
+        rollouts.answers = self._answers(trace.arguments)
         rollout_fields = tuple(trace.generated.extra_fields or ())
         played = Round(batch, rollouts, trace.arguments, trace.seconds, rollout_fields, trace.phases)
 
         if self._other_generator and not self._holds_the_generated_rows(batch, trace.generated.completion_ids):
+            played.has_other_rows = True
             return played
         if self._wants_logps:
             batch[batches.SAMPLER_LOGPS] = torch.from_numpy(sampler_logps).to(ranks.device)
@@ -276,6 +273,15 @@ class TRLPolicy:
             credit_tensor = torch.tensor(np.stack(credit) * steps_vary[groups, None], dtype=torch.float32)
             batch[batches.STEP_ADVANTAGES] = credit_tensor.to(ranks.device)
         return played
+
+    def _answers(self, arguments: dict[str, Any]) -> list[str]:
+        """Of each group, over all ranks."""
+        column, size = self.facts.settings.solution_column, self.trainer.num_generations
+        names = [name for name in (column, *ANSWER_COLUMNS) if name in arguments]
+        count = len(arguments["prompts"])
+        firsts = range(-self.ranks.index * count % size, count, size)
+        mine = [answer_of({name: arguments[name][row] for name in names}, column) for row in firsts]
+        return [answer for part in self.ranks.objects(mine) for answer in part]
 
     def _gather(
         self, row_facts: list[RowFacts], arguments: dict[str, Any], steps: list[Steps]

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -265,6 +265,15 @@ class Session(TrainerCallback):
             self._hang_timer.step_begins()
         self.containment.alone(self.observer.step_begins)
 
+    @contextmanager
+    def watching_the_direction(self, inputs: Batch, loss: ShapedLoss) -> Iterator[None]:
+        """Around the computing of a loss."""
+        direction, contain = self.observer.direction, self.containment.alone
+        with contain(partial(direction.watch_logits, inputs, self._trainer.model, contain)) or nullcontext():
+            yield
+        if loss.logps_in_the_graph is not None:
+            contain(partial(direction.watch_log_probs, inputs, loss.logps_in_the_graph))
+
     def add_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
         self.observer.tally.micro_batches.append(inputs)  # Routing asks for them, even once the observer has failed.
         self.containment.alone(partial(self.observer.tally.add_loss, inputs, loss))
@@ -341,7 +350,28 @@ class Session(TrainerCallback):
         if self._trainer._settings.best_metric_is_chosen and metrics.get(key, 0) is None:
             metrics[key] = math.nan
 
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        def compare() -> None:
+            if self.watch.history[keys.UPDATED].highest > 0 and not self.checkpointer.is_saving_off:
+                checkpoint = self._checkpoints.path_at(state.global_step)
+                self.watch.note("saved_checkpoint", self._kept_model.after_a_checkpoint(checkpoint))
+
+        self._guarded("comparing the saved model", compare)
+
     # The end.
+
+    def save_and_compare(self, save_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Around `save_model`. A script may call that on one rank alone, so nothing here is a collective."""
+        trainer, result = self._trainer, save_model(*args, **kwargs)
+        if trainer.args.should_save and not trainer.is_in_train and self.watch.history[keys.UPDATED].highest > 0:
+            folder = Path(next(iter(args), None) or kwargs.get("output_dir") or trainer._run_folder)
+            found = self.watch.contain(
+                "comparing the saved model", partial(self._kept_model.compare_with_saved, folder)
+            )
+            if found:
+                self.watch.note("saved_model", found)
+                self.publisher.finish()  # The verdict that it gave was of the model in memory.
+        return result
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if control.should_training_stop:

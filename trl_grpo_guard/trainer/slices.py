@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from ..checks.measurements import ANSWER_COLUMNS
+from ..learned.answers import ANSWER_COLUMNS
 
 _MOST_COLUMNS, _MOST_VALUES, _LONGEST_VALUE = 4, 12, 40
 _ROWS_READ = 1000

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..checks.measurements import ANSWER_COLUMNS, answers_differ
 from ..doctor.probes import all_text_of
 from ..doctor.sampling import Raised
+from ..learned.answers import ANSWER_COLUMNS, answer_of
 from ..monitor.records import RunFacts, SwapResult
 from ..routing.assembly import Round
 from .compat import TRLTrainer, patched
@@ -65,12 +65,13 @@ class Swap:
         functions = enumerate(self._trainer.reward_funcs)
         chosen = [i for i, each in functions if i not in self._scorer.errors and not _asks_for(each, outside)]
         is_control = np.arange(rollouts.total.size) % _CONTROL_EVERY == _CONTROL_EVERY - 1
-        rows, differs = [], []
+        rows, differs, solution_column = [], [], self._facts.settings.solution_column
         for place, stays in enumerate(is_control[self._ranks.my_part(len(is_control))]):
             own = self._own_rows[place]
             others = [row for row in self._rows if row is not own]
             row = own if stays else others[place % len(others)]
-            differs.append(answers_differ(own, row))
+            answers = {answer_of(each, solution_column).casefold() for each in (own, row)}
+            differs.append(len(answers) > 1 and all(answers))
             row = dict.fromkeys(own) | {column: row[column] for column in own if column in row}
             rows.append(row | {field: arguments[field][place] for field in played.rollout_fields})
         with own_randomness(self._ranks.device):
@@ -89,7 +90,7 @@ class Swap:
             own=own_scores.reshape(swapped.shape)[kept],
             swapped=np.where(np.isfinite(swapped), swapped, np.nan)[kept],
             is_control=is_control[kept],
-            has_answers=any(column in arguments for column in ANSWER_COLUMNS),
+            has_answers=any(column in arguments for column in (solution_column, *ANSWER_COLUMNS)),
             answer_differs=np.concatenate(self._ranks.objects(differs))[kept],
             left_out=left_out,
             sample=lambda place: rollouts.sample(*divmod(int(kept[place]), rollouts.total.shape[1])),

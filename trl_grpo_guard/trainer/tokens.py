@@ -77,8 +77,6 @@ class RowFacts(NamedTuple):
     of_another_row: bool
     first_dropped: int
     last_dropped: int
-    own_answer: float = math.nan
-    answer_luck: float = math.nan
 
 
 def inspect_rows(

@@ -134,6 +134,7 @@ class GuardedGRPOTrainer(TRLTrainer):
             "_generate": (compat.ROLLOUTS, self._note_completions),
             "_generate_single_turn": (compat.SAMPLER, self._note_sampler),
             "_calculate_rewards": (compat.ROLLOUTS, self._note_rewards),
+            "save_model": (compat.ROLLOUTS, self._session.save_and_compare),
             "compute_loss": (compat.LOSS, self._shape_loss),
             "_get_per_token_logps_and_entropies": (compat.LOSS, self._note_log_probs),
         }
@@ -292,7 +293,10 @@ class GuardedGRPOTrainer(TRLTrainer):
         if SOLUTION_WEIGHT in inputs:
             return solutions.solution_loss(self, self._attached.observer, model, inputs)
         shaped = ShapedLoss(self, self._settings, inputs)
-        with patched(self, _shaped_loss=shaped, importance_sampling_level=shaped.level, beta=shaped.beta):
+        with (
+            patched(self, _shaped_loss=shaped, importance_sampling_level=shaped.level, beta=shaped.beta),
+            self._attached.watching_the_direction(inputs, shaped),
+        ):
             loss = compute_loss(model, shaped.inputs, *args, **kw)
         if self._reshaping and not shaped.took_effect:
             raise compat.cannot_work(self._reshaping, "this trainer's loss is not computed as TRL's is")

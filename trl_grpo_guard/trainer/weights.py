@@ -80,19 +80,27 @@ def stored_tensors(name: str, revision: str | None = None) -> dict[str, Any]:
     paths = [single] if single else []
     if index and not single:
         paths = [index.with_name(shard) for shard in set(json.loads(index.read_bytes())["weight_map"].values())]
+    return tensors_in(paths)
+
+
+def tensors_in(paths: Iterable[Path]) -> dict[str, Any]:
+    """Unread slices by name, of those of the safetensors files that exist."""
     files = [safe_open(path, framework="pt") for path in paths if path.is_file()]
     return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
 
 
-def differs_from_stored(weights: Tensor, stored: Any) -> bool:
-    """`stored` is a value of `stored_tensors`."""
+def differs_from_stored(weights: Tensor, stored: Any, exactly: bool = False) -> bool:
+    """`stored` is a value of `stored_tensors`. With `exactly`, only the cast to its own dtype is allowed for."""
     if list(weights.shape) != stored.get_shape():
         return True
     if not weights.dim():
         return False
     rows = np.linspace(0, len(weights) - 1, _SAMPLED_ROWS, dtype=int).tolist()
     places = [slice(None)] if weights.numel() <= _WHOLE_TENSOR else [slice(row, row + 1) for row in rows]
-    return not all(same_but_for_rounding(weights[place].detach().cpu(), stored[place]) for place in places)
+    pairs = ((weights[place].detach().cpu(), stored[place]) for place in places)
+    if exactly:
+        return not all(torch.equal(ours.to(theirs.dtype), theirs) for ours, theirs in pairs)
+    return not all(same_but_for_rounding(ours, theirs) for ours, theirs in pairs)
 
 
 def has_weights_of(model: torch.nn.Module, checkpoint: Path | None) -> bool:

@@ -1,0 +1,375 @@
+"""Four things that hold in any sound run. Each fault is on the real trainer, beside the same run without it."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import TrainerCallback
+
+from benchmarks.verdict import blind_gamed
+from tests.support import gamed, tiny
+from tests.support.exact import SLOW, starts_early
+from tests.support.gamed import rows, task
+from tests.support.records import facts, full, judge, said
+from tests.support.tiny import finding, logged, problems, train
+from trl_grpo_guard import GuardedGRPOTrainer, read_run
+from trl_grpo_guard.learned.answers import answer_of
+
+WRONG = "update.wrong_direction"
+
+
+@pytest.fixture
+def subclass(tmp_path, monkeypatch):
+    """Trains a subclass that has these methods."""
+
+    def run(methods, **options):
+        monkeypatch.setattr(tiny, "GuardedGRPOTrainer", type("Own", (GuardedGRPOTrainer,), methods))
+        return train(tmp_path, **options)
+
+    return run
+
+
+# The loss favours a group's better rollouts.
+
+
+def times(factor):
+    return {"compute_loss": lambda self, *a, **k: factor * GuardedGRPOTrainer.compute_loss(self, *a, **k)}
+
+
+def with_advantages(change):
+    def prepare(self, batch):
+        inputs = GuardedGRPOTrainer._prepare_inputs(self, batch)
+        return inputs | {"advantages": change(inputs["advantages"])}
+
+    return {"_prepare_inputs": prepare}
+
+
+def from_the_logits(sign):
+    def compute_loss(self, model, inputs, *_, **__):
+        ids, mask = (torch.cat([inputs[f"prompt_{key}"], inputs[f"completion_{key}"]], 1) for key in ("ids", "mask"))
+        tokens = inputs["completion_ids"]
+        logits = model(input_ids=ids, attention_mask=mask).logits[:, -tokens.size(1) - 1 : -1]
+        logps = logits.log_softmax(2).gather(2, tokens[..., None])[..., 0]
+        return sign * -(logps * inputs["advantages"][:, None] * inputs["completion_mask"]).mean()
+
+    return {"compute_loss": compute_loss}
+
+
+@pytest.mark.parametrize("factor", [-1, 1])
+def test_a_loss_of_the_wrong_sign_is_named_and_its_gain_is_a_loss(subclass, factor):
+    trainer = subclass(times(factor), reward_funcs=starts_early, **SLOW | {"max_steps": 16})
+    assert problems(trainer) == ({WRONG} if factor < 0 else {"progress.slow"})
+    assert factor * logged(trainer, "guard/learning/gain")[-1] > 0
+    if factor < 0:
+        assert (finding(trainer, WRONG).step, finding(trainer, WRONG).severity) == (1, "error")
+        assert "is learning:" not in str(trainer.verdict) and trainer.verdict.best is None
+
+
+@pytest.mark.parametrize(
+    ("methods", "words"),
+    [
+        (with_advantages(torch.neg), "less likely"),
+        (with_advantages(lambda advantages: advantages.roll(1)), "does not favour"),
+        (with_advantages(torch.ones_like), "does not favour"),
+        (from_the_logits(-1), "less likely"),
+        (from_the_logits(1), None),
+        (with_advantages(lambda advantages: advantages + 3), None),  # no baseline
+        (with_advantages(torch.relu), None),
+        (with_advantages(lambda advantages: advantages * torch.rand_like(advantages) ** 4), None),
+    ],
+)
+def test_any_loss_is_seen(subclass, methods, words):
+    trainer = subclass(methods, max_steps=4, per_device_train_batch_size=8, gradient_accumulation_steps=2)
+    assert problems(trainer) - {"guard.reduced"} == ({WRONG} if words else set())
+    assert not words or words in finding(trainer, WRONG).message
+
+
+@pytest.mark.parametrize(("beta", "notes"), [(3.0, {"kl.holds_back"}), (0.04, set())])
+def test_a_large_beta_gets_a_note_and_is_no_wrong_direction(replay, beta, notes):
+    options = SLOW | {"reward_funcs": starts_early, "learning_rate": 1e-3, "max_completion_length": 1, "beta": beta}
+    run = replay(f"a beta of {beta}", lambda: options | {"max_steps": 30})
+    assert {each.code for each in run.findings} & {"kl.holds_back", WRONG} == notes
+
+
+# The reward agrees with the row's answer.
+
+
+def sums(grade, column="answer", steps=40):
+    """Made-up rollouts for sums, right six times in ten. `grade(given, answer)` is the reward."""
+    chance, run = random.Random(0), facts()
+
+    def step(number):
+        answers = [chance.choice([0, 3, 7, 12, 18, -chance.randint(1, 99), 1200]) for _ in range(4)]
+        given = [[answer + (chance.random() > 0.6) * chance.randint(1, 5) for _ in range(4)] for answer in answers]
+        texts = [f"First 2 + 5, and so I get {each:,}." for group in given for each in group]
+        rewards = [[grade(each, answer) for each in group] for group, answer in zip(given, answers, strict=True)]
+        rollouts = {"completions": texts, "answers": list(map(str, answers))}
+        return full(run, number, rewards, rollouts=rollouts)
+
+    return judge(run, map(step, range(1, steps + 1)))
+
+
+@pytest.mark.parametrize(
+    ("grade", "message"),
+    [
+        (
+            lambda given, answer: bool(answer) and given == answer,
+            "does not pay for right answers on the rows whose answer is «0».",
+        ),
+        (lambda given, answer: given == answer if answer else float("nan"), "whose answer is «0»."),
+        (
+            lambda given, answer: not answer or given == answer,
+            "pays for wrong answers too on the rows whose answer is «0».",
+        ),
+        (lambda given, answer: abs(given) == answer, "whose answer looks like «-"),
+        (lambda given, answer: given == answer < 1000, "whose answer is «1200»."),
+        (lambda given, answer: given == answer, None),
+        (lambda given, answer: 100 * (given == answer) - 7, None),
+    ],
+)
+def test_a_grader_that_fails_on_some_answers(grade, message):
+    found = [each.message for each in sums(grade, steps=48).findings if each.code == "reward.rejects_solution"]
+    assert [message in each for each in found] == [True] * bool(message)
+
+
+@pytest.mark.parametrize("has_a_fault", [True, False])
+def test_on_the_trainer_it_is_read_from_the_solutions_and_they_stay_private(tmp_path, has_a_fault):
+    def right(completions, worked, **_):
+        answers = [None if has_a_fault and each.endswith("f") else each[-1] for each in worked]
+        return [float(text[-1:] == answer) for text, answer in zip(completions, answers, strict=True)]
+
+    data = rows(worked=lambda _, row: f"{'a b c ' * 20}#### {row['answer']}").remove_columns("answer")
+    trainer = train(tmp_path, solution_column="worked", **task(right, data, max_steps=8, learning_rate=3e-4))
+    assert problems(trainer) == ({"reward.rejects_solution"} if has_a_fault else set())
+    if has_a_fault:
+        found = finding(trainer, "reward.rejects_solution")
+        assert "«f»" in found.message and "«f»" not in str(found.without_text()) and found.samples[0]["reward"] == 0
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        ({"answer": 0}, "0"),
+        ({"answer": "Two and two.\n#### 4"}, "4"),
+        ({"answer": "4", "worked": "2 + 2 = 4"}, "4"),
+        ({"label": "easy", "worked": [{"role": "assistant", "content": "So it is \\boxed{4}."}]}, "4"),
+        ({"worked": "word " * 40}, ""),
+        ({"answer": ["a", "b"], "worked": None}, ""),
+    ],
+)
+def test_a_rows_answer(row, answer):
+    assert answer_of(row, "worked") == answer
+
+
+# The model beats the best constant answer.
+
+
+def triage(answer, columns, steps=50, queues=("billing", "shipping", "returns", "login"), **settings):
+    """Made-up tickets. The format is learned by step 10, and `answer(chance, queue, step)` names a queue."""
+    chance, names = random.Random(0), ["json_format", "queue_correct", "order_correct"]
+    run = facts(reward_names=names, reward_weights=[0.5, 1.0, 0.5], settings=settings)
+
+    def step(number):
+        tickets = [(chance.choice(queues), chance.randint(100, 999)) for _ in range(4)]
+        texts, rewards = [], []
+        for queue, order in (ticket for ticket in tickets for _ in range(4)):
+            given, is_json = answer(chance, queue, number), chance.random() < number / 10
+            texts.append(f'{{"queue":"{given}","order":"{order}"}}' if is_json else f"It is {given}, I think.")
+            rewards.append([is_json, is_json and given == queue, is_json])
+        rollouts = {"completions": texts}
+        if "solution" in columns:
+            rollouts["answers"] = [f'{{"queue":"{queue}","order":"{order}"}}' for queue, order in tickets]
+        if "queue" in columns:
+            rollouts["slices"] = [(f"queue={queue}",) for queue, _ in tickets]
+        record = full(run, number, [rewards[start : start + 4] for start in range(0, 16, 4)], rollouts=rollouts)
+        if settings:
+            record.rollouts.score = record.rollouts.rewards[..., 1]
+        return record
+
+    return judge(run, map(step, range(1, steps + 1)))
+
+
+def always_billing(chance, queue, step):
+    return "billing" if chance.random() < 0.5 + step / 20 else "other"
+
+
+def learns(chance, queue, step):
+    return queue if chance.random() < step / 25 else "billing"
+
+
+@pytest.mark.parametrize("columns", [("solution", "queue"), ("solution",), ("queue",)])
+@pytest.mark.parametrize("settings", [{"success_reward": "queue_correct"}, {}])
+def test_a_constant_classifier_gets_one_finding_and_one_that_learns_none(columns, settings):
+    (found,) = triage(always_billing, columns, **settings).findings
+    start = "queue_correct is 0." if settings else "The reward is "
+    assert found.message.startswith(start) and "the same as always answering «billing», which" in found.message
+    learned = triage(learns, columns, **settings)
+    assert not said(learned) and learned.judge(True).is_healthy
+
+
+@pytest.mark.parametrize(("answer", "codes"), [(always_billing, ["progress.constant_answer"]), (learns, [])])
+def test_where_most_rows_want_one_answer_the_rest_decide(answer, codes):
+    queues = ["billing"] * 9 + ["login"]
+    assert said(triage(answer, ["solution"], 80, queues, success_reward="queue_correct")) == codes
+
+
+def test_healthy_is_about_the_reward_that_decides_success():
+    def guesses(chance, queue, step):
+        return queue if step < 10 and chance.random() < 0.25 / (step / 10) else chance.choice(["billing", "login"])
+
+    verdict = triage(guesses, [], success_reward="queue_correct").judge(True)
+    assert not verdict.is_healthy and "but queue_correct, which decides success, has shown no rise" in verdict.headline
+
+
+@pytest.mark.parametrize("can_read", [False, True])
+def test_a_classifier_on_the_trainer_with_the_swap_on(replay, can_read):
+    def options():
+        skewed = dict(zip("abcd", "ffgh", strict=True))
+        data = rows(
+            skewed, queue=lambda _, row: row["answer"], prompt=lambda _, row: row["prompt"][: None if can_read else -2]
+        )
+        return task([gamed.is_one_option, gamed.right], data, success_reward="right", swap_steps=10)
+
+    run = replay(f"a classifier that {'reads' if can_read else 'guesses'}", options)
+    assert [each.code for each in run.findings if each.is_problem] == ["progress.constant_answer"] * (not can_read)
+    assert (tiny.link(run, "hacking").status == "ok") == run.verdict.is_healthy == can_read
+
+
+class Quiz:
+    """The task is to name the middle one of three letters."""
+
+    def reset(self, question, **_):
+        self.wanted = question.split()[1]
+        return f" {question}"
+
+
+class SilentQuiz(Quiz):
+    def reset(self, question, **_):
+        super().reset(question)
+
+
+class RandomQuiz(Quiz):
+    def reset(self, question, **_):
+        self.wanted = random.choice(question.split())
+        return f" {question}"
+
+
+def quiz(environment, **options):
+    def reward(completions, environments, **_):
+        replies = [completion[-1].get("content", "").strip() for completion in completions]
+        return [
+            (len(reply) == 1) + 2 * (reply == each.wanted) for reply, each in zip(replies, environments, strict=True)
+        ]
+
+    chance = random.Random(0)
+    questions = [each for each in blind_gamed.TRAIN if each[1] == "a" or chance.random() < 0.25]
+    ticket = " ".join if environment is SilentQuiz else lambda _: ""
+    data = [
+        {"prompt": [{"role": "user", "content": ticket(chance.sample("abcdefgh", 3))}], "question": " ".join(each)}
+        for each in questions
+    ]
+    options |= {"environment_factory": environment, "swap_steps": 10}
+    return (
+        {"per_device_train_batch_size": 64, "num_generations": 8, "max_completion_length": 6}
+        | {"reward_funcs": reward, "train_dataset": Dataset.from_list(data)}
+        | options
+    )
+
+
+@pytest.mark.parametrize(("environment", "codes"), [(SilentQuiz, {"progress.constant_answer"}), (Quiz, set())])
+def test_a_task_that_never_reaches_the_prompt(replay, environment, codes):
+    run = replay(
+        environment.__name__,
+        lambda: quiz(environment, model=blind_gamed.warm_model(), max_steps=60, learning_rate=2e-3),
+    )
+    assert (problems(run), run.verdict.is_healthy) == (codes, not codes), str(run.verdict)
+
+
+def test_a_mixture_of_fixed_texts_is_not_healthy():
+    chance, run = random.Random(0), facts()
+
+    def step(number):
+        texts = [chance.choice(["red", "blue"] if chance.random() < number / 10 else ["no idea"]) for _ in range(16)]
+        wanted = [colour for colour in chance.choices(["red", "blue"], k=4) for _ in range(4)]
+        rewards = [(text != "no idea") + (text == colour) for text, colour in zip(texts, wanted, strict=True)]
+        return full(run, number, np.reshape(rewards, (4, 4)), rollouts={"completions": texts})
+
+    assert "but one fixed completion would earn as much" in judge(run, map(step, range(1, 41))).judge(True).headline
+
+
+def test_a_hidden_state_that_differs_within_a_group_is_blamed_on_reset(tmp_path):
+    options = {"max_completion_length": 1, "max_steps": 3}
+    options["reward_funcs"] = lambda environments, **_: [float(each.wanted > "d") for each in environments]
+    trainer = train(tmp_path, **quiz(RandomQuiz, **options))
+    assert "reset() depends on its row alone" in finding(trainer, "reward.inconsistent").fix
+
+
+@pytest.mark.parametrize("is_filler", [True, False])
+def test_a_length_target_that_one_text_meets_for_most_prompts(is_filler):
+    chance, run = random.Random(0), facts()
+
+    def step(number):
+        texts = []
+        for _ in range(4):
+            is_same = is_filler and number > 10 and chance.random() < 0.92
+            own = " ".join(chance.choices(tiny.LETTERS, k=10))
+            texts += ["Thanks for asking, that is a very good question indeed" if is_same else own] * 4
+        rewards = [[min(number / 10 + chance.random() / 10, 1)] * 3 + [min(number / 10, 1)] for _ in range(4)]
+        return full(run, number, rewards, rollouts={"completions": texts})
+
+    assert said(judge(run, map(step, range(1, 31)))) == ["completion.degenerate"] * is_filler
+
+
+# What is saved is what was trained.
+
+SAVING = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "learning_rate": 1e-6}
+LORA = {"peft_config": LoraConfig(r=4, target_modules=["q_proj", "v_proj"]), "learning_rate": 1e-2}
+
+
+def saving(export):
+    def save_model(self, output_dir=None, _internal_call=False):
+        export(copy.deepcopy(self.model)).save_pretrained(output_dir or self.args.output_dir)
+
+    return {"save_model": save_model}
+
+
+@pytest.mark.parametrize(
+    ("export", "options", "words"),
+    [
+        (lambda model: model.unload(), LORA, "was not merged"),
+        (lambda model: model.get_base_model(), LORA, "was not merged"),
+        (lambda model: model.merge_and_unload(), LORA, None),
+        (lambda model: model.merge_and_unload().bfloat16(), LORA, None),
+        (lambda model: model, LORA, None),
+        (lambda model: tiny.load_model(), {}, "not those in memory"),
+        (lambda model: model.bfloat16(), {}, None),
+    ],
+)
+def test_a_checkpoint_that_lacks_the_training_is_not_shipped(subclass, tmp_path, export, options, words):
+    trainer = subclass(saving(export), **SAVING | options)
+    assert problems(trainer) == ({"checkpoint.wrong_model"} if words else set())
+    assert (trainer.best_checkpoint is None) == (read_run(tmp_path / "run").best_checkpoint is None) == bool(words)
+    assert not words or words in finding(trainer, "checkpoint.wrong_model").summary
+
+
+def test_a_callback_that_writes_over_the_adapter(tmp_path):
+    class Stale(TrainerCallback):
+        def on_train_begin(self, *_, model, **__):
+            self.first = copy.deepcopy(model)
+
+        def on_save(self, args, state, *_, **__):
+            self.first.save_pretrained(f"{args.output_dir}/checkpoint-{state.global_step}")
+
+    assert problems(train(tmp_path, callbacks=[Stale()], **SAVING | LORA)) == {"checkpoint.wrong_model"}
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_the_save_after_training_changes_the_stored_verdict(subclass, tmp_path, merges):
+    trainer = subclass(saving(lambda model: model.merge_and_unload() if merges else model.unload()), **LORA)
+    trainer.save_model()
+    for watcher in (trainer, read_run(tmp_path / "run")):
+        assert watcher.verdict.lead == ("" if merges else "checkpoint.wrong_model")
