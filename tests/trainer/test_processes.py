@@ -26,7 +26,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two(root):
     first, second = (json.loads((root / f"{rank}-of-2.json").read_text()) for rank in (0, 1))
-    assert first == second
+    assert first | {"shared": None} == second | {"shared": None}  # That has each rank's own savings and times.
     return first
 
 
