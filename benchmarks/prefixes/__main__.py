@@ -7,11 +7,13 @@ from typing import Any
 
 from ..common import Table, build, logged, spread, train_quietly
 from ..speed import cases
+from ..speed.step_time import now
 from . import workloads
 from .measuring import Step, measure
 
 # Rows in a micro-batch, and β.
 BATCHES = {"one micro-batch": (16, 0.0), "micro-batches of 8, KL": (8, 0.04)}
+_PAGES = {"num_blocks": 64, "max_batch_tokens": 1024}  # Left to itself, it takes most of the free memory.
 
 
 def _total(steps: list[Step], field: str) -> float:
@@ -32,18 +34,24 @@ def _warm_up(given: argparse.Namespace) -> None:
     measure(stock=True, **_options(given, "maths", "one micro-batch") | {"max_completion_length": 2, "max_steps": 1})
 
 
+def _after_a_first_step(count: int, options: dict[str, Any]) -> list[Step]:
+    """The guard's first step also examines the gap to the sampler. It is timed apart, on the second step's prompts."""
+    rows = options["train_dataset"]
+    groups = options["per_device_train_batch_size"] * options["gradient_accumulation_steps"] // 8
+    repeated = rows.select([*range(groups), *range(len(rows))])
+    return measure(False, max_steps=count + 1, **options | {"train_dataset": repeated})
+
+
 def steps(given: argparse.Namespace) -> None:
-    """The guard's first step also examines the gap to the sampler, so it is given apart."""
     columns = ["Stock, s", "Step", "Sampling", "The rest", "First step", "Peak memory", "Training's memory"]
     table = Table("prefixes", "Workload", *columns, adds=True)
     _warm_up(given)
     for batch in given.batches:
         for name in given.workloads:
-            stock, ours = (
-                measure(each, max_steps=given.steps + 1, **_options(given, name, batch)) for each in (True, False)
-            )
+            options = _options(given, name, batch)
+            stock, ours = measure(True, max_steps=given.steps, **options), _after_a_first_step(given.steps, options)
             whole, sampling = (
-                [_total(run[1:], key) for run in (stock, ours)] for key in ("seconds", "sampling_seconds")
+                [_total(run, key) for run in (stock, ours[1:])] for key in ("seconds", "sampling_seconds")
             )
             peaks = [_peak(run, "sampling_memory", "training_memory") for run in (stock, ours)]
             table.add(
@@ -61,19 +69,21 @@ def steps(given: argparse.Namespace) -> None:
 
 
 def continuous_batching(given: argparse.Namespace) -> None:
-    """It changes only the sampling, so the rest of a step is stock's."""
-    table = Table(
-        "prefixes-batching", "Workload", "Stock's step, s", "With continuous batching", "The guard", adds=True
-    )
+    """It changes only the sampling, so only that is timed."""
+    table = Table("prefixes-batching", "Workload", "`generate`, s", "Continuous batching, s", "The guard, s", adds=True)
     _warm_up(given)
-    paged = {"use_transformers_continuous_batching": True}
-    paged |= {"transformers_continuous_batching_config": {"num_blocks": 64, "max_batch_tokens": 1024}}  # type: ignore[dict-item]
+    paged = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": _PAGES}
     for name in given.workloads:
-        runs = [
-            measure(stock, max_steps=2, **_options(given, name, "one micro-batch"), **more)[1]
-            for stock, more in ((True, {}), (True, paged), (False, {}))
-        ]
-        table.add(name, *(f"{run.seconds:.1f}" for run in runs), steps=list(map(asdict, runs)))
+        seconds = []
+        for stock, more in ((True, {}), (True, paged), (False, {})):
+            trainer = build(stock, **_options(given, name, "one micro-batch"), **more)
+            prompts = [row["prompt"] for row in trainer.train_dataset.select(range(2)) for _ in range(8)]
+            if not stock:
+                trainer._sharing.prove()
+            start = now()
+            trainer._generate(prompts)
+            seconds.append(now() - start)
+        table.add(name, *(f"{each:.1f}" for each in seconds))
 
 
 def overhead(given: argparse.Namespace) -> None:
@@ -87,9 +97,9 @@ def overhead(given: argparse.Namespace) -> None:
     rows["4M parameters, nothing to share"] = cases.nothing_to_share
     for name, case in rows.items():
         ratios = []
-        for _ in range(given.steps * 7):
+        for _ in range(5 * given.steps):
             on, off = (
-                median(step.seconds for step in measure(False, max_steps=7, share_prefixes=each, **case())[1:])
+                median(step.seconds for step in measure(False, max_steps=5, share_prefixes=each, **case())[1:])
                 for each in (True, False)
             )
             ratios.append(on / off)

@@ -6,9 +6,10 @@ and a test finds any private name that is used and not declared.
 
 import inspect
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
@@ -253,6 +254,13 @@ def _utils() -> ModuleType | None:
         return import_module("trl.trainer.utils")
     except ImportError:
         return None
+
+
+def head_in_tiles_of(tokens: int) -> AbstractContextManager[None]:
+    """Have TRL's head work on at most so many tokens at a time, where this release has that constant."""
+    kernels = sys.modules.get("trl.kernels.chunked_logprob")
+    usual = getattr(kernels, "TOKEN_CHUNK_SIZE", 0)
+    return patched(kernels, TOKEN_CHUNK_SIZE=tokens) if tokens < usual else nullcontext()
 
 
 def extra_fields(generated: tuple[Any, ...]) -> dict[str, Any]:
