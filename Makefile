@@ -64,7 +64,8 @@ test-trackio: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		$(BIN)/pytest --quiet tests/cuda && BENCH_DEVICE=cuda $(BENCH) smol-time small-time smol-memory wide-memory; \
+		$(BIN)/pytest --quiet tests/cuda && BENCH_DEVICE=cuda $(BENCH) smol-time small-time smol-memory wide-memory \
+			&& if [ -n "$(GSM8K)" ]; then BENCH_DEVICE=cuda $(BIN)/python -m benchmarks.prefixes steps $(GSM8K) --steps 3; fi; \
 	else \
 		echo "torch finds no CUDA device, so nothing was run."; \
 	fi

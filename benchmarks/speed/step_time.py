@@ -78,9 +78,14 @@ class Clock(TrainerCallback):
         self.own, self._since = self.own + (moment - self._since) * self._in_guard[-1], moment
 
 
+def _only_watching(options: dict[str, Any]) -> dict[str, Any]:
+    """What shared prefixes save would hide what watching costs."""
+    return options if options.get("stock") else options | {"share_prefixes": False}
+
+
 def _timed_run(case: Case, steps: int, **options: Any) -> tuple[float, float]:
     """Seconds for all steps but the first, and the guard's share of them."""
-    clock, trainer = Clock(), build(max_steps=steps + 1, **case(), **options)
+    clock, trainer = Clock(), build(max_steps=steps + 1, **case(), **_only_watching(options))
     trainer.add_callback(clock)
     with clock.attributing():
         train_quietly(trainer)
@@ -105,7 +110,7 @@ def step_time(case: Case, pairs: int, steps: int, **guard_options: Any) -> str:
 
 
 def _report_peak(case: Case, steps: int, stock: bool, pipe: Any) -> None:
-    train_quietly(build(stock=stock, max_steps=steps, **case()))
+    train_quietly(build(max_steps=steps, **case(), **_only_watching({"stock": stock})))
     # Not ru_maxrss, which starts from the parent's peak.
     resident = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     pipe.send(torch.cuda.max_memory_allocated() / 1024 if ON_CUDA else resident)
