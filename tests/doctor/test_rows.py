@@ -61,7 +61,7 @@ def test_the_summary(tmp_path):
         "wasted_rollouts": 120,
         "wasted_tokens": 240,
     }
-    assert {"Routing", "Hints"} <= {advice.partition(":")[0] for advice in audit["advice"]}
+    assert {"Routing", "Solutions"} <= {advice.partition(":")[0] for advice in audit["advice"]}
     for status, kind in (("too easy", "easy"), ("too hard", "hard"), ("useful", "mixed")):
         assert [dataset[example["row"]]["kind"] for example in audit["examples"][status]] == [kind] * 3
     assert "useful         10  25% (14-40%)" in str(found) and ">25% (14-40%)</td>" in found._repr_html_()

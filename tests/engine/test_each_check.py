@@ -14,6 +14,7 @@ from trl_grpo_guard.monitor.records import (
     Direction,
     Evidence,
     GapDiagnosis,
+    GivenUp,
     KLEvidence,
     LossEvidence,
     RoutingEvidence,
@@ -114,6 +115,11 @@ CASES = {
         "path.blocked",
         {},
         {"routing": RoutingEvidence({}, ["hard"], 1), "rollouts": {"tasks": ["hard"] * 4}},
+    ),
+    "given_up": (
+        "routing.given_up",
+        {},
+        {"routing": RoutingEvidence({}, [], 0, given_up=[GivenUp("hard", 6)]), "rollouts": {"tasks": ["hard"] * 4}},
     ),
     "rejected_solutions": (
         "reward.rejects_solution",

@@ -240,4 +240,4 @@ def test_a_held_out_slice_that_falls_stays_private():
 def test_a_fix_says_where_the_guards_settings_are(evidence, place):
     run = facts(evidence)
     (weak,) = judge(run, (full(run, step, ZEROS) for step in range(1, 5))).findings
-    assert weak.fix.endswith(f"or use group_routing with stages. For group_routing, use {place}.")
+    assert weak.fix.endswith(f"with a solution_column or stages. For group_routing and solution_column, use {place}.")

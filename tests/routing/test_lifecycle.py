@@ -53,11 +53,34 @@ def test_a_task_is_not_blocked_while_its_reward_rises_or_once_it_has_succeeded()
     assert live([0] * 4 + [0.25], blocked_after=4)[-1].status == TaskStatus.LEARNING
 
 
-@pytest.mark.parametrize(("has_kl", "tries"), [(False, 4), (True, 16)])
-def test_a_stuck_stage_is_given_longer_where_a_kl_term_can_free_it(has_kl, tries):
-    lifecycle, task = Lifecycle(RunSettings(blocked_after=4), has_kl), Task(1, "task", 0, 0, 3, 1, TaskStatus.STAGED)
-    attempts = (Attempt("unsolved", 0.0, 0.0, 0.0, 1, NO_HINT, 0, False, step) for step in range(1, 30))
+@pytest.mark.parametrize(("stage", "tries"), [(0, 4), (1, 16)])
+def test_a_stuck_stage_is_given_longer_once_an_earlier_one_was_passed(stage, tries):
+    lifecycle, task = Lifecycle(RunSettings(blocked_after=4)), Task(1, "task", 0, 0, 3, stage, TaskStatus.STAGED)
+    attempts = (Attempt("unsolved", 0.0, 0.0, 0.0, stage, NO_HINT, 0, False, step) for step in range(1, 30))
     assert [lifecycle.observe(task, attempt) for attempt in attempts].index("blocked") + 1 == tries
+
+
+@pytest.mark.parametrize(("task_column", "stages", "groups"), [(None, 1, 1), ("kind", 1, 2), ("kind", 2, 4)])
+def test_a_hint_comes_as_soon_as_the_task_or_its_stage_is_stuck(task_column, stages, groups):
+    history = live([0] * 5, stages=stages, hints=3, task_column=task_column)
+    assert [task.hint for task in history].index(0) + 1 == groups
+
+
+def test_a_hint_that_never_succeeds_is_given_up_for_good():
+    history = live([0] * 19, hints=3)
+    assert [task.hint for task in history] == [0] * 6 + [NO_HINT] * 13
+    assert [task.status for task in history[-2:]] == [TaskStatus.RESTING, TaskStatus.BLOCKED]
+
+
+def test_a_hint_that_fails_after_the_last_stage_does_not_start_the_stages_again():
+    history = live([0, 1] + [0] * 20, stages=2, hints=1, blocked_after=4)
+    assert [task.stage for task in history] == [0] + [1] * 21
+    assert history[-1].status == TaskStatus.BLOCKED
+
+
+def test_a_task_that_has_succeeded_leaves_a_first_stage_that_never_does():
+    history = live([0.25] + [0] * 12, stages=2, blocked_after=4)
+    assert [task.stage for task in history] == [1] + [0] * 4 + [1] * 8
 
 
 def blocked_at(rise, seed, steps=36):

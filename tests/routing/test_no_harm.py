@@ -136,14 +136,13 @@ def test_prompt_tuning_shows_no_gap_when_rounds_are_padded_to_one_width(tmp_path
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.1])
-def test_a_stuck_stage_stays_in_the_kl_term_and_its_absence_is_named(tmp_path, beta):
+def test_a_stage_that_never_succeeds_costs_no_update_and_no_pass_of_the_reference(tmp_path, beta):
     options = {"group_routing": True, "beta": beta, "max_steps": 3, "stage_func": lambda row: [{"level": 1}]}
-    options["reference_from_policy"] = False  # The policy is moved away from it below, so that there is a KL.
     trainer = make_trainer(tmp_path, train_dataset=kinds("wrong"), reward_funcs=Script(), **options)
-    with torch.no_grad():
-        trainer.model.lm_head.weight *= 2
-    before = weights(trainer)
+    passes, before = [], weights(trainer)
+    if beta:
+        trainer.ref_model.register_forward_pre_hook(lambda *_: passes.append(trainer.state.global_step))
     trainer.train()
     assert ("routing.no_kl" in [found.code for found in trainer.findings]) == (not beta)
-    assert torch.equal(before, weights(trainer)) == (not beta)
-    assert logged(trainer, "guard/groups/train") == [0, 0, 0]
+    assert torch.equal(before, weights(trainer)) and not any(passes)
+    assert logged(trainer, "guard/routing/stage_share") == [0, 1, 1]

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.faults import lora
 from tests.support.routing import Script, kinds, routed
-from tests.support.tiny import load_model, logged, make_trainer, prompts
+from tests.support.tiny import finding, load_model, logged, make_trainer, prompts
 from trl_grpo_guard.routing.assembly import deciding_length
 from trl_grpo_guard.routing.stages import hints_from
 
@@ -106,13 +106,45 @@ def test_a_kl_term_that_was_not_asked_for_never_pulls_toward_another_model(tmp_p
     assert make_trainer(tmp_path, peft_config=lora(init_lora_weights=False), **STAGED).beta == 0
 
 
-@pytest.mark.parametrize(("has_stages", "filled"), [(True, 1.0), (False, 0.5)])
-def test_rows_that_a_staged_task_has_lost_stay_in_the_kl_term(tmp_path, has_stages, filled):
-    rows = kinds("half", "wrong", count=8).add_column("task", ["one"] * 8)
-    options = {"task_column": "task", "beta": 0.05, "refill_rounds": 0, "max_steps": 2}
-    trainer, _ = routed(tmp_path, rows, **options, **(STAGED if has_stages else {}))
-    assert trainer.ledger["one"].status == "learning"
-    assert logged(trainer, "guard/routing/filled") == [0.5, filled]
+@pytest.mark.parametrize(
+    ("kind", "options", "trained"),
+    [("gives up", STAGED, 0.5), ("gives up", {}, 1), ("noisy", STAGED, 1)],
+)
+def test_a_task_with_stages_is_not_trained_to_give_up(tmp_path, kind, options, trained):
+    trainer, _ = routed(tmp_path, kinds("half", kind), max_steps=1, **options)
+    assert logged(trainer, "guard/groups/train") == [trained]
+
+
+def test_failures_are_ranked_where_even_the_first_stages_have_no_success(tmp_path):
+    trainer, _ = routed(tmp_path, kinds("gives up"), max_steps=2, **STAGED)
+    assert logged(trainer, "guard/groups/train") == [0, 1]
+
+
+def hinted(tmp_path, **options):
+    rows = kinds("wrong", count=200).add_column("solution", ["a b c d"] * 200)
+    return routed(tmp_path, rows, hint_column="solution", blocked_after=4, **options)[0]
+
+
+def test_hints_that_fail_on_every_row_are_given_up_and_said_to_be(tmp_path):
+    trainer = hinted(tmp_path, max_steps=10)
+    assert logged(trainer, "guard/routing/stage_share") == [0, 0.5, 0.5, 0.5, 0.5, 0, 0, 0.5, 0, 0]
+    said = [found for found in trainer.findings if found.subject == "all rows"]
+    assert [(found.code, found.step) for found in said] == [("routing.given_up", 5)]
+
+
+def test_a_task_whose_hint_is_given_up_is_named(tmp_path):
+    found = finding(hinted(tmp_path, max_steps=3, task_column="kind"), "routing.given_up")
+    assert found.evidence["task"] == "wrong"
+    assert found.summary == "it had no success in 2 steps, at the whole task, with a hint."
+
+
+def test_a_blocked_task_names_its_stage_and_no_advice_asks_for_what_is_on(tmp_path):
+    options = {"task_column": "kind", "blocked_after": 2, "max_steps": 12, "path_steps": 4, "signal_steps": 4}
+    trainer, _ = routed(tmp_path, kinds("wrong"), **STAGED, **options)
+    assert "at stage 1 of 2, so that was given up" in finding(trainer, "path.blocked").summary
+    for code in ("path.none", "path.blocked", "routing.idle"):
+        assert "add a stage that is easy enough to pass" in finding(trainer, code).fix
+    assert not any("group_routing" in found.fix for found in trainer.findings)
 
 
 def test_the_final_verdict_says_what_routing_spent_and_saved_across_a_resume(tmp_path):

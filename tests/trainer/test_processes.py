@@ -42,6 +42,7 @@ def test_two_ranks_reach_the_routes_beta_and_update_of_one(one, two, scenario):
         assert two[scenario][key] == pytest.approx(one[scenario][key], abs=2e-5), key
     assert len(set(two[scenario]["guard/kl/beta"])) > 1
     assert scenario != "refill" or two[scenario]["guard/routing/refill_rounds"][0] == 2
+    assert scenario != "successes are rehearsed" or 3 in two[scenario]["guard/routing/rehearsed"]
 
 
 def test_nan_on_one_rank_skips_the_update_on_both(two):

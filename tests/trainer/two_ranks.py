@@ -95,6 +95,7 @@ def same_rollouts(folder, cycle, rows, **options):
         "guard/groups/train",
         "guard/groups/mastered",
         "guard/routing/refill_rounds",
+        "guard/routing/rehearsed",
         "guard/kl/beta",
         "guard/kl/value",
     )
@@ -124,6 +125,12 @@ SAME_ROLLOUTS = {
         "task_column": "kind",
         "stage_func": lambda row: [{"kind": "half"}] * 3,
         "rollout_func": right_by_the_first_token,
+    },
+    "successes are rehearsed": {
+        "cycle": ["wrong"],
+        "rows": 12,
+        "task_column": "kind",
+        "stage_func": lambda row: [{"kind": "half"}],
     },
     "no routing": {
         "cycle": ["mixed", "half"],

@@ -91,6 +91,8 @@ def constant_answer(history: History) -> Iterator[Outcome]:
         yield finding_for(
             history,
             "progress.constant_answer",
+            "routed" if facts.settings.group_routing else None,
+            "taught" if facts.settings.group_routing and facts.settings.solution_column else None,
             "environment" if facts.has_environments else None,
             evidence={"since_step": found.since, "samples": first_sample(history)},
             reward=facts.deciding_reward or "The reward",

@@ -8,7 +8,7 @@ from ..monitor import keys
 from ..monitor.catalogue import wording
 from ..monitor.findings import Finding, make_finding
 from ..monitor.history import History
-from ..monitor.records import Evidence, StepRecord
+from ..monitor.records import Evidence, RunFacts, StepRecord
 from ..monitor.text import as_typed
 from ..settings import GuardSettings
 
@@ -76,7 +76,7 @@ def finding_for(history: History, code: str, /, *cases: str | None, **values: An
     """`make_finding` at the present step. Its templates can read the run's facts as `run`."""
     facts = history.facts
     values = _lower_rate(history) | ({} if history.has(Evidence.ROLLOUTS) else {"or_more": " or more"}) | values
-    finding = make_finding(code, history.step, *cases, run=facts, **values)
+    finding = make_finding(code, history.step, *cases, run=facts, easier_path=easier_path(facts), **values)
     settings = wording(code, *cases)["settings"]
     if not settings or isinstance(facts.args, GuardSettings):
         return finding
@@ -86,6 +86,18 @@ def finding_for(history: History, code: str, /, *cases: str | None, **values: An
     else:
         place = "GuardedGRPOTrainer and GuardedGRPOConfig"
     return replace(finding, fix=f"{finding.fix} For {' and '.join(settings)}, use {place}.")
+
+
+def easier_path(facts: RunFacts) -> str:
+    """The catalogue's advice for tasks that are too hard, less what the run already uses."""
+    has_solutions = facts.settings.solution_column is not None
+    if not facts.settings.group_routing:
+        in_use = "_with_solutions" if has_solutions else ""
+    elif has_solutions:
+        in_use = "_with_teaching"
+    else:
+        in_use = "_with_stages" if facts.has_stages else "_with_routing"
+    return wording("path.none")["easier_path" + in_use]
 
 
 def _lower_rate(history: History) -> dict[str, str]:

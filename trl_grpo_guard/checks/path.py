@@ -13,6 +13,7 @@ from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import Rollouts, is_correct
 from ..monitor.text import private
+from ..routing.ledger import PASS_RATE
 from ..stats import Series
 from .base import NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import LASTING_STEPS, is_doing_well, is_stalled
@@ -170,6 +171,8 @@ def any_success(history: History) -> Iterator[Outcome]:
         return
     elif is_being_taught(history):
         yield NotChecked("no rollout has succeeded yet, and solutions are being taught")
+    elif history.facts.has_stages and not has_waited:
+        yield NotChecked("no rollout has succeeded yet, and routing has stages or hints to try")
     elif has_waited or (failures.weight >= _FEWEST_ROLLOUTS and (history.step == 1 or history[keys.TIED].lowest == 1)):
         yield finding_for(
             history,
@@ -192,16 +195,53 @@ def blocked_tasks(history: History) -> Iterator[Outcome]:
         yield Passed()
     are_many = routing.blocked > _TASKS_NAMED_ONE_BY_ONE
     for task in routing.newly_blocked:
-        last_group = max(group for group, name in enumerate(rollouts.tasks) if name == task)
+        last_group = _last_group(rollouts, task)
+        stage = _stage_of(rollouts, last_group)
         yield finding_for(
             history,
             "path.blocked",
+            "at_a_stage" if stage else None,
             "many" if are_many else None,
             evidence={"task": task, "blocked_tasks": routing.blocked, "samples": [rollouts.sample(last_group)]},
             magnitude=routing.blocked if are_many else None,
             shown_task=private(task),
             others=routing.blocked - 1,
+            stage=stage,
         )
+
+
+@check("given_up", "path", Evidence.MODEL)
+def given_up(history: History) -> Iterator[Outcome]:
+    rollouts, routing = history.latest.rollouts, history.latest.routing
+    if rollouts is None or routing is None:
+        return
+    is_stage = rollouts.kinds == "stage"
+    stages_work = is_correct(rollouts.score[is_stage], history.facts.settings).any()
+    if stages_work or history[keys.SUCCESS].recent(steps=LASTING_STEPS).mean >= PASS_RATE:
+        yield Passed()
+    for task, tries in routing.given_up:
+        if task is None:
+            samples = [rollouts.sample(int(is_stage.argmax()))]
+            yield finding_for(history, "routing.given_up", "all_rows", evidence={"samples": samples}, tries=tries)
+            continue
+        group = _last_group(rollouts, task)
+        yield finding_for(
+            history,
+            "routing.given_up",
+            evidence={"task": task, "samples": [rollouts.sample(group)]},
+            shown_task=private(task),
+            stage=_stage_of(rollouts, group) or "its stage",
+            tries=tries,
+        )
+
+
+def _last_group(rollouts: Rollouts, task: str) -> int:
+    return max(group for group, name in enumerate(rollouts.tasks) if name == task)
+
+
+def _stage_of(rollouts: Rollouts, group: int) -> str:
+    """As in "stage 2 of 5", or "" for the real task. What the stage changes is left out, as it is the dataset's."""
+    return rollouts.stages[group].partition(":")[0] if rollouts.stages else ""
 
 
 @check("reward_scale", "path", Evidence.MODEL)

@@ -104,7 +104,8 @@ def doctor(recipe: Recipe, as_json: bool, out: TextIO, rows: int | str | None) -
         return 0
     if as_json:
         audit = {"audit": found.audit} if found.audit else {}
-        print(console.as_json(found, found.verdict, healthy=found.healthy, **audit), file=out, flush=True)
+        stages = {"stages": found.stages} if found.stages else {}
+        print(console.as_json(found, found.verdict, healthy=found.healthy, **audit, **stages), file=out, flush=True)
     else:
         table = (found.audit or {}).get("table_file")
         report = f"\n\nAs a page: grpo-guard report {shlex.quote(str(Path(table).parent))}" if table else ""

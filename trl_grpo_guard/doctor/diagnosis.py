@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..checks.base import NotChecked, Passed
+from ..checks.base import NotChecked, Passed, easier_path
 from ..checks.swap import stake_in, transfers
 from ..monitor.catalogue import link_of, wording
 from ..monitor.errors import InputError
@@ -33,6 +33,7 @@ from .sampling import (
     fewest_groups,
     has_signal,
 )
+from .stages import MOST_STAGE_GROUPS, pass_rates
 from .table import Table, TableBuilder, summarize
 from .verifier import Result, VerifierTest, parameters_of
 
@@ -55,6 +56,7 @@ def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
     with trainer.seeded(trainer.seed + trainer.random_stream), trainer.ready(trainer.planned_steps(dataset.count)):
         sample, builder = _sample(trainer, dataset, audited)
         results = _test_the_reward(trainer, verifier, sample)
+        stages = pass_rates(trainer, dataset, sample)
         table = None if audited == 0 else builder.build(results[0].right_score, results[0].stake)
         findings = [finding for result in results for finding in result.findings]
         remarks: list[str] = []
@@ -77,8 +79,10 @@ def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
         live = _groups_with_signal(sample, table, watch.facts)
         findings += _weak_signal(live, [*watch.log.open, *findings], step)
         watch.note("doctor", findings)
+        if _has_a_start(stages):
+            _count_on_the_stages(watch)
 
-        found = _judge(watch, results, live, table, remarks)
+        found = _judge(watch, results, live, table, remarks, stages)
         if table is None:
             return found
         audit, failure = None, None
@@ -92,7 +96,7 @@ def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
     audit, failure = trainer.ranks.objects((audit, failure))[0]
     if failure is not None:
         watch.note("files", [failure])
-        found = _judge(watch, results, live, table, remarks)
+        found = _judge(watch, results, live, table, remarks, stages)
     found.rows = table.for_users()
     found.audit = audit
     return found
@@ -134,6 +138,7 @@ def _cost(trainer: Trainer, verifier: VerifierTest, audited: int | None) -> str:
     """Say how often the rewards will be called, since a judge costs money."""
     size, groups = trainer.watch.facts.group_size or 1, trainer.groups
     swaps = math.ceil(SWAPPED_GROUPS / groups)
+    stage_batches = math.ceil(MOST_STAGE_GROUPS / groups) if trainer.curriculum else 0
     test_calls, test_completions = verifier.cost()
     test_calls += swaps
     test_completions += swaps * groups * size
@@ -141,7 +146,8 @@ def _cost(trainer: Trainer, verifier: VerifierTest, audited: int | None) -> str:
     if audited is None:
         return (
             f"Each reward function will be called once{ranks} for every {groups} rows of the stream, and at most "
-            f"{test_calls:,} times more on {test_completions:,} completions that test it."
+            f"{test_calls + stage_batches:,} times more on {test_completions + stage_batches * groups * size:,} "
+            "completions that test it."
         )
     if audited:  # Its last batch may be short, so that the sample takes one more.
         batches = max(math.ceil(audited / groups), math.ceil(fewest_groups(size) / groups) + 1)
@@ -149,6 +155,7 @@ def _cost(trainer: Trainer, verifier: VerifierTest, audited: int | None) -> str:
         batches = math.ceil(MOST_GROUPS / groups)
     if trainer.has_grader:  # It may be unable to score training rows.
         batches += 1
+    batches += stage_batches
     return (
         f"Each reward function will be called at most {batches + test_calls:,} times{ranks}, on at most "
         f"{batches * groups * size + test_completions:,} completions, of which {test_completions:,} test the reward "
@@ -339,7 +346,12 @@ def _too_long(not_sampled: dict[int, int], table: Table | None, step: int) -> It
 
 
 def _judge(
-    watch: Watch, results: Sequence[Result], live: np.ndarray, table: Table | None, remarks: Sequence[str]
+    watch: Watch,
+    results: Sequence[Result],
+    live: np.ndarray,
+    table: Table | None,
+    remarks: Sequence[str],
+    stages: Sequence[dict[str, Any]],
 ) -> Diagnosis:
     """Ask the watch for its verdict, with what the probes and the rows show of their links."""
     doubts = [
@@ -353,20 +365,39 @@ def _judge(
         notes["signal"] = [Passed(f"rewards vary in {live.sum():,} of {len(live):,} groups")]
     if table is not None:
         notes["path"] = [_path_note(table)]
-    found = Diagnosis(_trusting_the_verifier(watch.log.open, results[0]))
+    found = Diagnosis(_trusting_the_verifier(watch.log.open, results[0], watch.facts))
+    found.stages = stages
     found.verdict = replace(watch.judge(True, remarks, notes), best=None)  # No step was trained, so none is the best.
-    found.healthy = bool(live.any()) and not doubts and not any(finding.is_problem for finding in found)
+    can_learn = bool(live.any()) or _has_a_start(stages)
+    found.healthy = can_learn and not doubts and not any(finding.is_problem for finding in found)
     return found
 
 
-def _trusting_the_verifier(findings: Sequence[Finding], probed: Result) -> Sequence[Finding]:
+def _has_a_start(stages: Sequence[dict[str, Any]]) -> bool:
+    return any(0 < stage["pass_rate"] < 1 for stage in stages)
+
+
+def _count_on_the_stages(watch: Watch) -> None:
+    """That no whole task passes yet is what stages are for, so it is only a note."""
+    as_a_note = wording("path.none", "stages_pass")
+    changes = {"severity": as_a_note["severity"], "fix": as_a_note["fix"]}
+    findings = watch.log.findings
+    findings[:] = [replace(each, **changes) if each.code in _NOTHING_PASSES else each for each in findings]
+
+
+def _trusting_the_verifier(findings: Sequence[Finding], probed: Result, facts: RunFacts) -> Sequence[Finding]:
     """Where no rollout passes, the usual advice is to test the verifier. The probes have just done that."""
     problems = [finding for finding in findings if finding.is_problem]
     if probed.right_score is None or any(finding.code not in _NOTHING_PASSES for finding in problems):
         return findings
-    too_hard = wording("path.none", "verifier_passed")["fix"]
-    usual = [wording(code)["fix"] for code in _NOTHING_PASSES]
-    return [replace(finding, fix=too_hard) if finding.fix.startswith(tuple(usual)) else finding for finding in findings]
+    advice = easier_path(facts)
+    too_hard = wording("path.none", "verifier_passed")["fix"].format(easier_path=advice)
+    usual = tuple(wording(code)["fix"].format(easier_path=advice) for code in _NOTHING_PASSES)
+    # Past the usual advice, a fix may say which config has its settings.
+    return [
+        next((replace(each, fix=each.fix.replace(fix, too_hard)) for fix in usual if each.fix.startswith(fix)), each)
+        for each in findings
+    ]
 
 
 def _path_note(table: Table) -> Passed | NotChecked:

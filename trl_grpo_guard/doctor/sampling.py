@@ -23,6 +23,7 @@ from ..monitor.rollouts import Rollouts, is_correct, live_groups
 from ..monitor.watch import Watch
 from ..routing.assembly import Ranks
 from ..routing.feeds import content_key
+from ..routing.stages import Curriculum
 from ..settings import did_you_mean
 from .probes import all_text_of, form_of, read_solution
 
@@ -82,6 +83,7 @@ class Trainer(Protocol):
     dataset: Any
     has_dataset: bool  # False where an environment makes the tasks, and `dataset` holds only placeholders
     has_environments: bool
+    curriculum: Curriculum | None  # where training will use stages or hints
     longest_prompt: int | None  # in tokens, where a longer one would make the sampler raise
     reward_funcs: Sequence[Any]
     shadow_rows: Sequence[Row]
@@ -180,12 +182,16 @@ class Sample:
         """
         assert self.rollouts is not None
         batch = self._filled(batch, in_full=False)
-        with self._seeded_at(position):
-            rollouts = self._trainer.sample(self._my_rows(batch), "rewards").rollouts
+        rollouts = self.aside(batch, position)
         rollouts.behaviors = np.full((len(batch), *self.rollouts.behaviors.shape[1:]), np.nan)
         if _shows_more(rollouts, self.rollouts, self._facts):
             self._append(batch, rollouts, None)
         return rollouts
+
+    def aside(self, batch: Sequence[NumberedRow], position: int) -> Rollouts:
+        """Sample and score a group for each row, which the checks do not see. Copies of rows may follow them."""
+        with self._seeded_at(position):
+            return self._trainer.sample(self._my_rows(self._filled(batch, in_full=False)), "rewards").rollouts
 
     def grade_shadow_rows(self) -> tuple[Rollouts, np.ndarray]:
         """Sample one batch of shadow rows, and return it with the shadow grader's scores."""
@@ -371,16 +377,22 @@ class TrainingRows:
 
     def that_fit(self, batch: Sequence[NumberedRow]) -> list[NumberedRow]:
         """Return the rows that the sampler can take, and note the others in `too_long`."""
+        for index, row in batch:
+            if not self.fits(row):
+                self.too_long[index] = self._trainer.count_tokens(row["prompt"])
+        return [(index, row) for index, row in batch if index not in self.too_long]
+
+    def fits(self, row: Row) -> bool:
         limit = self._trainer.longest_prompt
         if limit is None or not self._is_only_text:
-            return list(batch)
-        for index, row in batch:
-            # A token has at least one byte, so most prompts need not be tokenized.
-            if len(all_text_of(row["prompt"]).encode(errors="replace")) + _TEMPLATE_TOKENS > limit:
-                tokens = self._trainer.count_tokens(row["prompt"])
-                if tokens > limit:
-                    self.too_long[index] = tokens
-        return [(index, row) for index, row in batch if index not in self.too_long]
+            return True
+        # A token has at least one byte, so most prompts need not be tokenized.
+        if len(all_text_of(row["prompt"]).encode(errors="replace")) + _TEMPLATE_TOKENS <= limit:
+            return True
+        return self._trainer.count_tokens(row["prompt"]) <= limit
+
+    def task_of(self, row: Row) -> str:
+        return str(row.get(self._task_column))[:_TASK_CHARACTERS] if self._task_column else ""
 
     def describe(self, batch: Sequence[NumberedRow]) -> list[RowFacts]:
         """`batch` must have been through `that_fit`."""
@@ -392,7 +404,7 @@ class TrainingRows:
             identity = row["prompt"] if self._is_only_text else row
             facts = RowFacts(
                 row=index,
-                task=str(row.get(self._task_column))[:_TASK_CHARACTERS] if self._task_column else "",
+                task=self.task_of(row),
                 prompt_key=content_key(identity) if self._trainer.has_dataset else 0,
                 holds_answer=form_of(prompt, answers[place]) is not None,
                 holds_other_answer=len(batch) > 1 and form_of(prompt, answers[place - 1]) is not None,

@@ -262,11 +262,12 @@ def _advice(table: Table, solution_column: str | None) -> list[str]:
             f"More generations: with num_generations={2 * table.total.shape[1]}, about {gain:.0%} more of the rows "
             "would have both a pass and a failure, at twice the cost."
         )
-    if stuck >= _WORTH_ADVICE and not settings.hint_column:
-        setting = f"hint_column={solution_column!r}" if solution_column else "hint_column"
+    if stuck >= _WORTH_ADVICE and not (settings.group_routing and settings.solution_column):
+        setting = f"solution_column={solution_column!r}" if solution_column else "solution_column"
+        routing = "" if settings.group_routing else "With group_routing=True, "
         advice.append(
-            f"Hints: {stuck:.0%} of rows tie short of a pass. With routing, {setting} starts them from part of a "
-            "worked solution."
+            f"Solutions: {stuck:.0%} of rows tie short of a pass. {routing}{setting} on the config teaches them from "
+            "a right completion."
         )
     if share["too easy"] >= 0.5:
         advice.append(f"Harder rows: the model already passes {share['too easy']:.0%} of these every time.")

@@ -19,6 +19,12 @@ intro: |
 
 phrases:
   try_the_good_rate: "try learning_rate={good_rate} (now {rate}), or set adaptive_learning_rate=True."
+  # `finding_for` puts in its place the one of the next four that fits what the run already uses.
+  easier_path: "set group_routing=True, with a solution_column or stages"
+  easier_path_with_solutions: "set group_routing=True, which teaches the solutions"
+  easier_path_with_routing: "give routing a solution_column or stages"
+  easier_path_with_stages: "add a stage that is easy enough to pass, or teach whole solutions from a solution_column"
+  easier_path_with_teaching: "give more of these rows a solution that the reward passes"
   lower_rate: " at a third of its value"  # Where the rate is known, `finding_for` gives one, such as "=3e-5".
   or_more: ""  # Logs do not say how many groups a step has, so a count from them is the fewest that there can be.
 
@@ -74,9 +80,12 @@ progress:
     message: "{reward} is {found.score:.2g}, the same as always answering {said}, which the model does."
     summary: "{found.share:.0%} of the rollouts in the latest {found.groups} groups say that, since step {since_step}."
     fix: "read the sample: does its prompt hold the task? If so, the model never tries the other answers, and the reward
-      cannot teach them. Start again with group_routing=True and a solution_column, which does."
+      cannot teach them. {teach_them}"
+    teach_them: "Start again with group_routing=True and a solution_column, which does."
     settings: [group_routing, solution_column]
     cases:
+      routed: {teach_them: "Start again with a solution_column, which does.", settings: [solution_column]}
+      taught: {teach_them: "Give solutions to rows with each of those answers.", settings: []}
       environment:
         fix: "read the sample: does the model get to see its task? reset() must return the observation, or a tool must
           give it. If it does, the task is beyond this model: warm-start it."
@@ -120,13 +129,16 @@ path:
     summary: "0 of {failures:,.0f} reached success_threshold={run.settings.success_threshold:g}; the best reward so far
       is {best:.3g}."
     fix: "try the verifier on a known good completion, and check tools and length limits. Then warm-start the model, or
-      use group_routing with stages or hints."
-    settings: [group_routing]
+      {easier_path}."
+    settings: [group_routing, solution_column]
     cases:
       verifier_passed:
         fix: "the verifier passes right answers, so these rows are too hard for this model. Warm-start it, choose easier
-          rows, or set group_routing=True in GuardedGRPOConfig, with a solution_column or stages."
+          rows, or {easier_path}."
         settings: [group_routing, solution_column]
+      stages_pass:
+        severity: info
+        fix: "none needed yet, as routing will start from the stages or hints that pass."
       lost: {message: "No rollout succeeds any more, so training can only favour the least bad failure."}
 
   path.blocked:
@@ -134,13 +146,27 @@ path:
     message: "Task {shown_task} has never succeeded, and is left out of training."
     summary: "no success and no rise in reward over its last {run.settings.blocked_after} tries."
     fix: "read the sample: a tool may be missing, or the horizon too long. Add the tool, raise max_completion_length or
-      max_tool_calling_iterations, or give it stages or a hint_column. It is tried again at once when the tool set changes."
-    settings: [hint_column]
+      max_tool_calling_iterations, or {easier_path}. It is tried again at once when the tool set changes."
+    settings: [group_routing, solution_column]
     subject: "{task}"
     cases:
+      at_a_stage: {summary: "it had no success and no rise in reward at {stage}, so that was given up."}
       many:
         message: "Task {shown_task} has never succeeded, and is left out of training, as are {others:,} others."
         subject: ""
+
+  routing.given_up:
+    means: "A [stage or hint](routing.md#stages-and-hints) never succeeded, and training goes on without it"
+    message: "A stage or hint of task {shown_task} was given up."
+    summary: "it had no success in {tries} steps, at {stage}."
+    fix: "read the sample, and run diagnose() for the pass rate of each stage and hint. If the reward is right,
+      {easier_path}."
+    settings: [group_routing, solution_column]
+    cases:
+      all_rows:
+        message: "No stage or hint has succeeded on any row, so they are given up, and tried only now and then."
+        summary: "they gave neither a success nor a signal in {tries} steps."
+        subject: "all rows"
 
   reward.rejects_solution:
     means: "The reward fails a row's solution, [before training](audit.md) or when it is to be [taught](teaching.md)"
@@ -232,8 +258,8 @@ signal:
     message: "Rewards hardly differ within groups, so there is almost nothing to learn from."
     summary: "they vary in {varied:,.0f} of the latest {tied.weight:,.0f} groups; {stuck:,.0f} tie short of success."
     fix: "check that the reward reads the completion and that sampling is not greedy. If the tasks are too hard, raise
-      num_generations, or use group_routing with stages."
-    settings: [group_routing]
+      num_generations, or {easier_path}."
+    settings: [group_routing, solution_column]
     cases:
       from_logs: {summary: "{tied.mean:.0%} of the latest groups tie."}
       constant_reward: {summary: "{tied.mean:.0%} of the latest groups tie. Logs cannot tell whether that is full marks."}
@@ -261,9 +287,9 @@ signal:
     means: "Routing has left nothing to train on for 10 steps"
     message: "The weights have not been updated since step {last_update}, as routing leaves no group."
     summary: "the groups of those {steps:,} steps were {routes}."
-    fix: "lower min_group_std if small differences in reward are real. Otherwise give the tasks stages or hints, or
-      warm-start the model."
-    settings: [min_group_std]
+    fix: "lower min_group_std if small differences in reward are real. Otherwise warm-start the model, or
+      {easier_path}."
+    settings: [min_group_std, group_routing, solution_column]
     cases:
       mastered: {severity: info, fix: "the tasks are mastered, so stop the run or give it harder ones."}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -228,6 +228,7 @@ class RunFacts:
     behavior_names: list[str] = field(default_factory=list)
     sampler: str = "the sampler"
     has_shadow: bool = False
+    has_stages: bool = False  # or hints, in a run that uses them
     has_adapter: bool = False
     has_environments: bool = False
     has_images: bool = False  # The text of a prompt is then not all of it.
@@ -361,12 +362,20 @@ class LossEvidence:
     stops: tuple[int, int] = (0, 0)  # trained rows that hold a stop token, and those in which one is trained
 
 
+class GivenUp(NamedTuple):
+    """A stage or hint that had no success in so many tries. With no `task`, those of all rows."""
+
+    task: str | None
+    tries: int
+
+
 @dataclass(frozen=True)
 class RoutingEvidence:
     passed_over: dict[str, int]  # rows not drawn as the real task: mastered, unsolved
     newly_blocked: list[str]
     blocked: int
     rows_left_out: int = 0  # came up in the dataset's order, and were drawn in no form
+    given_up: list[GivenUp] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ SETTINGS_FILE = "settings.json"
 ROLLBACKS_FILE = "rollbacks.json"
 ABANDONED_DIR = "abandoned"
 ROLLOUTS_DIR = "rollouts"
+SUCCESSES_DIR = "successes"
 NON_FINITE_DIR = "non_finite"
 STATE_FILE = "guard_state.json"  # These two are in each checkpoint.
 ARRAYS_FILE = "guard_arrays.npz"

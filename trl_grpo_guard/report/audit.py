@@ -1,7 +1,7 @@
 """A diagnosis: its files in `OUTPUT_DIR/guard/audits`, and its text for the terminal, a notebook and the page."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -36,22 +36,28 @@ class Diagnosis(Findings):
         healthy: Whether the run could be judged, and has no warning or error.
         rows: With `rows=`, a table with a line for each audited row.
         audit: With `rows=`, the audit's figures and examples, as plain data.
+        stages: Where the run has stages or hints, the `task`, `kind`, `number`, `rollouts` and `pass_rate` of each.
     """
 
     verdict: Verdict
     healthy: bool
     rows: "pandas.DataFrame | None" = None
     audit: dict[str, Any] | None = None
+    stages: Sequence[Mapping[str, Any]] = ()
 
     def __str__(self) -> str:
         audit = ["\n".join(_audit_lines(self.audit))] if self.audit else []
-        return printable("\n\n".join([*audit, *map(str, self._by_urgency()), str(self.verdict)]))
+        stages = ["\n".join(_stage_lines(self.stages))] if self.stages else []
+        return printable("\n\n".join([*audit, *stages, *map(str, self._by_urgency()), str(self.verdict)]))
 
     def _repr_html_(self) -> str:
         audit = ""
         if self.audit:
             shares = [(name, share["rows"], _share(share)) for name, share in self.audit["shares"].items()]
             audit = html_table(["status", "rows", "share"], shares, "\n".join(_remarks(self.audit)))
+        if self.stages:
+            rates = [(each["task"], f"{each['kind']} {each['number']}", _pass_rate(each)) for each in self.stages]
+            audit += html_table(["task", "stage or hint", "passes"], rates, "Stages and hints")
         return self.verdict._repr_html_() + self._by_urgency()._repr_html_() + audit
 
     def _by_urgency(self) -> Findings:
@@ -78,6 +84,7 @@ def write_audit(folder: Path, found: Diagnosis, rows: "pandas.DataFrame", audit:
     rows.to_csv(folder / TABLE_FILE, index=False, float_format="%.6g", lineterminator="\r\n", errors="backslashreplace")
     findings = [finding.to_dict() for finding in found]
     stored = {"healthy": found.healthy, "findings": findings, "verdict": asdict(found.verdict), "audit": audit}
+    stored["stages"] = found.stages
     storage.write_json(folder / AUDIT_FILE, stored, version=5)
 
 
@@ -108,7 +115,8 @@ def read_audit(folder: Path) -> Diagnosis:
         found.verdict = stored_verdict(stored["verdict"], found)
         found.healthy = stored["healthy"]
         found.audit = stored["audit"]
-        _audit_lines(stored["audit"])  # It raises where a figure is missing.
+        found.stages = stored.get("stages", ())
+        str(found)  # It raises where a figure is missing.
     except storage.NewerFormatError:
         raise
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -127,7 +135,7 @@ def write_page(found: Diagnosis, folder: Path) -> Path:
         audit=found.audit,
         status=status,
         links=found.verdict.links,
-        remarks=_remarks(found.audit),
+        remarks=_remarks(found.audit) + _stage_lines(found.stages),
         commonest=_commonest(found.audit),
         pass_mark=_pass_mark(found.audit),
         share_text=_share,
@@ -153,6 +161,18 @@ def _audit_lines(audit: Mapping[str, Any]) -> list[str]:
     lines += ["", *_remarks(audit)]
     files = {"Table": audit.get("table_file"), "Useful rows": audit.get("useful_file")}
     return lines + [f"{title}: {path}" for title, path in files.items() if path]
+
+
+def _stage_lines(stages: Sequence[Mapping[str, Any]]) -> list[str]:
+    by_task: dict[str, list[str]] = {}
+    for each in stages:
+        by_task.setdefault(each["task"], []).append(f"{each['kind']} {each['number']}: {_pass_rate(each)}")
+    lines = [f"  {_end(task, 21) + '  ' if task else ''}{', '.join(rates)}" for task, rates in by_task.items()]
+    return ["The share of rollouts that pass each stage and hint:", *lines] if lines else []
+
+
+def _pass_rate(stage: Mapping[str, Any]) -> str:
+    return f"{stage['pass_rate']:.0%} of {stage['rollouts']}"
 
 
 def _remarks(audit: Mapping[str, Any]) -> list[str]:

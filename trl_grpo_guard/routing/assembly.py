@@ -15,10 +15,11 @@ from ..monitor.rollouts import Rollouts, is_correct
 from ..objective.advantages import outcome_advantages
 from ..objective.loss import log_ratio_by_row
 from ..stats.totals import Totals
-from . import batches
+from . import batches, rehearsal
 from .batches import Batch
+from .rehearsal import Rehearsal, RolloutIds
 from .scheduler import Draw, Scheduler
-from .teaching import Teacher
+from .teaching import Teacher, token_weight
 
 _NORMALISED_BY_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
 # The loss is never normalised by less than this share of a batch, or a group or two would move the weights the most.
@@ -106,6 +107,7 @@ class Assembler:
     groups: int  # in one generation, over all ranks
     group_size: int
     teacher: Teacher | None = None
+    rehearsal: Rehearsal = field(default_factory=Rehearsal)
 
     def assemble(self, rows: list[dict[str, Any]], step: int) -> Generation:
         """Generate a batch. `rows` are the trainer's own choice, which routing replaces."""
@@ -132,7 +134,10 @@ class Assembler:
         rollouts = Rollouts.concatenate([played.rollouts for played in rounds])
 
         batch = self._kept_rows(rounds, kept)
-        if policy.can_score_later:
+        if not kept.any() and "ref_per_token_logps" in batch:
+            # All is masked, so the reference's pass is saved. With this in its place, no KL estimate overflows.
+            batch["ref_per_token_logps"] = torch.full_like(batch["ref_per_token_logps"], -1e4)
+        if kept.any() and policy.can_score_later:
             if "old_per_token_logps" in batch:
                 batch["old_per_token_logps"] = policy.score(batch)
             if "ref_per_token_logps" in batch:
@@ -147,11 +152,12 @@ class Assembler:
         if self.teacher is not None:
             generation.solutions = self.teacher.beside_sampling(draws, rollouts, unsolved)
 
-        trained = kept & (rollouts.routes == "train")  # The other kept groups are there for the KL term.
-        self._set_advantages(generation, trained)
+        self._set_advantages(generation, kept)
+        if self.facts.has_stages and not self.facts.has_images:
+            self._rehearse(generation, draws, kept, step)
         # These two take one advantage for a whole completion.
         if objective.importance_sampling_level != "sequence" and objective.loss_type != "vespo":
-            self._credit_what_stages_score(generation, trained & [draw.is_scored_in_part for draw in draws])
+            self._credit_what_stages_score(generation, kept & [draw.is_scored_in_part for draw in draws])
 
         assert rollouts.tokens is not None
         batch["num_items_in_batch"] = torch.tensor(int(rollouts.tokens.trained[kept].sum()), device=self.ranks.device)
@@ -187,8 +193,7 @@ class Assembler:
             if teacher is not None:
                 draws = [replace(draw, is_being_taught=teacher.is_improving(draw.key)) for draw in draws]
             rollouts.routes = scheduler.observe(draws, rollouts)
-            kept_for_kl = (rollouts.routes == "unsolved") & [draw.keeps_kl for draw in draws]
-            kept = np.append(kept, (rollouts.routes == "train") | kept_for_kl)
+            kept = np.append(kept, rollouts.routes == "train")
             taught = np.append(taught, teacher.observe(draws, rollouts) if teacher else np.zeros(len(draws), bool))
             rounds.append(played)
             all_draws += draws
@@ -278,16 +283,57 @@ class Assembler:
         ]
         if not groups:
             return
-        rows = zip(generation.origins.tolist(), batch["completion_ids"], batch["completion_mask"].bool(), strict=True)
-        mine = {row: ids[mask].tolist() for row, ids, mask in rows if row // size in groups}
-        completions = {row: ids for part in self.ranks.objects(mine) for row, ids in part.items()}
         width = batch["completion_ids"].size(1)
         lengths = torch.full((len(stages),), width)
-        for group in groups:
-            ids = [completions[group * size + place] for place in range(size)]
-            lengths[group] = deciding_length(ids, correct[group].tolist()) or width
+        for group, rows in self._gathered(generation, groups).items():
+            lengths[group] = deciding_length([ids.completion for ids in rows], correct[group].tolist()) or width
         is_scored = torch.arange(width) < lengths[generation.origins // size, None]
         batch["advantages"] = batch["advantages"][:, None] * is_scored.to(self.ranks.device)
+
+    def _rehearse(self, generation: Generation, draws: Sequence[Draw], trained: np.ndarray, step: int) -> None:
+        """For each group that has no success, train on an earlier one of its task. Then keep this batch's."""
+        rollouts, ranks = generation.rollouts, self.ranks
+        correct = is_correct(rollouts.score, self.facts.settings)
+        has_stages = np.array([draw.has_stages for draw in draws])
+        # The rate is steered by steps that hold only fresh rollouts, so it needs some.
+        is_for_steering = self.facts.settings.adaptive_learning_rate and step % 2
+        successes = []
+        if generation.solutions is None and not is_for_steering:
+            failed = has_stages & (rollouts.routes == "unsolved") & ~correct.any(axis=1)
+            tasks = [draw.key for draw, has_failed in zip(draws, failed, strict=True) if has_failed]
+            successes = self.rehearsal.take(tasks[: self.groups])
+        if successes:
+            batch = rehearsal.as_batch(successes, self.policy.pad_id, ranks.index, ranks.count)
+            weight = token_weight(self.facts, self.groups, max(rollouts.lengths.mean(), 1), ranks.count)
+            batch[batches.SOLUTION_WEIGHT] = torch.tensor(rehearsal.WEIGHT * float(weight))
+            generation.solutions = batches.moved_to(batch, ranks.device)
+        generation.metrics["routing/rehearsed"] = len(successes)
+
+        groups = np.flatnonzero(trained & has_stages & correct.any(axis=1)).tolist()
+        for group, rows in self._gathered(generation, groups).items():
+            best = rows[int(np.where(correct[group], rollouts.total[group], -np.inf).argmax())]
+            if draws[group].is_scored_in_part:  # What follows the place where the failures leave it may be wrong.
+                failures = [ids for ids, is_right in zip(rows, correct[group], strict=True) if not is_right]
+                shared = [shared_length(best.completion, ids.completion) for ids in failures]
+                best = best.cut_to(1 + max(shared, default=-1))
+            if best.prompt and any(best.is_own):
+                self.rehearsal.keep(draws[group].key, best)
+
+    def _gathered(self, generation: Generation, groups: list[int]) -> dict[int, list[RolloutIds]]:
+        """Return the tokens of each rollout of these kept groups, from whichever rank has it."""
+        if not groups:
+            return {}
+        batch, size = generation.batch, self.group_size
+        mine = []
+        for row, origin in enumerate(generation.origins.tolist()):
+            if origin // size in groups:
+                is_token = batch["completion_mask"][row].bool()
+                prompt = batch["prompt_ids"][row][batch["prompt_mask"][row].bool()].tolist()
+                completion, is_own = (batch[key][row][is_token].tolist() for key in ("completion_ids", "tool_mask"))
+                mine.append((origin, RolloutIds(prompt, completion, is_own)))
+        gathered = [each for part in self.ranks.objects(mine) for each in part]
+        by_origin = dict(sorted(gathered, key=lambda each: any(each[1].is_own)))  # A masked copy gives way to its row.
+        return {group: [by_origin[group * size + place] for place in range(size)] for group in groups}
 
     def _loss_weight(self, kept_groups: np.integer, rows: int) -> float:
         """Return what the loss is multiplied by. `rows` are this rank's, with its masked copies."""

@@ -18,6 +18,7 @@ STEP_ADVANTAGES = "guard_step_advantages"
 LOSS_WEIGHT = "guard_loss_weight"
 SOLUTION_WEIGHT = "guard_solution_weight"  # Only a batch of solutions has it, and that has no rollouts.
 GROUP, MERIT = "guard_group", "guard_merit"
+IS_REHEARSED = "guard_is_rehearsed"  # Those solutions are the model's own earlier successes.
 CANDIDATES = "guard_candidates"  # In place of `sampling_mask`: a list, with None for the rows that were not kept.
 
 # All that it takes to compare a sampler with a trainer.

@@ -12,6 +12,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from ..monitor.records import GivenUp
 from ..monitor.snapshot import TaskEntry
 from ..monitor.text import html_table
 from ..monitor.upgrades import upgraded_ledger
@@ -29,8 +30,10 @@ LONGEST_REST = 8  # visits
 FIRST_REVIEW, LONGEST_REVIEW = 4, 512  # steps
 FIRST_RETRY, LONGEST_RETRY = 50, 800  # steps
 SURE_RISE = 3  # standard errors
-# The KL term takes tens of steps to free a stuck stage, and stops working on a task as soon as that is blocked.
-PATIENCE_WITH_KL = 4
+STUCK_AFTER = 2  # tries of a stage with neither a success nor a signal, before it gets a hint
+# A step that the policy takes once in a hundred tries needs tens of groups to be found. A stage gets that long only
+# where an earlier one was passed, which shows that the stages work.
+PATIENCE_AFTER_A_PASS = 4
 
 
 class TaskStatus(IntEnum):
@@ -56,6 +59,7 @@ class Task:
     status: int = TaskStatus.LEARNING
     hint: int = NO_HINT
     hints_spent: bool = False
+    stages_spent: bool = False  # Its first stage was given up, so it does not go back to them.
     succeeded: bool = False  # ever, on the real task
     rate: float = 0.0  # of success on the real task
     rate_groups: int = 0
@@ -262,9 +266,9 @@ class Attempt:
 class Lifecycle:
     """The rules by which a task moves from one status, stage or hint to the next."""
 
-    def __init__(self, settings: RunSettings, has_kl: bool = False) -> None:
+    def __init__(self, settings: RunSettings) -> None:
+        self.given_up: list[GivenUp] = []  # until the caller takes them
         self._settings = settings
-        self._has_kl = has_kl
         self._pooled = settings.task_column is not None
         self._half = max(settings.blocked_after // 2, 1)  # of the tries that a task gets
 
@@ -339,9 +343,7 @@ class Lifecycle:
         elif attempt.route != "unsolved" or not is_hopeless:
             task.status = TaskStatus.LEARNING
             task.interval = task.rest = 0
-        elif task.stages > 1:
-            _enter_stages(task)
-        else:
+        elif not _start_help(task, attempt):
             _rest(task)
 
     def _follow_stage(self, task: Task, attempt: Attempt) -> None:
@@ -349,8 +351,7 @@ class Lifecycle:
         task.stage_groups += 1
         task.stage_rate += (attempt.success - task.stage_rate) / min(task.stage_groups, 3)
         passes_on_average = task.stage_groups >= 2 and task.stage_rate >= PASS_RATE
-        passes_at_once = attempt.success == 1 and not self._pooled
-        if not (passes_on_average or passes_at_once):
+        if not (passes_on_average or attempt.success == 1):
             return
         if task.hint == NO_HINT:
             _move(task, task.stage + 1)
@@ -359,7 +360,7 @@ class Lifecycle:
             task.hints_spent = True
 
     def _follow_failures(self, task: Task, attempt: Attempt) -> None:
-        """Half the tries go by before help is given, and all of them before the task is given up."""
+        """Give help once the task is seen to be stuck, and give up a hint, a stage or the task that stays so."""
         is_new_try = task.tried_at != attempt.step
         if is_new_try:
             task.dry_tries += 1
@@ -373,18 +374,16 @@ class Lifecycle:
         if not is_new_try:
             return
 
-        if task.dry_tries == self._half:
-            if task.status != TaskStatus.STAGED and task.stages > 1:
-                _enter_stages(task)
-                return
-            if attempt.hints and task.hint == NO_HINT and not task.hints_spent:
-                _move(task, task.stage, hint=0)
-                task.status = TaskStatus.STAGED
-                task.hints_spent = True
-                return
+        # Rewards that vary may yet lead to a success, and a task that is not in its stages has other rows that do.
+        is_stuck = task.status == TaskStatus.STAGED and attempt.route == "unsolved" and task.dry_tries >= STUCK_AFTER
+        if (is_stuck or task.dry_tries == self._half) and _start_help(task, attempt):
+            return
+        if task.hint != NO_HINT and is_stuck and task.dry_tries >= self._half:
+            self._give_up(task)
+            return
 
         # Once its tries are used up the task is judged, and again after each further half of them.
-        patience = PATIENCE_WITH_KL if self._has_kl and task.status == TaskStatus.STAGED else 1
+        patience = PATIENCE_AFTER_A_PASS if task.status == TaskStatus.STAGED and task.stage > 0 else 1
         looks, since_look = divmod(task.dry_tries - patience * self._settings.blocked_after, self._half)
         if looks < 0 or since_look:
             return
@@ -396,8 +395,21 @@ class Lifecycle:
             task.status = TaskStatus.BLOCKED
             task.interval = FIRST_RETRY
         elif task.status == TaskStatus.STAGED:
+            self._give_up(task)
+
+    def _give_up(self, task: Task) -> None:
+        """Go on without the hint, or else without the stages."""
+        if not task.on_real_task:
+            self.given_up.append(GivenUp(task.label, task.dry_tries))
+        if task.hint != NO_HINT:
+            _move(task, task.stage)
+            task.hints_spent = True
+            if task.stages > 1 and not task.stages_spent:  # The bare stage gets its own tries.
+                return
+        else:
+            task.stages_spent |= task.stage == 0
             _move(task, task.stages - 1)
-            _rest(task)
+        _rest(task)
 
     def _has_risen(self, task: Task, attempt: Attempt, looks: int) -> bool:
         """Return whether the reward rose since the first tries. Each further look asks for a surer rise."""
@@ -413,9 +425,17 @@ def _is_current(task: Task, attempt: Attempt) -> bool:
     return (attempt.stage, attempt.hint) == (task.stage, task.hint)
 
 
-def _enter_stages(task: Task) -> None:
-    _move(task, 0)
+def _start_help(task: Task, attempt: Attempt) -> bool:
+    """Move the task to its first stage, or else to its longest hint. Return whether it had either left."""
+    if task.status != TaskStatus.STAGED and task.stages > 1 and not task.stages_spent:
+        _move(task, 0)
+    elif attempt.hints and task.hint == NO_HINT and not task.hints_spent:
+        _move(task, task.stage, hint=0)
+        task.hints_spent = True
+    else:
+        return False
     task.status = TaskStatus.STAGED
+    return True
 
 
 def _rest(task: Task) -> None:

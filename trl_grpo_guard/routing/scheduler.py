@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..monitor.records import RoutingEvidence
+from ..monitor.records import GivenUp, RoutingEvidence
 from ..monitor.rollouts import Rollouts, moments, successes
 from ..settings import RunSettings
 from .feeds import Feed, content_key, task_name
@@ -39,7 +39,7 @@ class Draw:
     stage: int = 0
     hint: int = NO_HINT
     hints: int = 0  # how many the row has at this stage
-    keeps_kl: bool = False  # If all its rollouts fail, the group stays in the loss for the KL term alone.
+    has_stages: bool = False  # its task
     about_stage: str = ""
     is_scored_in_part: bool = False  # A stage with the whole task's prompt, so only its scoring can be easier.
     is_being_taught: bool = False  # and to some effect, so its task is not given up
@@ -143,16 +143,13 @@ class Allowance:
 class LedgerScheduler:
     """Spends rollouts on what can be learned now, and keeps the rest in view with reviews and retries."""
 
-    def __init__(
-        self, feed: Feed, curriculum: Curriculum, settings: RunSettings, groups_per_batch: int, has_kl: bool = False
-    ) -> None:
+    def __init__(self, feed: Feed, curriculum: Curriculum, settings: RunSettings, groups_per_batch: int) -> None:
         self.feed = feed
         self.ledger = Ledger(settings.ledger_capacity)
         self._curriculum = curriculum
         self._settings = settings
         self._groups_per_batch = groups_per_batch
-        self._has_kl = has_kl
-        self._lifecycle = Lifecycle(settings, has_kl)
+        self._lifecycle = Lifecycle(settings)
         waiting = (TaskStatus.MASTERED, TaskStatus.BLOCKED, TaskStatus.STAGED)
         self._queues: dict[int, DueQueue] = {status: DueQueue(settings.replay_capacity) for status in waiting}
         self._reviews = Allowance(settings.replay_fraction * groups_per_batch)
@@ -160,10 +157,13 @@ class LedgerScheduler:
         self._tools: list[str] | None = None
         self._reviews_to_pass = 0  # before the model no longer counts as forgetting
         self._batches_without_gain = 0
+        self._has_succeeded = False  # in any group of the run
+        self._futile_steps: int | None = 0  # in which stages or hints were tried; `None` once one has given anything
         # Of this batch:
         self._real_only = False
         self._step = 0
         self._scanned = 0
+        self._has_tried_stages = False
         self._spare: dict[int, deque[int]] = {status: deque() for status in waiting}  # rows that were passed over
         # Since the last report:
         self._left_out = 0
@@ -178,6 +178,7 @@ class LedgerScheduler:
         self._real_only = real_only
         self._step = step
         self._scanned = 0
+        self._has_tried_stages = False
         self._batches_without_gain += 1
         self.feed.forget_latest()
         self._reviews.renew()
@@ -200,7 +201,8 @@ class LedgerScheduler:
             draws += self._from_queue(TaskStatus.MASTERED, self._reviews, count)
             one_retry = Allowance(per_step=1, balance=1)
             draws += self._from_queue(TaskStatus.BLOCKED, one_retry, count - len(draws), early=self._lacks_gain)
-            draws += self._from_queue(TaskStatus.STAGED, self._practice, count - len(draws))
+            if not self._skips_stages:
+                draws += self._from_queue(TaskStatus.STAGED, self._practice, count - len(draws))
         draws += self._from_dataset(count - len(draws))
         # Room that no other row can use goes to stages and then reviews, as a group or two make a noisy update.
         draws += self._from_spares(TaskStatus.STAGED, count - len(draws))
@@ -216,12 +218,16 @@ class LedgerScheduler:
         routes = rollouts.routes.copy()
         count, reward, std = moments(rollouts.total)
         judged, success, _ = moments(successes(rollouts.score, self._settings))
+        self._has_succeeded |= bool((success > 0).any())
         if ((routes == "train") & (success > 0)).any():
             self._batches_without_gain = 0
         for group, draw in enumerate(draws):
             task = self.ledger.get(draw.key)
             if task is None:  # Its entry was reused within this very batch.
                 continue
+            is_failure = routes[group] == "train" and judged[group] and not success[group]
+            if is_failure and self._can_wait_for_success(task, draw) and self._is_consolation(rollouts, group):
+                routes[group] = "unsolved"
             # Where the success reward does not apply, a group may train, but says nothing of its task.
             route = routes[group] if judged[group] else "unscored"
             attempt = Attempt(
@@ -248,12 +254,18 @@ class LedgerScheduler:
             elif was_blocked and task.label in self._newly_blocked:
                 self._newly_blocked.remove(task.label)
             self._store_and_queue(task)
+        is_stage = np.array([draw.kind == "stage" for draw in draws]) & (judged > 0)
+        if is_stage.any():
+            self._note_stages_tried(has_helped=bool(((success > 0) | (routes == "train"))[is_stage].any()))
         return routes
 
     def report(self) -> tuple[RoutingEvidence, dict[str, float]]:
         """Return what it has done since the last report: evidence for the checks, and metrics."""
         counts = self.ledger.counts()
-        evidence = RoutingEvidence(dict(self._passed_over), self._newly_blocked, counts["blocked"], self._left_out)
+        evidence = RoutingEvidence(
+            dict(self._passed_over), self._newly_blocked, counts["blocked"], self._left_out, self._lifecycle.given_up
+        )
+        self._lifecycle.given_up = []
         self._passed_over = Counter()
         self._newly_blocked = []
         self._left_out = 0
@@ -268,6 +280,8 @@ class LedgerScheduler:
             "practice_balance": self._practice.balance,
             "reviews_to_pass": self._reviews_to_pass,
             "batches_without_gain": self._batches_without_gain,
+            "has_succeeded": self._has_succeeded,
+            "futile_steps": self._futile_steps,
             "tools": self._tools,
         }
 
@@ -280,6 +294,8 @@ class LedgerScheduler:
             self._practice.balance = state["practice_balance"]
             self._reviews_to_pass = state["reviews_to_pass"]
             self._batches_without_gain = state.get("batches_without_gain", 0)
+            self._has_succeeded = state.get("has_succeeded", False)
+            self._futile_steps = state.get("futile_steps", 0)
             self._tools = state["tools"]
         named = self.ledger.tasks() if self._settings.task_column else []
         self.feed.load_state_dict(state["feed"], self._waiting_positions() | {task.position for task in named})
@@ -293,6 +309,37 @@ class LedgerScheduler:
     def _lacks_gain(self) -> bool:
         """No group has lately had both signal and a success, so there is no better work than what never succeeds."""
         return self._batches_without_gain >= self._settings.blocked_after
+
+    @property
+    def _skips_stages(self) -> bool:
+        """No row's stage or hint has ever given anything, so they are tried only now and then."""
+        return (self._futile_steps or 0) >= self._settings.blocked_after and self._step % REAL_EVERY != 0
+
+    def _note_stages_tried(self, has_helped: bool) -> None:
+        """Where each row is a task, new rows would else keep trying what has failed on all the others."""
+        if has_helped or self._settings.task_column is not None:
+            self._futile_steps = None
+        if self._futile_steps is None or self._has_tried_stages:
+            return
+        self._has_tried_stages = True
+        self._futile_steps += 1
+        if self._futile_steps == self._settings.blocked_after:
+            self._lifecycle.given_up.append(GivenUp(None, self._futile_steps))
+
+    def _can_wait_for_success(self, task: Task, draw: Draw) -> bool:
+        """Whether stages can lead the task to one. A run that fails even first stages has only failures to rank."""
+        return task.stages > 1 and not task.stages_spent and (self._has_succeeded or draw.stage > 0)
+
+    def _is_consolation(self, rollouts: Rollouts, group: int) -> bool:
+        """Whether the group's failures earn one of just two rewards, as where giving up pays a little.
+
+        Scaled by the group's spread, that little gets the advantage of a success. A real model then gives up every
+        task within a few updates, and never tries the right step again. Partial credit has more levels, and trains.
+        """
+        rewards = np.sort(rollouts.total[group][np.isfinite(rollouts.total[group])])
+        margin = self._settings.min_group_std
+        is_between = (rewards > rewards[0] + margin) & (rewards < rewards[-1] - margin)
+        return not (is_between.any() or rollouts.steps_vary[group])
 
     def _from_queue(self, status: TaskStatus, allowance: Allowance, most: int, early: bool = False) -> list[Draw]:
         """Draw the tasks of one queue that are due, or with `early` any, as far as the allowance goes."""
@@ -319,11 +366,12 @@ class LedgerScheduler:
             is_resting = task.status == TaskStatus.RESTING and task.rest > 0
             is_settled = is_resting or task.status in (TaskStatus.MASTERED, TaskStatus.BLOCKED)
             # While there are rows that were never seen, stages get no more than their share of the batch.
-            is_capped = not task.on_real_task and self.feed.has_unseen_rows and not self._practice.available
+            wants_stage = not task.on_real_task and not self._skips_stages
+            is_capped = wants_stage and self.feed.has_unseen_rows and not self._practice.available
             if is_settled or (is_capped and self._settings.stage_fraction):
                 self._pass_over(task)
                 continue
-            staged = not task.on_real_task and not is_capped and not self._is_real_turn(position)
+            staged = wants_stage and not is_capped and not self._is_real_turn(position)
             if staged:
                 self._practice.spend()
                 self._passed_over["unsolved"] += 1
@@ -386,9 +434,6 @@ class LedgerScheduler:
             kind = "retry"
         else:
             kind = "fresh"
-        # Where a stage is stuck, only the KL term can bring back the steps that the policy no longer tries.
-        # The same goes for rows that a task loses after its stages, since its other rows keep it from going back.
-        may_be_stuck = task.status == TaskStatus.STAGED or (task.succeeded and task.stages > 1)
         return Draw(
             row,
             kind,
@@ -397,7 +442,7 @@ class LedgerScheduler:
             stage=stage,
             hint=hint,
             hints=len(hints),
-            keeps_kl=self._has_kl and may_be_stuck and (stage, hint) == (task.stage, task.hint),
+            has_stages=task.stages > 1,
             about_stage=describe_stage(row, stages, stage, hint != NO_HINT) if kind == "stage" else "",
             is_scored_in_part=kind == "stage" and row.get("prompt") == real_row.get("prompt"),
         )

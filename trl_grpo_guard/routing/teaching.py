@@ -159,15 +159,12 @@ class Teacher:
         micro_batches = self._rank_count * objective.steps_per_generation
         return self._batch_of(self._next_rows(_rounded_up(self._groups, micro_batches)), micro_batches)
 
-    def loss(self, batch: Batch, logps: Tensor) -> Tensor:
-        """Return the negative log-likelihood of this rank's solutions in `batch`, weighted for the whole generation."""
-        mask = batches.loss_mask(batch)
-        by_row = torch.where(mask, logps, 0.0).sum(dim=1)
-        is_taught, known = mask.any(dim=1), by_row.detach().float()
+    def note_log_probs(self, batch: Batch, by_row: Tensor) -> None:
+        """Take the log-likelihood of each of this rank's solutions in `batch`."""
+        is_taught, known = batches.loss_mask(batch).any(dim=1), by_row.detach().float()
         self._totals += Totals(
             {"solutions": is_taught.sum(), "loss": -known.sum(), "probability": (known.exp() * is_taught).sum()}
         )
-        return -by_row.sum() * batch[batches.SOLUTION_WEIGHT]
 
     def report(self, reduce: Callable[[Totals], dict[str, Any]]) -> tuple[TeachingEvidence, dict[str, float]]:
         """End an optimizer step, on all ranks. Return evidence for the checks, and metrics."""
@@ -293,7 +290,8 @@ class Teacher:
 
         batch = replay.batch
         mine = torch.from_numpy(taught.reshape(self._rank_count, -1)[self._rank]).to(batch["tool_mask"].device)
-        weight = self._weight(replay.lengths[taught])
+        lengths = replay.lengths[taught]
+        weight = token_weight(self._facts, max(self._groups, len(lengths)), float(lengths.mean()), self._rank_count)
         return batch | {"tool_mask": batch["tool_mask"] * mine[:, None], batches.SOLUTION_WEIGHT: torch.tensor(weight)}
 
     def _note_rejected(self, replay: Replay, is_rejected: np.ndarray) -> None:
@@ -302,14 +300,14 @@ class Teacher:
             first = int(is_rejected.argmax())
             self._rejection = {"fault": replay.faults[first], "sample": replay.samples[first]}
 
-    def _weight(self, lengths: np.ndarray) -> float:
-        """Of one token. A solution weighs as a whole group would if each of its rollouts had an advantage of 1."""
-        tokens = float(lengths.mean())
-        if self._facts.objective.loss_type == "luspo":  # It does not divide by a length.
-            tokens = 1
-        elif self._facts.objective.loss_type == "dr_grpo":
-            tokens = self._facts.max_completion_length or tokens
-        return self._rank_count / (max(self._groups, len(lengths)) * tokens)  # The ranks' gradients are averaged.
+
+def token_weight(facts: RunFacts, groups: int, tokens: float, rank_count: int) -> float:
+    """A solution of so many `tokens` weighs as one of the `groups` would if each rollout had an advantage of 1."""
+    if facts.objective.loss_type == "luspo":  # It does not divide by a length.
+        tokens = 1
+    elif facts.objective.loss_type == "dr_grpo":
+        tokens = facts.max_completion_length or tokens
+    return rank_count / (groups * tokens)  # The ranks' gradients are averaged.
 
 
 def _rounded_up(count: int, multiple: int) -> int:

@@ -19,7 +19,7 @@ from ..objective.advantages import StepRewardFunc
 from ..objective.loss import SEGMENT_LEVELS, refuse_impossible_objective
 from ..objective.metrics import level_without_effect
 from ..rewards import name_of
-from ..routing.stages import StageFunc
+from ..routing.stages import Curriculum, StageFunc, hint_stages
 from ..settings import GuardSettings, RunSettings, did_you_mean, refuse_rollbacks_without_checkpoints
 from . import compat
 from .compat import TRLTrainer
@@ -52,6 +52,9 @@ class AddedArguments:
     def has_stages(self, settings: RunSettings, train_dataset: Dataset | IterableDataset | None) -> bool:
         columns = getattr(train_dataset, "column_names", None) or ()
         return self.keeps_ledger(settings) and bool(self.stage_func or settings.hint_column or "stages" in columns)
+
+    def curriculum(self, settings: RunSettings) -> Curriculum:
+        return Curriculum(self.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)
 
     def building_the_batch(self, settings: RunSettings) -> list[str]:
         """The settings in use under which TRL's own batch is not the one that the user asked for."""
@@ -159,6 +162,7 @@ class AddedArguments:
             behavior_names=[f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)],
             sampler=next(name for name, used in samplers.items() if used),
             has_shadow=bool(self.shadow_rows) and compat.EXTRA_ROLLOUTS not in trainer._missing_parts,
+            has_stages=self.has_stages(settings, trainer.train_dataset),
             model_name=getattr(trainer.model, "name_or_path", ""),
             has_images=bool(trainer._is_vlm),
             max_completion_length=args.max_completion_length,

@@ -1,6 +1,7 @@
 """A live run's checkpoints: which are its own, which to resume from, and the record of its rollbacks."""
 
 import math
+import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -29,6 +30,7 @@ from ..monitor.errors import InputError
 from ..monitor.findings import Finding, make_finding
 from ..monitor.storage import WRONG_SHAPE
 from ..monitor.upgrades import upgraded_rollback, upgraded_state
+from ..routing.feeds import content_key
 
 # A save of the guard's own is named `WHY-checkpoint-N`, which transformers neither rotates nor resumes.
 INTERRUPTED, STOPPED, ABANDONED = "interrupted", "stopped", "abandoned"
@@ -38,6 +40,33 @@ EachNode = Callable[[Callable[[], Any]], list[Any]]
 
 def save_guard_state(checkpoint: Path, state: dict[str, Any], trainer_state: TrainerState) -> None:
     storage.save_state(checkpoint, state | {"last_log": last_training_row(trainer_state.log_history)})
+
+
+def save_successes(checkpoint: Path, successes: list[dict[str, Any]]) -> str:
+    """Store those that are kept for rehearsal beside the rollout log, as a checkpoint may be uploaded.
+
+    Return the file's name, which tells it from another run's. Files whose checkpoint is gone are deleted.
+    """
+    folder = checkpoint.parent / storage.GUARD_DIR / storage.SUCCESSES_DIR
+    folder.mkdir(parents=True, exist_ok=True)
+    step = checkpoint.name.rpartition("-")[2]
+    for path in folder.iterdir():
+        stored = re.fullmatch(r"step-(\d+)-[0-9a-f]{16}\.json", path.name)
+        if stored and not any(checkpoint.parent.glob(f"*checkpoint-{stored[1]}")):
+            path.unlink()
+    name = f"step-{step}-{content_key(successes) % 2**64:016x}.json"
+    storage.write_json(folder / name, {"successes": successes}, version=5)
+    return name
+
+
+def load_successes(checkpoint: Path, name: str | None) -> list[dict[str, Any]]:
+    """None are left where the checkpoint was moved without its run's folder. The run then finds new ones."""
+    with suppress(OSError, *WRONG_SHAPE):
+        path = checkpoint.resolve().parent / storage.GUARD_DIR / storage.SUCCESSES_DIR / str(name)
+        successes = storage.read_json(path)["successes"]
+        if path.stem.endswith(f"{content_key(successes) % 2**64:016x}"):
+            return successes
+    return []
 
 
 def load_guard_state(checkpoint: Path) -> dict[str, Any] | None:

@@ -56,6 +56,7 @@ class DiagnosedTrainer:
         self.dataset: Any = trainer.train_dataset
         self.has_dataset = added.has_dataset
         self.has_environments = bool(trainer.environment_factories)
+        self.curriculum = added.curriculum(facts.settings) if facts.has_stages else None
         self.longest_prompt = _longest_prompt(trainer, facts.context_length)
         self.reward_funcs: Sequence[Any] = trainer.reward_funcs
         self.shadow_rows: Sequence[dict[str, Any]] = added.shadow_rows

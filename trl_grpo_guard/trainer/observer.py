@@ -233,6 +233,7 @@ class Observer:
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "meter": self.optimizer.state_dict(),
             "teacher": self.teacher.state_dict() if self.teacher else None,
+            "successes": self.assembler.rehearsal.state_dict(),
             "routes": self.routes,
             "account": dict(self._account.spent),
             "reference": self._reference_fingerprint(),

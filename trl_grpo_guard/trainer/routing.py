@@ -15,7 +15,6 @@ from ..monitor.records import RunFacts
 from ..routing.batches import SOLUTION_WEIGHT, Batch, loss_mask
 from ..routing.feeds import Feed, IndexedFeed, StreamFeed
 from ..routing.scheduler import LedgerScheduler, Scheduler, UniformScheduler
-from ..routing.stages import Curriculum, hint_stages
 from ..routing.teaching import Teacher
 from ..settings import RunSettings
 from .arguments import AddedArguments
@@ -34,9 +33,7 @@ def build_scheduler(trainer: TRLTrainer, settings: RunSettings, added: AddedArgu
     feed = _build_feed(trainer.train_dataset, bool(trainer.shuffle_dataset), trainer.args.seed, settings.task_column)
     if not added.keeps_ledger(settings):
         return UniformScheduler(feed)
-    curriculum = Curriculum(added.stage_func, hint_stages(settings.hint_column) if settings.hint_column else None)
-    groups, has_kl = trainer._groups_per_generation, bool(trainer.args.beta) and settings.kl_mode == "loss"
-    return LedgerScheduler(feed, curriculum, settings, groups, has_kl)
+    return LedgerScheduler(feed, added.curriculum(settings), settings, trainer._groups_per_generation)
 
 
 def build_teacher(trainer: TRLTrainer, facts: RunFacts, scheduler: Scheduler, ranks: Ranks) -> Teacher:

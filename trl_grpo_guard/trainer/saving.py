@@ -28,6 +28,7 @@ from .checkpoints import (
     delete_checkpoint,
     save_guard_state,
     save_rollbacks,
+    save_successes,
     set_aside,
 )
 from .compat import TRLTrainer, patched
@@ -215,7 +216,12 @@ class Checkpointer:
         def save_state() -> None:
             # transformers writes this file last. In a folder that is written over, it would vouch for a torn save.
             (checkpoint / TRAINER_STATE).unlink(missing_ok=True)
-            state = self._guard_state() | {"resume_learning_rate": self.rate_by_hand, "is_sound": is_sound}
+            state = self._guard_state()
+            successes = state.pop("successes")
+            state |= {"resume_learning_rate": self.rate_by_hand, "is_sound": is_sound}
+            if successes and trainer._settings.rollout_log_mb:
+                with suppress(OSError):  # The rest of the state matters more.
+                    state["successes_file"] = save_successes(checkpoint, successes)
             save_guard_state(checkpoint, state, trainer.state)
 
         def save() -> None:

@@ -28,7 +28,7 @@ from ..routing.batches import Batch
 from . import compat, gradients
 from .arguments import AddedArguments, announcements
 from .callback import GuardCallback
-from .checkpoints import RunCheckpoints, checkpoint_to_resume, ignored_learning_rate, load_guard_state
+from .checkpoints import RunCheckpoints, checkpoint_to_resume, ignored_learning_rate, load_guard_state, load_successes
 from .compat import TRLTrainer
 from .distributed import Containment, RandomState, Ranks, attempt_together, own_randomness
 from .hangs import HangTimer
@@ -177,6 +177,10 @@ class Session(TrainerCallback):
             resume.stored = {}
             resume.unusable[resume.checkpoint / STATE_FILE] = damage
             self._build_parts(has_updated)
+        if self.watch.facts.has_stages:  # Other nodes may lack the file.
+            name = resume.stored.get("successes_file")
+            successes = load_successes(resume.checkpoint, name) if self._ranks.index == 0 else None
+            self.observer.assembler.rehearsal.load_state_dict(self._ranks.objects(successes)[0])
 
     # The start.
 

@@ -242,10 +242,12 @@ def _until_it_stops(trainer: TRLTrainer, text: str, stop: int) -> list[int]:
 
 def solution_loss(trainer: TRLTrainer, observer: "Observer", model: torch.nn.Module, batch: Batch) -> Tensor:
     """Return the loss of a micro-batch of solutions. As in TRL, a step takes the mean over its generations."""
-    assert observer.teacher is not None
     logps = scoring.log_probs(trainer, batch, model)
     observer.tally.micro_batches.append(batch | {batches.TRAINER_LOGPS: logps.detach().float()})
-    loss = observer.teacher.loss(batch, logps)
+    by_row = torch.where(batches.loss_mask(batch), logps, 0.0).sum(dim=1)
+    if observer.teacher is not None and batches.IS_REHEARSED not in batch:
+        observer.teacher.note_log_probs(batch, by_row)
+    loss = -by_row.sum() * batch[batches.SOLUTION_WEIGHT]
     return loss * (trainer.args.steps_per_generation or 1) / trainer.current_gradient_accumulation_steps
 
 

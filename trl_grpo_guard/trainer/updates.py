@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..monitor.records import RunFacts, StepRecord, Update
 from ..monitor.storage import FIRST_VERSION, GUARD_DIR, NON_FINITE_DIR
-from ..routing.batches import Batch
+from ..routing.batches import IS_REHEARSED, Batch
 from ..stats.totals import Totals
 from . import gradients
 from .compat import TRLTrainer
@@ -73,6 +73,7 @@ class OptimizerWatch:
         norm = None if totals["unclipped"] < 0 else totals["unclipped"]
         record.logged = replace(record.logged, learning_rate=gradients.current_rate(trainer.optimizer), grad_norm=norm)
         has_taught = record.teaching is not None and record.teaching.solutions > 0
+        has_taught |= any(IS_REHEARSED in batch for batch in micro_batches)
         has_tokens = record.loss is not None or has_taught
         if self._meter and not has_taught:  # The solutions' gradient says nothing of the reward.
             record.agreements = gradients.agreement(totals, self._meter.pending())
