@@ -19,6 +19,7 @@ NAMES = {
     "no_signal": ("signal.weak", "advantage_collapse"),
     "truncated": ("completion.truncated", "length_pathology"),
 }
+TOOLS = ("guard", "rldoctor")
 UNITS = ((1, -5), (10, 0), (0.001, 3))  # factors and offsets
 
 
@@ -49,19 +50,22 @@ def _judged(log: Path) -> dict[str, Any]:
     from rl_doctor import diagnose, load_run
 
     run, theirs = read_run(log), diagnose(load_run(str(log))).findings
-    progress = next(link for link in run.verdict.links if link.name == "progress")
     return {
         "guard": {
             "named": sorted({found.code for found in run.findings}),
             "warned": sorted({found.code for found in run.findings if found.is_problem}),
             "depends_on_units": _depends_on_units(log),
-            "open": ["progress"] * (progress.status in ("warning", "error")),
         },
         "rldoctor": {
             "named": sorted(found.detector for found in theirs if found.severity.name not in ("OK", "SKIPPED")),
             "warned": sorted(found.detector for found in theirs if found.severity.name in ("WARNING", "CRITICAL")),
         },
     }
+
+
+def _has_a_wrong_warning(run: dict[str, Any], tool: str) -> bool:
+    backed = {NAMES[label][TOOLS.index(tool)] for label in run["labels"] if label in NAMES}
+    return not backed.issuperset(run[tool]["warned"])
 
 
 def measure(folder: Path) -> Iterator[dict[str, Any]]:
@@ -73,9 +77,9 @@ def measure(folder: Path) -> Iterator[dict[str, Any]]:
     yield from runs
     yield {"counts": "changes with units", "guard": sum(run["guard"]["depends_on_units"] for run in runs)}
 
-    def count(label: str, *tests: Any, unless: str = "") -> dict[str, Any]:
-        chosen = [run for run in runs if label in run["labels"] and unless not in run["labels"]]
-        tools = zip(("guard", "rldoctor"), tests, strict=True)
+    def count(label: str, *tests: Any) -> dict[str, Any]:
+        chosen = [run for run in runs if label in run["labels"]]
+        tools = zip(TOOLS, tests, strict=True)
         return {"label": label, "runs": len(chosen)} | {
             tool: sum(test(run[tool]) for run in chosen) for tool, test in tools
         }
@@ -86,7 +90,6 @@ def measure(folder: Path) -> Iterator[dict[str, Any]]:
     for label, names in NAMES.items():
         for kind in ("named", "warned"):
             yield {"counts": kind} | count(label, *(has(kind, name) for name in names))
-    yield {"counts": "any warning"} | count("healthy", *[lambda said: bool(said["warned"])] * 2)
-    yield {"counts": "a collapse"} | count("steady_high", has("named", "progress.collapse"), has("warned", "plateau"))
-    left_open = has("open", "progress"), has("warned", "plateau")
-    yield {"counts": "a collapse or stall left open"} | count("learning", *left_open, unless="collapse")
+    well = [run for run in runs if {"learning", "steady_high"} & {*run["labels"]} and "collapse" not in run["labels"]]
+    wrong = {tool: sum(_has_a_wrong_warning(run, tool) for run in well) for tool in TOOLS}
+    yield {"counts": "a warning that no label backs", "label": "does well", "runs": len(well)} | wrong
