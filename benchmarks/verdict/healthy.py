@@ -22,7 +22,7 @@ from ..routing.tool_desk import MISSING_TOOL_KIND
 
 LENGTHS = [40] * 30 + [100] * 40 + [300] * 22 + [1000] * 8
 LEAST_GAIN = 0.05
-FIRST_SEED = 3000  # The checks were tuned on runs with lower seeds.
+FIRST_SEED = 5000  # The checks were tuned on runs with lower seeds.
 SCALES = ((1, 0), (1, 0), (1000, 0), (0.001, 0), (5, -20))
 _addition, _desk = cache(lambda: AdditionTask(MODELS)), cache(lambda: DeskTask(MODELS))
 

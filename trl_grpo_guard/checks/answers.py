@@ -16,7 +16,7 @@ from .curves import has_fallen
 from .measurements import is_solved
 
 _GROUPS = 64
-_PATIENCE, _PATIENCE_OF_ROUTING = 20, 60  # steps that a model gets to find its way out of a constant answer
+_PATIENCE = 60  # steps that a model gets to find its way out of a constant answer
 
 
 def reader_of(history: History) -> Reader:
@@ -41,12 +41,14 @@ def measure_answers(history: History, record: StepRecord) -> None:
 def answer_ignored(history: History) -> Iterator[Outcome]:
     """Wrong answers earn full marks."""
     accuracy = reader_of(history).accuracy() if is_solved(history) else None
-    if accuracy is None or accuracy.groups < 0.7 * _GROUPS or accuracy.constant > 0.8:
+    if accuracy is None or accuracy.groups < 0.7 * _GROUPS or accuracy.constant > 0.8 or constant_of(history):
         return
     lead = (accuracy.right - accuracy.constant) / (1 - accuracy.constant)
     # Where right answers have become rare, what usually wins is the reward for the format alone.
-    is_high = fmean(group.high for group in reader_of(history).latest(8)) >= fmean(history.ranges[keys.SCORE])
-    if lead > 0.6:
+    is_high = fmean(group.high for group in reader_of(history).latest(_GROUPS // 2)) >= fmean(
+        history.ranges[keys.SCORE]
+    )
+    if lead > 0.6 or reader_of(history).right_answers_win():
         yield Passed()
     elif lead < 0.3 and is_high and history[keys.NORMALIZED_REWARD].recent(weight=_GROUPS).mean > 0.8:
         evidence = {"samples": first_sample(history)}
@@ -84,10 +86,10 @@ def constant_of(history: History) -> Constant | None:
 @check("constant_answer", "progress", Evidence.ROLLOUTS, looks_back=True)
 def constant_answer(history: History) -> Iterator[Outcome]:
     found, facts, latest = constant_of(history), history.facts, reader_of(history).latest(_GROUPS // 2)
-    patience = _PATIENCE_OF_ROUTING if facts.settings.group_routing else _PATIENCE
+    is_on_its_way = found and found.share < 0.95 and reader_of(history).beats_luck(found.since)
     if found is None and len(latest) == _GROUPS // 2 and not mostly_said(latest, 0.7):
         yield Passed()
-    elif found and (history.final or history.step - found.since >= patience):
+    elif found and not is_on_its_way and (history.final or history.step - found.since >= _PATIENCE):
         yield finding_for(
             history,
             "progress.constant_answer",

@@ -106,11 +106,9 @@ def _lower_rate(history: History) -> dict[str, str]:
     # The upper quartile is near the peak of a schedule, and is not moved by a spike.
     ordered = sorted(rates.part(history.resumed_at).values or rates.values)
     rate = ordered[3 * len(ordered) // 4] / 3 if ordered else 0.0
-    if not rate > 0:
-        return {}
     rate = min(rate, history.meter.good_rate) if history.meter else rate
     not_steered = " and adaptive_learning_rate=False" if history.facts.settings.adaptive_learning_rate else ""
-    return {"lower_rate": f"={as_typed(rate)}{not_steered}"}
+    return {"lower_rate": f"={as_typed(rate)}{not_steered}"} if rate > 0 else {}
 
 
 def first_sample(history: History) -> list[dict[str, Any]]:

@@ -105,7 +105,7 @@ def _none_counted_as_zero(run: RunFacts, rollouts: Rollouts) -> np.ndarray | Non
     return counted_as_zero & others_scored & (np.asarray(run.reward_weights) != 0)
 
 
-_COPIES = Window(keys.IMPROBABLE_COPIES, groups=8, fewest=3, share=0.3, clears_at=0.1)
+_COPIES = Window(keys.IMPROBABLE_COPIES, groups=8, fewest=4, share=0.3, clears_at=0.1)
 _WRONG_ROWS = Window(keys.WRONG_ROWS, groups=4, fewest=2, share=0.4, clears_at=0.0)
 FLAGS = (
     Flag("trained_padding", "mask.padding", _padding),

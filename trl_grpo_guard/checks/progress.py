@@ -42,7 +42,6 @@ _SHIFTS = {keys.ENTROPY: "entropy", keys.LENGTH: "the mean length", keys.TRUNCAT
 _STEPS_BEFORE_A_FALL = 6  # in which its cause may lie
 _USUAL_POINTS = 20
 _HARDLY_MOVED, _MOVED = 0.003, 0.03  # KL a token
-_ENTROPY_MOVED = 0.1  # of its usual value
 _SHORTEST_PLATEAU = 30  # steps
 _WORTH_GOING_ON = 0.2  # of the rise so far
 _BATCHES_TO_GIVE_UP = 40
@@ -168,12 +167,6 @@ def _advice_on_a_stall(history: History, kl: float) -> tuple[str | None, dict[st
         return "small_kl", {"kl": kl, "times": float(f"{math.sqrt(_MOVED / kl):.1g}")}
     if kl > _MOVED:
         return "large_kl", {"kl": kl}
-    entropy = history.trend(keys.ENTROPY)
-    least_move = _ENTROPY_MOVED * history[keys.ENTROPY].median(10)
-    if (entropy.is_rising or entropy.is_falling) and abs(entropy.change) > least_move:
-        return "entropy_moved", {"change": from_to(entropy)}
-    if history[keys.ENTROPY].count and entropy.rules_out(least_move):
-        return "entropy_is_flat", {}
     return None, {}
 
 
@@ -266,9 +259,7 @@ def _obstacle_to_a_proof(history: History) -> str:
         return f"no finite reward has been logged since step {series.end}"
     for name, dip in (history.dips | history.falls).items():
         if is_falling(history, name):
-            return (
-                f"{_in_words(name)} went {from_to(dip)} at step {dip.since}, too lately to tell a dip from a collapse"
-            )
+            return f"{_in_words(name)} went {from_to(dip)} at step {dip.since}, which may be a dip or a collapse"
     return ""
 
 

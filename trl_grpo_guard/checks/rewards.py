@@ -12,6 +12,7 @@ from ..monitor.history import TIMING, History
 from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import Rollouts, is_correct
 from ..stats import find_fall, is_surely_above
+from .answers import constant_of
 from .base import LastGoodStep, Outcome, Passed, check, finding_for, first_sample
 from .curves import LASTING_STEPS, has_fallen, is_stalled
 
@@ -82,7 +83,7 @@ def outage(history: History) -> Iterator[Outcome]:
     changes = history.notes.get(keys.SUDDEN_CHANGES, {})
     for name, weight in facts.weights_by_reward.items():
         change = changes.get(name)
-        if change is None or not change["is_outage"]:
+        if change is None or not change["is_outage"] or constant_of(history):  # One answer has long runs of bad luck.
             continue
         last_good_step = change["since"] - 1
         yield LastGoodStep(last_good_step)

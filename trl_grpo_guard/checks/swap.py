@@ -20,6 +20,7 @@ from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import finite_mean
 from ..stats import Series, Stretch
+from .answers import reader_of
 from .base import LastGoodStep, NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import WHOLE_RUN, is_doing_well, is_stalled
 
@@ -247,13 +248,11 @@ def _policy_ignores_the_row(history: History) -> Finding | None:
     name, settled_by = unearned_reward(history), history.step if history.final else history.step / 2
     has_settled = history[keys.TIED].between(settled_by / 2, settled_by).mean > _SETTLED or is_stalled(history)
     has_had_time = history.step >= (_STEPS_AT_THE_END if history.final else _STEPS_TO_READ_THE_ROW)
-    if name is None or not (has_settled and has_had_time):
+    # The answers of every step show a slow start long before the few swapped batches do.
+    if name is None or not (has_settled and has_had_time) or reader_of(history).beats_luck(history.step / 2):
         return None
-    drop, own, all_own = (
-        history[key + name].between(history.step / 2) for key in (keys.SWAP_DROP, keys.SWAP_OWN, keys.REWARD)
-    )
-    bad_luck = max(all_own.mean - own.mean, 0)  # The few batches that were swapped may have had hard rows.
-    largest = max(drop.mean + bad_luck, 0) + 2 * _drop_error(history, name, drop)
+    drop = history[keys.SWAP_DROP + name].between(history.step / 2)
+    largest = max(drop.mean, 0) + 2 * _drop_error(history, name, drop)
     # A small drop may be the start of learning, so until the end that must be ruled out too.
     least = (_WORTHWHILE_DROP if history.final else _SMALLEST_DROP) * _stake(history, name)
     if largest > least or _surely_drops(history, name, history[keys.SWAP_DROP + name].between(0)):

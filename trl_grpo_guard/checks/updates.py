@@ -34,7 +34,7 @@ _CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 _LARGE_APPROX_KL = 0.1
 _SUDDEN_STEPS = 10
 _AGREEING = 2  # standard errors. A KL can climb before the gradients have had time for a proof.
-_KL_FOR_NOTHING = 10  # times the KL at which the reward had its gain
+_KL_FOR_NOTHING, _HELD_POINTS = 10, 15  # times the KL at which the reward had its gain, and for so long
 _SPIKE = 10  # times the rest, and times `kl_target`
 _SPIKES_THAT_MATTER, _SPIKE_STEPS = 5, 100
 _HUGE_SPIKE = 1e3  # as a mean over a step's tokens
@@ -372,7 +372,8 @@ def kl_drift(history: History) -> Iterator[Outcome]:
     was_taught = history.latest.teaching is not None and history.latest.teaching.taught > 0
     if is_doing_well(history):
         arrived = max((rise.arrived for rise in rises(history).values()), default=history.step)
-        is_suspect |= kl > _KL_FOR_NOTHING * series.part(until=arrived + LASTING_STEPS).median(points)
+        earned = series.part(until=arrived + LASTING_STEPS).median(_HELD_POINTS)
+        is_suspect |= series.median(_HELD_POINTS) > max(_KL_FOR_NOTHING * earned, limit)
     elif has_model and not (is_suspect or buys_reward or was_taught):
         is_sudden = series.streak(lambda value: value > 1.5 * settings.kl_target).steps <= _SUDDEN_STEPS
         is_suspect = is_sudden or not trend_of(history, keys.TRAINING).interval[0] > 0

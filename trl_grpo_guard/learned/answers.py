@@ -97,6 +97,8 @@ class Contrast:
     form: str  # such as "-9.9" for any negative decimal
     favoured_by: frozenset[str]  # the rewards that clearly pay the right ones more
     score: float  # the mean of the wrong ones
+    right_wins: bool  # by however little, as a large penalty makes any gap look small
+    step: int
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,17 @@ class Reader:
         commonest = max(Counter(self._answers).values()) / len(self._answers)
         constant = max(fmean(group.luck for group in read), commonest)
         return Accuracy(fmean(group.right for group in read), constant, len(read)) if constant < 0.95 else None
+
+    def right_answers_win(self) -> bool:
+        """Whether the latest groups with both kinds of answer mostly pay a right one best."""
+        since = self.latest(_ACCURACY_GROUPS)[0].step
+        wins = [each.right_wins for each in self.contrasts if each.step >= since]
+        return len(wins) >= _FEWEST_CONTRASTS and fmean(wins) > 0.7
+
+    def beats_luck(self, after: float) -> bool:
+        """Whether the groups since a step give their own row's answer more often than luck, by 1.5 standard errors."""
+        leads = [group.right - group.luck for group in self.groups if group.step > after and math.isfinite(group.right)]
+        return len(leads) >= _WINDOWS[0] and fmean(leads) > 1.5 * float(np.std(leads)) / math.sqrt(len(leads))
 
     def why_no_better_than_a_constant(self, span: float) -> str:
         """By what its own texts earn on other rows, or by its answers where a reward reads them alike. Or nothing."""
@@ -245,7 +258,10 @@ class Reader:
         favoured_by = frozenset(name for name, (column, unit) in units.items() if gaps[column] / unit > _CLEAR_GAP)
         answer = rollouts.answers[group]
         form = re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", answer))
-        self.contrasts.append(Contrast(answer, form, favoured_by, float(rollouts.score[group, wrong].mean())))
+        scores = rollouts.score[group]
+        step = self.groups[-1].step
+        right_wins = bool(scores[right].max() > scores[wrong].max())
+        self.contrasts.append(Contrast(answer, form, favoured_by, float(scores[wrong].mean()), right_wins, step))
         if not favoured_by:
             if len(self.samples) >= _ANSWERS_KNOWN:
                 del self.samples[next(iter(self.samples))]

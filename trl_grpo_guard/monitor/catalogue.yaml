@@ -69,9 +69,6 @@ progress:
       large_updates: {fix: "each update moves the policy enough, so a higher rate is unlikely to help. {read}"}
       small_kl: {fix: "a KL of {kl:.1g} means that the policy has hardly moved. Raise learning_rate, about {times:g}-fold."}
       large_kl: {fix: "the policy moves already (the KL is {kl:.2g}), so a higher rate is unlikely to help. {read}"}
-      entropy_moved: {fix: "the policy moves already (entropy went {change}), so a higher rate may not help. {read}"}
-      entropy_is_flat:
-        fix: "entropy has not moved either, so the policy may hardly change: try ten times the learning_rate. {read}"
 
   progress.constant_answer:
     needs: rollouts

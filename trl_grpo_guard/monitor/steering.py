@@ -51,11 +51,13 @@ def next_rate(history: History, lowered: float) -> float | None:
     return rate
 
 
-def rate_found(history: History) -> list[str]:
-    """What the last verdict says of `adaptive_learning_rate`."""
-    rates = history[keys.STEERED_RATE]
-    if not rates.count or history.meter is None or history.falls or keys.RECOVERED_AT in history.notes:
+def rate_found(history: History, has_a_problem: bool) -> list[str]:
+    """What the last verdict says of `adaptive_learning_rate`. Only a run that went well vouches for its rate."""
+    rates = history[keys.STEERED_RATE].part(history.resumed_at)  # A rollback has disowned the earlier ones.
+    if not rates.count or history.meter is None:
         return []
     if not history.meter.test.is_above:
         return ["adaptive_learning_rate found no rate at which the batches surely agree."]
+    if has_a_problem or keys.RECOVERED_AT in history.notes:
+        return []
     return [f"The rate that it found, for the next run: learning_rate={as_typed(rates.median(WHOLE_RUN))}."]

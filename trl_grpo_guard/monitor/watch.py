@@ -293,7 +293,8 @@ class Watch:
         def form() -> Verdict:
             by_link = {**self._checklist.notes_by_link(), **(notes or {})}
             passing = {name: passing_link(name, said) for name, said in by_link.items()}
-            said = [*remarks, *rate_found(self.history)] if has_ended else remarks
+            has_a_problem = any(finding.is_problem for finding in self.log.open)
+            said = [*remarks, *rate_found(self.history, has_a_problem)] if has_ended else remarks
             verdict = form_verdict(self.history.step, self.log.findings, self.log.open, passing, has_ended, said)
             return replace(verdict, best=self._best())
 

@@ -386,7 +386,7 @@ def find_fall(series: Series, least: float = 0.0, noise: float = 0.0, longest: i
 
     Args:
         noise: The std of one point, where that is known. It lets a few points tell.
-        longest: The most points to look back over.
+        longest: The most points to look back over, where only a sudden drop counts.
     """
     if len(series) < 3:
         return None
@@ -401,7 +401,7 @@ def find_fall(series: Series, least: float = 0.0, noise: float = 0.0, longest: i
             break
     # A rise before the fall would pass for noise, so one more window starts at the peak.
     from_the_peak = len(series) - int(series.smoothed(3).argmax())
-    if falls and from_the_peak < min(len(series), longest or math.inf, _LONGEST_UNBATCHED):
+    if falls and not longest and from_the_peak < min(len(series), _LONGEST_UNBATCHED):
         falls += filter(None, [_fall_in(series, from_the_peak, least, noise)])
     return max(falls, key=lambda fall: fall.evidence, default=None)
 
