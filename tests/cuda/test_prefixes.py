@@ -33,10 +33,8 @@ def test_the_gradient_is_stocks_with_no_slow_kernel(tmp_path, attention, bf16, w
     options = options_for(attention, bf16, window) | {"rollout_func": scripted, "max_steps": 1}
     stock = traced(tmp_path / "stock", stock=True, **options)
 
-    def without_the_math_kernel(trainer):
-        trainer.training_step = sdpa_kernel(FAST_KERNELS)(trainer.training_step)
-
-    ours = traced(tmp_path / "ours", without_the_math_kernel, **options)
+    with sdpa_kernel(FAST_KERNELS):
+        ours = traced(tmp_path / "ours", **options)
     assert worst_error(ours, stock) < (0.05 if bf16 else 1e-4)
     assert what_was_saved(ours).startswith("Shared prefixes")
 
@@ -52,7 +50,6 @@ def test_a_shared_layer_never_waits_for_the_device(tmp_path, attention, bf16):
     checked = []
 
     def strictly(module, args, kwargs):
-        # The first layer sends the tree to the device.
         if "prefix_tree" in kwargs:
             checked.append(module)
             torch.cuda.set_sync_debug_mode("error")

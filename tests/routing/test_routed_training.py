@@ -187,7 +187,9 @@ def test_steps_and_schedule_stay_stock_and_evaluation_is_not_routed(tmp_path):
 
 def test_routed_out_rows_pass_through_neither_policy_nor_reference(tmp_path):
     options = {"group_routing": True, "refill_rounds": 0, "beta": 0.1, "max_steps": 1, "num_iterations": 2}
-    trainer = make_trainer(tmp_path, train_dataset=kinds("mixed", "right"), reward_funcs=Script(), **options)
+    trainer = make_trainer(
+        tmp_path, train_dataset=kinds("mixed", "right"), reward_funcs=Script(), share_prefixes=False, **options
+    )
     scored = []
     for model in (trainer.model, trainer.ref_model):
         model.register_forward_pre_hook(
@@ -195,7 +197,7 @@ def test_routed_out_rows_pass_through_neither_policy_nor_reference(tmp_path):
             with_kwargs=True,
         )
     trainer.train()
-    assert scored == [4] * 5 + [8, 8, 8]  # after the trial of shared prefixes
+    assert scored == [8, 8, 8]
 
 
 def test_rewards_on_another_scale_are_reported(tmp_path):

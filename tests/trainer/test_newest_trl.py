@@ -85,7 +85,7 @@ def test_a_vision_model_shares_only_rows_of_text(tmp_path, vision, has_images):
         options["train_dataset"] = long_prompts(chat=True)
     ours, stock = traced(tmp_path / "ours", **options), traced(tmp_path / "stock", stock=True, **options)
     assert worst_error(ours, stock) < 2e-5
-    assert what_was_saved(ours).startswith("No prefixes were shared, as the rows" if has_images else "Shared prefixes")
+    assert what_was_saved(ours).startswith("Prefixes are not shared, as the rows" if has_images else "Shared prefixes")
 
 
 def test_routed_rows_keep_their_images_and_a_fault_beside_them_is_named(tmp_path, vision):

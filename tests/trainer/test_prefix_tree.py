@@ -9,12 +9,11 @@ from tests.support.sharing import traced, worst_error
 from tests.support.tiny import model_folder
 from trl_grpo_guard.trainer.prefix_tree import PrefixTree
 
-CPU = torch.device("cpu")
-
 
 def test_a_tree_by_hand():
     ids = np.array([[0, 5, 5, 7, 3, 0], [5, 5, 6, 1, 1, 0], [0, 0, 5, 5, 6, 2], [0, 5, 5, 7, 0, 0]])
-    tree = PrefixTree(ids, ids > 0, CPU)
+    tree = PrefixTree(ids, ids > 0)
+    tree.prepare(torch.device("cpu"))
     assert tree.tokens.tolist() == [5, 5, 6, 1, 1, 2, 7, 3] and tree.positions.tolist() == [0, 1, 2, 3, 4, 3, 2, 3]
     assert tree.paths.tolist() == [0, 1, 2, 3, 4, 0, 1, 2, 5, 0, 1, 6, 0, 1, 6, 7]
     assert tree.bounds.tolist() == [[0, 5, 6, 7, 8], [0, 5, 9, 12, 16]]
@@ -26,7 +25,7 @@ def test_each_distinct_prefix_is_one_node(seed):
     ids = chance.choice([1, 256, 257], size=(40, 7))
     starts, ends = chance.integers(0, 3, (40, 1)), chance.integers(2, 8, (40, 1))
     is_real = (np.arange(7) >= starts) & (np.arange(7) < ends)
-    tree = PrefixTree(ids, is_real, CPU)
+    tree = PrefixTree(ids, is_real)
     nodes = {}
     for row, real, node_of in zip(ids, is_real, tree.node_of, strict=True):
         for length, node in enumerate(node_of[real], start=1):

@@ -1,19 +1,24 @@
 """`share_prefixes` gives stock TRL's gradient with less work, or takes the plain pass and says why."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import MethodType
 
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers import AutoModelForCausalLM
 from trl import GRPOTrainer
 
 from tests.support.sharing import always_sharing, half_tied, long_prompts, traced, what_was_saved, worst_error
 from tests.support.tiny import CHECKPOINTING, load_model, logged, look, model_folder, problems, train, weights
 from trl_grpo_guard import GuardedGRPOTrainer
+from trl_grpo_guard.trainer import shared_model
 
 TOLERANCE = 2e-5
+KEEPING_PRODUCTS = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 ACCUMULATED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
 REUSED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "steps_per_generation": 4}
 
@@ -46,7 +51,7 @@ def assert_same_for_less(ours, stock, share=0.75):
 )
 def test_an_architecture_gets_stocks_gradient(tmp_path, architecture, overrides):
     ours, stock = both(tmp_path, model=model_folder(architecture, **overrides), max_steps=1)
-    assert_same_for_less(ours, stock, share=0.5)
+    assert_same_for_less(ours, stock, share=0.6)
     assert not problems(ours)
 
 
@@ -73,6 +78,7 @@ def test_rope_that_goes_by_the_width_sees_the_padded_width(tmp_path):
         {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 6, "steps_per_generation": 4},
         {"peft_config": lora(), "beta": 0.1, CHECKPOINTING: False},
         {f"{CHECKPOINTING}_kwargs": {"use_reentrant": True}},
+        {f"{CHECKPOINTING}_kwargs": {"use_reentrant": False, "context_fn": KEEPING_PRODUCTS}},
         {"mask_truncated_completions": True, "max_completion_length": 16},
         {"model_init_kwargs": {"attn_implementation": "eager"}},
         {"tools": [look], "train_dataset": long_prompts(chat=True), "max_completion_length": 16},
@@ -183,14 +189,15 @@ def need_square_masks(trainer):
         ({"then": need_square_masks}, "a trial raised AssertionError: a row for each query"),
         ({"peft_config": lora(lora_dropout=0.5), "disable_all_dropout": False}, "dropout or noise"),
         ({"neftune_noise_alpha": 5.0}, "dropout or noise"),
-        ({"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)}, "the adapter goes by"),
+        ({"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)}, "this kind of adapter"),
+        ({"then": lambda trainer: trainer.model.model.norm.compile(backend="eager")}, "the model is compiled"),
     ],
-    ids=["hybrid", "alibi", "positions", "hidden mixing", "raises", "dropout", "neftune", "prompt tuning"],
+    ids=["hybrid", "alibi", "positions", "hidden mixing", "raises", "dropout", "neftune", "prompt tuning", "compiled"],
 )
 def test_where_it_would_differ_it_takes_the_plain_pass(tmp_path, options, reason):
     ours = traced(tmp_path / "on", max_steps=1, **options)
     assert worst_error(ours, traced(tmp_path / "off", max_steps=1, share_prefixes=False, **options)) < TOLERANCE
-    assert what_was_saved(ours).startswith(f"No prefixes were shared, as {reason}")
+    assert what_was_saved(ours).startswith(f"Prefixes are not shared, as {reason}")
 
 
 def test_an_error_in_a_later_pass_costs_only_the_sharing(tmp_path, monkeypatch):
@@ -204,16 +211,66 @@ def test_an_error_in_a_later_pass_costs_only_the_sharing(tmp_path, monkeypatch):
     ours, stock = both(tmp_path, then=fail_from_the_second_step, max_steps=3)
     assert worst_error(ours, stock) < TOLERANCE
     assert [(found.code, found.step) for found in ours.findings] == [("guard.internal_error", 2)]
+    assert what_was_saved(ours).startswith("Prefixes are not shared, as a shared pass failed")
 
 
 def test_the_ratio_audit_sees_sharing_that_goes_wrong_after_its_trial(tmp_path):
-    def spoil_long_trees(trainer):
+    def spoil_the_second_step(trainer):
         def spoil(module, args, kwargs, output):
-            return 1.5 * output if "prefix_tree" in kwargs and kwargs["prefix_tree"].size > 40 else output
+            return 1.5 * output if "prefix_tree" in kwargs and trainer.state.global_step else output
 
         trainer.model.model.layers[0].register_forward_hook(spoil, with_kwargs=True)
 
-    assert problems(traced(tmp_path, spoil_long_trees)) == {"ratio.unexplained"}
+    assert problems(traced(tmp_path, spoil_the_second_step)) == {"ratio.unexplained"}
+
+
+def test_an_error_that_only_real_rows_show_is_caught_before_the_first_loss(tmp_path):
+    def spoil_long_rows(trainer):
+        def spoil(module, args, kwargs, output):
+            is_long = "prefix_tree" in kwargs and max(kwargs["prefix_tree"].path_sizes) > 17
+            return 1.5 * output if is_long else output
+
+        for model in (trainer.model, trainer.ref_model):
+            model.model.layers[0].register_forward_hook(spoil, with_kwargs=True)
+
+    ours, stock = both(tmp_path, then=spoil_long_rows, beta=0.1)
+    assert worst_error(ours, stock) < TOLERANCE and "log-probs differed" in what_was_saved(ours)
+
+
+def test_a_wrong_cache_fails_the_trial(tmp_path, monkeypatch):
+    unpack = shared_model._unpack_cache
+    monkeypatch.setattr(shared_model, "_unpack_cache", lambda packed, nodes, cache: unpack(packed, 0 * nodes, cache))
+    assert "hidden states differed" in what_was_saved(traced(tmp_path, max_steps=1))
+
+
+def test_a_subclass_that_works_on_micro_batches_gets_trls(tmp_path, monkeypatch):
+    class Whitening(GRPOTrainer):
+        def _prepare_inputs(self, batch):
+            inputs = super()._prepare_inputs(batch)
+            return inputs | {"advantages": inputs["advantages"] - inputs["advantages"].mean()}
+
+    monkeypatch.setattr("tests.support.tiny.GRPOTrainer", Whitening)
+    monkeypatch.setattr("tests.support.tiny.GuardedGRPOTrainer", type("Both", (GuardedGRPOTrainer, Whitening), {}))
+    assert worst_error(*both(tmp_path, **ACCUMULATED)) < TOLERANCE
+
+
+def test_rollout_code_may_score_and_generate_in_threads(tmp_path):
+    def roll_out(texts, trainer):
+        def answer(ids):
+            return trainer.model.generate(torch.tensor([ids]), max_new_tokens=3, do_sample=False)[
+                0, len(ids) :
+            ].tolist()
+
+        prompt_ids = trainer.processing_class(texts)["input_ids"]
+        with ThreadPoolExecutor(4) as threads:
+            answers = [[9 + row % 10, *ids] for row, ids in enumerate(threads.map(answer, prompt_ids))]
+        starts = torch.tensor([ids[:8] for ids in prompt_ids])
+        with torch.no_grad():
+            logps = trainer._get_per_token_logps_and_entropies(trainer.model, starts, torch.ones_like(starts), 4)[0]
+        assert logps.shape == (len(texts), 4)
+        return {"prompt_ids": prompt_ids, "completion_ids": answers, "logprobs": None}
+
+    assert_same_for_less(*both(tmp_path, rollout_func=roll_out, max_steps=1), share=1)
 
 
 def test_a_window_that_is_only_in_the_mask_is_not_lost(tmp_path):
@@ -223,7 +280,7 @@ def test_a_window_that_is_only_in_the_mask_is_not_lost(tmp_path):
 
 
 def test_a_tiny_model_with_short_prompts_saves_little(tmp_path):
-    assert what_was_saved(train(tmp_path)).startswith("No prefixes were shared, as that would have saved little")
+    assert what_was_saved(train(tmp_path)).startswith("Prefixes are not shared, as that would have saved little")
 
 
 def test_it_shares_in_bfloat16(tmp_path):

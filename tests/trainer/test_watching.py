@@ -132,7 +132,9 @@ def test_a_healthy_step_makes_no_extra_forward_pass_or_reward_call(tmp_path):
         return calls
 
     stock, guarded = counts(stock=True), counts()
-    assert guarded == ["forward"] * 13 + stock  # The trial of shared prefixes comes first.
+    assert guarded.count("reward") == stock.count("reward")
+    assert len(guarded) == len(stock) + 15  # the trials of shared prefixes
+    assert counts(max_steps=1) + stock[len(counts(stock=True, max_steps=1)) :] == guarded
     assert counts(share_prefixes=False) == stock
 
 

@@ -7,7 +7,6 @@ The passes that the sampler and the loss are compared with share no prefixes, so
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import takewhile
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +22,7 @@ from ..ratio.processors import PROCESSED, Request, named_by_settings
 from ..ratio.rounding import BF16_ROUNDING, EXACT_FLOOR, ExperimentSchedule, judge_by_size, noise_floor
 from ..ratio.sampler_fit import Observations
 from ..routing import batches
+from ..routing.assembly import shared_length
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
 from . import compat, scoring
 from .compat import TRLTrainer
@@ -269,14 +269,10 @@ def _places(trainer: TRLTrainer, rows: Batch, chosen: Tensor, given_prompts: Map
     ids = pad_sequence(tensors, batch_first=True, padding_value=trainer._pad_id, padding_side="left")
     mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True, padding_side="left")
     logps = scoring.score(trainer, rows | {"prompt_ids": ids, "prompt_mask": mask})[chosen]
-    common = [_shared_start(*pair) for pair in zip(given, returned, strict=True) if pair[0] != pair[1]]
+    common = [shared_length(*pair) for pair in zip(given, returned, strict=True) if pair[0] != pair[1]]
     if not common:
         return places
     return replace(places, given_lengths=mask.sum(dim=1), given_logps=logps, differs_from=min(common))
-
-
-def _shared_start(first: list[int], second: list[int]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
 def _tokenized(trainer: TRLTrainer, prompt: Any) -> list[int] | None:

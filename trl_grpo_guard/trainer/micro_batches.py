@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..routing import batches
 from ..routing.batches import Batch
-from . import scoring
+from . import compat, scoring
 from .compat import TRLTrainer
 from .prefix_tree import sorted_rows
 
@@ -39,7 +39,12 @@ def regroup(
     """
     together = math.gcd(len(micro_batches), trainer.args.gradient_accumulation_steps)
     adds_up_rows = trainer.loss_type in _ADDS_UP_ROWS and trainer.top_entropy_quantile == 1
-    is_exact = adds_up_rows and has_only_trls_policy_terms(trainer)
+    # A subclass may work on each micro-batch as a whole, or keep a copy of the first.
+    is_seen_by_a_subclass = any(
+        compat.overriding_classes(type(trainer), name) or name in vars(trainer)
+        for name in ("_prepare_inputs", "training_step")
+    )
+    is_exact = adds_up_rows and has_only_trls_policy_terms(trainer) and not is_seen_by_a_subclass
     if together == 1 or not is_exact or not all(map(has_only_text, micro_batches)):
         return
     for start in range(0, len(micro_batches), together):

@@ -351,10 +351,7 @@ class Observer:
         trainer, self._was_mended = self._trainer, True
         self._experiments.start_again()
         trainer._sharing.prove()
-        scorers = {"old_per_token_logps": scoring.score, "ref_per_token_logps": scoring.score_reference}
-        with scoring.in_mode(trainer.model, training=True):
-            for batch in getattr(trainer, "_buffered_inputs", None) or ():
-                batch |= {key: score(trainer, batch) for key, score in scorers.items() if key in batch}
+        scoring.score_again(trainer, getattr(trainer, "_buffered_inputs", None) or ())
 
     def _compare_reference(self, batch: Batch, gap_in_the_loss: float) -> None:
         if self.has_updated:

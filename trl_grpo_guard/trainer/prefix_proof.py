@@ -1,23 +1,40 @@
 """Whether a model may share prefixes: what rules it out, and a comparison with its plain pass on a few made-up rows."""
 
 import inspect
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import is_compiled_module
 from torch import Tensor
 from transformers import DynamicCache
 
-from ..ratio.rounding import noise_floor
+from ..ratio.rounding import EXACT_FLOOR
+from ..routing.batches import Batch
+from . import compat
 from .compat import TRLTrainer
-from .scoring import draws_random_numbers, in_mode, rounding_of, score
+from .scoring import draws_random_numbers, in_mode, rounding_of, score, select
 from .shared_model import SharedModel, Work
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_ADAPTERS_OF_SINGLE_TOKENS = ("LORA", "ADALORA", "LOHA", "LOKR", "VERA", "IA3", "OFT", "LN_TUNING", "TRAINABLE_TOKENS")
 _PROMPT, _COMPLETION = 10, 6  # tokens of a made-up row
-_ROUNDINGS = 8  # Real models' hidden states differ by up to half as many between two orders of summing.
+# How many times the dtype's precision a hidden state may be off, as a share of its norm, and a log-prob.
+_ROUNDINGS, _ROUNDINGS_OF_A_LOG_PROB = 8, 25
 _FLOAT32_ERROR = 1e-4
+
+
+def reason_not_to_try(trainer: TRLTrainer) -> str | None:
+    """What rules out any change to the rows of a pass."""
+    if compat.replacement():
+        return f"{compat.replacement()} runs the model in its own way"
+    if any(is_compiled_module(module) or module._compiled_call_impl for module in trainer.model_wrapped.modules()):
+        return "the model is compiled"
+    # No trial could tell, as a fresh adapter adds nothing yet.
+    for adapter in getattr(trainer.model, "peft_config", {}).values():
+        if adapter.peft_type not in _ADAPTERS_OF_SINGLE_TOKENS or getattr(adapter, "alora_invocation_tokens", None):
+            return "this kind of adapter may depend on a token's row or batch"
+    return trainer._missing_parts.get(compat.PREFIXES) or trainer._missing_parts.get(compat.LOSS)
 
 
 def _obstacle(model: Any) -> str | None:
@@ -31,9 +48,6 @@ def _obstacle(model: Any) -> str | None:
         return f"the model's attention is {attention}"
     if not getattr(model, "_supports_attention_backend", False):
         return "the model has an attention of its own"
-    for adapter in getattr(model, "peft_config", {}).values():
-        if adapter.is_prompt_learning or adapter.is_adaption_prompt or getattr(adapter, "alora_invocation_tokens", 0):
-            return "the adapter goes by each token's place in its row"
     return None
 
 
@@ -46,31 +60,49 @@ def randomness(trainer: TRLTrainer) -> str | None:
 
 def difference(trainer: TRLTrainer, model: Any) -> str | None:
     """How the shared pass fails to give what the plain pass does. `model` may be wrapped for several ranks."""
-    with in_mode(model, model.training):
-        return _obstacle(trainer.accelerator.unwrap_model(model)) or _difference_on_a_trial(trainer, model)
-
-
-def _difference_on_a_trial(trainer: TRLTrainer, model: Any) -> str | None:
-    generates = model is trainer.model and not trainer.use_vllm
     inner = trainer.accelerator.unwrap_model(model)
-    shared = SharedModel(inner, Work(), contain=lambda run: run(), is_forced=True)
     rows, rounding = _made_up_rows(inner, trainer.accelerator.device), rounding_of(inner, trainer.accelerator)
-
-    def plain_and_shared(run: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
-        plain = run()
+    with in_mode(model, training=False):
+        reason = _obstacle(inner) or _in_log_probs(trainer, model, rows, score(trainer, rows, model), _FLOAT32_ERROR)
+        if reason:
+            return reason
+        generates = model is trainer.model and not trainer.use_vllm
+        shared = _forced(inner)
+        plain = _hidden_states(trainer, model, shared.backbone, rows, generates)
         with shared.sharing():
-            return plain.float(), run().float()
+            errors = (_hidden_states(trainer, model, shared.backbone, rows, generates) - plain).norm(dim=1)
+    error = _upper_quartile(errors / plain.norm(dim=1))
+    return None if error <= max(_FLOAT32_ERROR, _ROUNDINGS * rounding) else f"hidden states differed by {error:.2%}"
 
-    plain, ours = plain_and_shared(partial(score, trainer, rows, model))
-    gap = float((ours - plain)[rows["completion_mask"].bool()].abs().median())
-    if not gap <= min(noise_floor(rounding), max(_FLOAT32_ERROR, 32 * rounding)):
-        return f"log-probs differed by {gap:.1g} on a trial"
-    plain, ours = plain_and_shared(partial(_hidden_states, trainer, model, shared.backbone, rows, generates))
-    # The median, as in 16 bits rounding alone can send a token to another expert.
-    error = float(((ours - plain).norm(dim=1) / plain.norm(dim=1)).median())
-    if not error <= max(_FLOAT32_ERROR, _ROUNDINGS * rounding):
-        return f"hidden states differed by {error:.2%} on a trial"
-    return None
+
+def difference_on_real_rows(trainer: TRLTrainer, batch: Batch) -> str | None:
+    """The ratio audit could miss an error in the prompts, as the sampler's prefill would have it too."""
+    lengths = batch["prompt_mask"].sum(dim=1) + batch["completion_mask"].sum(dim=1)
+    rows = select(batch, [int(lengths.argmax()), int(lengths.argmin())])
+    with in_mode(trainer.model, training=False):
+        with _forced(trainer.accelerator.unwrap_model(trainer.model), is_paused=True).sharing():
+            plain = score(trainer, rows)
+        return _in_log_probs(trainer, trainer.model, rows, plain, EXACT_FLOOR)
+
+
+def _in_log_probs(trainer: TRLTrainer, model: Any, rows: Batch, plain: Tensor, in_float32: float) -> str | None:
+    inner = trainer.accelerator.unwrap_model(model)
+    with _forced(inner).sharing():
+        gaps = (score(trainer, rows, model) - plain)[rows["completion_mask"].bool()].abs()
+    gap = _upper_quartile(gaps) * min(trainer.args.temperature, 1) if len(gaps) else 0.0
+    allowed = max(in_float32, _ROUNDINGS_OF_A_LOG_PROB * rounding_of(inner, trainer.accelerator))
+    return None if gap <= allowed else f"log-probs differed by {gap:.1g}"
+
+
+def _forced(model: Any, is_paused: bool = False) -> SharedModel:
+    shared = SharedModel(model, Work(), contain=lambda run: run(), is_forced=True)
+    shared.is_paused = is_paused
+    return shared
+
+
+def _upper_quartile(errors: Tensor) -> float:
+    """Not the largest, as in 16 bits rounding alone can send a token to another expert."""
+    return float(errors.float().quantile(0.75))
 
 
 def _made_up_rows(model: Any, device: torch.device) -> dict[str, Tensor]:
@@ -113,4 +145,4 @@ def _hidden_states(trainer: TRLTrainer, model: Any, backbone: Any, rows: dict[st
             model(
                 input_ids=ids[:, part], attention_mask=mask[:, : part.stop], position_ids=positions[:, part], **options
             )
-    return torch.cat(states, dim=1)[:, _PROMPT:].flatten(0, 1)
+    return torch.cat(states, dim=1)[:, _PROMPT:].flatten(0, 1).float()

@@ -10,13 +10,14 @@ another in one packed row. A branch's queries attend to the keys of its row's wh
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention.bias import CausalBias, causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -40,8 +41,7 @@ class PrefixTree:
         windows: The sliding windows that attention was called with.
     """
 
-    def __init__(self, ids: np.ndarray, is_real: np.ndarray, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, ids: np.ndarray, is_real: np.ndarray) -> None:
         self.node_of = np.zeros(ids.shape, dtype=np.int64)
         self.branch_sizes: list[int] = []
         self.size = 0
@@ -63,16 +63,19 @@ class PrefixTree:
         self.positions[self.node_of[is_real]] = (is_real.cumsum(axis=1) - 1)[is_real]
         self.windows: set[int | None] = set()
 
-    @cached_property
-    def paths(self) -> Tensor:
-        """The nodes of all paths, one after another."""
-        return torch.from_numpy(np.concatenate(self._paths)).to(self.device)
-
-    @cached_property
-    def bounds(self) -> Tensor:
-        """(2, branches + 1). Where each branch starts, and where each path does."""
+    def prepare(self, device: torch.device) -> None:
+        """Make what attention needs. In a layer, a copy from the host would wait for the device."""
+        self.paths = torch.from_numpy(np.concatenate(self._paths)).to(device)  # one after another
         starts = np.cumsum([[0, *self.branch_sizes], [0, *self.path_sizes]], axis=1)
-        return torch.from_numpy(starts).to(self.device, torch.int32)
+        self.bounds = torch.from_numpy(starts).to(device, torch.int32)  # of the branches, and of the paths
+        self.causal_masks = list(map(_causal_mask, self.branch_sizes, self.path_sizes))
+
+
+def _causal_mask(queries: int, keys: int) -> CausalBias:
+    """It only tells SDPA to align the queries with the last keys, but torch would allocate it in full."""
+    mask = causal_lower_right(1, 1)
+    mask.seq_len_q, mask.seq_len_kv = queries, keys
+    return mask
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -110,10 +113,12 @@ def _attend(name: str, own: Attention, *args: Any, prefix_tree: PrefixTree | Non
     if "flash" in name:
         return own(module, query, key, value, None, **options | _varlen_arguments(prefix_tree, key.device))
 
-    attend_branch = _sdpa_branch if name == "sdpa" else partial(_eager_branch, own, module)
     queries = query.split(prefix_tree.branch_sizes, dim=2)
     keys, values = key.split(prefix_tree.path_sizes, dim=2), value.split(prefix_tree.path_sizes, dim=2)
-    outputs = [attend_branch(*branch, **options) for branch in zip(queries, keys, values, strict=True)]
+    if name == "sdpa":
+        outputs = list(map(partial(_sdpa_branch, **options), queries, keys, values, prefix_tree.causal_masks))
+    else:
+        outputs = list(map(partial(_eager_branch, own, module, **options), queries, keys, values))
     return torch.cat(outputs, dim=1), None
 
 
@@ -128,22 +133,24 @@ def _varlen_arguments(tree: PrefixTree, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _sdpa_branch(
-    query: Tensor, key: Tensor, value: Tensor, scaling: float | None = None, sliding_window: int | None = None, **_: Any
-) -> Tensor:
-    queries, keys, device = query.size(2), key.size(2), query.device.type
-    if torch.is_autocast_enabled(device):  # `causal_lower_right` calls its kernels past autocast.
+def _sdpa_branch(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, /, **options: Any) -> Tensor:
+    device, window = query.device.type, options.get("sliding_window")
+    if torch.is_autocast_enabled(device):  # A `CausalBias` calls its kernels past autocast.
         query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
-    is_windowed = sliding_window is not None and sliding_window < keys
-    if device != "cpu" and (is_windowed or query.dtype == torch.float32):
-        # These go to the memory-efficient kernel, which wants a key for each head.
+    is_windowed = window is not None and window < key.size(2)
+    if is_windowed:
+        mask = _visible(query.size(2), key.size(2), window, query.device)
+    if device != "cpu" and (
+        is_windowed or not can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
+    ):
+        # The memory-efficient kernel wants a key for each head.
         key, value = (each.repeat_interleave(query.size(1) // key.size(1), dim=1) for each in (key, value))
-    mask = _visible(queries, keys, sliding_window, query.device) if is_windowed else causal_lower_right(queries, keys)
     is_grouped = query.size(1) != key.size(1)
-    return scaled_dot_product_attention(query, key, value, mask, scale=scaling, enable_gqa=is_grouped).transpose(1, 2)
+    output = scaled_dot_product_attention(query, key, value, mask, scale=options.get("scaling"), enable_gqa=is_grouped)
+    return output.transpose(1, 2)
 
 
-def _eager_branch(own: Attention, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def _eager_branch(own: Attention, module: Any, query: Tensor, key: Tensor, value: Tensor, /, **options: Any) -> Tensor:
     """The model's own function, so that its soft cap and its sinks apply."""
     visible = _visible(query.size(2), key.size(2), options.get("sliding_window"), query.device)
     mask = query.new_zeros(1, 1, *visible.shape).masked_fill(~visible, torch.finfo(query.dtype).min)

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from accelerate.utils import has_compiled_regions, is_compiled_module
 
 from ..monitor.errors import attempt
 from ..routing.batches import Batch
@@ -38,18 +37,18 @@ class PrefixSharing:
         self._is_asked = trainer._settings.share_prefixes
         self._models: list[SharedModel] = []  # the policy and then the reference, where they share
         self._policy: SharedModel | None = None  # where it gives a row the same scores in any batch
-        self._in_training = False
+        self._in_training = self._awaits_real_rows = False
         self.is_proved = False
         self.why_not: str | None = None
         self._work, self._rows, self._rows_skipped = Work(), 0, 0
 
     def prove(self) -> None:
         """Every rank calls this, once the model is ready to run, and again whenever a repair has changed it."""
-        self._models, self._policy, self.is_proved = [], None, True
+        self._models, self._policy, self._awaits_real_rows, self.is_proved = [], None, False, True
         if not self._is_asked:
             return
         trainer = self._trainer
-        self.why_not = self._reason_not_to_try()
+        self.why_not = prefix_proof.reason_not_to_try(trainer)
         if self.why_not:
             return
         models = [model for model in (trainer.model, trainer.ref_model) if model is not None]
@@ -63,15 +62,18 @@ class PrefixSharing:
             SharedModel(trainer.accelerator.unwrap_model(model), self._work, self._contain_pass) for model in models
         ]
         self._policy, self._models = shared[0], [] if self.why_not else shared
+        self._awaits_real_rows = not self.why_not
 
-    def _reason_not_to_try(self) -> str | None:
-        trainer, missing = self._trainer, self._trainer._missing_parts
-        if compat.replacement():
-            return f"{compat.replacement()} runs the model in its own way"
-        model = trainer.model_wrapped
-        if is_compiled_module(model) or has_compiled_regions(model):
-            return "the model is compiled"
-        return missing.get(compat.PREFIXES) or missing.get(compat.LOSS)
+    def _prove_on_real_rows(self, buffered: list[Batch]) -> None:
+        """Before the first loss. What was scored for it so far is scored again if the passes differ."""
+        models, self._models, self._awaits_real_rows = self._models, [], False
+        with own_randomness(self._ranks.device):
+            reason = self._on_any_rank(partial(prefix_proof.difference_on_real_rows, self._trainer, buffered[0]))
+            if reason:
+                self.why_not = reason
+                scoring.score_again(self._trainer, buffered)
+            else:
+                self._models = models
 
     def _on_any_rank(self, find_reason: Callable[[], str | None]) -> str | None:
         reason = error = None
@@ -89,7 +91,7 @@ class PrefixSharing:
         if error:
             for model in self._models:
                 model.is_paused = True
-            self._models, self._policy, self.why_not = [], None, "that failed"
+            self._models, self._policy, self.why_not = [], None, "a shared pass failed"
             self._on_failure(error)
         return result
 
@@ -161,16 +163,21 @@ class PrefixSharing:
         in_two += self._positions(ids[~is_trained], is_real[~is_trained])
         return is_trained if self._policy.is_worth(in_one, in_two, passes=1) else None
 
-    def regroup(self, buffered: list[Batch]) -> None:
-        """Bring each group's rows together in a generation's micro-batches, where that is exact and saves work."""
+    def take_generation(self, buffered: list[Batch]) -> None:
+        """Every rank calls this with each generation's micro-batches, which it may regroup in place."""
+        if self._awaits_real_rows:
+            self._prove_on_real_rows(buffered)
         if self._models and not self._models[0].rope_follows_the_width:
+            as_trl_trims = sum(batch["completion_ids"].numel() for batch in buffered)
             self._contain(partial(micro_batches.regroup, self._trainer, buffered, self._positions))
+            more_padding = sum(batch["completion_ids"].numel() for batch in buffered) - as_trl_trims
+            self._work.plain -= more_padding * self._trainer.args.num_iterations  # That is no saving.
 
     def _positions(self, ids: np.ndarray, is_real: np.ndarray) -> int:
         """How many a pass over these rows would compute."""
         if not self._models or not len(ids):
             return ids.size
-        tree = PrefixTree(ids, is_real, torch.device("cpu"))
+        tree = PrefixTree(ids, is_real)
         return tree.size if self._models[0].is_worth(ids.size, tree.size, len(tree.branch_sizes)) else ids.size
 
     def describe(self) -> str:
@@ -178,7 +185,7 @@ class PrefixSharing:
         if not self._is_asked:
             return ""
         work = self._work
-        if work.computed < work.plain:
+        if work.computed < work.plain and not self.why_not:
             said = (
                 f"Shared prefixes left out {1 - work.computed / work.plain:.0%} of the positions in scoring and prefill"
             )
@@ -186,7 +193,7 @@ class PrefixSharing:
             usual = (
                 "the rows hold images or other inputs" if work.had_more_than_text else "that would have saved little"
             )
-            said = f"No prefixes were shared, as {self.why_not or usual}"
+            said = f"Prefixes are not shared, as {self.why_not or usual}"
         if self._rows_skipped:
             said += f"; {self._rows_skipped / self._rows:.0%} of the rollouts needed no backward pass"
         return f"{said}."

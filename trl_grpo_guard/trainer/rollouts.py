@@ -166,7 +166,7 @@ def without_logging(trainer: GRPOTrainer, rows: int, environment_pool: dict[Any,
 
 @dataclass
 class TRLPolicy:
-    """The trainer, as the engine's `Policy`."""
+    """The trainer, as the `Policy` that `routing/assembly.py` samples from and scores with."""
 
     trainer: TRLTrainer
     facts: RunFacts

@@ -109,6 +109,14 @@ def score_reference(trainer: TRLTrainer, batch: Batch) -> Tensor:
         return score(trainer, batch)
 
 
+def score_again(trainer: TRLTrainer, micro_batches: Sequence[Batch]) -> None:
+    """Replace the old and the reference's log-probs. The weights must still be those that sampled."""
+    scorers = {"old_per_token_logps": score, "ref_per_token_logps": score_reference}
+    with in_mode(trainer.model, training=True):
+        for batch in micro_batches:
+            batch |= {key: scorer(trainer, batch) for key, scorer in scorers.items() if key in batch}
+
+
 def rounding_of(model: torch.nn.Module, accelerator: Accelerator) -> float:
     """The relative precision of a forward pass through `model`."""
     precision = {str(parameter.dtype) for parameter in model.parameters()} | {accelerator.mixed_precision}

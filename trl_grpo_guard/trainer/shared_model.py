@@ -1,7 +1,8 @@
 """Runs a model on the tree of a batch's prefixes, and returns what its plain pass would."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -45,6 +46,7 @@ class SharedModel:
         self._language_model = model.get_base_model() if is_peft_model(model) else model
         self.backbone = self._language_model.base_model
         self._work, self._contain, self._is_forced = work, contain, is_forced
+        self._thread, self._is_attached = threading.get_ident(), False
         self.is_paused = False  # Then only the head is spared.
         self.config = self._language_model.config.get_text_config()
         self._wanted: tuple[Tensor, Tensor] | None = None  # the rows and columns that the head is about to read
@@ -58,12 +60,25 @@ class SharedModel:
     @contextmanager
     def sharing(self) -> Iterator[None]:
         """The model is changed only meanwhile. A backward pass that recomputes layers needs `tree_attention` too."""
+        if self._is_attached or threading.get_ident() != self._thread:  # A `rollout_func` may score, or start threads.
+            yield
+            return
         with (
             tree_attention(),
-            _around_forward(self.backbone, self._run_backbone),
-            _around_forward(self._language_model, self._run_with_head),
+            patched(self, _is_attached=True),
+            self._around_forward(self.backbone, self._run_backbone),
+            self._around_forward(self._language_model, self._run_with_head),
         ):
             yield
+
+    def _around_forward(self, module: torch.nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+        plain = module.forward
+
+        @wraps(plain)  # `generate` reads its signature.
+        def forward(*args: Any, **inputs: Any) -> Any:
+            return wrapper(plain, *args, **inputs) if threading.get_ident() == self._thread else plain(*args, **inputs)
+
+        return patched(module, forward=forward)
 
     def is_worth(self, plain: int, ours: int, branches: int = 0, passes: int = 0) -> bool:
         """Whether to compute `ours` positions in place of `plain`. It goes by sizes, so a resumed run chooses alike."""
@@ -140,7 +155,7 @@ class SharedModel:
 
         is_real = mask.cpu().numpy().astype(bool)
         has_a_hole = (np.diff(is_real, axis=1, prepend=False) & is_real).sum(axis=1).max() > 1
-        tree = PrefixTree(input_ids.cpu().numpy(), is_real, input_ids.device)
+        tree = PrefixTree(input_ids.cpu().numpy(), is_real)
         if has_a_hole or not tree.size or not self.is_worth(input_ids.numel(), tree.size, len(tree.branch_sizes)):
             return None
         if positions is not None and (positions.cpu().numpy() != tree.positions[tree.node_of])[is_real].any():
@@ -151,14 +166,15 @@ class SharedModel:
     def _run_tree(
         self, forward: Callable[..., Any], tree: PrefixTree, given: dict[str, Any], cache_name: str | None, cache: Any
     ) -> Any:
-        positions = tree.positions
+        device, positions = given["input_ids"].device, tree.positions
+        tree.prepare(device)
         if self.rope_follows_the_width and "position_ids" not in given:  # The plain pass counts the padding.
             positions = positions + len(tree.node_of[0]) - max(tree.path_sizes)
         inputs = given | {
-            "input_ids": torch.from_numpy(tree.tokens).to(tree.device)[None],
-            "position_ids": torch.from_numpy(positions).to(tree.device)[None],
+            "input_ids": torch.from_numpy(tree.tokens).to(device)[None],
+            "position_ids": torch.from_numpy(positions).to(device)[None],
             # A mask with four dimensions is passed on as it is, so the model builds none.
-            "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tree.device),
+            "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device),
             "use_cache": cache is not None,
         }
         packed_cache = DynamicCache()
@@ -167,7 +183,7 @@ class SharedModel:
         output = forward(**inputs, prefix_tree=tree)
         self._require_the_window(tree)
 
-        node_of = torch.from_numpy(tree.node_of).to(tree.device)
+        node_of = torch.from_numpy(tree.node_of).to(device)
         wanted = node_of if self._wanted is None else node_of[self._wanted]
         output["last_hidden_state"] = _by_node(output.last_hidden_state[0], wanted)
         if output.get("router_logits"):  # The auxiliary loss counts a prompt once for each of its rows.
@@ -182,12 +198,6 @@ class SharedModel:
         layers = getattr(self.config, "layer_types", None) or ["sliding_attention"]
         if "sliding_attention" in layers and getattr(self.config, "sliding_window", None) and not any(tree.windows):
             raise NotImplementedError("its layers do not pass on their sliding window")
-
-
-@contextmanager
-def _around_forward(module: torch.nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    with patched(module, forward=wraps(module.forward)(partial(wrapper, module.forward))):
-        yield
 
 
 def _by_node(values: Tensor, nodes: Tensor) -> Tensor:

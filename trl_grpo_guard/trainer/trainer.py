@@ -215,7 +215,8 @@ class GuardedGRPOTrainer(TRLTrainer):
         assert self._session is not None
         return self._session
 
-    # One step. 1: Choose the rows, let TRL generate and reward, and route the groups.
+    # One step. TRL calls these methods in place of its own, by the table in `_attach`.
+    # 1: Choose the rows, let TRL generate and reward, and route the groups.
 
     def _build_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
         observer, containment = self._attached.observer, self._attached.containment
@@ -272,7 +273,7 @@ class GuardedGRPOTrainer(TRLTrainer):
             inputs = super()._prepare_inputs(*args, **kwargs)
         buffered = getattr(self, "_buffered_inputs", None)
         if buffered and buffered is not earlier:
-            self._sharing.regroup(buffered)
+            self._sharing.take_generation(buffered)
         if self._solutions is not None:  # of the groups that had no success
             taught, self._solutions = self._solutions, None
             solutions.accumulate_gradient(self, self._attached.observer, taught)
