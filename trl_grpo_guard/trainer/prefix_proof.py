@@ -19,8 +19,7 @@ from .shared_model import SharedModel, Work
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _ADAPTERS_OF_SINGLE_TOKENS = ("LORA", "ADALORA", "LOHA", "LOKR", "VERA", "IA3", "OFT", "LN_TUNING", "TRAINABLE_TOKENS")
 _PROMPT, _COMPLETION = 10, 6  # tokens of a made-up row
-# How many times the dtype's precision a hidden state may be off, as a share of its norm, and a log-prob.
-_ROUNDINGS, _ROUNDINGS_OF_A_LOG_PROB = 8, 25
+_ROUNDINGS_OF_A_LOG_PROB = 25  # how many times the dtype's precision it may be off
 _FLOAT32_ERROR = 1e-4
 
 
@@ -72,7 +71,9 @@ def difference(trainer: TRLTrainer, model: Any) -> str | None:
         with shared.sharing():
             errors = (_hidden_states(trainer, model, shared.backbone, rows, generates) - plain).norm(dim=1)
     error = _upper_quartile(errors / plain.norm(dim=1))
-    return None if error <= max(_FLOAT32_ERROR, _ROUNDINGS * rounding) else f"hidden states differed by {error:.2%}"
+    # Rounding adds up over the layers. In bf16 this allows SmolLM2 twice what two of its own kernels differ by.
+    allowed = max(_FLOAT32_ERROR, (4 + shared.config.num_hidden_layers**0.5) * rounding)
+    return None if error <= allowed else f"hidden states differed by {error:.2%}"
 
 
 def difference_on_real_rows(trainer: TRLTrainer, batch: Batch) -> str | None:
