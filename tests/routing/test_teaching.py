@@ -180,7 +180,7 @@ def raises_on_the_solution(completions, **_):
     [
         ("j i h", {}, "This one earned 0,"),
         (SOLUTION, {"max_completion_length": 6}, "longer than max_completion_length=6"),
-        (SOLUTION, {"reward_funcs": raises_on_the_solution}, "made a reward raise ZeroDivisionError"),
+        (SOLUTION, {"reward_funcs": raises_on_the_solution}, "made a reward raise «ZeroDivisionError"),
         ([{"role": "user", "content": "a"}], {}, "its first message is not the assistant's"),
     ],
 )
@@ -199,9 +199,17 @@ def test_a_solution_that_goes_unscored_is_neither_taught_nor_blamed_nor_printed(
     assert "reward.rejects_solution" not in problems(trainer) and SOLUTION not in caplog.text
 
 
-def test_only_the_wrong_one_of_several_solutions_is_left_out(tmp_path):
+def raises_and_quotes(completions, **_):
+    return [float(text) if text == "a b" else float(text == SOLUTION) for text in completions]
+
+
+@pytest.mark.parametrize("reward", [exact, raises_and_quotes])
+def test_only_the_wrong_one_of_several_solutions_is_left_out(tmp_path, monkeypatch, reward):
+    monkeypatch.delenv("TRL_GRPO_GUARD_STRICT")
     dataset = rows(lambda row: "a b" if row == 1 else SOLUTION)
-    trainer = taught(tmp_path, dataset, **ONE_PLAIN_STEP)
+    trainer = taught(tmp_path, dataset, reward_funcs=reward, save_strategy="steps", save_steps=1, **ONE_PLAIN_STEP)
+    assert finding(trainer, "reward.rejects_solution").samples[0]["completion"] == "a b"
+    assert "'a b'" not in (tmp_path / "run/checkpoint-1/guard_state.json").read_text()
     expected = gradient_of([[(dataset[row]["prompt"], False), (f"{SOLUTION} <eos>", True)] for row in (0, 2, 3)])
     torch.testing.assert_close(start() - weights(trainer), expected / 28, atol=1e-5, rtol=1e-3)
     found = finding(trainer, "reward.rejects_solution")

@@ -19,6 +19,7 @@ from trl import GRPOTrainer
 from ..doctor.probes import read_solution, text_of
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import as_sample
+from ..monitor.text import private
 from ..routing import batches
 from ..routing.assembly import shared_length
 from ..routing.batches import Batch
@@ -52,6 +53,23 @@ class Replayer:
         self._environments: dict[Any, list[Any]] = {}
 
     def __call__(self, rows: list[Row]) -> Replay:
+        replay, has_raised = self._replay(rows)
+        for_each_rank = len(rows) // self._ranks.count
+        if not has_raised or for_each_rank == 1:
+            return replay
+        # A reward that raises on one row has scored none. So each rank puts its rows through one by one.
+        singles = [self._replay(rows[row::for_each_rank])[0] for row in range(for_each_rank)]
+        places = [(single, rank) for rank in range(self._ranks.count) for single in singles]
+        return Replay(
+            batches.concatenate([single.batch for single in singles], self._trainer._pad_id),
+            np.array([single.scores[rank] for single, rank in places]),
+            lengths=np.array([single.lengths[rank] for single, rank in places]),
+            faults=[single.faults[rank] for single, rank in places],
+            samples=[single.samples[rank] for single, rank in places],
+        )
+
+    def _replay(self, rows: list[Row]) -> tuple[Replay, bool]:
+        """Also return whether a reward raised on any rank."""
         trainer, mine = self._trainer, self._ranks.my_part(len(rows))
         read = [self._read(row) for row in rows[mine]]
         script = Script(trainer, [turns for turns, _ in read])
@@ -71,7 +89,7 @@ class Replayer:
         batch = {key: value for key, value in batch.items() if key not in _NOT_OF_A_SOLUTION}
         if not trainer.tools:
             batch["tool_mask"] = script.own_tokens(batch["completion_mask"])
-        raised = f"made a reward raise {errors[0].strip().splitlines()[-1]:.200}" if errors else ""
+        raised = f"made a reward raise {private(errors[0].strip().splitlines()[-1][:200])}" if errors else ""
         faults = [fault or script.fault(row) for row, (_, fault) in enumerate(read)]
         parts = self._ranks.objects((faults, batches.loss_mask(batch).sum(dim=1).tolist(), raised))
 
@@ -79,20 +97,21 @@ class Replayer:
         rewards = trace.rewards[:, 0]
         column = success_column(self._facts.settings, self._facts.reward_names)
         scores = weighted_total(rewards, self._facts.reward_weights) if column is None else rewards[:, column]
-        return Replay(
+        replay = Replay(
             batch,
             scores,
             lengths=np.concatenate([lengths for _, lengths, _ in parts]),
             faults=[fault or raised for faults, _, raised in parts for fault in faults],
             samples=[as_sample(*text, reward=float(score)) for *text, score in zip(*texts, scores, strict=True)],
         )
+        return replay, any(raised for _, _, raised in parts)
 
     def _read(self, row: Row) -> tuple[list[Turn], str]:
         """Return the row's solution, or else why it cannot be read. One bad row must not end the run."""
         try:
             return turns_of(self._trainer, row, str(self._facts.settings.solution_column)), ""
         except Exception as error:  # A chat template can raise anything.
-            return [], f"cannot be read: {error!s:.200}"
+            return [], f"cannot be read: {private(str(error)[:200])}"
 
 
 class Script:
