@@ -150,6 +150,8 @@ def _clear_rise(
 
 def _fault_in_saved(model: Any, adapted: Mapping[str, Any], folder: Path, is_whole: bool) -> str | None:
     """The case of the finding. `adapted` are the adapter's layers, and `is_whole` says that no weight is sharded."""
+    if is_peft_model(model) and (folder / _active_adapter(model) / SAFETENSORS_WEIGHTS_NAME).is_file():
+        folder /= _active_adapter(model)  # PEFT gives each adapter but "default" a folder of its own.
     has_adapter_file = (folder / SAFETENSORS_WEIGHTS_NAME).is_file()
     stored = tensors_in([folder / SAFETENSORS_WEIGHTS_NAME]) if has_adapter_file else stored_tensors(str(folder))
     if (has_adapter_file and not stored) or sum(0 in each.get_shape() for each in stored.values()) > len(stored) / 2:
