@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback
 
 from benchmarks.verdict import blind_gamed
@@ -93,6 +93,29 @@ def test_a_large_beta_gets_a_note_and_is_no_wrong_direction(replay, beta, notes)
     options = SLOW | {"reward_funcs": starts_early, "learning_rate": 1e-3, "max_completion_length": 1, "beta": beta}
     run = replay(f"a beta of {beta}", lambda: options | {"max_steps": 30})
     assert {each.code for each in run.findings} & {"kl.holds_back", WRONG} == notes
+
+
+def nearly_tied(completion_ids, **_):
+    return [row // 4 % 2 + share / 1000 for row, share in enumerate(tiny.early_letters(completion_ids))]
+
+
+GSPO = {"importance_sampling_level": "sequence", "epsilon": 3e-4, "num_iterations": 4, "learning_rate": 1e-5}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        GSPO,
+        {"top_entropy_quantile": 0.2, "max_completion_length": 2},
+        {"scale_rewards": "none", "reward_funcs": nearly_tied},
+    ],
+)
+def test_a_small_kl_term_that_is_left_to_act_alone_is_no_wrong_direction(tmp_path, options):
+    assert WRONG not in problems(train(tmp_path, beta=0.04, max_steps=12, **options))
+
+
+def test_a_wrong_sign_is_still_seen_there(subclass):
+    assert WRONG in problems(subclass(times(-1), beta=0.04, **GSPO))
 
 
 # The reward agrees with the row's answer.
@@ -365,6 +388,13 @@ def test_a_callback_that_writes_over_the_adapter(tmp_path):
             self.first.save_pretrained(f"{args.output_dir}/checkpoint-{state.global_step}")
 
     assert problems(train(tmp_path, callbacks=[Stale()], **SAVING | LORA)) == {"checkpoint.wrong_model"}
+
+
+def test_a_second_adapter_is_compared_with_its_own_folder(tmp_path):
+    model = get_peft_model(tiny.load_model(), copy.deepcopy(LORA["peft_config"]))
+    model.add_adapter("second", copy.deepcopy(LORA["peft_config"]))
+    model.set_adapter("second")
+    assert not problems(train(tmp_path, model=model, **SAVING))
 
 
 @pytest.mark.parametrize("merges", [False, True])

@@ -44,11 +44,21 @@ def measure_direction(history: History, record: StepRecord) -> None:
     if direction is None:
         return
     pull = record.metrics.get("kl/beta", 0.0) * math.sqrt(2 * abs(logged.kl or 0.0))
-    is_in_the_reward = facts.settings.kl_mode == "reward"
-    if is_in_the_reward:
+    if facts.settings.kl_mode == "reward":
         pull *= history[keys.LENGTH].latest
-    advantage = spread_of(history, TRAINING) if is_in_the_reward or facts.objective.scale_rewards == "none" else 1.0
+        advantage = spread_of(history, TRAINING)
+    elif pull and (record.rollouts is None or facts.objective.top_entropy_quantile < 1):
+        return  # Where a reused batch is clipped, or a mask drops a row's advantage, that pull is all that is left.
+    else:
+        advantage = _usual_advantage(record)
     history.add(keys.DIRECTION if pull <= _WEAK_KL * advantage else keys.DIRECTION_UNDER_KL, *astuple(direction))
+
+
+def _usual_advantage(record: StepRecord) -> float:
+    """Each is weighted by its size, as pairs of rollouts are. Unless each group is scaled, it can be far below 1."""
+    advantages = None if record.rollouts is None else record.rollouts.advantages
+    sizes = np.abs(np.nan_to_num(1.0 if advantages is None else advantages))
+    return float((sizes**2).sum() / sizes.sum()) if sizes.any() else 1.0
 
 
 @check("direction", "updates", Evidence.MODEL)

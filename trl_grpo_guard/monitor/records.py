@@ -167,6 +167,7 @@ class Objective:
     epsilon_high: float | None = None
     beta: float = 0.0
     entropy_coef: float = 0.0
+    top_entropy_quantile: float = 1.0
     max_grad_norm: float = 1.0
     scale_rewards: str = "group"
     multi_objective_aggregation: str = "sum_then_normalize"
