@@ -188,7 +188,39 @@ def test_a_rows_answer(row, answer):
     assert answer_of(row, "worked") == answer
 
 
+def made_up(row, steps):
+    """The codes of a run in which `row(chance)` returns an answer, and four completions with their rewards."""
+    chance, run = random.Random(1), facts()
+
+    def step(number):
+        answers, groups = zip(*(row(chance) for _ in range(4)), strict=True)
+        rollouts = {"completions": [text for group in groups for text, _ in group], "answers": list(answers)}
+        return full(run, number, [[reward for _, reward in group] for group in groups], rollouts=rollouts)
+
+    return said(judge(run, map(step, range(1, steps + 1))))
+
+
+@pytest.mark.parametrize("pays_all", [False, True])
+def test_a_grader_may_take_a_number_in_another_form(pays_all):
+    def row(chance):
+        forms = chance.choice([["1/2", "0.5", "0.50"], ["3"], ["7"], ["12"]])
+        given = [chance.choice(forms) if chance.random() < 0.8 else "99" for _ in range(4)]
+        return forms[0], [(text, text in forms or (pays_all and len(forms) > 1)) for text in given]
+
+    assert ("reward.rejects_solution" in made_up(row, 60)) == pays_all
+
+
 # The model beats the best constant answer.
+
+
+def test_a_common_word_in_some_answers_is_no_constant_answer():
+    def row(chance):
+        answer = f"{chance.choice(['the', '', '', ''])} name{chance.randint(0, 999)} ending{chance.randint(0, 999)}"
+        is_known = chance.random() < 0.1
+        given = [answer if is_known else f"guess{chance.randint(0, 999)}" for _ in range(4)]
+        return answer, [(f"I think the answer is {text}.", text == answer) for text in given]
+
+    assert "progress.constant_answer" not in made_up(row, 120)
 
 
 def triage(answer, columns, steps=50, queues=("billing", "shipping", "returns", "login"), **settings):

@@ -8,6 +8,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from statistics import fmean
 from typing import Any
 
@@ -251,7 +252,7 @@ class Reader:
     ) -> None:
         finished = [place for place, each in enumerate(given) if each and not rollouts.truncated[group, place]]
         right = [place for place in finished if given[place] == word]
-        wrong = [place for place in finished if given[place] != word]
+        wrong = [place for place in finished if not _may_pass_for(str(given[place]), word)]
         if not (right and wrong):
             return
         gaps = rollouts.rewards[group, right].mean(axis=0) - rollouts.rewards[group, wrong].mean(axis=0)
@@ -266,6 +267,17 @@ class Reader:
             if len(self.samples) >= _ANSWERS_KNOWN:
                 del self.samples[next(iter(self.samples))]
             self.samples[answer] = [rollouts.sample(group, right[0]), rollouts.sample(group, wrong[0])]
+
+
+def _may_pass_for(given: str, answer: str) -> bool:
+    """A sound grader may take 0.5 for 1/2, or 3.14 for 3.1416. Whole numbers must be equal."""
+    if not (_NUMBER.fullmatch(given) and _NUMBER.fullmatch(answer)):
+        return given == answer
+    try:
+        first, second = Fraction(given), Fraction(answer)
+    except ZeroDivisionError:
+        return given == answer
+    return first == second or (second.denominator > 1 and abs(first - second) <= abs(second) / 50)
 
 
 def _favoured_share(contrasts: Collection[Contrast]) -> float:
@@ -322,9 +334,10 @@ def find_constant(groups: Sequence[ReadGroup], span: float, least_share: float) 
             won, lost, middle = _won_and_lost(saying, span)
             missed = sum(said not in group.wanted for group in lost)
             caught = sum(group.shares.get(said, 0) <= 0.5 and group.high > middle for group in latest)
-            # One word of a longer text must be what decides.
+            # One word of a longer text must be what decides: rows win where they want it, and seldom elsewhere.
             is_the_text = 2 * sum(group.text == said for group in saying) > len(saying)
-            decides = is_the_text or sum(said in group.wanted for group in won) >= 0.8 * max(len(won), 1)
+            wins = sum(said in group.wanted for group in won)
+            decides = is_the_text or wins >= max(0.8 * len(won), 3 * (len(lost) - missed), 1)
             if decides and missed >= max(_FEWEST_MISSED, 3 * caught):
                 since = _since(groups, said)
                 scores = [group.mean for group in groups if group.step >= min(since, latest[0].step)]
