@@ -5,6 +5,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from transformers import set_seed
+
 from ..common import Table, build, logged, spread, train_quietly
 from ..speed import cases
 from ..speed.step_time import now
@@ -108,20 +110,22 @@ def overhead(given: argparse.Namespace) -> None:
 
 def curves(given: argparse.Namespace) -> None:
     """In bf16, where rounding soon makes the two runs sample differently."""
-    table = Table("prefixes-curves", "Trainer", "Steps 1 to 10", "11 to 20", "21 to 30")
+    table = Table("prefixes-curves", "Trainer", "Steps 1 to 5", "6 to 10", "11 to 15", "16 to 20")
+    questions = workloads.workload("maths", given.gsm8k, given.first_row).questions
+    work = workloads.Workload("Answer with a number.", [" ".join(each.split()[:12]) for each in questions], 6)
 
-    def says_money(completions: list[Any], **_: Any) -> list[float]:
-        return [float(any(word in each[0]["content"].lower() for word in ("money", "$"))) for each in completions]
+    def digits(completions: list[Any], **_: Any) -> list[float]:
+        return [fmean(map(str.isdigit, each[0]["content"] or " ")) for each in completions]
 
     for name, stock in (("Stock", True), ("The guard", False)):
         rewards = []
         for seed in (1, 2, 3):
-            options = _options(given, "maths", "micro-batches of 8, KL") | {"beta": 0.0, "max_completion_length": 8}
-            options |= {"reward_funcs": says_money, "learning_rate": 5e-4, workloads.CHECKPOINTING: False}
-            rewards.append(logged(train_quietly(build(stock, max_steps=30, seed=seed, **options)), "reward"))
-        table.add(
-            name, *(spread((fmean(run[at : at + 10]) for run in rewards), 2) for at in (0, 10, 20)), rewards=rewards
-        )
+            options = workloads.options_for(work, 8, 0.0, given.dtype)
+            options |= {"reward_funcs": digits, "learning_rate": 1e-3, workloads.CHECKPOINTING: False}
+            set_seed(seed)  # for the adapter
+            rewards.append(logged(train_quietly(build(stock, max_steps=20, seed=seed, **options)), "reward"))
+        means = ([fmean(run[start : start + 5]) for run in rewards] for start in range(0, 20, 5))
+        table.add(name, *(spread(each, 2) for each in means), rewards=rewards)
 
 
 if __name__ == "__main__":

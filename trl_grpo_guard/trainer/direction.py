@@ -18,6 +18,8 @@ from ..routing.assembly import Generation
 from ..routing.batches import GROUP, MERIT, Batch
 from ..stats.totals import Totals
 
+_MOST_ROWS = 512  # of a step, as every pair of them is compared
+
 
 @dataclass
 class _MicroBatch:
@@ -87,7 +89,8 @@ class DirectionWatch:
             gradient = torch.stack(each.gradients).float().sum(dim=0).to(self._device)
             pushes.append(-torch.where(each.mask, gradient, 0.0).sum(dim=1) / each.mask.sum(dim=1))
         groups, merits = torch.cat([each.groups for each in seen]), torch.cat([each.merits for each in seen])
-        return Totals({"direction": concordance(groups, merits, torch.cat(pushes))})
+        kept = groups.argsort(stable=True)[:_MOST_ROWS]
+        return Totals({"direction": concordance(groups[kept], merits[kept], torch.cat(pushes)[kept])})
 
     def _add(self, inputs: Batch, mask: Tensor) -> _MicroBatch:
         self._micro_batches.append(_MicroBatch(inputs[GROUP], inputs[MERIT], mask))
