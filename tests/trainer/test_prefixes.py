@@ -15,7 +15,7 @@ from trl import GRPOTrainer
 from tests.support.sharing import always_sharing, half_tied, long_prompts, traced, what_was_saved, worst_error
 from tests.support.tiny import CHECKPOINTING, load_model, logged, look, model_folder, problems, train, weights
 from trl_grpo_guard import GuardedGRPOTrainer
-from trl_grpo_guard.trainer import shared_model
+from trl_grpo_guard.trainer import experiments, shared_model
 
 TOLERANCE = 2e-5
 KEEPING_PRODUCTS = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
@@ -286,6 +286,15 @@ def test_a_tiny_model_with_short_prompts_saves_little(tmp_path):
 def test_it_shares_in_bfloat16(tmp_path):
     ours = traced(tmp_path, model=load_model(dtype=torch.bfloat16), bf16=True, peft_config=lora())
     assert what_was_saved(ours).startswith("Shared prefixes") and not problems(ours)
+
+
+@pytest.mark.parametrize(("options", "codes"), [({}, set()), ({"top_p": 0.995}, {"ratio.truncated_sampling"})])
+def test_a_gap_of_rounding_alone_needs_no_experiment(tmp_path, monkeypatch, options, codes):
+    trials, run_trials = [], experiments.run_trials
+    monkeypatch.setattr(experiments, "run_trials", lambda *given: trials.append(given) or run_trials(*given))
+    ours = train(tmp_path, bf16=True, max_steps=1, **options)
+    assert 1e-3 < logged(ours, "guard/ratio/sampler_gap")[0] < 0.04
+    assert len(trials) == len(codes) and {found.code for found in ours.findings} >= (codes or {"ratio.precision"})
 
 
 def test_evaluation_is_shared_and_leaves_the_model_as_it_was(tmp_path):

@@ -60,12 +60,12 @@ class Experiments:
         may_hide = self._vllm is not None and self._vllm.logprobs_mode != PROCESSED and self._latest is None
         if self._schedule.is_due(step, gap) or may_hide:
             obstacle = obstacle or (_FAILED if self._failures.is_off("experiments") else "")
-            results = [] if obstacle else self._on_all_ranks(step, lambda: self._diagnose(batch))
+            diagnosis = None if obstacle else self._as_rounding(step, batch, totals)
+            results = [] if obstacle or diagnosis else self._on_all_ranks(step, lambda: self._diagnose(batch))
             if results:
                 diagnosis, self._history = max(results, key=lambda result: result[0].gap)
                 diagnosis = replace(diagnosis, gap=gap)
-            else:
-                diagnosis = self._without_experiments(step, batch, totals, obstacle or _FAILED)
+            diagnosis = diagnosis or self._without_experiments(step, batch, totals, obstacle or _FAILED)
             self._schedule.note(diagnosis)
             self._latest = diagnosis
         if gap <= EXACT_FLOOR:
@@ -129,6 +129,24 @@ class Experiments:
         if self._samples_itself:
             return self._capture
         return None if self._vllm is None or self._vllm.is_greedy else self._vllm
+
+    def _as_rounding(self, step: int, batch: Batch, totals: Mapping[str, Any]) -> GapDiagnosis | None:
+        """Spare a sound 16-bit run the experiments, which take as long as a step with shared prefixes, or longer.
+
+        In so small a gap they could only find dropout or padding, which the trials of shared prefixes have ruled out,
+        or one of `generate`'s processors, which its settings show.
+        """
+        trainer = self._trainer
+        floor = noise_floor(rounding_of(trainer.model, trainer.accelerator))
+        is_small = float(totals["gap"] / totals["count"]) <= floor / 2  # The experiments' own floor may be lower.
+        if not (is_small and self._samples_itself and trainer._sharing.passed_its_trials):
+            return None
+        rows = telling_rows(batch)
+        worst = float((rows[TRAINER_LOGPS] - rows[SAMPLER_LOGPS]).abs()[compared_mask(rows)].mean().nan_to_num())
+        if max(self._ranks.objects(worst)) > floor:
+            return None
+        diagnosis = self._without_experiments(step, batch, totals, why="")
+        return diagnosis if [cause.code for cause in diagnosis.causes] == ["ratio.precision"] else None
 
     def _without_experiments(self, step: int, batch: Batch, totals: Mapping[str, Any], why: str) -> GapDiagnosis:
         trainer, count = self._trainer, float(totals["count"])

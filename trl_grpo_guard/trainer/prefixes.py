@@ -28,6 +28,7 @@ class PrefixSharing:
 
     Attributes:
         is_proved: Whether it has been, whatever came out.
+        passed_its_trials: On all ranks, and on real rows too.
         why_not: Why all ranks take the plain pass.
     """
 
@@ -38,13 +39,14 @@ class PrefixSharing:
         self._models: list[SharedModel] = []  # the policy and then the reference, where they share
         self._policy: SharedModel | None = None  # where it gives a row the same scores in any batch
         self._in_training = self._awaits_real_rows = False
-        self.is_proved = False
+        self.is_proved = self.passed_its_trials = False
         self.why_not: str | None = None
         self._work, self._rows, self._rows_skipped = Work(), 0, 0
 
     def prove(self) -> None:
         """Every rank calls this, once the model is ready to run, and again whenever a repair has changed it."""
-        self._models, self._policy, self._awaits_real_rows, self.is_proved = [], None, False, True
+        self._models, self._policy, self.is_proved = [], None, True
+        self._awaits_real_rows = self.passed_its_trials = False
         if not self._is_asked:
             return
         trainer = self._trainer
@@ -73,7 +75,7 @@ class PrefixSharing:
                 self.why_not = reason
                 scoring.score_again(self._trainer, buffered)
             else:
-                self._models = models
+                self._models, self.passed_its_trials = models, True
 
     def _on_any_rank(self, find_reason: Callable[[], str | None]) -> str | None:
         reason = error = None
