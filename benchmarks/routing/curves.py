@@ -14,7 +14,6 @@ from .store import Store
 STOCK_COLOR = "#777777"
 COLORS = {"mixed": "#009E73", "dapo": "#E69F00", "filter": "#CC79A7", "drop": "#D55E00", "guard": "#0072B2"}
 COLORS |= {"defaults": COLORS["guard"]}
-UNDRAWN = ("refilled",)  # It would hide the curve that it is a variant of.
 AXIS_NAMES = {
     "pass_at_1": "held-out pass@1",
     "old_kinds": "pass@1 on the old kinds",
@@ -37,7 +36,8 @@ def _panels() -> tuple[Figure, Sequence[Axes]]:
 
 def _compare(axes: Axes, store: Store, case: Case, column: str) -> None:
     for arm in case.arms:
-        if arm not in UNDRAWN and (curves := [run["curve"] for run in store.measured(case, arm)]):
+        curves = [run["curve"] for run in store.measured(case, arm)]
+        if curves:
             _plot(axes, curves, "tokens", column, ARMS[arm].label.replace("`", ""), COLORS.get(arm, STOCK_COLOR))
     _label(axes, case.title, "tokens", column)
 

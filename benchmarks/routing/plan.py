@@ -21,11 +21,12 @@ ARMS = {
     "batch": Arm('Stock TRL, `"batch"`', {"scale_rewards": "batch"}),
     "none": Arm('Stock TRL, `"none"`', {"scale_rewards": "none"}),
     "mixed": Arm("Stock TRL, stage rows mixed in", {}),
+    # With routing off the guard has stock's gradient, and shares prefixes.
+    "mixed-fast": Arm("Stock's gradient, stage rows mixed in", {"group_routing": False, "scale_rewards": "none"}),
     "dapo": Arm("DAPO-style sampling", _FILTER | {"min_group_std": 1e-6}),
     "filter": Arm("The filter alone", _FILTER),
     "guard": Arm("Full routing", {"group_routing": True}),
     "defaults": Arm("Routing, as it comes", {"group_routing": True}),
-    "refilled": Arm("Routing, with refills", {"group_routing": True, "refill_rounds": 2}, tuned_as="defaults"),
     "drop": Arm("Full routing, no replay", {"group_routing": True, "replay_fraction": 0.0}, tuned_as="guard"),
 }
 STOCK = ("group", "batch", "none")
@@ -44,6 +45,7 @@ class Case:
     trial_tokens: int | None = None  # If given, only stock's rate is tuned, on runs this short, and all arms take it.
     points: int = 12  # on its curve
     closer_look: tuple[str, ...] = ()  # These arms get twice the seeds, as they fail in few.
+    is_tuned: bool = True  # If not, every arm takes the first rate.
 
     def search(self, arm: str) -> dict[str, tuple[Any, ...]]:
         """Tuned one setting after the other, starting from the first value of each."""
@@ -64,13 +66,15 @@ CASES = {
             "long-desk",
             "Long desk",
             tokens=120_000,
-            arms=("defaults", "refilled", "mixed", *STOCK, "filter", "dapo"),
+            arms=("defaults", "mixed", *STOCK, "filter", "dapo"),
             seeds=5,
             rates=(1e-3, 3e-4, 3e-3),
             betas=(0.02, 0.1, 0.0),
             closer_look=("defaults", "mixed"),
         ),
-        Case("locks", "Locks", 80_000, ("defaults", "refilled", "mixed"), 5, rates=(1e-3,), betas=(0.05, 0.0)),
+        Case("locks", "Locks", 80_000, ("defaults", "mixed"), 5, rates=(1e-3,), betas=(0.05, 0.0)),
+        Case("hard-locks", "Hard locks", 80_000, ("defaults",), 5, rates=(1e-3,)),
+        Case("agent", "SmolLM2-135M with tools", 54_000, ("defaults",), 1, (2e-4,), points=6, is_tuned=False),
         Case(
             "chain-sum",
             "SmolLM2-135M on chain sums",

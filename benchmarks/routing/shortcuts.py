@@ -9,9 +9,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 def load_fast(folder: str, completion_length: int) -> Any:
     trl.trainer.utils._use_triton = lambda device: True  # There it only says to leave out the prompt's logits.
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager")
-    # For a strided input, torch copies the head's weights for each row.
-    model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format))
+    model = _load(folder, attn_implementation="eager")
     forward = model.model.forward
 
     def read_each_prompt_once(input_ids, attention_mask, position_ids=None, cache=None, **_):
@@ -29,4 +27,31 @@ def load_fast(folder: str, completion_length: int) -> Any:
         return rest
 
     model.model.forward = read_each_prompt_once
+    return model
+
+
+class _DistinctTokens:
+    """Stands in for TRL's head, which is slow on a CPU. An agent's rollouts repeat most of each other's tokens."""
+
+    head: Any = None
+
+    @classmethod
+    def apply(cls, states: torch.Tensor, weight: Any, bias: Any, labels: torch.Tensor, *more: Any) -> Any:
+        distinct, places = torch.cat([states.detach().float(), labels[:, None]], 1).unique(dim=0, return_inverse=True)
+        rows = torch.arange(len(places))
+        firsts = places.new_zeros(len(distinct)).scatter_reduce(0, places, rows, "amin", include_self=False)
+        outputs = cls.head.apply(states[firsts], weight, bias, labels[firsts], *more)
+        return tuple(None if output is None else output[places] for output in outputs)
+
+
+def load_agent(folder: str) -> Any:
+    _DistinctTokens.head = _DistinctTokens.head or trl.trainer.utils._ChunkedLogProbFunction
+    trl.trainer.utils._ChunkedLogProbFunction = _DistinctTokens
+    return _load(folder)
+
+
+def _load(folder: str, **options: Any) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **options)
+    # For a strided input, torch copies the head's weights for each row.
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format))
     return model

@@ -37,7 +37,9 @@ class Store:
         """One run for each seed. Of the stock arms, only the best is run on them."""
         if arm in STOCK and arm != self.best_stock(case):
             return []
-        settings = self.tuning(case, case.tuned_as(arm))[0]["settings"]
+        settings = {"learning_rate": case.rates[0]}
+        if case.is_tuned:
+            settings = self.tuning(case, case.tuned_as(arm))[0]["settings"]
         seeds = case.seeds * (2 if arm in case.closer_look else 1)
         return [self._run(case, arm, settings, seed) for seed in range(FIRST_SEED, FIRST_SEED + seeds)]
 

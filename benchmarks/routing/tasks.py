@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from trl_grpo_guard.demo import addition, desk, long_desk
 
 from . import locks, tool_desk
+from .agent import AgentTask
 from .tool_desk import MISSING_TOOL_KIND, CachingTokenizer, evaluate
 
 
@@ -90,19 +91,24 @@ class ForgettingTask(LongDeskTask):
 
 
 class LocksTask:
-    rollout_settings: ClassVar = {"max_completion_length": locks.MAX_COMPLETION_LENGTH}
-    trainer_arguments: ClassVar = {"reward_funcs": locks.opened}
+    name, locks = "locks", locks.USUAL
+    rollout_settings: ClassVar = {"max_completion_length": locks.max_completion_length}
     task_column, hint_column = "kind", None
     stage_func = staticmethod(long_desk.ticket_stages)
 
     def __init__(self, models: Path) -> None:
-        self.folder = _built(locks, models / "locks")
+        self.folder = _built(self.locks, models / self.name)
         self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
-        dataset = locks.build_dataset()
+        self.trainer_arguments = {"reward_funcs": self.locks.opened}
+        dataset = self.locks.build_dataset()
         self.train, self._test = dataset["train"], dataset["test"].to_list()
 
     def score(self, model: Any, final: bool) -> dict[str, float]:
-        return locks.evaluate(model, self.tokenizer, self._test if final else self._test[: len(self._test) // 4])
+        return self.locks.evaluate(model, self.tokenizer, self._test if final else self._test[: len(self._test) // 4])
+
+
+class HardLocksTask(LocksTask):
+    name, locks = "hard-locks", locks.HARD
 
 
 def _chain_sums(models: Path) -> Any:
@@ -113,4 +119,4 @@ def _chain_sums(models: Path) -> Any:
 
 Task = AdditionTask | DeskTask | LongDeskTask | LocksTask
 TASKS = {"addition": AdditionTask, "desk": DeskTask, "long-desk": LongDeskTask, "forgetting": ForgettingTask}
-TASKS |= {"locks": LocksTask, "chain-sum": _chain_sums}
+TASKS |= {"locks": LocksTask, "hard-locks": HardLocksTask, "chain-sum": _chain_sums, "agent": AgentTask}

@@ -50,9 +50,9 @@ def run(models: Path, case: Case, arm: str, settings: Settings, seed: int) -> Ru
     is_stock = "group_routing" not in options
     if not is_stock:  # Neither changes a weight, and both take time.
         options |= {"ratio_audit": False, "rollout_log_mb": 0}
-    if not is_stock and "prompt_selection" not in options:
+    if options.get("group_routing") and "prompt_selection" not in options:
         options |= {"task_column": task.task_column, "hint_column": task.hint_column, "stage_func": task.stage_func}
-    if arm == "mixed":
+    if arm.startswith("mixed"):
         rows = Dataset.from_list([row | stage for row in rows.to_list() for stage in [*task.stage_func(row), {}]])
     if isinstance(task, ForgettingTask):
         options["reward_funcs"] = _counting(options["reward_funcs"], tokens_by_kind)
