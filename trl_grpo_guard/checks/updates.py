@@ -201,6 +201,7 @@ def _non_finite_gradient(history: History, update: Update, in_a_row: int) -> Out
     finding = finding_for(
         history,
         "update.non_finite",
+        "with_kl" if history.facts.objective.beta else None,
         "saved" if update.saved_batch else None,
         None if update.skipped else "applied",
         "too_often" if gives_up else None,

@@ -719,9 +719,11 @@ updates:
     means: "A gradient or a weight is inf or NaN. The first 10 such batches go to `guard/non_finite/`"
     message: "The gradient was not finite. The update was skipped, and weights and optimizer are untouched."
     summary: "see earlier batches."
-    fix: "look in the batch for extreme advantages or log-probs. Try learning_rate{lower_rate}, or kl_clamp=10."
-    settings: [kl_clamp]
+    fix: "look in the batch for extreme advantages or log-probs. Try learning_rate{lower_rate}."
     cases:
+      with_kl:
+        fix: "look in the batch for extreme advantages or log-probs. Try learning_rate{lower_rate}, or kl_clamp=10."
+        settings: [kl_clamp]
       saved: {summary: "the batch is saved in {batch}."}
       applied: {severity: error, message: "The gradient was not finite, and with skip_non_finite=False it was applied."}
       too_often:
