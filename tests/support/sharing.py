@@ -11,7 +11,7 @@ from trl_grpo_guard.trainer import shared_model
 
 
 def always_sharing():
-    return patch.multiple(shared_model, BRANCH_COST=0, PASS_COST=0, LEAST_SAVING=1.01)
+    return patch.multiple(shared_model, BRANCH_COST=0, PASS_COST=0, LEAST_SAVING=1.01, TILE_ON_A_CPU=10)
 
 
 def long_prompts(chat=False):

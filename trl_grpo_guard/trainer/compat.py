@@ -6,7 +6,6 @@ and a test finds any private name that is used and not declared.
 
 import inspect
 import math
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -256,11 +255,10 @@ def _utils() -> ModuleType | None:
         return None
 
 
-def head_in_tiles_of(tokens: int) -> AbstractContextManager[None]:
-    """Have TRL's head work on at most so many tokens at a time, where this release has that constant."""
-    kernels = sys.modules.get("trl.kernels.chunked_logprob")
-    usual = getattr(kernels, "TOKEN_CHUNK_SIZE", 0)
-    return patched(kernels, TOKEN_CHUNK_SIZE=tokens) if tokens < usual else nullcontext()
+def head_in_tiles_of(columns: int) -> AbstractContextManager[None]:
+    """Have TRL's head take so much of the vocabulary at a time. A release without this constant is only slower."""
+    utils = _utils()
+    return patched(utils, _CHUNKED_LOGPROB_CHUNK_SIZE=columns) if utils else nullcontext()
 
 
 def extra_fields(generated: tuple[Any, ...]) -> dict[str, Any]:

@@ -11,15 +11,13 @@ import torch
 
 from ..monitor.errors import attempt
 from ..routing.batches import Batch
-from . import compat, micro_batches, prefix_proof, scoring
+from . import micro_batches, prefix_proof, scoring
 from .compat import TRLTrainer, patched
 from .distributed import Ranks, own_randomness
 from .prefix_tree import PrefixTree, tree_attention
 from .shared_model import SharedModel, Work
 
 T = TypeVar("T")
-# TRL's head has tiles of a size for GPUs. On a CPU each is then fresh memory, which doubles the head's time.
-_LOGITS_IN_A_TILE, _FEWEST_TOKENS = 2**22, 128
 _PASSES_WITH_BACKWARD = 3  # A backward pass takes about twice as long as a forward pass.
 
 
@@ -105,13 +103,7 @@ class PrefixSharing:
     def training(self) -> Iterator[None]:
         """Around `train()`. Activation checkpointing runs the layers again after the scorer has returned."""
         self._work.computed = self._work.plain = self._rows = self._rows_skipped = 0
-        with ExitStack() as stack:
-            stack.enter_context(patched(self, _in_training=True))
-            if self._is_asked:
-                stack.enter_context(tree_attention())
-            if self._is_asked and self._ranks.device.type == "cpu":
-                vocabulary = self._trainer.model.config.get_text_config().vocab_size
-                stack.enter_context(compat.head_in_tiles_of(max(_LOGITS_IN_A_TILE // vocabulary, _FEWEST_TOKENS)))
+        with tree_attention() if self._is_asked else nullcontext(), patched(self, _in_training=True):
             yield
 
     @contextmanager

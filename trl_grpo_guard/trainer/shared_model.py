@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -13,13 +13,14 @@ from accelerate.utils import is_peft_model
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
-from .compat import CANDIDATES, FUSED_HEAD, OTHER_SCORED, SHIFTED_LABELS, patched
+from .compat import CANDIDATES, FUSED_HEAD, OTHER_SCORED, SHIFTED_LABELS, head_in_tiles_of, patched
 from .prefix_tree import PrefixTree, tree_attention
 
 LEAST_SAVING = 1.2  # positions of the plain pass for each node
 # What the calls themselves cost, in positions × the hidden size: one of attention for a branch, and a whole pass.
 BRANCH_COST, PASS_COST = 2048, 65536
 _UNSCORED = -100
+TILE_ON_A_CPU = 1024  # TRL sizes them for GPUs. On a CPU each is then fresh memory, which triples the head's time.
 _ROOM = 32  # tokens by which a cache grows
 _UNDERSTOOD = {"position_ids", "use_cache", "return_dict", "output_router_logits"}
 
@@ -108,7 +109,8 @@ class SharedModel:
         inputs |= {"labels": None, SHIFTED_LABELS: labels[rows, columns]}
         if inputs.get(CANDIDATES) is not None:
             inputs[CANDIDATES] = inputs[CANDIDATES][:, 1:][rows, columns]
-        with patched(self, _wanted=(rows, columns)):
+        tiles = head_in_tiles_of(TILE_ON_A_CPU) if labels.device.type == "cpu" else nullcontext()
+        with patched(self, _wanted=(rows, columns)), tiles:
             output = forward(*args, **inputs)
         for name, packed in list(output.items()):
             if packed.dim():
