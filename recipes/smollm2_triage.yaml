@@ -17,7 +17,7 @@ group_routing: true
 success_reward: queue_correct
 solution_column: solution
 
-max_steps: 80
+max_steps: 55
 learning_rate: 5e-4
 lr_scheduler_type: constant
 per_device_train_batch_size: 16
@@ -27,7 +27,7 @@ max_completion_length: 15
 # The test split is scored before the first step and after the last.
 eval_on_start: true
 eval_strategy: steps
-eval_steps: 80
+eval_steps: 55
 num_generations_eval: 1
 per_device_eval_batch_size: 48
 

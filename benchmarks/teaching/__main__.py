@@ -64,12 +64,14 @@ ARMS = {"untrained": run_untrained, "teaching": run_teaching, "sft": run_sft_the
 def planned(names: list[str]) -> list[dict[str, Any]]:
     """The runs that say most come first."""
     variants: list[dict[str, Any]] = [{"arm": "untrained"}]
-    for share in SHARES:
-        variants += [{"arm": "teaching", "share": share, "seed": seed} for seed in SEEDS]
-        variants += [{"arm": "sft", "share": share, "seed": seed, "switch": 1.0} for seed in SEEDS]
-    variants += [{"arm": "stock", "seed": seed} for seed in SEEDS]
-    for switch, share, seed in product(SWITCHES[-2::-1], SHARES, SEEDS):
-        variants.append({"arm": "sft", "share": share, "seed": seed, "switch": switch})
+    variants += [{"arm": "teaching", "share": SHARES[0], "seed": seed} for seed in SEEDS]
+    for seed in SEEDS:
+        for share in SHARES:
+            variants.append({"arm": "teaching", "share": share, "seed": seed})
+            variants.append({"arm": "sft", "share": share, "seed": seed, "switch": 1.0})
+        variants.append({"arm": "stock", "seed": seed})
+        variants += [{"arm": "sft", "share": share, "seed": seed, "switch": 0.75} for share in SHARES]
+    variants += [{"arm": "sft", "share": share, "seed": seed, "switch": 0.5} for seed, share in product(SEEDS, SHARES)]
     return [{"task": name} | variant for variant in variants for name in names]
 
 
