@@ -1,4 +1,4 @@
-# A real model on a CPU learns to sort tickets. Alone, GRPO comes to give them all one queue. See docs/teaching.md.
+# A real model on a CPU learns to sort tickets. It is the worked example in docs/teaching.md.
 format_version: 1
 output_dir: runs/smollm2_triage
 
