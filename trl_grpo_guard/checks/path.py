@@ -200,6 +200,7 @@ def blocked_tasks(history: History) -> Iterator[Outcome]:
         yield finding_for(
             history,
             "path.blocked",
+            "taught" if history.latest.teaching else None,
             "at_a_stage" if stage else None,
             "many" if are_many else None,
             evidence={"task": task, "blocked_tasks": routing.blocked, "samples": [rollouts.sample(last_group)]},

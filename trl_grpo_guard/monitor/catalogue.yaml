@@ -140,16 +140,18 @@ path:
 
   path.blocked:
     means: "One task had no success and no rise in `blocked_after` steps"
-    message: "Task {shown_task} has never succeeded, and is left out of training."
+    message: "Task {shown_task} has never succeeded, and is {fate}."
+    fate: "left out of training"
     summary: "no success and no rise in reward over its last {run.settings.blocked_after} tries."
     fix: "read the sample: a tool may be missing, or the horizon too long. Add the tool, raise max_completion_length or
       max_tool_calling_iterations, or {easier_path}. It is tried again at once when the tool set changes."
     settings: [group_routing, solution_column]
     subject: "{task}"
     cases:
+      taught: {fate: "now trained only on any solutions that it has"}
       at_a_stage: {summary: "it had no success and no rise in reward at {stage}, so that was given up."}
       many:
-        message: "Task {shown_task} has never succeeded, and is left out of training, as are {others:,} others."
+        message: "Task {shown_task} has never succeeded, and is {fate}, as are {others:,} others."
         subject: ""
 
   routing.given_up:
