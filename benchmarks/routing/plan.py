@@ -75,7 +75,15 @@ CASES = {
         Case("locks", "Locks", 80_000, ("defaults", "mixed"), 5, rates=(1e-3,), betas=(0.05, 0.0)),
         Case("hard-locks", "Hard locks", 80_000, ("defaults",), 5, rates=(1e-3,)),
         Case(
-            "agent", "SmolLM2-135M with tools", 54_000, ("defaults", "mixed-fast"), 1, (2e-4,), points=6, is_tuned=False
+            "agent",
+            "SmolLM2-135M with tools",
+            54_000,
+            ("defaults", "mixed-fast"),
+            1,
+            (2e-4,),
+            points=6,
+            closer_look=("defaults",),
+            is_tuned=False,
         ),
         Case(
             "chain-sum",
