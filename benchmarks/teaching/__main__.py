@@ -2,7 +2,6 @@
 
 import argparse
 from itertools import product
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -80,10 +79,11 @@ def scores(**key: Any) -> list[float]:
 
 
 def cell(arm: str, **key: Any) -> str:
-    """For SFT, the switch that did best on the held-out rows themselves."""
+    """For SFT, the switch that did best on the held-out rows themselves, of those with the most seeds."""
     note = ""
     if arm == "sft":
-        key["switch"] = max(SWITCHES, key=lambda switch: fmean(scores(arm=arm, switch=switch, **key) or [0]))
+        by_switch = {switch: scores(arm=arm, switch=switch, **key) for switch in SWITCHES}
+        key["switch"] = max(SWITCHES, key=lambda switch: (len(by_switch[switch]), sum(by_switch[switch])))
         note = f" ({key['switch']:.0%} SFT)"
     return ", ".join(f"{score:.2f}" for score in scores(arm=arm, **key)) + note
 
