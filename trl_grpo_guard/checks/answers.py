@@ -79,8 +79,10 @@ def misgraded_answer(history: History) -> Iterator[Outcome]:
 @once_a_step
 def constant_of(history: History) -> Constant | None:
     """The checks of its effects are silent meanwhile, so that it gets one finding. A collapse is the news itself."""
-    groups, least_share = list(reader_of(history).groups), 0.75 if history.final else 0.85
-    return None if has_fallen(history) else find_constant(groups, history.span(keys.SCORE), least_share)
+    if history.step <= 1 or has_fallen(history):  # Before any update, as in a diagnosis, nothing has gone wrong yet.
+        return None
+    least_share = 0.75 if history.final else 0.85
+    return find_constant(list(reader_of(history).groups), history.span(keys.SCORE), least_share)
 
 
 @check("constant_answer", "progress", Evidence.ROLLOUTS, looks_back=True)
