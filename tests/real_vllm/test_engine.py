@@ -5,6 +5,7 @@ from transformers import AutoTokenizer
 
 from tests.support import tiny
 from tests.support.collapse import SAVING, Accidents
+from tests.support.sharing import always_sharing, assert_was_taught, taught_while_sharing
 from tests.support.tiny import finding, logged, make_trainer, problems
 from tests.support.vllm_cases import (
     BY_TOKEN,
@@ -97,6 +98,11 @@ def test_routing_refills_beside_tools_a_shadow_set_and_a_diagnosis(build):
     assert not {code for code in problems(trainer.diagnose()) if code.startswith(("ratio.", "guard."))}
     assert_says(trained(trainer), {})
     assert max(logged(trainer, "guard/routing/refill_rounds")) > 0 and not tiny.weights(trainer).equal(before)
+
+
+def test_prefixes_are_shared_and_solutions_are_taught_beside_the_engine(build):
+    with always_sharing():
+        assert_was_taught(trained(build(**taught_while_sharing(), **BY_TOKEN)))
 
 
 def test_a_broken_engine_is_named_although_routing_drops_every_group(build):

@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from tests.support.tiny import CHECKPOINTING, LETTERS, early_letters, make_trainer
+from tests.support.tiny import CHECKPOINTING, LETTERS, early_letters, logged, make_trainer, problems
 from trl_grpo_guard.trainer import shared_model
 
 
@@ -79,3 +79,22 @@ def on_several_ranks(root, **options):
     options |= {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
     stock, ours = traced(root / "stock", stock=True, **options), traced(root / "ours", **options)
     return worst_error(ours, stock), ours.seen.positions / stock.seen.positions, what_was_saved(ours)
+
+
+def taught_while_sharing():
+    """Options under which no rollout succeeds, so the first step teaches beside its groups, and the next four alone."""
+
+    def nearly_never(completions, completion_ids, solution, **kwargs):
+        rows = zip(completions, solution, early_letters(completion_ids), strict=True)
+        return [1.0 if text == right else share / 2 for text, right, share in rows]
+
+    rows = long_prompts().add_column("solution", ["j i h g f", "e f g h i j"] * 8)
+    options = {"group_routing": True, "solution_column": "solution", "refill_rounds": 0, "max_steps": 6}
+    return options | {"train_dataset": rows, "reward_funcs": nearly_never, "shuffle_dataset": False}
+
+
+def assert_was_taught(trainer):
+    losses = logged(trainer, "guard/teaching/loss")
+    assert len(losses) == 6 and losses[-1] < 0.8 * losses[0] and len(logged(trainer, "reward")) == 2
+    assert what_was_saved(trainer).startswith("Shared prefixes")
+    assert not {code for code in problems(trainer) if code.startswith(("ratio.", "guard.", "update."))}

@@ -8,7 +8,14 @@ import pytest
 
 from tests.support.exact import SLOW, score, starts_early
 from tests.support.routing import Script, kinds
-from tests.support.sharing import always_sharing, half_tied, long_prompts, what_was_saved
+from tests.support.sharing import (
+    always_sharing,
+    assert_was_taught,
+    half_tied,
+    long_prompts,
+    taught_while_sharing,
+    what_was_saved,
+)
 from tests.support.tiny import finding, load_model, logged, make_trainer, model_folder, problems, prompts
 
 STAGE, ROOT = int(sys.argv[1]), Path(sys.argv[2])
@@ -57,6 +64,11 @@ if __name__ == "__main__":
     stocks = run("plain", stock=True, **long)
     for key in ("reward", "grad_norm"):
         assert logged(shared, key) == pytest.approx(logged(stocks, key), rel=1e-4)
+
+    with always_sharing():
+        taught = run("taught", per_device_train_batch_size=4, gradient_accumulation_steps=2, **taught_while_sharing())
+    assert_was_taught(taught)
+    assert {int(state["step"]) for state in taught.model_wrapped.basic_optimizer.state.values()} == {6}
 
     # The meter sees the gradients inside DeepSpeed's step.
     slow = run("slow", reward_funcs=starts_early, **SLOW)
