@@ -18,7 +18,7 @@ pytestmark = pytest.mark.xdist_group("renamed")
 RENAMED = {
     "split_tensor_dict": [],
     "use_adapter": ["reference"],
-    "_generate_single_turn": ["sampler"],
+    "_generate_single_turn": ["sampler", "teaching"],
     "_get_per_token_logps_and_entropies": ["loss"],
     "_calculate_rewards": ["rollouts"],
     '"old_per_token_logps"': ["loss"],
