@@ -9,6 +9,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from torch.distributed import TCPStore
+from torch.serialization import register_package
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.tiny", "transformers.models.llama.modeling_llama"])
@@ -47,6 +48,11 @@ def launch(module, *arguments, ranks=1, **environment):
             process.kill()
         assert [each.exitcode for each in processes] == [0] * ranks, Path(folder, "err").read_text()[-5000:]
         return Path(folder, "out").read_text()
+
+
+def load_onto_numbered_cpus():
+    """On several CPU ranks, the oldest transformers loads an optimizer onto "cpu:0", which torch does not know."""
+    register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
 
 
 def forget(*packages):

@@ -19,6 +19,7 @@ from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.everything import everything, fingerprint
 from tests.support.exact import SLOW, score, starts_early
 from tests.support.faults import nan_gradient
+from tests.support.processes import load_onto_numbered_cpus
 from tests.support.quiz import Scripted, quiz, right_letter
 from tests.support.routing import GROUPS, kinds
 from tests.support.samplers import Rollout
@@ -306,8 +307,7 @@ def restarts(root):
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     model_folder(), model_folder("gpt2", resid_pdrop=0.1 * RANK)  # Once the ranks have met, only the first saves.
-    # On several CPU ranks, the oldest transformers loads an optimizer onto "cpu:0", which torch does not know.
-    torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
+    load_onto_numbered_cpus()
     results = {name: same_rollouts(root / f"{name}-{RANKS}", **options) for name, options in SAME_ROLLOUTS.items()}
     results |= restarts(root) | (faults(root) if RANKS > 1 else {})
     if RANKS > 1:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.collapse import Accidents, rollbacks
+from tests.support.processes import load_onto_numbered_cpus
 from tests.support.samplers import vllm_trainer
 from tests.support.tiny import early_letters, model_folder, prompts
 
@@ -39,4 +40,5 @@ def seeds_of(engine_ranks):
 
 if __name__ == "__main__":
     model_folder()  # Once there is a process group, only rank 0 would save it.
+    load_onto_numbered_cpus()
     Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps([seeds_of(2), seeds_of(1)]))

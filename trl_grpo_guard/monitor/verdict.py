@@ -69,7 +69,7 @@ _DIRECT_EFFECTS: dict[str, tuple[str, ...]] = {
 _MAY_STALL = {code for link, codes in CODES_BY_LINK.items() if link not in ("guard", "progress") for code in codes}
 _ANY = "*"
 # By code and subject: the codes that fool its check, or say the same and more. One fault gets one name.
-_HIDDEN_BY: dict[tuple[str, str], tuple[str, ...]] = {
+_HIDDEN_BY: dict[tuple[str, str], tuple[str | tuple[str, str], ...]] = {
     ("kl.drift", ""): ("ratio.dropout", "reference.mismatch"),
     ("kl.spike", ""): ("ratio.dropout",),
     ("policy.off_policy", ""): ("ratio.dropout",),
@@ -87,6 +87,7 @@ _HIDDEN_BY: dict[tuple[str, str], tuple[str, ...]] = {
     ("progress.stalled", ""): ("progress.constant_answer",),
     ("progress.plateau", ""): ("progress.constant_answer",),
     ("prompt.uninformative", "swap"): ("progress.constant_answer",),
+    ("progress.constant_answer", ""): (("prompt.uninformative", ""),),  # The prompts themselves are alike or empty.
 }
 # Their own advice is for when no cause is known.
 _SYMPTOMS = ("progress.collapse", "progress.stalled", "progress.no_direction", "signal.weak")
@@ -95,7 +96,7 @@ _SYMPTOMS = ("progress.collapse", "progress.stalled", "progress.no_direction", "
 def in_light_of(finding: Finding, others: Collection[Finding]) -> Finding | None:
     """A finding as it is told beside the others that are open, or `None` if one of them hides it."""
     hidden_by = _HIDDEN_BY.get((finding.code, finding.subject)) or _HIDDEN_BY.get((finding.code, _ANY), ())
-    if any(other.code in hidden_by for other in others):
+    if any(other.code in hidden_by or (other.code, other.subject) in hidden_by for other in others):
         return None
     if finding.code not in _SYMPTOMS:
         return finding
