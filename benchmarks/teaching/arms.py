@@ -46,10 +46,9 @@ def new_trainer(task: Task, seed: int, adapter: Adapter | None = None, **options
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
         reward_funcs=list(task.rewards),
         per_device_train_batch_size=PROMPTS * task.settings["num_generations"],
-        learning_rate=5e-4,
         ratio_audit=False,
         seed=seed,
-        **{"train_dataset": task.train} | task.settings | options,
+        **{"train_dataset": task.train, "learning_rate": 5e-4} | task.settings | options,
     )
     if adapter is not None:
         set_peft_model_state_dict(trainer.model, adapter)
