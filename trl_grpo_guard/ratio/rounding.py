@@ -12,9 +12,9 @@ _FREE_RUNS, _PAUSE_STEPS = 3, 10  # After so many experiments, the next waits fo
 _NOT_UNDONE = {"ratio.unexplained", "ratio.stale_sampler", "ratio.dropout"}
 
 
-def noise_floor(rounding: float, logit_size: float = _TYPICAL_LOGIT) -> float:
+def noise_floor(rounding: float, logit_size: float = _TYPICAL_LOGIT, least: float = EXACT_FLOOR) -> float:
     """Return the largest gap that rounding makes. `rounding` is the relative precision of the forward pass."""
-    return max(EXACT_FLOOR, rounding * (logit_size + 5))
+    return max(least, rounding * (logit_size + 5))
 
 
 def judge_by_size(

@@ -16,7 +16,7 @@ from ..objective.advantages import outcome_advantages
 from ..objective.loss import log_ratio_by_row
 from ..stats.totals import Totals
 from . import batches, rehearsal
-from .batches import Batch
+from .batches import Batch, shared_length
 from .rehearsal import Rehearsal, RolloutIds
 from .scheduler import Draw, Scheduler
 from .teaching import Teacher, token_weight
@@ -358,10 +358,3 @@ def deciding_length(completions: Sequence[Sequence[int]], is_correct: Sequence[b
         return None
     length = 1 + max(shared_length(right[0], ids) for ids in wrong)
     return length if all(shared_length(right[0], ids) >= length for ids in right) else None
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    for place, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return place
-    return min(len(first), len(second))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -31,6 +32,18 @@ def loss_mask(batch: Batch) -> Tensor:
     """Return the mask of the model's own tokens, which leaves out padding and tools' replies."""
     mask = batch["completion_mask"].bool()
     return mask & batch["tool_mask"].bool() if "tool_mask" in batch else mask
+
+
+def advantages_of(batch: Batch, width: int) -> Tensor:
+    """Return (rows, 1), or where each token has an advantage of its own, those of the first `width`."""
+    return batch["advantages"].reshape(len(batch["advantages"]), -1)[:, :width]
+
+
+def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
+    """Return how many tokens the two start with in common."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differences[0]) if len(differences) else length
 
 
 def concatenate(batches: Sequence[Batch], pad_id: int) -> Batch:

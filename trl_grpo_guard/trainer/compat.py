@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -267,9 +267,14 @@ def extra_fields(generated: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def as_a_turn(completion_ids: list[list[int]]) -> tuple[Any, ...]:
-    """What `_generate_single_turn` returns where there are no log-probs. vLLM's candidate sets came later."""
-    has_candidate_sets = repr("sampling_mask") in _words_in_code(GRPOTrainer)
-    return (completion_ids, None, None) if has_candidate_sets else (completion_ids, None)
+    """What `_generate_single_turn` returns where there are no log-probs."""
+    return (completion_ids, None, None) if _has_candidate_sets() else (completion_ids, None)
+
+
+@cache
+def _has_candidate_sets() -> bool:
+    """Whether this release of TRL passes on the tokens that vLLM could have sampled."""
+    return repr("sampling_mask") in _words_in_code(GRPOTrainer)
 
 
 def images_by_row(batch: dict[str, Any]) -> dict[str, Any]:

@@ -22,8 +22,7 @@ from ..ratio.processors import PROCESSED, Request, named_by_settings
 from ..ratio.rounding import BF16_ROUNDING, EXACT_FLOOR, ExperimentSchedule, judge_by_size, noise_floor
 from ..ratio.sampler_fit import Observations
 from ..routing import batches
-from ..routing.assembly import shared_length
-from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
+from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch, shared_length
 from . import compat, scoring
 from .compat import TRLTrainer
 from .distributed import own_randomness

@@ -133,8 +133,7 @@ class ShapedLoss:
                 inputs["sampling_per_token_logps"] = inputs["sampling_per_token_logps"] + moved
 
     def _advantages(self, logps: Tensor) -> Tensor:
-        """(rows, 1), or one for each token of this micro-batch."""
-        return self._given["advantages"].reshape(len(logps), -1)[:, : logps.size(1)]
+        return batches.advantages_of(self._given, logps.size(1))
 
     def _old(self, logps: Tensor) -> Tensor:
         return self._given.get("old_per_token_logps", logps)

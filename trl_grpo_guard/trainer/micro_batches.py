@@ -75,8 +75,7 @@ def text_of(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
 def rows_with_advantage(batch: Batch) -> np.ndarray:
     """With no KL term, the gradient of every other row is zero."""
     mask = batches.loss_mask(batch)
-    advantages = batch["advantages"].reshape(len(mask), -1)[:, : mask.size(1)]
-    return (mask & (advantages != 0)).any(dim=1).cpu().numpy()
+    return (mask & (batches.advantages_of(batch, mask.size(1)) != 0)).any(dim=1).cpu().numpy()
 
 
 def score_in_two_passes(

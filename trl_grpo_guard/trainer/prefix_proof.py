@@ -9,7 +9,7 @@ from accelerate.utils import is_compiled_module
 from torch import Tensor
 from transformers import DynamicCache
 
-from ..ratio.rounding import EXACT_FLOOR
+from ..ratio.rounding import EXACT_FLOOR, noise_floor
 from ..routing.batches import Batch
 from . import compat
 from .compat import TRLTrainer
@@ -19,7 +19,6 @@ from .shared_model import SharedModel, Work
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _ADAPTERS_OF_SINGLE_TOKENS = ("LORA", "ADALORA", "LOHA", "LOKR", "VERA", "IA3", "OFT", "LN_TUNING", "TRAINABLE_TOKENS")
 _PROMPT, _COMPLETION = 10, 6  # tokens of a made-up row
-_ROUNDINGS_OF_A_LOG_PROB = 25  # how many times the dtype's precision it may be off
 _FLOAT32_ERROR = 1e-4
 
 
@@ -91,7 +90,7 @@ def _in_log_probs(trainer: TRLTrainer, model: Any, rows: Batch, plain: Tensor, i
     with _forced(inner).sharing():
         gaps = (score(trainer, rows, model) - plain)[rows["completion_mask"].bool()].abs()
     gap = _upper_quartile(gaps) * min(trainer.args.temperature, 1) if len(gaps) else 0.0
-    allowed = max(in_float32, _ROUNDINGS_OF_A_LOG_PROB * rounding_of(inner, trainer.accelerator))
+    allowed = noise_floor(rounding_of(inner, trainer.accelerator), least=in_float32)
     return None if gap <= allowed else f"log-probs differed by {gap:.1g}"
 
 

@@ -21,6 +21,7 @@ from torch.nn.attention.bias import CausalBias, causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..routing.batches import shared_length
 from .compat import patched
 
 Attention = Callable[..., tuple[Tensor, Any]]  # as in transformers' `AttentionInterface`
@@ -49,7 +50,7 @@ class PrefixTree:
         order, rows = sorted_rows(ids, is_real)
         before = path = np.zeros(0, dtype=np.int64)
         for row in order:
-            common = _common_length(before, rows[row])
+            common = shared_length(before, rows[row])
             added = len(rows[row]) - common
             before, path = rows[row], np.concatenate([path[:common], np.arange(self.size, self.size + added)])
             self.node_of[row, is_real[row]] = path
@@ -76,12 +77,6 @@ def _causal_mask(queries: int, keys: int) -> CausalBias:
     mask = causal_lower_right(1, 1)
     mask.seq_len_q, mask.seq_len_kv = queries, keys
     return mask
-
-
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 @contextmanager

@@ -250,13 +250,16 @@ class TRLPolicy:
                 (row.prompt_hash, row.completion_hash): prompt for row, prompt in zip(row_facts, prompts, strict=True)
             }
         steps = self._step_rewards(trace.arguments, masks)
-        facts, behaviors, slices, summaries = self._gather(row_facts, trace.arguments, steps)
+        answers = self._answers(trace.arguments)
+        facts, behaviors, slices, summaries = self._gather(row_facts, trace.arguments, steps, any(answers))
         step_mean, step_std, steps_differ = group_step_statistics(summaries)
         least_std = settings.min_group_std if settings.group_routing else 0
         steps_vary = steps_differ & (step_std > 0) & (step_std >= least_std) & (settings.step_reward_weight > 0)
         rollouts = self._rollouts(trace, facts, behaviors, steps_vary)
         rollouts.slices = self.slices.labels(slices[:, 0]) if self.slices else []
-        rollouts.answers = self._answers(trace.arguments)
+        rollouts.answers = [""] * len(rollouts.routes)
+        if facts["has_answers"].any():  # Most runs have none, and are spared this exchange.
+            rollouts.answers = [answer for part in ranks.objects(answers) for answer in part]
         rollout_fields = tuple(trace.generated.extra_fields or ())
         played = Round(batch, rollouts, trace.arguments, trace.seconds, rollout_fields, trace.phases)
 
@@ -275,30 +278,29 @@ class TRLPolicy:
         return played
 
     def _answers(self, arguments: dict[str, Any]) -> list[str]:
-        """Of each group, over all ranks."""
+        """Of each group that starts on this rank."""
         column, size = self.facts.settings.solution_column, self.trainer.num_generations
         names = [name for name in (column, *ANSWER_COLUMNS) if name in arguments]
         count = len(arguments["prompts"])
         firsts = range(-self.ranks.index * count % size, count, size)
-        mine = [answer_of({name: arguments[name][row] for name in names}, column) for row in firsts]
-        return [answer for part in self.ranks.objects(mine) for answer in part]
+        return [answer_of({name: arguments[name][row] for name in names}, column) for row in firsts]
 
     def _gather(
-        self, row_facts: list[RowFacts], arguments: dict[str, Any], steps: list[Steps]
+        self, row_facts: list[RowFacts], arguments: dict[str, Any], steps: list[Steps], has_answers: bool
     ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, np.ndarray]:
         """All ranks' facts, behaviours, slices and summaries of step rewards, by group, in one collective."""
         behaviors, error = self._behaviors(arguments)
-        parts = [np.array(row_facts, float), np.full((len(steps), 1), error is not None), behaviors]
+        names = (*RowFacts._fields, "has_answers", "behaviors_failed")
+        parts = [np.array([(*row, has_answers, error is not None) for row in row_facts], float), behaviors]
         parts.append(self.slices.indices(arguments, len(steps)))
         parts.append(np.array([summarize_steps(row) if row else [0] * STEP_SUMMARY for row in steps]))
         table = self.ranks.stack(np.hstack(parts).astype(float))
         table = table.reshape(-1, self.trainer.num_generations, table.shape[1])
-        facts, failed, behaviors, slices, summaries = np.split(
-            table, np.cumsum([part.shape[1] for part in parts[:-1]]), 2
-        )
-        if failed.any():
+        columns, behaviors, slices, summaries = np.split(table, np.cumsum([part.shape[1] for part in parts[:-1]]), 2)
+        facts = dict(zip(names, np.moveaxis(columns, 2, 0), strict=True))
+        if facts["behaviors_failed"].any():
             self.failures.switch_off("behavior_funcs", next(filter(None, self.ranks.objects(error))))
-        return dict(zip(RowFacts._fields, np.moveaxis(facts, 2, 0), strict=True)), behaviors, slices, summaries
+        return facts, behaviors, slices, summaries
 
     def _rollouts(
         self, trace: Trace, facts: dict[str, np.ndarray], behaviors: np.ndarray, steps_vary: np.ndarray

@@ -21,7 +21,6 @@ from ..monitor.records import RunFacts
 from ..monitor.rollouts import as_sample
 from ..monitor.text import private
 from ..routing import batches
-from ..routing.assembly import shared_length
 from ..routing.batches import Batch
 from ..routing.groups import success_column, weighted_total
 from ..routing.stages import Row
@@ -247,7 +246,7 @@ def _rendered(trainer: TRLTrainer, messages: list[Message], add_generation_promp
 
 def _beyond(start: str, text: str) -> str:
     """Return `text` from where it first differs from `start`."""
-    return text[shared_length(start, text) :]
+    return text[batches.shared_length(list(map(ord, start)), list(map(ord, text))) :]
 
 
 def _tokens(trainer: TRLTrainer, text: str) -> list[int]:

@@ -219,34 +219,42 @@ class GuardedGRPOTrainer(TRLTrainer):
     # 1: Choose the rows, let TRL generate and reward, and route the groups.
 
     def _build_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
-        observer, containment = self._attached.observer, self._attached.containment
         if not self.model.training:
-            if not self._sharing.is_proved:  # `evaluate()` was called before `train()`.
-                self._sharing.prove()
-            batch = generate_and_score(inputs)
-            containment.together(partial(observer.note_evaluation, inputs))
-            return batch
+            return self._evaluation_batch(generate_and_score, inputs)
+        if self._builds_the_batch:  # with routing, step rewards, a sampler correction or the KL in the reward
+            return self._assembled_batch(inputs)
+        return self._plain_batch(generate_and_score, inputs)
 
-        if self._settings.group_routing and self.is_in_train:
-            routing.warn_if_changed(inputs[0], type(self).__name__)
-        taught = observer.solutions_alone() if self._settings.group_routing else None
-        if taught is not None:
-            self._while_splitting.enter_context(routing.micro_batches_of(self, taught))
-            return taught
-        if self._builds_the_batch:
-            # TRL's own batch could not stand in for this one, so an error here ends the run.
-            generation = observer.assemble(inputs)  # It calls `_roll_out`, under routing once for each refill.
-            containment.together(partial(observer.note_generation, generation))
-            self._solutions, generation.solutions = generation.solutions, None
-            if self._settings.group_routing:
-                self._while_splitting.enter_context(routing.micro_batches_of(self, generation.batch))
-            return generation.batch
-
+    def _plain_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
+        """The default: TRL's own batch, which the guard only watches."""
+        observer, containment = self._attached.observer, self._attached.containment
         trace = containment.alone(partial(observer.policy.new_trace, contain=containment.alone))
         if trace is None:  # The watching has failed.
             return generate_and_score(inputs)
         batch = self._roll_out(inputs, trace)
         return containment.together(partial(observer.note_plain_batch, batch, trace)) or batch
+
+    def _assembled_batch(self, inputs: list[dict[str, Any]]) -> Batch:
+        """TRL's own batch could not stand in for this one, so an error here ends the run."""
+        observer, is_routed = self._attached.observer, self._settings.group_routing
+        if is_routed and self.is_in_train:
+            routing.warn_if_changed(inputs[0], type(self).__name__)
+        batch = observer.solutions_alone()
+        if batch is None:
+            generation = observer.assemble(inputs)  # It calls `_roll_out`, under routing once for each refill.
+            self._attached.containment.together(partial(observer.note_generation, generation))
+            self._solutions, generation.solutions = generation.solutions, None
+            batch = generation.batch
+        if is_routed:
+            self._while_splitting.enter_context(routing.micro_batches_of(self, batch))
+        return batch
+
+    def _evaluation_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
+        if not self._sharing.is_proved:  # `evaluate()` was called before `train()`.
+            self._sharing.prove()
+        batch = generate_and_score(inputs)
+        self._attached.containment.together(partial(self._attached.observer.note_evaluation, inputs))
+        return batch
 
     def _roll_out(self, rows: list[dict[str, Any]], trace: Trace) -> Batch:
         """Have TRL generate and score this rank's rows. The next three methods note in `trace` what passes."""
