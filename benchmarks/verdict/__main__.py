@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
-PARTS = ("stats", "public", "healthy", "planted", "blind", "gamed", "blind_gamed", "rollback", "reading", "shipping")
 _RUINS = ("planted", "blind", "gamed", "blind_gamed")
+PARTS = ("stats", "public", "healthy", *_RUINS, "reports", "rollback", "reading", "shipping")
 
 
 def measure(part: str, folder: Path | None) -> Iterable[dict[str, Any]]:
