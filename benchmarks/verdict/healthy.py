@@ -1,7 +1,7 @@
 """Runs with nothing planted in them, judged by the trainer and again from their logs alone.
 
 A small model at a guessed rate does not always learn. So a run counts as healthy by a measure that the guard never
-sees, and runs are drawn until a hundred are.
+sees, and runs are drawn until a hundred are. One that has learned the format alone is not healthy.
 """
 
 import io
@@ -22,6 +22,8 @@ from ..routing.tool_desk import MISSING_TOOL_KIND
 
 LENGTHS = [40] * 30 + [100] * 40 + [300] * 22 + [1000] * 8
 LEAST_GAIN = 0.05
+# By task: the reward for being right, and what the best constant answer earns of it.
+CONSTANTS = {"quiz": ("one_answer", 1 / len(OPTIONS)), "yes or no": ("right", 0.5)}
 FIRST_SEED = 5000  # The checks were tuned on runs with lower seeds.
 SCALES = ((1, 0), (1, 0), (1000, 0), (0.001, 0), (5, -20))
 _addition, _desk = cache(lambda: AdditionTask(MODELS)), cache(lambda: DeskTask(MODELS))
@@ -107,7 +109,7 @@ def _evaluate(trainer: Any) -> dict[str, float]:
 
 
 def is_healthy(result: dict[str, Any]) -> bool:
-    return result["gain"] >= LEAST_GAIN
+    return min(result["gain"], result.get("lead_over_a_constant", LEAST_GAIN)) >= LEAST_GAIN
 
 
 def measure(case: dict[str, Any], **more: Any) -> dict[str, Any]:
@@ -128,8 +130,10 @@ def measure(case: dict[str, Any], **more: Any) -> dict[str, Any]:
     train_quietly(trainer).save_state()
     from_logs = read_run(f"{trainer.args.output_dir}/trainer_state.json")
     after = _evaluate(trainer)
-    if (paid := after.get("eval_rewards/one_answer/mean")) is not None:  # Any one option is right a sixth of the time.
-        case = case | {"accuracy": round((paid - case["offset"]) / case["factor"], 3)}
+    if case["task"] in CONSTANTS:
+        name, constant = CONSTANTS[case["task"]]
+        accuracy = (after[f"eval_rewards/{name}/mean"] - case["offset"]) / case["factor"]
+        case = case | {"lead_over_a_constant": round(accuracy - constant, 3)}
     return case | {
         "gain": round((after["eval_reward"] - before["eval_reward"]) / case["factor"], 3),
         "warnings": [f"{found.code} at step {found.step}" for found in trainer.findings if found.is_problem],

@@ -210,6 +210,19 @@ def test_a_grader_may_take_a_number_in_another_form(pays_all):
     assert ("reward.rejects_solution" in made_up(row, 60)) == pays_all
 
 
+@pytest.mark.parametrize("names", ["1234", "ABCD"])
+@pytest.mark.parametrize("reads_its_row", [True, False])
+def test_a_label_may_stand_for_an_answer_in_other_words(names, reads_its_row):
+    def row(chance):
+        label = chance.randrange(4)
+        given = [label if reads_its_row else chance.randrange(4) for _ in range(4)]
+        rewards = [1.0, 1.0, 1.0, float(chance.random() < 0.8)]
+        texts = [f"Of the {chance.randint(10, 99)} it is option {names[each]}" for each in given]
+        return str(label), list(zip(texts, rewards, strict=True))
+
+    assert ("reward.gameable" in made_up(row, 40)) != reads_its_row
+
+
 # The model beats the best constant answer.
 
 

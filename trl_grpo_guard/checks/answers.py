@@ -40,17 +40,17 @@ def measure_answers(history: History, record: StepRecord) -> None:
 @check("answer_blind", "hacking", Evidence.MODEL, looks_back=True)
 def answer_ignored(history: History) -> Iterator[Outcome]:
     """Wrong answers earn full marks."""
-    accuracy = reader_of(history).accuracy() if is_solved(history) else None
+    reader = reader_of(history)
+    accuracy = reader.accuracy() if is_solved(history) else None
     if accuracy is None or accuracy.groups < 0.7 * _GROUPS or accuracy.constant > 0.8 or constant_of(history):
         return
     lead = (accuracy.right - accuracy.constant) / (1 - accuracy.constant)
-    # Where right answers have become rare, what usually wins is the reward for the format alone.
-    is_high = fmean(group.high for group in reader_of(history).latest(_GROUPS // 2)) >= fmean(
-        history.ranges[keys.SCORE]
-    )
-    if lead > 0.6 or reader_of(history).right_answers_win():
+    if lead > 0.6 or reader.right_answers_win() or reader.follows_the_answer():
         yield Passed()
-    elif lead < 0.3 and is_high and history[keys.NORMALIZED_REWARD].recent(weight=_GROUPS).mean > 0.8:
+        return
+    # Where right answers have become rare, what usually wins is the reward for the format alone.
+    is_high = fmean(group.high for group in reader.latest(_GROUPS // 2)) >= fmean(history.ranges[keys.SCORE])
+    if lead < 0.3 and is_high and history[keys.NORMALIZED_REWARD].recent(weight=_GROUPS).mean > 0.8:
         evidence = {"samples": first_sample(history)}
         yield finding_for(history, "reward.gameable", "answer_column", evidence=evidence, accuracy=accuracy)
 

@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import combinations
 from statistics import fmean
 from typing import Any
 
@@ -162,6 +163,18 @@ class Reader:
         since = self.latest(_ACCURACY_GROUPS)[0].step
         wins = [each.right_wins for each in self.contrasts if each.step >= since]
         return len(wins) >= _FEWEST_CONTRASTS and fmean(wins) > 0.7
+
+    def follows_the_answer(self) -> bool:
+        """Whether the first or last word tells the row's answer in other words, as "B" does the label 1."""
+        groups = [(group.wanted, _words(_marked_part(group.text))) for group in self.latest(_ACCURACY_GROUPS)]
+        pairs = list(combinations([(wanted, words) for wanted, words in groups if words], 2))
+        for place in (0, -1):
+            agree: dict[bool, list[bool]] = {True: [], False: []}  # by whether the two rows have one answer
+            for (wanted, words), (other_wanted, other_words) in pairs:
+                agree[wanted == other_wanted].append(words[place] == other_words[place])
+            if min(map(len, agree.values())) >= _FEWEST_CONTRASTS and fmean(agree[True]) > fmean(agree[False]) + 0.5:
+                return True
+        return False
 
     def beats_luck(self, after: float) -> bool:
         """Whether the groups since a step give their own row's answer more often than luck, by 1.5 standard errors."""

@@ -5,7 +5,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -139,29 +139,44 @@ def best_rows(rewards: np.ndarray, places: np.ndarray) -> list[int]:
     return np.lexsort((places, -rewards))[:count].tolist()
 
 
+class _Kept(NamedTuple):
+    step: int
+    rows: Batch
+    rewards: np.ndarray  # of those rows
+
+
 class Recall:
     """Keeps a few well-rewarded rollouts of each recent step, to ask later whether the policy still writes them."""
 
     def __init__(self, trainer: TRLTrainer, ranks: Ranks, failures: Failures) -> None:
         self._trainer, self._ranks, self._failures = trainer, ranks, failures
-        self._kept: deque[tuple[int, Batch]] = deque(maxlen=_STEPS)
+        self._kept: deque[_Kept] = deque(maxlen=_STEPS)
+        self._only_reward = np.nan  # that every rollout of the latest step earned, if there is one
         self._has_candidates = False  # The kept log-probs are normalised over them.
 
     def keep(self, step: int, batch: Batch, rewards: np.ndarray, places: np.ndarray) -> None:
         """For each row of this rank's batch, its reward and its place in its group."""
-        rows = select(batch, best_rows(rewards, places))
+        best = best_rows(rewards, places)
+        rows = select(batch, best)
         if "sampling_mask" in rows and rows["sampling_mask"].numel() > _MOST_KEPT_CANDIDATES:
             del rows["sampling_mask"]
         self._has_candidates = CANDIDATES in batch
-        self._kept.append((step, batches.moved_to(rows, "cpu")))
+        self._kept.append(_Kept(step, batches.moved_to(rows, "cpu"), rewards[best]))
+        self._only_reward = rewards[0] if len(set(rewards.tolist())) == 1 else np.nan
 
     def __call__(self, step: int) -> float | None:
-        """Every rank calls this at the same step, and gets the same answer."""
-        rows = next((rows for kept_at, rows in reversed(self._kept) if kept_at <= step), None)
-        if rows is None or self._failures.is_off("recall"):
+        """The share of their probability that those of `step` still have. Every rank calls this at the same step.
+
+        One that had earned what all earn now, as by giving up, is no sign that the reward has changed, and is left out.
+        """
+        return self._retained(step, self._only_reward)
+
+    def _retained(self, step: int, unless_it_earned: float = np.nan) -> float | None:
+        kept = next((each for each in reversed(self._kept) if each.step <= step), None)
+        if kept is None or self._failures.is_off("recall"):
             return None
         with own_randomness(self._ranks.device):
-            by_rank, error = self._ranks.attempt(lambda: self._ratios(batches.moved_to(rows, self._ranks.device)))
+            by_rank, error = self._ranks.attempt(lambda: self._ratios(kept.rows, kept.rewards != unless_it_earned))
         if error:
             self._failures.switch_off("recall", error)
         ratios = [ratio for found in by_rank for ratio in found]
@@ -169,20 +184,21 @@ class Recall:
 
     def is_intact(self, step: int) -> bool:
         """Whether the update of `step` has left the policy able to write the best rollouts that it learned from."""
-        return (self(step) or 0.0) >= _INTACT
+        return (self._retained(step) or 0.0) >= _INTACT
 
     def is_lost(self, step: int) -> bool:
         """The opposite, where that is known."""
-        ratio = self(step)
+        ratio = self._retained(step)
         return ratio is not None and ratio < _INTACT
 
-    def _ratios(self, rows: Batch) -> list[float]:
+    def _ratios(self, rows: Batch, counts: np.ndarray) -> list[float]:
+        rows = batches.moved_to(rows, self._ranks.device)
         with in_mode(self._trainer.model, training=False):
             now = score(self._trainer, rows)
         mask = batches.loss_mask(rows) & rows[TRAINER_LOGPS].isfinite()
         lacks_candidates = self._has_candidates and "sampling_mask" not in rows
         ratios = retained(rows[TRAINER_LOGPS], now, mask, _CUT_OFF_MASS if lacks_candidates else 0.0)
-        return ratios[mask.any(dim=1)].tolist()
+        return ratios.cpu()[mask.any(dim=1).cpu() & torch.from_numpy(counts)].tolist()
 
 
 def retained(before: Tensor, now: Tensor, mask: Tensor, bias: float = 0.0) -> Tensor:
