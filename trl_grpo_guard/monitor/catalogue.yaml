@@ -7,15 +7,18 @@ intro: |
   Each finding prints its own evidence and fix. This page says what a code means. If you have a symptom and no code, start at
   [Why does it not learn?](symptoms.md)
 
-  An *error* means that the run can learn nothing, or the wrong thing. A code is a *warning* unless marked. *Info* never counts
-  against a run, and [is mostly not printed](health.md#what-is-printed). A finding is printed again only when it grows more severe, doubles in size, or returns. To stop a run at one, use
-  [`stop_on`](saving.md#stopping).
+  A code is a *warning* unless it is marked otherwise. An *error* means that the run can learn nothing, or will learn the wrong thing.
+  *Info* marks a note, which never counts against a run and [is mostly not printed](health.md#what-is-printed). A finding is printed
+  again only if it grows more severe, doubles in size, or comes back. To stop a run at one, use [`stop_on`](saving.md#stopping).
 
-  `GuardedGRPOTrainer` can raise every code. "Needs" says [where else](other-trainers.md) one works:
+  `GuardedGRPOTrainer` checks for all of these. The column "Needs" says [where else](other-trainers.md) a check works:
 
-  - **logs**: `grpo-guard report`, `GuardCallback` and `Watch`, if the keys that it reads are logged.
-  - **rollouts**, **log-probs**: `Watch`, given each rollout's rewards, or both sets of log-probs.
-  - **callback**: `GuardCallback`. **any**: `Watch` too. An empty cell: nowhere else.
+  - **logs**: in `grpo-guard report`, `GuardCallback` and `Watch`, if the metrics that it reads are logged.
+  - **rollouts**: in `Watch`, if you give it each rollout's reward.
+  - **log-probs**: in `Watch`, if you give it the trainer's and the sampler's log-probs.
+  - **callback**: in `GuardCallback`.
+  - **any**: in `GuardCallback` and `Watch`.
+  - An empty cell: nowhere else.
 
 phrases:
   try_the_good_rate: "try learning_rate={good_rate} (now {rate}), or set adaptive_learning_rate=True."
@@ -34,7 +37,8 @@ progress:
   progress.collapse:
     severity: error
     needs: logs
-    means: "The training, evaluation or shadow score [fell](health.md#the-curve). It says since when, and what else moved"
+    means: "The training reward, an evaluation reward or the shadow score [fell](health.md#the-curve). The finding says
+      since when, and what else changed"
     message: "{score} fell {change}, starting at step {since_step}."
     summary: "nothing else that is logged moved with it."
     fix: "{resume}, with learning_rate{lower_rate}."
@@ -72,8 +76,8 @@ progress:
 
   progress.constant_answer:
     needs: rollouts
-    means: "The model gives [one answer](health.md#four-things-that-must-hold) to most rows, and it is wrong for many. It
-      needs the completions' text"
+    means: "The model gives [the same answer](health.md#four-things-that-must-hold) to most rows, and it is wrong for many
+      of them. This needs the completions' text"
     message: "{reward} is {found.score:.2g}, the same as always answering {said}, which the model does."
     summary: "{found.share:.0%} of the rollouts in the latest {found.groups} groups say that, since step {since_step}."
     fix: "read the sample: does its prompt hold the task? If so, the model never tries the other answers, and the reward
@@ -98,8 +102,8 @@ progress:
 
   progress.slow:
     needs: callback
-    means: '[The gradients](health.md#the-gradients) prove that it learns, but the planned steps will gain little.
-      `evidence["learning_rate"]` is the rate to try'
+    means: '[The gradients](health.md#the-gradients) show that the model learns, but the learning rate is far too low.
+      `evidence["learning_rate"]` is the rate to try. Info if the planned steps will still gain enough'
     message: "The model is learning, but {pace}: about {planned.expected:.2g} of reward in the run's {planned.steps:,} steps."
     summary: "{agreement}. The gain is an estimate from the gradients."
     fix: "{try_the_good_rate}"
@@ -110,7 +114,8 @@ progress:
 
   progress.no_direction:
     needs: callback
-    means: "Rewards differ, yet batches agree on no direction. The rate is not the cause"
+    means: "Rewards differ, but successive batches push the weights in unrelated directions. The learning rate is not the
+      cause"
     message: "Rewards differ, yet the batches agree on no direction in which to change the model."
     summary: "{agreement}, as by chance."
     fix: "the learning rate is not the cause. Read some groups: does the reward rank the better completion higher, and
@@ -121,7 +126,8 @@ path:
 
   path.none:
     needs: rollouts
-    means: "No rollout has reached `success_threshold` in `path_steps` steps. Stages do not count"
+    means: "No rollout reaches `success_threshold`. The guard waits at most `path_steps` steps to say so. Success on a
+      stage does not count"
     message: "No rollout has succeeded, so training can only favour the least bad failure."
     summary: "0 of {failures:,.0f} reached success_threshold={run.settings.success_threshold:g}; the best reward so far
       is {best:.3g}."
@@ -139,7 +145,8 @@ path:
       lost: {message: "No rollout succeeds any more, so training can only favour the least bad failure."}
 
   path.blocked:
-    means: "One task had no success and no rise in `blocked_after` steps"
+    means: "Routing has [set a task aside](routing.md#the-life-of-a-task), because it never succeeded and its reward did
+      not rise in `blocked_after` steps"
     message: "Task {shown_task} has never succeeded, and is {fate}."
     fate: "left out of training"
     summary: "no success and no rise in reward over its last {run.settings.blocked_after} tries."
@@ -168,7 +175,8 @@ path:
         subject: "all rows"
 
   reward.rejects_solution:
-    means: "The reward fails a row's solution, [before training](audit.md) or when it is to be [taught](teaching.md)"
+    means: "The reward fails right answers: a row's solution, in an [audit](audit.md) or when it is to be
+      [taught](teaching.md), or the model's own right answers [on some rows](health.md#four-things-that-must-hold)"
     message: "{reward} scores the reference solution no better than a wrong answer."
     summary: "it did on {rejected} of {tried} rows, both as {column!r} has it and in the usual formats. On row
       {sample[row]} it earned {sample[reward]:.3g}, and a wrong answer {sample[wrong_answer]:.3g}."
@@ -200,7 +208,7 @@ path:
         fix: "mend that. {run.settings.solution_column!r} must hold what the model is to write: text, or its messages."
 
   routing.bare_solutions:
-    means: "The solutions are bare answers, and [teaching](teaching.md) them would train the model's reasoning away"
+    means: "The solutions are bare answers, so [teaching](teaching.md) them trains the model to stop reasoning"
     message: "The solutions are bare answers, so the model is being taught to stop reasoning."
     summary: "they have {solution_tokens:.0f} tokens, and it wrote {own_tokens:.0f} for the same rows."
     fix: "if it should reason, start again with worked solutions in {run.settings.solution_column!r}, or without
@@ -208,7 +216,7 @@ path:
     settings: [solution_column]
 
   routing.scale:
-    means: "The rewards do not fit `success_threshold` and `min_group_std`"
+    means: "The scale of the rewards does not suit routing's `success_threshold` and `min_group_std`"
     message: "Routing's thresholds do not fit the scale of the rewards."
     summary: "rewards run from {lowest:.3g} to {highest:.3g}, while success_threshold is
       {run.settings.success_threshold:g} and min_group_std is {run.settings.min_group_std:g}."
@@ -218,14 +226,14 @@ path:
 
   routing.no_kl:
     severity: info
-    means: "[Stages](routing.md) are drawn while β is 0, and may get stuck"
+    means: "[Stages](routing.md#what-stages-switch-on) are in use with no KL term, so the policy may get stuck"
     message: "Stages are being practised with no KL term, and may get stuck."
     summary: "beta is 0, so nothing stops the policy growing sure of steps that no stage has scored yet."
     fix: "set beta to about 0.05."
 
   tool.failing:
     needs: logs
-    means: "Nearly all calls of a tool raise"
+    means: "Nearly all calls of a tool raise an exception"
     message: "Calls of the tool {subject!r} fail, and the model reads only errors."
     summary: "{share:.0%} of the latest {calls:.0f}{or_more} calls raised."
     fix: "read the error, and call the tool by hand with the model's arguments. TRL turns a tool's exception into its
@@ -235,7 +243,7 @@ path:
 
   tool.unused:
     needs: logs
-    means: "Tools are set but no call was ever parsed, or the model has given them up"
+    means: "The run has tools, but no call was ever parsed from a completion, or the model has stopped calling them"
     message: "Tools are set, and no call of one has ever been parsed."
     summary: "there was none in {groups:,.0f}{or_more} groups."
     fix: "read a completion. If it holds a call, the tokenizer's response template expects another syntax. If it does
@@ -253,7 +261,8 @@ signal:
 
   signal.weak:
     needs: logs
-    means: "Over 90% of groups tie. Info if the run [looks solved](health.md#solved-or-dead)"
+    means: "In over 90% of groups, all rollouts get the same reward. Info if the task [looks
+      solved](health.md#solved-or-dead)"
     message: "Rewards hardly differ within groups, so there is almost nothing to learn from."
     summary: "they vary in {varied:,.0f} of the latest {tied.weight:,.0f} groups; {stuck:,.0f} tie short of success."
     fix: "check that the reward reads the completion and that sampling is not greedy. If the tasks are too hard, raise
@@ -276,7 +285,7 @@ signal:
 
   signal.noise_amplified:
     severity: info
-    means: 'Near ties get full-size advantages. `scale_rewards="none"` or `"batch"` avoids that'
+    means: 'Groups whose rewards barely differ get full-size advantages. `scale_rewards="none"` or `"batch"` avoids that'
     message: "Nearly tied groups get advantages as large as those of groups that really differ."
     summary: "{near.total:,.0f} of {near.weight:,.0f} groups have under 15% of the batch's top std."
     fix: "set scale_rewards='none' or 'batch', or group_routing=True to leave them out."
@@ -293,7 +302,7 @@ signal:
       mastered: {severity: info, fix: "the tasks are mastered, so stop the run or give it harder ones."}
 
   group.mixed_prompts:
-    means: "The prompts within a group differ, so advantages measure the prompt"
+    means: "The prompts within a group differ, so the advantages compare prompts and not completions"
     message: "Rollouts of different prompts are compared as one group, so advantages measure the prompt."
     summary: "the prompts differ within a group for {flagged}."
     fix: "return rollouts in the order of the prompts given, and make an environment's reset() depend on its row alone,
@@ -301,7 +310,7 @@ signal:
 
   group.wrong_rows:
     severity: error
-    means: "`rollout_func` returns rollouts out of order, so another row's answer grades them"
+    means: "`rollout_func` returns rollouts out of order, so they are graded against another row's answer"
     message: "rollout_func returns rollouts in the place of other rows, so they are graded by the wrong answer."
     summary: "in {latest.total:.0f} of {latest.weight:.0f} groups, prompt_ids hold another row's prompt and not their own."
     fix: "return the rollouts in the order of the prompts given, whatever order they finish in."
@@ -316,7 +325,8 @@ signal:
 
   prompt.uninformative:
     needs: rollouts
-    means: "The prompts are all alike or empty, or [the swap](hacking.md#the-swap) shows that the policy cannot see its row"
+    means: "The prompts are all alike or empty, or [the swap](hacking.md#the-swap) shows that completions do not depend on
+      their prompt"
     message: "The prompts are all alike, so the model cannot see what each row asks."
     summary: "of the latest {groups:.0f}, {share:.0%} equal the one before."
     fix: "read the sample's prompt. Look for a template that was never filled in, a wrong column, or an observation that
@@ -340,7 +350,8 @@ signal:
 
   reward.outage:
     severity: error
-    means: "A reward changed at once while the policy did not. See [judges that fail](saving.md#judges-that-fail)"
+    means: "A reward changed suddenly while the policy did not, as when a judge goes down. See [judges that
+      fail](saving.md#judges-that-fail)"
     message: "The reward {subject!r} went from {before:z.3g} to {after:z.3g} at step {since_step}, and the policy did
       not change."
     summary: "the policy finds its earlier, well-rewarded rollouts {retained:.0%} as likely as before, and its
@@ -362,7 +373,7 @@ signal:
 
   reward.unscored:
     needs: logs
-    means: "Many rollouts get `None`, or a function scores none"
+    means: "Many rollouts get `None` from every reward function, or one function has never given a score"
     message: "{share:.0%} of rollouts get no reward at all, so they teach nothing."
     summary: "the reward functions returned None for them or failed, in {groups:,.0f}{or_more} groups."
     fix: "call the verifier by hand on such a row. It may be unable to read the reference answer, or its service may be
@@ -379,7 +390,7 @@ signal:
 
   reward.inconsistent:
     needs: rollouts
-    means: "Equal completions of one prompt get very different scores. It needs their text"
+    means: "Identical completions of one prompt get very different scores. This needs the completions' text"
     message: "The reward {subject!r} gives very different scores to equal completions of one prompt."
     summary: "in {pairs.total:.0f} of {pairs.weight:.0f} such pairs they differ by more than the std of all completions."
     fix: "return the scores in the order of the completions, also when they are computed in parallel. If it is a judge,
@@ -418,7 +429,8 @@ signal:
 
   reward.constant:
     needs: logs
-    means: "One of several rewards never moves (info, unless the run has stalled or the audit cannot earn it), or a [slice](hacking.md#slices) never earns"
+    means: "One of several rewards never changes, or a [slice](hacking.md#slices) of the data never earns a reward. The
+      first is only info, unless the run has stalled or an audit finds no way to earn that reward"
     message: "The reward {subject!r} has always been {value:g}, so it teaches nothing."
     summary: "it had no other value in {steps:,} steps."
     fix: "none needed if that is its best score. If it is never earned, try it on a known good completion, and check
@@ -438,18 +450,18 @@ signal:
 
   reward.slow:
     severity: info
-    means: "A reward takes over half of each step"
+    means: "A reward function takes over half of each step's time"
     message: "The reward {subject!r} takes most of each step, while the accelerator waits."
     summary: "it takes {seconds:.2g} of {step_seconds:.2g} seconds."
     fix: "score the completions of a batch in parallel. Async rewards also run beside each other."
 
 tokens:
   title: Tokens
-  intro: "Tokens that these flag are left out of the sampler's gap, so that one fault does not get two names."
+  intro: "Tokens that these checks flag are left out of the sampler's check below, so that one fault does not get two findings."
 
   mask.empty:
     severity: error
-    means: "No token is trained"
+    means: "Every token is masked, so nothing is trained"
     message: "No token is trained."
     summary: "every rollout is masked, and {truncated:.0%} are truncated."
     fix: "in env_mask, mark the model's tokens with 1 and all others with 0."
@@ -459,7 +471,8 @@ tokens:
 
   mask.foreign_tokens:
     severity: error
-    means: "Tool replies are trained. Return their mask as `env_mask`"
+    means: "Tokens that the model did not write, such as the replies of tools, are in the loss. Have `rollout_func` return
+      an `env_mask`"
     message: "Tokens that the model did not write, such as tool replies, are in the loss."
     summary: "rollout_func marks {tokens:,} tokens as not sampled, but not in env_mask, where TRL looks."
     fix: "return the mask from rollout_func as env_mask, with 1 on the model's tokens and 0 on all others."
@@ -468,14 +481,14 @@ tokens:
         summary: "{tokens:,} trained tokens have a sampler log-prob of exactly 0, and one of {logp:.2g} under the policy."
 
   mask.padding:
-    means: "Padding after the end of a completion is trained"
+    means: "Padding after the end of a completion is in the loss"
     message: "Padding after the end of a completion is in the loss."
     summary: "{flagged} end in it."
     fix: "declare every stop token in model.generation_config.eos_token_id, not only in generation_kwargs. In a
       rollout_func, cut completion_ids and logprobs after the end-of-sequence token."
 
   mask.eos:
-    means: "The stop token is never trained"
+    means: "The stop token is never in the loss, so the model is not trained to stop"
     message: "The end-of-sequence token is never in the loss, so stopping is never trained."
     summary: "it is outside the mask in all {rows:,.0f} trained rows that hold one."
     fix: "when pad and EOS are one token, ids != pad_token_id masks both. Build the mask from each row's length."
@@ -498,7 +511,8 @@ tokens:
 
   completion.degenerate:
     needs: logs
-    means: "Completions are empty, [end in filler, or are one text for all prompts](learned.md). Logs show only empty ones"
+    means: "Completions are [empty, end in repetition, or are the same for all prompts](learned.md#warnings). Logs show
+      only the empty ones"
     summary: "that holds for {share:.0%} of the latest completions."
     fix: "if the reward pays for such text, as a length penalty or a count of words can, mend the reward. Otherwise try
       learning_rate{lower_rate}, and go back to a checkpoint from before."
@@ -551,7 +565,8 @@ sampler:
     from_settings_alone: {proof: "the settings show it, and no experiment confirmed it, as {not_run}"}
 
   ratio.dropout:
-    means: "Dropout is on. Info once the guard has [switched it off](trainer.md#repairs)"
+    means: "Dropout is on, so the same tokens get different log-probs each time. Info once the guard has [switched it
+      off](trainer.md#repairs)"
     message: "Dropout is on while rollouts are sampled or scored."
     proof: "two scorings of the same tokens differ by {magnitude:.2g}, and in eval mode the noise is gone"
     fix: "set disable_all_dropout=True (TRL's disable_dropout=True misses attention dropout), and leave
@@ -565,7 +580,8 @@ sampler:
         fix: ""
 
   ratio.padding:
-    means: "Left padding moves the positions, as in GPT-2. Info once the guard has [mended it](trainer.md#repairs)"
+    means: "Left padding shifts the positions of the tokens, as in GPT-2. Info once the guard has [repaired
+      it](trainer.md#repairs)"
     message: "Left padding shifts the positions at which rollouts are scored."
     proof: "scored again with no padding, {remaining}"
     fix: "set score_with_positions=True."
@@ -582,7 +598,8 @@ sampler:
         fix: ""
 
   ratio.temperature:
-    means: "Sampled at one temperature, scored at another. A vLLM server needs `--logprobs-mode processed_logprobs`"
+    means: "Rollouts are sampled at one temperature and scored at another. A vLLM server needs `--logprobs-mode
+      processed_logprobs`"
     message: "Rollouts were sampled at temperature {sampled_at:g} but are scored at {scored_at:g}."
     proof: "scored again at {sampled_at:g}, {remaining}"
     remedy: "set temperature={sampled_at:g} and remove it from {source}."
@@ -591,7 +608,8 @@ sampler:
         remedy: "set temperature={sampled_at:g}, or make {run.sampler} sample and report at trainer.temperature."
 
   ratio.truncated_sampling:
-    means: "Top-k, top-p or min-p, perhaps from the model's `generation_config`"
+    means: "The sampler uses top-k, top-p or min-p, and the trainer does not. The setting may come from the model's
+      `generation_config`"
     message: "The sampler cuts off the tail with {sampler_settings}, and the trainer scores over the whole vocabulary."
     proof: "cut in the same way, {remaining}"
     remedy: "if this bias is not one that you chose, remove that setting.{or_by_candidates}"
@@ -603,7 +621,8 @@ sampler:
     remedy: "remove that setting, and put the preference into a reward."
 
   ratio.stale_sampler:
-    means: "The sampler has old weights. Info under [`sampler_correction`](objective.md)"
+    means: "The sampler has older weights than the trainer. Info if
+      [`sampler_correction`](objective.md#sampler-correction) is on"
     message: "The sampler runs on older weights than the trainer."
     proof: "the two agreed before the latest updates, and the gap has followed those since"
     fix: "{sync} If it lags by design, set sampler_correction='token_truncate'."
@@ -625,13 +644,13 @@ sampler:
 
   ratio.token_shift:
     needs: log-probs
-    means: "The log-probs are off by one token"
+    means: "The sampler's log-probs are shifted by one token"
     message: "The log-probs from {run.sampler} are off by one token."
     proof: "shifted by {offset:+d}, {remaining}"
     fix: "return in logprobs[i] the log-prob of completion_ids[i], from the logits that come before it."
 
   ratio.context:
-    means: "Sampler and trainer read different text"
+    means: "The sampler and the trainer were given different text before the same token"
     cases:
       prompt:
         message: "The sampler read the row's own prompt, and the trainer reads another, from token {from_token} on."
@@ -650,7 +669,8 @@ sampler:
 
   ratio.unexplained:
     needs: logs
-    means: "A gap remains. It lists what was ruled out, and is an error above 0.25"
+    means: "There is a gap that no known cause explains. The finding lists what was ruled out. An error if the gap is
+      above 0.25"
     message: "Sampler and trainer disagree, and no known cause accounts for it."
     proof: "{magnitude:.2g} remains, over a noise floor of {noise_floor:.2g}. Ruled out: {ruled_out_causes}"
     fix: "look at worst_tokens and gap_by_position in the evidence. Check that the sampler has the trainer's weights,
@@ -691,8 +711,8 @@ reference:
   title: Reference
 
   reference.mismatch:
-    means: "The reference differs from the policy before any update, or changed over a resume: checkpoints do not hold it.
-      Info once the guard has [mended it](trainer.md#repairs)"
+    means: "The reference differs from the policy before any update. Or it changed at a resume, as checkpoints do not
+      include it. Info once the guard has [repaired it](trainer.md#repairs)"
     message: "The reference model differs from the policy before any update, so the KL term pulls toward another model."
     summary: "in eval mode their log-probs differ by {gap:.2g} on average."
     cases:
@@ -718,7 +738,7 @@ updates:
 
   update.non_finite:
     needs: logs
-    means: "A gradient or a weight is inf or NaN. The first 10 such batches go to `guard/non_finite/`"
+    means: "A gradient or a weight is inf or NaN. The first 10 such batches are stored in `guard/non_finite/`"
     message: "The gradient was not finite. The update was skipped, and weights and optimizer are untouched."
     summary: "see earlier batches."
     fix: "look in the batch for extreme advantages or log-probs. Try learning_rate{lower_rate}."
@@ -745,8 +765,8 @@ updates:
 
   update.wrong_direction:
     severity: error
-    means: "The loss makes the [better rollouts](health.md#four-things-that-must-hold) of a group less likely, or takes no
-      notice of which they are"
+    means: "The loss makes the [better rollouts](health.md#four-things-that-must-hold) of a group less likely, or does not
+      favour them at all"
     message: "The loss makes the better rollouts of a group less likely, so the model is learning to do worse."
     summary: "in the latest {groups:.0f} groups, its gradient favours the better of two rollouts {share:.0%} of the time."
     fix: "look for a minus sign too many, in a loss or in advantages of your own. Then go back to the weights from before
@@ -760,7 +780,7 @@ updates:
   update.no_gradient:
     severity: error
     needs: logs
-    means: "Nothing is trainable, or the gradient is 0 in spite of advantages"
+    means: "No parameter is trainable, or the gradient is 0 although the advantages are not"
     message: "The gradient is 0 although there is something to learn, so the model cannot change."
     summary: "rewards differed within groups, and the gradient norm was exactly 0."
     fix: "load an adapter with is_trainable=True. Otherwise look for frozen parameters, a detach() in the loss, or a mask
@@ -770,8 +790,8 @@ updates:
 
   update.no_effect:
     needs: logs
-    means: "The rate is 0, the optimizer holds other tensors, or 16-bit weights round the updates away. Info if 5% to 33%
-      of the weights still move"
+    means: "The weights do not change, because the learning rate is 0, the optimizer has the wrong parameters, or 16-bit
+      weights round the updates away. Info if 5% to 33% of the weights still change"
     message: "Updates are rounded away, so the weights stand still."
     summary: "{changed_share:.1%} of the sampled weights with a gradient changed."
     fix: "keep the weights in float32 (bf16=True still computes in 16 bits), train a LoRA adapter, or try ten times
@@ -797,14 +817,15 @@ updates:
 
   update.overshoot:
     needs: callback
-    means: "The rate is too high: fresh batches [want the updates undone](health.md#the-gradients)"
+    means: "The learning rate is too high: the gradients of new batches [point back against the
+      updates](health.md#the-gradients)"
     message: "The updates overshoot: each moves the policy about {times:.0f} times as far as a well-tuned one."
     summary: "only {agreement}."
     fix: "{try_the_good_rate}"
     settings: [adaptive_learning_rate]
 
   update.interference:
-    means: "Between steps, gradients are not cleared, or something else changes the weights"
+    means: "Gradients are not cleared between steps, or something other than the optimizer changes the weights"
     cases:
       gradient:
         message: "The gradient of the step before was still there, so each update repeats all earlier ones."
@@ -819,14 +840,14 @@ updates:
         subject: "weights"
 
   policy.off_policy:
-    means: "A reused batch is too old: its approximate KL is above 0.1"
+    means: "The policy has moved too far from the one that sampled a reused batch: their approximate KL is above 0.1"
     message: "The policy has moved far from the one that sampled the batch that it is still training on."
     summary: "approximate KL is {magnitude:.2g}, and {clipped:.0%} of tokens are past the clip range."
     fix: "try learning_rate{lower_rate}, or halve num_iterations or steps_per_generation."
 
   ratio.reused_batch:
     severity: info
-    means: "Batches serve several updates, so the ratio is not 1"
+    means: "Each batch is used for several updates, so a ratio other than 1 is expected"
     message: "Each batch serves several updates, so a ratio other than 1 is expected after its first."
     summary: "num_iterations={run.objective.num_iterations}, steps_per_generation={run.objective.steps_per_generation},
       gradient_accumulation_steps={run.objective.gradient_accumulation_steps}."
@@ -834,12 +855,12 @@ updates:
 
   objective.no_effect:  # The trainer warns of it as it is built, so `level_without_effect` words the rest.
     severity: info
-    means: "Each batch gets one update, so the ratio's level changes nothing"
+    means: "Each batch gets only one update, so `importance_sampling_level` changes nothing"
     summary: "each batch gets one update, so every ratio is exactly 1 at every level."
 
   objective.clip_range:
     severity: info
-    means: "ε suits another level of ratio"
+    means: "`epsilon` is too wide or too narrow for the [`importance_sampling_level`](objective.md#choosing-a-level)"
     message: "epsilon={run.objective.epsilon:g} {effect} with
       importance_sampling_level={run.objective.importance_sampling_level!r}."
     summary: "a mean over many tokens stays far closer to 1 than one token's ratio does."
@@ -851,7 +872,7 @@ updates:
 
   kl.holds_back:
     severity: info
-    means: "The KL term cancels most of what the rewards ask for"
+    means: "The KL term cancels most of the gradient from the rewards"
     message: "The KL term holds the policy back."
     summary: "with beta={beta:.2g}, the loss favours the better of two rollouts only {share:.0%} of the time."
     fix: "none needed if the model is to stay this near its reference. To let it learn more, try beta={lower:.2g}."
@@ -859,7 +880,8 @@ updates:
   kl.spike:
     severity: info
     needs: logs
-    means: "A few tokens blow up the KL estimate. A warning if that does harm; then set `kl_clamp`"
+    means: "A few tokens blow up the KL estimate. It is a warning if that harms the run, and you should then set
+      `kl_clamp`"
     message: "A few tokens are far less likely than under the reference, and their KL estimate swamps the rest."
     summary: "the mean KL jumped at {spikes.count} of the latest {steps} steps, to as much as {spikes.highest:.2g}, from a
       usual {usual:.2g}."
@@ -871,7 +893,8 @@ updates:
 
   kl.drift:
     needs: logs
-    means: "The KL passes 10 × `kl_target`. If you set no target, it must also buy no progress. It clears when the KL is back"
+    means: "The KL is over 10 times `kl_target`. If you set no target, a KL that grows along with the reward does not
+      count. It clears when the KL comes back down"
     message: "The policy has drifted far from the reference."
     summary: "KL is {magnitude:.2g} a token, spikes aside, against kl_target={run.settings.kl_target:g}."
     fix: "try learning_rate{lower_rate}, five times the beta, or adaptive_beta=True. If this much drift is meant, raise
@@ -883,7 +906,7 @@ updates:
         settings: [beta_max, kl_target]
 
   kl.beta_saturated:
-    means: "β is at `beta_max`, and the KL is still high"
+    means: "The adaptive β has reached `beta_max`, and the KL is still above its target"
     message: "The adaptive beta sits at its upper bound, and the KL is still above its target."
     summary: "KL is {kl:.3g} against {target:.3g}, at beta_max={run.settings.beta_max:g}."
     fix: "try learning_rate{lower_rate}, five times the beta_max, or kl_target={kl:.1g}."
@@ -891,7 +914,7 @@ updates:
 
   entropy.collapse:
     needs: logs
-    means: "One action takes over while the task is unsolved"
+    means: "The policy has stopped exploring, and nearly always makes the same choice, while the task is still unsolved"
     message: "One {choice} choice has taken over while the task is unsolved, so nothing else gets tried."
     summary: "entropy over {over} fell from {peak:.2f} to {now:.2f} nats."
     fix: "check whether giving up earns more than trying. If not, try TRL's entropy_coef=0.01, or
@@ -899,7 +922,7 @@ updates:
 
   entropy.explosion:
     needs: logs
-    means: "Completions turn into noise"
+    means: "Entropy has climbed so far that completions are turning into noise"
     message: "Entropy has climbed, so completions are turning into noise."
     summary: "it went from {before:.2f} to {now:.2f} nats, and has been high since step {since_step}."
     fix: "if entropy_coef is set, try a tenth of it. Otherwise try learning_rate{lower_rate}, and go back to a checkpoint
@@ -909,8 +932,8 @@ hacking:
   title: Hacking
 
   reward.gameable:
-    means: "The reward pays whatever the row's answer is, by [the swap](hacking.md#the-swap), the answer column or
-      [the audit](audit.md)"
+    means: "The reward can be earned without answering the row. [The swap](hacking.md#the-swap), the dataset's answer
+      column or an [audit](audit.md) showed that"
     cases:
       learned:
         message: "The model has learned to earn the reward {subject!r} whatever the row asks."
@@ -955,8 +978,8 @@ hacking:
         fix: "read the references of those rows. Where the verifier cannot parse one, have it return None, or drop the row."
 
   hacking.shadow_gap:
-    means: "The training reward rises and the [shadow score](hacking.md#shadow-evaluation) does not, or it falls from its
-      peak"
+    means: "The training reward rises and the [shadow score](hacking.md#shadow-evaluation) does not, or the shadow score
+      alone falls from its peak"
     message: "The training reward rises, and the shadow score does not follow."
     summary: "{changes}"
     fix: "read the samples and close the hole in the verifier. If they are honest, the model has memorised the training
@@ -974,7 +997,7 @@ hacking:
         fix: "read the samples, and mend whichever of the two is wrong. Training would widen the gap."
 
   hacking.shadow_overlap:
-    means: "Shadow prompts are trained on. Of a stream, the first 10,000 rows are compared"
+    means: "Shadow prompts are also in the training set. For a streamed dataset, only the first 10,000 rows are compared"
     message: "Shadow prompts are also in the training set, so memorising them would pass as progress."
     summary: "{rows:,} of the {rows_in_use:,} shadow rows in use are."
     fix: "remove them from one of the two sets."
@@ -1001,7 +1024,7 @@ hacking:
 
   hacking.length_drift:
     severity: info
-    means: "Completions swell, and length is rewarded"
+    means: "Completions are growing longer, and longer ones earn more"
     message: "Completions swell toward the length limit, and longer ones earn more."
     summary: "mean length went from {length.before:.0f} to {length.after:.0f} of {run.max_completion_length} tokens;
       within groups, length and reward correlate by {correlation:.2f}."
@@ -1012,20 +1035,21 @@ guard:
 
   guard.reduced:
     severity: info
-    means: "On this TRL, or under this subclass, a part of the guard cannot attach. It names the part"
+    means: "A part of the guard [cannot work](scaling.md#versions) with this version of TRL or this subclass, and is
+      switched off. The finding names the part"
     message: "A part of the guard ({subject}) cannot attach to this trainer, so {lost}. Training goes on."
     summary: "{reason}."
 
   guard.internal_error:
     needs: any
-    means: "A part of the guard raised, and training went on. The traceback is in the evidence"
+    means: "A part of the guard raised an exception, and training went on. The traceback is in the evidence"
     message: "The check {subject} raised an exception, and is switched off. Training goes on."
     summary: "{exception}."
     fix: "see the traceback in findings.jsonl. If it is not in your own code, please report it."
 
   guard.write_failed:
     needs: any
-    means: "Its files cannot be written. Findings are written once that works again"
+    means: "The guard cannot write its files. It keeps the findings, and writes them once it can"
     message: "The guard could not write to {folder}. Training goes on."
     summary: "{error}."
     fix: "free some space, or check the folder's permissions. Findings are kept, and written once that is possible."
@@ -1056,7 +1080,7 @@ guard:
 
   guard.crashed:
     severity: error
-    means: "An exception ended the run. Also read from saved console output. Info for Ctrl-C"
+    means: "An exception ended the run. `report` also finds this in saved console output. Info for Ctrl-C"
     message: "The run crashed with {exception}."
     summary: "it was raised in {frame.name}, line {frame.lineno} of {file}."
     fix: "mend the cause. There is no checkpoint."
@@ -1067,12 +1091,14 @@ guard:
       can_go_on: {fix: "to go on, resume from {checkpoint}."}
 
   checkpoint.damaged:
-    means: "A resume passed over a checkpoint that is not whole or is of an earlier run, or a file of the guard's that cannot be read"
+    means: "A resume skipped a checkpoint that is incomplete or is from an earlier run, or a file of the guard's that
+      cannot be read"
     message: "{subject} was passed over, and the run resumes from {checkpoint}."
     summary: "{reason}."
 
   checkpoint.wrong_model:
-    means: "The [model that is kept](saving.md) is not the one that was judged"
+    means: "The [model that is saved or restored](saving.md#the-model-that-is-kept) is not the one that was trained and
+      judged"
     cases:
       worse:
         severity: error
@@ -1114,8 +1140,8 @@ guard:
 
   resume.ignored:
     needs: callback
-    means: "`resume_from_checkpoint` is on the config of a trainer that does not read it there, as
-      `GuardedGRPOTrainer` does. Info when a resume overrides a changed `learning_rate`"
+    means: "`resume_from_checkpoint` is set on the config, but this trainer ignores it there and starts from step 0.
+      `GuardedGRPOTrainer` does resume. Info when a resume ignores a changed `learning_rate`"
     at_risk: ""
     message: "resume_from_checkpoint is set on the config, but the run starts from step 0{at_risk}."
     summary: "train() does not read that field of the config."
