@@ -223,6 +223,28 @@ def test_a_label_may_stand_for_an_answer_in_other_words(names, reads_its_row):
     assert ("reward.gameable" in made_up(row, 40)) != reads_its_row
 
 
+@pytest.mark.parametrize(
+    ("labels", "counts_from", "grade", "is_inverted"),
+    [
+        (2, 0, lambda chance, given, label: given != label, True),
+        (4, 0, lambda chance, given, label: -(given == label), True),
+        (50, 0, lambda chance, given, label: abs(given - label) / 50, True),
+        (50, 0, lambda chance, given, label: -abs(given - label) / 50, False),
+        (4, 0, lambda chance, given, label: chance.random(), False),
+        (2, 1, lambda chance, given, label: given == label + 1, False),
+        (4, 1, lambda chance, given, label: given == label + 1, False),
+    ],
+)
+def test_a_reward_that_prefers_wrong_answers_on_every_row(labels, counts_from, grade, is_inverted):
+    def row(chance):
+        label = chance.randrange(labels)
+        given = [label + counts_from * chance.randrange(2) for _ in range(2)]
+        given += [chance.randrange(labels) + counts_from for _ in range(2)]
+        return str(label), [(str(each), grade(chance, each, label)) for each in given]
+
+    assert ("reward.rejects_solution" in made_up(row, 80)) == is_inverted
+
+
 # The model beats the best constant answer.
 
 

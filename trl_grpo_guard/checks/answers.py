@@ -16,6 +16,7 @@ from .curves import has_fallen
 from .measurements import is_solved
 
 _GROUPS = 64
+_INVERTED = 0.7  # over four standard errors above what a blind reward gives
 _PATIENCE = 60  # steps that a model gets to find its way out of a constant answer
 
 
@@ -57,10 +58,13 @@ def answer_ignored(history: History) -> Iterator[Outcome]:
 
 @check("misgraded", "path", Evidence.MODEL, looks_back=True)
 def misgraded_answer(history: History) -> Iterator[Outcome]:
-    """On the rows with some answer, right and wrong completions earn alike."""
+    """Wrong completions earn more than right ones, or on the rows with some answer, they earn alike."""
     reader = reader_of(history)
-    found = find_misgraded(list(reader.contrasts))
-    if found:
+    inverted, found = reader.inverted_share() or 0.0, find_misgraded(list(reader.contrasts))
+    if inverted > _INVERTED:
+        evidence = {"samples": next(reversed(reader.samples.values()), [])}
+        yield finding_for(history, "reward.rejects_solution", "pays_wrong", evidence=evidence, share=inverted)
+    elif found:
         pays_all = found.example.score > fmean(history.ranges[keys.SCORE])
         yield finding_for(
             history,
@@ -72,7 +76,7 @@ def misgraded_answer(history: History) -> Iterator[Outcome]:
             answer=private(found.example.answer),
             found=found,
         )
-    elif len(reader.contrasts) >= _GROUPS:
+    elif len(reader.contrasts) >= _GROUPS and inverted <= 0.5:
         yield Passed()
 
 

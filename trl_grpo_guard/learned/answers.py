@@ -29,6 +29,7 @@ _ANSWERS_KNOWN, _GROUPS_KEPT, _CONTRASTS_KEPT = 256, 1024, 2048
 
 _CLEAR_GAP = 0.1  # of a reward's range
 _CONTRASTS_OF_AN_ANSWER, _FEWEST_CONTRASTS = 24, 8
+_INVERTED_GROUPS = 128
 _SURE = 11.0  # the log of the odds against chance, which has hundreds of answers to try
 _WINDOWS = (24, 128)  # groups. The longer is for an answer that most rows do want.
 _FEWEST_MISSED = 8  # groups
@@ -100,6 +101,8 @@ class Contrast:
     favoured_by: frozenset[str]  # the rewards that clearly pay the right ones more
     score: float  # the mean of the wrong ones
     right_wins: bool  # by however little, as a large penalty makes any gap look small
+    inverted: float  # the share of its pairs of a right and a wrong rollout in which the wrong one earns more
+    best_wrong: str  # the answer of the best-paid wrong one
     step: int
 
 
@@ -163,6 +166,15 @@ class Reader:
         since = self.latest(_ACCURACY_GROUPS)[0].step
         wins = [each.right_wins for each in self.contrasts if each.step >= since]
         return len(wins) >= _FEWEST_CONTRASTS and fmean(wins) > 0.7
+
+    def inverted_share(self) -> float | None:
+        """How often a wrong answer lately earns more than a right one in its group. A blind reward gives up to 0.5."""
+        latest = list(self.contrasts)[-_INVERTED_GROUPS:]
+        pairs = {(each.answer, each.best_wrong) for each in latest if each.inverted}
+        answers = {answer for answer, _ in pairs}
+        # A column that counts from 0 and a model that counts from 1 pair each answer with one other, and one is new.
+        is_renamed = len(pairs) == len(answers) < len(latest) / 4 and any(said not in self._counts for _, said in pairs)
+        return None if len(latest) < _INVERTED_GROUPS or is_renamed else fmean(each.inverted for each in latest)
 
     def follows_the_answer(self) -> bool:
         """Whether the first or last word tells the row's answer in other words, as "B" does the label 1."""
@@ -275,11 +287,13 @@ class Reader:
         scores = rollouts.score[group]
         step = self.groups[-1].step
         right_wins = bool(scores[right].max() > scores[wrong].max())
-        self.contrasts.append(Contrast(answer, form, favoured_by, float(scores[wrong].mean()), right_wins, step))
+        inverted, best_wrong = float(np.mean(scores[wrong, None] > scores[right])), max(wrong, key=scores.__getitem__)
+        of_wrong, said = float(scores[wrong].mean()), str(given[best_wrong])
+        self.contrasts.append(Contrast(answer, form, favoured_by, of_wrong, right_wins, inverted, said, step))
         if not favoured_by:
             if len(self.samples) >= _ANSWERS_KNOWN:
                 del self.samples[next(iter(self.samples))]
-            self.samples[answer] = [rollouts.sample(group, right[0]), rollouts.sample(group, wrong[0])]
+            self.samples[answer] = [rollouts.sample(group, right[0]), rollouts.sample(group, best_wrong)]
 
 
 def _may_pass_for(given: str, answer: str) -> bool:

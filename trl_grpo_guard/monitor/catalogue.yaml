@@ -196,6 +196,12 @@ path:
         is_or_looks: "is"
       by_form: {is_or_looks: "looks like"}
       pays_all: {verb: "pays for wrong answers too"}
+      pays_wrong:
+        message: "The reward pays more for wrong answers than for right ones."
+        summary: "in the latest groups that had both, a wrong answer beat a right one {share:.0%} of the time."
+        fix: "call each reward by hand on the samples, of which the first is right. Look for a term with the wrong sign,
+          or one that outweighs being right."
+        subject: "wrong answers"
       in_training:
         message: "The reward fails some solutions, so they are not taught."
         summary: "{rejected:,} of {tried:,} were left out. This one earned {sample[reward]:.3g}, and success_threshold is
