@@ -4,9 +4,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
+import torch
 from transformers import AutoTokenizer
 
 from trl_grpo_guard.demo import addition, desk, long_desk
+from trl_grpo_guard.demo.tiny import token_losses
 
 from . import locks, tool_desk
 from .agent import AgentTask
@@ -16,6 +18,12 @@ from .tool_desk import MISSING_TOOL_KIND, CachingTokenizer, evaluate
 def _built(module: Any, folder: Path, *how: Any) -> str:
     # The tokenizer is saved last.
     return str(folder) if (folder / "tokenizer.json").exists() else module.build_model(str(folder), *how)
+
+
+@torch.no_grad()
+def chances_of_sums(model: Any, tokenizer: Any, rows: list[dict[str, str]]) -> torch.Tensor:
+    """The probability of sampling each row's solution at temperature 1: pass@1 with no sampling noise."""
+    return token_losses(model, addition.as_examples(tokenizer, rows)).sum(1).neg().exp()
 
 
 class AdditionTask:
@@ -30,7 +38,7 @@ class AdditionTask:
         self.train, self._test = dataset["train"], dataset["test"].to_list()
 
     def score(self, model: Any, final: bool) -> dict[str, float]:
-        return {"pass_at_1": addition.chances_of_success(model, self.tokenizer, self._test).mean().item()}
+        return {"pass_at_1": chances_of_sums(model, self.tokenizer, self._test).mean().item()}
 
 
 class DeskTask:

@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.routing.tasks import chances_of_sums
 from trl_grpo_guard.demo import addition
 
 
@@ -30,5 +31,5 @@ def test_the_computed_chance_of_success_is_that_of_sampling(tmp_path, monkeypatc
     )
     digits = tokenizer.decode(sampled.sequences[0, 8:], skip_special_tokens=True)
     chance = model.compute_transition_scores(sampled.sequences, sampled.scores, normalize_logits=True).sum().exp()
-    computed = addition.chances_of_success(model, tokenizer, [{"prompt": "123+456=", "solution": digits}])
+    computed = chances_of_sums(model, tokenizer, [{"prompt": "123+456=", "solution": digits}])
     assert computed.item() == pytest.approx(chance.item(), rel=1e-3)

@@ -5,7 +5,6 @@ from benchmarks.routing.tool_desk import CachingTokenizer
 from trl_grpo_guard import hint_stages
 from trl_grpo_guard.demo.desk import (
     Desk,
-    DeskWithAddressTool,
     build_dataset,
     build_tokenizer,
     handed_off,
@@ -67,6 +66,11 @@ def test_a_stage_needs_only_the_first_calls():
     desk = opened(PARTIAL, **stages[1])
     assert [desk.open_claim("101"), desk.track_parcel("702")] == ["parcel=702", "enough"]
     assert desk.get_reward() == 0.96
+
+
+class DeskWithAddressTool(Desk):
+    def change_address(self, parcel):
+        return self._answer("change_address", f"parcel={parcel}")
 
 
 def test_only_the_address_kind_needs_the_extra_tool(tickets):

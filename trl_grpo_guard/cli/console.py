@@ -160,8 +160,7 @@ def failures(findings: Sequence[Finding], verdict: Verdict, fail_on: Sequence[st
     failed = []
     for issue in issues_of(findings, verdict):
         finding = issue.finding
-        names = [finding.code, *SEVERITIES[: SEVERITIES.index(finding.severity) + 1]]
-        if not issue.is_over and finding.code not in failed and any(name in fail_on for name in names):
+        if not issue.is_over and finding.code not in failed and finding.is_named_by(fail_on):
             failed.append(finding.code)
     if UNPROVEN in fail_on and not verdict.is_healthy:
         failed.append(UNPROVEN)

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Any
 
-import torch
 from datasets import Dataset, DatasetDict
 from tokenizers.decoders import Fuse
 from tokenizers.pre_tokenizers import Split
-from transformers import LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
-from .tiny import END, IGNORED, Example, token_losses, warm_start, word_tokenizer
+from .tiny import END, IGNORED, Example, warm_start, word_tokenizer
 
 # A sum's difficulty is its number of carries.
 DIFFICULTIES = ("no carry", "one carry", "two carries", "three carries")
@@ -45,17 +44,9 @@ def build_model(folder: str) -> str:
     lessons = (row for row in drawn if row["prompt"] not in held_out)
 
     def next_batch() -> list[Example]:
-        return _examples(tokenizer, list(islice(lessons, WARM_START_BATCH)))
+        return as_examples(tokenizer, list(islice(lessons, WARM_START_BATCH)))
 
     return warm_start(folder, tokenizer, WARM_START_STEPS, next_batch)
-
-
-@torch.no_grad()
-def chances_of_success(
-    model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, rows: Sequence[dict[str, str]]
-) -> torch.Tensor:
-    """The probability of sampling each row's solution at temperature 1: pass@1 with no sampling noise."""
-    return token_losses(model, _examples(tokenizer, rows)).sum(1).neg().exp()
 
 
 def _draw_sum(rng: random.Random, forgets_carry: float = 0.0) -> dict[str, str]:
@@ -81,7 +72,7 @@ def _distinct_sums() -> Iterator[dict[str, str]]:
             yield row
 
 
-def _examples(tokenizer: PreTrainedTokenizerFast, rows: Sequence[dict[str, str]]) -> list[Example]:
+def as_examples(tokenizer: PreTrainedTokenizerFast, rows: Sequence[dict[str, str]]) -> list[Example]:
     vocabulary = tokenizer.get_vocab()
     examples = []
     for row in rows:

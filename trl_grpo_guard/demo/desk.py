@@ -211,18 +211,6 @@ class Desk:
         return "enough" if self._is_stage and not self._remaining else reply
 
 
-class DeskWithAddressTool(Desk):
-    """The desk with the tool that tickets of the kind `address` need."""
-
-    def change_address(self, parcel: str) -> str:
-        """Send a parcel to the customer's new address.
-
-        Args:
-            parcel: The parcel's number.
-        """
-        return self._answer("change_address", f"parcel={parcel}")
-
-
 def handed_off(environments: Sequence[Desk], **_: Any) -> list[float]:
     """For `behavior_funcs`: 1 where the ticket went to a person."""
     return [float(desk.was_handed_off) for desk in environments]

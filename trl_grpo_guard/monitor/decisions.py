@@ -98,11 +98,6 @@ def as_stops(given: str | Sequence[str] | None, has_own_checks: bool) -> list[st
     return stop_on
 
 
-def _calls_for_stop(finding: Finding, stop_on: Sequence[str] | None) -> bool:
-    at_least = SEVERITIES[: SEVERITIES.index(finding.severity) + 1]
-    return any(name in (finding.code, *at_least) for name in stop_on or ())
-
-
 _STEPS_TO_SHOW_A_REPAIR = 20
 _COLLAPSE = "progress.collapse"
 # An earlier policy would meet the same broken reward, or learn the same hack again.
@@ -158,7 +153,7 @@ class Decider:
         findings = [finding_of(each) for each in found]
         fresh = [finding for finding in findings if finding.key not in self._open_at_resume]
         causes = [each.finding for each in found if isinstance(each, Fatal)]
-        causes += [finding for finding in fresh if _calls_for_stop(finding, settings.stop_on)]
+        causes += [finding for finding in fresh if finding.is_named_by(settings.stop_on or ())]
         spoiled = bool(update and update.non_finite_weights)
         good_until = step - 1 if last_good_step is None else min(step - 1, last_good_step)
 

@@ -4,7 +4,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 
 class InputError(ValueError):
@@ -19,14 +19,6 @@ class NonFiniteWeightsError(RuntimeError):
 
 
 T = TypeVar("T")
-
-
-class Failures(Protocol):
-    """Knows which parts of the guard have raised."""
-
-    def is_off(self, part: str) -> bool: ...
-
-    def switch_off(self, part: str, error: str) -> None: ...
 
 
 def _is_strict() -> bool:

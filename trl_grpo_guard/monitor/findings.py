@@ -1,6 +1,6 @@
 """What the guard tells the user: a cause, its evidence and its fix."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -50,6 +50,10 @@ class Finding:
         for name in ("message", "fix", "subject"):  # A user's check may give a number or `None` for a text.
             value = getattr(self, name)
             object.__setattr__(self, name, "" if value is None else str(value))
+
+    def is_named_by(self, names: Collection[str]) -> bool:
+        """Whether `names` has its code, its severity or a lower one, as `stop_on` and `--fail_on` may."""
+        return any(name in names for name in (self.code, *SEVERITIES[: SEVERITIES.index(self.severity) + 1]))
 
     @property
     def is_problem(self) -> bool:

@@ -152,7 +152,7 @@ class Watch:
             gather: Returns one value from each rank. `None` for a single process.
             isolated: Entered around users' checks, to keep them from moving the random streams.
         """
-        watch = cls()
+        watch = cls.__new__(cls)  # An adapter has a `Publisher` of its own, which `__init__` would make.
         watch._set_up(facts, own_checks, gather)
         watch._isolated = isolated
         return watch

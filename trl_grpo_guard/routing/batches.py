@@ -46,6 +46,10 @@ def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.
     return int(differences[0]) if len(differences) else length
 
 
+def rounded_up(count: int, multiple: int) -> int:
+    return multiple * math.ceil(count / multiple)
+
+
 def concatenate(batches: Sequence[Batch], pad_id: int) -> Batch:
     """Join the rows of batches that may differ in width and in keys. Scalars are dropped, unless there is one batch."""
     if len(batches) == 1:

@@ -21,7 +21,7 @@ from ..monitor.rollouts import Rollouts, is_correct, moments, successes
 from ..settings import did_you_mean
 from ..stats.totals import Totals
 from . import batches
-from .batches import Batch
+from .batches import Batch, rounded_up
 from .feeds import Feed
 from .ledger import MASTERED_RATE, UNSOLVED_RATE, Ledger, TaskStatus
 from .scheduler import Draw
@@ -157,7 +157,7 @@ class Teacher:
             return None
         self._left_of_gap -= 1
         micro_batches = self._rank_count * objective.steps_per_generation
-        return self._batch_of(self._next_rows(_rounded_up(self._groups, micro_batches)), micro_batches)
+        return self._batch_of(self._next_rows(rounded_up(self._groups, micro_batches)), micro_batches)
 
     def note_log_probs(self, batch: Batch, by_row: Tensor) -> None:
         """Take the log-likelihood of each of this rank's solutions in `batch`."""
@@ -271,7 +271,7 @@ class Teacher:
         if not rows:
             self._has_usable_solutions &= not self._gap
             return None
-        size = _rounded_up(len(rows), multiple_of)
+        size = rounded_up(len(rows), multiple_of)
         replay = self._replay([rows[index % len(rows)][1] for index in range(size)])
         is_first_copy = np.arange(size) < len(rows)
         has_fault = np.array([bool(fault) for fault in replay.faults])
@@ -308,7 +308,3 @@ def token_weight(facts: RunFacts, groups: int, tokens: float, rank_count: int) -
     elif facts.objective.loss_type == "dr_grpo":
         tokens = facts.max_completion_length or tokens
     return rank_count / (groups * tokens)  # The ranks' gradients are averaged.
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return multiple * math.ceil(count / multiple)

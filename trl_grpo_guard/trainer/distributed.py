@@ -1,7 +1,7 @@
 """What the guard sends between ranks. With one process, nothing is sent.
 
-All of it goes through one kind of collective. So a rank that has failed can answer whichever exchange the others have
-reached, and tell them, where it would otherwise leave them waiting.
+While a step is watched, all of it goes through one kind of collective. So a rank that has failed can answer
+whichever exchange the others have reached, and tell them, where it would otherwise leave them waiting.
 """
 
 import os
@@ -209,17 +209,14 @@ class RandomState:
 @contextmanager
 def own_randomness(device: torch.device, seed: int | None = None) -> Iterator[None]:
     """Put Python's, NumPy's and torch's random streams back afterwards. With `seed`, start them afresh."""
-    on_cpu = device.type == "cpu"
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
-        try:
-            if seed is not None:
-                random.seed(seed)
-                np.random.seed(seed % 2**32)
-                torch.default_generator.manual_seed(seed)
-                if not on_cpu:
-                    torch.get_device_module(device).manual_seed(seed)
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+    before = RandomState(device)
+    try:
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            if device.type != "cpu":
+                torch.get_device_module(device).manual_seed(seed)
+        yield
+    finally:
+        before.restore()

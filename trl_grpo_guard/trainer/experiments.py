@@ -42,7 +42,7 @@ _NOT_MODEL_INPUTS = ("num_images", "num_tiles", "sampling_mask")
 class Experiments:
     def __init__(self, policy: TRLPolicy) -> None:
         trainer, ranks = policy.trainer, policy.ranks
-        self._trainer, self._ranks, self._failures = trainer, ranks, policy.failures
+        self._trainer, self._ranks, self._watch = trainer, ranks, policy.watch
         self._given_prompts, self._capture = policy.given_prompts, policy.capture
         self._samples_itself, self._vllm = policy.facts.sampler == "generate", None
         if trainer.use_vllm:
@@ -58,7 +58,7 @@ class Experiments:
         # A server that reports raw log-probs agrees with the trainer whatever it does to them afterwards.
         may_hide = self._vllm is not None and self._vllm.logprobs_mode != PROCESSED and self._latest is None
         if self._schedule.is_due(step, gap) or may_hide:
-            obstacle = obstacle or (_FAILED if self._failures.is_off("experiments") else "")
+            obstacle = obstacle or (_FAILED if self._watch.is_off("experiments") else "")
             diagnosis = None if obstacle else self._as_rounding(step, batch, totals)
             results = [] if obstacle or diagnosis else self._on_all_ranks(step, lambda: self._diagnose(batch))
             if results:
@@ -79,7 +79,7 @@ class Experiments:
 
     def score_dropped(self, step: int, batch: Batch) -> Batch | None:
         """A few rows that no loss will see, with the trainer's log-probs. A broken sampler may spoil every group."""
-        if self._failures.is_off("experiments"):
+        if self._watch.is_off("experiments"):
             return None
         count = len(batch["prompt_ids"])
         rows = scoring.select(batch, range(count)[:: max(count // PROBED_ROWS, 1)][:PROBED_ROWS])
@@ -89,7 +89,7 @@ class Experiments:
                 rows[TRAINER_LOGPS] = scoring.score(self._trainer, rows).float()
 
         self._on_all_ranks(step, score)
-        return None if self._failures.is_off("experiments") else rows
+        return None if self._watch.is_off("experiments") else rows
 
     def compare_reference(self, step: int, batch: Batch, gap: float) -> tuple[float, float] | None:
         """The gap and its floor. Dropout and a batch's shape make a gap too, so one that shows is measured again."""
@@ -161,7 +161,7 @@ class Experiments:
             mode = self._vllm.logprobs_mode if self._vllm else None
             return named_by_settings(chain, mode, trainer.args.temperature, max(gap, EXACT_FLOOR))
 
-        named = [] if self._failures.is_off("experiments") else self._on_all_ranks(step, read_settings)
+        named = [] if self._watch.is_off("experiments") else self._on_all_ranks(step, read_settings)
         return replace(diagnosis, causes=named[0]) if named and named[0] else diagnosis
 
     def _diagnose(self, batch: Batch) -> tuple[GapDiagnosis, EarlierGaps] | None:
@@ -179,7 +179,7 @@ class Experiments:
         with own_randomness(self._ranks.device, seed=step):
             results, error = self._ranks.attempt(experiment)
         if error:
-            self._failures.switch_off("experiments", error)
+            self._watch.switch_off("experiments", error)
         return [result for result in results if result is not None]
 
 

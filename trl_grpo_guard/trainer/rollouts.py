@@ -15,9 +15,10 @@ from torch import Tensor
 from trl import GRPOTrainer
 
 from ..learned.answers import ANSWER_COLUMNS, answer_of
-from ..monitor.errors import Failures, attempt
+from ..monitor.errors import attempt
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, TokenFacts
+from ..monitor.watch import Watch
 from ..objective.advantages import (
     STEP_SUMMARY,
     Steps,
@@ -172,7 +173,7 @@ class TRLPolicy:
     facts: RunFacts
     added: AddedArguments
     ranks: Ranks
-    failures: Failures
+    watch: Watch
 
     def __post_init__(self) -> None:
         self._success_column = success_column(self.facts.settings, self.facts.reward_names)
@@ -299,7 +300,7 @@ class TRLPolicy:
         columns, behaviors, slices, summaries = np.split(table, np.cumsum([part.shape[1] for part in parts[:-1]]), 2)
         facts = dict(zip(names, np.moveaxis(columns, 2, 0), strict=True))
         if facts["behaviors_failed"].any():
-            self.failures.switch_off("behavior_funcs", next(filter(None, self.ranks.objects(error))))
+            self.watch.switch_off("behavior_funcs", next(filter(None, self.ranks.objects(error))))
         return facts, behaviors, slices, summaries
 
     def _rollouts(
@@ -356,7 +357,7 @@ class TRLPolicy:
     def _behaviors(self, arguments: dict[str, Any]) -> tuple[np.ndarray, str | None]:
         watched = self.added.behavior_funcs
         unknown = np.full((len(arguments["prompts"]), len(watched)), np.nan)
-        if not watched or self.failures.is_off("behavior_funcs"):
+        if not watched or self.watch.is_off("behavior_funcs"):
             return unknown, None
         with own_randomness(self.ranks.device):
             scores, error = attempt(lambda: [call_for_scores(self.trainer, f, arguments) for f in watched])

@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from datasets import Dataset, IterableDataset
 
-from ..monitor.errors import Failures, attempt, catching
+from ..monitor.errors import attempt, catching
 from ..monitor.findings import Finding, make_finding
 from ..monitor.records import RunFacts, ShadowResult
 from ..monitor.rollouts import as_sample
+from ..monitor.watch import Watch
 from ..routing.assembly import Round
+from ..routing.batches import rounded_up
 from ..routing.feeds import content_key
 from ..routing.groups import success_column, weighted_total
 from .arguments import AddedArguments
@@ -68,11 +70,9 @@ def _overlap(rows: list[dict[str, Any]], train_dataset: Dataset | IterableDatase
 
 
 class Shadow:
-    def __init__(
-        self, trainer: TRLTrainer, facts: RunFacts, added: AddedArguments, ranks: Ranks, failures: Failures
-    ) -> None:
+    def __init__(self, trainer: TRLTrainer, facts: RunFacts, added: AddedArguments, ranks: Ranks, watch: Watch) -> None:
         self._trainer, self._facts, self._added = trainer, facts, added
-        self._ranks, self._failures = ranks, failures
+        self._ranks, self._watch = ranks, watch
         self._environments: dict[Any, list[Any]] = {}
         self._errors: list[str] = []  # A grader that raised on one rank alone would leave the others waiting.
 
@@ -82,12 +82,12 @@ class Shadow:
         with own_randomness(self._ranks.device):
             overlap, error = attempt(lambda: _overlap(self._added.shadow_rows, self._trainer.train_dataset, step))
         if error:
-            self._failures.switch_off("shadow_overlap", error)
+            self._watch.switch_off("shadow_overlap", error)
         return [overlap] if overlap else []
 
     def evaluate(self, step: int, latest: Round | None) -> ShadowResult | None:
         """`latest` is a training round whose environments still hold their final state."""
-        if self._failures.is_off("shadow_gap"):
+        if self._watch.is_off("shadow_gap"):
             return None
         results: list[ShadowResult] = []
 
@@ -98,7 +98,7 @@ class Shadow:
         noted, raised = self._ranks.attempt(evaluate, has_collectives=True)
         error = raised or next(chain(*noted), None)
         if error:
-            self._failures.switch_off("shadow_gap", error)
+            self._watch.switch_off("shadow_gap", error)
             return None
         return results[0]
 
@@ -121,7 +121,7 @@ class Shadow:
                 chunk = rows[start : start + size]
                 trainer.model.eval()
                 scores += self._score(chunk)
-                texts = (trainer._latest_logs(name, _padded(len(chunk), self._ranks.count)) for name in _TEXTS)
+                texts = (trainer._latest_logs(name, rounded_up(len(chunk), self._ranks.count)) for name in _TEXTS)
                 samples += list(zip(*texts, strict=True))[: len(chunk)]
         lowest = np.argsort(scores)[:_SAMPLES]
         fallback = [as_sample(*samples[index], shadow_score=scores[index]) for index in lowest]
@@ -137,7 +137,7 @@ class Shadow:
         return torch.nn.functional.pad(inputs["input_ids"], (0, 1), value=trainer.eos_token_ids[0])
 
     def _score(self, rows: list[dict[str, Any]]) -> list[float]:
-        even = [rows[index % len(rows)] for index in range(_padded(len(rows), self._ranks.count))]
+        even = [rows[index % len(rows)] for index in range(rounded_up(len(rows), self._ranks.count))]
         mine = [copy.deepcopy(row) for row in even[self._ranks.my_part(len(even))]]
         graded = np.full(len(mine), math.nan)
 
@@ -199,7 +199,3 @@ def _fit_to_train_after_an_error(trainer: TRLTrainer) -> Iterator[None]:
                 utils.remove_hooks(trainer.model_wrapped)  # They may still be on, and must not run twice.
                 utils.add_hooks(trainer.model_wrapped)
             raise
-
-
-def _padded(rows: int, ranks: int) -> int:
-    return ranks * math.ceil(rows / ranks)

@@ -16,6 +16,7 @@ from ..doctor.sampling import Raised
 from ..learned.answers import ANSWER_COLUMNS, answer_of
 from ..monitor.records import RunFacts, SwapResult
 from ..routing.assembly import Round
+from ..routing.batches import rounded_up
 from .compat import TRLTrainer, patched
 from .distributed import Ranks, own_randomness
 from .rewards import call_for_scores
@@ -112,7 +113,7 @@ class TRLScorer:
 
     def cost(self, rows: int, completions: int) -> tuple[int, int]:
         """The calls that each rank makes of a function, and the completions that all of them score."""
-        size = _rounded_up(rows * _rounded_up(completions, self._trainer.num_generations), self._ranks.count)
+        size = rounded_up(rows * rounded_up(completions, self._trainer.num_generations), self._ranks.count)
         return math.ceil(size / self._batch), size
 
     def __call__(
@@ -123,9 +124,9 @@ class TRLScorer:
         places = []
         for row, completions in groups:
             places.append(slice(len(items), len(items) + len(completions)))
-            size = _rounded_up(len(completions), self._trainer.num_generations)
+            size = rounded_up(len(completions), self._trainer.num_generations)
             items += [(row, completions[index % len(completions)]) for index in range(size)]
-        items += items[-1:] * (_rounded_up(len(items), self._ranks.count) - len(items))
+        items += items[-1:] * (rounded_up(len(items), self._ranks.count) - len(items))
         batches = [items[start : start + self._batch] for start in range(0, len(items), self._batch)]
         scored = [self._score(batch[self._ranks.my_part(len(batch))], functions, isolate) for batch in batches]
         self._share_errors()
@@ -207,7 +208,3 @@ class TRLScorer:
 
 def _leave_unscored(prompts: list[Any], **_: Any) -> list[float]:
     return [_UNSCORED] * len(prompts)
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return multiple * math.ceil(count / multiple)
