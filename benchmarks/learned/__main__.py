@@ -1,4 +1,4 @@
-"""`python -m benchmarks.learned [PART...]`. The runs on SmolLM2 are trained once, in 13 minutes each, and kept."""
+"""`python -m benchmarks.learned [PART...]`. The runs on SmolLM2 are trained once, in two minutes each, and kept."""
 
 import argparse
 import io

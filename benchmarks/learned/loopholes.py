@@ -1,4 +1,4 @@
-"""Three graders with a hole each, and stock TRL training SmolLM2 on them. Nothing here uses the guard."""
+"""Three graders with a hole each, and SmolLM2 training on them with TRL's gradient. Only its rollouts are kept."""
 
 import json
 import random
@@ -89,9 +89,8 @@ def record(name: str, folder: Path) -> None:
     """Train, and write a row for each rollout, with the processor time that the run has taken so far."""
     from datasets import Dataset
     from peft import LoraConfig
-    from trl import GRPOConfig, GRPOTrainer
 
-    from trl_grpo_guard.demo.run import cpu_settings
+    from ..common import build, train_quietly
 
     loophole, rng = LOOPHOLES[name], random.Random(LOOPHOLES[name].seed)
     drawn = [loophole.row(rng) for _ in range(4 * STEPS)]
@@ -107,9 +106,10 @@ def record(name: str, folder: Path) -> None:
                 print(json.dumps(row), file=file)
             return rewards
 
-        settings = cpu_settings() | {
+        settings = {
             "output_dir": str(folder / "scratch"),
-            "model_init_kwargs": {"dtype": "float32", "attn_implementation": "eager"},
+            "model_init_kwargs": {"dtype": "bfloat16"},
+            "bf16": True,
             "per_device_train_batch_size": 16,
             "num_generations": 4,
             "max_completion_length": 18,
@@ -120,7 +120,5 @@ def record(name: str, folder: Path) -> None:
             "warmup_steps": loophole.warmup_steps,
         }
         lora = LoraConfig(r=16, lora_alpha=32, target_modules=["v_proj", "down_proj"])
-        trainer = GRPOTrainer(MODEL, grader, GRPOConfig(**settings), Dataset.from_list(rows), peft_config=lora)
-        # Given a slice, torch copies the frozen output layer once for each row, which takes a third of a step.
-        trainer.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0].contiguous())
-        trainer.train()
+        dataset = Dataset.from_list(rows)
+        train_quietly(build(model=MODEL, reward_funcs=grader, train_dataset=dataset, peft_config=lora, **settings))
