@@ -185,7 +185,10 @@ class GuardSettings:
     def validate(self) -> None:
         if isinstance(self.stop_on, str):
             self.stop_on = [self.stop_on]
-        if self.prompt_selection == "predicted":  # Stored recipes name it. It was the ledger with one more filter.
+        # Stored recipes may name this selection, which was the ledger with one more filter, and its finding.
+        if isinstance(self.stop_on, list) and "routing.unpredictable" in self.stop_on:
+            self.stop_on = [name for name in self.stop_on if name != "routing.unpredictable"]
+        if self.prompt_selection == "predicted":
             self.prompt_selection = "ledger"
         for item in fields(GuardSettings):
             value = getattr(self, item.name)

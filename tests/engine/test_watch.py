@@ -10,6 +10,7 @@ import torch
 
 from tests.support.tiny import early_letters, load_model, make_tokenizer, problems, prompts
 from trl_grpo_guard import Watch, read_run
+from trl_grpo_guard.settings import GuardSettings
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -123,3 +124,9 @@ def test_bad_input_is_refused_and_counts_as_no_step(given, message):
     with pytest.raises(ValueError, match=message):
         watch.step(**given)
     assert watch.finish().headline == "no step was run, so nothing was checked."
+
+
+def test_a_stored_recipe_may_stop_on_the_finding_of_a_selection_that_is_gone():
+    settings = GuardSettings(prompt_selection="predicted", stop_on=["routing.unpredictable", "error"])
+    settings.validate()
+    assert (settings.prompt_selection, settings.stop_on) == ("ledger", ["error"])
