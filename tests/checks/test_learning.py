@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from trl import RLOOConfig, RLOOTrainer
 
 from tests.support.collapse import SAVING, Accidents, rollbacks
 from tests.support.exact import SLOW, TASK, score, starts_early
+from tests.support.records import facts, full, judge
 from tests.support.tiny import (
     finding,
     link,
@@ -25,6 +27,11 @@ from tests.support.tiny import (
     weights,
 )
 from trl_grpo_guard import GuardCallback
+from trl_grpo_guard.monitor import keys
+from trl_grpo_guard.monitor.history import History, Meter
+from trl_grpo_guard.monitor.records import Agreement, TeachingEvidence
+from trl_grpo_guard.monitor.steering import next_rate
+from trl_grpo_guard.stats import Running
 from trl_grpo_guard.trainer import gradients
 
 
@@ -80,6 +87,40 @@ def test_the_gain_is_in_units_of_the_reward_under_any_objective(replay, name):
     assert crawled.verdict.lead == "progress.slow" and not crawled.verdict.is_healthy
     estimate = finding(crawled, "progress.slow").evidence["gain_in_100_steps"] * options["max_steps"] / 100
     assert estimate == pytest.approx(crawled.truth * options.get("reward_weights", [1])[0], rel=0.35)
+
+
+def one_row_in_four(completion_ids, earns, **_):
+    return [reward * can_earn for reward, can_earn in zip(starts_early(completion_ids), earns, strict=True)]
+
+
+@pytest.mark.parametrize("routing", [{"prompt_selection": "uniform", "refill_rounds": 0}, {"task_column": "earns"}])
+def test_the_gain_is_that_of_the_whole_dataset_where_routing_drops_groups_or_passes_over_rows(tmp_path, routing):
+    rows = prompts(earns=lambda row: row % 4 == 0)
+    options = SLOW | routing | {"train_dataset": rows, "reward_funcs": one_row_in_four, "group_routing": True}
+    trainer = train(tmp_path, **options | {"max_steps": 40, "max_completion_length": 1})
+    gain = (score(trainer.model, every=4) - score(load_model(), every=4)) / 4
+    assert 0.6 < logged(trainer, "guard/learning/gain")[-1] / gain < 1.6
+
+
+def test_what_stages_gain_is_not_given_as_the_tasks_gain(tmp_path):
+    options = SLOW | {"train_dataset": prompts(earns=[False] * 32, task=["one"] * 32), "task_column": "task"}
+    options |= {"reward_funcs": one_row_in_four, "stage_func": lambda row: [{"earns": True}], "group_routing": True}
+    options |= {"save_strategy": "steps", "save_steps": 3, "max_steps": 5, "adaptive_learning_rate": True}
+    train(tmp_path, **options)
+    trainer = make_trainer(tmp_path, **options)
+    trainer.train(str(tmp_path / "run/checkpoint-3"))
+    assert logged(trainer, "guard/learning/evidence")[-1] and not logged(trainer, "guard/learning/gain")
+
+
+@pytest.mark.parametrize("solutions", [0, 4])
+def test_once_solutions_were_taught_no_gain_is_quoted(solutions):
+    run, agreements = facts(), [Agreement(1e-7, 1e-6, 1e-5, 1e-5)]
+    records = [full(run, step, [[1.0, 0.0] * 2] * 4, agreements=agreements) for step in range(1, 21)]
+    records[0] = replace(records[0], agreements=[], teaching=TeachingEvidence(solutions))
+    watch = judge(run, records)
+    slow, progress = finding(watch, "progress.slow"), watch.judge(True).links[0]
+    assert ("of reward" in slow.message) == ("forecast" in slow.evidence) == (not solutions)
+    assert not solutions or "gain" not in f"{slow} {progress}"
 
 
 def crawl(replay, seed):
@@ -288,14 +329,46 @@ def test_with_nothing_to_learn_the_rate_is_the_users_own(tmp_path, given):
     "options", [{"optim": "adafactor"}, {"group_routing": True, "prompt_selection": "uniform", "refill_rounds": 0}]
 )
 def test_a_tie_is_not_taken_for_rounding_and_the_next_batch_judges_in_its_place(tmp_path, options):
-    def one_row_in_four(completion_ids, earns, **_):
+    def is_odd(completion_ids, earns, **_):
         return [float(ids[0] % 2) * each for ids, each in zip(completion_ids, earns, strict=True)]
 
     rows = {"train_dataset": prompts(earns=lambda row: row % 4 == 0), "shuffle_dataset": False}
     options = STEERED | rows | options | {"per_device_train_batch_size": 8, "max_steps": 28, "learning_rate": 1e-4}
-    rates = logged(train(tmp_path, **options, reward_funcs=one_row_in_four), "guard/learning/rate")
+    rates = logged(train(tmp_path, **options, reward_funcs=is_odd), "guard/learning/rate")
     assert rates[:3] == pytest.approx([1e-4 / 32] * 3)
     assert max(rates) == rates[-1] == pytest.approx(1e-4)
+
+
+def good_rate(momentum, distances):
+    """After batches that each judge an update of 1 at a rate of 1. Ties come between them, with the other distances."""
+    run, agreements = facts(), []
+    for sign in (1, -1) * 4:
+        agreements += [Agreement(0.0, distance, 1.0, 1.0, momentum=momentum) for distance in distances[:-1]]
+        agreements += [Agreement(sign * distances[-1], distances[-1], 1.0, 1.0, momentum=momentum)]
+    records = (full(run, step, [[1.0, 0.0] * 2] * 4, agreements=[each]) for step, each in enumerate(agreements, 1))
+    return judge(run, records).history.meter.good_rate
+
+
+def test_the_good_rate_goes_by_all_that_a_batch_moves():
+    usual = good_rate(0.9, [1.0])
+    assert good_rate(0.0, [1.0]) / usual == pytest.approx(19**0.5)
+    assert good_rate(0.9, [4.0, 2.0, 2.0, 1.0]) / usual == pytest.approx(1 / 5)
+
+
+@pytest.mark.parametrize(("given", "reached"), [(0.5, 0.5), (1.9, 1.9), (2.5, 1.6), (100, 1)])
+def test_until_batches_agree_a_sound_rate_is_kept_and_a_wild_one_gives_way(given, reached):
+    history = History(facts())
+    history.meter = Meter(peak=1.0, movements=Running(weight=1, squares=0.07**2 / 2))  # Its good rate is 1.
+    history.notes[keys.GIVEN_RATE] = given
+    assert next_rate(history, lowered=1.0) == pytest.approx(reached)
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adafactor"])
+def test_on_a_sparse_reward_steering_does_not_cut_a_sound_rate(tmp_path, optim):
+    options = TASK | {"train_dataset": prompts(earns=lambda row: row % 4 == 0), "reward_funcs": one_row_in_four}
+    options |= {"per_device_train_batch_size": 8, "max_completion_length": 1, "max_steps": 40, "optim": optim}
+    rates = logged(train(tmp_path, **options, adaptive_learning_rate=True), "guard/learning/rate")
+    assert rates[-8:] == pytest.approx([1e-3] * 8)
 
 
 def test_a_steered_run_resumes_to_the_same_weights(tmp_path):

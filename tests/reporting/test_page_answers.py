@@ -141,6 +141,17 @@ def test_the_estimate_of_the_gain_is_shown_only_where_it_is_the_best_there_is(tm
     assert ("guard/learning/gain" in page) == ("Gain, estimated from the gradients" in page) == is_shown
 
 
+def test_a_routed_run_shows_the_gain_that_was_measured(browser, tmp_path):
+    metrics = [
+        {"step": step, "reward": 0.4, "guard/reward/dataset": 0.1 if step <= 15 else 0.73, "guard/tasks/mastered": 0}
+        | {"guard/learning/gain": 0.09 * step / 30}
+        for step in range(1, 31)
+    ]
+    open_report(browser, read_run(store_run(tmp_path, make_snapshot(), metrics=metrics)).report(), DESKTOP)
+    assert texts(browser, "#learning h4") == ["Reward", "Gain so far"]
+    assert tooltip(browser, "Gain so far", 30, 0.63) == "measuredstep 30: 0.63"
+
+
 def test_a_hack_is_shown_from_before_it_spread_and_once_it_has(browser, tmp_path):
     log = RolloutLog(tmp_path, 100)
     for step in range(1, 41):

@@ -14,6 +14,6 @@ def starts_early(completion_ids, **_):
 
 
 @torch.no_grad()
-def score(model):
+def score(model, every=1):
     asked = make_tokenizer()(list(prompts()["prompt"]), return_tensors="pt", padding=True)
-    return model(**asked).logits[:, -1].double().softmax(-1)[:, EARLY].sum(1).mean().item()
+    return model(**asked).logits[::every, -1].double().softmax(-1)[:, EARLY].sum(1).mean().item()

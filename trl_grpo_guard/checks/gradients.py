@@ -33,7 +33,7 @@ class _Batch(NamedTuple):
     """What turns a drop in the loss into a gain in reward."""
 
     rollouts: float  # in the update
-    trained_share: float  # of those that were generated
+    trained_share: float  # of the rows that were drawn or passed over
     reward_per_advantage: float
     advantage_size: float  # the root mean square
 
@@ -77,10 +77,12 @@ def wrong_direction(history: History) -> Iterator[Outcome]:
 
 
 def measure_gradients(history: History, record: StepRecord) -> dict[str, float]:
+    if record.has_help:
+        history.meter = replace(history.meter or Meter(), gain=math.nan)
     if not record.agreements or history.facts.no_gradients:
         return {}
     meter = history.meter = history.meter or Meter()
-    meter.peak = record.agreements[-1].peak
+    meter.peak, meter.momentum = record.agreements[-1].peak, record.agreements[-1].momentum
     if not history.facts.settings.adaptive_learning_rate:  # A schedule need not declare its peak.
         meter.peak = max(meter.peak, history[keys.LEARNING_RATE].part(history.resumed_at).highest)
     batch = _batch_of(record)
@@ -90,11 +92,13 @@ def measure_gradients(history: History, record: StepRecord) -> dict[str, float]:
     for agreement in (replace(each, drop=sign * each.drop) for each in record.agreements):
         if not math.isfinite(agreement.drop):
             continue
+        meter.travelled += 0.0 if agreement.is_late else (agreement.distance / agreement.rates) ** 2
         if batch is None or not agreement.drop:  # Ties are part of a run, and gain nothing.
             meter.slopes.add(0.0)
         else:
             _add_agreement(meter, history, agreement, batch)
-    return {"learning/evidence": meter.test.evidence, "learning/gain": meter.gain}
+    gain = {} if math.isnan(meter.gain) else {"learning/gain": meter.gain}
+    return {"learning/evidence": meter.test.evidence} | gain
 
 
 def _add_agreement(meter: Meter, history: History, agreement: Agreement, batch: _Batch) -> None:
@@ -117,11 +121,11 @@ def _add_agreement(meter: Meter, history: History, agreement: Agreement, batch: 
     # A rollout is part of its own baseline, which shrinks its advantage.
     group_size = history.facts.group_size or 2
     to_reward = batch.reward_per_advantage * batch.trained_share * group_size / (group_size - 1)
-    # The tie before a late batch has counted for that update, as ties are part of a run.
-    gain = 0.0 if agreement.is_late else (advantage_gain + paid_for_kl) * to_reward
+    gain = 0.0 if agreement.is_late else (advantage_gain + paid_for_kl) * to_reward  # The tie before has counted.
     meter.gain += gain
     meter.slopes.add(gain / agreement.rates)
-    meter.movements.add(advantage_gain * math.sqrt(batch.rollouts) / batch.advantage_size / agreement.rates)
+    per_distance = advantage_gain * math.sqrt(batch.rollouts) / batch.advantage_size / agreement.distance
+    meter.movements.add(per_distance * (math.sqrt(meter.travelled) or agreement.distance / agreement.rates))
 
     # The other terms of the loss add to the drop too. Cauchy-Schwarz bounds that by the movement, as it does the noise.
     # A KL term can only take away, but for what the KL was at the start.
@@ -134,7 +138,7 @@ def _add_agreement(meter: Meter, history: History, agreement: Agreement, batch: 
         # A policy that is falling apart gains entropy, and that is no reason to go faster.
         entropy = history[keys.ENTROPY].median(5) * history[keys.LENGTH].median(5)
         meter.entropy = min(meter.entropy or entropy, entropy)
-    meter.judged_at = history.step
+    meter.judged_at, meter.travelled = history.step, 0.0
 
 
 def _loss_scale(history: History, length: float) -> float:
@@ -167,7 +171,8 @@ def _batch_of(record: StepRecord) -> _Batch | None:
         return None
     per_advantage = float((rewards**2).sum()) / product
     advantage_size = math.sqrt(float((advantages**2).mean()))
-    return _Batch(min(size, rewards.size), float(trained.mean()), per_advantage, advantage_size)
+    share = float(trained.sum() / (len(trained) + sum(record.passed_over.values())))
+    return _Batch(min(size, rewards.size), share, per_advantage, advantage_size)
 
 
 class Forecast(NamedTuple):
@@ -226,8 +231,9 @@ def agreement_in_words(meter: Meter) -> str:
 
 
 def rate_advice(meter: Meter) -> dict[str, Any]:
-    """The values of the catalogue's phrase `try_the_good_rate`."""
-    return {"good_rate": as_typed(meter.good_rate), "rate": as_typed(meter.peak, digits=2)}
+    """The values of the catalogue's phrase `try_the_good_rate`, and the agreement behind it."""
+    rates = {"good_rate": as_typed(meter.good_rate), "rate": as_typed(meter.peak, digits=2)}
+    return rates | {"agreement": agreement_in_words(meter)}
 
 
 def rate_evidence(meter: Meter) -> dict[str, Any]:

@@ -229,7 +229,7 @@ def proof_of_learning(history: History) -> Iterator[Outcome]:
         reason = _why_no_rise(history)
         if history.facts.no_gradients:
             reason += f"; the gradients were not checked, as {history.facts.no_gradients}"
-        elif meter and meter.test.is_above:
+        elif meter and meter.test.is_above and math.isfinite(meter.gain):
             reason += f"; the gradients show a gain of about {meter.gain:.2g}"
         yield NotChecked(reason)
         return
@@ -319,15 +319,12 @@ def slow(history: History) -> Iterator[Outcome]:
         return
     ahead = gradients.forecast(history, meter)
     gains = {"gain_in_100_steps": ahead.in_100_steps, "forecast": [ahead.low, ahead.expected, ahead.high]}
-    yield finding_for(
-        history,
-        "progress.slow",
-        "gains_enough" if ahead.expected > gradients.least_worthwhile_gain(history) else None,
-        evidence=gradients.rate_evidence(meter) | gains,
-        planned=gradients.forecast(history, meter, fewest_steps=0),
-        agreement=gradients.agreement_in_words(meter),
-        **gradients.rate_advice(meter),
-    )
+    case = "gains_enough" if ahead.expected > gradients.least_worthwhile_gain(history) else None
+    if math.isnan(meter.gain):
+        case, gains = "with_help", {}
+    planned = gradients.forecast(history, meter, fewest_steps=0)
+    values = gradients.rate_advice(meter) | {"evidence": gradients.rate_evidence(meter) | gains}
+    yield finding_for(history, "progress.slow", case, planned=planned, **values)
 
 
 @check("no_direction", "progress", looks_back=True)

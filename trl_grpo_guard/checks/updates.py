@@ -54,14 +54,8 @@ def overshoot(history: History) -> Iterator[Outcome]:
     if not gradients.overshoots(history, meter):
         yield Passed(gradients.agreement_in_words(meter) if meter.test.is_above else "")
         return
-    yield finding_for(
-        history,
-        "update.overshoot",
-        evidence=gradients.rate_evidence(meter),
-        times=1 / meter.too_low,
-        agreement=gradients.agreement_in_words(meter),
-        **gradients.rate_advice(meter),
-    )
+    values = gradients.rate_advice(meter) | {"evidence": gradients.rate_evidence(meter)}
+    yield finding_for(history, "update.overshoot", times=1 / meter.too_low, **values)
 
 
 @check("reused_batch", "updates", Evidence.MODEL)

@@ -111,6 +111,7 @@ progress:
     pace: "too slowly to matter"
     cases:
       gains_enough: {severity: info, pace: "far more slowly than it could"}
+      with_help: {message: "The model is learning, but far more slowly than it could.", summary: "{agreement}."}
 
   progress.no_direction:
     needs: callback

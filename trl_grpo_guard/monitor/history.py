@@ -17,6 +17,7 @@ from .text import private, redacted
 # How far a well-tuned update moves the policy: the std of the change in a completion's log-prob, over the root of
 # its entropy. That held within a factor of two for the entropies in this range, and is not carried beyond it.
 _GOOD_MOVEMENT, _ENTROPIES = 0.07, (1.0, 25.0)
+_USUAL_MOMENTUM = 0.9  # of the runs on which that was measured
 
 
 @dataclass
@@ -24,10 +25,14 @@ class Meter:
     """What the gradients have said of a run so far.
 
     Attributes:
-        gain: Of the reward so far, to first order.
+        gain: Of the reward so far, to first order. NaN once the run has had help: a stage's reward is not the task's,
+            and no gradient shows what a task gains while it is out of reach.
         slopes: The gain of an update, over its learning rate. `movements` likewise, with a sign.
         entropy: Of a whole completion, the lowest that it has been.
         peak: Of the learning rate's schedule.
+        momentum: The optimizer's.
+        travelled: The sum of squares of each update's distance over its rate, since the latest batch with signal.
+            Momentum goes on moving the weights through ties, and the next such batch answers for all of that.
         judged_at: The latest step that the test has taken.
         doubt: How much agreement a KL or entropy term could make or hide, in standard deviations.
         first_good_rate: `good_rate` as it was when the test became sure.
@@ -39,6 +44,8 @@ class Meter:
     movements: Running = field(default_factory=lambda: Running(0.95))
     entropy: float = 0.0
     peak: float = 0.0
+    momentum: float = _USUAL_MOMENTUM
+    travelled: float = 0.0
     judged_at: int = 0
     first_kl: float | None = None
     kl: float = 0.0
@@ -47,14 +54,23 @@ class Meter:
 
     @property
     def good_rate(self) -> float:
-        """At which an update would move the policy as far as a well-tuned one does. NaN until that is known."""
+        """At which a batch with signal would move the policy as far as in a well-tuned run. NaN until that is known.
+
+        Momentum spreads a batch's effect over many updates, so with less of it each one may go further.
+        """
         movement = _GOOD_MOVEMENT * math.sqrt(min(max(self.entropy, _ENTROPIES[0]), _ENTROPIES[1]))
+        movement *= _smoothing(self.momentum) / _smoothing(_USUAL_MOMENTUM)
         return movement / self.movements.std if self.movements.std else math.nan
 
     @property
     def too_low(self) -> float:
         """How many times the rate could be raised. Under 1, it is too high."""
         return self.good_rate / self.peak if self.peak else math.nan
+
+
+def _smoothing(momentum: float) -> float:
+    """The std of a moving average of independent values, over theirs."""
+    return math.sqrt((1 - momentum) / (1 + momentum))
 
 
 T = TypeVar("T")
@@ -153,7 +169,10 @@ class History:
         self.ranges = {name: (float(low), float(high)) for name, (low, high) in state["ranges"].items()}
         self.falls = {name: Fall(**fall) for name, fall in state["falls"].items()}
         self._names.clear()
-        self.meter = from_stored(Meter, state["meter"]) if state.get("meter") else None
+        meter = state.get("meter")
+        if meter and meter["gain"] is None:  # JSON has no NaN.
+            meter = meter | {"gain": math.nan}
+        self.meter = from_stored(Meter, meter) if meter else None
         self.notes = dict(state["notes"])
 
 

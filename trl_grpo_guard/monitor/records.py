@@ -308,6 +308,7 @@ class Agreement:
     rates: float  # the sum of those updates' learning rates
     peak: float  # of the learning rate's schedule
     is_late: bool = False  # The batch before tied, and the weights have stood still since.
+    momentum: float = 0.9  # the optimizer's
 
 
 @dataclass(frozen=True)
@@ -432,6 +433,13 @@ class StepRecord:
     @property
     def passed_over(self) -> dict[str, int]:
         return self.routing.passed_over if self.routing else {}
+
+    @property
+    def has_help(self) -> bool:
+        """Whether the update also trains on stages, hints, solutions or earlier successes."""
+        rollouts = self.rollouts
+        has_stages = rollouts is not None and "train" in rollouts.routes[rollouts.kinds == "stage"]
+        return bool(has_stages or (self.teaching and self.teaching.solutions) or self.metrics.get("routing/rehearsed"))
 
     def is_due(self, every: int) -> bool:
         """Periodic checks also run at the first step and the last, so that a short run gets a verdict."""

@@ -9,6 +9,7 @@ from .history import History
 from .text import as_typed
 
 _SOFT_START, _SAFE_RATE = 32, 1e-6
+_GROWTH = 4  # the most that a batch multiplies the rate by
 _ROUNDING_ENDS = 1e-4  # At this rate Adam moves most 16-bit weights.
 _ODDS_TO_CLIMB = 40  # that the batches agree, before the rate may pass the user's own
 _MARGIN = 0.2  # of full agreement. Where batches agree less than this, the rate falls.
@@ -35,20 +36,29 @@ def next_rate(history: History, lowered: float) -> float | None:
     if test.is_above and meter.first_good_rate is None:
         meter.first_good_rate = meter.good_rate
     # As ties take over, updates move the policy less. That is no reason to go faster.
-    ceiling = _CEILING * min(meter.good_rate, meter.first_good_rate or math.inf) * lowered
+    good_rate = min(meter.good_rate, meter.first_good_rate or math.inf)
+    ceiling = _CEILING * good_rate * lowered
     is_rounded_away = update and update.changed_share is not None and update.changed_share < ALL_BUT_FROZEN
     if is_rounded_away and 2 * rate < _ROUNDING_ENDS * lowered:
         rate *= 2
         history.notes[keys.GIVEN_RATE] = max(history.notes[keys.GIVEN_RATE], rate)
     elif meter.judged_at == history.step and not (test.is_above or test.odds > _ODDS_TO_CLIMB):
-        rate = min(2 * rate, min(history.notes[keys.GIVEN_RATE], meter.good_rate) * lowered)
+        rate = min(_GROWTH * rate, _rate_on_trust(history.notes[keys.GIVEN_RATE], good_rate) * lowered)
     elif meter.judged_at == history.step:
         speed = min(max(math.log(ceiling / rate) / 4, _SLOWEST), _FASTEST)
         agreement = min(max(test.latest, -1.5), 1.5)
-        floor = min(2 * rate, _FLOOR * ceiling)
+        floor = min(_GROWTH * rate, _FLOOR * ceiling)
         rate = min(max(rate * math.exp(speed * (agreement - _MARGIN)), floor), ceiling)
     history.add(keys.STEERED_RATE, rate, 1)
     return rate
+
+
+def _rate_on_trust(given: float, good_rate: float) -> float:
+    """The user's own rate, up to the ceiling. One far above it says nothing, and gives way to the good rate."""
+    ceiling = _CEILING * good_rate
+    if given <= ceiling:
+        return given
+    return max(ceiling * ceiling / given, good_rate)
 
 
 def rate_found(history: History, has_a_problem: bool) -> list[str]:

@@ -95,7 +95,7 @@ _PROGRESS = (
     Curve(
         "Gain, estimated from the gradients",
         {GAIN: "estimate"},
-        "For a reward that is too noisy to show it. It misses what is learned through routing.",
+        "For a reward that is too noisy to show it. It stops at the first stage or taught solution.",
     ),
     Curve("Each reward", {"rewards/*/mean": "*"}, "One that never moves teaches nothing."),
     Curve(
@@ -103,6 +103,11 @@ _PROGRESS = (
         {"learning_rate": "rate", "guard/learning/rate": "steered peak"},
         "A fall that follows a high rate calls for a lower one.",
     ),
+)
+MEASURED_GAIN = Curve(
+    "Gain so far",
+    {"gain": "measured"},
+    "The reward on the whole dataset, less its level at the start. Stages and solutions are not counted.",
 )
 _PATH = (
     Curve(

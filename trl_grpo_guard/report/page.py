@@ -1,5 +1,6 @@
 """One self-contained page about a run. Building it needs neither torch nor TRL, and opening it no network."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,19 @@ from ..monitor.records import numbers_in
 from ..monitor.snapshot import PROGRESS, SCORES, Snapshot, Status, TaskEntry, Verdict
 from ..monitor.verdict import Issue, issues_of
 from ..stats.trend import find_trend
-from .charts import GAIN, QUESTIONS, SECTIONS, TASK_STATUSES, Chart, Curve, Points, Section, build_chart, points_by_key
+from .charts import (
+    GAIN,
+    MEASURED_GAIN,
+    QUESTIONS,
+    SECTIONS,
+    TASK_STATUSES,
+    Chart,
+    Curve,
+    Points,
+    Section,
+    build_chart,
+    points_by_key,
+)
 from .ranking import Answer, Ranking, rank, short_names
 from .rendering import duration, heat_rows, number, page_frame, render, save_page, sentence
 from .rollout_view import onset_of, step_readers, view_rollouts
@@ -264,13 +277,16 @@ def _charts(
     """Each section that has a chart, by its name, and a chart for each key that none of them covers."""
     sections = {}
     covered = {"epoch", "guard/reward/fresh"}
-    # The gradients' estimate of the gain is no match for a measured one, and routing hides most of a gain from it.
-    trend = find_trend(run.scores["training"])
-    if trend.is_rising or trend.is_falling or run.snapshot.task_counts or "guard/reward/dataset" in run.points:
+    # The gradients' estimate of the gain is no match for a measured one, and cannot see through stages.
+    trend, routed_reward = find_trend(run.scores["training"]), run.points.get("guard/reward/dataset", {})
+    if trend.is_rising or trend.is_falling or run.snapshot.task_counts or routed_reward:
         covered.add(GAIN)
     for section in SECTIONS:
         curves = [curve for curve in section.curves if GAIN not in covered.intersection(curve.lines)]
         built = [build_chart(curve, run.points, other, other_name) for curve in curves]
+        if routed_reward and PROGRESS in section.links and math.isfinite(trend.before):
+            gain = {step: reward - trend.before for step, reward in routed_reward.items()}
+            built.insert(1, build_chart(MEASURED_GAIN, run.points | {"gain": gain}, {}, ""))
         charts = [chart.with_abandoned(abandoned) for chart in built if chart]
         if charts:
             sections[section.name] = _drawn_section(section, charts, run)

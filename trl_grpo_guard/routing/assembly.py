@@ -338,12 +338,17 @@ class Assembler:
     def _loss_weight(self, kept_groups: np.integer, rows: int) -> float:
         """Return what the loss is multiplied by. `rows` are this rank's, with its masked copies."""
         objective = self.facts.objective
-        weight = min(kept_groups / self.groups / _SMALLEST_BATCH, 1.0) if kept_groups else 1.0
+        weight = weight_of_batch(float(kept_groups / self.groups))
         # BNPO divides by each micro-batch's tokens, which with one row to a micro-batch is a mean over rows too.
         is_bnpo_by_rows = objective.loss_type == "bnpo" and rows == objective.steps_per_generation
         if objective.loss_type in _NORMALISED_BY_ROWS or is_bnpo_by_rows:  # TRL would count the masked copies.
             weight *= rows * self.ranks.count / max(kept_groups * self.group_size, 1)
         return weight
+
+
+def weight_of_batch(filled: float) -> float:
+    """Return what the loss of a batch counts for, where that share of its groups has signal."""
+    return min(filled / _SMALLEST_BATCH, 1.0) if filled else 1.0
 
 
 def deciding_length(completions: Sequence[Sequence[int]], is_correct: Sequence[bool]) -> int | None:

@@ -33,6 +33,16 @@ def current_rate(optimizer: torch.optim.Optimizer) -> float:
     return max((float(group["lr"]) for group in optimizer.param_groups), default=0.0)
 
 
+def momentum_of(optimizer: torch.optim.Optimizer) -> float:
+    """Adam's first beta, or its like. Where an optimizer does not say, the usual one is assumed."""
+    group = optimizer.param_groups[0]
+    if "betas" in group:
+        return float(group["betas"][0])
+    if "beta2_decay" in group:  # torch's Adafactor
+        return 0.0
+    return float(group.get("momentum", group.get("beta1", Agreement.momentum)) or 0.0)
+
+
 def obstacle(args: Any, model: torch.nn.Module) -> str:
     """Why the gradients cannot tell whether the run learns, or nothing."""
     if not (getattr(args, "steps_per_generation", None) and getattr(args, "num_generations", None)):
@@ -94,7 +104,8 @@ class GradientMeter:
 
     def pending(self) -> dict[str, float]:
         """The part of this step's `agreement` that is not on the device."""
-        return {"weights": self._size, "rates": self._rates_judged, "peak": peak_rate(self._optimizer)}
+        of_the_optimizer = {"peak": peak_rate(self._optimizer), "momentum": momentum_of(self._optimizer)}
+        return {"weights": self._size, "rates": self._rates_judged} | of_the_optimizer
 
     def state_dict(self) -> dict[str, Any] | None:
         """With it, the first batch after a resume judges the last update before it."""
@@ -232,7 +243,8 @@ def agreement(totals: Mapping[str, Any], pending: Mapping[str, float]) -> list[A
     if not (sampled and pending["rates"]):
         return []
     drop *= pending["weights"] / sampled
-    return [Agreement(drop, (squares / sampled) ** 0.5, pending["rates"], pending["peak"], is_late=late > 0)]
+    distance = (squares / sampled) ** 0.5
+    return [Agreement(drop, distance, pending["rates"], pending["peak"], late > 0, pending["momentum"])]
 
 
 def changed_share(totals: Mapping[str, Any], rate: float, peak: float) -> float | None:

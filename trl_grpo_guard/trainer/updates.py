@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..monitor.records import RunFacts, StepRecord, Update
 from ..monitor.storage import FIRST_VERSION, GUARD_DIR, NON_FINITE_DIR
+from ..routing.assembly import weight_of_batch
 from ..routing.batches import IS_REHEARSED, Batch
 from ..stats.totals import Totals
 from . import gradients
@@ -76,7 +77,9 @@ class OptimizerWatch:
         has_taught |= any(IS_REHEARSED in batch for batch in micro_batches)
         has_tokens = record.loss is not None or has_taught
         if self._meter and not has_taught:  # The solutions' gradient says nothing of the reward.
-            record.agreements = gradients.agreement(totals, self._meter.pending())
+            weight = weight_of_batch(record.metrics.get("routing/filled", 1.0))
+            agreements = gradients.agreement(totals, self._meter.pending())
+            record.agreements = [replace(each, drop=each.drop / weight) for each in agreements]
         is_empty = self._settings.group_routing and not has_tokens
         if trainer.is_deepspeed_enabled:
             # Some of its releases report the norm of the step before, where they have skipped this one.
