@@ -1,4 +1,4 @@
-"""`python -m benchmarks.learning PART...`, where a part is a task's name or `random`."""
+"""`python -m benchmarks.learning PART...`, where a part is a task's name, `sparse` or `random`."""
 
 import random
 import sys
@@ -8,17 +8,23 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..common import Table, build, logged, train_quietly
-from .tasks import TASKS, Task
+from ..common import Table, build, logged, spread, train_quietly
+from .tasks import TASKS, Task, first_letter, made_sparse
 
 FIRST_SEED = 100  # The thresholds were chosen on seeds below 10.
 METER_CODES = ("progress.slow", "progress.no_direction", "update.overshoot")
+SPARSE = {
+    "AdamW": {},
+    "Adafactor": {"optim": "adafactor"},
+    "routing": {"group_routing": True, "prompt_selection": "uniform", "refill_rounds": 0},
+}
 NOISE = {
     "a coin": lambda chance: float(chance.random() < 0.5),
     "a rare win": lambda chance: float(chance.random() < 0.1),
     "a rare loss": lambda chance: float(chance.random() < 0.9),
     "heavy tails": lambda chance: chance.expovariate(1) ** 2,
 }
+_STARTS: dict[Task, float] = {}  # the score before training
 
 
 @dataclass
@@ -52,7 +58,9 @@ def trainer_for(task: Task, groups: int, rate: float, seed: int, **options: Any)
 def run(task: Task, groups: int, rate: float, seed: int, stop_at: int = 0, every: int = 0, **options: Any) -> Run:
     probe = _Probe(task, stop_at, every)
     trainer = trainer_for(task, groups, rate, seed, callbacks=[probe], max_steps=max(task.steps, stop_at), **options)
-    start = task.score(trainer.model)
+    if task not in _STARTS:
+        _STARTS[task] = task.score(trainer.model)
+    start = _STARTS[task]
     train_quietly(trainer)
     tokens, slow = logged(trainer, "guard/tokens/generated"), [f for f in trainer.findings if f.code == "progress.slow"]
     return Run(
@@ -74,7 +82,7 @@ def measure(name: str) -> None:
     more = "Advised rate", "Its gain, of the best", "Steered from 1e-6", "From 10 times the best", "Lowest"
     table = Table(f"learning-{name}", *columns, *more, "Tokens: best, steered, sweep", "Meter's warnings", adds=True)
     for groups in (4, 1, 8):
-        sweep = [run(task, groups, rate, 0, every=10 * is_tiny) for rate in task.sweep]
+        sweep = [run(task, groups, rate, 0) for rate in task.sweep]
         # Where several rates solve the task, the lowest of them is the well-tuned one.
         first = next(each for each in sweep if each.gain >= 0.98 * max(each.gain for each in sweep))
         rate, deadline = first.rate, 60 if groups == 1 else 25
@@ -87,11 +95,11 @@ def measure(name: str) -> None:
         whole = [each for each in slow[:1] if each.slow and is_tiny]
         advised = [run(task, groups, each["learning_rate"], 20 + n) for n, each in enumerate(named[: 1 + 2 * is_tiny])]
         steered = [
-            [
-                run(task, groups, start, seed, every=10 * is_tiny, adaptive_learning_rate=True)
-                for seed in range(1, count)
-            ]
-            for start, count in ((1e-6, 6 if is_tiny else 1 + (groups == 4)), (10 * rate, 6 * is_tiny))
+            [run(task, groups, start, seed, every=every, adaptive_learning_rate=True) for seed in range(1, count)]
+            for start, count, every in (
+                (1e-6, 6 if is_tiny else 1 + (groups == 4), 10 * is_tiny),
+                (10 * rate, 6 * is_tiny, 0),
+            )
         ]
         runs = {"sweep": sweep, "best": best, "slow": slow, "advised": advised, "steered": steered[0] + steered[1]}
         table.add(
@@ -112,6 +120,17 @@ def measure(name: str) -> None:
             sum(code in METER_CODES for each in best for code in each.warnings),
             runs={kind: [asdict(each) for each in some] for kind, some in runs.items()},
         )
+
+
+def measure_sparse() -> None:
+    """One group a step, so about 25 of the 200 batches have signal. Both arms are given the same sound rate."""
+    table, task = Table("learning-sparse", "With", "Fixed", "Steered"), made_sparse(first_letter())
+    for name, options in SPARSE.items():
+        fixed, steered = (
+            [run(task, 1, task.sweep[0], seed, adaptive_learning_rate=steers, **options).gain for seed in range(5)]
+            for steers in (False, True)
+        )
+        table.add(name, spread(fixed, 2), spread(steered, 2), runs={"fixed": fixed, "steered": steered})
 
 
 def measure_noise() -> None:
@@ -147,5 +166,6 @@ def _tokens_to(runs: list[Run], gain: float) -> str:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or [*TASKS, "random"]:
-        measure_noise() if part == "random" else measure(part)
+    others = {"sparse": measure_sparse, "random": measure_noise}
+    for part in sys.argv[1:] or [*TASKS, *others]:
+        others[part]() if part in others else measure(part)

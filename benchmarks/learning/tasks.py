@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import tiny
+from tests.support import exact, tiny
 from trl_grpo_guard.demo import addition
 
 from ..common import MODELS
@@ -102,6 +102,24 @@ def _smol() -> Task:
         }
 
     return Task(options, score, group_size=4, steps=30, sweep=(3e-4, 1e-3, 3e-3))
+
+
+def first_letter() -> Task:
+    """A random model is paid if its first letter is from a to e. No rate that was tried is too high for it."""
+    options = {"model": tiny.model_folder(), "reward_funcs": exact.starts_early, "train_dataset": tiny.prompts(256)}
+    return Task(lambda: options | {"max_completion_length": 2}, exact.score, 8, 200, (1e-3,))
+
+
+def made_sparse(task: Task) -> Task:
+    """Only one row in eight can earn its reward. The score is still that of all rows."""
+    options = task.options()
+    rows, dense = options["train_dataset"], options["reward_funcs"]
+
+    def sparse(earns: list[bool], **given: Any) -> list[float]:
+        return [reward * can_earn for reward, can_earn in zip(dense(**given), earns, strict=True)]
+
+    rows = rows.add_column("earns", [row % 8 == 0 for row in range(len(rows))])
+    return replace(task, options=lambda: options | {"train_dataset": rows, "reward_funcs": sparse})
 
 
 TASKS = {"addition": _addition, "letters": _letters, "SmolLM2": _smol}
