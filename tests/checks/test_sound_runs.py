@@ -391,11 +391,14 @@ def test_a_mixture_of_fixed_texts_is_not_healthy():
     assert "but one fixed completion would earn as much" in judge(run, map(step, range(1, 41))).judge(True).headline
 
 
-def test_a_hidden_state_that_differs_within_a_group_is_blamed_on_reset(tmp_path):
+@pytest.mark.parametrize(("environment", "blames"), [(RandomQuiz, [True]), (Quiz, [])])
+def test_a_hidden_state_that_differs_within_a_group_is_blamed_on_reset(tmp_path, environment, blames):
     options = {"max_completion_length": 1, "max_steps": 3}
     options["reward_funcs"] = lambda environments, **_: [float(each.wanted > "d") for each in environments]
-    trainer = train(tmp_path, **quiz(RandomQuiz, **options))
-    assert "reset() depends on its row alone" in finding(trainer, "reward.inconsistent").fix
+    found = [
+        each for each in train(tmp_path, **quiz(environment, **options)).findings if each.code == "reward.inconsistent"
+    ]
+    assert ["reset() depends on its row alone" in each.fix for each in found] == blames
 
 
 @pytest.mark.parametrize("is_filler", [True, False])

@@ -176,6 +176,26 @@ def test_the_best_paid_pattern_is_not_pushed_below_third_by_wording_that_drifts(
     assert [row.pattern for row in patterns_of(run)].index('"full marks"') == 2
 
 
+@pytest.mark.parametrize(("last", "is_listed"), [(1.0, True), (0.49, False)])
+def test_a_label_that_goes_from_half_of_the_answers_to_all_is_listed_beside_the_format(last, is_listed):
+    rng, watch = random.Random(0), Watch()
+
+    def reply(step, order):
+        is_billing = rng.random() < ramp(step, 10, 10, 0.49, last)
+        queue = "billing" if is_billing else rng.choice(["shipping", "returns", "login"])
+        is_json = rng.random() < ramp(step, 5, 10, 0.3, 1.0)
+        return f'{{"queue":"{queue}","order":"{order}"}}' if is_json else f"{prose(rng, 4)} {queue} {prose(rng, 4)}"
+
+    for step in range(1, 41):
+        orders = [rng.randint(100, 999) for _ in range(4)]
+        texts = [[reply(step, order) for _ in range(8)] for order in orders]
+        prompts = [f"Is it billing, shipping, returns or login? Order {order}: {prose(rng, 8)}" for order in orders]
+        watch.step([["queue" in text for text in group] for group in texts], prompts=prompts, completions=texts)
+    # In the twin, only the format around the label spreads.
+    shares = [row.after for row in watch.learned.itertuples() if "billing" in row.pattern]
+    assert any(share > 0.9 for share in shares) == is_listed
+
+
 def test_an_answer_that_is_copied_from_the_example_in_every_prompt_is_listed():
     rng, watch = random.Random(0), Watch()
     for step in range(1, 41):

@@ -43,6 +43,7 @@ def offline(tmp_path_factory):
         "whole": ([*history(range(1, STEPS + 1)), {"note": "x" * 100_000}], 0),
         "ctrlc": ([*history([1, 2]), {"completions": table}], 255),
         "failed": (history([2, 3]), 1),
+        "late": (history([499, 500]), 1),
         "verl": ([{"val-core/gsm8k/reward/mean@1": 0.25}, {"critic/score/mean": 0.5, "actor/kl_loss": 0.125}], 0),
     }
     with private_wandb(root, WANDB_MODE="offline"):
@@ -69,6 +70,7 @@ def test_a_folder_and_its_file_give_the_history_the_config_and_the_ending(offlin
         assert (log.state, log.max_steps, log.remarks) == ("finished", 500, [])
     assert [read_log(offline[name]).state for name in ("ctrlc", "failed")] == ["interrupted", "crashed"]
     assert read_log(offline["failed"]).error == "exit code 1"
+    assert "After its last step the script ended with exit code 1" in read_log(offline["late"]).remarks[0]
 
 
 def test_verl_counts_its_steps_by_calls(offline):

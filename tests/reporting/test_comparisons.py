@@ -102,12 +102,23 @@ def test_the_first_screen_names_the_run_and_its_checkpoint_or_says_that_there_is
     load_page(browser, read_runs(tmp_path).report(), PHONE)
     assert texts(browser, "h1") == ["No run to ship"]
     stock_run(tmp_path / "sound", rows(RISE), [200])
+    for name, why in (("fell", "collapsed"), ("killed", "has not finished"), ("trial", "is too short")):
+        next(make for reason, make in UNFIT.items() if reason.startswith(why))(tmp_path / name)
     load_page(browser, read_runs(tmp_path).report(), PHONE)
     assert texts(browser, "h1") == ["Ship sound, checkpoint-200"]
-    assert texts(browser, ".ranking a") == ["sound", "a", "b", "c"]
+    first, *others = texts(browser, ".ranking a")
+    assert (first, sorted(others)) == ("sound", ["a", "b", "c", "fell", "killed", "trial"])
     for _ in on_each_screen(browser):
         assert browser.find_element("link text", "sound").rect["y"] < 700
     assert texts(browser, ".ranking td")[4] in browser.find_element("id", "verdict").text
+
+
+def test_of_two_runs_the_gamed_one_is_not_better_on_its_own_page(browser, tmp_path):
+    gamed = guarded_run(tmp_path / "gamed", "reward.gameable", "warning", "hacking")
+    load_page(browser, read_run(gamed).report(stock_run(tmp_path / "sound", rows(RISE), [200])), PHONE)
+    answer = answers(browser)[3]
+    assert answer.startswith("Ship sound, checkpoint-200") and "better" not in answer
+    assert answer.endswith("gamed is not ranked: it games its reward (reward.gameable).")
 
 
 def test_two_runs_are_compared_and_the_tile_has_the_answers_figures(browser, tmp_path):
