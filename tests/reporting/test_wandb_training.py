@@ -65,6 +65,7 @@ def test_every_panel_reads_a_key_that_a_real_run_logs(tmp_path, caplog):
     wanted = [key for panel in panels for key in panel.split(", ")]
     wanted.remove("completions")  # TRL's own table, which W&B refuses for conversations with tools.
     wanted.remove("guard/learned")  # It needs a text that changes, and has a test of its own.
+    wanted.remove("train/guard/learning/gain")  # A run with stages has none.
     assert len(wanted) > 60
     assert set(logged.values(STEPS_RUN)) == set(range(1, 13))
     assert [
