@@ -13,7 +13,17 @@ from transformers import AutoModelForCausalLM
 from trl import GRPOTrainer
 
 from tests.support.sharing import always_sharing, half_tied, long_prompts, traced, what_was_saved, worst_error
-from tests.support.tiny import CHECKPOINTING, load_model, logged, look, model_folder, problems, train, weights
+from tests.support.tiny import (
+    CHECKPOINTING,
+    load_model,
+    logged,
+    look,
+    make_trainer,
+    model_folder,
+    problems,
+    train,
+    weights,
+)
 from trl_grpo_guard import GuardedGRPOTrainer
 from trl_grpo_guard.trainer import experiments, shared_model
 
@@ -281,6 +291,20 @@ def test_a_window_that_is_only_in_the_mask_is_not_lost(tmp_path):
 
 def test_a_tiny_model_with_short_prompts_saves_little(tmp_path):
     assert what_was_saved(train(tmp_path)).startswith("Prefixes are not shared, as that would have saved little")
+
+
+@pytest.mark.parametrize(("error", "is_shared"), [(0.002, True), (0.1, False)])
+def test_a_model_that_is_sure_of_itself_may_round_its_large_logits(tmp_path, error, is_shared):
+    def with_an_error(module, args, kwargs, output):
+        noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+        return output * (1 + error * noise) if "prefix_tree" in kwargs else output
+
+    model = load_model(dtype=torch.bfloat16)
+    model.model.norm.weight.data *= 8
+    model.model.layers[-1].register_forward_hook(with_an_error, with_kwargs=True)
+    trainer = make_trainer(tmp_path, model=model, bf16=True)
+    trainer._sharing.prove()
+    assert (trainer._sharing.why_not is None) == is_shared, trainer._sharing.why_not
 
 
 def test_it_shares_in_bfloat16(tmp_path):

@@ -6,13 +6,13 @@ from ..monitor.records import Cause, GapDiagnosis
 
 EXACT_FLOOR = 1e-3  # Sampler and trainer agree to about 1e-6 in float32.
 BF16_ROUNDING = 2.0**-8
-_TYPICAL_LOGIT = 20.0  # for where no logits are at hand
+TYPICAL_LOGIT = 20.0  # for where no logits are at hand
 _GROWTH = 1.5
 _FREE_RUNS, _PAUSE_STEPS = 3, 10  # After so many experiments, the next waits for so many steps.
 _NOT_UNDONE = {"ratio.unexplained", "ratio.stale_sampler", "ratio.dropout"}
 
 
-def noise_floor(rounding: float, logit_size: float = _TYPICAL_LOGIT, least: float = EXACT_FLOOR) -> float:
+def noise_floor(rounding: float, logit_size: float = TYPICAL_LOGIT, least: float = EXACT_FLOOR) -> float:
     """Return the largest gap that rounding makes. `rounding` is the relative precision of the forward pass."""
     return max(least, rounding * (logit_size + 5))
 

@@ -9,7 +9,7 @@ from accelerate.utils import is_compiled_module
 from torch import Tensor
 from transformers import DynamicCache
 
-from ..ratio.rounding import EXACT_FLOOR, noise_floor
+from ..ratio.rounding import EXACT_FLOOR, TYPICAL_LOGIT, noise_floor
 from ..routing.batches import Batch
 from . import compat
 from .compat import TRLTrainer
@@ -87,10 +87,16 @@ def difference_on_real_rows(trainer: TRLTrainer, batch: Batch) -> str | None:
 
 def _in_log_probs(trainer: TRLTrainer, model: Any, rows: Batch, plain: Tensor, in_float32: float) -> str | None:
     inner = trainer.accelerator.unwrap_model(model)
+    is_real = rows["completion_mask"].bool()
     with _forced(inner).sharing():
-        gaps = (score(trainer, rows, model) - plain)[rows["completion_mask"].bool()].abs()
-    gap = _upper_quartile(gaps) * min(trainer.args.temperature, 1) if len(gaps) else 0.0
-    allowed = noise_floor(rounding_of(inner, trainer.accelerator), least=in_float32)
+        gaps = (score(trainer, rows, model) - plain)[is_real].abs()
+    if not len(gaps):
+        return None
+    scale = min(trainer.args.temperature, 1)
+    # A fine-tuned model is sure of itself. A made-up token is then far below the top one, and both logits are rounded.
+    logit_size = TYPICAL_LOGIT - 2 * scale * float(plain[is_real].mean())
+    gap = scale * _upper_quartile(gaps)
+    allowed = noise_floor(rounding_of(inner, trainer.accelerator), logit_size, least=in_float32)
     return None if gap <= allowed else f"log-probs differed by {gap:.1g}"
 
 
