@@ -6,6 +6,7 @@ sees, and runs are drawn until a hundred are. One that has learned the format al
 
 import io
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from functools import cache, wraps
@@ -22,9 +23,8 @@ from ..routing.tool_desk import MISSING_TOOL_KIND
 
 LENGTHS = [40] * 30 + [100] * 40 + [300] * 22 + [1000] * 8
 LEAST_GAIN = 0.05
-# By task: the reward for being right, and what the best constant answer earns of it.
-CONSTANTS = {"quiz": ("one_answer", 1 / len(OPTIONS)), "yes or no": ("right", 0.5)}
-FIRST_SEED = 5000  # The checks were tuned on runs with lower seeds.
+FOR_BEING_RIGHT = {"quiz": "one_answer", "yes or no": "right"}  # the reward, in the tasks that have few answers
+FIRST_SEED = 6000  # The checks were tuned on runs with lower seeds.
 SCALES = ((1, 0), (1, 0), (1000, 0), (0.001, 0), (5, -20))
 _addition, _desk = cache(lambda: AdditionTask(MODELS)), cache(lambda: DeskTask(MODELS))
 
@@ -130,8 +130,8 @@ def measure(case: dict[str, Any], **more: Any) -> dict[str, Any]:
     train_quietly(trainer).save_state()
     from_logs = read_run(f"{trainer.args.output_dir}/trainer_state.json")
     after = _evaluate(trainer)
-    if case["task"] in CONSTANTS:
-        name, constant = CONSTANTS[case["task"]]
+    if case["task"] in FOR_BEING_RIGHT:
+        name, constant = FOR_BEING_RIGHT[case["task"]], max(Counter(rows["answer"]).values()) / len(rows)
         accuracy = (after[f"eval_rewards/{name}/mean"] - case["offset"]) / case["factor"]
         case = case | {"lead_over_a_constant": round(accuracy - constant, 3)}
     return case | {
