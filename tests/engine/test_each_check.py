@@ -378,3 +378,13 @@ def test_a_hack_that_wavers_is_not_cleared(still_fit, is_cleared):
 
     watch = judge(run, map(record, range(1, 30)))
     assert "reward.gameable" in said(watch) and (watch.judge(has_ended=True).lead != "reward.gameable") == is_cleared
+
+
+@pytest.mark.parametrize(("noise", "is_inconsistent"), [(0.05, False), (1.0, True)])
+def test_a_judges_noise_may_be_half_of_the_spread_at_the_first_step(noise, is_inconsistent):
+    found = 0
+    for seed in range(20):
+        run, chance = facts(), np.random.default_rng(seed)
+        rewards = chance.normal(0, 0.085, (24, 1)) + chance.normal(0, noise, (24, 2))
+        found += "reward.inconsistent" in said(judge(run, [full(run, 1, rewards, text="the same")]))
+    assert found >= 17 if is_inconsistent else found == 0

@@ -18,6 +18,7 @@ from .curves import LASTING_STEPS, has_fallen, is_stalled
 
 _GROUPS = 16
 _PAIRS, _FEWEST_PAIRS, _FEWEST_INCONSISTENT = 48, 12, 5
+_WIDE_GAP = 1.25  # stds. Shuffled scores part two pairs in five by that, and a judge's noise few even at the start.
 _MANY_UNSCORED, _FEW_UNSCORED = 0.3, 0.15
 _SLOW_SECONDS = 0.15  # A reward that takes less is never worth a note.
 
@@ -204,7 +205,7 @@ def measure_scoring(history: History, record: StepRecord) -> None:
         if gaps and (stds.weight >= _GROUPS / 2 or (stds.count and record.final)):
             # Against the widest that its scores have usually spread, so that a judge's small noise never counts.
             usual = float(stds.smoothed(5).max()) if any(gaps) else 0.0
-            history.add(keys.INCONSISTENT + name, sum(gap > usual for gap in gaps) / len(gaps), len(gaps))
+            history.add(keys.INCONSISTENT + name, sum(gap > _WIDE_GAP * usual for gap in gaps) / len(gaps), len(gaps))
     if rollouts.tokens is not None and record.run.dropped_tokens:
         ids = np.stack([rollouts.tokens.first_dropped, rollouts.tokens.last_dropped])
         history.add(keys.HIDDEN_TOKENS, float((ids[0] >= 0).mean()))
