@@ -46,6 +46,13 @@ def test_an_audit_its_useful_rows_and_its_page(write_recipe, capfd):
     )
     assert json.loads(done.stdout)["audit"] == first and json.loads(done.stdout)["healthy"]
 
+    # A run beside the audit needs a reward_key, and the audit must not answer for it.
+    log = [{"step": step, "loss": 0.1, "mine": 1.0 if step < 20 else 0.01 * (step % 3)} for step in range(1, 41)]
+    Path("out/trainer_state.json").write_text(json.dumps({"log_history": log}))
+    assert main(["report", "out"]) == 2 and "reward_key" in capfd.readouterr().err
+    assert main(["report", "out", "--reward_key", "mine", "--fail_on", "progress.collapse"]) == 1
+    Path("out/trainer_state.json").unlink()
+
     assert main(["train", "--config", str(recipe), "--group_routing"]) == main(["report", "out"]) == 0
     assert "guard/report.html" in capfd.readouterr().out
     Path("out/guard/audits/1/audit.json").write_text('{"format_version": 1}')

@@ -12,7 +12,7 @@ from ..monitor.storage import FIRST_VERSION, to_plain
 from ..monitor.text import printable
 from ..report.audit import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, Diagnosis, find_audit, read_audit, write_page
 from ..runs.reading import LogReader, Unreadable
-from ..runs.run import Run, Runs, judged, read_run
+from ..runs.run import Run, Runs, judged
 from . import console
 from .console import UNPROVEN, InputError, exit_code, failures, naming
 
@@ -31,10 +31,10 @@ class Report:
 
     def run(self) -> int:
         with naming("report", ValueError, OSError):
-            audit = None if self.follows else _report_audit(Path(self.paths[0]), self.as_json, len(self.paths) > 1)
+            reader = LogReader(self.reward_key)
+            audit = None if self.follows else _report_audit(self.paths, reader, self.as_json)
             if audit is not None:
                 return exit_code(failures(audit, audit.verdict, self.fail_on))
-            reader = LogReader(self.reward_key)
             read = self._follow(reader) if self.follows else self._read(reader, {})
             errors = [each.error for each in read if isinstance(each, Unreadable)]
             if errors and self._is_few(read):
@@ -126,18 +126,20 @@ def _failures(read: Read, fail_on: Sequence[str]) -> list[str]:
     return failed
 
 
-def _report_audit(path: Path, as_json: bool, has_other: bool) -> Diagnosis | None:
-    """Show the audit at `path`, and return it if that is all there is. A run in the same folder comes first."""
+def _report_audit(paths: Sequence[str], reader: LogReader, as_json: bool) -> Diagnosis | None:
+    """Show the audit at the first path, and return it if that is all there is. A run in the same folder comes first."""
+    path = Path(paths[0])
     folder = find_audit(path)
     if folder is None:
         return None
     names_the_audit = folder == path.expanduser() or path.name in (AUDITS_DIR, AUDIT_FILE, TABLE_FILE)
-    if not names_the_audit and _holds_a_run(path):
+    # A run that cannot be read is a run too, and the audit must not pass `--fail_on` in its place.
+    if not names_the_audit and not all(isinstance(log, Unreadable) and log.may_yet_begin for log in reader.read(path)):
         print(
             printable(f"For the audit before this run: grpo-guard report {shlex.quote(str(folder))}"), file=sys.stderr
         )
         return None
-    if has_other:
+    if len(paths) > 1:
         raise InputError(f"{path} holds an audit, and only runs can be compared.")
     found, page = read_audit(folder), None
     try:
@@ -146,11 +148,3 @@ def _report_audit(path: Path, as_json: bool, has_other: bool) -> Diagnosis | Non
         as_data = console.as_json(found, found.verdict, healthy=found.healthy, audit=found.audit, report=page)
         console.print_listing(as_data if as_json else printable(f"{found}\n\nReport: {page}" if page else str(found)))
     return found
-
-
-def _holds_a_run(path: Path) -> bool:
-    try:
-        read_run(path)
-    except ValueError:
-        return False
-    return True
