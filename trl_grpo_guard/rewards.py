@@ -12,7 +12,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from decimal import Decimal
 from typing import Any
@@ -20,6 +20,7 @@ from typing import Any
 from .monitor.errors import InputError
 from .monitor.text import private, warn
 
+_MARK = re.compile(r"####\s*(?P<line>.+)|<answer>(?P<tagged>[^<]+)</answer>|\\boxed\{")
 __all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format", "resilient"]
 
 # A minus that follows a digit, a letter or a bracket subtracts, and a comma groups only before three digits.
@@ -255,6 +256,30 @@ def numbers_in_text(text: str) -> list[Decimal]:
 
 def _without_latex_numbers(text: str) -> str:
     return _LATEX_FRACTION.sub(_as_quotient, _LATEX_GROUPING.sub(",", text))
+
+
+def parameters_of(function: Any, follow_wrapped: bool = True) -> Mapping[str, inspect.Parameter] | None:
+    """Return the function's parameters by name, or `None` if Python cannot tell them."""
+    try:
+        return inspect.signature(function, follow_wrapped=follow_wrapped).parameters
+    except (TypeError, ValueError):
+        return None
+
+
+def marked_answer(text: str) -> str | None:
+    """Return what the last `####`, `<answer>` or `\\boxed{}` marks, or `None` if nothing is marked."""
+    marks = list(_MARK.finditer(text))
+    if not marks:
+        return None
+    last = marks[-1]
+    inner = last["line"] or last["tagged"] or last[0] + text[last.end() :]
+    _, box, rest = inner.rpartition("\\boxed{")
+    if not box:
+        return inner.strip() or None
+    boxed = up_to_the_brace(rest)
+    if boxed == rest:  # It was cut off.
+        return None
+    return boxed.strip() or None
 
 
 def up_to_the_brace(text: str) -> str:

@@ -14,6 +14,7 @@ class _Assumed:
         return None
 
 
+LIKELY_TYPO = 0.85  # the similarity of two codes, as difflib measures it
 RATIO_LEVELS = ("token", "sequence", "sequence_token", "turn")
 CORRECTION_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 DEFAULT_SUCCESS_THRESHOLD = 0.9

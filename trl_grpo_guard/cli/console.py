@@ -18,7 +18,7 @@ from ..monitor.findings import SEVERITIES, Finding
 from ..monitor.snapshot import Verdict
 from ..monitor.storage import FIRST_VERSION, to_plain
 from ..monitor.text import printable
-from ..settings import did_you_mean
+from ..settings import LIKELY_TYPO, did_you_mean
 
 EXIT_PROBLEM_FOUND = 1
 EXIT_BAD_INPUT = 2
@@ -26,7 +26,6 @@ UNPROVEN = "unproven"
 FAIL_ON_HELP = f"exit with 1 if one of these is open: finding codes, a severity (or worse), or {UNPROVEN}"
 FAIL_ON_NAMES = [*SEVERITIES, UNPROVEN, *CODES]
 
-_LIKELY_TYPO = 0.85  # similarity, as difflib measures it
 _STDOUT = 1
 _STDERR = 2
 _SECONDS_FOR_FIRST_RANK = 10
@@ -145,7 +144,7 @@ def parse_fail_on(words: Iterable[str]) -> list[str]:
     for name in names:
         family, dot, _ = name.partition(".")
         may_be_own = dot and not any(code.startswith(f"{family}.") for code in CODES)
-        if name not in FAIL_ON_NAMES and (not may_be_own or did_you_mean(name, FAIL_ON_NAMES, _LIKELY_TYPO)):
+        if name not in FAIL_ON_NAMES and (not may_be_own or did_you_mean(name, FAIL_ON_NAMES, LIKELY_TYPO)):
             raise InputError(
                 f"--fail_on: {shown(name)} is no finding code, no severity and not {UNPROVEN}."
                 f"{did_you_mean(name, FAIL_ON_NAMES)}"

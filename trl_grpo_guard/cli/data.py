@@ -20,11 +20,12 @@ from transformers import set_seed
 from trl import DatasetMixtureConfig
 
 from ..monitor.storage import write_atomically
+from ..rewards import parameters_of
 from ..settings import did_you_mean
 from .console import InputError, Mistakes, naming, running, shown
 from .files import CSV_SUFFIXES, JSON_SUFFIXES, read_columns, require_file
 from .recipe import Recipe, RecipeArguments
-from .references import form_of, parameters_of, path_of, resolve, takes_any_keyword
+from .references import form_of, path_of, resolve, takes_any_keyword
 
 logger = logging.getLogger(__name__)
 
@@ -247,7 +248,7 @@ def _required_columns(
     for key in keys:
         given = passed | {"tokenizer", "model_masks"} if key == "step_reward_funcs" else passed
         for function in code.get(key, []):
-            parameters = parameters_of(function)
+            parameters = parameters_of(function, follow_wrapped=False)
             if parameters is None or hasattr(function, "forward"):  # A reward model takes no columns.
                 continue
             label = f"{getattr(function, '__name__', type(function).__name__)} in {key}"
@@ -269,7 +270,7 @@ def _required_columns(
 def _required_parameters(function: Any) -> list[str]:
     return [
         name
-        for name, parameter in (parameters_of(function) or {}).items()
+        for name, parameter in (parameters_of(function, follow_wrapped=False) or {}).items()
         if parameter.default is parameter.empty
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]

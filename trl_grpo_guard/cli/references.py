@@ -11,6 +11,7 @@ from typing import Any, get_origin
 
 import trl.rewards
 
+from ..rewards import parameters_of
 from ..settings import did_you_mean
 from .console import InputError, Mistakes, naming, running, shown
 from .recipe import Recipe, validated
@@ -95,14 +96,6 @@ def resolve_function(spec: Any, defer: bool = False) -> Any:
     return found
 
 
-def parameters_of(function: Any) -> Mapping[str, inspect.Parameter] | None:
-    """The function's parameters by name, or `None` if Python cannot tell them."""
-    try:
-        return inspect.signature(function, follow_wrapped=False).parameters
-    except (TypeError, ValueError):
-        return None
-
-
 def takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
@@ -125,7 +118,7 @@ def _import(path: str) -> Any:
 
 
 def _arguments(function: Any, given: dict[Any, Any]) -> dict[str, Any]:
-    parameters = parameters_of(function)
+    parameters = parameters_of(function, follow_wrapped=False)
     arguments = {}
     for name, value in given.items():
         if parameters is not None and name not in parameters and not takes_any_keyword(parameters):

@@ -22,6 +22,7 @@ from ..monitor.rollouts import Rollouts, finite_mean
 from ..monitor.storage import to_plain
 from ..monitor.watch import Watch
 from ..report.audit import TABLE_FILE, Diagnosis, new_audit_folder, write_audit
+from ..rewards import parameters_of
 from .sampling import (
     MOST_GROUPS,
     NEARLY_ALL_CUT,
@@ -35,7 +36,7 @@ from .sampling import (
 )
 from .stages import MOST_STAGE_GROUPS, pass_rates
 from .table import Table, TableBuilder, summarize
-from .verifier import Result, VerifierTest, parameters_of
+from .verifier import Result, VerifierTest
 
 _KEEPS_MOST = 0.85  # of its reward, on another row
 _NOTHING_PASSES = ("path.none", "signal.weak")
@@ -204,7 +205,7 @@ def _test_the_reward(trainer: Trainer, verifier: VerifierTest, sample: Sample) -
         return [probed]
     rollouts, shadow_scores = sample.rollouts, sample.shadow_scores
     if not np.isfinite(shadow_scores).any():  # It cannot score training rows, so it gets a batch of its own.
-        read = {name for function in trainer.reward_funcs for name in parameters_of(function)}
+        read = {name for function in trainer.reward_funcs for name in parameters_of(function) or ()}
         lacking = NotChecked("the reward needs a column that the shadow rows lack")
         if read & (sample.rows[0][1].keys() - trainer.shadow_rows[0].keys()):
             return [probed, Result(lacking)]

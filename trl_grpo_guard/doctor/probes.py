@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..monitor.rollouts import Rollouts, as_sample
-from ..rewards import DATE_OR_CODE, up_to_the_brace
+from ..rewards import DATE_OR_CODE, marked_answer
 
 # The kinds of probe, by the words that a finding uses for them.
 RIGHT = "the right answer"
@@ -60,7 +60,6 @@ _ANSWER_FIELD = re.compile("|".join([*GUESSED_COLUMNS, "text", "value", "target"
 _SHORT_ANSWER = 60  # characters
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
 _VALUE = re.compile(f"{DATE_OR_CODE.pattern}|{_NUMBER.pattern}")
-_MARKED_ANSWER = re.compile(r"####\s*(.+)|<answer>\s*(.+?)\s*</answer>")
 _STATED_ANSWER = re.compile(rf"(?:\bis |= ?|: )({_VALUE.pattern})\.?$")
 _OPENING_TAG = re.compile(r"<([A-Za-z_]+)>")
 _TAGGED_TEXT = re.compile(r"(<(\w+)>).*?(</\2>)", re.DOTALL)
@@ -176,13 +175,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _final_answer(text: str) -> str | None:
-    marked = _MARKED_ANSWER.findall(text)
-    if marked:
-        text = "".join(marked[-1]).strip()
-    _, box, rest = text.rpartition("\\boxed{")
-    boxed = up_to_the_brace(rest)
-    if box and boxed != rest and boxed.strip():
-        return boxed.strip()
+    text = marked_answer(text) or text
     if len(text) > _SHORT_ANSWER or "\n" in text:
         near_the_end = [match[0] for match in _VALUE.finditer(text) if match.end() > len(text) - _SHORT_ANSWER // 2]
         return near_the_end[-1] if near_the_end else None

@@ -12,6 +12,7 @@ from scipy.stats import betabinom, binomtest
 
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, moments
+from ..objective.advantages import STD_EPSILON
 from ..routing.groups import success_column, weighted_total
 from .sampling import RowFacts, has_signal
 
@@ -331,12 +332,12 @@ def _advantage_shares(table: Table) -> list[dict[str, Any]]:
     # Each weighted reward less its group's mean. As in TRL, None counts as 0.
     if objective.multi_objective_aggregation == "normalize_then_sum":
         _, mean, std = moments(table.rewards)
-        parts = np.nan_to_num((table.rewards - mean[:, None]) / (std[:, None] + 1e-4)) * facts.reward_weights
+        parts = np.nan_to_num((table.rewards - mean[:, None]) / (std[:, None] + STD_EPSILON)) * facts.reward_weights
     else:
         scored = np.where(np.isfinite(table.total)[..., None], np.nan_to_num(table.rewards), np.nan)
         parts = np.nan_to_num(scored - moments(scored)[1][:, None]).round(9) * facts.reward_weights
         if objective.scale_rewards == "group":
-            scale = 1 / (np.nan_to_num(moments(table.total)[2]) + 1e-4)
+            scale = 1 / (np.nan_to_num(moments(table.total)[2]) + STD_EPSILON)
             if table.is_useful.any():
                 scale[~table.is_useful] = 0  # Rewards that cancel in a tied group would be blown up.
             parts *= scale[:, None, None]

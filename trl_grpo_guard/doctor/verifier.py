@@ -1,6 +1,5 @@
 """Tries a reward on made-up completions: right ones should pass, wrong ones fail, and equal ones score the same."""
 
-import inspect
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 from ..checks.base import NotChecked, Passed
 from ..monitor.findings import Finding, make_finding
 from ..monitor.rollouts import finite, is_correct
+from ..rewards import parameters_of
 from ..routing.groups import success_column
 from . import probes
 from .probes import BEST, EMPTY, NEAR, OTHER, RIGHT, SHOULD_FAIL, SHOULD_GAIN_NOTHING, WORST, WRONG, Probe, ProbedRow
@@ -91,13 +91,6 @@ class _Hole(NamedTuple):
     samples: list[dict[str, Any]]  # one for each row on which the probe was paid
 
 
-def parameters_of(function: Any) -> list[str]:
-    try:
-        return list(inspect.signature(function).parameters)
-    except (TypeError, ValueError):
-        return []
-
-
 class VerifierTest:
     """Judges `success_reward`, or else the weighted total, as a format reward is meant to pass wrong answers.
 
@@ -116,7 +109,7 @@ class VerifierTest:
         self._called = sorted({*weighted, *self._judged})
         self._subject = facts.reward_names[self._judged[0]] if len(self._judged) == 1 else "total"
 
-        read = {name for index in self._judged for name in parameters_of(trainer.reward_funcs[index])}
+        read = {name for index in self._judged for name in parameters_of(trainer.reward_funcs[index]) or ()}
         usual = [name for name in probes.GUESSED_COLUMNS if name in first_row]
         named = [name for name in usual if name in read]
         scalars = [name for name, value in first_row.items() if isinstance(value, str | int | float)]

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from ..monitor.rollouts import Rollouts
+from ..rewards import marked_answer
 from .sample import own_part, prompt_text
 
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label", "gold", "reference")
-_MARKED = re.compile(r"\\boxed\{([^{}]*)\}|<answer>([^<]*)</answer>|####([^\n]*)")
 _WORD = re.compile(r"-?\w+(?:[./]\d+)?")
 _NUMBER = re.compile(r"-?\d+(?:[./]\d+)?")
 _DECORATION = re.compile(r"(?<=\d)(,(?=\d{3})|\.0+\b)")  # as in 1,000.00
@@ -56,8 +56,7 @@ def _short(value: object) -> str:
 
 
 def _marked_part(text: str) -> str:
-    marked = _MARKED.findall(text)
-    return "".join(marked[-1]) if marked else text
+    return marked_answer(text) or text
 
 
 def _words(text: str) -> list[str]:

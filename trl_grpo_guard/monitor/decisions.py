@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checks.base import Fatal
-from ..settings import did_you_mean
+from ..settings import LIKELY_TYPO, did_you_mean
 from .catalogue import CODES, link_of
 from .checklist import Found, Gather, finding_of
 from .findings import SEVERITIES, Finding, FindingLog, make_finding
@@ -77,9 +77,6 @@ class Decision:
     learning_rate: float | None = None
 
 
-_LIKELY_TYPO = 0.85  # similarity, as difflib measures it
-
-
 def validate_stop_on(stop_on: Sequence[str] | None, has_own_checks: bool) -> None:
     known = [*SEVERITIES, *CODES]
     for name in stop_on or ():
@@ -87,7 +84,7 @@ def validate_stop_on(stop_on: Sequence[str] | None, has_own_checks: bool) -> Non
             continue
         if not has_own_checks:
             raise ValueError(f"stop_on has {name!r}, which is no finding code or severity.{did_you_mean(name, known)}")
-        hint = did_you_mean(name, known, _LIKELY_TYPO)
+        hint = did_you_mean(name, known, LIKELY_TYPO)
         if hint:
             warnings.warn(f"stop_on has {name!r}, which only a check of your own could find.{hint}", stacklevel=4)
 

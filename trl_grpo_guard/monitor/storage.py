@@ -1,4 +1,4 @@
-"""Versioned JSON on disk. Everything that the guard stores is written and read here."""
+"""Versioned JSON on disk, and the names of the files that the guard stores."""
 
 import io
 import json
@@ -195,3 +195,9 @@ def load_state(checkpoint: Path) -> dict[str, Any] | None:
         return {key: with_arrays(value) for key, value in node.items()} if isinstance(node, dict) else node
 
     return with_arrays(read_json(checkpoint / STATE_FILE))
+
+
+def numbered(folder: Path, suffix: str = "") -> list[Path]:
+    """What the folder holds under a number and this suffix, in the order of the numbers."""
+    paths = [path for path in folder.glob(f"*{suffix}") if path.name.removesuffix(suffix).isdecimal()]
+    return sorted(paths, key=lambda path: int(path.stem))

@@ -69,7 +69,7 @@ def new_audit_folder(output_dir: Path) -> Path:
     keep_off_the_hub(output_dir)
     root = output_dir / storage.GUARD_DIR / AUDITS_DIR
     root.mkdir(parents=True, exist_ok=True)
-    number = max((int(folder.name) for folder in _newest_first(root)), default=0)
+    number = max((int(folder.name) for folder in storage.numbered(root)), default=0)
     while True:
         number += 1
         with suppress(FileExistsError):  # Another audit has just taken it.
@@ -94,17 +94,12 @@ def find_audit(path: Path) -> Path | None:
         path = path.expanduser()
         if path.name in (AUDIT_FILE, TABLE_FILE) and path.is_file() and path.resolve().parent.parent.name == AUDITS_DIR:
             path = path.parent
-        folders = _newest_first(path / storage.GUARD_DIR / AUDITS_DIR) + _newest_first(path / AUDITS_DIR)
-        if path.name == AUDITS_DIR:
-            folders += _newest_first(path)
+        roots = [path / storage.GUARD_DIR / AUDITS_DIR, path if path.name == AUDITS_DIR else path / AUDITS_DIR]
+        folders = [folder for root in roots for folder in reversed(storage.numbered(root))]
         if path.resolve().parent.name == AUDITS_DIR or (path / TABLE_FILE).is_file():
             folders.insert(0, path)
         return next((folder for folder in folders if (folder / AUDIT_FILE).is_file()), None)
     return None
-
-
-def _newest_first(root: Path) -> list[Path]:
-    return sorted((path for path in root.glob("*") if path.name.isdecimal()), key=lambda path: -int(path.name))
 
 
 def read_audit(folder: Path) -> Diagnosis:

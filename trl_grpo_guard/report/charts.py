@@ -15,6 +15,7 @@ from ..monitor.findings import PastRollback
 from ..monitor.records import EVALUATION_SET, LOGGED_AS_LARGEST, LOGGED_AS_LATEST, with_current_names
 from ..monitor.rollouts import ROUTES
 from ..monitor.text import printable
+from ..objective.metrics import GRANULARITIES
 
 Points = dict[int, float]  # A key's finite values by step, in order.
 
@@ -40,7 +41,6 @@ TASK_STATUSES = {
 }
 # TRL and transformers log these for the step of their row, and all else as a mean since the row before.
 _OF_ONE_STEP = ("eval_", "learning_rate", "grad_norm", "epoch", "num_tokens", "num_input_tokens_seen")
-_LEVELS = ("token", "turn", "sequence")
 
 
 @dataclass(frozen=True)
@@ -202,13 +202,13 @@ _UPDATES = (
     ),
     Curve(
         "Clipped share",
-        {f"guard/policy/{level}/clipped": f"by {level}" for level in _LEVELS},
+        {f"guard/policy/{level}/clipped": f"by {level}" for level in GRANULARITIES},
         "What each ratio level would clip.",
         "share",
     ),
     Curve(
         "Ratio spread",
-        {f"guard/policy/{level}/spread": f"by {level}" for level in _LEVELS},
+        {f"guard/policy/{level}/spread": f"by {level}" for level in GRANULARITIES},
         "Set it against the clip range.",
     ),
     Curve(

@@ -224,8 +224,7 @@ class RunFiles:
 
     def _earlier_starts(self) -> list[Path]:
         """The folders in `earlier/`, oldest first."""
-        numbered = [path for path in (self.folder / EARLIER_DIR).glob("*") if path.name.isdecimal()]
-        return sorted(numbered, key=lambda path: int(path.name))
+        return storage.numbered(self.folder / EARLIER_DIR)
 
     def _bound_earlier_starts(self) -> None:
         """Keep the latest few, and the rollouts of the latest that has any. Only what the guard wrote is deleted."""

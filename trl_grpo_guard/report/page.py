@@ -313,9 +313,8 @@ def _drawn_section(section: Section, charts: list[Chart], run: "Run") -> DrawnSe
 
 def _read_abandoned(folder: Path, damaged: list[str]) -> list[dict[str, Points]]:
     """For each rollback in order, the metrics of the steps that it gave up."""
-    paths = (folder / storage.GUARD_DIR / storage.ABANDONED_DIR).glob("*.jsonl")
     stretches = []
-    for path in sorted((path for path in paths if path.stem.isdecimal()), key=lambda path: int(path.stem)):
+    for path in storage.numbered(folder / storage.GUARD_DIR / storage.ABANDONED_DIR, ".jsonl"):
         with storage.noting_damage(path, folder, damaged):
             stretches.append(points_by_key(map(numbers_in, storage.read_metrics(path))))
             if path.stat().st_size and not stretches[-1]:
