@@ -94,7 +94,7 @@ class Observations:
         logps = self._log_masses(scores).gather(1, self.tokens[:, None])[:, 0]
         if (model.top_k, model.top_p, model.min_p) == (0, 1.0, 0.0):
             return logps
-        return logps - _kept_mass(*self._ordered(scores), [model.top_k], [model.top_p], [model.min_p]).log().flatten()
+        return logps - _log_kept_mass(*self._ordered(scores), [model.top_k], [model.top_p], [model.min_p]).flatten()
 
     def pattern(self, model: SamplerModel) -> float:
         """Return the share of the squared error that follows a setting's footprint, beyond what chance would give.
@@ -136,8 +136,8 @@ class Observations:
         found = []
         for temperature in temperatures:
             logps = (ordered / temperature + log_counts).log_softmax(dim=1).gather(1, rank[:, None])
-            kept = _kept_mass(ordered / temperature, log_counts, rank, ks, ps, min_ps)
-            errors = ((logps[:, 0] - self.logps)[:, None, None, None] - kept.log()).abs().mean(dim=0)
+            log_kept = _log_kept_mass(ordered / temperature, log_counts, rank, ks, ps, min_ps)
+            errors = log_kept.sub_(logps[:, 0] - self.logps).abs_().mean(dim=-1)
             k, p, m = torch.unravel_index(errors.argmin(), errors.shape)
             best = replace(model, temperature=temperature, top_k=ks[k], top_p=ps[p], min_p=min_ps[m])
             found.append((float(errors.min()), best))
@@ -190,10 +190,10 @@ class Observations:
         return ordered, log_counts, rank
 
 
-def _kept_mass(
+def _log_kept_mass(
     ordered: Tensor, log_counts: Tensor, rank: Tensor, ks: list[int], ps: list[float], min_ps: list[float]
 ) -> Tensor:
-    """(N, ks, ps, min_ps): the probability left by top-k, then top-p, then min-p. The sampled token always stays."""
+    """(ks, ps, min_ps, N): the log of the mass left by top-k, top-p and then min-p. The sampled token always stays."""
     mass = (ordered + log_counts).softmax(dim=1).cumsum(dim=1)
     columns = ordered.size(1)
     by_k = mass[:, rank.new_tensor([min(k or columns, columns) - 1 for k in ks]), None]
@@ -202,8 +202,11 @@ def _kept_mass(
     # A cut inside a column of many ids lands on its target.
     by_p = torch.where(log_counts.gather(1, cuts) > 0, targets, mass.gather(1, cuts)).view(len(mass), len(ks), len(ps))
     above = torch.searchsorted(-ordered, -ordered[:, :1] - mass.new_tensor(min_ps).log(), right=True)
-    kept = by_p.minimum(by_k)[..., None].minimum(mass.gather(1, above - 1)[:, None, None])
-    return kept.maximum(mass.gather(1, rank[:, None])[..., None, None])
+    least = mass.gather(1, rank[:, None])
+    # The grid has a million cells, so all but the last minimum is done before it is spanned, with the tokens innermost.
+    by_k_and_p = by_p.minimum(by_k).maximum(least[..., None]).log().permute(1, 2, 0).contiguous()
+    by_min_p = mass.gather(1, above - 1).maximum(least).log().T.contiguous()
+    return by_k_and_p[:, :, None].minimum(by_min_p)
 
 
 def _tuned(data: Observations, model: SamplerModel, name: str, grid: Sequence[float]) -> SamplerModel:
