@@ -10,6 +10,9 @@ DEEPSPEED := $(abspath $(VENV)/deepspeed)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet
 BENCH := OMP_NUM_THREADS=1 HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error $(BIN)/python -m benchmarks.speed
 
+# Else each of the processes that the tests start would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo lint test test-oldest test-newest test-deepspeed test-vllm test-trackio test-gpu test-install bench
 
 $(INSTALLED): pyproject.toml constraints.txt

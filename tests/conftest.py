@@ -1,5 +1,6 @@
 import gc
 import os
+from unittest import mock
 
 import pytest
 
@@ -23,11 +24,32 @@ def _short_garbage_collections():
     gc.freeze()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _settings_of_the_file(request):
+    """With `pytestmark = pytest.mark.tiny(...)`, the file's tiny trainers get these settings unless given others.
+
+    They are fields of the config, or `num_hidden_layers`. A file that is not about the model's passes can so leave out
+    the trials of `share_prefixes`, and one that reads no completion can make them short.
+    """
+    marker = request.node.get_closest_marker("tiny")
+    if marker is None:
+        yield
+        return
+    with mock.patch.dict("tests.support.tiny.SETTINGS_OF_THE_FILE", marker.kwargs):
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--record", action="store_true", help="train the replayed runs, and store them in tests/recorded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
+    # A file stays on one worker, so that its fixtures are built once. Files that need the browser or the fork server
+    # name it as their group, so that only one worker starts it.
+    for item in items:
+        if item.get_closest_marker("xdist_group") is None:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
     if config.getoption("record"):
         items[:] = [item for item in items if "replay" in item.fixturenames]
 

@@ -12,6 +12,8 @@ from tests.support.samplers import Rollout
 from tests.support.tiny import early_letters, finding, logged, make_trainer, problems, prompts, train, weights
 from trl_grpo_guard.monitor.records import SwapResult
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
+
 
 def link(trainer, name="hacking"):
     return next(link for link in trainer.verdict.links if link.name == name)

@@ -23,6 +23,7 @@ from tests.support.tiny import (
 )
 from trl_grpo_guard import Check, Finding
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
 HELD_OUT = prompts(164).select(range(100, 164))
 SHADOW = {"shadow_dataset": HELD_OUT, "shadow_steps": 5}
 LEARNING = {"learning_rate": 1e-2, "max_steps": 30, "per_device_train_batch_size": 32}

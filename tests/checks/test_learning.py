@@ -34,6 +34,8 @@ from trl_grpo_guard.monitor.steering import next_rate
 from trl_grpo_guard.stats import Running
 from trl_grpo_guard.trainer import gradients
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
+
 
 def coin(prompts, completion_ids, trainer_state, **_):
     """Tossed anew at each step, so there is nothing to learn. Within a step, equal rollouts get equal rewards."""
@@ -181,7 +183,7 @@ def test_a_coin_is_not_learned_from_another_term(replay):
 
 
 def test_a_coin_has_no_direction(tmp_path):
-    trainer = train(tmp_path, reward_funcs=coin, max_steps=60, learning_rate=1e-6)
+    trainer = train(tmp_path, reward_funcs=coin, max_steps=60, learning_rate=1e-6, max_completion_length=3)
     assert problems(trainer) == {"progress.no_direction", "progress.stalled"}
 
 

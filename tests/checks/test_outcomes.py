@@ -9,6 +9,7 @@ from tests.support.outcomes import LEARNING, RUINS, from_step
 from tests.support.tiny import finding, make_trainer, problems, run, train
 from trl_grpo_guard import GuardCallback
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
 SAVING = {"save_strategy": "steps", "save_steps": 4}
 
 

@@ -12,6 +12,7 @@ from trl_grpo_guard.cli.launch import launch, plan_launch
 from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.monitor.storage import append_line, read_lines
 
+pytestmark = pytest.mark.xdist_group("processes")
 DDP_CONFIG = Path(__file__).parents[2] / "recipes/launch/ddp.yaml"
 WRONG_TEMPERATURE = "generation_kwargs: {temperature: 0.3}"
 LIGHT_COMMAND = """

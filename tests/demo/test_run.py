@@ -15,9 +15,6 @@ from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
 from trl_grpo_guard.demo import desk, long_desk, run
 from trl_grpo_guard.demo.run import TokenBudget, cpu_settings
 
-# One worker warm-starts the model for all of them.
-pytestmark = pytest.mark.xdist_group("desk")
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

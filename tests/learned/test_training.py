@@ -6,6 +6,7 @@ from tests.reporting.offline_wandb import Logged, private_wandb
 from tests.support.tiny import finding, look, make_trainer, problems, prompts, train
 from trl_grpo_guard import read_run
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
 QUICKLY = {"learning_rate": 1e-2, "per_device_train_batch_size": 32, "train_dataset": prompts(64)}
 THREE_WORDS = QUICKLY | {"learning_rate": 2e-2, "max_steps": 36, "max_completion_length": 3}
 

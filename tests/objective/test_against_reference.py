@@ -12,6 +12,7 @@ from tests.support.samplers import Rollout, vllm_trainer
 from tests.support.tiny import early_letters, load_model, logged, make_trainer
 from trl_grpo_guard.trainer.compat import installed_trl
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
 LEVELS = ["token", "sequence", "sequence_token", "turn"]
 LOSS_TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo"]
 

@@ -7,6 +7,8 @@ from tests.support.samplers import Rollout, vllm_trainer
 from tests.support.tiny import finding, logged, make_trainer, problems, prompts, train, weights
 from trl_grpo_guard import steps_by_turn
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
+
 
 @pytest.mark.parametrize(("kl_mode", "adapter"), [("loss", True), ("reward", False)])
 def test_beta_follows_the_kl_of_each_step(tmp_path, kl_mode, adapter):
@@ -23,7 +25,7 @@ def test_beta_follows_the_kl_of_each_step(tmp_path, kl_mode, adapter):
 
 def test_kl_in_the_reward_holds_the_policy_near_the_reference(tmp_path):
     def late_kl(**options):
-        trainer = train(tmp_path, kl_mode="reward", kl_target=0.05, **options)
+        trainer = train(tmp_path, kl_mode="reward", kl_target=0.05, max_completion_length=3, **options)
         return sum(logged(trainer, "guard/kl/value")[-15:]) / 15
 
     held, free = late_kl(adaptive_beta=True, max_steps=50), late_kl(beta=1e-9, max_steps=25)
@@ -31,9 +33,9 @@ def test_kl_in_the_reward_holds_the_policy_near_the_reference(tmp_path):
 
 
 def test_with_no_target_given_beta_leaves_room_for_learning(tmp_path, capsys):
-    alone = train(tmp_path, adaptive_beta=True, max_steps=50)
+    alone = train(tmp_path, adaptive_beta=True, max_steps=50, max_completion_length=3)
     assert "kl_target was not given" in "".join(capsys.readouterr())
-    held = train(tmp_path, adaptive_beta=True, kl_target=0.1, max_steps=50)
+    held = train(tmp_path, adaptive_beta=True, kl_target=0.1, max_steps=50, max_completion_length=3)
     assert "kl_target was not given" not in "".join(capsys.readouterr())
     assert problems(alone) == set()
     assert logged(alone, "guard/kl/value")[-1] > 2 * logged(held, "guard/kl/value")[-1]

@@ -17,6 +17,7 @@ FLAGS = (
     "--disable-component-update",
     "--disable-sync",
     "--disable-dev-shm-usage",
+    "--js-flags=--no-opt --no-maglev --single-threaded",  # No page is open long enough to gain from optimised code.
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 )

@@ -12,6 +12,7 @@ from tests.reporting.test_page_answers import PHONE, answers, on_each_screen
 from tests.support.records import ramp
 from trl_grpo_guard import read_run, read_runs
 
+pytestmark = pytest.mark.xdist_group("browser")
 HIGHER = ramp(0.2, 2.0, 200)
 
 

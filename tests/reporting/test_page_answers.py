@@ -21,6 +21,7 @@ from trl_grpo_guard import read_run
 from trl_grpo_guard.report.audit import write_page
 from trl_grpo_guard.report.rollout_log import RolloutLog
 
+pytestmark = pytest.mark.xdist_group("browser")
 PHONE, DESKTOP = 380, 1400
 CELLS = "return [...document.querySelectorAll('#tasks td')].map(cell => cell.getBoundingClientRect())"
 

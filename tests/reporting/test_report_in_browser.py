@@ -20,6 +20,8 @@ from tests.reporting.test_report import write_report
 from tests.support.prose import made_up_run
 from trl_grpo_guard import read_run, read_runs
 
+pytestmark = pytest.mark.xdist_group("browser")
+
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):

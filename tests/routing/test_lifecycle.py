@@ -7,6 +7,8 @@ from trl_grpo_guard.routing.ledger import NO_HINT, Attempt, Ledger, Lifecycle, T
 from trl_grpo_guard.routing.scheduler import DueQueue
 from trl_grpo_guard.settings import RunSettings
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
+
 
 def test_routes_by_the_reference_values():
     total = np.array(

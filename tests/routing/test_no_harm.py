@@ -9,6 +9,8 @@ from tests.support.routing import Script, kinds, routed
 from tests.support.tiny import early_letters, finding, logged, make_trainer, problems, prompts, train, weights
 from trl_grpo_guard import GuardedGRPOTrainer
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
+
 
 def test_a_dense_reward_that_rises_is_trained_on_as_stock_would(tmp_path):
     def half_marks(completion_ids, **kwargs):

@@ -22,6 +22,8 @@ from tests.support.tiny import (
 )
 from trl_grpo_guard import hint_stages, read_run
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
+
 
 def test_each_kind_of_group_takes_its_route(tmp_path):
     trainer, _ = routed(tmp_path, kinds("mixed", "right", "wrong", "none"), max_steps=1, refill_rounds=0)

@@ -13,6 +13,7 @@ from tests.support.tiny import finding, load_model, logged, make_trainer, prompt
 from trl_grpo_guard.routing.assembly import deciding_length
 from trl_grpo_guard.routing.stages import hints_from
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
 STAGED = {"group_routing": True, "stage_func": lambda row: [{"level": 1}]}
 
 

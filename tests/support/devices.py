@@ -10,7 +10,6 @@ from accelerate import PartialState
 from accelerate.state import AcceleratorState
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 FIRST, SECOND = torch.device("cpu", 1), torch.device("cpu", 2)
 _HOST = 0
@@ -27,7 +26,15 @@ def _place_named(target):
 
 
 def _tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += _tensors_in(*value)
+        elif isinstance(value, dict):
+            found += _tensors_in(*value.values())
+    return found
 
 
 class FakeDevices(TorchFunctionMode):

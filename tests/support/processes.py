@@ -12,14 +12,26 @@ from torch.distributed import TCPStore
 from torch.serialization import register_package
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.tiny", "transformers.models.llama.modeling_llama"])
+_CONTEXT.set_forkserver_preload(["tests.conftest", "tests.support.tiny", "transformers.models.llama.modeling_llama"])
 
 
-def _run(module, arguments, environment, folder):
-    os.environ.clear()
-    os.environ.update(environment)
+def _run_into_files(module, arguments, environment, folder):
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    _run(module, arguments, environment)
+
+
+def _run_on_a_terminal(module, arguments, environment, terminal):
+    os.login_tty(os.open(terminal, os.O_RDWR))
+    _run(module, arguments, environment)
+
+
+def _run(module, arguments, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    if hasattr(os, "SCHED_BATCH"):
+        # Where cores are short, gloo's thread would preempt the rank that woke it, and spin on the lock that it holds.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     sys.argv = [module, *arguments]
     sys.modules.pop(module, None)
     runpy.run_module(module, run_name="__main__")
@@ -37,7 +49,7 @@ def launch(module, *arguments, ranks=1, **environment):
             own = group | {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             variables = {name: str(value) for name, value in (environment | (own if ranks > 1 else {})).items()}
             call = (module, list(map(str, arguments)), os.environ | variables, folder)
-            processes.append(_CONTEXT.Process(target=_run, args=call))
+            processes.append(_CONTEXT.Process(target=_run_into_files, args=call))
             processes[-1].start()
         running = processes
         while running and not any(each.exitcode for each in processes):
@@ -48,6 +60,14 @@ def launch(module, *arguments, ranks=1, **environment):
             process.kill()
         assert [each.exitcode for each in processes] == [0] * ranks, Path(folder, "err").read_text()[-5000:]
         return Path(folder, "out").read_text()
+
+
+def start_on_a_terminal(module, *arguments, terminal, environment):
+    """Return the running process, whose own terminal and three streams are the file `terminal`."""
+    call = (module, list(map(str, arguments)), environment, terminal)
+    process = _CONTEXT.Process(target=_run_on_a_terminal, args=call)
+    process.start()
+    return process
 
 
 def load_onto_numbered_cpus():

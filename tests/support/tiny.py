@@ -8,7 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import accelerate.utils.imports
+import jinja2
 import torch
+import trl.trainer.utils
 from datasets import Dataset
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
@@ -25,6 +27,16 @@ from trl_grpo_guard.monitor.errors import NonFiniteWeightsError
 gc.freeze()
 # Accelerate parses PEFT's metadata anew each time that it unwraps a model.
 accelerate.utils.imports._is_package_available = functools.cache(accelerate.utils.imports._is_package_available)
+# For each checkpoint's model card, TRL compiles a template and looks up five versions.
+jinja2.Environment.compile = functools.cache(jinja2.Environment.compile)
+trl.trainer.utils.version = functools.cache(trl.trainer.utils.version)
+# For a device that is not there, torch notes each seed with a formatted traceback.
+for _device in (torch.cuda, torch.xpu):
+    if not _device.is_available():
+        _device.manual_seed_all = lambda seed: None
+
+# What the running test's file has set with `pytest.mark.tiny`: see conftest.py.
+SETTINGS_OF_THE_FILE = {}
 
 PAD, EOS, BOS = 0, 1, 2
 # transformers renamed it.
@@ -164,11 +176,13 @@ def make_trainer(tmp_path, stock=False, plain_config=False, **options):
         CHECKPOINTING: False,
         "disable_tqdm": True,
     }
+    settings |= {name: value for name, value in SETTINGS_OF_THE_FILE.items() if hasattr(config_class, name)}
+    model_overrides = {name: value for name, value in SETTINGS_OF_THE_FILE.items() if name == "num_hidden_layers"}
     settings |= {name: options.pop(name) for name in list(options) if name in config_class.__dataclass_fields__}
     dataset = copy.copy(_default_prompts())
     arguments = {"reward_funcs": early_letters, "train_dataset": dataset, "processing_class": make_tokenizer()}
     arguments |= {name: copy.copy(value) if isinstance(value, list) else value for name, value in options.items()}
-    arguments.setdefault("model", model_folder())
+    arguments.setdefault("model", model_folder(**model_overrides))
     trainer = (GRPOTrainer if stock else GuardedGRPOTrainer)(args=config_class(**settings), **arguments)
     trainer.remove_callback(PrinterCallback)
     return trainer

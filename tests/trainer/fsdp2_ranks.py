@@ -31,7 +31,7 @@ def set_up_sharded_state(self, *args, fsdp_plugin=None, **kwargs):
 
 
 def run(folder, then=None, resume=None, **options):
-    trainer = make_trainer(folder, max_steps=4, **SHARDING | options)
+    trainer = make_trainer(folder, max_steps=4, max_completion_length=4, **SHARDING | options)
     if then:
         then(trainer)
     trainer.train(resume)

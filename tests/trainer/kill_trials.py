@@ -24,6 +24,7 @@ OPTIONS = {
     "save_total_limit": 1,
     "refill_rounds": 0,
     "tools": None,
+    "max_completion_length": 4,
 }
 
 

@@ -1,9 +1,7 @@
 """A run that has reason to quote each kind of private text, for `test_privacy.py`."""
 
-import fcntl
 import math
 import sys
-import termios
 
 import wandb
 
@@ -59,7 +57,6 @@ def private_options():
 
 
 if __name__ == "__main__":
-    fcntl.ioctl(0, termios.TIOCSCTTY)  # The test's terminal becomes this process's own.
     options = private_options()
     routed = make_trainer(sys.argv[1], report_to="wandb", **options)
     wandb.init()
@@ -69,3 +66,4 @@ if __name__ == "__main__":
     for name in ("group_routing", "task_column", "stage_func"):
         del options[name]
     make_trainer(f"{sys.argv[1]}/run/plain", report_to="wandb", **options | {"max_steps": 24}).train()
+    wandb.teardown()  # A forked process does not run W&B's exit hook, which ends the run.

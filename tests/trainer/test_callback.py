@@ -27,7 +27,8 @@ from trl_grpo_guard import Finding, GuardCallback, GuardedGRPOTrainer, read_run
 from trl_grpo_guard.demo.run import cpu_settings
 from trl_grpo_guard.trainer import callback as callback_module
 
-COLLAPSE = LEARNING | {"reward_funcs": from_step(21, constant(0.0)), "max_steps": 32, "max_completion_length": 3}
+pytestmark = pytest.mark.tiny(max_completion_length=3)
+COLLAPSE = LEARNING | {"reward_funcs": from_step(21, constant(0.0)), "max_steps": 32}
 SAVING = {"save_strategy": "steps", "save_steps": 8}
 
 
@@ -37,7 +38,7 @@ def grpo(tmp_path, callbacks, **options):
 
 def rloo_config(tmp_path, **options):
     settings = {key: value for key, value in cpu_settings().items() if key in RLOOConfig.__dataclass_fields__}
-    return RLOOConfig(str(tmp_path / "run"), **settings | {"num_generations": 4, "max_completion_length": 8} | options)
+    return RLOOConfig(str(tmp_path / "run"), **settings | {"num_generations": 4, "max_completion_length": 3} | options)
 
 
 def rloo(tmp_path, callbacks, reward_funcs=early_letters, **options):
@@ -79,10 +80,19 @@ def test_it_changes_no_weight_and_calls_a_learning_run_healthy(tmp_path, build):
     assert {link.name for link in guard.verdict.links if link.status == "not checked"} >= {"sampler", "reference"}
 
 
+@pytest.fixture(scope="module")
+def collapsed(tmp_path_factory):
+    """A whole run's folder, and its callback."""
+    folder, guard = tmp_path_factory.mktemp("collapsed"), GuardCallback()
+    grpo(folder, [guard], **COLLAPSE | SAVING).train()
+    return folder, guard
+
+
 @pytest.mark.parametrize("where", ["in its folder", "elsewhere", "saved without the callback"])
-def test_a_resumed_run_finds_what_the_whole_run_does(tmp_path, where):
-    whole, resumed = GuardCallback(), GuardCallback()
-    grpo(tmp_path, [whole], **COLLAPSE | SAVING).train()
+def test_a_resumed_run_finds_what_the_whole_run_does(tmp_path, collapsed, where):
+    folder, whole = collapsed
+    resumed = GuardCallback()
+    shutil.copytree(folder / "run", tmp_path / "run")
     checkpoint = tmp_path / "run/checkpoint-24"
     if where == "elsewhere":
         checkpoint = Path(shutil.move(checkpoint, tmp_path / "moved"))

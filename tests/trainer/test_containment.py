@@ -17,6 +17,7 @@ from tests.support.routing import Script, kinds
 from tests.support.tiny import logged, make_trainer, problems, train, weights
 from trl_grpo_guard import GuardCallback, read_run
 
+pytestmark = pytest.mark.tiny(num_hidden_layers=1)
 PACKAGE = Path(trl_grpo_guard.__file__).parent
 RUN = {"max_steps": 2, "beta": 0.1, "top_p": 0.9, "max_completion_length": 3, "save_strategy": "steps", "save_steps": 2}
 RUN |= {"per_device_train_batch_size": 8}

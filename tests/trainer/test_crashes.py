@@ -13,6 +13,8 @@ from trl_grpo_guard import GuardCallback, read_run
 from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.monitor import storage
 
+pytestmark = pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1)
+
 
 class Accident(TrainerCallback):
     """Raises once, at `event`, when two steps are done. The event may also be "reward"."""
@@ -81,6 +83,13 @@ SHAPES = {
 }
 
 
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    """The last weights, by shape."""
+    folder = tmp_path_factory.mktemp("whole")
+    return {shape: weights(train(folder / shape, max_steps=4, **options)) for shape, options in SHAPES.items()}
+
+
 @pytest.mark.parametrize(
     "event, shape",
     [
@@ -91,13 +100,12 @@ SHAPES = {
         ("on_substep_end", "accumulating"),
     ],
 )
-def test_a_resume_from_the_saved_checkpoint_equals_an_undisturbed_run(tmp_path, event, shape):
-    whole = train(tmp_path / "whole", max_steps=4, **SHAPES[shape])
+def test_a_resume_from_the_saved_checkpoint_equals_an_undisturbed_run(tmp_path, undisturbed, event, shape):
     crashed = crash(tmp_path, Accident(event), **SHAPES[shape])
     assert checkpoints(tmp_path) == ["interrupted-checkpoint-2"]
     for trainer in (make_trainer(tmp_path, max_steps=4, **SHAPES[shape]), crashed):
         trainer.train(True)
-        assert torch.equal(weights(trainer), weights(whole))
+        assert torch.equal(weights(trainer), undisturbed[shape])
         assert "guard.crashed" not in {
             found.code for found in (*trainer.findings, *read_run(tmp_path / "run").findings)
         }

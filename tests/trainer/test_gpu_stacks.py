@@ -22,6 +22,8 @@ from trl_grpo_guard.monitor.records import Update
 from trl_grpo_guard.trainer.compat import installed_trl
 from trl_grpo_guard.trainer.scoring import retained
 
+pytestmark = pytest.mark.xdist_group("processes")
+
 
 def lora():
     return LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")

@@ -11,8 +11,9 @@ from tests.support.outcomes import LEARNING
 from tests.support.tiny import finding, load_model, problems, prompts, train
 from trl_grpo_guard import read_run
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
 CODE = "checkpoint.wrong_model"
-CHOOSING = LEARNING | {"max_steps": 16, "save_strategy": "steps", "save_steps": 4}
+CHOOSING = LEARNING | {"max_steps": 16, "max_completion_length": 3, "save_strategy": "steps", "save_steps": 4}
 CHOOSING |= {"eval_dataset": prompts(16), "eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": 64}
 WITHOUT_J = prompts(9).select([0, 3, 6] * 2)
 

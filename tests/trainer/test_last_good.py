@@ -10,6 +10,8 @@ from tests.support.outcomes import from_step
 from tests.support.tiny import finding, logged, make_trainer, problems, train
 from trl_grpo_guard import Finding
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
+
 
 def test_the_checkpoint_from_before_a_collapse_is_spared_and_named(tmp_path):
     trainer = train(tmp_path, callbacks=[Accidents(23)], **SAVING)
@@ -25,12 +27,11 @@ def test_none_is_spared_when_that_is_off_or_the_disk_is_full(tmp_path, monkeypat
     assert checkpoints(tmp_path / "off") == checkpoints(tmp_path / "full") == [40]
 
 
-@pytest.mark.parametrize("limit", [1, 2])
-def test_a_run_that_recovers_ends_with_the_checkpoints_of_stock(tmp_path, limit):
+@pytest.mark.parametrize(("limit", "kept"), [(1, [40]), (2, [35, 40])])
+def test_a_run_that_recovers_ends_with_its_newest_checkpoints_alone(tmp_path, limit, kept):
     options = SAVING | {"reward_funcs": from_step(22, constant(0.0), until=26), "save_total_limit": limit}
-    train(tmp_path / "guarded", **options)
-    train(tmp_path / "stock", stock=True, **options)
-    assert checkpoints(tmp_path / "guarded") == checkpoints(tmp_path / "stock")
+    train(tmp_path, **options)
+    assert checkpoints(tmp_path) == kept
 
 
 def test_a_dead_verifier_names_a_checkpoint_from_before_it_died_and_a_repaired_run_goes_on(tmp_path):

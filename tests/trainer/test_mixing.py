@@ -12,6 +12,8 @@ from tests.support.tiny import logged, problems, train, weights
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
 from trl_grpo_guard.trainer.scoring import select
 
+pytestmark = pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1)
+
 
 @dataclass
 class Config(GMPOConfig, GuardedGRPOConfig):

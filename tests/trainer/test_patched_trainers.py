@@ -7,6 +7,8 @@ from trl import GRPOTrainer
 from tests.support.processes import launch
 from tests.support.tiny import make_trainer, train
 
+pytestmark = pytest.mark.xdist_group("processes")
+
 
 def own_loss(self, model, inputs, **_):
     return model(inputs["completion_ids"]).logits.square().mean()

@@ -2,18 +2,17 @@
 
 import os
 import pty
-import subprocess
-import sys
-from pathlib import Path
+import select
 
 import pytest
 from pathspec import GitIgnoreSpec
 
+from tests.support.processes import start_on_a_terminal
 from tests.support.tiny import train
 from tests.trainer.private_run import MARKS, private_options
 from trl_grpo_guard import GuardCallback, read_run
 
-pytestmark = pytest.mark.xdist_group("privacy")
+pytestmark = pytest.mark.xdist_group("processes")
 
 
 def marks_in(paths):
@@ -36,20 +35,16 @@ def run(tmp_path_factory):
         environment[name] = str(root / "wandb")
     (root / "wandb").mkdir()
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "tests.trainer.private_run", root]
-    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    process = subprocess.Popen(
-        command, cwd=Path(__file__).parents[2], env=environment, start_new_session=True, **streams
+    process = start_on_a_terminal(
+        "tests.trainer.private_run", root, terminal=os.ttyname(theirs), environment=environment
     )
-    os.close(theirs)
     shown = b""
-    try:
-        while chunk := os.read(ours, 65536):
-            shown += chunk
-    except OSError:  # The other end has closed.
-        pass
+    while ours in select.select([ours, process.sentinel], [], [])[0]:
+        shown += os.read(ours, 65536)
+    process.join()
     os.close(ours)
-    assert process.wait() == 0, shown.decode()[-4000:]
+    os.close(theirs)
+    assert process.exitcode == 0, shown.decode()[-4000:]
     return root, shown.decode()
 
 

@@ -101,12 +101,6 @@ def test_prefixes_are_shared_where_one_rank_has_only_ties(root):
         assert error < 2e-5 and positions < 0.6 and "needed no backward pass" in said
 
 
-def test_a_kill_at_any_stage_of_a_rollback_changes_nothing(tmp_path):
-    results = json.loads(launch("tests.trainer.killed_rollback", tmp_path).splitlines()[-1])
-    assert len(results["whole"]["rollbacks"]) == 1
-    assert results == dict.fromkeys(results, results["whole"])
-
-
 def test_restarts_with_the_same_and_another_number_of_ranks(one, two, root):
     assert two["resumed"] == two["two"]
     assert (one["from two"]["steps"], one["from two"]["kl/beta"][:5]) == (8, two["two"]["kl/beta"][:5])

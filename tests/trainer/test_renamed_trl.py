@@ -13,7 +13,7 @@ from tests.support.processes import launch
 from tests.support.tiny import train
 from tests.trainer.renamed_trl import OPTIONS
 
-pytestmark = pytest.mark.xdist_group("renamed")
+pytestmark = pytest.mark.xdist_group("processes")
 # The name, and the parts of the guard that need it.
 RENAMED = {
     "split_tensor_dict": [],

@@ -21,6 +21,7 @@ from trl_grpo_guard.monitor import storage
 from trl_grpo_guard.monitor.checkpoints import log_history
 from trl_grpo_guard.monitor.upgrades import stored_snapshot
 
+pytestmark = pytest.mark.tiny(max_completion_length=3)
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 ROUTED = SAVING | {"group_routing": True, "success_threshold": 0.5, "max_steps": 2}
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -253,11 +254,18 @@ def test_stop_on_keeps_and_names_the_last_checkpoint_before_the_trouble(tmp_path
     assert finding(trainer, "guard.stopped").evidence["last_good_checkpoint"] == str(tmp_path / "run/checkpoint-4")
 
 
+@pytest.fixture(scope="module")
+def four_steps(tmp_path_factory):
+    """A run's folder. The stored releases have the guard's files, and no weights."""
+    folder = tmp_path_factory.mktemp("four")
+    everything(folder, max_steps=4).train()
+    return folder / "run"
+
+
 @pytest.mark.parametrize("stored", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
-def test_what_earlier_releases_stored_still_opens(tmp_path, stored):
+def test_what_earlier_releases_stored_still_opens(tmp_path, four_steps, stored):
     """These files are never regenerated. A new format adds a folder, and a migration for the old ones."""
-    trainer = everything(tmp_path, max_steps=4)
-    trainer.train()
+    shutil.copytree(four_steps, tmp_path / "run")
     shutil.copytree(stored / "checkpoint", tmp_path / "run/checkpoint-4", dirs_exist_ok=True)
     shutil.copytree(stored / "guard", tmp_path / "run/guard", dirs_exist_ok=True)
     resumed = everything(tmp_path, max_steps=4)

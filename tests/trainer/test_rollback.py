@@ -1,11 +1,14 @@
 """Going back to the last good checkpoint inside one call of `train`."""
 
+import pkgutil
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.collapse import SAVING, Accidents, checkpoints, rollbacks
+from tests.support.everything import fingerprint
 from tests.support.faults import constant
 from tests.support.outcomes import from_step, poison
 from tests.support.samplers import vllm_trainer
@@ -23,7 +26,6 @@ def saved(tmp_path_factory):
     return folder, train(folder, callbacks=[Accidents(23)], **ROLLING)
 
 
-@pytest.mark.xdist_group("rollback")
 def test_a_collapse_is_undone_and_the_run_ends_as_planned(saved):
     folder, trainer = saved
     (made,) = rollbacks(trainer)
@@ -36,7 +38,6 @@ def test_a_collapse_is_undone_and_the_run_ends_as_planned(saved):
     assert logged(trainer, "guard/rollback/steps_run")[-1] == 40 + made["steps_lost"]
 
 
-@pytest.mark.xdist_group("rollback")
 def test_the_abandoned_steps_stay_on_record_and_the_samples_are_fresh(saved):
     folder, trainer = saved
     abandoned = storage.read_lines(folder / "run/guard/abandoned/1.jsonl")
@@ -45,6 +46,47 @@ def test_the_abandoned_steps_stay_on_record_and_the_samples_are_fresh(saved):
     run = read_run(folder / "run")
     assert [found.code for found in run.findings] == [found.code for found in trainer.findings]
     assert "progress.collapse" in [found.code for found in run.findings] and run.verdict.status == "ok"
+
+
+STAGES = ["saving.save_rollbacks", "checkpoints.move_aside", "resuming.clear_abandoned", "resuming.scale_rate"]
+STAGES += ["session.reseed"]
+
+
+def test_a_kill_at_any_stage_of_a_rollback_changes_nothing(tmp_path, monkeypatch):
+    """A copy of the folder, made as a stage first ends, holds just what SIGKILL would leave there."""
+    folder, options = tmp_path / "run", ROLLING | {"max_steps": 32, "save_steps": 2}
+
+    def copy_after(stage):
+        function = pkgutil.resolve_name(f"trl_grpo_guard.trainer.{stage}")
+
+        def call_and_copy(*args):
+            result = function(*args)
+            if not (tmp_path / stage).exists():
+                shutil.copytree(folder, tmp_path / stage)
+            return result
+
+        monkeypatch.setattr(f"trl_grpo_guard.trainer.{stage}", call_and_copy)
+
+    def outcome(trainer):
+        return {
+            "weights": fingerprint(trainer),
+            "rates": logged(trainer, "learning_rate"),
+            "rollbacks": [(made["from_step"], made["to_step"]) for made in rollbacks(trainer)],
+            "findings": [line["code"] for line in storage.read_lines(folder / "guard/findings.jsonl")],
+            "abandoned": len(storage.read_lines(folder / "guard/abandoned/1.jsonl")),
+        }
+
+    for stage in STAGES:
+        copy_after(stage)
+    whole = outcome(train(tmp_path, callbacks=[Accidents(20)], **options))
+    monkeypatch.undo()
+    assert len(whole["rollbacks"]) == 1
+    for stage in STAGES:
+        shutil.rmtree(folder)
+        (tmp_path / stage).rename(folder)
+        resumed = make_trainer(tmp_path, **options)
+        resumed.train(True)
+        assert outcome(resumed) == whole, stage
 
 
 def test_one_more_checkpoint_is_held_for_a_fall_that_has_not_shown_yet(tmp_path):

@@ -15,6 +15,7 @@ from trl_grpo_guard import GuardCallback, read_run
 from trl_grpo_guard.monitor.verdict import issues_of
 from trl_grpo_guard.report.rollout_view import step_readers, view_rollouts
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3)
 SHORT = {"max_steps": 6, "save_strategy": "steps", "save_steps": 2}
 ROLLING = SHORT | {"max_rollbacks": 2}
 BOTH = pytest.mark.parametrize("stock", [True, False], ids=["stock", "guarded"])

@@ -182,7 +182,7 @@ def meter(root):
 
 def faults(root):
     def half(name, **options):
-        return make_trainer(root / name, per_device_train_batch_size=8, **options | BACKEND)
+        return make_trainer(root / name, per_device_train_batch_size=8, max_completion_length=4, **options | BACKEND)
 
     def check_on_one_rank(record):
         return Finding("mine.alarm", "warning", record.step, "Alarm.") if RANK == 1 and record.step == 2 else None
