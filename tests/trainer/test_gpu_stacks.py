@@ -138,7 +138,7 @@ def test_large_candidate_sets_are_kept_for_a_few_rows_and_experiments_still_run(
     trainer.train()
     assert_says(trainer, {} if temperature == 1 else {TEMPERATURE: "temperature 0.6 but"})
     assert on_the_host == [8, 8] and recalled == pytest.approx([1, 1], abs=0.01)
-    assert not any("sampling_mask" in rows for _, rows in trainer._session.observer.recall._kept)
+    assert not any("sampling_mask" in kept.rows for kept in trainer._session.observer.recall._kept)
 
 
 def test_the_advice_on_a_rounded_adapter_works_under_qlora(tmp_path):
