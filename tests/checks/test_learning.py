@@ -183,7 +183,7 @@ def test_a_coin_is_not_learned_from_another_term(replay):
 
 
 def test_a_coin_has_no_direction(tmp_path):
-    trainer = train(tmp_path, reward_funcs=coin, max_steps=60, learning_rate=1e-6, max_completion_length=3)
+    trainer = train(tmp_path, reward_funcs=coin, max_steps=60, learning_rate=1e-6)
     assert problems(trainer) == {"progress.no_direction", "progress.stalled"}
 
 

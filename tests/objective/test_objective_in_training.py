@@ -33,9 +33,9 @@ def test_kl_in_the_reward_holds_the_policy_near_the_reference(tmp_path):
 
 
 def test_with_no_target_given_beta_leaves_room_for_learning(tmp_path, capsys):
-    alone = train(tmp_path, adaptive_beta=True, max_steps=50, max_completion_length=3)
+    alone = train(tmp_path, adaptive_beta=True, max_steps=50)
     assert "kl_target was not given" in "".join(capsys.readouterr())
-    held = train(tmp_path, adaptive_beta=True, kl_target=0.1, max_steps=50, max_completion_length=3)
+    held = train(tmp_path, adaptive_beta=True, kl_target=0.1, max_steps=50)
     assert "kl_target was not given" not in "".join(capsys.readouterr())
     assert problems(alone) == set()
     assert logged(alone, "guard/kl/value")[-1] > 2 * logged(held, "guard/kl/value")[-1]

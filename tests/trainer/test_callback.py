@@ -27,8 +27,7 @@ from trl_grpo_guard import Finding, GuardCallback, GuardedGRPOTrainer, read_run
 from trl_grpo_guard.demo.run import cpu_settings
 from trl_grpo_guard.trainer import callback as callback_module
 
-pytestmark = pytest.mark.tiny(max_completion_length=3)
-COLLAPSE = LEARNING | {"reward_funcs": from_step(21, constant(0.0)), "max_steps": 32}
+COLLAPSE = LEARNING | {"reward_funcs": from_step(21, constant(0.0)), "max_steps": 32, "max_completion_length": 3}
 SAVING = {"save_strategy": "steps", "save_steps": 8}
 
 
@@ -38,7 +37,7 @@ def grpo(tmp_path, callbacks, **options):
 
 def rloo_config(tmp_path, **options):
     settings = {key: value for key, value in cpu_settings().items() if key in RLOOConfig.__dataclass_fields__}
-    return RLOOConfig(str(tmp_path / "run"), **settings | {"num_generations": 4, "max_completion_length": 3} | options)
+    return RLOOConfig(str(tmp_path / "run"), **settings | {"num_generations": 4, "max_completion_length": 8} | options)
 
 
 def rloo(tmp_path, callbacks, reward_funcs=early_letters, **options):
@@ -70,7 +69,7 @@ def test_it_changes_no_weight_and_calls_a_learning_run_healthy(tmp_path, build):
     def restless(record):
         torch.rand(3), random.random()
 
-    options, guard = LEARNING | {"max_steps": 20}, GuardCallback(checks=restless)
+    options, guard = LEARNING | {"max_steps": 20, "max_completion_length": 3}, GuardCallback(checks=restless)
     trained = []
     for callbacks in ([], [guard]):
         trained.append(build(tmp_path, callbacks, **options))

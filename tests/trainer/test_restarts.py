@@ -21,7 +21,6 @@ from trl_grpo_guard.monitor import storage
 from trl_grpo_guard.monitor.checkpoints import log_history
 from trl_grpo_guard.monitor.upgrades import stored_snapshot
 
-pytestmark = pytest.mark.tiny(max_completion_length=3)
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 ROUTED = SAVING | {"group_routing": True, "success_threshold": 0.5, "max_steps": 2}
 FIXTURES = Path(__file__).parent.parent / "fixtures"
