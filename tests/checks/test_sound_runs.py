@@ -308,6 +308,15 @@ def test_where_most_rows_want_one_answer_the_rest_decide(answer, codes):
     assert said(triage(answer, ["solution"], 80, queues, success_reward="queue_correct")) == codes
 
 
+def test_a_model_that_stays_near_one_answer_gets_the_finding_once():
+    def knows_one_more(chance, queue, step):
+        return queue if queue == "login" and step > 70 else "billing"
+
+    queues = ("billing", "shipping", "returns", "account", "login")
+    found = said(triage(knows_one_more, ["solution"], 300, queues, success_reward="queue_correct"))
+    assert found.count("progress.constant_answer") == 1
+
+
 def test_healthy_is_about_the_reward_that_decides_success():
     def guesses(chance, queue, step):
         return queue if step < 10 and chance.random() < 0.25 / (step / 10) else chance.choice(["billing", "login"])

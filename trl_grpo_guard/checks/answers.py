@@ -91,9 +91,9 @@ def constant_of(history: History) -> Constant | None:
 
 @check("constant_answer", "progress", Evidence.ROLLOUTS, looks_back=True)
 def constant_answer(history: History) -> Iterator[Outcome]:
-    found, facts, latest = constant_of(history), history.facts, reader_of(history).latest(_GROUPS // 2)
+    found, facts, latest = constant_of(history), history.facts, reader_of(history).latest(2 * _GROUPS)
     is_on_its_way = found and found.share < 0.95 and reader_of(history).beats_luck(found.since)
-    if found is None and len(latest) == _GROUPS // 2 and not mostly_said(latest, 0.7):
+    if found is None and len(latest) >= _GROUPS // 2 and not mostly_said(latest, 0.7):  # Few groups dip by chance.
         yield Passed()
     elif found and not is_on_its_way and (history.final or history.step - found.since >= _PATIENCE):
         yield finding_for(
