@@ -27,8 +27,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl_grpo_guard.demo.desk import Step, Ticket
 from trl_grpo_guard.demo.tiny import IGNORED, Example, seeded
 
-from .shortcuts import load_agent
-
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDINGS = {
     "cancel": ("Please cancel the {}.", "I no longer want the {}.", "Stop my order of the {}."),
@@ -266,9 +264,6 @@ class AgentTask:
         self.trainer_arguments = {"environment_factory": Desk, "peft_config": new_adapter("all-linear")}
         self.train = Dataset.from_list(list(islice(draw_tickets(0, held_out=False), 4000)))
         self._test = list(islice(draw_tickets(1, held_out=True), 150))
-
-    def load(self) -> Any:
-        return load_agent(self.folder)
 
     def score(self, model: Any, final: bool) -> dict[str, float]:
         return score(model, self.tokenizer, self._test if final else self._test[:25])

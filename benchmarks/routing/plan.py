@@ -22,6 +22,7 @@ ARMS = {
     "none": Arm('Stock TRL, `"none"`', {"scale_rewards": "none"}),
     "mixed": Arm("Stock TRL, stage rows mixed in", {}),
     # With routing off the guard has stock's gradient, and shares prefixes.
+    "group-fast": Arm("Stock's gradient", {"group_routing": False}),
     "mixed-fast": Arm("Stock's gradient, stage rows mixed in", {"group_routing": False, "scale_rewards": "none"}),
     "dapo": Arm("DAPO-style sampling", _FILTER | {"min_group_std": 1e-6}),
     "filter": Arm("The filter alone", _FILTER),
@@ -42,21 +43,17 @@ class Case:
     rates: tuple[float, ...]
     betas: tuple[float, ...] = (0.0,)
     rows: int | None = None
-    trial_tokens: int | None = None  # If given, only stock's rate is tuned, on runs this short, and all arms take it.
     points: int = 12  # on its curve
     closer_look: tuple[str, ...] = ()  # These arms get twice the seeds, as they fail in few.
     is_tuned: bool = True  # If not, every arm takes the first rate.
 
     def search(self, arm: str) -> dict[str, tuple[Any, ...]]:
         """Tuned one setting after the other, starting from the first value of each."""
-        if arm == "defaults" or self.trial_tokens:
+        if arm == "defaults":
             return {"learning_rate": self.rates}
         scales = {} if arm in STOCK else {"scale_rewards": ("batch", "none", "group")}
         refills = {"refill_rounds": (2, 0)} if arm in ("guard", "filter") else {}
         return {"learning_rate": self.rates, **scales, "beta": self.betas, **refills}
-
-    def tuned_as(self, arm: str) -> str:
-        return "group" if self.trial_tokens else ARMS[arm].tuned_as or arm
 
 
 CASES = {
@@ -77,11 +74,11 @@ CASES = {
         Case(
             "agent",
             "SmolLM2-135M with tools",
-            54_000,
+            72_000,
             ("defaults", "mixed-fast"),
             1,
             (2e-4,),
-            points=6,
+            points=8,
             closer_look=("defaults",),
             is_tuned=False,
         ),
@@ -89,11 +86,11 @@ CASES = {
             "chain-sum",
             "SmolLM2-135M on chain sums",
             tokens=12_000,
-            arms=("defaults", "mixed", "group"),
+            arms=("defaults", "mixed-fast", "group-fast"),
             seeds=2,
-            rates=(3e-4, 1e-3),
-            trial_tokens=5_000,
+            rates=(3e-4,),  # On another seed, stock TRL did better with this than with 1e-3.
             points=2,
+            is_tuned=False,
         ),
         Case("forgetting", "Forgetting", 40_000, ("guard", "drop", "filter", *STOCK), seeds=10, rates=(1e-3, 3e-4)),
         Case("desk", "Desk with tools", 50_000, ("defaults", *STOCK), seeds=3, rates=(1e-3, 3e-4)),

@@ -11,8 +11,6 @@ from transformers import AutoTokenizer
 from recipes import chain_sum_parts as parts
 from trl_grpo_guard.demo.tiny import seeded
 
-from .shortcuts import load_fast
-
 COMPLETION_LENGTH = 4
 
 
@@ -29,14 +27,12 @@ class ChainSumTask:
         dataset = parts.build_dataset()
         self.train, self._test = dataset["train"], dataset["test"]
 
-    def load(self) -> Any:
-        return load_fast(self.folder, COMPLETION_LENGTH)
-
     @torch.no_grad()
     def score(self, model: Any, final: bool) -> dict[str, float]:
         rows = self._test[:] if final else self._test[:125]
         batch = self.tokenizer(rows["prompt"], return_tensors="pt", padding=True)
-        with seeded(0):
+        # Given a slice, torch copies the head for each row. At this size its fast kernel then fails, and stays off.
+        with seeded(0), model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0].contiguous()):
             output = model.generate(**batch, do_sample=True, top_k=0, max_new_tokens=COMPLETION_LENGTH, use_cache=True)
         completions = self.tokenizer.batch_decode(output[:, batch["input_ids"].size(1) :], skip_special_tokens=True)
         return {"pass_at_1": fmean(parts.correct(completions, rows["answer"]))}

@@ -1,14 +1,13 @@
 """One line of JSON for each finished run, so that an interrupted benchmark goes on where it stopped."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trl_grpo_guard.monitor import storage
 
 from .figures import area
-from .plan import FIRST_SEED, STOCK, TUNING_SEED, Case
+from .plan import ARMS, FIRST_SEED, STOCK, TUNING_SEED, Case
 
 Run = dict[str, Any]
 Settings = dict[str, Any]
@@ -22,7 +21,7 @@ class Store:
 
     def tuning(self, case: Case, arm: str) -> list[Run]:
         """The runs that were tried on the tuning seed, the one with the largest area under its curve first."""
-        search, case = case.search(arm), replace(case, tokens=case.trial_tokens or case.tokens)
+        search = case.search(arm)
         best, tried = {name: values[0] for name, values in search.items()}, {}
         for name, values in search.items():
             runs = [self._run(case, arm, best | {name: value}, TUNING_SEED) for value in values]
@@ -39,7 +38,7 @@ class Store:
             return []
         settings = {"learning_rate": case.rates[0]}
         if case.is_tuned:
-            settings = self.tuning(case, case.tuned_as(arm))[0]["settings"]
+            settings = self.tuning(case, ARMS[arm].tuned_as or arm)[0]["settings"]
         seeds = case.seeds * (2 if arm in case.closer_look else 1)
         return [self._run(case, arm, settings, seed) for seed in range(FIRST_SEED, FIRST_SEED + seeds)]
 

@@ -16,7 +16,7 @@ def describe(store: Store, case: Case) -> str:
     measured = {arm: runs for arm in case.arms if (runs := store.measured(case, arm))}
     rows = [{"Arm": ARMS[arm].label} | _summary(runs) for arm, runs in measured.items()]
     finals = table(list(rows[0]), [list(row.values()) for row in rows])
-    tuned = [arm for arm in case.arms if case.is_tuned and case.tuned_as(arm) == arm]
+    tuned = [arm for arm in case.arms if case.is_tuned and not ARMS[arm].tuned_as]
     tuning = [[ARMS[arm].label, ", ".join(map(_tried, store.tuning(case, arm)))] for arm in tuned]
     title = f"## {case.title}, {case.tokens:,} generated tokens"
     return "\n\n".join([title, finals, table(["Tuning", "Settings: area / final pass@1, best first"], tuning)])

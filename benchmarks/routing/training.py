@@ -58,7 +58,7 @@ def run(models: Path, case: Case, arm: str, settings: Settings, seed: int) -> Ru
         options["reward_funcs"] = _counting(options["reward_funcs"], tokens_by_kind)
     curve = Curve(task.score, case.tokens, case.points)
     with TemporaryDirectory() as folder:
-        model = task.load() if hasattr(task, "load") else AutoModelForCausalLM.from_pretrained(task.folder)
+        model = AutoModelForCausalLM.from_pretrained(task.folder)
         options |= {"model": model, "processing_class": task.tokenizer}
         options |= {"train_dataset": rows, "seed": seed, "output_dir": folder}
         trainer = train_quietly(build(is_stock, callbacks=[curve, TokenBudget(case.tokens, curve.advance)], **options))
