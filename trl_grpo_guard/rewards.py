@@ -20,7 +20,7 @@ from typing import Any
 from .monitor.errors import InputError
 from .monitor.text import private, warn
 
-_MARK = re.compile(r"####\s*(?P<line>.+)|<answer>(?P<tagged>[^<]+)</answer>|\\boxed\{")
+_MARK = re.compile(r"####\s*(?P<line>.+)|<answer>(?P<tagged>(?s:(?!</?answer>).)+)</answer>|\\boxed\{")
 __all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format", "resilient"]
 
 # A minus that follows a digit, a letter or a bracket subtracts, and a comma groups only before three digits.

@@ -181,6 +181,7 @@ def test_on_the_trainer_it_is_read_from_the_solutions_and_they_stay_private(tmp_
         ({"answer": "4", "worked": "2 + 2 = 4"}, "4"),
         ({"label": "easy", "worked": [{"role": "assistant", "content": "So it is \\boxed{4}."}]}, "4"),
         ({"worked": "#### Steps\n" + "word " * 40 + "\\boxed{\\frac{1}{2}}"}, "\\frac{1}{2}"),
+        ({"worked": "word " * 40 + "<answer>x < 5</answer>"}, "x < 5"),
         ({"worked": "word " * 40}, ""),
         ({"answer": ["a", "b"], "worked": None}, ""),
     ],
