@@ -1,4 +1,4 @@
-"""The error rates and the delay of the three tests, on made-up runs that go through `Watch` step by step."""
+"""The error rates and the delay of the three tests, on made-up runs that go through `Monitor` step by step."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -8,8 +8,9 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from tests.support.noise import autocorrelated
-from trl_grpo_guard import StepRecord, Watch
+from trl_grpo_guard import StepRecord
 from trl_grpo_guard.checks.curves import follow_falls, rises
+from trl_grpo_guard.monitor.monitor import Monitor
 from trl_grpo_guard.monitor.records import Logged, RunFacts
 from trl_grpo_guard.stats import Series, is_surely_above
 
@@ -22,7 +23,7 @@ RUNS, NOISE, SPREAD = 100, 0.08, 0.45
 
 def _follow(rewards: np.ndarray, groups: int, every: int, spread: float) -> tuple[int | None, bool, bool]:
     """The step of the first collapse, whether a rise was ever said, and whether one is at the end."""
-    watch, collapse, ever = Watch.of(RunFacts(groups_per_step=groups)), None, False
+    watch, collapse, ever = Monitor(RunFacts(groups_per_step=groups)), None, False
     rows = rewards.reshape(-1, every).mean(axis=1).tolist()
     for row, reward in enumerate(rows, 1):
         watch.remember(StepRecord(row * every, row == len(rows), {}, None, watch.facts, Logged(every, reward, spread)))

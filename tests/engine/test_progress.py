@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.support.records import MIXED, facts, from_logs, full, judge, ramp, said, sampled
-from trl_grpo_guard.monitor.records import Logged, StepRecord, Update
+from trl_grpo_guard.monitor.monitor import Monitor
+from trl_grpo_guard.monitor.records import Logged, RunFacts, StepRecord, Update
 from trl_grpo_guard.monitor.storage import to_plain
-from trl_grpo_guard.monitor.watch import Watch
 
 GOOD = ramp(0.3, 0.67, 60) + [0.67] * 40
 SCALES = [(1, 0), (1000, 0), (0.001, 0), (5, -20)]
@@ -182,7 +182,7 @@ def test_memory_is_flat_and_a_restart_changes_nothing():
         return json.dumps(to_plain(watch.state_dict()))
 
     rows = sampled(ramp(0.2, 0.8, 2900) + [0.0] * 100, groups=1)
-    whole, resumed = Watch(), Watch()
+    whole, resumed = Monitor(RunFacts()), Monitor(RunFacts())
     early = observe(whole, rows[:300], 1)
     resumed.load_state_dict(json.loads(observe(whole, rows[300:2700], 301)))
     late = observe(whole, rows[2700:], 2701)

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from trl_grpo_guard import Watch
 from trl_grpo_guard.monitor import keys
+from trl_grpo_guard.monitor.monitor import Monitor
+from trl_grpo_guard.monitor.records import RunFacts
 from trl_grpo_guard.monitor.storage import load_state, to_plain
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -14,7 +15,7 @@ DECLARED = {value for name, value in vars(keys).items() if name.isupper()}
 
 
 def loaded(state):
-    watch = Watch()
+    watch = Monitor(RunFacts())
     watch.load_state_dict(state)
     return watch
 

@@ -13,6 +13,7 @@ from tests.reporting.stored_runs import HOSTILE, make_finding, make_snapshot, st
 from tests.support.records import ramp
 from trl_grpo_guard import Finding, read_run, read_runs
 from trl_grpo_guard.cli.main import main
+from trl_grpo_guard.monitor.monitor import Monitor
 from trl_grpo_guard.monitor.snapshot import Best
 from trl_grpo_guard.monitor.watch import Watch
 
@@ -303,10 +304,10 @@ def growing(tmp_path, monkeypatch):
 
 
 def test_follow_feeds_only_new_rows_and_ends_with_the_run(growing, monkeypatch, capsys):
-    text, fed, remember = lines([*rows(COLLAPSE), {"step": 200, "train_runtime": 1}]), [], Watch.remember
+    text, fed, remember = lines([*rows(COLLAPSE), {"step": 200, "train_runtime": 1}]), [], Monitor.remember
     half = len(text) // 2
     path, pages = growing(text[:half], "", text[half:])
-    monkeypatch.setattr(Watch, "remember", lambda watch, record: fed.append(record.step) or remember(watch, record))
+    monkeypatch.setattr(Monitor, "remember", lambda watch, record: fed.append(record.step) or remember(watch, record))
     assert main(["report", str(path), "--follow", "--json"]) == 0
     during, after = map(json.loads, capsys.readouterr().out.splitlines())
     assert sorted(set(fed)) == list(range(1, 201)) and len(fed) <= 202

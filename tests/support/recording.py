@@ -1,4 +1,4 @@
-"""Record the steps that a real run gives to `Watch`, and replay them with no trainer.
+"""Record the steps that a real run gives to `Monitor`, and replay them with no trainer.
 
 A replay takes a twentieth of the run's time, and is the same on any release of the libraries. It tests the checks, and
 not what the trainer measures, so each code also keeps a real run. Tests use the `replay` fixture. After a change to a
@@ -21,8 +21,9 @@ from unittest import mock
 
 import numpy as np
 
-from trl_grpo_guard import Finding, Watch
+from trl_grpo_guard import Finding
 from trl_grpo_guard.monitor import records, rollouts
+from trl_grpo_guard.monitor.monitor import Monitor
 from trl_grpo_guard.monitor.snapshot import Verdict
 
 FOLDER = Path(__file__).parents[1] / "recorded"
@@ -32,7 +33,7 @@ _DIGITS = 4
 
 @dataclass
 class Replay:
-    """What `Watch` made of a recorded run. `truth` is what the test measured on the trainer after training."""
+    """What `Monitor` made of a recorded run. `truth` is what the test measured on the trainer after training."""
 
     findings: list[Finding]
     verdict: Verdict
@@ -47,7 +48,7 @@ def path_of(name):
 def replay(name):
     facts, *events, end = (json.loads(line, object_hook=_decode) for line in _lines(name))
     facts.args = facts.settings  # The checks ask only whether the config has the guard's settings.
-    watch, rewards = Watch.of(facts), []
+    watch, rewards = Monitor(facts), []
     watch.begin(0, facts.planned_steps)
     for event in events:
         if isinstance(event, records.StepRecord):
@@ -63,7 +64,7 @@ def replay(name):
 def record(name, train, measure_truth=None):
     """Store the steps of `train()`, which returns its trainer. Raises if a replay would not say what the run said."""
     events, hashes, facts = [], {}, None
-    observe, evaluated = Watch.observe, Watch.evaluated
+    observe, evaluated = Monitor.observe, Monitor.evaluated
 
     def observe_and_keep(watch, step):
         nonlocal facts
@@ -79,7 +80,7 @@ def record(name, train, measure_truth=None):
         events.append([step, logged, slices])
         return evaluated(watch, step, logged, slices=slices)
 
-    with mock.patch.multiple(Watch, observe=observe_and_keep, evaluated=evaluate_and_keep):
+    with mock.patch.multiple(Monitor, observe=observe_and_keep, evaluated=evaluate_and_keep):
         trainer = train()
     end = {"truth": measure_truth(trainer) if measure_truth else None}
     lines = [json.dumps(_encode(each), separators=(",", ":")) for each in (facts, *events, end)]

@@ -7,9 +7,9 @@ import numpy as np
 
 from trl_grpo_guard.checks.measurements import rollout_means
 from trl_grpo_guard.monitor.feed import rollouts_from_groups
+from trl_grpo_guard.monitor.monitor import Monitor
 from trl_grpo_guard.monitor.records import Evidence, Logged, LossEvidence, Objective, RunFacts, StepRecord, Update
 from trl_grpo_guard.monitor.rollouts import TokenFacts
-from trl_grpo_guard.monitor.watch import Watch
 from trl_grpo_guard.settings import GuardSettings, RunSettings
 
 MIXED = [[1.0, 0.0, 1.0, 0.0]] * 4
@@ -55,7 +55,7 @@ def full(run, step, rewards=MIXED, text=None, tokens=None, rollouts=None, logged
 
 
 def judge(run, records, planned=None):
-    watch = Watch.of(run)
+    watch = Monitor(run)
     watch.begin(0, planned)
     for record in records:
         watch.observe(record)

@@ -16,6 +16,7 @@ from tests.support.faults import nan_gradient
 from tests.support.routing import Script, kinds
 from tests.support.tiny import logged, make_trainer, problems, train, weights
 from trl_grpo_guard import GuardCallback, read_run
+from trl_grpo_guard.monitor.monitor import Monitor
 
 pytestmark = pytest.mark.tiny(num_hidden_layers=1)
 PACKAGE = Path(trl_grpo_guard.__file__).parent
@@ -25,7 +26,7 @@ RUN |= {"per_device_train_batch_size": 8}
 THE_NET = {
     *(f"trainer/{name}" for name in ("trainer", "compat", "saving", "resuming", "session", "callback", "hangs")),
     *("trainer/distributed", "monitor/errors", "monitor/findings", "monitor/storage", "monitor/checklist"),
-    *("monitor/watch", "monitor/text", "monitor/catalogue"),
+    *("monitor/monitor", "monitor/text", "monitor/catalogue"),
 }
 # The model's passes go through these. `test_prefixes.py` makes the trial and a later pass raise.
 THE_NET |= {f"trainer/{name}" for name in ("prefixes", "shared_model", "prefix_tree", "prefix_proof")}
@@ -105,7 +106,8 @@ def as_users_run_it(monkeypatch):
 def test_whichever_part_raises_the_run_ends_as_stock_does_and_says_so(tmp_path, adapter):
     expected = weights(train(tmp_path / "stock", stock=True, **RUN))
     modules = functions_that_run(tmp_path / "whole", adapter)
-    assert {"monitor/publisher", "monitor/decisions", "report/files", "checks/progress"} <= modules.keys()
+    modules["deciding"] = [Monitor._decide]  # The rest of its module is the net.
+    assert {"monitor/publisher", "report/files", "checks/progress"} <= modules.keys()
     assert adapter == "callback" or {"trainer/observer", "trainer/sampler"} <= modules.keys()
     # All checks run in one loop, and two of them stand for the rest.
     checks = {name for name in modules if name.startswith("checks/")}

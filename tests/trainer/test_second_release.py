@@ -9,8 +9,8 @@ import pytest
 import torch
 from trl import GRPOConfig
 
-from trl_grpo_guard import Watch
 from trl_grpo_guard.cli.main import main
+from trl_grpo_guard.monitor.monitor import Monitor
 from trl_grpo_guard.monitor.records import RunFacts
 from trl_grpo_guard.monitor.upgrades import from_format_3
 
@@ -85,7 +85,7 @@ def test_the_run_with_a_callback_resumes_with_its_own_check(program, stored):
 
 def test_its_reward_curve_carries_over_into_the_history():
     state = json.loads((STORED / "guarded/checkpoint-8/guard_state.json").read_text())["monitor"]
-    history = Watch.of(RunFacts()).history
+    history = Monitor(RunFacts()).history
     from_format_3(state, history)
     assert list(history["training"].steps) == list(range(1, 9))
     assert history["training"].tail(2) == pytest.approx(state["checks"]["progress"]["training"]["curve"]["latest"])

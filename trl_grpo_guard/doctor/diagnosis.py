@@ -1,4 +1,4 @@
-"""`diagnose()`: sample groups, audit the rows and probe the verifier, and have a `Watch` judge it all. No update."""
+"""`diagnose()`: sample groups, audit the rows and probe the verifier, and have a `Monitor` judge it all. No update."""
 
 import math
 import sys
@@ -17,10 +17,10 @@ from ..checks.swap import stake_in, transfers
 from ..monitor.catalogue import link_of, wording
 from ..monitor.errors import InputError
 from ..monitor.findings import Finding, make_finding
+from ..monitor.monitor import Monitor
 from ..monitor.records import RunFacts, StepRecord
 from ..monitor.rollouts import Rollouts, finite_mean
 from ..monitor.storage import to_plain
-from ..monitor.watch import Watch
 from ..report.audit import TABLE_FILE, Diagnosis, new_audit_folder, write_audit
 from ..rewards import parameters_of
 from .sampling import (
@@ -347,7 +347,7 @@ def _too_long(not_sampled: dict[int, int], table: Table | None, step: int) -> It
 
 
 def _judge(
-    watch: Watch,
+    watch: Monitor,
     results: Sequence[Result],
     live: np.ndarray,
     table: Table | None,
@@ -378,7 +378,7 @@ def _has_a_start(stages: Sequence[dict[str, Any]]) -> bool:
     return any(0 < stage["pass_rate"] < 1 for stage in stages)
 
 
-def _count_on_the_stages(watch: Watch) -> None:
+def _count_on_the_stages(watch: Monitor) -> None:
     """That no whole task passes yet is what stages are for, so it is only a note."""
     as_a_note = wording("path.none", "stages_pass")
     changes = {"severity": as_a_note["severity"], "fix": as_a_note["fix"]}

@@ -18,9 +18,9 @@ from datasets import Dataset
 from ..checks.measurements import rollout_means, rollout_metrics
 from ..monitor.errors import InputError
 from ..monitor.findings import Finding, make_finding
+from ..monitor.monitor import Monitor
 from ..monitor.records import RunFacts, StepRecord, SwapResult
 from ..monitor.rollouts import Rollouts, is_correct, live_groups
-from ..monitor.watch import Watch
 from ..routing.assembly import Ranks
 from ..routing.feeds import content_key
 from ..routing.stages import Curriculum
@@ -74,7 +74,7 @@ class Trainer(Protocol):
     """What the doctor needs of a trainer. Every rank calls each method in the same order, and none changes the run."""
 
     ranks: Ranks
-    watch: Watch  # of the diagnosis alone
+    watch: Monitor  # of the diagnosis alone
     output_dir: Path
     seed: int
     random_stream: int  # of this rank. The ranks of one sampler share it.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from functools import partial
 from typing import Any
 
@@ -172,11 +172,10 @@ class Checklist:
         return found
 
 
-def internal_error(name: str, step: int, error: str, message: str = "") -> Finding:
+def internal_error(name: str, step: int, error: str) -> Finding:
     # An exception's message may quote a prompt, so it is kept with the evidence that stays local.
     evidence = {"traceback": error}
-    finding = make_finding("guard.internal_error", step, evidence=evidence, subject=name, exception=_type_raised(error))
-    return replace(finding, message=message) if message else finding
+    return make_finding("guard.internal_error", step, evidence=evidence, subject=name, exception=_type_raised(error))
 
 
 def _type_raised(traceback: str) -> str:

@@ -3,40 +3,38 @@
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..routing.groups import route_groups
 from ..settings import RunSettings
 from .decisions import Decision
+from .monitor import Monitor
 from .records import EVALUATION_SET, Logged, StepRecord, numbers_in, with_plain_evaluation_keys
 from .rollouts import Rollouts, as_text
 from .text import quoted
-
-if TYPE_CHECKING:
-    from .watch import Watch
 
 _ROWS_ASKED_EACH, _LONGEST_STRIDE = 25, 12
 
 
 class LogFeed:
-    """Gives a `Watch` the rows that a trainer logs.
+    """Gives a `Monitor` the rows that a trainer logs.
 
     Args:
-        last_step: That of the latest training row which the `Watch` has had.
+        last_step: That of the latest training row which the `Monitor` has had.
         carry_out: Called with the decision on each training row.
         is_live: Otherwise nothing is left to decide, and a long log is judged only at every few rows.
     """
 
     def __init__(
         self,
-        watch: "Watch",
+        monitor: Monitor,
         last_step: int = 0,
         carry_out: Callable[[Decision], None] = lambda decision: None,
         is_live: bool = True,
     ) -> None:
-        self.watch, self._carry_out, self._is_live = watch, carry_out, is_live
+        self.monitor, self._carry_out, self._is_live = monitor, carry_out, is_live
         self._last_step = last_step
         self._rows = 0  # training rows so far
 
@@ -46,31 +44,31 @@ class LogFeed:
         """Return the metrics that the checks added. `seen` are further fields of the record."""
         if _is_evaluation(row) and not any(key.startswith(("eval_reward", EVALUATION_SET)) for key in row):
             row = with_plain_evaluation_keys(row)
-        watch, logged = self.watch, Logged.from_row(row, step - self._last_step)
+        monitor, logged = self.monitor, Logged.from_row(row, step - self._last_step)
         added: dict[str, float] = {}
         if logged.steps > 0 and not _is_evaluation(row):
             self._last_step, self._rows = step, self._rows + 1
             given = {}
-            if watch.has_own_checks:
+            if monitor.has_own_checks:
                 given = self._metrics_of(row, logged)
-                watch.facts.reward_names = list(dict.fromkeys([*watch.facts.reward_names, *logged.rewards]))
-            record = StepRecord(step, final, dict(given), rollouts, watch.facts, logged, **seen)
+                monitor.facts.reward_names = list(dict.fromkeys([*monitor.facts.reward_names, *logged.rewards]))
+            record = StepRecord(step, final, dict(given), rollouts, monitor.facts, logged, **seen)
             stride = min(1 + self._rows // _ROWS_ASKED_EACH, _LONGEST_STRIDE)
-            if self._is_live or watch.has_own_checks or self._rows % stride == 0:
-                self._carry_out(watch.observe(record, self._is_live))
+            if self._is_live or monitor.has_own_checks or self._rows % stride == 0:
+                self._carry_out(monitor.observe(record, self._is_live))
             else:
-                watch.remember(record)
+                monitor.remember(record)
             added = {name: value for name, value in record.metrics.items() if name not in given}
         elif logged.eval_reward is not None:
-            watch.evaluated(step, logged, self._is_live)
+            monitor.evaluated(step, logged, self._is_live)
         if logged.eval_reward is not None:
             for reward in (value for key, value in row.items() if key.startswith(EVALUATION_SET)):
-                watch.evaluated(step, Logged(eval_reward=reward), self._is_live)
+                monitor.evaluated(step, Logged(eval_reward=reward), self._is_live)
         return added
 
     def catch_up(self, history: Iterable[Mapping[str, Any]]) -> None:
         """Judge what a run logged before the guard saw it. That is no reason to stop it now."""
-        past = LogFeed(self.watch, is_live=False)
+        past = LogFeed(self.monitor, is_live=False)
         for row in history:
             if "train_runtime" not in row:
                 past.take(int(row["step"]), numbers_in(row))
@@ -78,13 +76,13 @@ class LogFeed:
 
     def recall(self, history: Iterable[Mapping[str, Any]]) -> None:
         """Only remember how the run has gone. What the checks make of it is said at the next step."""
-        now = self.watch.history.step
+        now = self.monitor.history.step
         for row in history:
             step, numbers = int(row["step"]), numbers_in(with_plain_evaluation_keys(row))
             logged = Logged.from_row(numbers, step - self._last_step if "loss" in row else 0)
             self._last_step += logged.steps
-            self.watch.remember(StepRecord(step, False, {}, None, self.watch.facts, logged))
-        self.watch.history.move_to(now, final=False)
+            self.monitor.remember(StepRecord(step, False, {}, None, self.monitor.facts, logged))
+        self.monitor.history.move_to(now, final=False)
 
     def go_on_after(self, history: Iterable[Mapping[str, Any]]) -> None:
         self._last_step = max((int(row["step"]) for row in history if "loss" in row), default=0)

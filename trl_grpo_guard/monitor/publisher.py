@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..learned.sample import Sample
 from ..learned.table import Pattern, learned
@@ -15,13 +15,11 @@ from ..report.files import RunFiles, RunFolder, read_findings
 from ..report.rollout_log import refill
 from ..report.trackers import Trackers, shares_text
 from .findings import Finding, make_finding
+from .monitor import Monitor
 from .records import RunFacts
 from .rollouts import Rollouts
 from .snapshot import RunState, Snapshot, Verdict
 from .upgrades import upgraded_finding
-
-if TYPE_CHECKING:
-    from .watch import Watch
 
 _SECONDS_BETWEEN_SNAPSHOTS = 10
 
@@ -32,7 +30,7 @@ def _on_the_main_rank(method: Callable[..., None]) -> Callable[..., None]:
     @wraps(method)
     def contained(self: "Publisher", *args: Any, **kwargs: Any) -> None:
         if self._is_main:
-            self._watch.contain("reporting", partial(method, self, *args, **kwargs))
+            self._monitor.contain("reporting", partial(method, self, *args, **kwargs))
 
     return contained
 
@@ -50,7 +48,7 @@ class Publisher:
 
     def __init__(
         self,
-        watch: "Watch",
+        monitor: Monitor,
         folder: RunFolder | None,
         is_main: bool = True,
         callbacks: Sequence[Any] = (),
@@ -58,10 +56,10 @@ class Publisher:
         remarks: Callable[[bool], Sequence[str]] = lambda has_ended: (),
         details: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
     ) -> None:
-        self._watch, self._folder, self._is_main = watch, folder, is_main
+        self._monitor, self._folder, self._is_main = monitor, folder, is_main
         self._on_finding, self._remarks, self._details = on_finding, remarks, details
-        self._trackers = Trackers(watch.facts.args if is_main else None, callbacks)
-        self.files = RunFiles(folder, watch.facts.settings.rollout_log_mb) if is_main and folder else None
+        self._trackers = Trackers(monitor.facts.args if is_main else None, callbacks)
+        self.files = RunFiles(folder, monitor.facts.settings.rollout_log_mb) if is_main and folder else None
         self._sample = Sample()
         self._announced = 0  # findings
         self._last_snapshot = -math.inf
@@ -89,10 +87,10 @@ class Publisher:
 
     def announce(self) -> bool:
         """Pass on the findings that are new, and return whether there were any."""
-        log, files, already_said = self._watch.log, self.files, self._announced
+        log, files, already_said = self._monitor.log, self.files, self._announced
         if files and files.error:
             failure = make_finding(
-                "guard.write_failed", self._watch.history.step, folder=files.folder, error=files.error
+                "guard.write_failed", self._monitor.history.step, folder=files.folder, error=files.error
             )
             log.add(failure, source="reporting")
         new = log.findings[already_said:]
@@ -119,10 +117,10 @@ class Publisher:
         self._trackers.logged(step, logs, unsent or {})
 
     def finish(self) -> Verdict:
-        self._watch.take_last_look()
+        self._monitor.take_last_look()
         self._has_ended = True
         self.announce()
-        self._snapshot("stopped" if self._watch.stopped_by else "finished")
+        self._snapshot("stopped" if self._monitor.stopped_by else "finished")
         self.announce()  # That write may have failed.
         verdict = self._verdict()
         self._show_verdict(verdict)
@@ -132,7 +130,7 @@ class Publisher:
 
     def crashed(self, error: BaseException, checkpoint: Path | None) -> None:
         """`checkpoint` is the one to resume from."""
-        self._watch.log.add(_crash(self._watch.history.step + 1, error, checkpoint), source="guard")
+        self._monitor.log.add(_crash(self._monitor.history.step + 1, error, checkpoint), source="guard")
         self._has_stepped = True
         try:
             self.announce()
@@ -146,7 +144,7 @@ class Publisher:
 
     @_on_the_main_rank
     def _open(self, already_said: int, rollback: int | None) -> None:
-        log, step, facts = self._watch.log, self._watch.history.step, self._watch.facts
+        log, step, facts = self._monitor.log, self._monitor.history.step, self._monitor.facts
         if self.files and self._folder:
             if already_said:
                 log.restore_text([upgraded_finding(finding) for finding in read_findings(self.files.output_dir, [])])
@@ -168,48 +166,48 @@ class Publisher:
 
     @_on_the_main_rank
     def _report(self, already_said: int) -> None:
-        findings = self._watch.log.findings
+        findings = self._monitor.log.findings
         new = findings[already_said:]
         for finding in filter(console.is_news, new):
             self._show(str(finding), without_quotes=str(finding.without_text()))
         if new:
-            self._trackers.findings(self._watch.history.step, findings, already_said)
+            self._trackers.findings(self._monitor.history.step, findings, already_said)
         if self.files and (new or self.files.error):
             self.files.error = None
             self.files.write_findings(findings)
 
     @_on_the_main_rank
     def _keep(self, rollouts: Rollouts) -> None:
-        step, names = self._watch.history.step, self._watch.facts.reward_names
+        step, names = self._monitor.history.step, self._monitor.facts.reward_names
         self._sample.add(step, rollouts, names)
         if self.files:
-            self.files.add_rollouts(step, rollouts, names, self._watch.log.findings)
+            self.files.add_rollouts(step, rollouts, names, self._monitor.log.findings)
 
     @_on_the_main_rank
     def _snapshot(self, state: RunState) -> None:
-        watch = self._watch
+        monitor = self._monitor
         self._last_snapshot = time.monotonic()
-        snapshot = Snapshot(watch.history.step, watch.facts.planned_steps or 0, state, time.time(), self._verdict())
-        snapshot = watch.contain("reporting", partial(self._details, snapshot)) or snapshot
+        snapshot = Snapshot(monitor.history.step, monitor.facts.planned_steps or 0, state, time.time(), self._verdict())
+        snapshot = monitor.contain("reporting", partial(self._details, snapshot)) or snapshot
         if self.files:
             self.files.write_snapshot(snapshot)
         self._trackers.snapshot(snapshot, self.patterns)
 
     def _verdict(self) -> Verdict:
-        remarks = self._watch.contain("reporting", partial(self._remarks, self._has_ended))
-        return self._watch.judge(self._has_ended, remarks or ())
+        remarks = self._monitor.contain("reporting", partial(self._remarks, self._has_ended))
+        return self._monitor.judge(self._has_ended, remarks or ())
 
     @_on_the_main_rank
     def _show_verdict(self, verdict: Verdict) -> None:
         how_to_open = f"\n  {console.how_to_open(self.files.output_dir)}" if self.files else ""
-        patterns = console.top_patterns(self._watch.contain("reporting", self.patterns) or [])
-        for note in console.notes_that_explain(self._watch.log.open, verdict):
+        patterns = console.top_patterns(self._monitor.contain("reporting", self.patterns) or [])
+        for note in console.notes_that_explain(self._monitor.log.open, verdict):
             self._show(str(note), without_quotes=str(note.without_text()))
         brief = console.in_brief(verdict)
         self._show(f"{brief}{patterns}{how_to_open}", without_quotes=f"{brief}{how_to_open}")
 
     def _show(self, text: str, without_quotes: str) -> None:
-        if shares_text(self._watch.facts.args):
+        if shares_text(self._monitor.facts.args):
             console.show(text)
         else:
             console.show_privately(text, without_quotes)

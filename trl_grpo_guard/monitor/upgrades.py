@@ -67,7 +67,7 @@ def upgraded_config(attributes: dict[str, Any], as_default: Callable[[float], fl
 
 
 def upgraded_monitor(state: dict[str, Any], history: History) -> dict[str, Any]:
-    """The state of a `Watch`. `history` is an empty one of the same run."""
+    """The state of a `Monitor`. `history` is an empty one of the same run."""
     if "history" not in state:
         state = from_format_3(state, history) | {"history": history.state_dict()}
     findings = [upgraded_finding(stored_finding(each)).to_dict() for each in state["log"]["findings"]]

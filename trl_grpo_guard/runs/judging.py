@@ -1,4 +1,4 @@
-"""A stored run's verdict: the guard's own if it saw the run to its end, and else that of a `Watch` fed with the log."""
+"""A stored run's verdict: the guard's own if it saw the run end, and else that of a `Monitor` fed with the log."""
 
 import math
 import os
@@ -14,11 +14,11 @@ from ..checks.measurements import rollout_means
 from ..monitor.checkpoints import checkpoints_in, is_of_run, why_not_whole
 from ..monitor.feed import LogFeed, rollouts_from_groups
 from ..monitor.findings import ROLLED_BACK, Finding, make_finding, with_rollbacks
+from ..monitor.monitor import Monitor
 from ..monitor.records import Evidence, Logged, Objective, RunFacts, reward_means
 from ..monitor.rollouts import Rollouts
 from ..monitor.snapshot import PROGRESS, SCORES, Best, Link, RunState, Snapshot, Verdict
 from ..monitor.verdict import find_best, form_verdict
-from ..monitor.watch import Watch
 from ..report.rendering import duration
 from ..stats import Series
 from .entries import COLUMNS_NAMED, Row, as_count, is_training, likely_rewards, no_reward_column
@@ -30,13 +30,13 @@ if TYPE_CHECKING:
 
 
 class Replay:
-    """Feeds a log to a `Watch`. Given the same run's log again, it takes only the rows that are new."""
+    """Feeds a log to a `Monitor`. Given the same run's log again, it takes only the rows that are new."""
 
     def __init__(self) -> None:
         self._feed: LogFeed | None = None
         self._taken: list[Row] = []
 
-    def watch(self, log: Log, completions: "pandas.DataFrame | None") -> Watch:
+    def watch(self, log: Log, completions: "pandas.DataFrame | None") -> Monitor:
         tables = {} if completions is None else dict(iter(completions.groupby("step")))
         rows = log.rows or [{"step": step} for step in tables]
         # A few stray files say too little of the run to stand in for its logs.
@@ -48,13 +48,13 @@ class Replay:
         # A resume changes rows that were taken. NaN is not equal to itself, but its text is.
         is_same = all(new == old or repr(new) == repr(old) for new, old in zip(rows, self._taken, strict=False))
         feed = self._feed
-        if feed and is_same and len(rows) > len(self._taken) and feed.watch.facts.evidence == facts.evidence:
+        if feed and is_same and len(rows) > len(self._taken) and feed.monitor.facts.evidence == facts.evidence:
             new_rows = rows[len(self._taken) :]
         else:
             new_rows = rows
-            feed = LogFeed(Watch.of(facts), is_live=False)
-            feed.watch.begin(0, None)
-        feed.watch.facts.planned_steps = log.max_steps or (int(rows[-1]["step"]) if rows else None)
+            feed = LogFeed(Monitor(facts), is_live=False)
+            feed.monitor.begin(0, None)
+        feed.monitor.facts.planned_steps = log.max_steps or (int(rows[-1]["step"]) if rows else None)
 
         self._feed = None
         for row in new_rows:
@@ -67,8 +67,8 @@ class Replay:
             rollouts = _as_rollouts(tables[step], facts) if step in tables else None
             means = row if rollouts is None or log.rows else rollout_means(rollouts, facts).as_row()
             feed.take(step, means, final=False, rollouts=rollouts)
-        feed.watch.take_last_look()
-        return feed.watch
+        feed.monitor.take_last_look()
+        return feed.monitor
 
 
 def judge(

@@ -16,11 +16,11 @@ from ..monitor.decisions import as_stops
 from ..monitor.errors import attempt
 from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding, Findings, make_finding
+from ..monitor.monitor import Monitor
 from ..monitor.publisher import Publisher, finding_counts
 from ..monitor.records import Objective, RunFacts, numbers_in
 from ..monitor.snapshot import Verdict
 from ..monitor.storage import WRONG_SHAPE, NewerFormatError
-from ..monitor.watch import Watch
 from ..report import console
 from ..report.files import RunFolder
 from ..settings import RunSettings
@@ -57,7 +57,7 @@ class GuardCallback(TrainerCallback):
     ) -> None:
         self.checks = as_checks(checks)
         self.stop_on = as_stops(stop_on, bool(self.checks))
-        self.watch = Watch()
+        self.watch = Monitor(RunFacts())
         self.publisher = Publisher(self.watch, None)
         self._feed: LogFeed | None = None  # None while it does not watch a run itself
         self._gradients: QueuedMeter | None = None
@@ -85,7 +85,7 @@ class GuardCallback(TrainerCallback):
         """The finding that made the guard stop the run, if it did."""
         return self.watch.stopped_by
 
-    def follow(self, watch: Watch, publisher: Publisher) -> None:
+    def follow(self, watch: Monitor, publisher: Publisher) -> None:
         """For `GuardedGRPOTrainer`, which does the watching of the next run, so that nothing is said twice."""
         self.watch, self.publisher, self._is_following = watch, publisher, True
 
@@ -112,7 +112,7 @@ class GuardCallback(TrainerCallback):
         folder, step = Path(str(args.output_dir)), state.global_step
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on or None))
         gather = partial(exchange, ranks=args.world_size) if args.world_size > 1 else None
-        self.watch = Watch.of(facts, self.checks, gather, partial(own_randomness, args.device))
+        self.watch = Monitor(facts, self.checks, gather, partial(own_randomness, args.device))
         self.publisher = Publisher(self.watch, RunFolder(folder), state.is_world_process_zero)
         self._feed, self._stored_at = LogFeed(self.watch), None
         facts.checkpoints = self._checkpoints = RunCheckpoints(
@@ -156,7 +156,7 @@ class GuardCallback(TrainerCallback):
             try:
                 stored = load_guard_state(checkpoint)
                 if stored is not None:
-                    Watch().load_state_dict(stored["monitor"])  # A trial, which may fail halfway.
+                    Monitor(RunFacts()).load_state_dict(stored["monitor"])  # A trial, which may fail halfway.
             except NewerFormatError as error:
                 stored = error
             except (OSError, *WRONG_SHAPE):

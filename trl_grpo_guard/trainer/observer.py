@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from ..checks.measurements import rollout_means, rollout_metrics
+from ..monitor.monitor import Monitor
 from ..monitor.records import RunFacts, StepRecord
 from ..monitor.rollouts import ROUTES, Rollouts
 from ..monitor.snapshot import Snapshot
-from ..monitor.watch import Watch
 from ..objective.metrics import loss_evidence, objective_metrics
 from ..ratio.tokens import GAP_EDGES, RATIO_EDGES, foreign_filler, ratio_metrics
 from ..routing.assembly import Assembler, Generation, Round
@@ -52,7 +52,7 @@ class Observer:
         trainer: TRLTrainer,
         facts: RunFacts,
         added: AddedArguments,
-        watch: Watch,
+        watch: Monitor,
         has_updated: bool,
         repairs: Repairs | None,
     ) -> None:

@@ -13,7 +13,7 @@ from transformers import TrainerState, set_seed
 from ..monitor.decisions import Rollback
 from ..monitor.errors import InputError
 from ..monitor.findings import Finding, make_finding
-from ..monitor.watch import Watch
+from ..monitor.monitor import Monitor
 from ..routing.feeds import content_key
 from .checkpoints import RunCheckpoints, clear_abandoned, forget_rollbacks, load_rollbacks, rollbacks_apply_to
 from .compat import TRLTrainer
@@ -68,7 +68,7 @@ class Resume:
             rollbacks = []
         return cls(checkpoint, rollbacks, is_by_hand, passed_over | unusable)
 
-    def complete(self, trainer: TRLTrainer, watch: Watch) -> None:
+    def complete(self, trainer: TRLTrainer, watch: Monitor) -> None:
         """Apply what rollbacks and the user change, once transformers has restored the weights and the optimizer."""
         self.already_said = len(watch.log.findings)
         self.rate_by_hand = self.stored.get("resume_learning_rate")
@@ -84,7 +84,7 @@ class Resume:
             values: dict[str, Any] = {"subject": str(path), "reason": reason, "checkpoint": self.checkpoint.name}
             watch.log.add_past(make_finding("checkpoint.damaged", step, **values))
 
-    def _complete_rollback(self, trainer: TRLTrainer, watch: Watch, rollback: Rollback) -> None:
+    def _complete_rollback(self, trainer: TRLTrainer, watch: Monitor, rollback: Rollback) -> None:
         watch.rollbacks.append(rollback)
         self._set_rate(trainer, rollback.rate_by_hand)
         scale_rate(trainer.optimizer, trainer.lr_scheduler, rollback.factor)

@@ -16,9 +16,9 @@ from trl import GRPOTrainer
 
 from ..learned.answers import ANSWER_COLUMNS, answer_of
 from ..monitor.errors import attempt
+from ..monitor.monitor import Monitor
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, TokenFacts
-from ..monitor.watch import Watch
 from ..objective.advantages import (
     STEP_SUMMARY,
     Steps,
@@ -173,7 +173,7 @@ class TRLPolicy:
     facts: RunFacts
     added: AddedArguments
     ranks: Ranks
-    watch: Watch
+    watch: Monitor
 
     def __post_init__(self) -> None:
         self._success_column = success_column(self.facts.settings, self.facts.reward_names)

@@ -19,7 +19,7 @@ from transformers.trainer_utils import rotate_checkpoints, sort_checkpoints
 from ..monitor.checkpoints import TRAINER_STATE, checkpoints_in
 from ..monitor.decisions import Decision, Rollback
 from ..monitor.errors import InputError, NonFiniteWeightsError
-from ..monitor.watch import Watch
+from ..monitor.monitor import Monitor
 from ..report.files import RunFiles
 from .checkpoints import (
     ABANDONED,
@@ -66,7 +66,7 @@ class Checkpointer:
     def __init__(
         self,
         trainer: TRLTrainer,
-        watch: Watch,
+        watch: Monitor,
         checkpoints: RunCheckpoints,
         guard_state: Callable[[], dict[str, Any]],
         files: RunFiles | None,

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.functional import pad
 from trl import GRPOTrainer
 
-from ..monitor.watch import Watch
+from ..monitor.monitor import Monitor
 from ..ratio.rounding import BF16_ROUNDING
 from ..routing import batches
 from ..routing.batches import CANDIDATES, TRAINER_LOGPS, Batch
@@ -148,7 +148,7 @@ class _Kept(NamedTuple):
 class Recall:
     """Keeps a few well-rewarded rollouts of each recent step, to ask later whether the policy still writes them."""
 
-    def __init__(self, trainer: TRLTrainer, ranks: Ranks, watch: Watch) -> None:
+    def __init__(self, trainer: TRLTrainer, ranks: Ranks, watch: Monitor) -> None:
         self._trainer, self._ranks, self._watch = trainer, ranks, watch
         self._kept: deque[_Kept] = deque(maxlen=_STEPS)
         self._only_reward = np.nan  # that every rollout of the latest step earned, if there is one

@@ -17,11 +17,11 @@ from ..monitor import keys
 from ..monitor.errors import InputError
 from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding
+from ..monitor.monitor import Monitor
 from ..monitor.publisher import Publisher, finding_counts
 from ..monitor.records import Evidence, Logged, RunFacts, StepRecord, numbers_in, with_plain_evaluation_keys
 from ..monitor.steering import first_rate
 from ..monitor.storage import STATE_FILE
-from ..monitor.watch import Watch
 from ..report.audit import Diagnosis
 from ..report.files import RunFolder
 from ..routing.batches import Batch
@@ -47,10 +47,10 @@ if TYPE_CHECKING:
 Train = Callable[[str | None], Any]  # transformers' own `train`, given the checkpoint to resume from
 
 
-def build_watch(trainer: TRLTrainer, facts: RunFacts, added: AddedArguments) -> Watch:
+def build_watch(trainer: TRLTrainer, facts: RunFacts, added: AddedArguments) -> Monitor:
     ranks = Ranks(trainer.accelerator)
     gather = ranks.objects if ranks.count > 1 else None
-    return Watch.of(facts, added.checks, gather, partial(own_randomness, ranks.device))
+    return Monitor(facts, added.checks, gather, partial(own_randomness, ranks.device))
 
 
 class Session(TrainerCallback):

@@ -15,9 +15,9 @@ from datasets import Dataset, IterableDataset
 
 from ..monitor.errors import attempt, catching
 from ..monitor.findings import Finding, make_finding
+from ..monitor.monitor import Monitor
 from ..monitor.records import RunFacts, ShadowResult
 from ..monitor.rollouts import as_sample
-from ..monitor.watch import Watch
 from ..routing.assembly import Round
 from ..routing.batches import rounded_up
 from ..routing.feeds import content_key
@@ -70,7 +70,9 @@ def _overlap(rows: list[dict[str, Any]], train_dataset: Dataset | IterableDatase
 
 
 class Shadow:
-    def __init__(self, trainer: TRLTrainer, facts: RunFacts, added: AddedArguments, ranks: Ranks, watch: Watch) -> None:
+    def __init__(
+        self, trainer: TRLTrainer, facts: RunFacts, added: AddedArguments, ranks: Ranks, watch: Monitor
+    ) -> None:
         self._trainer, self._facts, self._added = trainer, facts, added
         self._ranks, self._watch = ranks, watch
         self._environments: dict[Any, list[Any]] = {}

@@ -345,7 +345,7 @@ class GuardedGRPOTrainer(TRLTrainer):
             session.fall_back_on_the_logs()
             return
 
-        # 4: Hand the record to `Watch`, carry out its decision, and report.
+        # 4: Hand the record to `Monitor`, carry out its decision, and report.
         decision = session.watch.contain("judging a step", partial(session.watch.observe, record), on_all_ranks=True)
         self._carry_out(decision or Decision())
         session.report_step(record)
