@@ -12,7 +12,7 @@ from tests.support.tiny import early_letters, finding, logged, make_trainer, pro
 from trl_grpo_guard import read_run, rewards
 from trl_grpo_guard.rewards import cap_reward, clamp_reward, resilient
 
-pytestmark = pytest.mark.tiny(share_prefixes=False)
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
 TWO = {"completions": ["a", "b"]}
 
 

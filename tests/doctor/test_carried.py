@@ -1,10 +1,14 @@
 """A warning of the probes stays open in a run on the same trainer."""
 
+import pytest
+
 from tests.support.collapse import Accidents, rollbacks
 from tests.support.outcomes import poison
 from tests.support.quiz import quiz, scripted
 from tests.support.tiny import finding, problems
 from trl_grpo_guard import read_run
+
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
 
 
 def mentions(completions, answer, **_):

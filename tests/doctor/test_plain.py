@@ -11,6 +11,8 @@ from tests.support.quiz import Scripted, quiz, right_letter, scripted
 from tests.support.tiny import EOS, load_model, make_trainer, problems, prompts
 from trl_grpo_guard import Check, Finding
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
+
 
 def test_a_healthy_run_takes_sixteen_groups_and_writes_nothing(tmp_path):
     trainer = scripted(tmp_path, quiz("mixed", "easy"), per_device_train_batch_size=4)

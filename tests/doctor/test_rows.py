@@ -18,7 +18,10 @@ from trl_grpo_guard.report.audit import find_audit, read_audit, write_page
 STATUS = {"easy": "too easy", "hard": "too hard", "mixed": "useful", "partial": "tied"}
 ORDER = torch.randperm(80, generator=torch.Generator().manual_seed(42)).tolist()  # in which 80 rows are audited
 LARGE_BATCHES = {"per_device_train_batch_size": 64}
-pytestmark = pytest.mark.filterwarnings("ignore:task_column will have no effect")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:task_column will have no effect"),
+    pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1),
+]
 
 
 def scaled(factor, offset=0.0):
@@ -247,9 +250,9 @@ def test_with_vllm(tmp_path, monkeypatch):
 
 
 def test_training_after_an_audit_is_the_same(tmp_path):
-    options = {"beta": 0.1, "train_dataset": quiz("mixed")}
+    options = {"beta": 0.1, "train_dataset": quiz("mixed"), "max_steps": 2}
     expected = weights(train(tmp_path, stock=True, **options))
-    trainer = make_trainer(tmp_path, **options)
+    trainer = make_trainer(tmp_path, share_prefixes=True, **options)
     trainer.diagnose(rows=22, solution_column="answer")
     trainer.train()
     assert torch.equal(weights(trainer), expected) and (tmp_path / "run/guard/audits/1/rows.csv").exists()

@@ -6,6 +6,8 @@ from tests.support.routing import Script, kinds
 from tests.support.tiny import make_trainer
 from trl_grpo_guard.report.audit import find_audit, read_audit, write_page
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
+
 
 def diagnosed(tmp_path, *stages, rows=None, **options):
     dataset = kinds("wrong", count=32).add_column("topic", ["a", "b"] * 16).add_column("steps", ["a b c"] * 32)

@@ -19,6 +19,7 @@ from tests.support.verifiers import (
     word_problems,
 )
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
 OF_THE_VERIFIER = {GAMEABLE, REJECTS, INCONSISTENT}
 
 
@@ -205,7 +206,8 @@ def ranked_in_each_group(completion_ids, **_):
 
 @pytest.mark.parametrize("relative", [scaled_in_the_batch, ranked_in_each_group])
 def test_a_length_reward_that_compares_rollouts_is_consistent(tmp_path, relative):
-    assert not codes_of(probed(tmp_path, [last_number, relative], reward_weights=[1, 0.2]))
+    """Completions of one token would often be equal, and a ranking does give those different scores."""
+    assert not codes_of(probed(tmp_path, [last_number, relative], reward_weights=[1, 0.2], max_completion_length=4))
 
 
 @pytest.mark.parametrize(

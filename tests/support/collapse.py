@@ -8,6 +8,7 @@ from .outcomes import LEARNING, favour
 
 SAVING = LEARNING | {"max_steps": 40, "max_completion_length": 3}
 SAVING |= {"save_strategy": "steps", "save_steps": 5, "save_total_limit": 1}
+QUICK = SAVING | {"max_steps": 25, "learning_rate": 5e-3}  # It has learned enough to collapse by step 12.
 RUIN = favour(*"fghij")
 
 

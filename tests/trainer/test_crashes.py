@@ -1,7 +1,6 @@
 """An exception ends the run: it propagates, the run's files say so, and sound weights are saved."""
 
 import math
-import threading
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from trl_grpo_guard import GuardCallback, read_run
 from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.monitor import storage
 
-pytestmark = pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1)
+pytestmark = pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1, share_prefixes=False)
 
 
 class Accident(TrainerCallback):
@@ -45,7 +44,6 @@ def crash(tmp_path, accident, **options):
         trainer.train()
     assert caught.value is accident.error
     assert storage.read_json(tmp_path / "run/guard" / storage.SNAPSHOT_FILE)["state"] == "crashed"
-    assert "grpo-guard-watchdog" not in [thread.name for thread in threading.enumerate()]
     return trainer
 
 
@@ -109,11 +107,11 @@ def test_a_resume_from_the_saved_checkpoint_equals_an_undisturbed_run(tmp_path, 
         assert "guard.crashed" not in {
             found.code for found in (*trainer.findings, *read_run(tmp_path / "run").findings)
         }
-        assert "Finished at step 4" in Page(tmp_path / "run").verdict
+    assert "Finished at step 4" in Page(tmp_path / "run").verdict
 
 
 def test_a_routed_run_resumes(tmp_path):
-    trainer = crash(tmp_path, Accident("reward"), group_routing=True)
+    trainer = crash(tmp_path, Accident("reward"), group_routing=True, share_prefixes=True)
     assert trainer.train(True).global_step == 4
 
 

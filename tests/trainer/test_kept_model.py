@@ -11,10 +11,11 @@ from tests.support.outcomes import LEARNING
 from tests.support.tiny import finding, load_model, problems, prompts, train
 from trl_grpo_guard import read_run
 
-pytestmark = pytest.mark.tiny(share_prefixes=False)
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
 CODE = "checkpoint.wrong_model"
-CHOOSING = LEARNING | {"max_steps": 16, "max_completion_length": 3, "save_strategy": "steps", "save_steps": 4}
-CHOOSING |= {"eval_dataset": prompts(16), "eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": 64}
+RISING = LEARNING | {"learning_rate": 6e-3, "max_steps": 10, "max_completion_length": 3}
+CHOOSING = RISING | {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+CHOOSING |= {"eval_dataset": prompts(16), "per_device_eval_batch_size": 64}
 WITHOUT_J = prompts(9).select([0, 3, 6] * 2)
 
 
@@ -89,7 +90,7 @@ def test_weights_that_loading_would_not_bring_back_are_found(tmp_path, case):
 def test_a_best_checkpoint_that_is_clearly_worse_than_the_last_is_found(tmp_path, options, is_found):
     trainer = train(tmp_path, **CHOOSING | options)
     assert problems(trainer) == problems(read_run(tmp_path / "run")) == ({CODE} if is_found else set())
-    assert not is_found or finding(trainer, CODE).evidence["kept_step"] == 4
+    assert not is_found or finding(trainer, CODE).evidence["kept_step"] == 2
 
 
 def test_any_checkpoint_will_do_where_the_run_learned_nothing(tmp_path):
@@ -106,4 +107,4 @@ def test_weights_that_a_callback_replaces_at_the_end_are_found(tmp_path, restore
         def on_train_end(self, args, state, control, model, **_):
             model.load_state_dict(self.first) if restores else model.to(torch.bfloat16).to(torch.float32)
 
-    assert (CODE in problems(train(tmp_path, callbacks=[AtTheEnd()], **LEARNING | {"max_steps": 12}))) == restores
+    assert (CODE in problems(train(tmp_path, callbacks=[AtTheEnd()], **RISING))) == restores

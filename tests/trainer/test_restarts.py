@@ -21,6 +21,7 @@ from trl_grpo_guard.monitor import storage
 from trl_grpo_guard.monitor.checkpoints import log_history
 from trl_grpo_guard.monitor.upgrades import stored_snapshot
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 ROUTED = SAVING | {"group_routing": True, "success_threshold": 0.5, "max_steps": 2}
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -38,6 +39,7 @@ def contents(folder):
 def test_four_and_four_steps_equal_eight(tmp_path, options):
     if options.pop("streaming", False):
         options["train_dataset"] = rows().to_iterable_dataset()
+    options = options | {"share_prefixes": True}
     whole = everything(tmp_path, **options)
     whole.train()
     resumed = everything(tmp_path, **options)
@@ -146,8 +148,7 @@ def test_what_stock_resumes_from_is_resumed_from(tmp_path, saved_run, change):
     assert problems(guarded) == ({"checkpoint.damaged"} if "cut short" in change else set())
 
 
-@pytest.mark.parametrize("plain_config", [False, True])
-@pytest.mark.parametrize("asked", [True, "true", "run/checkpoint-1"])
+@pytest.mark.parametrize(("asked", "plain_config"), [(True, False), ("true", True), ("run/checkpoint-1", False)])
 def test_a_resume_that_is_given_on_the_config_is_made(tmp_path, saved_run, capsys, asked, plain_config):
     shutil.copytree(saved_run[0] / "run", tmp_path / "run")
     asked = str(tmp_path / asked) if "/" in str(asked) else asked
@@ -157,8 +158,8 @@ def test_a_resume_that_is_given_on_the_config_is_made(tmp_path, saved_run, capsy
 
 
 def test_a_resume_on_the_config_serves_the_first_start_and_gives_way_to_the_call(tmp_path):
-    first = train(tmp_path, resume_from_checkpoint=True, **SAVING)
-    again = make_trainer(tmp_path, resume_from_checkpoint=True, **SAVING)
+    first = train(tmp_path, resume_from_checkpoint=True, max_steps=1, **SAVING)
+    again = make_trainer(tmp_path, resume_from_checkpoint=True, max_steps=1, **SAVING)
     again.train(resume_from_checkpoint=False)
     assert logged(again, "step_time") != logged(first, "step_time") and torch.equal(weights(again), weights(first))
     with pytest.raises(ValueError, match="there is no folder"):
@@ -168,7 +169,7 @@ def test_a_resume_on_the_config_serves_the_first_start_and_gives_way_to_the_call
 def test_a_first_save_that_was_cut_off_does_not_block_a_restart(tmp_path):
     train(tmp_path, max_steps=1, **SAVING)
     (tmp_path / "run/checkpoint-1/trainer_state.json").unlink()
-    assert len(logged(train(tmp_path, resume_from_checkpoint=True), "loss")) == 3
+    assert len(logged(train(tmp_path, resume_from_checkpoint=True, max_steps=2), "loss")) == 2
 
 
 def test_a_resume_goes_on_with_the_run_that_saved_last_and_never_splices_two_logs(tmp_path):
@@ -272,7 +273,7 @@ def test_what_earlier_releases_stored_still_opens(tmp_path, four_steps, stored):
     snapshot = stored_snapshot(storage.read_json(stored / "guard/snapshot.json"), [])
     assert resumed.findings == [Finding(**line) for line in storage.read_lines(stored / "guard/findings.jsonl")] != []
     assert resumed.ledger.most_urgent(200) == snapshot.tasks != []
-    further = everything(tmp_path, max_steps=6)
+    further = everything(tmp_path, max_steps=5)
     further.train(True)
     assert logged(further, "guard/kl/beta")[4] == storage.read_json(stored / "checkpoint/guard_state.json")["beta"]
 

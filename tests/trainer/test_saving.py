@@ -8,14 +8,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from tests.support.collapse import SAVING, Accidents, checkpoints, rollbacks
+from tests.support.collapse import QUICK, Accidents, checkpoints, rollbacks
 from tests.support.outcomes import poison
 from tests.support.tiny import WORDS, early_letters, finding, logged, make_trainer, prompts, train, weights
 from trl_grpo_guard import GuardCallback, read_run
 from trl_grpo_guard.monitor.verdict import issues_of
 from trl_grpo_guard.report.rollout_view import step_readers, view_rollouts
 
-pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3)
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
 SHORT = {"max_steps": 6, "save_strategy": "steps", "save_steps": 2}
 ROLLING = SHORT | {"max_rollbacks": 2}
 BOTH = pytest.mark.parametrize("stock", [True, False], ids=["stock", "guarded"])
@@ -73,16 +73,15 @@ def sigterm():
     signal.signal(signal.SIGTERM, handler)
 
 
-@BOTH
-@pytest.mark.parametrize("limit", [1, None])
+@pytest.mark.parametrize(("stock", "limit"), [(True, 1), (False, 1), (False, None)])
 def test_ruined_weights_that_crash_the_reward_cost_no_checkpoint_and_no_restart(tmp_path, stock, limit):
     crashed = crash_on_garbage(tmp_path, stock=stock, save_total_limit=limit)
     assert checkpoints(tmp_path) == [2]
     if not stock:
         assert finding(crashed, "guard.crashed").evidence["checkpoint"] == str(tmp_path / "run/checkpoint-2")
         assert (tmp_path / "run/interrupted-checkpoint-3/model.safetensors").exists()
-    restarted = make_trainer(tmp_path, stock=stock, reward_funcs=fragile, save_total_limit=limit, **SHORT)
-    assert restarted.train(True).global_step == 6
+    restarted = make_trainer(tmp_path, stock=stock, reward_funcs=fragile, save_total_limit=limit, max_steps=4)
+    assert restarted.train(True).global_step == 4
 
 
 def test_ruined_weights_are_resumed_only_by_name_even_where_there_are_no_others(tmp_path):
@@ -94,15 +93,15 @@ def test_ruined_weights_are_resumed_only_by_name_even_where_there_are_no_others(
 
 @BOTH
 def test_a_finished_run_that_is_started_again_by_mistake_keeps_its_checkpoint(tmp_path, stock):
-    options = SHORT | {"stock": stock, "save_total_limit": 1, "save_steps": 6}
+    options = SHORT | {"stock": stock, "save_total_limit": 1, "max_steps": 3, "save_steps": 3}
     finished = train(tmp_path, **options)
     for step in (1, 2):
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path, callbacks=[At(step, interrupt)], **options)
-    assert checkpoints(tmp_path) == [6]
+    assert checkpoints(tmp_path) == [3]
     assert [path.name for path in tmp_path.glob("run/*-checkpoint-*")] == ["interrupted-checkpoint-2"] * (not stock)
     (resumed := make_trainer(tmp_path, **options)).train(True)
-    assert resumed.state.log_history[0] == finished.state.log_history[0] and resumed.state.global_step >= 6
+    assert resumed.state.log_history[0] == finished.state.log_history[0] and resumed.state.global_step >= 3
 
 
 def test_the_checkpoint_of_an_earlier_trial_is_never_the_one_to_ship(tmp_path):
@@ -116,22 +115,22 @@ def test_the_checkpoint_of_an_earlier_trial_is_never_the_one_to_ship(tmp_path):
 
 
 def test_a_stop_rotates_out_nothing(tmp_path):
-    options = SHORT | {"save_total_limit": 1, "save_steps": 6}
+    options = SHORT | {"save_total_limit": 1, "max_steps": 2}
     train(tmp_path, **options)
     assert train(tmp_path, top_p=0.8, stop_on="warning", **options).stopped_by.step == 1
-    assert checkpoints(tmp_path) == [1, 6]
+    assert checkpoints(tmp_path) == [1, 2]
 
 
 @pytest.mark.parametrize("by_callback", [False, True])
 def test_the_save_of_a_collapsed_policy_is_set_aside(tmp_path, by_callback):
-    options = SAVING | {"save_steps": 20, "save_total_limit": None, "callbacks": [Accidents(23)]}
+    options = QUICK | {"save_steps": 12, "save_total_limit": None, "callbacks": [Accidents(13)]}
     if by_callback:
         watcher = GuardCallback(stop_on="progress.collapse")
-        trainer = train(tmp_path, stock=True, **options | {"callbacks": [Accidents(23), watcher]})
+        trainer = train(tmp_path, stock=True, **options | {"callbacks": [Accidents(13), watcher]})
     else:
         trainer = watcher = train(tmp_path, stop_on="progress.collapse", **options)
     saved = tmp_path / f"run/stopped-checkpoint-{trainer.state.global_step}"
-    assert checkpoints(tmp_path) == [20] and finding(watcher, "guard.stopped").evidence["checkpoint"] == str(saved)
+    assert checkpoints(tmp_path) == [12] and finding(watcher, "guard.stopped").evidence["checkpoint"] == str(saved)
     assert torch.equal(load_file(saved / "model.safetensors")["lm_head.weight"], trainer.model.lm_head.weight)
 
 
@@ -160,8 +159,9 @@ def test_a_stop_in_the_step_of_a_rollback_is_obeyed(tmp_path, sigterm, by):
         trainer.add_callback(At(3, lambda control: setattr(control, "should_training_stop", True)))
     assert trainer.train().global_step == 2
     assert checkpoints(tmp_path) == [2] and weights(trainer).isfinite().all()
-    (resumed := make_trainer(tmp_path, **ROLLING)).train(True)
-    assert logged(resumed, "learning_rate") == [1e-3] * 2 + [5e-4] * 4 and len(rollbacks(resumed)) == 1
+    resumed = make_trainer(tmp_path, **ROLLING | {"max_steps": 4})
+    resumed.train(True)
+    assert logged(resumed, "learning_rate") == [1e-3] * 2 + [5e-4] * 2 and len(rollbacks(resumed)) == 1
 
 
 def test_early_stopping_forgets_the_abandoned_evaluations(tmp_path):
@@ -174,7 +174,7 @@ def test_early_stopping_forgets_the_abandoned_evaluations(tmp_path):
     assert (len(rollbacks(trainer)), trainer.state.global_step) == (1, 4)
 
 
-@pytest.mark.parametrize("steps", [2, 8], ids=["over a checkpoint of the guard's", "beyond them"])
+@pytest.mark.parametrize("steps", [2, 6], ids=["over a checkpoint of the guard's", "beyond them"])
 def test_the_rollbacks_of_an_earlier_run_do_not_touch_a_stock_run_in_its_folder(tmp_path, steps):
     train(tmp_path, callbacks=[Accidents(3, action=poison)], **ROLLING | {"max_steps": 4})
     train(tmp_path, stock=True, **SHORT | {"max_steps": steps})

@@ -22,6 +22,7 @@ from trl_grpo_guard.monitor.checkpoints import checkpoints_in, why_not_whole
 from trl_grpo_guard.rewards import resilient
 from trl_grpo_guard.trainer.weights import bytes_to_save
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
 SAVING = {"save_strategy": "steps", "save_steps": 1, "top_p": 0.8, "max_steps": 3}
 FOREIGN_FILES = {
     "curriculum.bin": pickle.dumps({"level": 2}),
@@ -142,10 +143,10 @@ def test_a_reward_that_changes_its_arguments_in_place(tmp_path):
         completions[:] = [text.upper() for text in completions]
         return scores
 
-    guarded = train(tmp_path, reward_funcs=strips)
-    assert torch.equal(weights(guarded), weights(train(tmp_path, stock=True, reward_funcs=strips)))
+    guarded = train(tmp_path, reward_funcs=strips, max_steps=2)
+    assert torch.equal(weights(guarded), weights(train(tmp_path, stock=True, reward_funcs=strips, max_steps=2)))
     assert not problems(guarded)
-    steps = {"step_reward_funcs": steps_by_delimiter(lambda step, earlier, **row: len(step), "j")}
+    steps = {"step_reward_funcs": steps_by_delimiter(lambda step, earlier, **row: len(step), "j"), "max_steps": 2}
     assert torch.equal(weights(train(tmp_path, reward_funcs=strips, **steps)), weights(train(tmp_path, **steps)))
 
 
