@@ -12,7 +12,16 @@ from tests.support.everything import fingerprint
 from tests.support.faults import constant
 from tests.support.outcomes import from_step, poison
 from tests.support.samplers import vllm_trainer
-from tests.support.tiny import early_letters, finding, load_model, logged, make_trainer, prompts, train, weights
+from tests.support.tiny import (
+    early_letters,
+    finding,
+    load_model,
+    logged,
+    make_trainer,
+    prompts,
+    train,
+    weights,
+)
 from trl_grpo_guard import read_run
 from trl_grpo_guard.monitor import storage
 
@@ -51,7 +60,7 @@ def test_the_abandoned_steps_stay_on_record_and_the_samples_are_fresh(saved):
     assert "progress.collapse" in [found.code for found in run.findings] and run.verdict.status == "ok"
 
 
-STAGES = ["saving.save_rollbacks", "checkpoints.move_aside", "resuming.clear_abandoned", "resuming.scale_rate"]
+STAGES = ["saving.save_rollbacks", "resuming.move_aside", "resuming.clear_abandoned", "resuming.scale_rate"]
 STAGES += ["session.reseed"]
 
 

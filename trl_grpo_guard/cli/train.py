@@ -25,7 +25,7 @@ from ..monitor.storage import FINDINGS_FILE, GUARD_DIR, WRONG_SHAPE, read_json, 
 from ..monitor.text import printable
 from ..routing.groups import success_column
 from ..settings import RunSettings
-from ..trainer.checkpoints import nothing_to_resume
+from ..trainer.resuming import nothing_to_resume
 from ..trainer.trainer import GuardedGRPOTrainer
 from . import console
 from .console import EXIT_PROBLEM_FOUND, InputError, Mistakes, exit_code, failures, naming, running, shown

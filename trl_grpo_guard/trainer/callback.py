@@ -24,18 +24,11 @@ from ..monitor.storage import WRONG_SHAPE, NewerFormatError
 from ..report import console
 from ..report.files import RunFolder
 from ..settings import RunSettings
-from .checkpoints import (
-    STOPPED,
-    RunCheckpoints,
-    ignored_learning_rate,
-    load_guard_state,
-    resume_on_the_config,
-    save_guard_state,
-    set_aside,
-)
+from .checkpoints import STOPPED, RunCheckpoints, load_guard_state, save_guard_state, set_aside
 from .distributed import attempt_together, exchange, own_randomness, tensor_parallel_size
 from .gradients import QueuedMeter, from_queues, obstacle
 from .hangs import HangTimer
+from .resuming import ignored_learning_rate, resume_on_the_config
 
 T = TypeVar("T")
 

@@ -27,13 +27,12 @@ from .checkpoints import (
     RunCheckpoints,
     delete_checkpoint,
     save_guard_state,
-    save_rollbacks,
     save_successes,
     set_aside,
 )
 from .compat import TRLTrainer, patched
 from .distributed import RandomState, Ranks
-from .resuming import PagedState, release_state
+from .resuming import PagedState, release_state, save_rollbacks
 from .weights import bytes_to_save, is_finite
 
 # As the system, safetensors and torch put it.
@@ -48,7 +47,9 @@ class RollbackSignal(BaseException):
     """
 
     def __init__(self, rollbacks: list[Rollback], then_stop: bool, paged_state: PagedState) -> None:
-        self.rollbacks, self.then_stop, self.paged_state = rollbacks, then_stop, paged_state
+        self.rollbacks = rollbacks
+        self.then_stop = then_stop
+        self.paged_state = paged_state
 
 
 class Checkpointer:
@@ -123,15 +124,12 @@ class Checkpointer:
         last_good_step = self._contain(self._watch.step_to_keep)
         if last_good_step is None and self._rotates:
             self._write(checkpoint, save_checkpoint)
-            self._contain(partial(checkpoints.note_saved, step))
             self._spares_one = False
         else:
-            uploads = self._write_without_rotating(checkpoint, save_checkpoint)
-            self._contain(partial(checkpoints.note_saved, step))
-            for folder in uploads:
-                trainer._push_from_checkpoint(folder)
-            if trainer.args.should_save and self._rotates:
-                self._contain(partial(self._rotate_but_spare, last_good_step, checkpoint))
+            self._write_without_rotating(checkpoint, save_checkpoint)
+        self._contain(partial(checkpoints.note_saved, step))
+        if last_good_step is not None and self._rotates and trainer.args.should_save:
+            self._contain(partial(self._rotate_but_spare, last_good_step, checkpoint))
         self._is_saving = False
         if self._watch.is_in_trouble and trainer.control.should_training_stop:
             self._keep_all_until_the_end()
@@ -232,14 +230,15 @@ class Checkpointer:
         self.with_room(save, with_optimizer=True)
         trainer.accelerator.wait_for_everyone()
 
-    def _write_without_rotating(self, checkpoint: Path, save: Callable[[], None], is_sound: bool = False) -> list[str]:
-        """Return the folders that transformers wanted to upload."""
+    def _write_without_rotating(self, checkpoint: Path, save_checkpoint: Callable[[], None]) -> None:
+        """The upload waits, as it must not get the arguments with their limit taken out."""
         trainer, uploads = self._trainer, list[str]()
         with patched(trainer.args, save_total_limit=None), patched(trainer, _push_from_checkpoint=uploads.append):
-            self._write(checkpoint, save, is_sound)
+            self._write(checkpoint, save_checkpoint)
         if trainer.args.should_save and checkpoint.is_dir():
-            torch.save(trainer.args, checkpoint / TRAINING_ARGS_NAME)  # This time with the limit that the user set.
-        return uploads
+            torch.save(trainer.args, checkpoint / TRAINING_ARGS_NAME)
+        for folder in uploads:
+            trainer._push_from_checkpoint(folder)
 
     def _save_aside(self, target: Path, is_sound: bool = False) -> None:
         """A save that stock TRL would not make. It is not uploaded, and replaces or rotates out none of stock's."""
@@ -249,10 +248,9 @@ class Checkpointer:
         try:
             with (
                 patched(trainer.state, best_model_checkpoint=trainer.state.best_model_checkpoint),
-                patched(trainer, _get_output_dir=lambda trial: str(staging)),
+                patched(trainer, _get_output_dir=lambda trial: str(staging), _push_from_checkpoint=lambda folder: None),
             ):
-                self._write_without_rotating(checkpoint, save_checkpoint, is_sound)
-            trainer.accelerator.wait_for_everyone()
+                self._write(checkpoint, save_checkpoint, is_sound)
             if trainer.args.should_save:
                 set_aside(checkpoint, target)
             trainer.accelerator.wait_for_everyone()
@@ -262,11 +260,12 @@ class Checkpointer:
     def _rotate_but_spare(self, last_good_step: int, newest: Path) -> None:
         """transformers' rotation protects one checkpoint, which is the best by the user's metric. This is a second."""
         checkpoints, args, best = self._checkpoints, self._trainer.args, self._trainer.state.best_model_checkpoint
-        if (args.save_total_limit or 0) <= 0 or not newest.is_dir():
+        limit = args.save_total_limit or 0
+        if limit <= 0 or not newest.is_dir():
             return
         oldest_first = [Path(path) for path in sort_checkpoints(str(checkpoints.folder), use_mtime=True)]
         unprotected = [path for path in oldest_first[:-1] if best is None or path != Path(best)]
-        surplus = unprotected[: max(len(oldest_first) - (args.save_total_limit or 0), 0)]
+        surplus = unprotected[: max(len(oldest_first) - limit, 0)]
 
         # The start of a fall is an estimate that can move. If it moves too far back, the oldest is the best there is.
         spared = checkpoints.newest_until(last_good_step) or next(iter(checkpoints.own().values()), None)

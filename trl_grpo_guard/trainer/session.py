@@ -28,7 +28,7 @@ from ..routing.batches import Batch
 from . import compat, gradients
 from .arguments import AddedArguments, announcements
 from .callback import GuardCallback
-from .checkpoints import RunCheckpoints, checkpoint_to_resume, ignored_learning_rate, load_guard_state, load_successes
+from .checkpoints import RunCheckpoints, load_guard_state, load_successes
 from .compat import TRLTrainer
 from .distributed import Containment, RandomState, Ranks, attempt_together, own_randomness
 from .hangs import HangTimer
@@ -36,7 +36,7 @@ from .kept_model import KeptModel
 from .loss import ShapedLoss, reshapes_kl
 from .observer import Observer
 from .repairs import Repairs
-from .resuming import Resume, choose_best_again, reseed
+from .resuming import Resume, checkpoint_to_resume, choose_best_again, choose_checkpoint, ignored_learning_rate, reseed
 from .saving import Checkpointer, RollbackSignal, require_an_early_save
 from .trainer_logs import log_metrics
 from .updates import set_peak_rate
@@ -73,7 +73,8 @@ class Session(TrainerCallback):
         rollback: RollbackSignal | None = None
         try:
             if path != trainer._run_folder:
-                asked = asked and self._checkpoints.choose(asked)[0]  # It reads from there, and writes nothing there.
+                # It reads from there, and writes nothing there.
+                asked = asked and choose_checkpoint(self._checkpoints, asked)[0]
                 self._move_to(path)
             while True:
                 try:
@@ -446,7 +447,7 @@ class LogsOnlySession(GuardCallback):
         trainer, ranks = self._trainer, Ranks(self._trainer.accelerator)
         checkpoints = RunCheckpoints(trainer._run_folder, on_each_node=partial(ranks.ask, trainer.args.should_save))
         asked = checkpoint_to_resume(asked, trainer.args, checkpoints.on_each_node)
-        checkpoint = checkpoints.choose(asked)[0] if asked else None
+        checkpoint = choose_checkpoint(checkpoints, asked)[0] if asked else None
         if not trainer.state.global_step:
             self._repairs.before_loading(checkpoint, None)
         self.stop_on, self.checks = _with_the_users_callbacks(trainer, self._added)
