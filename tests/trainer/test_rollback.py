@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.collapse import QUICK, Accidents, checkpoints, rollbacks
+from tests.support.collapse import QUICK, SAVING, Accidents, checkpoints, rollbacks
 from tests.support.everything import fingerprint
 from tests.support.faults import constant
 from tests.support.outcomes import from_step, poison
@@ -18,6 +18,7 @@ from tests.support.tiny import (
     load_model,
     logged,
     make_trainer,
+    model_folder,
     prompts,
     train,
     weights,
@@ -34,27 +35,29 @@ RATE = ROLLING["learning_rate"]
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
+    """It has two layers and the lower rate. A quick run soon writes one text for all prompts, and is not healthy."""
     folder = tmp_path_factory.mktemp("rollback")
-    return folder, train(folder, callbacks=[Accidents(13)], share_prefixes=True, **ROLLING)
+    options = SAVING | {"model": model_folder(), "max_rollbacks": 2, "share_prefixes": True}
+    return folder, train(folder, callbacks=[Accidents(23)], **options)
 
 
 def test_a_collapse_is_undone_and_the_run_ends_as_planned(saved):
     folder, trainer = saved
     (made,) = rollbacks(trainer)
-    assert (made["to_step"], made["steps_lost"]) == (10, made["from_step"] - 10) and made["from_step"] <= 23
-    assert logged(trainer, "step") == list(range(1, 26))
-    assert logged(trainer, "learning_rate") == [RATE] * 10 + [RATE / 2] * 15
-    assert min(logged(trainer, "reward")[10:]) > 0.5 and "The run was rolled back once." in trainer.verdict.notes
+    assert (made["to_step"], made["steps_lost"]) == (20, made["from_step"] - 20) and made["from_step"] <= 33
+    assert logged(trainer, "step") == list(range(1, 41))
+    assert logged(trainer, "learning_rate") == [3e-3] * 20 + [1.5e-3] * 20
+    assert min(logged(trainer, "reward")[20:]) > 0.5 and "The run was rolled back once." in trainer.verdict.notes
     assert "the reward fell from" in trainer.verdict.headline and "was rolled back to step" in trainer.verdict.headline
-    assert (trainer.verdict.status, trainer.stopped_by, checkpoints(folder)) == ("ok", None, [25])
-    assert logged(trainer, "guard/rollback/steps_run")[-1] == 25 + made["steps_lost"]
+    assert (trainer.verdict.status, trainer.stopped_by, checkpoints(folder)) == ("ok", None, [40])
+    assert logged(trainer, "guard/rollback/steps_run")[-1] == 40 + made["steps_lost"]
 
 
 def test_the_abandoned_steps_stay_on_record_and_the_samples_are_fresh(saved):
     folder, trainer = saved
     abandoned = storage.read_lines(folder / "run/guard/abandoned/1.jsonl")
-    assert [row["step"] for row in abandoned] == list(range(11, rollbacks(trainer)[0]["from_step"] + 1))
-    assert abandoned[0]["reward"] != logged(trainer, "reward")[10]
+    assert [row["step"] for row in abandoned] == list(range(21, rollbacks(trainer)[0]["from_step"] + 1))
+    assert abandoned[0]["entropy"] != logged(trainer, "entropy")[20]
     run = read_run(folder / "run")
     assert [found.code for found in run.findings] == [found.code for found in trainer.findings]
     assert "progress.collapse" in [found.code for found in run.findings] and run.verdict.status == "ok"
