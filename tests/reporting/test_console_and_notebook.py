@@ -72,7 +72,6 @@ def test_a_notebook_gets_tables_in_which_text_stays_text(tmp_path):
     for shown, cell in [
         (trainer.findings, "ratio.truncated_sampling"),
         (trainer.verdict, "progress"),
-        (trainer.ledger, "mastered"),
         (trainer.diagnose(), "ratio.truncated_sampling"),
     ]:
         assert f">{cell}</td>" in shown._repr_html_()

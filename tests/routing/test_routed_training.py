@@ -33,7 +33,7 @@ def test_each_kind_of_group_takes_its_route(tmp_path):
     assert list(shares.values()) == [[0.25]] * 4
     assert [task.status for task in trainer.ledger] == ["learning", "mastered", "resting", "learning"]
     assert trainer.ledger["row 1"].success_rate == 1
-    assert trainer.ledger.table().splitlines()[1].split() == ["row", "2", "resting", "1/1", "0.00", "1", "0"]
+    assert str(trainer.ledger).splitlines()[1].split() == ["row", "2", "resting", "1/1", "0.00", "1", "0"]
 
 
 def test_refills_take_unseen_rows_and_stop_at_the_limit(tmp_path):

@@ -13,7 +13,7 @@ from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import Rollouts, is_correct
 from ..monitor.text import private
-from ..routing.ledger import PASS_RATE
+from ..routing.lifecycle import PASS_RATE
 from ..stats import Series
 from .base import NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import LASTING_STEPS, is_doing_well, is_stalled

@@ -21,7 +21,7 @@ from ..monitor.findings import Finding, make_finding
 from ..monitor.monitor import Monitor
 from ..monitor.records import RunFacts, StepRecord, SwapResult
 from ..monitor.rollouts import Rollouts, is_correct, live_groups
-from ..routing.assembly import Ranks
+from ..routing.batches import Ranks
 from ..routing.feeds import content_key
 from ..routing.stages import Curriculum
 from ..settings import did_you_mean

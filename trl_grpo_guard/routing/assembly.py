@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..objective.advantages import outcome_advantages
 from ..objective.loss import log_ratio_by_row
 from ..stats.totals import Totals
 from . import batches, rehearsal
-from .batches import Batch, shared_length
+from .batches import Batch, Ranks, rounded_up, shared_length
 from .rehearsal import Rehearsal, RolloutIds
 from .scheduler import Draw, Scheduler
 from .teaching import Teacher, token_weight
@@ -80,22 +80,6 @@ class Policy(Protocol):
     def select(self, batch: Batch, rows: Sequence[int]) -> Batch: ...
 
 
-class Ranks(Protocol):
-    """What is needed of the processes that train together."""
-
-    count: int
-    index: int
-    device: torch.device
-
-    def my_part(self, rows: int) -> slice: ...
-
-    def stack(self, rows: np.ndarray) -> np.ndarray: ...
-
-    def objects(self, value: Any) -> list[Any]: ...
-
-    def reduce(self, totals: Totals) -> dict[str, Any]: ...
-
-
 @dataclass
 class Assembler:
     """Builds each batch. With no scheduler it keeps the trainer's own rows."""
@@ -129,9 +113,10 @@ class Assembler:
         policy, objective = self.policy, self.facts.objective
         # Between batches of solutions, the few that are sampled must show whether the real task has come within reach.
         scheduler.begin_batch(step, policy.tool_names, real_only=self.teacher is not None and self.teacher.is_working)
-        rounds, kept, unsolved, draws = self._generate_until_full(scheduler)
-        kept &= kept.cumsum() <= self.groups  # A refill may bring more than were missing.
+        rounds, draws = self._generate_until_full(scheduler)
         rollouts = Rollouts.concatenate([played.rollouts for played in rounds])
+        kept = rollouts.routes == "train"
+        kept &= kept.cumsum() <= self.groups  # A refill may bring more than were missing.
 
         batch = self._kept_rows(rounds, kept)
         if not kept.any() and "ref_per_token_logps" in batch:
@@ -150,7 +135,7 @@ class Assembler:
         }
         generation = Generation(batch, rollouts, rounds, batch[batches.ROW].cpu().numpy(), metrics=metrics)
         if self.teacher is not None:
-            generation.solutions = self.teacher.beside_sampling(draws, rollouts, unsolved)
+            generation.solutions = self.teacher.beside_sampling(draws, rollouts)
 
         self._set_advantages(generation, kept)
         if self.facts.has_stages and not self.facts.has_images:
@@ -173,33 +158,33 @@ class Assembler:
         batch[batches.ROW] = torch.arange(len(batch["prompt_ids"]), device=self.ranks.device)
         return generation
 
-    def _generate_until_full(self, scheduler: Scheduler) -> tuple[list[Round], np.ndarray, np.ndarray, list[Draw]]:
-        """Return the rounds, and for each group whether it is in the loss, whether it is taught, and its prompt."""
+    def _generate_until_full(self, scheduler: Scheduler) -> tuple[list[Round], list[Draw]]:
+        """Return the rounds, and the prompt of each of their groups. A group that is taught fills a place too."""
         rounds: list[Round] = []
         all_draws: list[Draw] = []
-        kept = taught = np.zeros(0, bool)
-        rank_count, teacher = self.ranks.count, self.teacher
-        while (kept | taught).sum() < self.groups and len(rounds) <= self.facts.settings.refill_rounds:
+        missing, teacher = self.groups, self.teacher
+        while missing > 0 and len(rounds) <= self.facts.settings.refill_rounds:
             # vLLM's server needs whole groups, as many on every rank.
-            missing = min(self.groups, rank_count * math.ceil((self.groups - (kept | taught).sum()) / rank_count))
-            draws = scheduler.draw(missing, rank_count, refill=bool(rounds))
+            count = min(self.groups, rounded_up(missing, self.ranks.count))
+            draws = scheduler.draw(count, self.ranks.count, refill=bool(rounds))
             if not draws:
                 break
             played = self.policy.roll_out(self._my_rows(draws), skip_scoring=self.policy.can_score_later)
+            rounds.append(played)
+            all_draws += draws
             rollouts = played.rollouts
             rollouts.kinds[:] = [draw.kind for draw in draws]
             rollouts.tasks[:] = [draw.name for draw in draws]
             rollouts.stages = [draw.about_stage for draw in draws]
+            rollouts.routes = scheduler.observe(draws, rollouts, teacher.improving_tasks if teacher else ())
+            is_of_use = rollouts.routes == "train"
             if teacher is not None:
-                draws = [replace(draw, is_being_taught=teacher.is_improving(draw.key)) for draw in draws]
-            rollouts.routes = scheduler.observe(draws, rollouts)
-            kept = np.append(kept, rollouts.routes == "train")
-            taught = np.append(taught, teacher.observe(draws, rollouts) if teacher else np.zeros(len(draws), bool))
-            rounds.append(played)
-            all_draws += draws
-            if teacher is not None and teacher.skips_sampling:  # Solutions fill the batch.
-                break
-        return rounds, kept, taught, all_draws
+                teacher.observe(rollouts)
+                if teacher.skips_sampling:  # Solutions fill the batch.
+                    break
+                is_of_use |= teacher.needs_its_solution(draws, rollouts)
+            missing -= int(is_of_use.sum())
+        return rounds, all_draws
 
     def _my_rows(self, draws: Sequence[Draw]) -> list[dict[str, Any]]:
         # A stage may add a column, and the trainer expects all rows to have the same ones.

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from ..stats.totals import Totals
 
 Batch = dict[str, Any]
 
@@ -26,6 +28,22 @@ CANDIDATES = "guard_candidates"  # In place of `sampling_mask`: a list, with Non
 TEXT = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", SAMPLER_LOGPS, TRAINER_LOGPS)
 
 _WHOLE_SEQUENCE = ("token_type_ids", "mm_token_type_ids")
+
+
+class Ranks(Protocol):
+    """What is needed of the processes that train together."""
+
+    count: int
+    index: int
+    device: torch.device
+
+    def my_part(self, rows: int) -> slice: ...
+
+    def stack(self, rows: np.ndarray) -> np.ndarray: ...
+
+    def objects(self, value: Any) -> list[Any]: ...
+
+    def reduce(self, totals: Totals) -> dict[str, Any]: ...
 
 
 def loss_mask(batch: Batch) -> Tensor:

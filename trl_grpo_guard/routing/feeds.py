@@ -95,14 +95,8 @@ class IndexedFeed:
         self._keys[position] = key
         return key
 
-    def rows_held(self) -> int:
-        return 0
-
-    def hold_only(self, positions: Collection[int]) -> None:
-        """Any row can be read again, so none is held."""
-
-    def forget_latest(self) -> None:
-        """A transform may give a row anew each time, so no reading outlasts its batch."""
+    def forget(self, needed: Callable[[], Collection[int]] = set) -> None:
+        """A transform may give a row anew each time, so no reading outlasts its batch. Any row can be read again."""
         self._latest_position = -1
 
     def state_dict(self) -> dict[str, Any]:
@@ -123,6 +117,7 @@ class StreamFeed:
         self._dataset = dataset
         self._rows: Iterator[Row] | None = None
         self._held: dict[int, Row] = {}
+        self._needed = 0  # how many of them were, when the others were last dropped
         self._cursor = 0  # within this pass
         self._passes = 0
 
@@ -156,14 +151,11 @@ class StreamFeed:
         """Return the key of the row's task. A stream may be endless, so no key is kept."""
         return _task_key(self.row(position), column)
 
-    def rows_held(self) -> int:
-        return len(self._held)
-
-    def hold_only(self, positions: Collection[int]) -> None:
-        self._held = {position: self._held[position] for position in positions if position in self._held}
-
-    def forget_latest(self) -> None:
-        """A stream's rows cannot be read again."""
+    def forget(self, needed: Callable[[], Collection[int]] = set) -> None:
+        """Drop the rows whose positions are not `needed`, once there are enough of them to be worth the search."""
+        if len(self._held) > 2 * self._needed + 256:
+            self._held = {position: self._held[position] for position in needed() if position in self._held}
+            self._needed = len(self._held)
 
     def state_dict(self) -> dict[str, Any]:
         return {"cursor": self._cursor, "passes": self._passes}

@@ -3,11 +3,10 @@
 For each batch, call `begin_batch`, and then `draw` and `observe` for the first round and for each refill.
 """
 
-import heapq
 import math
-from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,10 @@ import numpy as np
 from ..monitor.records import GivenUp, RoutingEvidence
 from ..monitor.rollouts import Rollouts, moments, successes
 from ..settings import RunSettings
+from .batches import rounded_up
 from .feeds import Feed, content_key, task_name
-from .ledger import NO_HINT, Attempt, Ledger, Lifecycle, Task, TaskStatus
+from .ledger import NO_HINT, Ledger, Task, TaskStatus
+from .lifecycle import Attempt, Lifecycle
 from .stages import Curriculum, Row, describe_stage
 
 # For each group of a batch, how many rows the cursor may pass over. The short scan is for when passing over a row means
@@ -42,7 +43,6 @@ class Draw:
     has_stages: bool = False  # its task
     about_stage: str = ""
     is_scored_in_part: bool = False  # A stage with the whole task's prompt, so only its scoring can be easier.
-    is_being_taught: bool = False  # and to some effect, so its task is not given up
 
 
 class UniformScheduler:
@@ -54,13 +54,12 @@ class UniformScheduler:
         self.feed = feed
 
     def begin_batch(self, step: int, tools: Sequence[str], real_only: bool = False) -> None:
-        self.feed.hold_only(())
-        self.feed.forget_latest()
+        self.feed.forget()
 
     def draw(self, count: int, multiple_of: int, refill: bool) -> list[Draw]:
         return [Draw(self.feed.row(self.feed.advance())) for _ in range(count)]
 
-    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> np.ndarray:
+    def observe(self, draws: Sequence[Draw], rollouts: Rollouts, taught: Collection[int] = ()) -> np.ndarray:
         return rollouts.routes
 
     def report(self) -> tuple[None, dict[str, float]]:
@@ -73,71 +72,18 @@ class UniformScheduler:
         self.feed.load_state_dict(state["feed"], ())
 
 
-class DueQueue:
-    """Task keys by due step. When it is full the oldest entry leaves; it comes back when the cursor meets it."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._entries: OrderedDict[int, tuple[int, int, int]] = OrderedDict()
-        self._heap: list[tuple[int, int, int]] = []  # (due, arrival, key), replaced entries included
-        self._arrivals = 0
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._entries)
-
-    def __contains__(self, key: int) -> bool:
-        return key in self._entries
-
-    def push(self, key: int, due: int) -> None:
-        self.discard(key)
-        if len(self) == self._capacity:
-            self._entries.popitem(last=False)
-        self._arrivals += 1
-        self._entries[key] = (due, self._arrivals, key)
-        heapq.heappush(self._heap, self._entries[key])
-        if len(self._heap) > 2 * self._capacity:
-            self._heap = sorted(self._entries.values())
-
-    def discard(self, key: int) -> None:
-        self._entries.pop(key, None)
-
-    def pop(self, step: float) -> int | None:
-        """Take out the task that is longest overdue at `step`."""
-        while self._heap and self._heap[0][0] <= step:
-            entry = heapq.heappop(self._heap)
-            _, _, key = entry
-            if self._entries.get(key) == entry:
-                del self._entries[key]
-                return key
-        return None
-
-    def state_dict(self) -> list[list[int]]:
-        return [[key, due] for due, _, key in self._entries.values()]
-
-    def load_state_dict(self, entries: list[list[int]]) -> None:
-        for key, due in entries:
-            self.push(key, due)
-
-
 @dataclass
-class Allowance:
-    """Groups a step. Fractions carry over, so a tenth of a batch of eight is four groups in five steps."""
+class _SchedulerState:
+    """The names of the fields are stored."""
 
-    per_step: float
-    balance: float = 0.0
-
-    @property
-    def available(self) -> bool:
-        return self.balance >= 1
-
-    def renew(self) -> None:
-        self.balance = self.balance % 1 + self.per_step
-
-    def spend(self) -> None:
-        self.balance -= 1
+    # Groups that may still be drawn. Fractions carry over, so a tenth of a batch of eight is four groups in five steps.
+    review_balance: float = 0.0
+    practice_balance: float = 0.0
+    reviews_to_pass: int = 0  # before the model no longer counts as forgetting
+    batches_without_gain: int = 0
+    has_succeeded: bool = False  # in any group of the run
+    futile_steps: int | None = 0  # in which stages or hints were tried; `None` once one has given anything
+    tools: list[str] | None = None
 
 
 class LedgerScheduler:
@@ -150,21 +96,19 @@ class LedgerScheduler:
         self._settings = settings
         self._groups_per_batch = groups_per_batch
         self._lifecycle = Lifecycle(settings)
-        waiting = (TaskStatus.MASTERED, TaskStatus.BLOCKED, TaskStatus.STAGED)
-        self._queues: dict[int, DueQueue] = {status: DueQueue(settings.replay_capacity) for status in waiting}
-        self._reviews = Allowance(settings.replay_fraction * groups_per_batch)
-        self._practice = Allowance(settings.stage_fraction * groups_per_batch)
-        self._tools: list[str] | None = None
-        self._reviews_to_pass = 0  # before the model no longer counts as forgetting
-        self._batches_without_gain = 0
-        self._has_succeeded = False  # in any group of the run
-        self._futile_steps: int | None = 0  # in which stages or hints were tried; `None` once one has given anything
+        self._state = _SchedulerState()
+        # By status, the step at which each waiting task is due, by its key and in order of arrival.
+        self._queues: dict[int, dict[int, int]] = {
+            TaskStatus.MASTERED: {},
+            TaskStatus.BLOCKED: {},
+            TaskStatus.STAGED: {},
+        }
         # Of this batch:
         self._real_only = False
         self._step = 0
         self._scanned = 0
         self._has_tried_stages = False
-        self._spare: dict[int, deque[int]] = {status: deque() for status in waiting}  # rows that were passed over
+        self._spare: dict[int, deque[int]] = defaultdict(deque)  # by status, the rows that were passed over
         # Since the last report:
         self._left_out = 0
         self._passed_over: Counter[str] = Counter()
@@ -179,30 +123,22 @@ class LedgerScheduler:
         self._step = step
         self._scanned = 0
         self._has_tried_stages = False
-        self._batches_without_gain += 1
-        self.feed.forget_latest()
-        self._reviews.renew()
-        self._practice.renew()
-        for positions in self._spare.values():
-            positions.clear()
-        if self._tools is not None and sorted(tools) != self._tools:
-            for task in self.ledger.tasks_with(TaskStatus.BLOCKED):
+        self._spare.clear()
+        self.feed.forget(self._waiting_positions)
+        state = self._state
+        state.batches_without_gain += 1
+        state.review_balance = state.review_balance % 1 + self._settings.replay_fraction * self._groups_per_batch
+        state.practice_balance = state.practice_balance % 1 + self._settings.stage_fraction * self._groups_per_batch
+        if state.tools is not None and sorted(tools) != state.tools:
+            for task in self.ledger.tasks(TaskStatus.BLOCKED):
                 self._lifecycle.unblock(task)
                 self._store_and_queue(task)
-                self._queues[TaskStatus.STAGED].push(task.key, due=0)
-        self._tools = sorted(tools)
-        if self.feed.rows_held() > 2 * sum(map(len, self._queues.values())) + 256:
-            self.feed.hold_only(self._waiting_positions())
+                self._enqueue(TaskStatus.STAGED, task.key, due=0)
+        state.tools = sorted(tools)
 
     def draw(self, count: int, multiple_of: int, refill: bool) -> list[Draw]:
         """Return `count` prompts, or else fewer that are a multiple of `multiple_of`. Only a refill may get none."""
-        draws: list[Draw] = []
-        if not refill:
-            draws += self._from_queue(TaskStatus.MASTERED, self._reviews, count)
-            one_retry = Allowance(per_step=1, balance=1)
-            draws += self._from_queue(TaskStatus.BLOCKED, one_retry, count - len(draws), early=self._lacks_gain)
-            if not self._skips_stages:
-                draws += self._from_queue(TaskStatus.STAGED, self._practice, count - len(draws))
+        draws = [] if refill else self._from_queues(count)
         draws += self._from_dataset(count - len(draws))
         # Room that no other row can use goes to stages and then reviews, as a group or two make a noisy update.
         draws += self._from_spares(TaskStatus.STAGED, count - len(draws))
@@ -210,17 +146,23 @@ class LedgerScheduler:
             draws += self._from_spares(TaskStatus.MASTERED, count - len(draws))
         # The batch shrinks to what the ranks can share, and any row fills that up.
         wanted = len(draws) if refill else max(len(draws), 1)
-        size = min(count, multiple_of * math.ceil(wanted / multiple_of))
-        return draws + [self._take(self.feed.advance(), staged=False) for _ in range(size - len(draws))]
+        size = min(count, rounded_up(wanted, multiple_of))
+        while len(draws) < size:
+            draws.append(self._draw_task(self._task_at(self.feed.advance()), staged=False))
+        return draws
 
-    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> np.ndarray:
-        """Learn from the round that was last drawn. Return its routes, with "blocked" for the tasks that are."""
+    def observe(self, draws: Sequence[Draw], rollouts: Rollouts, taught: Collection[int] = ()) -> np.ndarray:
+        """Learn from the round that was last drawn. Return its routes, with "blocked" for the tasks that are.
+
+        `taught` has the keys of the tasks that are being taught to some effect, and so are not given up.
+        """
+        state = self._state
         routes = rollouts.routes.copy()
         count, reward, std = moments(rollouts.total)
         judged, success, _ = moments(successes(rollouts.score, self._settings))
-        self._has_succeeded |= bool((success > 0).any())
+        state.has_succeeded |= bool((success > 0).any())
         if ((routes == "train") & (success > 0)).any():
-            self._batches_without_gain = 0
+            state.batches_without_gain = 0
         for group, draw in enumerate(draws):
             task = self.ledger.get(draw.key)
             if task is None:  # Its entry was reused within this very batch.
@@ -240,12 +182,12 @@ class LedgerScheduler:
                 hints=draw.hints,
                 real=draw.kind != "stage",
                 step=self._step,
-                is_being_taught=draw.is_being_taught,
+                is_being_taught=draw.key in taught,
                 is_last_signal=route == "train" and self._lacks_gain,
             )
             if draw.kind == "review" and route != "unscored":
                 passed = route == "mastered"
-                self._reviews_to_pass = max(self._reviews_to_pass - 1, 0) if passed else REVIEWS_TO_END_FORGETTING
+                state.reviews_to_pass = max(state.reviews_to_pass - 1, 0) if passed else REVIEWS_TO_END_FORGETTING
             was_blocked = task.status == TaskStatus.BLOCKED
             if self._lifecycle.observe(task, attempt) == "blocked":
                 routes[group] = "blocked"
@@ -275,60 +217,49 @@ class LedgerScheduler:
         return {
             "feed": self.feed.state_dict(),
             "ledger": self.ledger.state_dict(),
-            "queues": {TaskStatus(status).name.lower(): queue.state_dict() for status, queue in self._queues.items()},
-            "review_balance": self._reviews.balance,
-            "practice_balance": self._practice.balance,
-            "reviews_to_pass": self._reviews_to_pass,
-            "batches_without_gain": self._batches_without_gain,
-            "has_succeeded": self._has_succeeded,
-            "futile_steps": self._futile_steps,
-            "tools": self._tools,
+            "queues": {TaskStatus(status).name.lower(): list(queue.items()) for status, queue in self._queues.items()},
+            **asdict(self._state),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "ledger" in state:  # The run that was saved may have kept none.
             self.ledger.load_state_dict(state["ledger"])
             for name, entries in state["queues"].items():
-                self._queues[TaskStatus[name.upper()]].load_state_dict(entries)
-            self._reviews.balance = state["review_balance"]
-            self._practice.balance = state["practice_balance"]
-            self._reviews_to_pass = state["reviews_to_pass"]
-            self._batches_without_gain = state.get("batches_without_gain", 0)
-            self._has_succeeded = state.get("has_succeeded", False)
-            self._futile_steps = state.get("futile_steps", 0)
-            self._tools = state["tools"]
+                self._queues[TaskStatus[name.upper()]] = dict(entries[-self._settings.replay_capacity :])
+            stored = {item.name: state[item.name] for item in fields(_SchedulerState) if item.name in state}
+            self._state = _SchedulerState(**stored)
         named = self.ledger.tasks() if self._settings.task_column else []
         self.feed.load_state_dict(state["feed"], self._waiting_positions() | {task.position for task in named})
         for task in named:  # A checkpoint holds no names, so they are read from the dataset again.
             if self._has_its_row(task):
                 task.name = self._name_at(task.position)
                 self.ledger.put(task)
-        self.feed.hold_only(self._waiting_positions())
 
     @property
     def _lacks_gain(self) -> bool:
         """No group has lately had both signal and a success, so there is no better work than what never succeeds."""
-        return self._batches_without_gain >= self._settings.blocked_after
+        return self._state.batches_without_gain >= self._settings.blocked_after
 
     @property
     def _skips_stages(self) -> bool:
         """No row's stage or hint has ever given anything, so they are tried only now and then."""
-        return (self._futile_steps or 0) >= self._settings.blocked_after and self._step % REAL_EVERY != 0
+        return (self._state.futile_steps or 0) >= self._settings.blocked_after and self._step % REAL_EVERY != 0
 
     def _note_stages_tried(self, has_helped: bool) -> None:
         """Where each row is a task, new rows would else keep trying what has failed on all the others."""
+        state = self._state
         if has_helped or self._settings.task_column is not None:
-            self._futile_steps = None
-        if self._futile_steps is None or self._has_tried_stages:
+            state.futile_steps = None
+        if state.futile_steps is None or self._has_tried_stages:
             return
         self._has_tried_stages = True
-        self._futile_steps += 1
-        if self._futile_steps == self._settings.blocked_after:
-            self._lifecycle.given_up.append(GivenUp(None, self._futile_steps))
+        state.futile_steps += 1
+        if state.futile_steps == self._settings.blocked_after:
+            self._lifecycle.given_up.append(GivenUp(None, state.futile_steps))
 
     def _can_wait_for_success(self, task: Task, draw: Draw) -> bool:
         """Whether stages can lead the task to one. A run that fails even first stages has only failures to rank."""
-        return task.stages > 1 and not task.stages_spent and (self._has_succeeded or draw.stage > 0)
+        return task.stages > 1 and not task.stages_spent and (self._state.has_succeeded or draw.stage > 0)
 
     def _is_consolation(self, rollouts: Rollouts, group: int) -> bool:
         """Whether the group's failures earn one of just two rewards, as where giving up pays a little.
@@ -341,23 +272,36 @@ class LedgerScheduler:
         is_between = (rewards > rewards[0] + margin) & (rewards < rewards[-1] - margin)
         return not (is_between.any() or rollouts.steps_vary[group])
 
-    def _from_queue(self, status: TaskStatus, allowance: Allowance, most: int, early: bool = False) -> list[Draw]:
-        """Draw the tasks of one queue that are due, or with `early` any, as far as the allowance goes."""
+    def _from_queues(self, most: int) -> list[Draw]:
+        """Draw what is due: reviews up to their share, one retry of a blocked task, and stages up to their share."""
+        state = self._state
+        draws = self._from_queue(TaskStatus.MASTERED, min(int(state.review_balance), most))
+        state.review_balance -= len(draws)
+        draws += self._from_queue(TaskStatus.BLOCKED, min(1, most - len(draws)), early=self._lacks_gain)
+        if self._skips_stages:
+            return draws
+        stages = self._from_queue(TaskStatus.STAGED, min(int(state.practice_balance), most - len(draws)))
+        state.practice_balance -= len(stages)
+        return draws + stages
+
+    def _from_queue(self, status: TaskStatus, most: int, early: bool = False) -> list[Draw]:
+        """Draw the tasks of one queue that are longest overdue. With `early`, also those that are not yet due."""
+        queue = self._queues[status]
         draws: list[Draw] = []
-        while allowance.available and len(draws) < most:
-            key = self._queues[status].pop(math.inf if early else self._step)
-            if key is None:
+        for key in sorted(queue, key=queue.__getitem__):
+            if len(draws) >= most or (queue[key] > self._step and not early):
                 break
+            del queue[key]
             task = self.ledger.get(key)
             if task is not None and self._has_its_row(task):
                 draws.append(self._draw_task(task, staged=True, from_queue=True))
-                allowance.spend()
         return draws
 
     def _from_dataset(self, most: int) -> list[Draw]:
         """Draw the next rows that are worth a group, and pass over the others."""
-        is_forgetting = self._settings.task_column is None and self._reviews_to_pass > 0
-        is_short = is_forgetting or self.feed.reads_to_pass_over or not self.ledger.has_rows_to_find()
+        is_forgetting = self._settings.task_column is None and self._state.reviews_to_pass > 0
+        has_rows_to_find = self.ledger.has_any(TaskStatus.LEARNING, TaskStatus.RESTING)  # The others wait in queues.
+        is_short = is_forgetting or self.feed.reads_to_pass_over or not has_rows_to_find
         may_pass_over = (SHORT_SCAN - 1 if is_short else LONG_SCAN) * self._groups_per_batch
         draws: list[Draw] = []
         while len(draws) < most and self._scanned < may_pass_over:
@@ -367,15 +311,15 @@ class LedgerScheduler:
             is_settled = is_resting or task.status in (TaskStatus.MASTERED, TaskStatus.BLOCKED)
             # While there are rows that were never seen, stages get no more than their share of the batch.
             wants_stage = not task.on_real_task and not self._skips_stages
-            is_capped = wants_stage and self.feed.has_unseen_rows and not self._practice.available
+            is_capped = wants_stage and self.feed.has_unseen_rows and self._state.practice_balance < 1
             if is_settled or (is_capped and self._settings.stage_fraction):
                 self._pass_over(task)
                 continue
             staged = wants_stage and not is_capped and not self._is_real_turn(position)
             if staged:
-                self._practice.spend()
+                self._state.practice_balance -= 1
                 self._passed_over["unsolved"] += 1
-            draws.append(self._take(position, staged))
+            draws.append(self._draw_task(task, staged))
         return draws
 
     def _from_spares(self, status: TaskStatus, most: int) -> list[Draw]:
@@ -383,9 +327,10 @@ class LedgerScheduler:
         draws: list[Draw] = []
         while self._spare[status] and len(draws) < most:
             position = self._spare[status].popleft()
-            if self._task_at(position).status == status:
+            task = self._task_at(position)
+            if task.status == status:
                 self._left_out -= 1
-                draws.append(self._take(position, staged=not self._is_real_turn(position)))
+                draws.append(self._draw_task(task, staged=not self._is_real_turn(position)))
         return draws
 
     def _pass_over(self, task: Task) -> None:
@@ -404,10 +349,7 @@ class LedgerScheduler:
     def _is_real_turn(self, position: int) -> bool:
         return self._settings.task_column is not None and content_key([position, self._step]) % REAL_EVERY == 0
 
-    def _take(self, position: int, staged: bool) -> Draw:
-        return self._draw_task(self._task_at(position), staged, from_queue=False)
-
-    def _draw_task(self, task: Task, staged: bool, from_queue: bool) -> Draw:
+    def _draw_task(self, task: Task, staged: bool, from_queue: bool = False) -> Draw:
         """Draw the task's latest row: if `staged` at the task's stage and hint, and else as it is."""
         staged = staged and not self._real_only
         stages = self._curriculum.stages(self.feed.row(task.position), task.position)
@@ -467,11 +409,19 @@ class LedgerScheduler:
 
     def _store_and_queue(self, task: Task) -> None:
         self.ledger.put(task)
-        for status, queue in self._queues.items():
-            if status == task.status:
-                queue.push(task.key, self._step + (1 if status == TaskStatus.STAGED else task.interval))
-            else:
-                queue.discard(task.key)
+        for queue in self._queues.values():
+            queue.pop(task.key, None)
+        if task.status in self._queues:
+            wait = 1 if task.status == TaskStatus.STAGED else task.interval
+            self._enqueue(task.status, task.key, due=self._step + wait)
+
+    def _enqueue(self, status: int, key: int, due: int) -> None:
+        """The oldest task leaves a full queue. It comes back when the cursor meets one of its rows."""
+        queue = self._queues[status]
+        queue.pop(key, None)
+        queue[key] = due
+        if len(queue) > self._settings.replay_capacity:
+            del queue[next(iter(queue))]
 
     def _waiting_positions(self) -> set[int]:
         tasks = (self.ledger.get(key) for queue in self._queues.values() for key in queue)

@@ -6,9 +6,8 @@ Every rank runs the same teacher on the same gathered numbers, so all agree.
 """
 
 import math
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,10 @@ from ..monitor.rollouts import Rollouts, is_correct, moments, successes
 from ..settings import did_you_mean
 from ..stats.totals import Totals
 from . import batches
-from .batches import Batch, rounded_up
+from .batches import Batch, Ranks, rounded_up
 from .feeds import Feed
-from .ledger import MASTERED_RATE, UNSOLVED_RATE, Ledger, TaskStatus
+from .ledger import Ledger, TaskStatus
+from .lifecycle import MASTERED_RATE, UNSOLVED_RATE
 from .scheduler import Draw
 from .stages import Row
 
@@ -41,14 +41,28 @@ _STUCK = (TaskStatus.RESTING, TaskStatus.STAGED, TaskStatus.BLOCKED)
 
 
 @dataclass
-class Replay:
-    """Solutions that went through the tools and the rewards as rollouts would. The lists have all ranks' rows."""
+class ScoredSolution:
+    """A solution that went through the tools and the rewards as a rollout would."""
 
-    batch: Batch  # this rank's rows
-    scores: np.ndarray  # of the reward that decides success
-    lengths: np.ndarray  # in trained tokens
-    faults: list[str]  # why each cannot be taught whatever it scores, or ""
-    samples: list[dict[str, Any]]
+    score: float  # of the reward that decides success
+    length: int  # in trained tokens
+    fault: str  # why it cannot be taught whatever it scores, or ""
+    sample: dict[str, Any]
+
+
+@dataclass
+class _TeacherState:
+    """The names of the fields are stored."""
+
+    success: list[float] = field(default_factory=list)  # of the latest groups on the real task
+    signal: list[bool] = field(default_factory=list)  # whether each of the latest groups trained
+    steps: list[list[float]] = field(default_factory=list)  # the latest that taught: solutions, loss and probability
+    tasks: list[int] = field(default_factory=list)  # that were taught last
+    gap: int = 0  # batches of solutions between two that are sampled
+    left_of_gap: int = 0
+    has_usable_solutions: bool = True
+    taught: int = 0
+    rejected: int = 0
 
 
 def has_solution(row: Row, column: str) -> bool:
@@ -61,36 +75,32 @@ def has_solution(row: Row, column: str) -> bool:
 
 
 class Teacher:
-    """Args:
-    replay: Takes all ranks' rows, as many for each.
-    feed: A cursor of its own over the training rows.
-    groups: In one generation, over all ranks. A batch of solutions has as many prompts.
+    """Gives the solutions to train on, beside a sampled batch or in place of one.
+
+    Args:
+        score: Takes all ranks' rows, as many for each. Returns this rank's batch, and all ranks' solutions.
+        feed: A cursor of its own over the training rows.
+        groups: In one generation, over all ranks. A batch of solutions has as many prompts.
     """
 
     def __init__(
         self,
-        replay: Callable[[list[Row]], Replay],
+        score: Callable[[list[Row]], tuple[Batch, list[ScoredSolution]]],
         feed: Feed,
         ledger: Ledger | None,
         facts: RunFacts,
         groups: int,
-        rank_count: int,
-        rank: int,
+        ranks: Ranks,
     ) -> None:
-        self._replay, self._feed, self._ledger, self._facts = replay, feed, ledger, facts
-        self._groups, self._rank_count, self._rank = groups, rank_count, rank
+        self._score = score
+        self._feed = feed
+        self._ledger = ledger
+        self._facts = facts
+        self._groups = groups
+        self._ranks = ranks
         self._column = str(facts.settings.solution_column)
         self._has_seen_the_column = False
-        # These are stored:
-        self._success: list[float] = []  # of the latest groups on the real task
-        self._signal: list[bool] = []  # whether each of the latest groups trained
-        self._steps: list[list[float]] = []  # of the latest steps that taught: solutions, their loss and probability
-        self._tasks: deque[int] = deque(maxlen=_TASKS_REMEMBERED)  # that were taught last
-        self._gap = 0
-        self._left_of_gap = 0
-        self._has_usable_solutions = True
-        self._taught = 0
-        self._rejected = 0
+        self._state = _TeacherState()
         # Since the last report:
         self._totals = Totals()
         self._rejection: dict[str, Any] | None = None
@@ -103,49 +113,54 @@ class Teacher:
         That starts when nearly all groups fail. It ends when the solutions are learned, when the model succeeds in
         words of its own, or when their loss has stopped falling and the rewards have something else to offer.
         """
-        if len(self._success) < _FEWEST_GROUPS or not self._has_usable_solutions:
+        if len(self._state.success) < _FEWEST_GROUPS or not self._state.has_usable_solutions:
             return False
-        if not self._gap and np.mean(np.equal(self._success, 0)) < _MOSTLY_UNSOLVED:
+        if not self._state.gap and np.mean(np.equal(self._state.success, 0)) < _MOSTLY_UNSOLVED:
             return False
-        success = float(np.mean(self._success))
+        success = float(np.mean(self._state.success))
         if success >= MASTERED_RATE or self._are_learned:
             return False
         # Had it only the solutions' words, it would succeed as often as it writes them. The longer mean lags
         # behind a fast rise, and the shorter is noisy.
         if success > UNSOLVED_RATE + 2 * max(self._probability(_SOLUTIONS), self._probability(_GROUPS)):
             return False
-        return self._loss_is_falling or bool(np.mean(self._signal) <= _LITTLE_SIGNAL)
+        return self._loss_is_falling or bool(np.mean(self._state.signal) <= _LITTLE_SIGNAL)
 
     @property
     def is_working(self) -> bool:
         """Whether most batches are solutions alone, and their loss is falling."""
-        return self._gap > 0 and self._has_usable_solutions and self._loss_is_falling
+        return self._state.gap > 0 and self._state.has_usable_solutions and self._loss_is_falling
 
-    def is_improving(self, task_key: int) -> bool:
-        """Whether the task is being taught, and to some effect."""
-        return task_key in self._tasks and self._loss_is_falling
+    @property
+    def improving_tasks(self) -> Collection[int]:
+        """The keys of the tasks that are being taught, and to some effect."""
+        return self._state.tasks if self._loss_is_falling else ()
 
-    def observe(self, draws: Sequence[Draw], rollouts: Rollouts) -> np.ndarray:
-        """Learn from a round. Return which of its groups have no success, and a solution to be taught from."""
-        judged, success, _ = moments(successes(rollouts.score, self._facts.settings))
-        is_real = (rollouts.kinds != "stage") & (judged > 0)
+    def observe(self, rollouts: Rollouts) -> None:
+        """Learn from a round how well sampling is doing."""
+        success = self._success_on_the_real_task(rollouts)
         is_review = rollouts.kinds == "review"
         kept = max(_GROUPS, self._groups)
-        self._success = [*self._success, *success[is_real & ~is_review].tolist()][-kept:]
-        self._signal = [*self._signal, *(rollouts.routes[~is_review] == "train").tolist()][-kept:]
-        return is_real & (success == 0) & [has_solution(draw.row, self._column) for draw in draws]
+        self._state.success = [*self._state.success, *success[np.isfinite(success) & ~is_review].tolist()][-kept:]
+        self._state.signal = [*self._state.signal, *(rollouts.routes[~is_review] == "train").tolist()][-kept:]
 
-    def beside_sampling(self, draws: Sequence[Draw], rollouts: Rollouts, unsolved: np.ndarray) -> Batch | None:
-        """Return the solutions to train on with a sampled batch. `unsolved` is what `observe` returned."""
+    def needs_its_solution(self, draws: Sequence[Draw], rollouts: Rollouts) -> np.ndarray:
+        """Return which groups have no success, and a solution to be taught from."""
+        has_one = [has_solution(draw.row, self._column) for draw in draws]
+        return (self._success_on_the_real_task(rollouts) == 0) & has_one
+
+    def beside_sampling(self, draws: Sequence[Draw], rollouts: Rollouts) -> Batch | None:
+        """Return the solutions to train on with a sampled batch."""
+        unsolved = self.needs_its_solution(draws, rollouts)
         rows = [(draws[group].key, draws[group].row) for group in np.flatnonzero(unsolved).tolist()]
         if self.skips_sampling:
-            self._gap = min(max(2 * self._gap, _FIRST_GAP), _LONGEST_GAP)
+            self._state.gap = min(max(2 * self._state.gap, _FIRST_GAP), _LONGEST_GAP)
             rows += self._next_rows(self._groups - len(rows))
         else:
-            self._gap = 0
+            self._state.gap = 0
             rows += self._rows_of_stuck_tasks()
-        self._left_of_gap = self._gap
-        return self._batch_of(rows, self._rank_count, rollouts.lengths[unsolved])
+        self._state.left_of_gap = self._state.gap
+        return self._batch_of(rows, self._ranks.count, rollouts.lengths[unsolved])
 
     def without_sampling(self, step: int) -> Batch | None:
         """Return a batch of solutions alone, or `None` if this one is to be sampled."""
@@ -153,59 +168,52 @@ class Teacher:
         steps_per_batch = math.ceil(objective.micro_steps_per_batch / objective.gradient_accumulation_steps)
         is_last = step + steps_per_batch > (self._facts.planned_steps or math.inf)  # The verdict needs its rewards.
         # The loss is noisy, so whether it still falls is asked only once a gap is over.
-        if not (self._left_of_gap and self._has_usable_solutions) or is_last or self._are_learned:
+        if not (self._state.left_of_gap and self._state.has_usable_solutions) or is_last or self._are_learned:
             return None
-        self._left_of_gap -= 1
-        micro_batches = self._rank_count * objective.steps_per_generation
+        self._state.left_of_gap -= 1
+        micro_batches = self._ranks.count * objective.steps_per_generation
         return self._batch_of(self._next_rows(rounded_up(self._groups, micro_batches)), micro_batches)
 
     def note_log_probs(self, batch: Batch, by_row: Tensor) -> None:
         """Take the log-likelihood of each of this rank's solutions in `batch`."""
-        is_taught, known = batches.loss_mask(batch).any(dim=1), by_row.detach().float()
+        is_taught = batches.loss_mask(batch).any(dim=1)
+        known = by_row.detach().float()
         self._totals += Totals(
             {"solutions": is_taught.sum(), "loss": -known.sum(), "probability": (known.exp() * is_taught).sum()}
         )
 
-    def report(self, reduce: Callable[[Totals], dict[str, Any]]) -> tuple[TeachingEvidence, dict[str, float]]:
+    def report(self) -> tuple[TeachingEvidence, dict[str, float]]:
         """End an optimizer step, on all ranks. Return evidence for the checks, and metrics."""
-        totals = reduce(self._totals) if self._totals.sums else {"solutions": 0}
+        totals = self._ranks.reduce(self._totals) if self._totals.sums else {"solutions": 0}
         count = int(totals["solutions"])
         metrics = {"teaching/solutions": float(count)}
         if count and math.isfinite(totals["loss"]):
-            loss, probability = float(totals["loss"] / count), float(totals["probability"] / count)
-            self._steps = [*self._steps, [count, loss, probability]][-2 * _LOSS_STEPS :]
+            loss = float(totals["loss"] / count)
+            probability = float(totals["probability"] / count)
+            self._state.steps = [*self._state.steps, [count, loss, probability]][-2 * _LOSS_STEPS :]
             metrics |= {"teaching/loss": loss, "teaching/probability": probability}
         evidence = TeachingEvidence(
-            count, self.is_working, self._taught, self._rejected, self._rejection, self._lengths
+            count, self.is_working, self._state.taught, self._state.rejected, self._rejection, self._lengths
         )
-        self._totals, self._rejection, self._lengths = Totals(), None, None
+        self._totals = Totals()
+        self._rejection = self._lengths = None
         return evidence, metrics
 
     def describe(self) -> list[str]:
         """Return sentences for the verdict."""
-        return [f"It taught {self._taught:,} solutions."] if self._taught else []
+        return [f"It taught {self._state.taught:,} solutions."] if self._state.taught else []
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "feed": self._feed.state_dict(),
-            "success": self._success,
-            "signal": self._signal,
-            "steps": self._steps,
-            "tasks": list(self._tasks),
-            "gap": self._gap,
-            "left_of_gap": self._left_of_gap,
-            "has_usable_solutions": self._has_usable_solutions,
-            "taught": self._taught,
-            "rejected": self._rejected,
-        }
+        return {"feed": self._feed.state_dict(), **asdict(self._state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._feed.load_state_dict(state["feed"], ())
-        self._success, self._signal, self._steps = state["success"], state["signal"], state["steps"]
-        self._tasks.extend(state["tasks"])
-        self._gap, self._left_of_gap = state["gap"], state["left_of_gap"]
-        self._has_usable_solutions = state["has_usable_solutions"]
-        self._taught, self._rejected = state["taught"], state["rejected"]
+        self._state = _TeacherState(**{name: value for name, value in state.items() if name != "feed"})
+
+    def _success_on_the_real_task(self, rollouts: Rollouts) -> np.ndarray:
+        """Return each group's share of successes. It is NaN for a stage, and for a group that was not scored."""
+        _, success, _ = moments(successes(rollouts.score, self._facts.settings))
+        return np.where(rollouts.kinds == "stage", np.nan, success)
 
     @property
     def _are_learned(self) -> bool:
@@ -214,7 +222,7 @@ class Teacher:
     def _probability(self, latest: int) -> float:
         """That the model wrote one of the `latest` solutions word for word, before it was trained on it."""
         solutions = total = 0.0
-        for count, _, probability in reversed(self._steps):
+        for count, _, probability in reversed(self._state.steps):
             solutions += count
             total += count * probability
             if solutions >= latest:
@@ -224,7 +232,7 @@ class Teacher:
     @property
     def _loss_is_falling(self) -> bool:
         """The first few steps cannot tell, and get the benefit of the doubt."""
-        losses = [loss for _, loss, _ in self._steps]
+        losses = [loss for _, loss, _ in self._state.steps]
         half = len(losses) // 2
         return half < _FIRST_GAP or sum(losses[-half:]) < _STILL_FALLING * sum(losses[:half])
 
@@ -232,8 +240,7 @@ class Teacher:
         """Return the next rows that have a solution and are not mastered, each with the key of its task."""
         rows: list[tuple[int, Row]] = []
         for _ in range(scan * count):
-            self._feed.hold_only(())
-            self._feed.forget_latest()
+            self._feed.forget()
             position = self._feed.advance()
             row = self._feed.row(position)
             self._has_seen_the_column |= self._column in row
@@ -245,15 +252,14 @@ class Teacher:
             if len(rows) == count:
                 break
         # A stream may not declare its columns.
-        if count > 0 and scan == _LONG_SCAN and not (self._has_seen_the_column or self._taught):
+        if count > 0 and scan == _LONG_SCAN and not (self._has_seen_the_column or self._state.taught):
             hint = did_you_mean(self._column, list(row))
             raise InputError(f"solution_column={self._column!r} is not in the dataset.{hint}")
         return rows
 
     def _rows_of_stuck_tasks(self) -> list[tuple[int, Row]]:
         """Routing seldom samples these while other tasks have signal, so their groups would seldom ask for help."""
-        counts = self._ledger.counts() if self._ledger is not None else {}
-        if not any(counts.get(status.name.lower()) for status in _STUCK) or self._are_learned:
+        if self._ledger is None or not self._ledger.has_any(*_STUCK) or self._are_learned:
             return []
         return [(key, row) for key, row in self._next_rows(self._groups, _SHORT_SCAN) if self._status(key) in _STUCK]
 
@@ -269,36 +275,39 @@ class Teacher:
         `own_lengths` are those of the model's completions for the first rows.
         """
         if not rows:
-            self._has_usable_solutions &= not self._gap
+            self._state.has_usable_solutions &= not self._state.gap
             return None
         size = rounded_up(len(rows), multiple_of)
-        replay = self._replay([rows[index % len(rows)][1] for index in range(size)])
-        is_first_copy = np.arange(size) < len(rows)
-        has_fault = np.array([bool(fault) for fault in replay.faults])
-        passes = is_correct(replay.scores, self._facts.settings) & ~has_fault
-        # A judge that is down says nothing against a solution.
-        self._note_rejected(replay, is_first_copy & ~passes & (has_fault | np.isfinite(replay.scores)))
-        taught = is_first_copy & passes
-        self._has_usable_solutions = bool(taught.any())
+        batch, solutions = self._score([rows[index % len(rows)][1] for index in range(size)])
+        taught = np.zeros(size, bool)
+        taught[: len(rows)] = self._accept(solutions[: len(rows)])
+        self._state.has_usable_solutions = bool(taught.any())
         if not taught.any():
             return None
-        self._taught += int(taught.sum())
-        self._tasks.extend(rows[index][0] for index in np.flatnonzero(taught))
+        self._state.taught += int(taught.sum())
+        self._state.tasks = [*self._state.tasks, *(rows[index][0] for index in np.flatnonzero(taught))][
+            -_TASKS_REMEMBERED:
+        ]
+        lengths = np.array([solution.length for solution in solutions])
         if own_lengths is not None and taught[: len(own_lengths)].any():
             compared = np.flatnonzero(taught[: len(own_lengths)])
-            self._lengths = float(replay.lengths[compared].mean()), float(np.median(own_lengths[compared]))
+            self._lengths = float(lengths[compared].mean()), float(np.median(own_lengths[compared]))
 
-        batch = replay.batch
-        mine = torch.from_numpy(taught.reshape(self._rank_count, -1)[self._rank]).to(batch["tool_mask"].device)
-        lengths = replay.lengths[taught]
-        weight = token_weight(self._facts, max(self._groups, len(lengths)), float(lengths.mean()), self._rank_count)
+        mine = torch.from_numpy(taught[self._ranks.my_part(size)]).to(batch["tool_mask"].device)
+        groups = max(self._groups, int(taught.sum()))
+        weight = token_weight(self._facts, groups, float(lengths[taught].mean()), self._ranks.count)
         return batch | {"tool_mask": batch["tool_mask"] * mine[:, None], batches.SOLUTION_WEIGHT: torch.tensor(weight)}
 
-    def _note_rejected(self, replay: Replay, is_rejected: np.ndarray) -> None:
-        self._rejected += int(is_rejected.sum())
-        if is_rejected.any():
-            first = int(is_rejected.argmax())
-            self._rejection = {"fault": replay.faults[first], "sample": replay.samples[first]}
+    def _accept(self, solutions: list[ScoredSolution]) -> list[bool]:
+        """Return which can be taught, and count those that are rejected."""
+        passes = [not each.fault and is_correct(each.score, self._facts.settings) for each in solutions]
+        failed = [each for each, has_passed in zip(solutions, passes, strict=True) if not has_passed]
+        # A judge that is down says nothing against a solution.
+        rejected = [each for each in failed if each.fault or math.isfinite(each.score)]
+        self._state.rejected += len(rejected)
+        if rejected:
+            self._rejection = {"fault": rejected[0].fault, "sample": rejected[0].sample}
+        return passes
 
 
 def token_weight(facts: RunFacts, groups: int, tokens: float, rank_count: int) -> float:

@@ -17,7 +17,7 @@ from transformers.integrations.fsdp import update_fsdp_plugin_peft
 from ..doctor.sampling import Purpose, SampledBatch
 from ..monitor.findings import Finding, make_finding
 from ..monitor.records import StepRecord, SwapResult, Update
-from ..routing import assembly
+from ..routing import batches
 from ..routing.assembly import Round
 from ..routing.batches import Batch
 from ..stats.totals import Totals
@@ -43,7 +43,7 @@ class DiagnosedTrainer:
         facts = added.describe_run(trainer, trainer._settings)
         self._trainer, self._repairs = trainer, repairs
         self.watch = build_watch(trainer, facts, added)
-        self.ranks: assembly.Ranks = Ranks(trainer.accelerator)
+        self.ranks: batches.Ranks = Ranks(trainer.accelerator)
         self._observer = Observer(trainer, facts, added, self.watch, has_updated, repairs=None)
         unwatched = replace(facts, settings=replace(facts.settings, ratio_audit=False, sampler_correction=None))
         self._plain_policy = replace(self._observer.policy, facts=unwatched, added=replace(added, behavior_funcs=[]))

@@ -322,7 +322,7 @@ class Observer:
                 self._account.add_left_out(stock, len(rollouts.routes), record.routing.rows_left_out)
 
     def _note_teaching(self, record: StepRecord, teacher: Teacher) -> None:
-        record.teaching, metrics = teacher.report(self._ranks.reduce)
+        record.teaching, metrics = teacher.report()
         record.metrics |= metrics
         # Such a step is meant to make the earlier rollouts unlikely, so only its solutions can show that it did harm.
         if record.teaching.solutions and (record.loss is None or record.teaching.is_improving):

@@ -21,7 +21,7 @@ from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
 from .distributed import Ranks
 from .repairs import with_positions_of_real_tokens
-from .solutions import Replayer
+from .solutions import SolutionScorer
 
 
 def build_scheduler(trainer: TRLTrainer, settings: RunSettings, added: AddedArguments) -> Scheduler:
@@ -40,8 +40,8 @@ def build_teacher(trainer: TRLTrainer, facts: RunFacts, scheduler: Scheduler, ra
     # In another order than the scheduler's, or it would sample the rows that were just taught.
     seed = trainer.args.seed + 1_000_003
     feed = _build_feed(trainer.train_dataset, bool(trainer.shuffle_dataset), seed, facts.settings.task_column)
-    replay = Replayer(trainer, facts, ranks)
-    return Teacher(replay, feed, scheduler.ledger, facts, trainer._groups_per_generation, ranks.count, ranks.index)
+    scorer = SolutionScorer(trainer, facts, ranks)
+    return Teacher(scorer.score, feed, scheduler.ledger, facts, trainer._groups_per_generation, ranks)
 
 
 def _build_feed(dataset: Dataset | IterableDataset, shuffles: bool, seed: int, task_column: str | None) -> Feed:

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from trl import GRPOTrainer
@@ -24,7 +23,7 @@ from ..routing import batches
 from ..routing.batches import Batch
 from ..routing.groups import success_column, weighted_total
 from ..routing.stages import Row
-from ..routing.teaching import Replay
+from ..routing.teaching import ScoredSolution
 from . import compat, scoring
 from .compat import TRLTrainer, patched
 from .distributed import Ranks
@@ -44,34 +43,32 @@ class Turn(NamedTuple):
     ids: list[int]
 
 
-class Replayer:
-    """The `replay` of a `Teacher`."""
+class SolutionScorer:
+    """Scores the solutions that a `Teacher` chooses, in environments of its own."""
 
     def __init__(self, trainer: TRLTrainer, facts: RunFacts, ranks: Ranks) -> None:
-        self._trainer, self._facts, self._ranks = trainer, facts, ranks
+        self._trainer = trainer
+        self._facts = facts
+        self._ranks = ranks
         self._environments: dict[Any, list[Any]] = {}
 
-    def __call__(self, rows: list[Row]) -> Replay:
-        replay, has_raised = self._replay(rows)
+    def score(self, rows: list[Row]) -> tuple[Batch, list[ScoredSolution]]:
+        """Take all ranks' rows. Return this rank's batch, and all ranks' solutions."""
+        batch, solutions, has_raised = self._score_together(rows)
         for_each_rank = len(rows) // self._ranks.count
         if not has_raised or for_each_rank == 1:
-            return replay
+            return batch, solutions
         # A reward that raises on one row has scored none. So each rank puts its rows through one by one.
-        singles = [self._replay(rows[row::for_each_rank])[0] for row in range(for_each_rank)]
-        places = [(single, rank) for rank in range(self._ranks.count) for single in singles]
-        return Replay(
-            batches.concatenate([single.batch for single in singles], self._trainer._pad_id),
-            np.array([single.scores[rank] for single, rank in places]),
-            lengths=np.array([single.lengths[rank] for single, rank in places]),
-            faults=[single.faults[rank] for single, rank in places],
-            samples=[single.samples[rank] for single, rank in places],
-        )
+        singles = []
+        for row in range(for_each_rank):
+            single, solutions[row::for_each_rank], _ = self._score_together(rows[row::for_each_rank])
+            singles.append(single)
+        return batches.concatenate(singles, self._trainer._pad_id), solutions
 
-    def _replay(self, rows: list[Row]) -> tuple[Replay, bool]:
+    def _score_together(self, rows: list[Row]) -> tuple[Batch, list[ScoredSolution], bool]:
         """Also return whether a reward raised on any rank."""
         trainer, mine = self._trainer, self._ranks.my_part(len(rows))
-        read = [self._read(row) for row in rows[mine]]
-        script = Script(trainer, [turns for turns, _ in read])
+        script = Script(trainer, rows[mine], str(self._facts.settings.solution_column))
         errors: list[str] = []
         trace = Trace(1, skip_scoring=True, errors=errors)
         with (
@@ -82,47 +79,51 @@ class Replayer:
             patched(logging.getLogger(GRPOTrainer.__module__), disabled=True),
         ):
             batch = trainer._roll_out(trainer.data_collator(copy.deepcopy(rows[mine])), trace)
-            texts = [trainer._latest_logs(name, len(rows)) for name in ("prompt", "completion")]
+            prompts = trainer._latest_logs("prompt", len(rows))
+            completions = trainer._latest_logs("completion", len(rows))
         trainer.model.train()  # A reward function may have left it otherwise.
 
         batch = {key: value for key, value in batch.items() if key not in _NOT_OF_A_SOLUTION}
         if not trainer.tools:
             batch["tool_mask"] = script.own_tokens(batch["completion_mask"])
         raised = f"made a reward raise {private(errors[0].strip().splitlines()[-1][:200])}" if errors else ""
-        faults = [fault or script.fault(row) for row, (_, fault) in enumerate(read)]
-        parts = self._ranks.objects((faults, batches.loss_mask(batch).sum(dim=1).tolist(), raised))
+        lengths = batches.loss_mask(batch).sum(dim=1).tolist()
+        by_rank = self._ranks.objects((script.faults, lengths, raised))
+        lengths = [length for _, of_a_rank, _ in by_rank for length in of_a_rank]
+        faults = [fault or raised for of_a_rank, _, raised in by_rank for fault in of_a_rank]
 
         assert trace.rewards is not None
         rewards = trace.rewards[:, 0]
         column = success_column(self._facts.settings, self._facts.reward_names)
         scores = weighted_total(rewards, self._facts.reward_weights) if column is None else rewards[:, column]
-        replay = Replay(
-            batch,
-            scores,
-            lengths=np.concatenate([lengths for _, lengths, _ in parts]),
-            faults=[fault or raised for faults, _, raised in parts for fault in faults],
-            samples=[as_sample(*text, reward=float(score)) for *text, score in zip(*texts, scores, strict=True)],
-        )
-        return replay, any(raised for _, _, raised in parts)
-
-    def _read(self, row: Row) -> tuple[list[Turn], str]:
-        """Return the row's solution, or else why it cannot be read. One bad row must not end the run."""
-        try:
-            return turns_of(self._trainer, row, str(self._facts.settings.solution_column)), ""
-        except Exception as error:  # A chat template can raise anything.
-            return [], f"cannot be read: {private(str(error)[:200])}"
+        solutions = [
+            ScoredSolution(score, length, fault, as_sample(prompt, completion, reward=float(score)))
+            for score, length, fault, prompt, completion in zip(
+                scores, lengths, faults, prompts, completions, strict=True
+            )
+        ]
+        return batch, solutions, any(raised for _, _, raised in by_rank)
 
 
 class Script:
-    """Stands in for the sampler. Without tools of TRL's to reply, a solution's own replies are kept."""
+    """Stands in for the sampler. Without tools of TRL's to reply, a solution's own replies are kept.
 
-    def __init__(self, trainer: TRLTrainer, solutions: Sequence[list[Turn]]) -> None:
+    Attributes:
+        faults: For each row, why its solution cannot be taught, or "".
+    """
+
+    def __init__(self, trainer: TRLTrainer, rows: Sequence[Row], column: str) -> None:
         self._trainer = trainer
         self._longest = trainer.max_completion_length
-        self._solutions = solutions
+        self._solutions: list[list[Turn]] = [[] for _ in rows]
+        self.faults = [""] * len(rows)
+        for index, row in enumerate(rows):
+            try:
+                self._solutions[index] = turns_of(trainer, row, column)
+            except Exception as error:  # A chat template can raise anything, and one bad row must not end the run.
+                self.faults[index] = f"cannot be read: {private(str(error)[:200])}"
         self._written: dict[int, list[int]] = {}  # by row, all tokens so far, of those that took the latest turn
         self._turn = 0
-        self._is_too_long = [False] * len(solutions)
         self._prompt_lengths: list[int] = []
 
     def next_turn(self, prompt_ids: list[list[int]], *_: Any, **__: Any) -> tuple[Any, ...]:
@@ -138,7 +139,7 @@ class Script:
             ids = self._ids(row)
             self._written[row] = [*before, *ids]
             if self._longest and len(self._written[row]) - self._prompt_lengths[row] > self._longest:
-                self._is_too_long[row] = True
+                self.faults[row] = f"is longer than max_completion_length={self._longest}"
             completions.append(ids[: self._longest])
         self._turn += 1
         return compat.as_a_turn(completions)
@@ -152,9 +153,6 @@ class Script:
                 mask[row, start : start + len(turn.replies)] = 0
                 start += len(turn.replies) + len(turn.ids)
         return mask
-
-    def fault(self, row: int) -> str:
-        return f"is longer than max_completion_length={self._longest}" if self._is_too_long[row] else ""
 
     def _ids(self, row: int) -> list[int]:
         turns = self._solutions[row]
@@ -184,7 +182,8 @@ def turns_of(trainer: TRLTrainer, row: Row, column: str) -> list[Turn]:
             continue
         before = _rendered(trainer, messages[:index], add_generation_prompt=True)
         after = _rendered(trainer, messages[: index + 1], add_generation_prompt=False)
-        text, content = _beyond(before, after), text_of([message])
+        text = _beyond(before, after)
+        content = text_of([message])
         # Some templates drop or rewrite the thoughts in a message, or open them in the generation prompt.
         if not message.get("tool_calls") and not (after.startswith(before) and content.strip() in text):
             text = content
