@@ -22,6 +22,7 @@ from ..common import ON_CUDA, build, train_quietly
 
 Case = Callable[[], dict[str, Any]]
 _GUARDS = ["_build_batch", "_note_sampler", "_note_completions", "_note_rewards", "_note_log_probs", "_shape_loss"]
+_GUARDS += ["_begin_step", "_before_update", "_after_update", "_end_step", "_judge_log"]
 _TRLS = [
     *("_generate_and_score_completions", "_generate", "_generate_single_turn", "_calculate_rewards"),
     *("_get_per_token_logps_and_entropies", "compute_loss"),
@@ -52,7 +53,7 @@ class Clock(TrainerCallback):
             GuardedGRPOTrainer: _GUARDS,
             GRPOTrainer: _TRLS,
             LogitsProcessorList: ["__call__"],  # These cases have no processor but the guard's.
-            Session: ["on_step_begin", "on_optimizer_step", "on_pre_optimizer_step", "on_step_end", "on_log"],
+            Session: ["on_step_begin", "on_step_end"],
         }
         with ExitStack() as stack:
             for owner, names in hooks.items():
@@ -85,9 +86,10 @@ def _only_watching(options: dict[str, Any]) -> dict[str, Any]:
 
 def _timed_run(case: Case, steps: int, **options: Any) -> tuple[float, float]:
     """Seconds for all steps but the first, and the guard's share of them."""
-    clock, trainer = Clock(), build(max_steps=steps + 1, **case(), **_only_watching(options))
-    trainer.add_callback(clock)
-    with clock.attributing():
+    clock = Clock()
+    with clock.attributing():  # The trainer binds its methods as it is built.
+        trainer = build(max_steps=steps + 1, **case(), **_only_watching(options))
+        trainer.add_callback(clock)
         train_quietly(trainer)
     seconds, own = (last - first for first, last in zip(clock.marks[0], clock.marks[-1], strict=True))
     return seconds, own / seconds

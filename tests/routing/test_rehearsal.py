@@ -42,7 +42,7 @@ def test_the_scored_start_of_a_success_is_trained_on_again_and_counts_as_no_roll
     assert logged(again, "guard/update/skipped") == [1, 0, 0, 0]
     assert logged(again, "guard/success/stage") == [0.25, 0, 0]
     assert all(after > before for after, before in zip(chances(again)[:2], chances(once)[:2], strict=True))
-    kept = again._attached.observer.assembler.rehearsal.state_dict()
+    kept = again._observer.assembler.rehearsal.state_dict()
     assert [success["ids"]["completion"] for success in kept] == [[5, 6]] * 4
     assert "guard.internal_error" not in problems(again)
 

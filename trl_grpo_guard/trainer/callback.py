@@ -13,19 +13,18 @@ from ..checks.base import Check, CheckFunc
 from ..monitor.checklist import as_checks
 from ..monitor.checkpoints import checkpoints_in
 from ..monitor.decisions import as_stops
-from ..monitor.errors import attempt
+from ..monitor.errors import InputError, attempt
 from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding, Findings, make_finding
 from ..monitor.monitor import Monitor
 from ..monitor.publisher import Publisher, finding_counts
 from ..monitor.records import Objective, RunFacts, numbers_in
 from ..monitor.snapshot import Verdict
-from ..monitor.storage import WRONG_SHAPE, NewerFormatError
 from ..report import console
 from ..report.files import RunFolder
 from ..settings import RunSettings
 from .checkpoints import STOPPED, RunCheckpoints, load_guard_state, save_guard_state, set_aside
-from .distributed import attempt_together, exchange, own_randomness, tensor_parallel_size
+from .distributed import Containment, exchange, own_randomness, tensor_parallel_size
 from .gradients import QueuedMeter, from_queues, obstacle
 from .hangs import HangTimer
 from .resuming import ignored_learning_rate, resume_on_the_config
@@ -54,7 +53,7 @@ class GuardCallback(TrainerCallback):
         self.publisher = Publisher(self.watch, None)
         self._feed: LogFeed | None = None  # None while it does not watch a run itself
         self._gradients: QueuedMeter | None = None
-        self._hang_timer: HangTimer | None = None
+        self._hang_timer = HangTimer()
         self._is_following = False
         self._stored_at: int | None = None
 
@@ -91,38 +90,49 @@ class GuardCallback(TrainerCallback):
         if self._is_following:
             self._is_following = False
             return
-        start = partial(self._start, args, state, control, kwargs.get("model"), kwargs.get("optimizer"))
-        error = attempt_together(start, args.world_size)[1]
-        if error:
+
+        def failed(error: str) -> None:
             self._let_go()
             self.watch.part_failed("starting", error, state.global_step, True, "It does not watch this run.")
             if state.is_world_process_zero:
                 self.watch.contain("printing", partial(console.show, str(self.watch.log.findings[-1].without_text())))
+
+        start = partial(self._start, args, state, control, kwargs.get("model"), kwargs.get("optimizer"))
+        Containment(args.world_size, failed).together(start)
 
     def _start(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any, optimizer: Any
     ) -> None:
         folder, step = Path(str(args.output_dir)), state.global_step
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on or None))
-        gather = partial(exchange, ranks=args.world_size) if args.world_size > 1 else None
-        self.watch = Monitor(facts, self.checks, gather, partial(own_randomness, args.device))
-        self.publisher = Publisher(self.watch, RunFolder(folder), state.is_world_process_zero)
-        self._feed, self._stored_at = LogFeed(self.watch), None
         facts.checkpoints = self._checkpoints = RunCheckpoints(
             folder,
             args.save_total_limit,
             on_each_node=lambda action: [_on_the_first_rank(args, action())],
             is_save_due=lambda: control.should_save,
         )
-        if step:
-            self._checkpoints.note_resumed(step, None, state.log_history)
-        if self.publisher.files:
-            self.publisher.files.resumed_history = state.log_history
         facts.no_gradients = obstacle(args, model) if model and optimizer else "it was given no optimizer"
         if not facts.no_gradients:
             self._gradients = QueuedMeter(args, model, optimizer)
 
-        already_said = self._restore(args, state, self._feed) if step else 0
+        self.watch = build_monitor(facts, self.checks)
+        stored: dict[str, Any] = {}
+        if step:  # A callback is not told which checkpoint the run resumes.
+            self._checkpoints.note_resumed(step, None, state.log_history)
+            checkpoint = self._checkpoints.own().get(step)
+            stored, damage = restore(checkpoint, args, lambda stored: self.watch.load_state_dict(stored["monitor"]))
+            if damage:
+                self.watch = build_monitor(facts, self.checks)
+        self.publisher = Publisher(self.watch, RunFolder(folder), state.is_world_process_zero)
+        if self.publisher.files:
+            self.publisher.files.resumed_history = state.log_history
+        self._feed, self._stored_at = LogFeed(self.watch), None
+        already_said = len(self.watch.log.findings)
+        if stored:
+            self._feed.go_on_after(state.log_history)
+        elif step:
+            self._feed.catch_up(state.log_history)
+
         self.watch.begin(step, state.max_steps)
         ignored = ignored_learning_rate(args, step, optimizer) if step else self._not_resumed(args)
         self.watch.note("resume", _on_the_first_rank(args, ignored))
@@ -141,33 +151,10 @@ class GuardCallback(TrainerCallback):
         at_risk = "over_checkpoints" if existing else None
         return [make_finding("resume.ignored", 0, at_risk, count=len(existing), folder=args.output_dir)]
 
-    def _restore(self, args: TrainingArguments, state: TrainerState, feed: LogFeed) -> int:
-        """Return how many findings were already said. A callback is not told which checkpoint the run resumes."""
-        stored: dict[str, Any] | Exception | None = None
-        checkpoint = self._checkpoints.own().get(state.global_step)
-        if state.is_world_process_zero and checkpoint:
-            try:
-                stored = load_guard_state(checkpoint)
-                if stored is not None:
-                    Monitor(RunFacts()).load_state_dict(stored["monitor"])  # A trial, which may fail halfway.
-            except NewerFormatError as error:
-                stored = error
-            except (OSError, *WRONG_SHAPE):
-                stored = None
-        stored = _on_the_first_rank(args, stored)
-        if isinstance(stored, Exception):
-            raise stored
-        if stored is None:
-            feed.catch_up(state.log_history)
-            return 0
-        self.watch.load_state_dict(stored["monitor"])
-        feed.go_on_after(state.log_history)
-        return len(self.watch.log.findings)
-
     # A step.
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        if self._hang_timer:
+        if self._feed is not None:
             self._hang_timer.step_begins()
         self._tell_the_meter(QueuedMeter.step_begins)
 
@@ -181,7 +168,7 @@ class GuardCallback(TrainerCallback):
         self._tell_the_meter(QueuedMeter.after_update)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if self._hang_timer:
+        if self._feed is not None:
             self._hang_timer.step_ended()
 
     def _tell_the_meter(self, event: Callable[[QueuedMeter], T]) -> T | None:
@@ -259,9 +246,40 @@ class GuardCallback(TrainerCallback):
         self._let_go()
 
     def _let_go(self) -> None:
-        if self._hang_timer:
-            self._hang_timer.stop()
-        self._feed = self._hang_timer = self._gradients = None
+        self._hang_timer.stop()
+        self._feed = self._gradients = None
+
+
+def build_monitor(facts: RunFacts, checks: Sequence[Check | CheckFunc]) -> Monitor:
+    """For this rank of the trainer whose config is `facts.args`."""
+    args = facts.args
+    gather = partial(exchange, ranks=args.world_size) if args.world_size > 1 else None
+    return Monitor(facts, checks, gather, partial(own_randomness, args.device))
+
+
+def restore(
+    checkpoint: Path | None, args: TrainingArguments, load: Callable[[dict[str, Any]], None]
+) -> tuple[dict[str, Any], str | None]:
+    """Give `load` the guard's state in `checkpoint`, as the first rank reads it. Return that, or what is wrong with it.
+
+    Stock TRL would resume whatever became of that state. So on damage the caller builds its parts anew, and goes on.
+    """
+    stored: dict[str, Any] | Exception | None = None
+    try:
+        stored = load_guard_state(checkpoint) if checkpoint and args.process_index == 0 else None
+    except Exception as error:  # A broken file can make its reader raise almost anything.
+        stored = error
+    stored = _on_the_first_rank(args, stored)
+    try:
+        if isinstance(stored, Exception):
+            raise stored
+        if stored:
+            load(stored)
+    except InputError:
+        raise
+    except Exception as error:
+        return {}, f"it cannot be read ({type(error).__name__}), so the guard's own state starts afresh"
+    return stored or {}, None
 
 
 def _facts_of(args: TrainingArguments, settings: RunSettings) -> RunFacts:

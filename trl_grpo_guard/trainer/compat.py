@@ -20,7 +20,8 @@ import torch
 import trl
 from packaging.version import Version
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProgressCallback, Trainer
+from transformers.integrations.neftune import deactivate_neftune
 from trl import GRPOConfig, GRPOTrainer
 
 from ..monitor.errors import InputError
@@ -148,8 +149,6 @@ class TRLTrainer(GRPOTrainer):
     _missing_parts: dict[str, str]  # why each cannot attach
     _sharing: "PrefixSharing"
     _roll_out: Callable[..., dict[str, Any]]
-    _busy_folder: Path | None = None  # the output folder that was asked for, where another run was at work
-    _was_told_to_resume = False  # by the call of `train`, and not by the config
     _unclipped_norm: Tensor | float | None = None
 
     @property
@@ -184,6 +183,18 @@ class TRLTrainer(GRPOTrainer):
     def _latest_logs(self, column: str, count: int) -> list[Any]:
         """The last entries in a column of TRL's table of completions, which holds those of all ranks."""
         return list(self._logs[column])[-count:]
+
+    def _leave_the_loop(self) -> None:
+        """After an exception, undo what the end of training would have, and what TRL carries to the next step."""
+        self._step, self._buffered_inputs, self._entropy_window_stats = 0, None, None
+        self._last_loaded_step = -1  # vLLM gets the weights whenever the step is another than this.
+        self._metrics["train"].clear()
+        self._pending_metrics.clear()
+        if self.neftune_noise_alpha is not None:
+            deactivate_neftune(self.model, self.neftune_hook_handle, self.accelerator)
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                callback.training_bar.close()
 
 
 def installed_trl() -> tuple[int, ...]:

@@ -22,6 +22,7 @@ from ..routing.assembly import Round
 from ..routing.batches import Batch
 from ..stats.totals import Totals
 from .arguments import AddedArguments
+from .callback import build_monitor
 from .compat import TRLTrainer, patched
 from .distributed import Ranks, own_randomness
 from .loss import ShapedLoss, StepTally
@@ -29,7 +30,6 @@ from .observer import Observer
 from .repairs import REFERENCE, Repairs
 from .rollouts import without_logging
 from .scoring import in_mode, select
-from .session import build_watch
 from .swap import Swap, TRLScorer
 from .trainer_logs import latest_mean
 
@@ -42,7 +42,7 @@ class DiagnosedTrainer:
         added = replace(added, checks=_copies_of(added.checks, trainer))
         facts = added.describe_run(trainer, trainer._settings)
         self._trainer, self._repairs = trainer, repairs
-        self.watch = build_watch(trainer, facts, added)
+        self.watch = build_monitor(facts, added.checks)
         self.ranks: batches.Ranks = Ranks(trainer.accelerator)
         self._observer = Observer(trainer, facts, added, self.watch, has_updated, repairs=None)
         unwatched = replace(facts, settings=replace(facts.settings, ratio_audit=False, sampler_correction=None))

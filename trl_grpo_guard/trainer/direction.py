@@ -48,8 +48,8 @@ class DirectionWatch:
         generation.batch[GROUP] = torch.from_numpy(groups).to(self._device)
         generation.batch[MERIT] = torch.from_numpy(merits.ravel()[generation.origins]).float().to(self._device)
 
-    def watch_log_probs(self, inputs: Batch, logps: Tensor) -> None:
-        if GROUP in inputs and logps.requires_grad:
+    def watch_log_probs(self, inputs: Batch, logps: Tensor | None) -> None:
+        if GROUP in inputs and logps is not None and logps.requires_grad:
             micro_batch = self._add(inputs, batches.loss_mask(inputs)[:, : logps.size(1)])
             logps.register_hook(micro_batch.gradients.append)
 

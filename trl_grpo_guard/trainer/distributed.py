@@ -30,11 +30,7 @@ class _Failure:
 
 
 class _FailedOnARank(BaseException):
-    """Takes every rank to the end of `attempt_together`, past any `except Exception` on the way."""
-
-
-class CannotWatchError(InputError):
-    """This trainer does not generate as TRL's does. Every rank finds that at the same place."""
+    """Takes every rank to the end of `Containment.together`, past any `except Exception` on the way."""
 
 
 class RanksOutOfStepError(BaseException):
@@ -50,55 +46,37 @@ def exchange(value: Any, ranks: int) -> list[Any]:
     return values
 
 
-def attempt_together(action: Callable[[], T], ranks: int) -> tuple[T | None, str | None]:
-    """As `attempt`, for an action that all ranks take. If it raises on any, all get that traceback."""
-    try:
-        result, error = attempt(action, InputError)
-        exchange(error and _Failure(error), ranks)
-    except _FailedOnARank as failure:
-        return None, str(failure)
-    return result, None
-
-
 class Containment:
-    """Lets an error in watching a step, on whichever rank, cost the watching and not the run.
+    """Switches a part of the guard off on all ranks at its first error on any, and lets the run go on.
 
     Args:
-        on_failure: Called on every rank with the traceback, or with nothing for a `CannotWatchError`.
+        on_failure: Called on every rank with the traceback.
     """
 
     def __init__(self, ranks: int, on_failure: Callable[[str], None]) -> None:
         self._ranks, self._on_failure = ranks, on_failure
-        self._held: Exception | None = None
+        self._held: str | None = None
         self.is_on = True
 
     def alone(self, action: Callable[[], T]) -> T | None:
         """For an action with no collective. Its error is held until the ranks next meet, or they would wait."""
         if not self.is_on:
             return None
-        try:
-            return action()
-        except Exception as error:
-            self._held = self._held or error
-            return None
+        result, error = attempt(action, InputError)
+        self._held = self._held or error
+        return result
 
     def together(self, action: Callable[[], T]) -> T | None:
         """For an action that all ranks take."""
-
-        def unless_it_failed_alone() -> T:
-            if self._held is not None:
-                raise self._held
-            return action()
-
         if not self.is_on:
             return None
         try:
-            result, error = attempt_together(unless_it_failed_alone, self._ranks)
-        except CannotWatchError:
-            result, error = None, ""
-        if error is not None:
-            self.is_on, self._held = False, None
-            self._on_failure(error)
+            result = None if self._held else self.alone(action)
+            exchange(self._held and _Failure(self._held), self._ranks)
+        except _FailedOnARank as failure:
+            self.is_on = False
+            self._on_failure(str(failure))
+            return None
         return result
 
 

@@ -15,9 +15,10 @@ class HangTimer:
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._longest = 0.0
+        self._has_been_set = False
 
     def step_begins(self) -> None:
-        self._began = time.monotonic()
+        self._began, self._has_been_set = time.monotonic(), True
         _print_stacks_after(max(_TIMES_THE_LONGEST * self._longest, SHORTEST_HANG) if self._longest else _LONG_WAIT)
 
     def step_ended(self) -> None:
@@ -26,7 +27,9 @@ class HangTimer:
         _print_stacks_after(_LONG_WAIT)
 
     def stop(self) -> None:
-        faulthandler.cancel_dump_traceback_later()
+        if self._has_been_set:  # A process has one such timer, and otherwise it is the user's.
+            faulthandler.cancel_dump_traceback_later()
+        self._has_been_set = False
 
 
 def _print_stacks_after(seconds: float) -> None:

@@ -22,7 +22,7 @@ from ..objective.loss import (
 )
 from ..ratio.tokens import filler_tokens, filler_totals, foreign_filler, ratio_totals
 from ..routing import batches
-from ..routing.assembly import Generation
+from ..routing.assembly import Generation, Round
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
 from ..settings import RunSettings
 from ..stats.totals import Totals
@@ -157,6 +157,8 @@ class StepTally:
     def __init__(self) -> None:
         self.generations: list[Generation] = []
         self.micro_batches: list[Batch] = []
+        self.reference_gap: tuple[float, float] | None = None  # and its floor
+        self.was_mended = False  # A repair was made after the loss, so the gradient is that of the fault.
         self._fresh: list[Batch] = []
         self._dropped: list[Batch] = []
         self._totals = Totals()
@@ -179,6 +181,10 @@ class StepTally:
         if self._fresh and "old_per_token_logps" not in inputs:
             self._fresh[-1][TRAINER_LOGPS][inputs[batches.ROW], : loss.logps.size(1)] = loss.logps.float()
         self._totals += loss.totals
+
+    @property
+    def rounds(self) -> list[Round]:
+        return [played for generation in self.generations for played in generation.rounds]
 
     @property
     def latest_fresh(self) -> Batch:

@@ -2,15 +2,18 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ..checks.measurements import rollout_means, rollout_metrics
 from ..monitor.monitor import Monitor
-from ..monitor.records import RunFacts, StepRecord
+from ..monitor.records import Evidence, RunFacts, StepRecord
 from ..monitor.rollouts import ROUTES, Rollouts
 from ..monitor.snapshot import Snapshot
 from ..objective.metrics import loss_evidence, objective_metrics
@@ -24,9 +27,9 @@ from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer
 from .direction import DirectionWatch, direction_of
-from .distributed import CannotWatchError, Ranks
+from .distributed import Containment, Ranks
 from .experiments import Experiments, reference_rounding
-from .loss import StepTally, without_foreign_tokens
+from .loss import ShapedLoss, StepTally, without_foreign_tokens
 from .repairs import Repairs
 from .rollouts import Trace, TRLPolicy
 from .routing import build_scheduler, build_teacher
@@ -39,12 +42,24 @@ from .updates import OptimizerWatch
 from .weights import fingerprint
 
 _TASKS_IN_SNAPSHOT = 200
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _alone(method: Callable[Concatenate["Observer", P], T]) -> Callable[Concatenate["Observer", P], T | None]:
+    return lambda self, *args, **kwargs: self._containment.alone(partial(method, self, *args, **kwargs))
+
+
+def _together(method: Callable[Concatenate["Observer", P], T]) -> Callable[Concatenate["Observer", P], T | None]:
+    return lambda self, *args, **kwargs: self._containment.together(partial(method, self, *args, **kwargs))
 
 
 class Observer:
-    """Args:
-    has_updated: Whether the policy may have left its reference.
-    repairs: Those of the trainer. A diagnosis gives none, and then no prompt is chosen and no fault is mended.
+    """An error in a method marked `_alone` or `_together` switches all of those off, and they then return `None`.
+
+    Args:
+        has_updated: Whether the policy may have left its reference.
+        repairs: Those of the trainer. A diagnosis gives none, and then no prompt is chosen and no fault is mended.
     """
 
     def __init__(
@@ -58,6 +73,7 @@ class Observer:
     ) -> None:
         self._trainer, self.facts, self._added, self._watch, self._repairs = trainer, facts, added, watch, repairs
         self._ranks = ranks = Ranks(trainer.accelerator)
+        self._containment = Containment(ranks.count, self._failed)
         self.policy = TRLPolicy(trainer, facts, added, ranks, watch)
         routes = repairs is not None and facts.settings.group_routing
         self.scheduler = build_scheduler(trainer, facts.settings, added) if routes else None
@@ -73,9 +89,8 @@ class Observer:
         self.swap = Swap(trainer, facts, ranks) if swaps else None
         self.has_updated = has_updated
         self._is_patched = compat.replacement() is not None
-        self._was_mended = False  # in this step
-        self._reference_gap: tuple[float, float] | None = None  # and its floor, until a record takes it
         self.tally = StepTally()
+        self._record: StepRecord  # of the step under way, from just before its update
         self.direction = DirectionWatch(facts, ranks.device)
         self.routes = dict.fromkeys(ROUTES, 0)
         self._account = Account()
@@ -92,6 +107,7 @@ class Observer:
         """The step under way."""
         return self._trainer.state.global_step + 1
 
+    @_alone
     def step_begins(self) -> None:
         self._step_began = time.perf_counter()
         self.optimizer.step_begins()
@@ -103,14 +119,22 @@ class Observer:
         """The next batch, if it is to be taught with no sampling."""
         return self.teacher.without_sampling(self._step) if self.teacher else None
 
+    @_alone
+    def new_trace(self) -> Trace:
+        return self.policy.new_trace(contain=self._containment.alone)
+
+    @_together
     def note_plain_batch(self, batch: Batch, trace: Trace) -> Batch:
         """For a batch that is TRL's own. It returns a copy with the guard's columns."""
-        try:
-            played = self.policy.describe(dict(batch), trace)
-        except CannotWatchError as error:
-            self._lose(compat.ROLLOUTS, str(error))
-            raise
-        return self.note_generation(self.assembler.as_given(played))
+        if trace.generated is None or trace.rewards is None:  # Every rank finds that at the same place.
+            self._lose(compat.ROLLOUTS, self.policy.why_not_watched())
+            self._switch_off()
+            return batch
+        return self.note_generation(self.assembler.as_given(self.policy.describe(dict(batch), trace)))
+
+    @_together
+    def note_assembled_batch(self, generation: Generation) -> None:
+        self.note_generation(generation)
 
     def note_generation(self, generation: Generation) -> Batch:
         correct_logs(self._trainer, self.facts, generation)
@@ -122,7 +146,7 @@ class Observer:
             generation.batch.pop(SAMPLER_LOGPS, None)
         self.direction.label(generation)
         self.tally.add_generation(generation)
-        self._latest_round = self.tally.generations[-1].rounds[-1]
+        self._latest_round = self.tally.rounds[-1]
         if self.swap is not None:
             self.swap.keep(self._latest_round)
         played = generation.rounds[-1].batch
@@ -137,6 +161,7 @@ class Observer:
             self._compare_reference(generation.batch, math.inf)
         return generation.batch
 
+    @_together
     def note_evaluation(self, rows: list[dict[str, Any]]) -> None:
         """TRL has just scored this rank's rows, and logged the rewards of all."""
         trainer, slices = self._trainer, self.policy.slices
@@ -149,6 +174,15 @@ class Observer:
         if len(set(self.facts.reward_names)) == len(logged) and len(logged[0]) == len(indices):
             kept = self._ranks.distinct(len(indices))
             slices.add_evaluation(indices[kept], weighted_total(np.array(logged).T[kept], self.facts.reward_weights))
+
+    @_alone
+    def watch_logits(self, inputs: Batch) -> RemovableHandle | None:
+        return self.direction.watch_logits(inputs, self._trainer.model, self._containment.alone)
+
+    @_alone
+    def note_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
+        self.direction.watch_log_probs(inputs, loss.logps_in_the_graph)
+        self.tally.add_loss(inputs, loss)
 
     def measure(self, extra: Totals, obstacle: str = "") -> tuple[StepRecord, dict[str, Any]]:
         """Read the step's sums from all ranks, and look into what they show while the weights are still the same."""
@@ -167,7 +201,7 @@ class Observer:
         record.direction = direction_of(totals, trainer.num_generations)
         if fresh is not None:
             self._audit(record, fresh, totals, obstacle)
-        if not self._was_mended:  # Otherwise the loss was that of the fault.
+        if not tally.was_mended:
             record.metrics |= objective_metrics(totals)
             record.loss = loss_evidence(totals, trainer.beta, foreign_filler(totals))
         if fresh is not None:
@@ -181,36 +215,40 @@ class Observer:
         record.logged = replace(record.logged, steps=1, kl=kl, sampler_gap=gap)
         return record, totals
 
-    def before_update(self) -> StepRecord:
-        rounds = [played.seconds for generation in self.tally.generations for played in generation.rounds]
-        seconds = [
-            time.perf_counter() - self._step_began,
-            *np.sum([[0.0] * len(self.facts.reward_names), *rounds], axis=0),
-        ]
+    @_together
+    def before_update(self) -> None:
+        of_rewards = np.zeros(len(self.facts.reward_names))
+        for played in self.tally.rounds:
+            of_rewards += played.seconds
+        seconds = [time.perf_counter() - self._step_began, *of_rewards]
         timing = Totals(maxima={"seconds": torch.tensor(seconds, dtype=torch.float32)})
         record, totals = self.measure(self.optimizer.gradient_totals() + timing, self._obstacle())
         record.seconds = totals["seconds"].tolist()
         if self.teacher is not None:
             self._note_teaching(record, self.teacher)
-        self.optimizer.before_update(record, totals, self.tally.micro_batches, is_outdated=self._was_mended)
+        self.optimizer.before_update(record, totals, self.tally.micro_batches, is_outdated=self.tally.was_mended)
         self.has_updated |= not (record.update and record.update.skipped)
-        return record
+        self._record = record
 
-    def after_update(self, record: StepRecord | None, is_last: bool) -> StepRecord:
-        assert record is not None
+    @_alone
+    def after_update(self) -> None:
+        self.optimizer.updated()
+
+    @_together
+    def finish_record(self, is_last: bool) -> StepRecord:
+        record = self._record
         record.final = is_last
         self.optimizer.after_update(record)
-        rounds = [played for generation in self.tally.generations for played in generation.rounds]
         self._seconds[0] += time.perf_counter() - self._step_began
-        self._seconds[1:] += np.sum([(0.0, 0.0), *(played.phases for played in rounds)], axis=0)
+        for played in self.tally.rounds:
+            self._seconds[1:] += played.phases
         if record.update is not None and not record.update.non_finite_weights:
             record.recall = self.recall
             if self.facts.has_shadow and record.is_due(self.facts.settings.shadow_steps):
                 record.shadow = self.shadow.evaluate(record.step, self._latest_round)
             if self.swap is not None and record.is_due(self.facts.settings.swap_steps):
                 record.swap = self.swap.run()
-        record.reference_changed = self._reference_changed
-        self._reference_changed = self._was_mended = False
+        record.reference_changed, self._reference_changed = self._reference_changed, False
         self.tally = StepTally()
         return record
 
@@ -304,9 +342,8 @@ class Observer:
         )
         record.logged = replace(rollout_means(rollouts, self.facts), entropy=entropy)
         if self.facts.tool_names:
-            rounds = sum(len(generation.rounds) for generation in generations)
             calls, failures = (
-                latest_mean(self._trainer._metrics["train"], f"tools/{key}_frequency", rounds)
+                latest_mean(self._trainer._metrics["train"], f"tools/{key}_frequency", len(self.tally.rounds))
                 for key in ("call", "failure")
             )
             record.logged = replace(
@@ -344,11 +381,11 @@ class Observer:
                 record.diagnosis = diagnosis
         if "reference_gap" in totals and totals["tokens"] and not obstacle:
             self._compare_reference(fresh, totals["reference_gap"] / totals["tokens"])
-        record.reference_gap, self._reference_gap = self._reference_gap, None
+        record.reference_gap = self.tally.reference_gap
 
     def _go_on_after_a_repair(self) -> None:
         """This step's update is skipped. So the weights are still those that sampled the batches which are left."""
-        trainer, self._was_mended = self._trainer, True
+        trainer, self.tally.was_mended = self._trainer, True
         self._experiments.start_again()
         trainer._sharing.prove()
         scoring.score_again(trainer, getattr(trainer, "_buffered_inputs", None) or ())
@@ -356,15 +393,25 @@ class Observer:
     def _compare_reference(self, batch: Batch, gap_in_the_loss: float) -> None:
         if self.has_updated:
             return
-        self._reference_gap = self._experiments.compare_reference(self._step, batch, gap_in_the_loss)
-        if self._reference_gap and self._repairs:
-            gap = self._reference_gap[0]
+        self.tally.reference_gap = self._experiments.compare_reference(self._step, batch, gap_in_the_loss)
+        if self.tally.reference_gap and self._repairs:
+            gap = self.tally.reference_gap[0]
             if gap > reference_rounding(self._trainer):  # A smaller one is warned of, and is not worth the run.
                 self._repairs.refuse_wrong_reference(gap, self.facts.reference)
 
     def _lose(self, part: str, reason: str) -> None:
         self._missing_parts[part] = reason
         self.note_missing_parts(self._step)
+
+    def _failed(self, error: str) -> None:
+        self._switch_off()
+        consequence = "From here on it reads only the logs: it skips no update, and does not adapt β."
+        self._watch.part_failed("watching a step", error, self._watch.history.step + 1, True, consequence)
+
+    def _switch_off(self) -> None:
+        """What was noted of a broken step cannot be trusted, so this is for good."""
+        self._containment.is_on, self.has_updated = False, True
+        self.facts.evidence = frozenset({Evidence.LOGS})
 
     def _reference_fingerprint(self) -> list[Any] | None:
         reference = self._trainer.ref_model

@@ -15,7 +15,7 @@ from torch import Tensor
 from trl import GRPOTrainer
 
 from ..learned.answers import ANSWER_COLUMNS, answer_of
-from ..monitor.errors import attempt
+from ..monitor.errors import InputError, attempt
 from ..monitor.monitor import Monitor
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, TokenFacts
@@ -36,7 +36,7 @@ from ..routing.groups import route_groups, success_column, weighted_total
 from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
-from .distributed import CannotWatchError, Ranks, exchange, own_randomness
+from .distributed import Ranks, exchange, own_randomness
 from .rewards import RewardCalls, call_for_scores, call_function, reward_arguments, unscored
 from .sampler import SamplerCapture
 from .slices import Slices
@@ -231,14 +231,17 @@ class TRLPolicy:
         captures = self._wants_logps and self.facts.sampler == "generate" and self.capture.can_attach
         return Trace(self.trainer.num_generations, self.capture if captures else None, skip_scoring, contain=contain)
 
+    def why_not_watched(self) -> str:
+        """For a round in which nothing was noted. A setting that needs the rollouts is refused."""
+        reason = f"{self._other_generator or 'This trainer'} generates without _generate and _calculate_rewards"
+        self.added.refuse_without(self.trainer, compat.ROLLOUTS, reason)
+        return reason
+
     def describe(self, batch: Batch, trace: Trace) -> Round:
         """What TRL generated and scored, over all ranks. The guard's own columns are added to `batch`."""
         trainer, settings, ranks = self.trainer, self.facts.settings, self.ranks
         if trace.generated is None or trace.rewards is None:
-            owner = self._other_generator or "This trainer"
-            reason = f"{owner} generates without _generate and _calculate_rewards"
-            self.added.refuse_without(trainer, compat.ROLLOUTS, reason)
-            raise CannotWatchError(reason)
+            raise InputError(self.why_not_watched())
 
         prompts = trace.arguments["prompts"]
         width = max(batch["completion_ids"].size(1), *map(len, trace.generated.completion_ids))

@@ -2,71 +2,58 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.integrations.neftune import deactivate_neftune
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..doctor.diagnosis import carried_warnings
 from ..monitor import keys
 from ..monitor.errors import InputError
 from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding
-from ..monitor.monitor import Monitor
-from ..monitor.publisher import Publisher, finding_counts
-from ..monitor.records import Evidence, Logged, RunFacts, StepRecord, numbers_in, with_plain_evaluation_keys
+from ..monitor.publisher import Publisher
 from ..monitor.steering import first_rate
 from ..monitor.storage import STATE_FILE
 from ..report.audit import Diagnosis
 from ..report.files import RunFolder
-from ..routing.batches import Batch
 from . import compat, gradients
 from .arguments import AddedArguments, announcements
-from .callback import GuardCallback
-from .checkpoints import RunCheckpoints, load_guard_state, load_successes
+from .callback import GuardCallback, build_monitor, restore
+from .checkpoints import RunCheckpoints, load_successes
 from .compat import TRLTrainer
-from .distributed import Containment, RandomState, Ranks, attempt_together, own_randomness
+from .distributed import Containment, RandomState, Ranks, own_randomness
 from .hangs import HangTimer
 from .kept_model import KeptModel
-from .loss import ShapedLoss, reshapes_kl
 from .observer import Observer
 from .repairs import Repairs
 from .resuming import Resume, checkpoint_to_resume, choose_best_again, choose_checkpoint, ignored_learning_rate, reseed
 from .saving import Checkpointer, RollbackSignal, require_an_early_save
-from .trainer_logs import log_metrics
 from .updates import set_peak_rate
 
-if TYPE_CHECKING:
-    from .trainer import GuardedGRPOTrainer
-
 Train = Callable[[str | None], Any]  # transformers' own `train`, given the checkpoint to resume from
-
-
-def build_watch(trainer: TRLTrainer, facts: RunFacts, added: AddedArguments) -> Monitor:
-    ranks = Ranks(trainer.accelerator)
-    gather = ranks.objects if ranks.count > 1 else None
-    return Monitor(facts, added.checks, gather, partial(own_randomness, ranks.device))
 
 
 class Session(TrainerCallback):
     """The callback that the trainer adds. It runs on every rank, and builds its parts anew for each start."""
 
-    def __init__(self, trainer: "GuardedGRPOTrainer", added: AddedArguments, repairs: Repairs) -> None:
+    def __init__(self, trainer: TRLTrainer, added: AddedArguments, repairs: Repairs) -> None:
         self._trainer, self._added, self._repairs = trainer, added, repairs
         self._ranks, self._kept_model = Ranks(trainer.accelerator), KeptModel(trainer)
         self._folder: RunFolder | None = None
         self._resume: Resume | None = None
+        self._was_told_to_resume = False  # by the call of `train`, and not by the config
+        self.busy_folder: Path | None = None  # the output folder that was asked for, where another run was at work
         self.diagnoses: list[Diagnosis] = []  # of this trainer, oldest first
         self._build_parts(has_updated=False)
 
     def run(self, train: Train, asked: bool | str | Path | None) -> Any:
         """Call `train`, and again after each rollback. `asked` is the user's `resume_from_checkpoint`."""
-        trainer = self._trainer
+        trainer, self._was_told_to_resume = self._trainer, bool(asked)
         asked = checkpoint_to_resume(asked, trainer.args, self._checkpoints.on_each_node)
         folder = self._folder = RunFolder(trainer._run_folder, knows_its_end=True)
         path = self._ranks.objects(folder.claim() if self._ranks.index == 0 else None)[0]
@@ -82,7 +69,9 @@ class Session(TrainerCallback):
                     break
                 except RollbackSignal as signal:
                     rollback = signal.with_traceback(None)  # Its frames hold the abandoned batch.
-                    self._leave_the_loop()
+                    self._is_training = False
+                    self._hang_timer.stop()
+                    trainer._leave_the_loop()
         except BaseException as error:
             self._crashed(error)
             raise
@@ -96,7 +85,7 @@ class Session(TrainerCallback):
     def _move_to(self, path: Path) -> None:
         """Another run is at work in the output folder."""
         trainer = self._trainer
-        trainer._busy_folder = trainer._run_folder
+        self.busy_folder = trainer._run_folder
         trainer.args = copy.copy(trainer.args)  # The other run may have the same object.
         trainer.args.output_dir = str(path)
         if trainer.args.log_completions:  # TRL has made this folder in the first place only.
@@ -137,9 +126,8 @@ class Session(TrainerCallback):
             sets_aside=True,
             is_save_due=lambda: trainer.control.should_save,
         )
-        self.watch = build_watch(trainer, facts, replace(self._added, checks=checks))
+        self.watch = build_monitor(facts, checks)
         self.observer = Observer(trainer, facts, self._added, self.watch, has_updated, self._repairs)
-        self.containment = Containment(ranks.count, self._stop_observing)
         self.publisher = Publisher(
             self.watch,
             self._folder,
@@ -150,32 +138,23 @@ class Session(TrainerCallback):
             details=self.observer.with_details,
         )
         self.checkpointer = Checkpointer(trainer, self.watch, self._checkpoints, self._state_dict, self.publisher.files)
+        self.log_feed: LogFeed | None = None  # once the observer has failed
         self._resume = None
-        self._hang_timer: HangTimer | None = None  # while it trains
-        self._record: StepRecord | None = None
+        self._hang_timer, self._is_training = HangTimer(), False
         self._latest_update: int | None = None  # its step, from the moment that it begins
         self._random_state: RandomState | None = None  # as a checkpoint after the latest update would have stored it
-        self._log_feed: LogFeed | None = None  # once the observer has failed
 
     def _state_dict(self) -> dict[str, Any]:
         return {"monitor": self.watch.state_dict(), "repairs": self._repairs.made} | self.observer.state_dict()
 
     def _load_state(self, resume: Resume, has_updated: bool) -> None:
-        """Stock TRL would resume whatever became of the guard's state, so without it the guard starts afresh."""
-        damage = None
-        try:
-            resume.stored = load_guard_state(resume.checkpoint) or {}
-            if resume.stored:
-                self.watch.load_state_dict(resume.stored["monitor"])
-            if "experiments" in resume.stored:  # A `GuardCallback` stores the watch alone.
-                self.observer.load_state_dict(resume.stored)
-        except InputError:
-            raise
-        except Exception as error:  # A broken file can make its reader raise almost anything.
-            damage = f"it cannot be read ({type(error).__name__}), so the guard's own state starts afresh"
-        damage = next(filter(None, self._ranks.objects(damage)), None)
+        def load(stored: dict[str, Any]) -> None:
+            self.watch.load_state_dict(stored["monitor"])
+            if "experiments" in stored:  # A `GuardCallback` stores the watch alone.
+                self.observer.load_state_dict(stored)
+
+        resume.stored, damage = restore(resume.checkpoint, self._trainer.args, load)
         if damage:
-            resume.stored = {}
             resume.unusable[resume.checkpoint / STATE_FILE] = damage
             self._build_parts(has_updated)
         if self.watch.facts.has_stages:  # Other nodes may lack the file.
@@ -205,7 +184,7 @@ class Session(TrainerCallback):
         self.publisher.begin(resume.already_said if resume else 0, resume.completed_rollback if resume else None)
         if not (resume and resume.completed_rollback):
             self.watch.contain("reporting", self._say_what_was_chosen)
-        self._hang_timer = HangTimer()
+        self._is_training = True
 
     def _take_over(self, resume: Resume) -> None:
         trainer, watch, state = self._trainer, self.watch, self._trainer.state
@@ -253,100 +232,33 @@ class Session(TrainerCallback):
         watch.note("kept_model", self._kept_model.at_the_start())
 
     def _say_what_was_chosen(self) -> None:
-        if self._resume and not self._trainer._was_told_to_resume:
+        if self._resume and not self._was_told_to_resume:
             self.publisher.say(
                 f"resume_from_checkpoint is set on the config, so this resumes {self._resume.checkpoint}."
             )
         for sentence in announcements(self._trainer):
             self.publisher.say(sentence)
 
-    # A step. `GuardedGRPOTrainer` has it in order.
+    # Between steps. `GuardedGRPOTrainer` has the step itself.
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         rollback = self._resume and self._resume.completed_rollback
         if rollback and self._latest_update is None:  # transformers has just restored the random streams.
             reseed(args.seed, rollback, self._trainer._random_stream)
-        if self._hang_timer:
-            self._hang_timer.step_begins()
-        self.containment.alone(self.observer.step_begins)
-
-    @contextmanager
-    def watching_the_direction(self, inputs: Batch, loss: ShapedLoss) -> Iterator[None]:
-        """Around the computing of a loss."""
-        direction, contain = self.observer.direction, self.containment.alone
-        with contain(partial(direction.watch_logits, inputs, self._trainer.model, contain)) or nullcontext():
-            yield
-        if loss.logps_in_the_graph is not None:
-            contain(partial(direction.watch_log_probs, inputs, loss.logps_in_the_graph))
-
-    def add_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
-        self.observer.tally.micro_batches.append(inputs)  # Routing asks for them, even once the observer has failed.
-        self.containment.alone(partial(self.observer.tally.add_loss, inputs, loss))
+        self._hang_timer.step_begins()
 
     def on_pre_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        self._record = self._trainer._before_update()
         self._latest_update, self._random_state = state.global_step + 1, None
 
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self.containment.alone(self.observer.optimizer.updated)
-
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._trainer._after_update(self._record)
         self._random_state = RandomState(self._ranks.device)
-        if self._hang_timer:
-            self._hang_timer.step_ended()
-
-    def report_step(self, record: StepRecord) -> None:
-        self.watch.contain("logging its metrics", partial(self._log_metrics, record))
-        self.publisher.step_ended(self._trainer.control.should_log, record.rollouts)
-
-    def _log_metrics(self, record: StepRecord) -> None:
-        logged = self._trainer._metrics["train"]
-        log_metrics(logged, record.metrics | finding_counts(self.watch.log.findings))
-        if "kl/value" in record.metrics and reshapes_kl(self._trainer.importance_sampling_level, record.run.settings):
-            logged["kl"] = list(logged["guard/kl/value"])  # TRL's own figure is missing or off.
-
-    def _stop_observing(self, error: str) -> None:
-        """What the observer noted of a broken step cannot be trusted, so it is off for good, on every rank."""
-        self.observer.has_updated = True
-        self.watch.facts.evidence = frozenset({Evidence.LOGS})
-        if error:
-            consequence = "From here on it reads only the logs: it skips no update, and does not adapt β."
-            self.watch.part_failed("watching a step", error, self.watch.history.step + 1, True, consequence)
-
-    def fall_back_on_the_logs(self) -> None:
-        """End a step as `GuardCallback` does."""
-        trainer, history = self._trainer, self.watch.history
-        self._log_feed = self._log_feed or LogFeed(self.watch, history.step, trainer._carry_out)
-        self.observer.tally.micro_batches.clear()
-        history.step = trainer.state.global_step
-        self.publisher.step_ended(trainer.control.should_log)
+        self._hang_timer.step_ended()
 
     def _tell_callbacks(self, finding: Finding) -> None:
         trainer = self._trainer
         for callback in trainer.callback_handler.callbacks:
             if getattr(callback, "on_finding", None):
                 callback.on_finding(trainer.args, trainer.state, trainer.control, finding=finding)
-
-    # Between steps.
-
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if not self._trainer.is_in_train:
-            return
-        logs = kwargs["logs"]
-        self.publisher.logged(state.global_step, logs)
-        self.watch.contain("judging the logs", partial(self._judge_logs, logs), on_all_ranks=True)
-        self.publisher.announce()
-
-    def _judge_logs(self, logs: dict[str, Any]) -> None:
-        trainer, step = self._trainer, self._trainer.state.global_step
-        if self._log_feed and "loss" in logs:
-            self._log_feed.take(step, numbers_in(self._ranks.objects(logs)[0]), trainer.control.should_training_stop)
-            return
-        row = with_plain_evaluation_keys(logs)
-        if row.get("eval_reward") is not None:
-            slices = self.observer.policy.slices.take_evaluation(trainer.num_generations_eval or 1)
-            trainer._carry_out(self.watch.evaluated(step, Logged.from_row(numbers_in(row), 0), slices=slices))
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._random_state = RandomState(self._ranks.device)
@@ -385,7 +297,8 @@ class Session(TrainerCallback):
             control.should_save = control.should_evaluate = control.should_log = False
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._stop_the_timer()
+        self._hang_timer.stop()
+        self._is_training = False
         self.checkpointer.close(releases_the_spared=args.should_save and not self.watch.is_in_trouble)
         self._guarded(
             "comparing the saved model",
@@ -396,8 +309,8 @@ class Session(TrainerCallback):
     def _crashed(self, error: BaseException) -> None:
         """Save what can be saved, say so, and leave the trainer fit for use. Nothing here may hide `error`."""
         trainer, step = self._trainer, self._trainer.state.global_step
-        if self._hang_timer:  # Training had begun.
-            self._stop_the_timer()
+        self._hang_timer.stop()
+        if self._is_training:
             checkpoint = None
             with suppress(BaseException), own_randomness(self._ranks.device):  # A second Ctrl-C skips the save.
                 checkpoint = self._checkpoints.newest_until(step)
@@ -406,34 +319,17 @@ class Session(TrainerCallback):
             with suppress(Exception):
                 self.checkpointer.close(releases_the_spared=False)
                 self.publisher.crashed(error, checkpoint)
-        trainer.is_in_train = False
+        trainer.is_in_train = self._is_training = False
         with suppress(Exception):
-            self._leave_the_loop()
-
-    def _leave_the_loop(self) -> None:
-        """Undo what the end of training would have, and what TRL carries from one step to the next."""
-        trainer = self._trainer
-        self._stop_the_timer()
-        trainer._step, trainer._buffered_inputs, trainer._entropy_window_stats = 0, None, None
-        trainer._last_loaded_step = -1  # vLLM gets the weights whenever the step is another than this.
-        trainer._metrics["train"].clear()
-        trainer._pending_metrics.clear()
-        if trainer.neftune_noise_alpha is not None:
-            deactivate_neftune(trainer.model, trainer.neftune_hook_handle, trainer.accelerator)
-        for callback in trainer.callback_handler.callbacks:
-            if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
-                callback.training_bar.close()
-
-    def _stop_the_timer(self) -> None:
-        if self._hang_timer:
-            self._hang_timer.stop()
-        self._hang_timer = None
+            trainer._leave_the_loop()
 
     def _guarded(self, part: str, action: Callable[[], None]) -> None:
         """For what all ranks do together, outside of a step. An error on any of them becomes a finding on all."""
-        error = attempt_together(action, self._ranks.count)[1]
-        if error:
+
+        def failed(error: str) -> None:
             self.watch.part_failed(part, error, self.watch.history.step, on_all_ranks=True)
+
+        Containment(self._ranks.count, failed).together(action)
 
 
 class LogsOnlySession(GuardCallback):

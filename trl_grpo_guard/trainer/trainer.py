@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import pandas
 import torch
 from datasets import Dataset, IterableDataset
 from torch import Tensor
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from ..checks.base import Check, CheckFunc
@@ -21,8 +21,9 @@ from ..learned.table import as_frame
 from ..monitor.checklist import as_checks
 from ..monitor.decisions import Decision
 from ..monitor.errors import attempt
+from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding, Findings
-from ..monitor.records import StepRecord
+from ..monitor.records import Logged, numbers_in, with_plain_evaluation_keys
 from ..monitor.snapshot import Verdict
 from ..objective.advantages import StepRewardFunc
 from ..report.audit import Diagnosis
@@ -35,14 +36,16 @@ from . import compat, routing, solutions
 from .arguments import AddedArguments, with_chosen_defaults
 from .compat import TRLTrainer, patched
 from .diagnosis import DiagnosedTrainer
-from .distributed import tensor_parallel_size
+from .distributed import Ranks, tensor_parallel_size
 from .loss import ShapedLoss
+from .observer import Observer
 from .prefixes import PrefixSharing
 from .repairs import Repairs
 from .rewards import RewardShaped, as_functions, as_graders
 from .rollouts import Trace, validated
 from .session import LogsOnlySession, Session
 from .shadow import shadow_rows
+from .trainer_logs import log_step
 from .updates import set_peak_rate
 
 _TRL_SIGNATURE = inspect.signature(GRPOTrainer.__init__)
@@ -117,15 +120,15 @@ class GuardedGRPOTrainer(TRLTrainer):
 
     def _attach(self, level: str) -> Session | LogsOnlySession:
         """Wrap TRL's methods, or where that cannot be done, watch the run as `GuardCallback` does."""
-        missing = self._missing_parts
-        self._session: Session | None = None
+        missing, session = self._missing_parts, None
         if compat.ROLLOUTS not in missing:
-            self._session, error = attempt(lambda: Session(self, self._added, self._repairs))
+            session, error = attempt(lambda: Session(self, self._added, self._repairs))
             if error:
                 missing[compat.ROLLOUTS] = f"it could not read this trainer ({error.strip().splitlines()[-1]:.200})"
                 self._added.refuse_what_cannot_attach(type(self), self._settings, level, missing)
-        if self._session is None:
+        if session is None:
             return LogsOnlySession(self, self._added, self._repairs)
+        self._session = session
 
         # An override here would lie beneath that of a subclass. It would miss what the subclass changes, and be skipped
         # by one that calls no `super()`. So each of these goes around whichever method the class has.
@@ -134,16 +137,32 @@ class GuardedGRPOTrainer(TRLTrainer):
             "_generate": (compat.ROLLOUTS, self._note_completions),
             "_generate_single_turn": (compat.SAMPLER, self._note_sampler),
             "_calculate_rewards": (compat.ROLLOUTS, self._note_rewards),
-            "save_model": (compat.ROLLOUTS, self._session.save_and_compare),
+            "save_model": (compat.ROLLOUTS, session.save_and_compare),
             "compute_loss": (compat.LOSS, self._shape_loss),
             "_get_per_token_logps_and_entropies": (compat.LOSS, self._note_log_probs),
         }
         self._generate_and_score = self._generate_and_score_completions
-        self._on_loss = self._session.add_loss
         for name, (part, wrapper) in wrappers.items():
             if part not in missing:
                 setattr(self, name, partial(wrapper, getattr(self, name)))
-        return self._session
+        events = _Events(
+            on_step_begin=self._begin_step,
+            on_pre_optimizer_step=self._before_update,
+            on_optimizer_step=self._after_update,
+            on_step_end=self._end_step,
+            on_log=self._judge_log,
+        )
+        self.add_callback(events)
+        return session
+
+    @property
+    def _is_attached(self) -> bool:
+        """Only then is there a `_session`."""
+        return compat.ROLLOUTS not in self._missing_parts
+
+    @property
+    def _observer(self) -> Observer:
+        return self._session.observer
 
     @property
     def findings(self) -> Findings:
@@ -163,7 +182,7 @@ class GuardedGRPOTrainer(TRLTrainer):
     @property
     def ledger(self) -> Ledger | None:
         """The status of each task, when routing keeps one."""
-        scheduler = self._session.observer.scheduler if self._session else None
+        scheduler = self._observer.scheduler if self._is_attached else None
         return scheduler.ledger if scheduler else None
 
     @property
@@ -192,13 +211,12 @@ class GuardedGRPOTrainer(TRLTrainer):
                 raise compat.cannot_work(["diagnose()"], self._missing_parts[part])
         if tensor_parallel_size(self.accelerator) > 1:
             raise compat.cannot_work(["diagnose()"], "the ranks of a tensor parallel group all need the same rows")
-        session = self._attached
         if solution_column is None:
             solution_column = self._settings.solution_column
         found = diagnose(
-            DiagnosedTrainer(self, self._added, self._repairs, session.observer.has_updated), rows, solution_column
+            DiagnosedTrainer(self, self._added, self._repairs, self._observer.has_updated), rows, solution_column
         )
-        session.diagnoses.append(found)
+        self._session.diagnoses.append(found)
         return found
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -206,17 +224,14 @@ class GuardedGRPOTrainer(TRLTrainer):
         is_a_search = any(args[:1]) or kwargs.get("trial") is not None
         if is_a_search and resume_from_checkpoint is None:  # Each trial starts anew, whatever the config says.
             resume_from_checkpoint = False
-        self._was_told_to_resume = bool(resume_from_checkpoint)
         with self._sharing.training():
             return self._guard.run(lambda checkpoint: train(checkpoint, *args, **kwargs), resume_from_checkpoint)
 
-    @property
-    def _attached(self) -> Session:
-        assert self._session is not None
-        return self._session
-
-    # One step. TRL calls these methods in place of its own, by the table in `_attach`.
+    # One step. TRL and transformers call these methods by the two tables in `_attach`.
     # 1: Choose the rows, let TRL generate and reward, and route the groups.
+
+    def _begin_step(self, *_: Any, **__: Any) -> None:
+        self._observer.step_begins()
 
     def _build_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
         if not self.model.training:
@@ -227,22 +242,21 @@ class GuardedGRPOTrainer(TRLTrainer):
 
     def _plain_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
         """The default: TRL's own batch, which the guard only watches."""
-        observer, containment = self._attached.observer, self._attached.containment
-        trace = containment.alone(partial(observer.policy.new_trace, contain=containment.alone))
+        trace = self._observer.new_trace()
         if trace is None:  # The watching has failed.
             return generate_and_score(inputs)
         batch = self._roll_out(inputs, trace)
-        return containment.together(partial(observer.note_plain_batch, batch, trace)) or batch
+        return self._observer.note_plain_batch(batch, trace) or batch
 
     def _assembled_batch(self, inputs: list[dict[str, Any]]) -> Batch:
         """TRL's own batch could not stand in for this one, so an error here ends the run."""
-        observer, is_routed = self._attached.observer, self._settings.group_routing
+        observer, is_routed = self._observer, self._settings.group_routing
         if is_routed and self.is_in_train:
             routing.warn_if_changed(inputs[0], type(self).__name__)
         batch = observer.solutions_alone()
         if batch is None:
             generation = observer.assemble(inputs)  # It calls `_roll_out`, under routing once for each refill.
-            self._attached.containment.together(partial(observer.note_generation, generation))
+            observer.note_assembled_batch(generation)
             self._solutions, generation.solutions = generation.solutions, None
             batch = generation.batch
         if is_routed:
@@ -253,7 +267,7 @@ class GuardedGRPOTrainer(TRLTrainer):
         if not self._sharing.is_proved:  # `evaluate()` was called before `train()`.
             self._sharing.prove()
         batch = generate_and_score(inputs)
-        self._attached.containment.together(partial(self._attached.observer.note_evaluation, inputs))
+        self._observer.note_evaluation(inputs)
         return batch
 
     def _roll_out(self, rows: list[dict[str, Any]], trace: Trace) -> Batch:
@@ -284,7 +298,7 @@ class GuardedGRPOTrainer(TRLTrainer):
             self._sharing.take_generation(buffered)
         if self._solutions is not None:  # of the groups that had no success
             taught, self._solutions = self._solutions, None
-            solutions.accumulate_gradient(self, self._attached.observer, taught)
+            solutions.accumulate_gradient(self, self._observer, taught)
         return inputs
 
     # 2: Let TRL compute its loss, once for each micro-batch.
@@ -294,17 +308,17 @@ class GuardedGRPOTrainer(TRLTrainer):
             return super().training_step(*args, **kwargs)
         with (
             routing.positions_without_padding(self),
-            routing.no_effect_if_empty(self, lambda: self._attached.observer.tally.micro_batches),
+            routing.no_effect_if_empty(self, lambda: self._observer.tally.micro_batches),
         ):
             return super().training_step(*args, **kwargs)
 
     def _shape_loss(self, compute_loss: Callable[..., Any], model: Any, inputs: Batch, *args: Any, **kw: Any) -> Any:
         if SOLUTION_WEIGHT in inputs:
-            return solutions.solution_loss(self, self._attached.observer, model, inputs)
+            return solutions.solution_loss(self, self._observer, model, inputs)
         shaped = ShapedLoss(self, self._settings, inputs)
         with (
             patched(self, _shaped_loss=shaped, importance_sampling_level=shaped.level, beta=shaped.beta),
-            self._attached.watching_the_direction(inputs, shaped),
+            self._observer.watch_logits(inputs) or nullcontext(),
         ):
             loss = compute_loss(model, shaped.inputs, *args, **kw)
         if self._reshaping and not shaped.took_effect:
@@ -312,6 +326,10 @@ class GuardedGRPOTrainer(TRLTrainer):
         if ROW in inputs and shaped.logps is not None:
             self._on_loss(inputs, shaped)
         return loss
+
+    def _on_loss(self, inputs: Batch, shaped: ShapedLoss) -> None:
+        self._observer.tally.micro_batches.append(inputs)  # Routing asks for them, even once the observer has failed.
+        self._observer.note_loss(inputs, shaped)
 
     def _note_log_probs(self, score: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Every pass through the policy or the reference comes this way, also those outside of the loss."""
@@ -331,37 +349,42 @@ class GuardedGRPOTrainer(TRLTrainer):
         self._unclipped_norm = super()._get_grad_norm(*args, **kwargs)
         return self._unclipped_norm
 
-    # 3: Make one record of the step. The session calls these just before the optimizer's step, and at the step's end.
+    # 3: Make one record of the step.
 
-    def _before_update(self) -> StepRecord | None:
+    def _before_update(self, *_: Any, **__: Any) -> None:
         """The weights are still those that sampled, so a gap can be explained, and a bad update can be skipped."""
-        session = self._attached
-        return session.containment.together(session.observer.before_update)
+        self._observer.before_update()
 
-    def _after_update(self, record: StepRecord | None) -> None:
-        session, is_last = self._attached, self.control.should_training_stop
-        record = session.containment.together(partial(session.observer.after_update, record, is_last))
-        if record is None:
-            session.fall_back_on_the_logs()
-            return
+    def _after_update(self, *_: Any, **__: Any) -> None:
+        self._observer.after_update()
 
-        # 4: Hand the record to `Monitor`, carry out its decision, and report.
-        decision = session.watch.contain("judging a step", partial(session.watch.observe, record), on_all_ranks=True)
-        self._carry_out(decision or Decision())
-        session.report_step(record)
+    # 4: Hand the record to `Monitor`, carry out its decision, and report.
+
+    def _end_step(self, *_: Any, **__: Any) -> None:
+        session, watch = self._session, self._session.watch
+        record = self._observer.finish_record(self.control.should_training_stop)
+        if record is not None:
+            decision = watch.contain("judging a step", partial(watch.observe, record), on_all_ranks=True)
+            self._carry_out(decision or Decision())
+            watch.contain("logging its metrics", partial(log_step, self, record, watch.log.findings))
+        else:  # The observer has failed, so the logs are judged in place of records, as by `GuardCallback`.
+            session.log_feed = session.log_feed or LogFeed(watch, watch.history.step, self._carry_out)
+            watch.history.step = self.state.global_step
+            self._observer.tally.micro_batches.clear()
+        session.publisher.step_ended(self.control.should_log, record.rollouts if record else None)
 
     def _carry_out(self, decision: Decision) -> None:
         if decision.beta is not None:
             self.beta = decision.beta
         if decision.learning_rate is not None:
             set_peak_rate(self, decision.learning_rate)
-        self._attached.checkpointer.carry_out(decision, self.control)
+        self._session.checkpointer.carry_out(decision, self.control)
 
     # 5: Let transformers log, evaluate and save. A stop or a rollback follows.
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        if self._session:
+        if self._is_attached:
             self._session.checkpointer.after_step()
 
     def log(self, *args: Any, **kwargs: Any) -> None:
@@ -371,9 +394,26 @@ class GuardedGRPOTrainer(TRLTrainer):
                     printers.enter_context(patched(callback, on_log=partial(_without_guard_keys, callback.on_log)))
             super().log(*args, **kwargs)
 
+    def _judge_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        session, step = self._session, self.state.global_step
+
+        def judge() -> None:
+            row = with_plain_evaluation_keys(logs)
+            if session.log_feed and "loss" in logs:
+                of_the_first_rank = Ranks(self.accelerator).objects(logs)[0]
+                session.log_feed.take(step, numbers_in(of_the_first_rank), self.control.should_training_stop)
+            elif row.get("eval_reward") is not None:
+                slices = self._observer.policy.slices.take_evaluation(self.num_generations_eval or 1)
+                self._carry_out(session.watch.evaluated(step, Logged.from_row(numbers_in(row), 0), slices=slices))
+
+        if self.is_in_train:
+            session.publisher.logged(step, logs)
+            session.watch.contain("judging the logs", judge, on_all_ranks=True)
+            session.publisher.announce()
+
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         save = partial(super()._save_checkpoint, model, trial, *args, **kwargs)
-        if self._session:
+        if self._is_attached:
             self._session.checkpointer.save(Path(self._get_output_dir(trial)), save)
         else:
             save()
@@ -391,24 +431,31 @@ class GuardedGRPOTrainer(TRLTrainer):
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         # A run killed after its last save would otherwise take one step too many when it resumes.
         is_over = self.state.global_step >= self.state.max_steps > 0
-        if is_over or (self._session and self._session.checkpointer.stops_after_rollback):
+        if is_over or (self._is_attached and self._session.checkpointer.stops_after_rollback):
             self.control.should_training_stop = True
             return [], None
         return super().get_batch_samples(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        if output_dir and self._busy_folder and Path(output_dir).resolve() == self._busy_folder.resolve():
+        if not self._is_attached:
+            return super().save_model(output_dir, *args, **kwargs)
+        busy_folder = self._session.busy_folder
+        if output_dir and busy_folder and Path(output_dir).resolve() == busy_folder.resolve():
             output_dir = None  # Scripts pass their config's folder, which has the other run's model.
         save = partial(super().save_model, output_dir, *args, **kwargs)
-        if self._session:
-            self._session.checkpointer.with_room(save, with_optimizer=False)
-        else:
-            save()
+        self._session.checkpointer.with_room(save, with_optimizer=False)
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():
             keep_off_the_hub(self._run_folder)
         super().init_hf_repo(*args, **kwargs)
+
+
+class _Events(TrainerCallback):
+    """Calls the given functions at these events, for which transformers has no method to override."""
+
+    def __init__(self, **handlers: Callable[..., None]) -> None:
+        vars(self).update(handlers)
 
 
 def _with_trl_parameters(init: Callable[..., None]) -> inspect.Signature:

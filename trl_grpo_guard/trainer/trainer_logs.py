@@ -1,16 +1,20 @@
 """Reads and writes the lists of which TRL logs the means at its next logging step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 
-from ..monitor.records import LOGGED_AS_LARGEST, LOGGED_AS_LATEST, RunFacts
+from ..monitor.findings import Finding
+from ..monitor.publisher import finding_counts
+from ..monitor.records import LOGGED_AS_LARGEST, LOGGED_AS_LATEST, RunFacts, StepRecord
 from ..monitor.rollouts import finite_mean
 from ..routing.assembly import Generation
 from .compat import TRLTrainer
+from .loss import reshapes_kl
 
 
-def log_metrics(logged: dict[str, list[float]], metrics: Mapping[str, float]) -> None:
-    for name, value in metrics.items():
+def log_step(trainer: TRLTrainer, record: StepRecord, findings: Sequence[Finding]) -> None:
+    logged = trainer._metrics["train"]
+    for name, value in (record.metrics | finding_counts(findings)).items():
         values = logged[f"guard/{name}"]
         if name in LOGGED_AS_LARGEST:
             values[:] = [max([*values, float(value)])]
@@ -18,6 +22,8 @@ def log_metrics(logged: dict[str, list[float]], metrics: Mapping[str, float]) ->
             values[:] = [value]
         else:
             values.append(float(value))
+    if "kl/value" in record.metrics and reshapes_kl(trainer.importance_sampling_level, record.run.settings):
+        logged["kl"] = list(logged["guard/kl/value"])  # TRL's own figure is missing or off.
 
 
 def correct_logs(trainer: TRLTrainer, facts: RunFacts, generation: Generation) -> None:
