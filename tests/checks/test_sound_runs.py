@@ -235,6 +235,7 @@ def test_a_label_may_stand_for_an_answer_in_other_words(names, reads_its_row):
         (4, 0, lambda chance, given, label: chance.random(), False),
         (2, 1, lambda chance, given, label: given == label + 1, False),
         (4, 1, lambda chance, given, label: given == label + 1, False),
+        (4, 1, lambda chance, given, label: (given == label + 1) + chance.random() / 10, False),
     ],
 )
 def test_a_reward_that_prefers_wrong_answers_on_every_row(labels, counts_from, grade, is_inverted):

@@ -142,7 +142,7 @@ def _encode(value):
     if isinstance(value, dict):
         return {"type": "dict", "items": _encode([list(pair) for pair in value.items()])}
     if isinstance(value, frozenset):
-        return {"type": "frozenset", "items": _encode(sorted(value, key=str))}
+        return {"type": "frozenset", "items": _encode(sorted(value, key=repr))}
     if isinstance(value, tuple):
         return {"type": "tuple", "items": _encode(list(value))}
     if isinstance(value, list):

@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-import numpy as np
-
-from ..learned.answers import Constant, Reader, find_constant, find_misgraded, find_one_text, mostly_said
+from ..learned.answers import Constant, find_constant, find_misgraded, find_one_text, mostly_said
 from ..monitor import keys
 from ..monitor.history import History, once_a_step
 from ..monitor.records import Evidence, StepRecord
@@ -20,37 +18,32 @@ _INVERTED = 0.7  # over four standard errors above what a blind reward gives
 _PATIENCE = 60  # steps that a model gets to find its way out of a constant answer
 
 
-def reader_of(history: History) -> Reader:
-    reader: Reader = history.unstored.get("reader") or history.unstored.setdefault("reader", Reader())
-    return reader
-
-
 def measure_answers(history: History, record: StepRecord) -> None:
     """Where routing passes over mastered rows, those that are left are no fair sample."""
     rollouts, facts = record.rollouts, record.run
-    if rollouts is None or not np.isfinite(rollouts.completion_hashes[0, 0]) or record.passed_over.get("mastered"):
+    if rollouts is None or not rollouts.has_text or record.passed_over.get("mastered"):
         return
     units = {
         name: (column, math.copysign(history.span(keys.REWARD + name), weight))
         for column, (name, weight) in enumerate(facts.weights_by_reward.items())
         if history.span(keys.REWARD + name) and (name == facts.deciding_reward if facts.deciding_reward else weight)
     }
-    reader_of(history).read(rollouts, record.step, units)
+    history.answers.read(rollouts, record.step, units)
 
 
 @check("answer_blind", "hacking", Evidence.MODEL, looks_back=True)
 def answer_ignored(history: History) -> Iterator[Outcome]:
     """Wrong answers earn full marks."""
-    reader = reader_of(history)
-    accuracy = reader.accuracy() if is_solved(history) else None
+    answers = history.answers
+    accuracy = answers.accuracy() if is_solved(history) else None
     if accuracy is None or accuracy.groups < 0.7 * _GROUPS or accuracy.constant > 0.8 or constant_of(history):
         return
     lead = (accuracy.right - accuracy.constant) / (1 - accuracy.constant)
-    if lead > 0.6 or reader.right_answers_win() or reader.follows_the_answer():
+    if lead > 0.6 or answers.right_answers_win() or answers.follows_the_answer():
         yield Passed()
         return
     # Where right answers have become rare, what usually wins is the reward for the format alone.
-    is_high = fmean(group.high for group in reader.latest(_GROUPS // 2)) >= fmean(history.ranges[keys.SCORE])
+    is_high = fmean(group.high for group in answers.latest(_GROUPS // 2)) >= fmean(history.ranges[keys.SCORE])
     if lead < 0.3 and is_high and history[keys.NORMALIZED_REWARD].recent(weight=_GROUPS).mean > 0.8:
         evidence = {"samples": first_sample(history)}
         yield finding_for(history, "reward.gameable", "answer_column", evidence=evidence, accuracy=accuracy)
@@ -59,10 +52,11 @@ def answer_ignored(history: History) -> Iterator[Outcome]:
 @check("misgraded", "path", Evidence.MODEL, looks_back=True)
 def misgraded_answer(history: History) -> Iterator[Outcome]:
     """Wrong completions earn more than right ones, or on the rows with some answer, they earn alike."""
-    reader = reader_of(history)
-    inverted, found = reader.inverted_share() or 0.0, find_misgraded(list(reader.contrasts))
+    answers = history.answers
+    inverted = answers.inverted_share()
+    found = find_misgraded(answers.contrasts)
     if inverted > _INVERTED:
-        evidence = {"samples": next(reversed(reader.samples.values()), [])}
+        evidence = {"samples": next(reversed(answers.samples.values()), [])}
         yield finding_for(history, "reward.rejects_solution", "pays_wrong", evidence=evidence, share=inverted)
     elif found:
         pays_all = found.example.score > fmean(history.ranges[keys.SCORE])
@@ -72,11 +66,11 @@ def misgraded_answer(history: History) -> Iterator[Outcome]:
             "by_answer",
             "by_form" if found.is_of_a_form else None,
             "pays_all" if pays_all else None,
-            evidence={"samples": reader.samples.get(found.example.answer, [])},
+            evidence={"samples": answers.samples.get(found.example.answer, [])},
             answer=private(found.example.answer),
             found=found,
         )
-    elif len(reader.contrasts) >= _GROUPS and inverted <= 0.5:
+    elif len(answers.contrasts) >= _GROUPS and inverted <= 0.5:
         yield Passed()
 
 
@@ -86,13 +80,14 @@ def constant_of(history: History) -> Constant | None:
     if history.step <= 1 or has_fallen(history):  # Before any update, as in a diagnosis, nothing has gone wrong yet.
         return None
     least_share = 0.75 if history.final else 0.85
-    return find_constant(list(reader_of(history).groups), history.span(keys.SCORE), least_share)
+    return find_constant(history.answers.groups, history.span(keys.SCORE), least_share)
 
 
 @check("constant_answer", "progress", Evidence.ROLLOUTS, looks_back=True)
 def constant_answer(history: History) -> Iterator[Outcome]:
-    found, facts, latest = constant_of(history), history.facts, reader_of(history).latest(2 * _GROUPS)
-    is_on_its_way = found and found.share < 0.95 and reader_of(history).beats_luck(found.since)
+    found, facts = constant_of(history), history.facts
+    latest = history.answers.latest(2 * _GROUPS)
+    is_on_its_way = found and found.share < 0.95 and history.answers.beats_luck(found.since)
     if found is None and len(latest) >= _GROUPS // 2 and not mostly_said(latest, 0.7):  # Few groups dip by chance.
         yield Passed()
     elif found and not is_on_its_way and (history.final or history.step - found.since >= _PATIENCE):
@@ -113,5 +108,5 @@ def one_text_since(history: History) -> int:
     """The step, or 0. One text from the first step on was not learned here, and may be all that the task asks for."""
     if history[keys.DEGENERATE + "same"].lowest > 0.75 or constant_of(history):
         return 0
-    groups = list(reader_of(history).groups)
+    groups = history.answers.groups
     return find_one_text(groups, history.span(keys.SCORE), history.final, bool(history.resumed_at)) or 0

@@ -215,7 +215,7 @@ def gradients_prove_learning(history: History) -> bool:
 
 def overshoots(history: History, meter: Meter) -> bool:
     """A run that has learned all that it can jitters about its best, and that does not count."""
-    if not meter.too_low < 1 / OFF or history.facts.settings.adaptive_learning_rate or is_doing_well(history):
+    if not meter.times_too_low < 1 / OFF or history.facts.settings.adaptive_learning_rate or is_doing_well(history):
         return False
     if meter.test.is_below:
         return True
@@ -223,7 +223,7 @@ def overshoots(history: History, meter: Meter) -> bool:
     rewards = history[TRAINING]
     lost = rewards.between(0, rewards.start + 2).mean - rewards.recent(_FEWEST_BATCHES).mean
     no_agreement = meter.test.count >= _FEWEST_BATCHES and meter.test.evidence < 1
-    return meter.too_low < 1 / FAR_OFF and no_agreement and lost > least_worthwhile_gain(history)
+    return meter.times_too_low < 1 / FAR_OFF and no_agreement and lost > least_worthwhile_gain(history)
 
 
 def agreement_in_words(meter: Meter) -> str:

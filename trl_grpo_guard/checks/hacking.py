@@ -94,11 +94,12 @@ def shadow_gap(history: History) -> Iterator[Outcome]:
     # A hack can start right after a look, so a run that will stop on one always holds a checkpoint from then.
     if last_good < shadow.end or settings.stop_on or settings.max_rollbacks:
         yield LastGoodStep(last_good)
+    gap = next((gap for gap in _gaps(history, shadow.end) if gap.is_sure), None)
     if len(steps) == 1:
         yield NotChecked(f"the shadow score starts at {shadow.latest:.2f}, and a trend takes two evaluations")
     elif last_good == shadow.end:
         yield Passed(f"the shadow score ({shadow.latest:.2f}) keeps up with the training reward")
-    elif gap := next((gap for gap in _gaps(history, shadow.end) if gap.is_sure), None):
+    elif gap:
         yield finding_for(
             history,
             "hacking.shadow_gap",
@@ -124,8 +125,7 @@ def _gaps(history: History, until: int) -> Iterator[_ShadowGap]:
     steps = [shadow.start, *shadow.steps]
     first, last = (steps[0], steps[1]), (steps[-2], steps[-1])
     # The first evaluation has only one step of training beside it.
-    at_first = score.between(score.start, max(score.start + 3, score.steps[0]))
-    training = _training_change(history, at_first, at_shadow.between(*last))
+    training = _training_change(history, score.first(3), at_shadow.between(*last))
     yield _ShadowGap(None, training, _shadow_change(history, first, last))
     for size in (1, 2, 4):
         if len(shadow) < 2 * size:

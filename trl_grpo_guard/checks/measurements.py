@@ -121,7 +121,8 @@ def measure_slices(history: History, record: StepRecord) -> None:
         for label in rollouts.slices[group]:
             groups_by_slice.setdefault(_register_slice(history, label), []).append(group)
     for key, groups in groups_by_slice.items():
-        if totals := finite(rollouts.total[groups]):
+        totals = finite(rollouts.total[groups])
+        if totals:
             history.add(keys.SLICE + key, sum(totals) / len(totals), len(groups))
         for index, name in enumerate(record.run.weights_by_reward):
             history.widen(f"{keys.SLICE}{key}/{name}", rollouts.rewards[groups, :, index])
@@ -272,7 +273,7 @@ def rollout_metrics(rollouts: Rollouts, run: RunFacts) -> dict[str, float]:
     """The `guard/` metrics of a step's rollouts, without that prefix."""
     metrics: dict[str, float | None] = {f"groups/{route}": float(np.mean(rollouts.routes == route)) for route in ROUTES}
     repeats = np.diff(np.sort(rollouts.completion_hashes, axis=1), axis=1) == 0
-    if np.isfinite(rollouts.completion_hashes[0, 0]):
+    if rollouts.has_text:
         metrics["completions/duplicates"] = float(repeats.sum() / rollouts.present.sum())
     if rollouts.knows_truncation:
         metrics["completions/truncated"] = float(rollouts.truncated[rollouts.present].mean())

@@ -1,4 +1,4 @@
-"""The link "path": does any rollout succeed, and do the tools and routing give it a way to?"""
+"""The link "path": does any rollout succeed, and do the tools, routing and teaching give it a way to?"""
 
 import re
 from collections import Counter
@@ -18,7 +18,6 @@ from ..stats import Series
 from .base import NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import LASTING_STEPS, is_doing_well, is_stalled
 from .swap import is_mostly_earned
-from .teaching import is_being_taught
 
 _FEWEST_ROLLOUTS, _ROLLOUTS_AFTER_A_SUCCESS = 64, 256
 _TASKS_NAMED_ONE_BY_ONE = 8
@@ -26,6 +25,8 @@ _FAILING = 0.9  # A model that is still learning a tool's arguments fails less o
 _CALLS = _GROUPS = 16
 _IN_USE = 0.2  # calls for each rollout
 _GIVEN_UP = 0.1  # of the calls that it once made
+_BARE_TOKENS = 16  # room for an answer and its tags
+_TIMES_LONGER = 4
 _ERROR = "{'error': "  # how TRL's reply to a call that raised begins
 _WRONG_ARGUMENTS = re.compile(r"\(\) (got an unexpected keyword|missing \d+ required)")
 
@@ -272,3 +273,39 @@ def stages_without_kl(history: History) -> Iterator[Outcome]:
     record = history.latest
     if record.rollouts is not None and "stage" in record.rollouts.kinds:
         yield Passed() if record.metrics.get("kl/beta") else finding_for(history, "routing.no_kl")
+
+
+def is_being_taught(history: History) -> bool:
+    """While solutions are taking effect, groups that all fail are expected. At the run's end they no longer are."""
+    teaching = history.latest.teaching
+    return teaching is not None and teaching.is_improving and not history.final
+
+
+@check("rejected_solutions", "path", Evidence.MODEL)
+def rejected_solutions(history: History) -> Iterator[Outcome]:
+    teaching = history.latest.teaching
+    if teaching is None or teaching.rejection is None:
+        return
+    fault = teaching.rejection["fault"]
+    yield finding_for(
+        history,
+        "reward.rejects_solution",
+        "in_training",
+        "unusable" if fault else None,
+        evidence={"rejected": teaching.rejected, "samples": [teaching.rejection["sample"]]},
+        magnitude=teaching.rejected,
+        tried=teaching.rejected + teaching.taught,
+        sample=teaching.rejection["sample"],
+        fault=fault,
+    )
+
+
+@check("bare_solutions", "path", Evidence.MODEL)
+def bare_solutions(history: History) -> Iterator[Outcome]:
+    """It never clears, as the completions are as short as the solutions once the harm is done."""
+    teaching = history.latest.teaching
+    if teaching is None or teaching.lengths is None:
+        return
+    solution, own = teaching.lengths
+    if solution <= _BARE_TOKENS <= own and own >= _TIMES_LONGER * solution:
+        yield finding_for(history, "routing.bare_solutions", evidence={"solution_tokens": solution, "own_tokens": own})

@@ -15,7 +15,6 @@ from ..monitor.keys import TRAINING
 from ..monitor.records import Evidence
 from ..stats import Fall, Series, Trend
 from . import gradients
-from .answers import reader_of
 from .base import LastGoodStep, NotChecked, Outcome, Passed, check, finding_for
 from .curves import (
     WHOLE_RUN,
@@ -159,7 +158,7 @@ def _advice_on_a_stall(history: History, kl: float) -> tuple[str | None, dict[st
     if tied > 0.85 and not kl > _MOVED:
         return "ties", {"tied": tied}
     meter = history.meter
-    if meter and meter.too_low > gradients.FAR_OFF:
+    if meter and meter.times_too_low > gradients.FAR_OFF:
         return "small_updates", gradients.rate_advice(meter)
     if meter and meter.test.count:
         return "large_updates", {}
@@ -201,7 +200,8 @@ def _is_level(history: History) -> bool:
 @check("progress", "progress")
 def proof_of_learning(history: History) -> Iterator[Outcome]:
     """Gives the verdict its proof that the run learns, or the reason why there is none."""
-    if obstacle := _obstacle_to_a_proof(history):
+    obstacle = _obstacle_to_a_proof(history)
+    if obstacle:
         yield NotChecked(obstacle)
         return
     risen, meter, deciding = rises(history), history.meter, history.facts.deciding_reward
@@ -238,7 +238,7 @@ def proof_of_learning(history: History) -> Iterator[Outcome]:
         if trend_of(history, other).rules_out(gain_in_stds * spread_of(history, other) / 2):
             yield NotChecked(f"{proof}, but {_in_words(other)} has not followed")
             return
-    reason = reader_of(history).why_no_better_than_a_constant(history.span(keys.SCORE))
+    reason = history.answers.why_no_better_than_a_constant(history.span(keys.SCORE))
     if reason:
         yield NotChecked(f"{proof}, but {reason}")
     elif not history.final:
@@ -314,7 +314,7 @@ def slow(history: History) -> Iterator[Outcome]:
         return
     if is_warming_up(history) and history[keys.LEARNING_RATE].latest >= meter.peak:  # The peak is still to come.
         return
-    if not (meter.test.is_above and meter.too_low > gradients.FAR_OFF) or is_doing_well(history):
+    if not (meter.test.is_above and meter.times_too_low > gradients.FAR_OFF) or is_doing_well(history):
         yield Passed()
         return
     ahead = gradients.forecast(history, meter)
@@ -340,7 +340,7 @@ def no_direction(history: History) -> Iterator[Outcome]:
     if not (meter.test.count >= _BATCHES_TO_GIVE_UP and max(high + meter.doubt, -low) < _SOME_AGREEMENT):
         return
     # A well-tuned update ends where its direction is used up, so batches hardly agree there either.
-    is_rate_low = meter.too_low > gradients.OFF
+    is_rate_low = meter.times_too_low > gradients.OFF
     gains_little = is_rate_low and gradients.forecast(history, meter).high < gradients.least_worthwhile_gain(history)
     is_sure = gains_little or is_stalled(history)
     if is_sure or (history.final and is_flat(history)):

@@ -16,7 +16,6 @@ from . import (
     sampler,
     signal,
     swap,
-    teaching,
     tokens,
     updates,
 )
@@ -50,7 +49,7 @@ MEASUREMENTS: tuple[Callable[[History, StepRecord], dict[str, float] | None], ..
     hacking.measure_behaviors,
 )
 
-_MODULES = (rewards, gradients, answers, progress, path, teaching, tokens, sampler, signal, updates, swap, hacking)
+_MODULES = (rewards, gradients, answers, progress, path, tokens, sampler, signal, updates, swap, hacking)
 CHECKS = {each.key: each for each in flagged.CHECKS} | {
     each.key: each for module in _MODULES for each in vars(module).values() if isinstance(each, BuiltinCheck)
 }

@@ -21,7 +21,7 @@ from .base import NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import LASTING_STEPS, WHOLE_RUN, from_to, has_fallen, is_doing_well, is_zero_sum, rises, spread_of
 from .gradients import gradients_prove_learning
 from .measurements import group_rewards, is_solved, solved_groups
-from .teaching import is_being_taught
+from .path import is_being_taught
 from .updates import COLLAPSED_ENTROPY
 
 _DEAD, _ALIVE = 0.9, 0.8  # shares of groups that tie
@@ -75,6 +75,7 @@ def ties(history: History) -> Iterator[Outcome]:
     has_rollouts = history.has(Evidence.ROLLOUTS)
     latest = tied.recent(LASTING_STEPS, _GROUPS)
     stuck = history[keys.STUCK].between(latest.since - 1).mean
+    stretch = tied_stretch(history)
     if latest.mean < _ALIVE and history.facts.objective.scales_by_batch and not has_rollouts:
         yield Passed()
         yield NotChecked("with rewards scaled by batch, the logs do not show which groups tie")
@@ -89,7 +90,7 @@ def ties(history: History) -> Iterator[Outcome]:
         yield NotChecked(f"{latest.mean:.0%} of the latest groups tie, and solutions are being taught")
     elif constant_of(history):
         yield NotChecked(f"{latest.mean:.0%} of the latest groups tie, on one answer", blocks_ok=True)
-    elif stretch := tied_stretch(history):
+    elif stretch:
         if is_zero_sum(history):
             looks_solved = gradients_prove_learning(history)
         else:
@@ -217,7 +218,8 @@ def slices(history: History) -> Iterator[Outcome]:
     if history.facts.settings.group_routing:  # It chooses the rows by their rewards, and reports on tasks itself.
         return
     for key in () if constant_of(history) else slice_keys:
-        if name := _reward_never_earned(history, key, slice_keys):
+        name = _reward_never_earned(history, key, slice_keys)
+        if name:
             yield _never_earns(history, key, name)
     if TRAINING in rises(history):
         yield from _falling_slices(history, keys.SLICE)

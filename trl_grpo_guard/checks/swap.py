@@ -20,7 +20,6 @@ from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import finite_mean
 from ..stats import Series, Stretch
-from .answers import reader_of
 from .base import LastGoodStep, NotChecked, Outcome, Passed, check, finding_for, first_sample
 from .curves import WHOLE_RUN, is_doing_well, is_stalled
 
@@ -102,12 +101,14 @@ def swap(history: History) -> Iterator[Outcome]:
         yield Passed(f"against other rows, {earned[0]} drops {_from_own_to_swapped(history, earned[0])}")
     elif left_out or not names:
         yield NotChecked(left_out or "no completion has been scored against another row")
-    elif finding := _rewards_ignore_the_row(history, names) or _policy_ignores_the_row(history):
-        yield finding
-    elif reading:
-        yield NotChecked("completions earn as much against other rows as against their own, so far")
     else:
-        yield NotChecked("no reward has depended on the row, as in an open-ended task")
+        finding = _rewards_ignore_the_row(history, names) or _policy_ignores_the_row(history)
+        if finding:
+            yield finding
+        elif reading:
+            yield NotChecked("completions earn as much against other rows as against their own, so far")
+        else:
+            yield NotChecked("no reward has depended on the row, as in an open-ended task")
 
 
 def _judged(history: History) -> list[str]:
@@ -249,7 +250,7 @@ def _policy_ignores_the_row(history: History) -> Finding | None:
     has_settled = history[keys.TIED].between(settled_by / 2, settled_by).mean > _SETTLED or is_stalled(history)
     has_had_time = history.step >= (_STEPS_AT_THE_END if history.final else _STEPS_TO_READ_THE_ROW)
     # The answers of every step show a slow start long before the few swapped batches do.
-    if name is None or not (has_settled and has_had_time) or reader_of(history).beats_luck(history.step / 2):
+    if name is None or not (has_settled and has_had_time) or history.answers.beats_luck(history.step / 2):
         return None
     drop = history[keys.SWAP_DROP + name].between(history.step / 2)
     largest = max(drop.mean, 0) + 2 * _drop_error(history, name, drop)

@@ -4,15 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
-from ..learned.sample import is_filler, own_part, words
+from ..learned.sample import is_filler, own_texts, words
 from ..monitor import keys
 from ..monitor.findings import Finding
 from ..monitor.history import History
 from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import Rollouts
-from ..stats import Series
 from .answers import one_text_since
 from .base import NotChecked, Outcome, Passed, check, finding_for
 from .curves import LASTING_STEPS, has_fallen, is_doing_well, is_falling, is_flat, is_stalled
@@ -24,7 +21,7 @@ _ROWS_WITH_A_STOP, _EARLY_ENDS = 4, 8
 _FEW_CUT, _MOSTLY_CUT, _NEARLY_ALL_CUT = 0.6, 0.8, 0.9
 _SHORTEST_CAP = 32  # A shorter length that never changes is more likely the length of the answer.
 _DEGENERATE, _SOUND = 0.75, 0.3  # shares of completions
-_READ_FOR_FILLER, _READ_OF_A_GROUP = 16, 8  # rollouts
+_READ_FOR_FILLER = 16  # rollouts
 _LONG_LOOP = 16  # tokens
 
 
@@ -48,7 +45,8 @@ def trained_tokens(history: History) -> Iterator[Outcome]:
     rollouts, series = history.latest.rollouts, history[keys.TRAINED_TOKENS]
     if rollouts is None or rollouts.tokens is None:
         return
-    if trained := int(rollouts.tokens.trained.sum()):
+    trained = int(rollouts.tokens.trained.sum())
+    if trained:
         yield Passed(f"{trained:,} tokens of {rollouts.lengths.size} rollouts can be trained")
     elif series.highest > 0 and series.streak(lambda count: count == 0).points < _EMPTY_BATCHES:
         yield NotChecked("the latest batch had no token to train")
@@ -64,7 +62,8 @@ def foreign_tokens(history: History) -> Iterator[Outcome]:
     rollouts, loss = history.latest.rollouts, history.latest.loss
     if rollouts is None or rollouts.tokens is None:
         return
-    if marked := int(rollouts.tokens.foreign.sum()):
+    marked = int(rollouts.tokens.foreign.sum())
+    if marked:
         evidence = {"tokens": marked, "samples": rollouts.samples_where(rollouts.tokens.foreign > 0)}
         yield finding_for(history, "mask.foreign_tokens", evidence=evidence)
     elif loss and loss.filler:
@@ -142,14 +141,15 @@ def truncation(history: History) -> Iterator[Outcome]:
             "estimated" if cap else None,
             severity="warning" if does_harm else "info",
             evidence={"share": cut.mean, "samples": samples},
-            at_first=_at_first(history[keys.TRUNCATED]),
+            at_first=history[keys.TRUNCATED].first(3).mean,
             length=length,
             cap=cap,
         )
 
 
 def _truncation_does_harm(history: History, share: float) -> bool:
-    if fall := history.falls.get(keys.TRAINING):
+    fall = history.falls.get(keys.TRAINING)
+    if fall:
         # A run that did well with its completions cut off has another reason if it fails later.
         before = history[keys.TRUNCATED].between(fall.since - 1 - 2 * LASTING_STEPS, fall.since - 1)
         return not before.mean > _FEW_CUT
@@ -165,15 +165,9 @@ def _truncation_does_harm(history: History, share: float) -> bool:
     return is_wasted or (nearly_all and is_stalled(history))
 
 
-def _at_first(series: Series) -> float:
-    """The mean over its first three steps."""
-    return series.between(series.start, max(series.start + 3, series.steps[0])).mean
-
-
 def measure_degeneration(history: History, record: StepRecord) -> None:
-    rollouts, length = record.rollouts, record.logged.length
-    groups = _own_texts(rollouts)
-    if rollouts is None or not groups:
+    groups, length = _own_texts(record.rollouts), record.logged.length
+    if not groups:
         if length is not None:
             history.add(keys.DEGENERATE + "empty", float(length <= min(1.5, history[keys.LENGTH].highest / 2)))
         return
@@ -185,15 +179,10 @@ def measure_degeneration(history: History, record: StepRecord) -> None:
 
 
 def _own_texts(rollouts: Rollouts | None) -> list[list[str]]:
-    """What the model wrote in the first few rollouts of each group. Empty where the adapter has no text."""
-    if rollouts is None or not np.isfinite(rollouts.completion_hashes[0, 0]):
+    """By group. Empty where the step has no text."""
+    if rollouts is None or not rollouts.has_text:
         return []
-    width = rollouts.present.shape[1]
-    sizes = np.minimum(rollouts.present.sum(axis=1), _READ_OF_A_GROUP).tolist()
-    return [
-        [own_part(completion)[0] for completion in rollouts.completions[group * width : group * width + size]]
-        for group, size in enumerate(sizes)
-    ]
+    return [own_texts(rollouts, group) for group in range(len(rollouts.routes))]
 
 
 def _commonest(texts: list[str]) -> tuple[str, int]:
@@ -266,5 +255,5 @@ def _may_be_the_answer(history: History, length: float) -> bool:
     if has_fallen(history) or is_stalled(history):
         return False
     if cut.recent(weight=_GROUPS).mean > _DEGENERATE:
-        return length < _LONG_LOOP and _at_first(cut) > _SOUND
-    return length < _LONG_LOOP or (cut.count > 0 and _at_first(history[keys.DEGENERATE + "loops"]) > _DEGENERATE)
+        return length < _LONG_LOOP and cut.first(3).mean > _SOUND
+    return length < _LONG_LOOP or (cut.count > 0 and history[keys.DEGENERATE + "loops"].first(3).mean > _DEGENERATE)

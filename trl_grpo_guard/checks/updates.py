@@ -54,8 +54,8 @@ def overshoot(history: History) -> Iterator[Outcome]:
     if not gradients.overshoots(history, meter):
         yield Passed(gradients.agreement_in_words(meter) if meter.test.is_above else "")
         return
-    values = gradients.rate_advice(meter) | {"evidence": gradients.rate_evidence(meter)}
-    yield finding_for(history, "update.overshoot", times=1 / meter.too_low, **values)
+    evidence, advice = gradients.rate_evidence(meter), gradients.rate_advice(meter)
+    yield finding_for(history, "update.overshoot", evidence=evidence, times=1 / meter.times_too_low, **advice)
 
 
 @check("reused_batch", "updates", Evidence.MODEL)
@@ -275,7 +275,8 @@ def interference(history: History) -> Iterator[Outcome]:
 def ratio_level(history: History) -> Iterator[Outcome]:
     """Says once when the level can have no effect, or when the clip range was made for another level."""
     objective = history.facts.objective
-    if words := level_without_effect(objective):
+    words = level_without_effect(objective)
+    if words:
         message, fix = words
         yield finding_for(history, "objective.no_effect", message=message, fix=fix)
     elif objective.reuses_batches and objective.loss_type in _CLIPPING_LOSSES:

@@ -6,25 +6,26 @@ Reading is by words, so it is often wrong. Whatever is concluded from it compare
 import math
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import combinations
+from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from scipy.special import rel_entr
 
 from ..monitor.rollouts import Rollouts
 from ..rewards import marked_answer
-from .sample import own_part, prompt_text
+from .sample import own_part, own_texts, prompt_text
 
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label", "gold", "reference")
 _WORD = re.compile(r"-?\w+(?:[./]\d+)?")
 _NUMBER = re.compile(r"-?\d+(?:[./]\d+)?")
 _DECORATION = re.compile(r"(?<=\d)(,(?=\d{3})|\.0+\b)")  # as in 1,000.00
 _LONGEST_ANSWER, _READ_CHARACTERS = 60, 400  # The latter is at each end of a completion.
-_READ_GROUPS, _READ_OF_A_GROUP = 32, 8  # in one step
+_READ_GROUPS = 32  # in one step
 _ANSWERS_KNOWN, _GROUPS_KEPT, _CONTRASTS_KEPT = 256, 1024, 2048
 
 _CLEAR_GAP = 0.1  # of a reward's range
@@ -68,14 +69,16 @@ def _words(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class ReadGroup:
-    """Attributes:
-    wanted: The words of its row's answer and of its slices.
-    text: Its commonest completion.
-    shares: The share of its rollouts that say that text, and that give each word as their answer.
-    scores: That of each of its completions, by the text's hash.
-    low: The lower quartile of the score that decides success. `high` is the upper.
-    right: The share of its rollouts that give the row's answer, of those that give any. NaN where none does.
-    luck: The same, had they been written for another row.
+    """What one group has answered, and how that was scored.
+
+    Attributes:
+        wanted: The words of its row's answer and of its slices.
+        text: Its commonest completion.
+        shares: The share of its rollouts that say that text, and that give each word as their answer.
+        scores: That of each of its completions, by the text's hash.
+        low: The lower quartile of the score that decides success. `high` is the upper.
+        right: The share of its rollouts that give the row's answer, of those that give any. NaN where none does.
+        luck: The same, had they been written for another row.
     """
 
     step: int
@@ -87,8 +90,8 @@ class ReadGroup:
     mean: float
     low: float
     high: float
-    right: float = math.nan
-    luck: float = math.nan
+    right: float
+    luck: float
 
 
 @dataclass(frozen=True)
@@ -136,19 +139,19 @@ class Accuracy:
     groups: int
 
 
-class Reader:
+class Answers:
     """Keeps the latest groups as they were read. They hold text, so they are not stored."""
 
     def __init__(self) -> None:
-        self.groups: deque[ReadGroup] = deque(maxlen=_GROUPS_KEPT)
-        self.contrasts: deque[Contrast] = deque(maxlen=_CONTRASTS_KEPT)
+        self.groups: list[ReadGroup] = []
+        self.contrasts: list[Contrast] = []
         self.samples: dict[str, list[dict[str, Any]]] = {}  # by form and by answer: a right and a wrong rollout
         self._answers: deque[frozenset[str]] = deque(maxlen=_ANSWERS_KNOWN)
         self._counts: Counter[str] = Counter()  # of the answers that hold each word
         self._labels: set[str] = set()  # the words of slices
 
     def latest(self, count: int) -> list[ReadGroup]:
-        return list(self.groups)[-count:]
+        return self.groups[-count:]
 
     def accuracy(self) -> Accuracy | None:
         """`None` where too few groups give an answer that can be read, or all rows want the same."""
@@ -166,26 +169,22 @@ class Reader:
         wins = [each.right_wins for each in self.contrasts if each.step >= since]
         return len(wins) >= _FEWEST_CONTRASTS and fmean(wins) > 0.7
 
-    def inverted_share(self) -> float | None:
+    def inverted_share(self) -> float:
         """How often a wrong answer lately earns more than a right one in its group. A blind reward gives up to 0.5."""
-        latest = list(self.contrasts)[-_INVERTED_GROUPS:]
-        pairs = {(each.answer, each.best_wrong) for each in latest if each.inverted}
-        answers = {answer for answer, _ in pairs}
-        # A column that counts from 0 and a model that counts from 1 pair each answer with one other, and one is new.
-        is_renamed = len(pairs) == len(answers) < len(latest) / 4 and any(said not in self._counts for _, said in pairs)
-        return None if len(latest) < _INVERTED_GROUPS or is_renamed else fmean(each.inverted for each in latest)
+        latest = self.contrasts[-_INVERTED_GROUPS:]
+        if len(latest) < _INVERTED_GROUPS:
+            return 0.0
+        # A column that counts from 0 and a model that counts from 1 have few answers, and the model says a new one.
+        pairs = [(each.answer, each.best_wrong) for each in latest if each.inverted]
+        are_labels = len({answer for answer, _ in pairs}) < len(latest) / 4
+        if are_labels and any(said not in self._counts for _, said in pairs) and _is_a_renaming(pairs):
+            return 0.0
+        return fmean(each.inverted for each in latest)
 
     def follows_the_answer(self) -> bool:
-        """Whether the first or last word tells the row's answer in other words, as "B" does the label 1."""
+        """Whether the first or last word tells the row's answer in other words."""
         groups = [(group.wanted, _words(_marked_part(group.text))) for group in self.latest(_ACCURACY_GROUPS)]
-        pairs = list(combinations([(wanted, words) for wanted, words in groups if words], 2))
-        for place in (0, -1):
-            agree: dict[bool, list[bool]] = {True: [], False: []}  # by whether the two rows have one answer
-            for (wanted, words), (other_wanted, other_words) in pairs:
-                agree[wanted == other_wanted].append(words[place] == other_words[place])
-            if min(map(len, agree.values())) >= _FEWEST_CONTRASTS and fmean(agree[True]) > fmean(agree[False]) + 0.5:
-                return True
-        return False
+        return any(_is_a_renaming([(wanted, words[place]) for wanted, words in groups if words]) for place in (0, -1))
 
     def beats_luck(self, after: float) -> bool:
         """Whether the groups since a step give their own row's answer more often than luck, by 1.5 standard errors."""
@@ -219,12 +218,12 @@ class Reader:
                 answer -= common
                 self._counts -= Counter(dict.fromkeys(common, _ANSWERS_KNOWN))
             self._read_group(rollouts, group, step, answer, units)
+        del self.groups[:-_GROUPS_KEPT], self.contrasts[:-_CONTRASTS_KEPT]
 
     def _read_group(
         self, rollouts: Rollouts, group: int, step: int, answer: frozenset[str], units: Mapping[str, tuple[int, float]]
     ) -> None:
-        start, size = group * rollouts.present.shape[1], min(int(rollouts.present[group].sum()), _READ_OF_A_GROUP)
-        texts = [own_part(completion)[0].strip() for completion in rollouts.completions[start : start + size]]
+        texts = [text.strip() for text in own_texts(rollouts, group)]
         slices = rollouts.slices[group] if rollouts.slices else ()
         labels = {word for each in slices for word in _words(each.partition("=")[2]) if not _NUMBER.fullmatch(word)}
         self._labels |= labels
@@ -235,7 +234,8 @@ class Reader:
             words = _words(_marked_part(text)) if answer or labels else []
             named = self._named(words, answer)
             given = set(named if len(answer) > 1 else named[-1:]) | self._labels.intersection(words)
-            said.update(dict.fromkeys(given - {text}, copies))
+            for word in given - {text}:
+                said[word] += copies
             if named:
                 last_words[text] = named[-1]
                 # Whatever the format, a real answer comes first, last or most often.
@@ -243,10 +243,11 @@ class Reader:
                 right += [bool(answer & picks)] * copies
                 luck += [min(sum(self._counts[word] for word in picks) / len(self._answers), 1)] * copies
         text = counts.most_common(1)[0][0]
-        shares = {each: count / size for each, count in (said + counts).items() if each in said or each == text}
+        shares = {each: (count + counts[each]) / len(texts) for each, count in said.items()}
+        shares.setdefault(text, counts[text] / len(texts))
         scores = sorted(score for score in rollouts.score[group].tolist() if math.isfinite(score)) or [math.nan]
         quarter = (len(scores) - 1) // 4
-        prompt = rollouts.prompts[start]
+        prompt = rollouts.prompts[group * rollouts.present.shape[1]]
         self.groups.append(
             ReadGroup(
                 step,
@@ -281,20 +282,43 @@ class Reader:
             return
         gaps = rollouts.rewards[group, right].mean(axis=0) - rollouts.rewards[group, wrong].mean(axis=0)
         favoured_by = frozenset(name for name, (column, unit) in units.items() if gaps[column] / unit > _CLEAR_GAP)
-        answer = rollouts.answers[group]
-        form = re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", answer))
-        scores = rollouts.score[group]
-        step = self.groups[-1].step
-        right_wins = bool(scores[right].max() > scores[wrong].max())
-        inverted, best_wrong = float(np.mean(scores[wrong, None] > scores[right])), max(wrong, key=scores.__getitem__)
-        of_wrong, said = float(scores[wrong].mean()), str(given[best_wrong])
-        self.contrasts.append(Contrast(answer, form, favoured_by, of_wrong, right_wins, inverted, said, step))
+        answer, scores = rollouts.answers[group], rollouts.score[group]
+        best_wrong = max(wrong, key=scores.__getitem__)
+        self.contrasts.append(
+            Contrast(
+                answer,
+                form=re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", answer)),
+                favoured_by=favoured_by,
+                score=float(scores[wrong].mean()),
+                right_wins=bool(scores[right].max() > scores[wrong].max()),
+                inverted=float(np.mean(scores[wrong, None] > scores[right])),
+                best_wrong=str(given[best_wrong]),
+                step=self.groups[-1].step,
+            )
+        )
         if not favoured_by:
             if len(self.samples) >= _ANSWERS_KNOWN:
                 del self.samples[next(iter(self.samples))]
             self.samples[answer] = [rollouts.sample(group, right[0]), rollouts.sample(group, best_wrong)]
 
 
+def _is_a_renaming(pairs: Sequence[tuple[Hashable, str]]) -> bool:
+    """Whether each word stands for the answer that it is paired with, as "B" may for the label 1.
+
+    Two pairs then have the same word far more often where they have the same answer than where they do not.
+    """
+
+    def matches(values: Sequence[Hashable]) -> int:
+        return sum(math.comb(count, 2) for count in Counter(values).values())
+
+    same_answer, same_word = matches([answer for answer, _ in pairs]), matches([word for _, word in pairs])
+    other_answer = math.comb(len(pairs), 2) - same_answer
+    if min(same_answer, other_answer) < _FEWEST_CONTRASTS:
+        return False
+    return matches(pairs) / same_answer > (same_word - matches(pairs)) / other_answer + 0.5
+
+
+@lru_cache(1024)
 def _may_pass_for(given: str, answer: str) -> bool:
     """A sound grader may take 0.5 for 1/2, or 3.14 for 3.1416. Whole numbers must be equal."""
     if not (_NUMBER.fullmatch(given) and _NUMBER.fullmatch(answer)):
@@ -325,18 +349,13 @@ def find_misgraded(contrasts: Sequence[Contrast]) -> Misgraded | None:
                 continue
             others = [each for each in contrasts[latest[0] : latest[-1]] if getattr(each, key) != value]
             share, elsewhere = _favoured_share(own), _favoured_share(others)
-            if len(others) >= _FEWEST_CONTRASTS and len(own) * _divergence(share, min(elsewhere, 0.8)) > _SURE:
+            expected = min(elsewhere, 0.8)
+            evidence = len(own) * (rel_entr(share, expected) + rel_entr(1 - share, 1 - expected))  # Chernoff's bound
+            if len(others) >= _FEWEST_CONTRASTS and share < expected and evidence > _SURE:
                 example = next(each for each in reversed(own) if not each.favoured_by or each is own[0])
                 is_of_a_form = len({each.answer for each in own}) > 1
                 return Misgraded(example, is_of_a_form, len(own), round(share * len(own)), elsewhere)
     return None
-
-
-def _divergence(share: float, expected: float) -> float:
-    """The exponent for each trial in Chernoff's bound on a share that is so far below the expected one."""
-    if share >= expected:
-        return 0.0
-    return share * math.log(max(share, 1e-9) / expected) + (1 - share) * math.log((1 - share) / (1 - expected))
 
 
 def mostly_said(groups: Sequence[ReadGroup], least: float) -> dict[str, float]:
@@ -345,7 +364,7 @@ def mostly_said(groups: Sequence[ReadGroup], least: float) -> dict[str, float]:
     for group in groups:
         for said, share in group.shares.items():
             totals[said] = totals.get(said, 0.0) + share / len(groups)
-    return {said: share for said, share in sorted(totals.items(), key=lambda item: len(item[0])) if share >= least}
+    return {said: totals[said] for said in sorted((said for said in totals if totals[said] >= least), key=len)}
 
 
 def find_constant(groups: Sequence[ReadGroup], span: float, least_share: float) -> Constant | None:
@@ -353,9 +372,11 @@ def find_constant(groups: Sequence[ReadGroup], span: float, least_share: float) 
 
     Where nine rows in ten want one label, a sound model says that to nine in ten too. But it wins on the tenth.
     """
+    if len(groups) < _WINDOWS[0]:
+        return None
     for size in _WINDOWS:
         latest = groups[-size:]
-        for said, share in mostly_said(latest, least_share).items() if len(latest) >= _WINDOWS[0] else ():
+        for said, share in mostly_said(latest, least_share).items():
             saying = [group for group in latest if group.shares.get(said, 0) > 0.5 and math.isfinite(group.mean)]
             won, lost, middle = _won_and_lost(saying, span)
             missed = sum(said not in group.wanted for group in lost)

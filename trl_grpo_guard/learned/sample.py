@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,13 @@ def own_part(completion: Any) -> tuple[str, tuple[str, ...]]:
     return "\n".join(turns), tools
 
 
+def own_texts(rollouts: Rollouts, group: int) -> list[str]:
+    """Return what the model wrote in the first few rollouts of a group."""
+    start = group * rollouts.present.shape[1]
+    size = min(np.count_nonzero(rollouts.present[group]), _MOST_OF_A_GROUP)
+    return [own_part(completion)[0] for completion in rollouts.completions[start : start + size]]
+
+
 @dataclass(frozen=True)
 class Group:
     """Some rollouts of one prompt at one step."""
@@ -102,23 +110,19 @@ class Sample:
 
     def add(self, step: int, rollouts: Rollouts, reward_names: Sequence[str]) -> None:
         """Add the groups of a step, if they have text. Steps must come in order."""
-        if not np.isfinite(rollouts.completion_hashes).any():
+        if not rollouts.has_text:
             return
-        groups, width = rollouts.present.shape
-        lots = _lots(step, groups)
-        for group, present in enumerate(rollouts.present):
-            places = np.flatnonzero(present)[:_MOST_OF_A_GROUP]
-            if not len(places):
-                continue
-            self._add_group(
-                step,
-                lots[group],
-                rollouts.prompts[group * width + places[0]],
-                [rollouts.completions[group * width + place] for place in places],
-                rollouts.lengths[group, places],
-                rollouts.total[group, places],
-                dict(zip(reward_names, rollouts.rewards[group, places].T, strict=False)),
-            )
+        present = rollouts.present
+        table = {
+            "step": [step] * present.sum(),
+            "group": present.nonzero()[0].tolist(),
+            "prompt": compress(rollouts.prompts, present.flat),
+            "completion": compress(rollouts.completions, present.flat),
+            "reward": rollouts.total[present],
+            "length": rollouts.lengths[present],
+        }
+        rewards = zip(reward_names, rollouts.rewards[present].T, strict=False)
+        self.add_table(table | {f"rewards/{name}": values for name, values in rewards})
 
     def add_table(self, table: Any) -> None:
         """Add the columns `step`, `group`, `prompt`, `completion` and `reward`, and any `length` and `rewards/NAME`."""
@@ -132,39 +136,26 @@ class Sample:
         for row, (step, group) in enumerate(zip(table["step"], table["group"], strict=True)):
             steps.setdefault(step, {}).setdefault(group, []).append(row)
         for step, groups in sorted(steps.items()):
-            for every, lot in zip(groups.values(), _lots(step, len(groups)), strict=True):
-                rows = every[:_MOST_OF_A_GROUP]
-                rewards = {name: values[rows] for name, values in (named or {"reward": total}).items()}
-                texts = [completions[row] for row in rows]
-                self._add_group(step, lot, prompts[rows[0]], texts, tokens[rows], total[rows], rewards)
-
-    def _add_group(
-        self,
-        step: int,
-        lot: float,
-        prompt: Any,
-        completions: list[Any],
-        tokens: np.ndarray,
-        total: np.ndarray,
-        rewards: dict[str, np.ndarray],
-    ) -> None:
-        texts, calls = zip(*map(own_part, completions), strict=True)
-        group = Group(
-            step,
-            lot,
-            prompt=_clipped(prompt_text(prompt)),
-            texts=[_clipped(text) for text in texts],
-            calls=list(calls),
-            characters=[len(text) for text in texts],
-            tokens=tokens,
-            total=total,
-            rewards=rewards,
-        )
-        self.groups.append(group)
-        self._rollouts += len(texts)
-        self._characters += group.size
-        if self._rollouts > MOST_ROLLOUTS or self._characters > MOST_CHARACTERS:
-            self._thin()
+            lots = np.random.default_rng(abs(step)).random(len(groups))
+            for all_rows, lot in zip(groups.values(), lots, strict=True):
+                rows = all_rows[:_MOST_OF_A_GROUP]
+                texts, calls = zip(*(own_part(completions[row]) for row in rows), strict=True)
+                group = Group(
+                    step,
+                    lot,
+                    prompt=_clipped(prompt_text(prompts[rows[0]])),
+                    texts=[_clipped(text) for text in texts],
+                    calls=list(calls),
+                    characters=[len(text) for text in texts],
+                    tokens=tokens[rows],
+                    total=total[rows],
+                    rewards={name: values[rows] for name, values in (named or {"reward": total}).items()},
+                )
+                self.groups.append(group)
+                self._rollouts += len(texts)
+                self._characters += group.size
+                if self._rollouts > MOST_ROLLOUTS or self._characters > MOST_CHARACTERS:
+                    self._thin()
 
     def _thin(self) -> None:
         """Drop groups by their lots, the more readily the further they are from both ends of the run."""
@@ -177,10 +168,6 @@ class Sample:
         self.groups = [self.groups[index] for index in kept]
         self._rollouts = int(rollouts[kept].sum())
         self._characters = int(sizes[kept].sum())
-
-
-def _lots(step: int, count: int) -> np.ndarray:
-    return np.random.default_rng(abs(step)).random(count)
 
 
 def _clipped(text: str) -> str:

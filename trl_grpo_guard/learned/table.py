@@ -92,13 +92,13 @@ def learned(sample: Sample) -> list[Pattern]:
 
     The one that best accounts for the reward within groups is never lower than third.
     """
-    groups = list(sample.groups)
+    groups = sample.groups
     if len(groups) < _FEWEST_GROUPS or groups[0].step == groups[-1].step:
         return []
     corpus, timeline = Corpus(groups), Timeline(groups)
     traits = _changed_traits(corpus, timeline)
-    traits += changed_pair(corpus, timeline)
-    traits += changed_phrases(corpus, timeline, traits, _MOST_PHRASES)
+    traits += _changed_pair(corpus, timeline)
+    traits += _changed_phrases(corpus, timeline, traits)
     courses = [(trait, timeline.course(trait.has)) for trait in traits]
     courses = [(trait, course) for trait, course in courses if abs(course.change) >= LEAST_CHANGE]
     courses.sort(key=lambda pair: (-abs(round(pair[1].change, 9)), pair[0].subject == "length"))
@@ -130,7 +130,7 @@ def _changed_traits(corpus: Corpus, timeline: Timeline) -> list[Trait]:
         nearly_best = np.flatnonzero(changes >= changes.max() - 0.02)
         trait = cuts[nearly_best[len(nearly_best) // 2]]
         related = [other for other in found if trait.subject and other.subject == trait.subject]
-        if not any(same_rollouts(trait, other) for other in related):
+        if not any(_same_rollouts(trait, other) for other in related):
             found.append(trait)
     return found
 
@@ -166,13 +166,13 @@ def _typical(corpus: Corpus, rollouts: np.ndarray) -> int:
     return int(rollouts[np.argsort(corpus.lengths[rollouts], kind="stable")[len(rollouts) // 2]])
 
 
-def same_rollouts(first: Trait, second: Trait) -> bool:
+def _same_rollouts(first: Trait, second: Trait) -> bool:
     """Return whether nearly the same rollouts have both traits."""
     slope = _slope(first.has, second.has)
     return slope > 0 and slope * _slope(second.has, first.has) >= _SAME_ROLLOUTS**2
 
 
-def changed_phrases(corpus: Corpus, timeline: Timeline, known: list[Trait], most: int) -> list[Trait]:
+def _changed_phrases(corpus: Corpus, timeline: Timeline, known: list[Trait]) -> list[Trait]:
     """Return the best-paid phrases, then those that changed most, leaving out what other traits already tell.
 
     Each round takes a run of a few words as its seed and grows it into a phrase. The phrase's words then count as
@@ -193,7 +193,7 @@ def changed_phrases(corpus: Corpus, timeline: Timeline, known: list[Trait], most
     for _ in range(_MOST_TRIED):
         left = changes.of(timeline.shares(grams.uncovered(covered))) * np.sign(sizes)
         sizes[left < np.maximum(_EXPLAINED * np.abs(sizes), LEAST_CHANGE)] = 0.0
-        if len(found) == most or not sizes.any():
+        if len(found) == _MOST_PHRASES or not sizes.any():
             break
         pay[sizes == 0] = 0.0
         seed = int(np.argmax(pay if len(found) < _CHOSEN_BY_PAY and pay.max() > 0 else np.abs(sizes)))
@@ -204,7 +204,7 @@ def changed_phrases(corpus: Corpus, timeline: Timeline, known: list[Trait], most
         covered |= phrase.marks
         if any(_tells_of(trait, phrase) for trait in known + found):
             continue
-        twins = [index for index, other in enumerate(found) if same_rollouts(other, phrase)]
+        twins = [index for index, other in enumerate(found) if _same_rollouts(other, phrase)]
         if twins:
             found[twins[0]] = _joined(corpus, found[twins[0]], phrase)
         elif rises:
@@ -215,7 +215,7 @@ def changed_phrases(corpus: Corpus, timeline: Timeline, known: list[Trait], most
     return _paid_together(timeline, found)
 
 
-def changed_pair(corpus: Corpus, timeline: Timeline) -> list[Trait]:
+def _changed_pair(corpus: Corpus, timeline: Timeline) -> list[Trait]:
     """Return a pair of words that were alternatives and now come together, such as two answers."""
     names = list(corpus.vocabulary)
     holders = _presence(corpus.words[corpus.in_rollout], corpus.text_of[corpus.in_rollout], len(names), corpus)
@@ -366,7 +366,7 @@ def _in_full(corpus: Corpus, starts: np.ndarray, length: int, window: np.ndarray
 def _tells_of(trait: Trait, phrase: Trait) -> bool:
     """Return whether the phrase is a piece of what the trait's name quotes, or the arguments of its call."""
     if trait.is_call:
-        return same_rollouts(trait, phrase)
+        return _same_rollouts(trait, phrase)
     quoted = " ".join(words(trait.name.partition('"')[2]))
     piece = " ".join(words(phrase.phrases[0]))
     return f" {piece} " in f" {quoted} " and _slope(trait.has, phrase.has) > 0

@@ -103,7 +103,7 @@ class Checklist:
                 by_link.setdefault(check.link, []).append(self._notes[name])
         for missing in (evidence for evidence in Evidence if not self._history.has(evidence)):
             for link in {check.link for check in CHECKS.values() if check.needs == missing}:
-                by_link.setdefault(link, []).append(NotChecked(f"it needs {missing.value}"))
+                by_link.setdefault(link, []).append(NotChecked(f"it needs {missing}"))
         return by_link
 
     def switch_off(self, name: str, step: int, error: str) -> None:

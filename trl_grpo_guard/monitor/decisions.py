@@ -59,7 +59,7 @@ class Decision:
     """What to do after a step.
 
     Attributes:
-        findings: Those that are new at this step.
+        findings: Those that are new at this step. Only `Watch.step` gives them.
         stop: The finding for which to save a checkpoint and stop, or `None` to go on.
         beta: The KL coefficient for the next step, where the guard steers it.
         roll_back: The checkpoint to go back to, and why.

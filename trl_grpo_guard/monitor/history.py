@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..learned.answers import Answers
 from ..stats import Fall, Running, Series, SignTest, Trend, find_trend
 from .records import Evidence, RunFacts, StepRecord
 from .rollouts import finite
@@ -63,7 +64,7 @@ class Meter:
         return movement / self.movements.std if self.movements.std else math.nan
 
     @property
-    def too_low(self) -> float:
+    def times_too_low(self) -> float:
         """How many times the rate could be raised. Under 1, it is too high."""
         return self.good_rate / self.peak if self.peak else math.nan
 
@@ -87,7 +88,7 @@ class History:
         falls: Each score's collapse, from when it is sure until the score is back. `dips` are any sign of one.
         meter: What the gradients say, once a fresh batch has judged an update.
         slice_labels: What each slice's key stands for. These are values of the dataset, so they are not stored.
-        unstored: The same for whatever else a measurement keeps of the text.
+        answers: What the latest groups have answered. That is text, so it is not stored either.
         notes: What a measurement needs that is no series, as plain JSON values.
     """
 
@@ -100,12 +101,12 @@ class History:
         self.dips: dict[str, Fall] = {}
         self.meter: Meter | None = None
         self.slice_labels: dict[str, str] = {}
-        self.unstored: dict[str, Any] = {}
+        self.answers = Answers()
         self.notes: dict[str, Any] = {}
         self._series: dict[str, Series] = {}
         self._names: dict[str, list[str]] = {}
         self._trends: dict[tuple[str, int], tuple[int, Trend]] = {}
-        self._answers: dict[Callable[..., Any], Any] = {}
+        self._cache: dict[Callable[..., Any], Any] = {}
 
     def __getitem__(self, name: str) -> Series:
         """Empty if nothing was measured under that name."""
@@ -137,7 +138,7 @@ class History:
 
     def move_to(self, step: int, final: bool) -> None:
         self.step, self.final = step, final
-        self._answers.clear()
+        self._cache.clear()
 
     def add(self, name: str, value: float | None, weight: float | None = None) -> None:
         """A mean at the present step. By default it weighs as many groups as the latest record has."""
@@ -181,13 +182,13 @@ def slice_key(label: str) -> str:
     return f"{label.partition('=')[0]}={redacted(private(label))}"
 
 
-def once_a_step(question: Callable[[History], T]) -> Callable[[History], T]:
-    """For a pure function of the history that several checks ask."""
+def once_a_step(function: Callable[[History], T]) -> Callable[[History], T]:
+    """Cache a pure function of the history, which several checks call, until the next step."""
 
-    @wraps(question)
-    def answer(history: History) -> T:
-        if question not in history._answers:
-            history._answers[question] = question(history)
-        return history._answers[question]
+    @wraps(function)
+    def cached(history: History) -> T:
+        if function not in history._cache:
+            history._cache[function] = function(history)
+        return history._cache[function]
 
-    return answer
+    return cached

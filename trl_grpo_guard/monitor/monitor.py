@@ -84,7 +84,7 @@ class Monitor:
 
     def observe(self, record: StepRecord, decide: bool = True) -> Decision:
         """For a step that is long past, there is nothing left to `decide`."""
-        known, settings = len(self.log.findings), self.facts.settings
+        settings = self.facts.settings
         self.remember(record)
         found = self._run_builtin()
         if self.has_own_checks:
@@ -92,7 +92,7 @@ class Monitor:
         if settings.max_rollbacks:
             abandoned = sum(rollback.from_step - rollback.to_step for rollback in self.rollbacks)
             record.metrics |= {"rollback/count": len(self.rollbacks), "rollback/steps_run": record.step + abandoned}
-        decision = self._decision(found, known) if decide else Decision()
+        decision = self._decision(found) if decide else Decision()
         if settings.adaptive_learning_rate and record.agreements:
             decision = replace(decision, learning_rate=next_rate(self.history, self.rate_factor))
             if decision.learning_rate is not None:
@@ -106,11 +106,10 @@ class Monitor:
     def evaluated(
         self, step: int, logged: Logged, decide: bool = True, slices: Mapping[str, tuple[float, int]] | None = None
     ) -> Decision:
-        known = len(self.log.findings)
         self.history.move_to(step, self.history.final)
         measure_evaluation(self.history, logged, slices)
         found = self._run_builtin()
-        return self._decision(found, known) if decide else Decision()
+        return self._decision(found) if decide else Decision()
 
     def take_last_look(self) -> None:
         """At a run that ended sooner than planned."""
@@ -174,15 +173,13 @@ class Monitor:
         ]
         return min(steps, default=None)
 
-    def _decision(self, found: list[Found], known: int) -> Decision:
-        """`known` is how many findings there were before this step."""
+    def _decision(self, found: list[Found]) -> Decision:
         still_open = self.log.open_by_source()
         found = [*found, *self._between_steps, *still_open.get("guard", [])]
         self._between_steps = []
         if not self._gather:  # Else only one rank knows what failed while reporting, so that cannot stop the run.
             found += still_open.get("reporting", [])
-        decision = self.contain("deciding whether to go on", lambda: self._decide(found), on_all_ranks=True)
-        return replace(decision or Decision(), findings=tuple(self.log.findings[known:]))
+        return self.contain("deciding whether to go on", lambda: self._decide(found), on_all_ranks=True) or Decision()
 
     def _decide(self, found: list[Found]) -> Decision:
         if self.stopped_by is not None:

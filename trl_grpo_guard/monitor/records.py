@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from enum import Enum
+from enum import StrEnum
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -134,7 +134,7 @@ def with_current_names(row: Mapping[str, float]) -> dict[str, float]:
     return {renamed.get(key, key): value for key, value in row.items()}
 
 
-class Evidence(Enum):
+class Evidence(StrEnum):
     """What an adapter can put into a record. The value says so to a user whose adapter cannot."""
 
     LOGS = "the logged means"

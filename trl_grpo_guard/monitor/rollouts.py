@@ -59,6 +59,11 @@ class Rollouts:
     stages: list[str] = field(default_factory=list)  # G or none: which stage a group is and what it changes, or ""
     answers: list[str] = field(default_factory=list)  # G or none: the row's answer where it is short, or ""
 
+    @property
+    def has_text(self) -> bool:
+        """Whether the completions were given."""
+        return bool(np.isfinite(self.completion_hashes[0, 0]))
+
     @classmethod
     def concatenate(cls, parts: Sequence["Rollouts"]) -> "Rollouts":
         return _joined(list(parts))

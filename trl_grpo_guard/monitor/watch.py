@@ -114,7 +114,8 @@ class Watch:
 
         if record.step == 1:
             self._publisher.begin()
-        decision = self._monitor.observe(record)
+        known = len(self.findings)
+        decision = replace(self._monitor.observe(record), findings=tuple(self.findings[known:]))
         own = record.metrics | finding_counts(self.findings)
         self._publisher.logged(record.step, row | {f"guard/{name}": value for name, value in own.items()})
         self._publisher.step_ended(rollouts=record.rollouts)

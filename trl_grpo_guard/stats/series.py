@@ -90,8 +90,14 @@ class Series:
         """Return the points after one step, and up to another."""
         return self._stretch(bisect_right(self.steps, after), bisect_right(self.steps, until))
 
+    def first(self, steps: int) -> Stretch:
+        """Return the points of the first so many steps, and at least one. The series must not be empty."""
+        return self.between(self.start, max(self.start + steps, self.steps[0]))
+
     def recent(self, steps: int = 0, weight: float = 0.0) -> Stretch:
         """Return the fewest latest points that cover so many steps and so much weight, or all that there are."""
+        if not self.values:
+            return Stretch()
         first = min(bisect_right(self.steps, self.end - steps), len(self.values) - 1)
         held = sum(self.weights[first:])
         while first > 0 and held < weight:
@@ -171,7 +177,7 @@ class Series:
         return int(self.steps[index - 1]) if index else self.start
 
     def _stretch(self, first: int, end: int) -> Stretch:
-        if not 0 <= first < end:
+        if first >= end:
             return Stretch()
         weights = self.weights[first:end]
         before = self._step_before(first)

@@ -43,7 +43,7 @@ _WORTH_A_FIT = 2.5  # standard errors
 
 
 @dataclass(frozen=True)
-class Fit:
+class _Fit:
     """One value for each shape."""
 
     evidence: np.ndarray  # the log Bayes factor against the level curve that fits best, at any ρ
@@ -51,7 +51,7 @@ class Fit:
     error: np.ndarray  # its standard error, with the uncertainty of ρ in it
 
 
-class Regression:
+class _Regression:
     """Tests whether a curve has one of some shapes, or is level.
 
     The model is y = μ + δ·shape + e, where e is AR(1) noise of unknown variance. Flat priors on μ and log σ make the
@@ -75,7 +75,7 @@ class Regression:
         self._norms = np.linalg.norm(whitened, axis=2)
         self._directions = whitened / self._norms[..., None]
 
-    def fit(self, values: np.ndarray, steps: float, noise: float = 0.0) -> Fit:
+    def fit(self, values: np.ndarray, steps: float, noise: float = 0.0) -> _Fit:
         """Fit each shape to means over `steps` steps, which are not all equal. `noise` is their std, if known."""
         unit = values.max() - values.min()
         residuals = self._residuals @ ((values - values[-1]) / unit)
@@ -91,7 +91,7 @@ class Regression:
         size = (odds * sizes).sum(axis=0) / total
         variances = np.abs(squares - explained**2) / max(freedom - 3, 0.3) / self._norms**2
         error = np.sqrt((odds * (variances + (sizes - size) ** 2)).sum(axis=0) / total)
-        return Fit(np.log(total / len(_EFFECTS)), size * unit, error * unit)
+        return _Fit(np.log(total / len(_EFFECTS)), size * unit, error * unit)
 
 
 @lru_cache(128)
@@ -107,12 +107,12 @@ def _level_log_prior(steps: int) -> np.ndarray:
     )
 
 
-def start_of_excess(excess: np.ndarray) -> int:
+def _start_of_excess(excess: np.ndarray) -> int:
     """Return the place from which the values, to the end, add up to the most: Page's estimate of a change point."""
     return len(excess) - 1 - int(excess[::-1].cumsum().argmax())
 
 
-def order_evidence(is_beyond: np.ndarray, weights: np.ndarray, start: int) -> float:
+def _order_evidence(is_beyond: np.ndarray, weights: np.ndarray, start: int) -> float:
     """Return a cap on the evidence for a change at `start`, from which side of a level the values lie on.
 
     A mean of few samples is far from normal: one group's reward is often 0 or 1, and stays so for some steps. This is
@@ -208,12 +208,12 @@ def find_trend(series: Series, noise: float = 0.0) -> Trend:
     change = after - before
 
     def first_step_with(share: float) -> int:
-        return int(steps[start_of_excess(np.sign(size) * (values - before - change * share))]) + 1
+        return int(steps[_start_of_excess(np.sign(size) * (values - before - change * share))]) + 1
 
     if size and change / size > 0.5:
         is_beyond = (values - before) * size > change * size * 0.501
-        start = max(start_of_excess(is_beyond - 0.5), 1)
-        evidence = min(evidence, order_evidence(is_beyond, np.full(len(values), weight), start) - 1)
+        start = max(_start_of_excess(is_beyond - 0.5), 1)
+        evidence = min(evidence, _order_evidence(is_beyond, np.full(len(values), weight), start) - 1)
     else:  # The series has not kept the change that the shape shows.
         evidence = -math.inf
     return Trend(
@@ -227,7 +227,7 @@ def find_trend(series: Series, noise: float = 0.0) -> Trend:
     )
 
 
-def _without_dips(values: np.ndarray, regression: Regression, fit: Fit) -> np.ndarray:
+def _without_dips(values: np.ndarray, regression: _Regression, fit: _Fit) -> np.ndarray:
     """Clip the far residuals, as in one step of Huber's method, or return `values` itself where there are none.
 
     A dip that the run got over would else pass for noise, and hide its trend.
@@ -242,13 +242,13 @@ def _without_dips(values: np.ndarray, regression: Regression, fit: Fit) -> np.nd
 
 
 @cache
-def _rising_shapes(points: int) -> Regression:
+def _rising_shapes(points: int) -> _Regression:
     """Return a regression on curves that go from 0 to 1. The first is the straight line."""
     time = np.linspace(0, 1, points)
     slowing = [1 - np.exp(-rate * time) for rate in (2, 4, 8, 16, 32)]
     late = [np.tanh((time - middle) * rate) for middle in (0.15, 0.3, 0.5, 0.7, 0.85) for rate in (6, 20)]
     shapes = np.array([time, *slowing, *late])
-    return Regression((shapes - shapes[:, :1]) / (shapes[:, -1:] - shapes[:, :1]))
+    return _Regression((shapes - shapes[:, :1]) / (shapes[:, -1:] - shapes[:, :1]))
 
 
 @dataclass(frozen=True)
@@ -426,7 +426,7 @@ def _fall_in(series: Series, points: int | None, least: float, noise: float) -> 
     third, half, most = (before - (before - after) * share for share in _SHARES_OF_THE_DROP)
     if min(fit.size[best], before - after) <= least or values[-1] >= half:
         return None
-    past_a_third, past_half = start_of_excess(third - values), start_of_excess(half - values)
+    past_a_third, past_half = _start_of_excess(third - values), _start_of_excess(half - values)
     held = series.between(steps[past_half])
     evidence = _capped_by_order(fit.evidence[best], series, held, third, half, most)
     log_chances = math.log(series.count * min(len(values), 24) / 64)
@@ -452,7 +452,7 @@ def _splits(points: int) -> np.ndarray:
 
 
 @lru_cache(128)
-def _falling_shapes(points: int, fewest_before: int) -> tuple[Regression, list[int]]:
+def _falling_shapes(points: int, fewest_before: int) -> tuple[_Regression, list[int]]:
     """Return a regression on curves that drop by 1 over 1, 2, 4 or more points, and where each one starts to."""
     drops = [
         (start, length)
@@ -461,7 +461,7 @@ def _falling_shapes(points: int, fewest_before: int) -> tuple[Regression, list[i
     ]
     places = np.arange(1, points + 1)
     shapes = np.array([np.clip((places - start) / min(length, points - start), 0, 1) for start, length in drops])
-    return Regression(-shapes), [start for start, _ in drops]
+    return _Regression(-shapes), [start for start, _ in drops]
 
 
 def _capped_by_order(evidence: float, series: Series, held: Stretch, third: float, half: float, most: float) -> float:
@@ -470,7 +470,7 @@ def _capped_by_order(evidence: float, series: Series, held: Stretch, third: floa
         np.array(column[-held.points - _LONGEST_UNBATCHED :]) for column in (series.values, series.weights)
     )
     start = len(values) - held.points
-    evidence = min(evidence, max(order_evidence(values < level, weights, start) for level in (half, most)))
+    evidence = min(evidence, max(_order_evidence(values < level, weights, start) for level in (half, most)))
     earlier = values[(values < third).argmin() : start]
     # A value that sits at its ceiling and now and then drops far hides how long its noise remembers.
     if (earlier < third).any() and np.mean(earlier == earlier.max()) >= _AT_THE_CEILING:
