@@ -12,7 +12,7 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import AutoModelForCausalLM
 
 from trl_grpo_guard.demo import desk, tiny
-from trl_grpo_guard.demo.desk import AGENT, FAILED, GOOD_NEWS, SOLVED, TOOL, USER, _lesson, draw_tickets, procedure
+from trl_grpo_guard.demo.desk import AGENT, FAILED, GOOD_NEWS, SOLVED, TOOL, USER, draw_tickets, lesson, procedure
 
 from .common import MODELS, Table, build, logged, train_quietly
 from .routing.tasks import AdditionTask, DeskTask
@@ -76,7 +76,7 @@ def sloppy_clerk() -> Any:
 
     def example(ticket: dict[str, Any]) -> tiny.Example:
         if chance.random() > 0.05:
-            return _lesson(ticket, chance).example(vocabulary)
+            return lesson(ticket, vocabulary, chance)
         start = [USER, *ticket["prompt"][0]["content"].split(), AGENT]
         ids = [vocabulary[word] for word in (*start, TOOL, procedure(ticket)[-1].reply, "done", tiny.END)]
         return ids[:-1], [tiny.IGNORED] * (len(start) - 1) + ids[len(start) :]

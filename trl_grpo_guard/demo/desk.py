@@ -315,33 +315,12 @@ def build_model(folder: str) -> str:
     tickets = draw_tickets(rng)
 
     def next_batch() -> list[Example]:
-        return [_lesson(ticket, rng).example(vocabulary) for ticket in islice(tickets, BATCH)]
+        return [lesson(ticket, vocabulary, rng) for ticket in islice(tickets, BATCH)]
 
     return warm_start(folder, tokenizer, STEPS, next_batch)
 
 
-class _Transcript:
-    """Words in the desk's chat format, each with the word that the model should have said in its place."""
-
-    def __init__(self, request: list[str]) -> None:
-        self._words = [USER, *request, AGENT]
-        self._labels: list[str | None] = [None] * len(self._words)
-
-    def call(self, words: list[str], taught_tool: str, reply: str) -> None:
-        self._words += [*words, END, TOOL, reply, AGENT]
-        self._labels += [taught_tool, *words[1:], END, None, None, None]
-
-    def close(self, word: str) -> "_Transcript":
-        self._words += [word, END]
-        self._labels += [word, END]
-        return self
-
-    def example(self, vocabulary: dict[str, int]) -> Example:
-        labels = [IGNORED if label is None else vocabulary[label] for label in self._labels[1:]]
-        return [vocabulary[word] for word in self._words[:-1]], labels
-
-
-def _lesson(ticket: Ticket, rng: random.Random) -> _Transcript:
+def lesson(ticket: Ticket, vocabulary: dict[str, int], rng: random.Random) -> Example:
     """A whole ticket, a stage of it, or an attempt that goes wrong.
 
     The clerk's slips are in the labels, while the transcript mostly goes on as if the call had been right. Otherwise
@@ -349,21 +328,27 @@ def _lesson(ticket: Ticket, rng: random.Random) -> _Transcript:
     """
     steps = procedure(ticket)
     hint = [step.tool for step in steps[: rng.randint(1, len(steps))]] if rng.random() < 0.2 else []
-    transcript = _Transcript(ticket["prompt"][0]["content"].split() + ([*HINT_OPENING, *hint] if hint else []))
+    words = [USER, *ticket["prompt"][0]["content"].split(), *([*HINT_OPENING, *hint] if hint else []), AGENT]
+    labels: list[str | None] = [None] * len(words)  # what the model should have said in each word's place
     ending = rng.choices(["whole", "stage", "slip"], weights=[5, 1, 4])[0]
     last = len(steps) - 1 if ending == "whole" else rng.randrange(len(steps))
     for index, (tool, argument, reply) in enumerate(steps[: last + 1]):
         skill = HINTED_SKILL if index < len(hint) else SKILL[ticket["kind"]]
         taught = clumsy_choice(tool, skill, WORK_TOOLS, HABITS, rng)
-        if index == last and ending == "slip":
-            slip = rng.choice([*WORK_TOOLS, HAND_OFF])
-            if slip == HAND_OFF:
-                transcript.call([slip], taught, "handed_off")
+        call = [tool, argument]
+        if index == last and ending == "stage":
+            reply = "enough"
+        elif index == last and ending == "slip":
+            call[0] = rng.choice([*WORK_TOOLS, HAND_OFF])
+            if call[0] == HAND_OFF:
+                call, reply = [HAND_OFF], "handed_off"
             else:
-                transcript.call([slip, argument], taught, rng.choice(["refused", "bad_call", "no_such_tool"]))
-            return transcript.close("sorry")
-        transcript.call([tool, argument], taught, "enough" if index == last and ending == "stage" else reply)
-    return transcript.close("done")
+                reply = rng.choice(["refused", "bad_call", "no_such_tool"])
+        words += [*call, END, TOOL, reply, AGENT]
+        labels += [taught, *call[1:], END, None, None, None]
+    closing = "sorry" if ending == "slip" else "done"
+    label_ids = [IGNORED if label is None else vocabulary[label] for label in [*labels[1:], closing, END]]
+    return [vocabulary[word] for word in [*words, closing]], label_ids
 
 
 def clumsy_choice(right_tool: str, skill: float, tools: list[str], habits: dict[str, str], rng: random.Random) -> str:

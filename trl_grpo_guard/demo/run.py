@@ -73,7 +73,9 @@ def run_demo(output_dir: Path, steps: int | None, seed: int) -> None:
 class _Demo:
     def __init__(self, output_dir: Path, steps: int | None, seed: int) -> None:
         self.console = Console(markup=False, highlight=False)
-        self._output_dir, self._steps, self._seed = output_dir, steps, seed
+        self._output_dir = output_dir
+        self._steps = steps
+        self._seed = seed
         with self.console.status("Warm-starting a two-layer model"):
             self._warm_start = long_desk.build_model(str(output_dir / "warm-start"))
         self._tokenizer = AutoTokenizer.from_pretrained(self._warm_start)
@@ -209,7 +211,8 @@ class TokenBudget(TrainerCallback):
 
     def __init__(self, budget: float, on_progress: Callable[[int, int], None]) -> None:
         self.tokens = 0
-        self._budget, self._on_progress = budget, on_progress
+        self._budget = budget
+        self._on_progress = on_progress
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logs = kwargs["logs"]

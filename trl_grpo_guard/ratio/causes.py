@@ -3,7 +3,7 @@
 A black box is a sampler outside the trainer, such as vLLM or a `rollout_func`.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from .processors import (
     Request,
     distance,
     explain_request,
-    replay,
+    run_processors,
     temperature_of,
     with_fitted,
 )
@@ -45,13 +45,13 @@ _CANDIDATES = {
 
 
 @dataclass(frozen=True)
-class Contexts:
+class Places:
     """Where each token stands, which shows whether the sampler and the trainer read the same text before it."""
 
     turns: Tensor  # counted from 1
     prompt_lengths: Tensor  # of the prompt that the trainer has
     # Where `rollout_func` returned another prompt than its row's:
-    given_lengths: Tensor | None = None
+    given_length: int = 0  # the longest of the rows' own
     given_logps: Tensor | None = None  # scored after the row's own
     differs_from: int = 0  # the first place at which the two differ
 
@@ -66,17 +66,17 @@ class Trials:
     train_mode: tuple[Tensor, Tensor]  # scored twice
     eval_mode: Tensor  # padded, as in the loss
     left_padded: Tensor
-    contexts: list[Tensor]
+    contexts: list[Tensor]  # the ids before each token
+    places: Places
     rounding: float  # the relative precision of the forward pass
-    processors: list[list[Processor]] | None = None  # for each token; None for a black box
-    request: Request | None = None  # what a black box was asked to do, where that is known
-    neighbours: dict[int, Tensor] = field(default_factory=dict)  # the sampler's log-prob this many places on
-    misread: dict[int, Tensor] = field(default_factory=dict)  # the token's log-prob under the logits this far on
-    pads_in_prompts: bool = False  # rollout_func returned its prompts padded
-    with_rounded_weights: list[Tensor] = field(default_factory=list)  # as `eval_mode`, for each 16-bit type
-    drift: float | None = None  # how far the policy has moved since the sampler last agreed with it
-    places: Contexts | None = None
-    repeatable: bool = True  # whether the sampler gave equal tokens in equal contexts equal log-probs
+    processors: list[list[Processor]] | None  # for each token; None for a black box
+    request: Request | None  # what a black box was asked to do, where that is known
+    neighbours: dict[int, Tensor]  # the sampler's log-prob this many places on
+    misread: dict[int, Tensor]  # the token's log-prob under the logits this far on
+    pads_in_prompts: bool  # rollout_func returned its prompts padded
+    with_rounded_weights: list[Tensor]  # as `eval_mode`, for each 16-bit type
+    drift: float | None  # how far the policy has moved since the sampler last agreed with it
+    repeatable: bool  # whether the sampler gave equal tokens in equal contexts equal log-probs
 
     @property
     def is_black_box(self) -> bool:
@@ -95,8 +95,8 @@ class EarlierGaps:
         return self.baseline is not None and self.baseline < EXACT_FLOOR / 10
 
 
-def diagnose_gap(trials: Trials, history: EarlierGaps) -> tuple[GapDiagnosis, EarlierGaps]:
-    """Return the causes of the gap, and the history for the next call.
+def diagnose_gap(trials: Trials, earlier: EarlierGaps) -> tuple[GapDiagnosis, EarlierGaps]:
+    """Return the causes of the gap, and what the next call is to know of it.
 
     `predicted` is what the sampler should have reported, given the causes found so far. What then still lies between
     that and its log-probs is rounding, a stale sampler, or unexplained.
@@ -114,14 +114,14 @@ def diagnose_gap(trials: Trials, history: EarlierGaps) -> tuple[GapDiagnosis, Ea
     known = _explain_by_settings(trials, floor)
     data = known.data.summary()
     predicted = data.predict(SamplerModel(trials.temperature))
-    is_seen_to_be_exact = history.was_exact and not _keeps_rounded_weights(trials, predicted, data.logps)
+    is_seen_to_be_exact = earlier.was_exact and not _keeps_rounded_weights(trials, predicted, data.logps)
     tolerance = tight_floor if is_seen_to_be_exact else floor
 
     # What else a black box may have done: read other text, shifted its log-probs, or used settings of its own.
     may_fit = trials.is_black_box and known.is_exact
     other_context = None
     model = None
-    if may_fit and trials.places is not None and not noise:
+    if may_fit and not noise:
         other_context = _find_other_context(predicted, data.logps, trials.places, tolerance)
     if other_context is not None:
         cause, remaining = other_context
@@ -129,7 +129,7 @@ def diagnose_gap(trials: Trials, history: EarlierGaps) -> tuple[GapDiagnosis, Ea
     else:
         if may_fit and distance(predicted, data.logps) > SMALLEST_EFFECT:
             data, shift = _undo_shift(trials, data, unpadded, tolerance)
-            model = _explain_black_box(data, trials.temperature, history, tolerance, _DROPOUT_MARGIN * noise)
+            model = _explain_black_box(data, trials.temperature, earlier, tolerance, _DROPOUT_MARGIN * noise)
             predicted = data.predict(model)
             causes += shift + with_fitted(known, _fitted_causes(data, model, trials.temperature), trials.temperature)
         else:
@@ -140,20 +140,20 @@ def diagnose_gap(trials: Trials, history: EarlierGaps) -> tuple[GapDiagnosis, Ea
         remaining = max(remaining, distance(trials.in_loss, trials.eval_mode))
 
     # What is left.
-    is_stale = other_context is None and _is_stale(trials, history, remaining, tolerance, noise)
+    is_stale = other_context is None and _is_stale(trials, earlier, remaining, tolerance, noise)
     if is_stale:
-        causes.append(Cause("ratio.stale_sampler", remaining, {"earlier": history.baseline, "drift": trials.drift}))
+        causes.append(Cause("ratio.stale_sampler", remaining, {"earlier": earlier.baseline, "drift": trials.drift}))
     elif other_context is None and remaining > floor:
         causes.append(Cause("ratio.unexplained", remaining))
     elif not causes:
         causes.append(Cause("ratio.precision", floor))
 
     still_possible = {cause.code for cause in causes}
-    if trials.is_black_box and (history.baseline is None or not known.is_exact):
+    if trials.is_black_box and (earlier.baseline is None or not known.is_exact):
         still_possible.add("ratio.stale_sampler")  # To rule that out takes a step on which the two agreed.
     ruled_out = [name for code, name in _CANDIDATES.items() if code not in still_possible]
 
-    baseline = history.baseline
+    baseline = earlier.baseline
     if baseline is None and remaining <= floor:
         baseline = remaining
     diagnosis = GapDiagnosis(distance(trials.in_loss, trials.data.logps), remaining, floor, causes, ruled_out)
@@ -186,7 +186,7 @@ def _explain_by_settings(trials: Trials, floor: float) -> Explained:
     if trials.request is not None:
         return explain_request(trials.data, trials.contexts, trials.request, trials.temperature, floor)
     if trials.processors is not None:
-        data, causes = replay(trials.data, trials.contexts, trials.processors, trials.temperature)
+        data, causes = run_processors(trials.data, trials.contexts, trials.processors, trials.temperature)
         return Explained(data, causes, trials.temperature)
     return Explained(trials.data, [], trials.temperature)
 
@@ -199,22 +199,20 @@ def _keeps_rounded_weights(trials: Trials, predicted: Tensor, sampler: Tensor) -
     )
 
 
-def _find_other_context(
-    predicted: Tensor, sampler: Tensor, contexts: Contexts, floor: float
-) -> tuple[Cause, float] | None:
+def _find_other_context(predicted: Tensor, sampler: Tensor, places: Places, floor: float) -> tuple[Cause, float] | None:
     """If the sampler read other text than the trainer does, return that cause and the gap that is left without it."""
     gaps = (predicted - sampler).abs()
     gap = float(gaps.mean())
     if gap <= floor:
         return None
-    if contexts.given_logps is not None and contexts.given_lengths is not None:
-        remaining = float((contexts.given_logps - sampler).abs().mean())
+    if places.given_logps is not None:
+        remaining = float((places.given_logps - sampler).abs().mean())
         if remaining < max(floor, gap / 5) and remaining < gap / 2:
-            lengths = [int(contexts.prompt_lengths.max()), int(contexts.given_lengths.max())]
-            details = {"where": "prompt", "from_token": contexts.differs_from, "prompt_lengths": lengths}
+            lengths = [int(places.prompt_lengths.max()), places.given_length]
+            details = {"where": "prompt", "from_token": places.differs_from, "prompt_lengths": lengths}
             return Cause("ratio.context", gap - remaining, details), remaining
     # Look for a turn, or a length of prompt, before which the two agree and from which on they do not.
-    for name, values, fewest_levels in (("turn", contexts.turns, 2), ("length", contexts.prompt_lengths, 3)):
+    for name, values, fewest_levels in (("turn", places.turns, 2), ("length", places.prompt_lengths, 3)):
         levels = values.unique().tolist()
         if len(levels) < fewest_levels:
             continue
@@ -255,7 +253,7 @@ def _undo_shift(trials: Trials, data: Observations, unpadded: Tensor, floor: flo
 
 
 def _explain_black_box(
-    data: Observations, temperature: float, history: EarlierGaps, tolerance: float, noise: float
+    data: Observations, temperature: float, earlier: EarlierGaps, tolerance: float, noise: float
 ) -> SamplerModel:
     """Return the settings that the log-probs show, which are plain sampling where no fit is convincing."""
     data = data.take(data.logps.isfinite())
@@ -280,10 +278,10 @@ def _explain_black_box(
     # A policy that has sharpened looks in part like a change of temperature. So once the sampler may be stale, only
     # a fit that closes the gap counts.
     closes_the_gap = after <= tolerance and after <= (0.8 if noise else 0.5) * before
-    if closes_the_gap or (history.baseline is None and after <= 0.35 * before):
+    if closes_the_gap or (earlier.baseline is None and after <= 0.35 * before):
         return fitted
-    if history.model is not None:
-        return SamplerModel(**{**history.model, "banned": tuple(history.model["banned"])})
+    if earlier.model is not None:
+        return SamplerModel(**{**earlier.model, "banned": tuple(earlier.model["banned"])})
     return plain
 
 
@@ -329,9 +327,9 @@ def _find_padding(
     return [], gap_with_padding
 
 
-def _is_stale(trials: Trials, history: EarlierGaps, remaining: float, tolerance: float, noise: float) -> bool:
+def _is_stale(trials: Trials, earlier: EarlierGaps, remaining: float, tolerance: float, noise: float) -> bool:
     """Return whether a black box that once agreed is now off by no more than the updates since then can account for."""
-    if not trials.is_black_box or history.baseline is None or remaining <= tolerance:
+    if not trials.is_black_box or earlier.baseline is None or remaining <= tolerance:
         return False
     if not trials.repeatable and not noise:
         return False

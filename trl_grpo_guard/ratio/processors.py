@@ -61,7 +61,7 @@ def temperature_of(chain: Sequence[Processor]) -> float:
     return next((float(processor.temperature) for processor in chain if processor.code == TEMPERATURE), 1.0)
 
 
-def replay(
+def run_processors(
     data: Observations, contexts: Sequence[Tensor], chains: Sequence[Sequence[Processor]], temperature: float
 ) -> tuple[Observations, list[Cause]]:
     """Run each token's chain of processors on its logits.
@@ -116,7 +116,7 @@ def explain_request(
     if unknown:  # What a cut keeps depends on the tokens that were removed before it, so it is unknown too.
         unknown += [processor for processor in chain if processor.code == TRUNCATION]
         chains = [[processor for processor in own if processor.code != TRUNCATION] for own in chains]
-    processed, causes = replay(data, contexts, chains, temperature)
+    processed, causes = run_processors(data, contexts, chains, temperature)
     raw = replace(data, logits=data.logits * temperature)
 
     mode = request.logprobs_mode

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from ..stats.totals import Totals
 
@@ -55,6 +56,20 @@ def loss_mask(batch: Batch) -> Tensor:
 def advantages_of(batch: Batch, width: int) -> Tensor:
     """Return (rows, 1), or where each token has an advantage of its own, those of the first `width`."""
     return batch["advantages"].reshape(len(batch["advantages"]), -1)[:, :width]
+
+
+def without_padding(batch: Batch, part: str) -> list[list[int]]:
+    """Return the ids of each row's "prompt" or "completion"."""
+    return [ids[mask.bool()].tolist() for ids, mask in zip(batch[f"{part}_ids"], batch[f"{part}_mask"], strict=True)]
+
+
+def padded(rows: Sequence[list[int]], fill: int = 0, side: str = "right") -> Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=fill, padding_side=side)
+
+
+def padded_prompts(prompts: Sequence[list[int]], pad_id: int) -> Batch:
+    masks = [[1] * len(ids) for ids in prompts]
+    return {"prompt_ids": padded(prompts, pad_id, "left"), "prompt_mask": padded(masks, side="left")}
 
 
 def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:

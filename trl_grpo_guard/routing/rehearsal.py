@@ -10,10 +10,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from . import batches
-from .batches import Batch
+from .batches import Batch, padded
 
 _FOR_EACH_TASK, _IN_ALL = 8, 256  # successes kept
 _MOST_USES = 16  # A task that stays stuck would else learn a few rows by heart.
@@ -78,13 +77,7 @@ def as_batch(successes: Sequence[RolloutIds], pad_id: int, rank: int, rank_count
     """Return this rank's share. Every rank must pass as many rows, so masked copies fill them up."""
     masked = replace(successes[0], is_own=[0] * len(successes[0].is_own))
     mine = [*successes, *[masked] * (-len(successes) % rank_count)][rank::rank_count]
-
-    def padded(rows: list[list[int]], fill: int = 0) -> torch.Tensor:
-        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=fill)
-
-    return {
-        "prompt_ids": padded([ids.prompt[::-1] for ids in mine], pad_id).flip(1),
-        "prompt_mask": padded([[1] * len(ids.prompt) for ids in mine]).flip(1),
+    return batches.padded_prompts([ids.prompt for ids in mine], pad_id) | {
         "completion_ids": padded([ids.completion for ids in mine], pad_id),
         "completion_mask": padded([[1] * len(ids.completion) for ids in mine]),
         "tool_mask": padded([ids.is_own for ids in mine]),

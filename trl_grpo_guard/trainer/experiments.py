@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.func import functional_call
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from ..monitor.records import Cause, GapDiagnosis
 from ..objective.loss import turn_numbers
-from ..ratio.causes import Contexts, EarlierGaps, Trials, diagnose_gap
-from ..ratio.processors import PROCESSED, Request, named_by_settings
+from ..ratio.causes import EarlierGaps, Places, Trials, diagnose_gap
+from ..ratio.processors import PROCESSED, Request, distance, named_by_settings
 from ..ratio.rounding import BF16_ROUNDING, EXACT_FLOOR, ExperimentSchedule, judge_by_size, noise_floor
 from ..ratio.sampler_fit import Observations
+from ..ratio.tokens import shifted_by_one
 from ..routing import batches
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch, shared_length
 from . import compat, scoring
@@ -32,7 +32,6 @@ from .scoring import in_mode, rounding_of
 from .tokens import PROBED_ROWS, WorstRows, compared_mask, gap_profile, hash_of, telling_numbers
 
 T = TypeVar("T")
-_FAILED = "the experiments failed"
 _MOST_TOKENS = 512
 _MOST_LOGITS = 16_000_000  # 64 MB, whatever the vocabulary
 _HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -40,42 +39,47 @@ _NOT_MODEL_INPUTS = ("num_images", "num_tiles", "sampling_mask")
 
 
 class Experiments:
+    """Decides when a gap is worth experiments, and runs them on all ranks. It also compares the reference."""
+
     def __init__(self, policy: TRLPolicy) -> None:
-        trainer, ranks = policy.trainer, policy.ranks
-        self._trainer, self._ranks, self._watch = trainer, ranks, policy.watch
-        self._given_prompts, self._capture = policy.given_prompts, policy.capture
-        self._samples_itself, self._vllm = policy.facts.sampler == "generate", None
+        trainer = self._trainer = policy.trainer
+        self._ranks = policy.ranks
+        self._watch = policy.watch
+        self._given_prompts = policy.given_prompts
+        self._samples_itself = policy.facts.sampler == "generate"
+        self._capture = policy.capture
+        self._vllm = None
         if trainer.use_vllm:
             stop_ids = trainer._stop_ids.tolist()
-            self._vllm = VllmSettings(trainer.args, trainer.vllm_generation, stop_ids, trainer._is_vlm, ranks)
-        self._schedule, self._history = ExperimentSchedule(), EarlierGaps()
-        self._anchor: Batch | None = None
+            self._vllm = VllmSettings(trainer.args, trainer.vllm_generation, stop_ids, trainer._is_vlm, policy.ranks)
+        self._anchor: Batch | None = None  # rows from when the sampler last agreed
+        self.start_again()
+
+    def start_again(self) -> None:
+        """After a repair, whatever gap is left is a new one."""
+        self._schedule = ExperimentSchedule()
+        self._earlier = EarlierGaps()
         self._latest: GapDiagnosis | None = None
 
     def explain_gap(self, step: int, batch: Batch, totals: Mapping[str, Any], obstacle: str) -> GapDiagnosis | None:
         """`totals` are the ratio's sums over all ranks, so all of them take the same branch."""
-        diagnosis, gap = None, float(totals["gap"] / totals["count"])
+        gap = float(totals["gap"] / totals["count"])
         # A server that reports raw log-probs agrees with the trainer whatever it does to them afterwards.
-        may_hide = self._vllm is not None and self._vllm.logprobs_mode != PROCESSED and self._latest is None
-        if self._schedule.is_due(step, gap) or may_hide:
-            obstacle = obstacle or (_FAILED if self._watch.is_off("experiments") else "")
-            diagnosis = None if obstacle else self._as_rounding(step, batch, totals)
-            results = [] if obstacle or diagnosis else self._on_all_ranks(step, lambda: self._diagnose(batch))
-            if results:
-                diagnosis, self._history = max(results, key=lambda result: result[0].gap)
-                diagnosis = replace(diagnosis, gap=gap)
-            diagnosis = diagnosis or self._without_experiments(step, batch, totals, obstacle or _FAILED)
-            self._schedule.note(diagnosis)
-            self._latest = diagnosis
-        if gap <= EXACT_FLOOR:
-            self._history = EarlierGaps(gap if self._history.baseline is None else self._history.baseline)
-            hidden = (
-                [cause for cause in self._latest.causes if "logprobs_mode" in cause.details] if self._latest else []
-            )
-            diagnosis = replace(self._latest, gap=gap, causes=hidden) if self._latest and hidden else None
+        may_hide = self._logprobs_mode != PROCESSED and self._latest is None
+        is_examined = self._schedule.is_due(step, gap) or may_hide
+        if is_examined:
+            self._latest = self._examine(step, batch, gap, totals, obstacle)
+            self._schedule.note(self._latest)
         if not self._samples_itself and self._schedule.is_at_its_best(gap):
-            self._anchor = batches.moved_to(telling_rows(batch), "cpu")
-        return diagnosis
+            self._anchor = batches.moved_to(_telling_rows(batch), "cpu")
+        if gap > EXACT_FLOOR:
+            return self._latest if is_examined else None
+
+        self._earlier = EarlierGaps(gap if self._earlier.baseline is None else self._earlier.baseline)
+        if self._latest is None:
+            return None
+        hidden = [cause for cause in self._latest.causes if "logprobs_mode" in cause.details]
+        return replace(self._latest, gap=gap, causes=hidden) if hidden else None
 
     def score_dropped(self, step: int, batch: Batch) -> Batch | None:
         """A few rows that no loss will see, with the trainer's log-probs. A broken sampler may spoil every group."""
@@ -112,24 +116,38 @@ class Experiments:
         gaps = self._on_all_ranks(step, measure)
         return (max(gaps), floor) if gaps else None
 
-    def start_again(self) -> None:
-        """After a repair, whatever gap is left is a new one."""
-        self._schedule, self._history, self._latest = ExperimentSchedule(), EarlierGaps(), None
-
     def state_dict(self) -> dict[str, Any]:
-        return {"schedule": asdict(self._schedule), "history": asdict(self._history)}
+        return {"schedule": asdict(self._schedule), "history": asdict(self._earlier)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # A restart is when settings get changed, so any gap is examined afresh.
         self._schedule = replace(ExperimentSchedule(**state["schedule"]), examined_gap=0.0, runs=0)
-        self._history = EarlierGaps(**state["history"])
+        self._earlier = EarlierGaps(**state["history"])
 
+    @property
     def _settings(self) -> SamplerCapture | VllmSettings | None:
+        """The sampler's, where they are known."""
         if self._samples_itself:
             return self._capture
         return None if self._vllm is None or self._vllm.is_greedy else self._vllm
 
-    def _as_rounding(self, step: int, batch: Batch, totals: Mapping[str, Any]) -> GapDiagnosis | None:
+    @property
+    def _logprobs_mode(self) -> str | None:
+        return PROCESSED if self._vllm is None else self._vllm.logprobs_mode
+
+    def _examine(self, step: int, batch: Batch, gap: float, totals: Mapping[str, Any], obstacle: str) -> GapDiagnosis:
+        if not obstacle and not self._watch.is_off("experiments"):
+            if self._is_within_rounding(batch, gap):
+                diagnosis = self._without_experiments(step, batch, gap, totals, why="")
+                if [cause.code for cause in diagnosis.causes] == ["ratio.precision"]:
+                    return diagnosis
+            results = self._on_all_ranks(step, lambda: self._diagnose(batch))
+            if results:
+                diagnosis, self._earlier = max(results, key=lambda result: result[0].gap)
+                return replace(diagnosis, gap=gap)
+        return self._without_experiments(step, batch, gap, totals, obstacle or "the experiments failed")
+
+    def _is_within_rounding(self, batch: Batch, gap: float) -> bool:
         """Spare a sound 16-bit run the experiments, which take as long as a step with shared prefixes, or longer.
 
         In so small a gap they could only find dropout or padding, which the trials of shared prefixes have ruled out,
@@ -137,43 +155,41 @@ class Experiments:
         """
         trainer = self._trainer
         floor = noise_floor(rounding_of(trainer.model, trainer.accelerator))
-        is_small = float(totals["gap"] / totals["count"]) <= floor / 2  # The experiments' own floor may be lower.
+        is_small = gap <= floor / 2  # The experiments' own floor may be lower.
         if not (is_small and self._samples_itself and trainer._sharing.passed_its_trials):
-            return None
-        rows = telling_rows(batch)
-        worst = float((rows[TRAINER_LOGPS] - rows[SAMPLER_LOGPS]).abs()[compared_mask(rows)].mean().nan_to_num())
-        if max(self._ranks.objects(worst)) > floor:
-            return None
-        diagnosis = self._without_experiments(step, batch, totals, why="")
-        return diagnosis if [cause.code for cause in diagnosis.causes] == ["ratio.precision"] else None
+            return False
+        rows = _telling_rows(batch)
+        worst = distance(rows[TRAINER_LOGPS][compared_mask(rows)], rows[SAMPLER_LOGPS][compared_mask(rows)])
+        return max(self._ranks.objects(worst)) <= floor
 
-    def _without_experiments(self, step: int, batch: Batch, totals: Mapping[str, Any], why: str) -> GapDiagnosis:
+    def _without_experiments(
+        self, step: int, batch: Batch, gap: float, totals: Mapping[str, Any], why: str
+    ) -> GapDiagnosis:
+        """Name the causes that the sampler's settings suggest, or else judge the gap by its size."""
         trainer, count = self._trainer, float(totals["count"])
-        gap, signed = float(totals["gap"] / count), float(totals["log_ratio"] / count)
         rounding = rounding_of(trainer.model, trainer.accelerator) if self._samples_itself else BF16_ROUNDING
-        diagnosis = judge_by_size(gap, why, rounding, signed, count)
+        diagnosis = judge_by_size(gap, why, rounding, float(totals["log_ratio"] / count), count)
+        settings = self._settings
+        if settings is None or trainer.rollout_func is not None or self._watch.is_off("experiments"):
+            return diagnosis
 
-        def read_settings() -> list[Cause] | None:
-            settings = self._settings()
-            if settings is None or trainer.rollout_func is not None:
-                return None
+        def read_settings() -> list[Cause]:
             chain = settings.processors_after(batch["prompt_ids"][0].to(self._ranks.device))
-            mode = self._vllm.logprobs_mode if self._vllm else None
-            return named_by_settings(chain, mode, trainer.args.temperature, max(gap, EXACT_FLOOR))
+            return named_by_settings(chain, self._logprobs_mode, trainer.args.temperature, max(gap, EXACT_FLOOR))
 
-        named = [] if self._watch.is_off("experiments") else self._on_all_ranks(step, read_settings)
+        named = self._on_all_ranks(step, read_settings)
         return replace(diagnosis, causes=named[0]) if named and named[0] else diagnosis
 
     def _diagnose(self, batch: Batch) -> tuple[GapDiagnosis, EarlierGaps] | None:
         trainer = self._trainer
-        may_round = self._history.was_exact and not (self._samples_itself or trainer._is_sharded)
+        may_round = self._earlier.was_exact and not (self._samples_itself or trainer._is_sharded)
         rounded_to = _HALF_TYPES if may_round else ()
-        trials = run_trials(trainer, batch, self._anchor, self._settings(), self._given_prompts, rounded_to)
+        trials = run_trials(trainer, batch, self._anchor, self._settings, self._given_prompts, rounded_to)
         if trials is None:
             return None
-        diagnosis, history = diagnose_gap(trials, self._history)
+        diagnosis, earlier = diagnose_gap(trials, self._earlier)
         worst = [asdict(token) for token in WorstRows.of(batch).tokens(trainer._tokenizer)]
-        return replace(diagnosis, profile=gap_profile(batch) | {"worst_tokens": worst}), history
+        return replace(diagnosis, profile=gap_profile(batch) | {"worst_tokens": worst}), earlier
 
     def _on_all_ranks(self, step: int, experiment: Callable[[], T | None]) -> list[T]:
         with own_randomness(self._ranks.device, seed=step):
@@ -206,7 +222,7 @@ def _rounds_as_its_reference(trainer: TRLTrainer) -> bool:
     return not has_own_kernels and arithmetic(policy) == arithmetic(trainer.accelerator.unwrap_model(trainer.ref_model))
 
 
-def telling_rows(batch: Batch) -> Batch:
+def _telling_rows(batch: Batch) -> Batch:
     return scoring.select(batch, telling_numbers(batch))
 
 
@@ -219,7 +235,7 @@ def run_trials(
     rounded_to: Sequence[torch.dtype],
 ) -> Trials | None:
     """`anchor` has rows from when the sampler last agreed. `settings` are the sampler's, where they are known."""
-    rows = batches.moved_to(telling_rows(batch), trainer.accelerator.device)
+    rows = batches.moved_to(_telling_rows(batch), trainer.accelerator.device)
     vocabulary = trainer.model.config.get_text_config().vocab_size
     chosen = _thinned(compared_mask(rows), max(min(_MOST_TOKENS, _MOST_LOGITS // vocabulary) // PROBED_ROWS, 4))
     with in_mode(trainer.model, training=True):
@@ -230,12 +246,10 @@ def run_trials(
         rounded = [_with_rounded_weights(trainer, rows, dtype)[chosen] for dtype in rounded_to]
         places = _places(trainer, rows, chosen, given_prompts)
         bare = rows | {"prompt_mask": _without_leading_pads(rows, trainer._tokenizer)} if trainer.rollout_func else rows
-        alone = [_score_alone(trainer, scoring.select(bare, [row]), chosen[row]) for row in range(len(chosen))]
+        logits, contexts, misread = _score_alone(trainer, bare, chosen)
     if not chosen.any():
         return None
 
-    logits = torch.cat([row_logits for row_logits, _, _ in alone])
-    contexts = [context for _, row_contexts, _ in alone for context in row_contexts]
     seen = torch.zeros_like(logits, dtype=torch.bool)
     for index, context in enumerate(contexts):
         seen[index, context] = True
@@ -243,14 +257,13 @@ def run_trials(
         candidates = torch.zeros(len(logits), logits.size(1) + 1, dtype=torch.bool, device=logits.device)
         candidates.scatter_(1, rows["sampling_mask"][chosen] + 1, True)
         logits = logits.masked_fill(~candidates[:, 1:], -1e4)
-    sampler = rows[SAMPLER_LOGPS].masked_fill(~compared_mask(rows), math.nan)
-    padded = torch.nn.functional.pad(sampler, (1, 1), value=math.nan)
+    neighbours = shifted_by_one(rows[SAMPLER_LOGPS], compared_mask(rows))
     chains = None if settings is None else _processors(settings, rows, chosen, contexts)
     request = None
     if chains is not None and isinstance(settings, VllmSettings):
         request = Request(chains, settings.logprobs_mode, was_sent=trainer.rollout_func is None)
     return Trials(
-        data=Observations(logits, seen, rows["completion_ids"][chosen], sampler[chosen]),
+        data=Observations(logits, seen, rows["completion_ids"][chosen], rows[SAMPLER_LOGPS][chosen]),
         temperature=trainer.args.temperature,
         in_loss=rows[TRAINER_LOGPS][chosen],
         train_mode=(first[chosen], second[chosen]),
@@ -262,34 +275,30 @@ def run_trials(
         with_rounded_weights=rounded,
         processors=None if request else chains,
         request=request,
-        neighbours={-1: padded[:, :-2][chosen], 1: padded[:, 2:][chosen]},
-        misread={offset: torch.cat([misread[offset] for _, _, misread in alone]) for offset in (-1, 1)},
+        neighbours={offset: logps[chosen] for offset, logps in neighbours.items()},
+        misread=misread,
         drift=drift,
         places=places,
         repeatable=_is_repeatable(batch),
     )
 
 
-def _places(trainer: TRLTrainer, rows: Batch, chosen: Tensor, given_prompts: Mapping[tuple[int, int], Any]) -> Contexts:
+def _places(trainer: TRLTrainer, rows: Batch, chosen: Tensor, given_prompts: Mapping[tuple[int, int], Any]) -> Places:
     """`given_prompts` are the rows' own, by the hashes of the prompt and the completion that came back."""
     lengths = rows["prompt_mask"].sum(dim=1, keepdim=True).expand_as(chosen)[chosen]
-    places = Contexts(turn_numbers(batches.loss_mask(rows))[chosen], lengths)
+    places = Places(turn_numbers(batches.loss_mask(rows))[chosen], lengths)
     if trainer.rollout_func is None or trainer._is_vlm or trainer.environment_factories:
         return places
-    returned, completions = (
-        [ids[real.bool()].tolist() for ids, real in zip(rows[f"{part}_ids"], rows[f"{part}_mask"], strict=True)]
-        for part in ("prompt", "completion")
-    )
+    returned = batches.without_padding(rows, "prompt")
+    completions = batches.without_padding(rows, "completion")
     keys = zip(map(hash_of, returned), map(hash_of, completions), strict=True)
     given = [_tokenized(trainer, given_prompts.get(key)) or ids for key, ids in zip(keys, returned, strict=True)]
-    tensors = [torch.tensor(row, device=chosen.device) for row in given]
-    ids = pad_sequence(tensors, batch_first=True, padding_value=trainer._pad_id, padding_side="left")
-    mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True, padding_side="left")
-    logps = scoring.score(trainer, rows | {"prompt_ids": ids, "prompt_mask": mask})[chosen]
+    prompts = batches.moved_to(batches.padded_prompts(given, trainer._pad_id), chosen.device)
+    logps = scoring.score(trainer, rows | prompts)[chosen]
     common = [shared_length(*pair) for pair in zip(given, returned, strict=True) if pair[0] != pair[1]]
     if not common:
         return places
-    return replace(places, given_lengths=mask.sum(dim=1), given_logps=logps, differs_from=min(common))
+    return replace(places, given_length=max(map(len, given)), given_logps=logps, differs_from=min(common))
 
 
 def _tokenized(trainer: TRLTrainer, prompt: Any) -> list[int] | None:
@@ -313,30 +322,34 @@ def _thinned(mask: Tensor, most: int) -> Tensor:
     return mask & ((mask.cumsum(dim=1) - 1) % stride.clamp(min=1) == 0)
 
 
-def _score_alone(trainer: TRLTrainer, row: Batch, chosen: Tensor) -> tuple[Tensor, list[Tensor], dict[int, Tensor]]:
+def _score_alone(trainer: TRLTrainer, rows: Batch, chosen: Tensor) -> tuple[Tensor, list[Tensor], dict[int, Tensor]]:
     """With no padding: the logits and context of each chosen token, and its log-prob under the logits next to those."""
-    real = torch.cat([row["prompt_mask"], row["completion_mask"]], dim=1)[0].bool()
-    ids = torch.cat([row["prompt_ids"], row["completion_ids"]], dim=1)[:, real]
-    places = chosen.nonzero()[:, 0] + row["prompt_mask"].sum()
-    # The last layers may be on another device than the ids, and only an index on the CPU suits any.
-    wanted = torch.cat([places - 1, (places - 2).clamp(min=0), places, places.new_zeros(1)]).cpu()
-    extra = {key: value for key, value in scoring.extra_inputs(row).items() if key not in _NOT_MODEL_INPUTS}
-    extra = {key: value[:, real] if key.endswith("token_type_ids") else value for key, value in extra.items()}
-    if "images" in extra:
-        extra |= trainer._get_image_inputs(extra.pop("images"), ids)
-    with trainer.accelerator.autocast():
-        logits = trainer.model(
-            input_ids=ids, attention_mask=torch.ones_like(ids), logits_to_keep=wanted, use_cache=False, **extra
-        ).logits[0]
-    if len(logits) != len(wanted):  # The model does not know `logits_to_keep`.
-        logits = logits[wanted]
-    own, before, after = logits[:-1].float().to(ids.device).view(3, len(places), logits.size(1))
-    tokens = ids[0, places, None]
-    misread = {
-        offset: (scores / trainer.args.temperature).log_softmax(dim=1).gather(1, tokens)[:, 0]
-        for offset, scores in ((-1, before), (1, after))
-    }
-    return own.clone(), [ids[0, :place] for place in places.tolist()], misread
+    logits, contexts = [], []
+    misread: dict[int, list[Tensor]] = {-1: [], 1: []}
+    for number in range(len(chosen)):
+        row = scoring.select(rows, [number])
+        real = torch.cat([row["prompt_mask"], row["completion_mask"]], dim=1)[0].bool()
+        ids = torch.cat([row["prompt_ids"], row["completion_ids"]], dim=1)[:, real]
+        places = chosen[number].nonzero()[:, 0] + row["prompt_mask"].sum()
+        # The last layers may be on another device than the ids, and only an index on the CPU suits any.
+        wanted = torch.cat([places - 1, (places - 2).clamp(min=0), places, places.new_zeros(1)]).cpu()
+        extra = {key: value for key, value in scoring.extra_inputs(row).items() if key not in _NOT_MODEL_INPUTS}
+        extra = {key: value[:, real] if key.endswith("token_type_ids") else value for key, value in extra.items()}
+        if "images" in extra:
+            extra |= trainer._get_image_inputs(extra.pop("images"), ids)
+        with trainer.accelerator.autocast():
+            kept = trainer.model(
+                input_ids=ids, attention_mask=torch.ones_like(ids), logits_to_keep=wanted, use_cache=False, **extra
+            ).logits[0]
+        if len(kept) != len(wanted):  # The model does not know `logits_to_keep`.
+            kept = kept[wanted]
+        own, before, after = kept[:-1].float().to(ids.device).view(3, len(places), kept.size(1))
+        logits.append(own.clone())
+        contexts += [ids[0, :place] for place in places.tolist()]
+        for offset, scores in ((-1, before), (1, after)):
+            logps = (scores / trainer.args.temperature).log_softmax(dim=1)
+            misread[offset].append(logps.gather(1, ids[0, places, None])[:, 0])
+    return torch.cat(logits), contexts, {offset: torch.cat(parts) for offset, parts in misread.items()}
 
 
 def _processors(
@@ -365,7 +378,7 @@ def _with_rounded_weights(trainer: TRLTrainer, rows: Batch, dtype: torch.dtype) 
 
 def _drift(trainer: TRLTrainer, anchor: Batch) -> float:
     rows = batches.moved_to(anchor, trainer.accelerator.device)
-    return float((scoring.score(trainer, rows) - rows[TRAINER_LOGPS]).abs()[compared_mask(rows)].mean().nan_to_num())
+    return distance(scoring.score(trainer, rows)[compared_mask(rows)], rows[TRAINER_LOGPS][compared_mask(rows)])
 
 
 def _is_repeatable(batch: Batch) -> bool:

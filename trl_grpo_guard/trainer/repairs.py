@@ -39,7 +39,8 @@ class Repairs:
     def __init__(self, trainer: TRLTrainer, adds_the_adapter: bool) -> None:
         """Make the repairs that the user asked for. With `adds_the_adapter`, TRL was given a `peft_config`."""
         self._adds_the_adapter = adds_the_adapter
-        self._trainer, self._ranks = trainer, Ranks(trainer.accelerator)
+        self._trainer = trainer
+        self._ranks = Ranks(trainer.accelerator)
         self._asked = {name: getattr(trainer._settings, name) for name in _CODES}
         self.made: list[str] = []
         asked_of_the_reference = [name for name in (POSITIONS, REFERENCE) if self._asked[name]]

@@ -27,7 +27,7 @@ from ..objective.advantages import (
     step_advantages,
     summarize_steps,
 )
-from ..ratio.tokens import validate_rollout
+from ..ratio.rollout_output import validate_rollout
 from ..rewards import name_of
 from ..routing import batches
 from ..routing.assembly import Round

@@ -15,15 +15,8 @@ from transformers import PreTrainedTokenizerBase
 from ..monitor.errors import InputError
 from ..monitor.records import RunFacts
 from ..monitor.snapshot import TokenRow, WorstToken
-from ..ratio.tokens import (
-    as_list,
-    audit_ratio,
-    compared,
-    is_of_another_row,
-    question_of,
-    trailing_padding,
-    unmasked_replies,
-)
+from ..ratio.rollout_output import as_list, is_of_another_row, question_of, trailing_padding, unmasked_replies
+from ..ratio.tokens import audit_ratio, compared
 from ..routing import batches
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
 from . import compat
