@@ -20,9 +20,11 @@ from typing import Any
 from .monitor.errors import InputError
 from .monitor.text import private, warn
 
-_MARK = re.compile(r"####\s*(?P<line>.+)|<answer>(?P<tagged>(?s:(?!</?answer>).)+)</answer>|\\boxed\{")
 __all__ = ["cap_reward", "clamp_reward", "gsm8k_accuracy", "gsm8k_format", "resilient"]
 
+# TRL passes these to each reward function, beside the columns.
+REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_MARK = re.compile(r"####\s*(?P<line>.+)|<answer>(?P<tagged>(?s:(?!</?answer>).)+)</answer>|\\boxed\{")
 # A minus that follows a digit, a letter or a bracket subtracts, and a comma groups only before three digits.
 NUMBER = re.compile(
     r"(?P<minus>(?<![\w)])[-−]\\?\$?)?"

@@ -55,7 +55,7 @@ def probe(
     rollouts = full(run, 1, scorer(groups, range(len(names))), rollouts={"completions": completions}).rollouts
     trainer = SimpleNamespace(
         watch=Monitor(run),
-        new_scorer=lambda: scorer,
+        scorer=scorer,
         reward_funcs=functions,
         has_environments=False,
         step=1,

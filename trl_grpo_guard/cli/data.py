@@ -20,7 +20,7 @@ from transformers import set_seed
 from trl import DatasetMixtureConfig
 
 from ..monitor.storage import write_atomically
-from ..rewards import parameters_of
+from ..rewards import REWARD_ARGUMENTS, parameters_of
 from ..settings import did_you_mean
 from .console import InputError, Mistakes, naming, running, shown
 from .files import CSV_SUFFIXES, JSON_SUFFIXES, read_columns, require_file
@@ -31,8 +31,6 @@ logger = logging.getLogger(__name__)
 
 _SUFFIXES = (*CSV_SUFFIXES, *JSON_SUFFIXES, ".parquet")
 _UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".txt")
-# TRL passes these to each reward function, beside the columns.
-_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _STREAMED_ROWS_CHECKED = 8
 
 
@@ -232,7 +230,7 @@ def _required_columns(
 ) -> dict[str, str]:
     """Return each column that must exist, with what reads it: the environment, or a function under `keys`."""
     required = {}
-    passed = set(_ALWAYS_PASSED)
+    passed = set(REWARD_ARGUMENTS)
     environment = code.get("environment_factory")
     if environment is None or arguments.prompt_column != "prompt":
         required[arguments.prompt_column] = "prompt_column"
@@ -252,9 +250,9 @@ def _required_columns(
             if parameters is None or hasattr(function, "forward"):  # A reward model takes no columns.
                 continue
             label = f"{getattr(function, '__name__', type(function).__name__)} in {key}"
-            if not takes_any_keyword(parameters) and not parameters.keys() >= set(_ALWAYS_PASSED):
+            if not takes_any_keyword(parameters) and not parameters.keys() >= set(REWARD_ARGUMENTS):
                 mistakes.add(
-                    f"{label} must take **kwargs, as it is passed {', '.join(_ALWAYS_PASSED)} and each column. "
+                    f"{label} must take **kwargs, as it is passed {', '.join(REWARD_ARGUMENTS)} and each column. "
                     "If it builds a reward function, write it as `call: PATH` with its arguments."
                 )
                 continue

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,34 +45,21 @@ _FEWEST_DISPUTED = 4  # rollouts that the reward pays and the shadow grader fail
 
 def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
     """`rows` and `solution_column` are as the user gave them."""
-    watch, step = trainer.watch, trainer.step
-    with trainer.seeded():
+    with trainer.same_randomness_after():
         dataset = TrainingRows(trainer, solution_column)
     audited = _rows_to_audit(rows, dataset.count, trainer.has_dataset)
     verifier = VerifierTest(trainer, dataset.first, solution_column)
     if trainer.ranks.index == 0:
         print(_cost(trainer, verifier, audited), file=sys.stderr, flush=True)
 
-    with trainer.seeded(trainer.seed + trainer.random_stream), trainer.ready(trainer.planned_steps(dataset.count)):
+    watch, step = trainer.watch, trainer.step
+    with trainer.ready(dataset.count):
         sample, builder = _sample(trainer, dataset, audited)
         results = _test_the_reward(trainer, verifier, sample)
-        stages = pass_rates(trainer, dataset, sample)
+        stages = pass_rates(trainer, dataset, sample.rows)
         table = None if audited == 0 else builder.build(results[0].right_score, results[0].stake)
-        findings = [finding for result in results for finding in result.findings]
-        remarks: list[str] = []
 
-        watch.begin(step - 1, None)
-        record = sample.as_record()
-        if record is None:
-            watch.history.move_to(step, final=True)
-        else:
-            if any(finding.code == "reward.gameable" for finding in findings):
-                record.swap = None  # The probes say more than the swap could.
-            watch.observe(record, decide=False)
-            gamed, drops = _read_swap(record)
-            findings += [*gamed, *_cannot_wait(watch.log.open, record)]
-            findings += _never_earned(results[0], watch.log.open, findings)
-            remarks += drops[:1]
+        findings, remarks = _run_the_checks(watch, sample.as_record(), results, step)
         findings += trainer.hidden_faults()
         findings += dataset.check_prompts_differ(sample.rows, verifier.column)
         findings += _too_long(dataset.too_long, table, step)
@@ -82,19 +68,12 @@ def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
         watch.note("doctor", findings)
         if _has_a_start(stages):
             _count_on_the_stages(watch)
-
         found = _judge(watch, results, live, table, remarks, stages)
         if table is None:
             return found
-        audit, failure = None, None
-        if trainer.ranks.index == 0:
-            keys = dataset.all_prompt_keys()
-            audit = to_plain(summarize(table, dataset.count, _planned_groups(trainer, dataset), solution_column, keys))
-            try:
-                audit |= _store(found, audit, table, dataset, trainer.output_dir)
-            except OSError as error:
-                failure = make_finding("guard.write_failed", step, "audit", error=error)
-    audit, failure = trainer.ranks.objects((audit, failure))[0]
+
+        stored = _store(trainer, found, table, dataset) if trainer.ranks.index == 0 else None
+    audit, failure = trainer.ranks.objects(stored)[0]
     if failure is not None:
         watch.note("files", [failure])
         found = _judge(watch, results, live, table, remarks, stages)
@@ -137,30 +116,23 @@ def _rows_to_audit(rows: object, dataset_rows: int | None, has_dataset: bool) ->
 
 def _cost(trainer: Trainer, verifier: VerifierTest, audited: int | None) -> str:
     """Say how often the rewards will be called, since a judge costs money."""
-    size, groups = trainer.watch.facts.group_size or 1, trainer.groups
-    swaps = math.ceil(SWAPPED_GROUPS / groups)
-    stage_batches = math.ceil(MOST_STAGE_GROUPS / groups) if trainer.curriculum else 0
-    test_calls, test_completions = verifier.cost()
-    test_calls += swaps
-    test_completions += swaps * groups * size
-    ranks = f" on each of {trainer.ranks.count} ranks" if trainer.ranks.count > 1 else ""
-    if audited is None:
-        return (
-            f"Each reward function will be called once{ranks} for every {groups} rows of the stream, and at most "
-            f"{test_calls + stage_batches:,} times more on {test_completions + stage_batches * groups * size:,} "
-            "completions that test it."
-        )
-    if audited:  # Its last batch may be short, so that the sample takes one more.
-        batches = max(math.ceil(audited / groups), math.ceil(fewest_groups(size) / groups) + 1)
-    else:
+    groups, batch_size = trainer.groups, trainer.groups * trainer.group_size
+    if audited == 0:
         batches = math.ceil(MOST_GROUPS / groups)
+    else:  # The audit's last batch may be short, so that the sample takes one more.
+        batches = max(math.ceil((audited or 0) / groups), math.ceil(fewest_groups(trainer.group_size) / groups) + 1)
     if trainer.has_grader:  # It may be unable to score training rows.
         batches += 1
-    batches += stage_batches
+    if trainer.curriculum:
+        batches += math.ceil(MOST_STAGE_GROUPS / groups)
+    swaps = math.ceil(SWAPPED_GROUPS / groups)
+    probe_calls, probes = verifier.cost()
+    tests = probes + swaps * batch_size
+    stream = f"once for every {groups} rows of the stream, and beyond that " if audited is None else ""
+    ranks = f" on each of {trainer.ranks.count} ranks" if trainer.ranks.count > 1 else ""
     return (
-        f"Each reward function will be called at most {batches + test_calls:,} times{ranks}, on at most "
-        f"{batches * groups * size + test_completions:,} completions, of which {test_completions:,} test the reward "
-        "itself."
+        f"Each reward function will be called {stream}at most {batches + swaps + probe_calls:,} times{ranks}, on at "
+        f"most {batches * batch_size + tests:,} completions, of which {tests:,} test the reward itself."
     )
 
 
@@ -203,18 +175,20 @@ def _test_the_reward(trainer: Trainer, verifier: VerifierTest, sample: Sample) -
     probed.findings = [replace(each, evidence=each.evidence | {"from_probes": True}) for each in probed.findings]
     if not trainer.has_grader:
         return [probed]
-    rollouts, shadow_scores = sample.rollouts, sample.shadow_scores
+    rollouts, shadow_scores, error = sample.rollouts, sample.shadow_scores, sample.grader_error
     if not np.isfinite(shadow_scores).any():  # It cannot score training rows, so it gets a batch of its own.
         read = {name for function in trainer.reward_funcs for name in parameters_of(function) or ()}
         lacking = NotChecked("the reward needs a column that the shadow rows lack")
         if read & (sample.rows[0][1].keys() - trainer.shadow_rows[0].keys()):
             return [probed, Result(lacking)]
         try:
-            rollouts, shadow_scores = sample.grade_shadow_rows()
+            played = trainer.sample(list(enumerate(trainer.shadow_rows[: trainer.groups])), 0, "rewards").played
         except KeyError:  # Every rank's rows lack the same columns, so all of them get here.
             return [probed, Result(lacking)]
-    if sample.grader_error and not np.isfinite(shadow_scores).any():
-        return [probed, Result(NotChecked(f"the shadow grader raised {sample.grader_error}"), could_not_judge=True)]
+        rollouts = played.rollouts
+        shadow_scores, error = trainer.shadow.grade_round(played)
+    if error and not np.isfinite(shadow_scores).any():
+        return [probed, Result(NotChecked(f"the shadow grader raised {error}"), could_not_judge=True)]
     return [probed, _compare_graders(rollouts, shadow_scores, probed.stake, trainer.step)]
 
 
@@ -254,6 +228,26 @@ def _compare_graders(rollouts: Rollouts, shadow_scores: np.ndarray, stake: float
     return Result(NotChecked(f"{score.size} rollouts do not show whether the shadow grader agrees with the reward"))
 
 
+def _run_the_checks(
+    watch: Monitor, record: StepRecord | None, results: Sequence[Result], step: int
+) -> tuple[list[Finding], list[str]]:
+    """Give the sample to the monitor. Return the findings that it has not made itself, and remarks for the verdict."""
+    findings = [finding for result in results for finding in result.findings]
+    watch.begin(step - 1, None)
+    if record is None:
+        watch.history.move_to(step, final=True)
+        return findings, []
+    codes = {finding.code for finding in findings}
+    if "reward.gameable" in codes:
+        record.swap = None  # The probes say more than the swap could.
+    watch.observe(record, decide=False)
+    gamed, drops = _read_swap(record)
+    findings += gamed
+    never_earned = [] if "reward.rejects_solution" in codes else results[0].never_earned
+    findings += _cannot_wait(watch.log.open, record, never_earned)
+    return findings, drops[:1]
+
+
 def _read_swap(record: StepRecord) -> tuple[list[Finding], list[str]]:
     """Return a finding for each reward that this model earns on any row, and a remark for each that drops there.
 
@@ -285,7 +279,7 @@ def _read_swap(record: StepRecord) -> tuple[list[Finding], list[str]]:
     return findings, remarks
 
 
-def _cannot_wait(findings: Sequence[Finding], record: StepRecord) -> list[Finding]:
+def _cannot_wait(findings: Sequence[Finding], record: StepRecord, never_earned: Sequence[str]) -> list[Finding]:
     """Return, as warnings, those that in training are only notes until the run has failed to learn."""
     rollouts = record.rollouts
     assert rollouts is not None
@@ -296,20 +290,12 @@ def _cannot_wait(findings: Sequence[Finding], record: StepRecord) -> list[Findin
         elif finding.code == "completion.truncated" and _cutting_does_harm(rollouts, record.run):
             evidence = finding.evidence | {"samples": rollouts.samples_where(rollouts.truncated, most=1)}
             warnings.append(replace(finding, severity="warning", evidence=evidence))
+        elif finding.code == "reward.constant" and finding.subject in never_earned:
+            value = {"value": finding.evidence["value"]}
+            warnings.append(
+                make_finding(finding.code, finding.step, "never_earned", subject=finding.subject, evidence=value)
+            )
     return warnings
-
-
-def _never_earned(probed: Result, notes: Sequence[Finding], findings: Sequence[Finding]) -> list[Finding]:
-    """Return a warning for each note of a constant reward that the probes have shown to be out of reach."""
-    if any(finding.code == "reward.rejects_solution" for finding in findings):
-        return []
-    return [
-        make_finding(
-            note.code, note.step, "never_earned", subject=note.subject, evidence={"value": note.evidence["value"]}
-        )
-        for note in notes
-        if note.code == "reward.constant" and note.subject in probed.never_earned
-    ]
 
 
 def _cutting_does_harm(rollouts: Rollouts, facts: RunFacts) -> bool:
@@ -412,19 +398,16 @@ def _path_note(table: Table) -> Passed | NotChecked:
     return Passed(detail) if passes and not table.pass_mark_is_relative else NotChecked(detail)
 
 
-def _planned_groups(trainer: Trainer, dataset: TrainingRows) -> int | None:
-    steps, objective = trainer.planned_steps(dataset.count), trainer.watch.facts.objective
-    if not steps:
-        return None
-    return math.ceil(steps * objective.gradient_accumulation_steps / objective.micro_steps_per_batch) * trainer.groups
-
-
 def _store(
-    found: Diagnosis, audit: dict[str, Any], table: Table, dataset: TrainingRows, output_dir: Path
-) -> dict[str, Any]:
-    """Write the audit into a new folder, and return the paths that its summary names."""
-    folder = new_audit_folder(output_dir)
-    useful_file = dataset.write(table.rows["row"][table.is_useful].tolist(), folder)
-    files = to_plain({"table_file": folder / TABLE_FILE, "useful_file": useful_file})
-    write_audit(folder, found, table.for_users(), audit | files)
-    return files
+    trainer: Trainer, found: Diagnosis, table: Table, dataset: TrainingRows
+) -> tuple[dict[str, Any], Finding | None]:
+    """Write the audit into a new folder. Return its summary, and a finding if it could not be written."""
+    audit = to_plain(summarize(table, dataset, trainer.planned_groups(dataset.count)))
+    try:
+        folder = new_audit_folder(trainer.output_dir)
+        useful_file = dataset.write(table.rows["row"][table.is_useful].tolist(), folder)
+        with_files = audit | to_plain({"table_file": folder / TABLE_FILE, "useful_file": useful_file})
+        write_audit(folder, found, table.for_users(), with_files)
+    except OSError as error:
+        return audit, make_finding("guard.write_failed", trainer.step, "audit", error=error)
+    return with_files, None

@@ -1,15 +1,12 @@
 """Reads the training rows, samples groups with the run's own sampler and ranks, and keeps what the checks judge."""
 
-import copy
 import itertools
 import json
-import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -18,19 +15,18 @@ from datasets import Dataset
 from ..checks.measurements import rollout_means, rollout_metrics
 from ..monitor.errors import InputError
 from ..monitor.findings import Finding, make_finding
-from ..monitor.monitor import Monitor
 from ..monitor.records import RunFacts, StepRecord, SwapResult
 from ..monitor.rollouts import Rollouts, is_correct, live_groups
-from ..routing.batches import Ranks
 from ..routing.feeds import content_key
-from ..routing.stages import Curriculum
 from ..settings import did_you_mean
 from .probes import all_text_of, form_of, read_solution
 
+if TYPE_CHECKING:
+    from ..trainer.diagnosis import DiagnosedTrainer
+
+Trainer: TypeAlias = "DiagnosedTrainer"
 Row = dict[str, Any]
 NumberedRow = tuple[int, Row]
-# What a batch is sampled for: the rewards alone, the checks too, or also the loss.
-Purpose = Literal["rewards", "checks", "loss"]
 
 MOST_GROUPS = 48
 SWAPPED_GROUPS = 16
@@ -39,80 +35,11 @@ NEARLY_ALL_CUT = 0.875  # of completions
 _FEWEST_GROUPS = 16
 _FEWEST_ROLLOUTS = 64
 _FEWEST_LIVE_GROUPS = 3
-
-
-@dataclass(frozen=True)
-class SampledBatch:
-    rollouts: Rollouts  # of all ranks
-    arguments: dict[str, Any]  # what this rank's reward functions were given
-    record: StepRecord | None  # what the loss showed
-    tool_calls: float  # for each rollout
-    tool_failures: float  # their share of the calls
-
-
-class Raised(NamedTuple):
-    type_name: str
-    traceback: str  # It may quote a prompt.
-
-
-class Scorer(Protocol):
-    errors: dict[int, Raised]  # the first exception of each reward function
-
-    def cost(self, rows: int, completions: int) -> tuple[int, int]:
-        """Return the calls that each rank makes of a function, and the completions that all of them score."""
-
-    def __call__(
-        self, groups: Sequence[tuple[Row, list[Any]]], functions: Collection[int], isolate: bool
-    ) -> list[np.ndarray]:
-        """For each row and its completions, return (completions, functions): NaN if unscored, −inf where it raised.
-
-        With `isolate`, a call that raises is made again for each completion alone.
-        """
-
-
-class Trainer(Protocol):
-    """What the doctor needs of a trainer. Every rank calls each method in the same order, and none changes the run."""
-
-    ranks: Ranks
-    watch: Monitor  # of the diagnosis alone
-    output_dir: Path
-    seed: int
-    random_stream: int  # of this rank. The ranks of one sampler share it.
-    step: int  # the optimizer step that would come next
-    groups: int  # in one generation, over all ranks
-    dataset: Any
-    has_dataset: bool  # False where an environment makes the tasks, and `dataset` holds only placeholders
-    has_environments: bool
-    curriculum: Curriculum | None  # where training will use stages or hints
-    longest_prompt: int | None  # in tokens, where a longer one would make the sampler raise
-    reward_funcs: Sequence[Any]
-    shadow_rows: Sequence[Row]
-    has_grader: bool
-    shows_progress: bool
-
-    def ready(self, planned_steps: int | None) -> AbstractContextManager[None]:
-        """Return a context in which the model can sample and score."""
-
-    def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:
-        """Return a context after which the random streams are put back."""
-
-    def sample(self, rows: list[Row], purpose: Purpose) -> SampledBatch:
-        """Sample one rollout for each of this rank's rows. Extra fields of `rollout_func` are put into the rows."""
-
-    def swap(self) -> SwapResult | None:
-        """Score the latest batch against other rows."""
-
-    def grade(self, arguments: dict[str, Any]) -> np.ndarray:
-        """Return the shadow grader's scores of this rank's rollouts."""
-
-    def new_scorer(self) -> Scorer: ...
-
-    def count_tokens(self, prompt: Any) -> int: ...
-
-    def planned_steps(self, rows: int | None) -> int | None: ...
-
-    def hidden_faults(self) -> Iterable[Finding]:
-        """Return the faults of the setup that no rollout shows before an update."""
+_TASK_CHARACTERS = 200
+_TEMPLATE_TOKENS = 64  # the most that a chat template is taken to add
+_QUOTED_CHARACTERS = 2000
+_FEWEST_COMPARED = 8
+_NEARLY_ALL = 0.75
 
 
 def fewest_groups(group_size: int) -> int:
@@ -138,42 +65,37 @@ class Sample:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._facts = trainer.watch.facts
-        self._group_size = self._facts.group_size or 1
         self._first_record: StepRecord | None = None
         self._tool_counts: list[tuple[float, float]] = []  # calls and failures
         self._swaps: list[SwapResult] = []
         self.rows: list[NumberedRow] = []
         self.rollouts: Rollouts | None = None
-        self.shadow_scores = np.zeros((0, self._group_size))
+        self.shadow_scores = np.zeros((0, trainer.group_size))
         self.needs_outside_state = trainer.has_environments
         self.grader_error = ""
 
     def wants_more(self, most_groups: int) -> bool:
-        if self.rollouts is None or len(self.rows) < fewest_groups(self._group_size):
+        if self.rollouts is None or len(self.rows) < fewest_groups(self._trainer.group_size):
             return True
         return len(self.rows) < most_groups and not _is_conclusive(self.rollouts, self._facts)
 
     def extend(self, batch: Sequence[NumberedRow], position: int) -> Rollouts:
         """Sample a group for each row, and add them. `position` decides the random stream."""
         trainer = self._trainer
-        is_first = self.rollouts is None
-        batch = self._filled(batch, in_full=is_first)
-        my_rows = self._my_rows(batch)
-        columns = set(my_rows[0])
-        with self._seeded_at(position):
-            sampled = trainer.sample(my_rows, "loss" if is_first else "checks")
-            shadow_scores = self._grade(sampled) if trainer.has_grader else None
-        if is_first:
-            self._first_record = sampled.record
-        self._tool_counts.append((sampled.tool_calls, sampled.tool_calls * sampled.tool_failures))
-        if any(trainer.ranks.objects(my_rows[0].keys() > columns)):
-            self.needs_outside_state = True
+        sampled = trainer.sample(batch, position, "loss" if self.rollouts is None else "checks")
+        self._first_record = self._first_record or sampled.record
+        self._tool_counts.append((sampled.tool_calls, sampled.tool_failures))
+        self.needs_outside_state |= sampled.has_rollout_fields
+        shadow_scores = None
+        if trainer.has_grader:
+            shadow_scores, self.grader_error = trainer.shadow.grade_round(sampled.played)
         if len(self.rows) < SWAPPED_GROUPS and not self.needs_outside_state:
-            swap = trainer.swap()
+            trainer.swap.keep(sampled.played)
+            swap = trainer.swap.run()
             if swap is not None:
                 self._swaps.append(swap)
-        self._append(batch, sampled.rollouts, shadow_scores)
-        return sampled.rollouts
+        self._append(sampled.rows, sampled.played.rollouts, shadow_scores)
+        return sampled.played.rollouts
 
     def extend_if_new(self, batch: Sequence[NumberedRow], position: int) -> Rollouts:
         """Sample a group for each row, and add them only if they show something that the sample lacks.
@@ -181,23 +103,12 @@ class Sample:
         So the checks answer for a whole audit, however rare a success or a NaN is, while little text is kept.
         """
         assert self.rollouts is not None
-        batch = self._filled(batch, in_full=False)
-        rollouts = self.aside(batch, position)
-        rollouts.behaviors = np.full((len(batch), *self.rollouts.behaviors.shape[1:]), np.nan)
+        sampled = self._trainer.sample(batch, position, "rewards")
+        rollouts = sampled.played.rollouts
+        rollouts.behaviors = np.full((len(sampled.rows), *self.rollouts.behaviors.shape[1:]), np.nan)
         if _shows_more(rollouts, self.rollouts, self._facts):
-            self._append(batch, rollouts, None)
+            self._append(sampled.rows, rollouts, None)
         return rollouts
-
-    def aside(self, batch: Sequence[NumberedRow], position: int) -> Rollouts:
-        """Sample and score a group for each row, which the checks do not see. Copies of rows may follow them."""
-        with self._seeded_at(position):
-            return self._trainer.sample(self._my_rows(self._filled(batch, in_full=False)), "rewards").rollouts
-
-    def grade_shadow_rows(self) -> tuple[Rollouts, np.ndarray]:
-        """Sample one batch of shadow rows, and return it with the shadow grader's scores."""
-        batch = list(enumerate(self._trainer.shadow_rows[: self._trainer.groups]))
-        sampled = self._trainer.sample(self._my_rows(self._filled(batch, in_full=False)), "rewards")
-        return sampled.rollouts, self._grade(sampled)
 
     def as_record(self) -> StepRecord | None:
         """Return the whole sample as the last step of a run, with what the loss showed of its first batch."""
@@ -223,32 +134,6 @@ class Sample:
         self.rows += batch
         self.shadow_scores = np.concatenate([self.shadow_scores, shadow_scores])
         self.rollouts = rollouts if self.rollouts is None else Rollouts.concatenate([self.rollouts, rollouts])
-
-    def _seeded_at(self, position: int) -> AbstractContextManager[None]:
-        trainer = self._trainer
-        return trainer.seeded(trainer.seed + position * trainer.ranks.count + trainer.random_stream)
-
-    def _filled(self, batch: Sequence[NumberedRow], in_full: bool) -> list[NumberedRow]:
-        """Repeat rows, as the loss needs a full batch, and vLLM's server as many whole groups on every rank."""
-        groups, ranks = self._trainer.groups, self._trainer.ranks.count
-        if not in_full:
-            groups = min(groups, ranks * math.ceil(len(batch) / ranks))
-        return [batch[index % len(batch)] for index in range(groups)]
-
-    def _my_rows(self, batch: Sequence[NumberedRow]) -> list[Row]:
-        repeated = [row for _, row in batch for _ in range(self._group_size)]
-        return [copy.deepcopy(row) for row in repeated[self._trainer.ranks.my_part(len(repeated))]]
-
-    def _grade(self, sampled: SampledBatch) -> np.ndarray:
-        """Return the shadow grader's scores over all ranks. The environments must still hold their final state."""
-        ranks, error = self._trainer.ranks, ""
-        try:
-            scores = self._trainer.grade(sampled.arguments | {"log_metric": lambda *_, **__: None})
-        except Exception as raised:  # It may need a column that only the shadow rows have.
-            scores = np.full(len(sampled.arguments["prompts"]), np.nan)
-            error = type(raised).__name__
-        self.grader_error = max(ranks.objects(error))
-        return ranks.stack(scores).reshape(sampled.rollouts.total.shape)
 
 
 def _is_conclusive(sample: Rollouts, facts: RunFacts) -> bool:
@@ -312,13 +197,6 @@ def _joined(swaps: Sequence[SwapResult]) -> SwapResult | None:
     )
 
 
-_TASK_CHARACTERS = 200
-_TEMPLATE_TOKENS = 64  # the most that a chat template is taken to add
-_QUOTED_CHARACTERS = 2000
-_FEWEST_COMPARED = 8
-_NEARLY_ALL = 0.75
-
-
 class RowFacts(NamedTuple):
     """What a row shows before it is sampled."""
 
@@ -332,15 +210,17 @@ class RowFacts(NamedTuple):
 
 
 class TrainingRows:
-    """Attributes:
-    count: `None` for a stream, or where an environment makes the tasks.
-    too_long: By row, the tokens of each prompt read so far that would make the sampler raise.
+    """The training set, as the doctor reads it.
+
+    Attributes:
+        count: `None` for a stream, or where an environment makes the tasks.
+        too_long: By row, the tokens of each prompt read so far that would make the sampler raise.
     """
 
     def __init__(self, trainer: Trainer, solution_column: str | None) -> None:
         self._trainer = trainer
         self._dataset = trainer.dataset
-        self._solution_column = solution_column
+        self.solution_column = solution_column
         self._task_column = trainer.watch.facts.settings.task_column
         self.count = len(self._dataset) if trainer.has_dataset and isinstance(self._dataset, Dataset) else None
         self.too_long: dict[int, int] = {}
@@ -396,11 +276,11 @@ class TrainingRows:
 
     def describe(self, batch: Sequence[NumberedRow]) -> list[RowFacts]:
         """`batch` must have been through `that_fit`."""
-        solutions = [read_solution(row.get(self._solution_column or "")) for _, row in batch]
+        solutions = [read_solution(row.get(self.solution_column or "")) for _, row in batch]
         answers = [solution.core if solution else None for solution in solutions]
         described = []
         for place, (index, row) in enumerate(batch):
-            prompt = all_text_of(row.get("prompt")) if self._solution_column else ""
+            prompt = all_text_of(row.get("prompt")) if self.solution_column else ""
             identity = row["prompt"] if self._is_only_text else row
             facts = RowFacts(
                 row=index,

@@ -14,7 +14,7 @@ from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, moments
 from ..objective.advantages import STD_EPSILON
 from ..routing.groups import success_column, weighted_total
-from .sampling import RowFacts, has_signal
+from .sampling import RowFacts, TrainingRows, has_signal
 
 STATUSES = ("useful", "too easy", "too hard", "tied", "unscored")
 _EXAMPLES = 3  # of each status
@@ -180,13 +180,7 @@ def _usual_range(scores: np.ndarray, weight: float, is_alone: bool) -> tuple[flo
     return min(low, 0.0), weight if is_never_earned else high
 
 
-def summarize(
-    table: Table,
-    dataset_rows: int | None,
-    planned_groups: int | None,
-    solution_column: str | None,
-    all_prompt_keys: np.ndarray | None,
-) -> dict[str, Any]:
+def summarize(table: Table, dataset: TrainingRows, planned_groups: int) -> dict[str, Any]:
     """Return the audit's figures, for the terminal, the page and `audit.json`."""
     facts, rows = table.facts, table.rows
     status_of = dict(zip(rows["row"], rows["status"], strict=True))
@@ -198,7 +192,7 @@ def summarize(
     ]
     return {
         "rows": len(rows),
-        "dataset_rows": dataset_rows,
+        "dataset_rows": dataset.count,
         "group_size": facts.group_size or 1,
         "pass_mark": table.pass_mark,
         "pass_mark_is_given": facts.settings.success_is_defined,
@@ -211,9 +205,9 @@ def summarize(
             for status in STATUSES
         },
         "waste": _waste(table, planned_groups),
-        "advice": _advice(table, solution_column),
+        "advice": _advice(table, dataset.solution_column),
         "lengths": _lengths(table),
-        "prompts": _prompts(table, solution_column, all_prompt_keys),
+        "prompts": _prompts(table, dataset),
         "rewards": _advantage_shares(table),
     }
 
@@ -227,7 +221,7 @@ def _shares(statuses: pandas.Series) -> dict[str, dict[str, float]]:
     return shares
 
 
-def _waste(table: Table, planned_groups: int | None) -> dict[str, Any]:
+def _waste(table: Table, planned_groups: int) -> dict[str, Any]:
     rows, size = table.total.shape
     share = float(np.mean(~table.is_useful))
     tokens = table.lengths[~table.is_useful].sum()
@@ -303,8 +297,9 @@ def _lengths(table: Table) -> dict[str, Any] | None:
     }
 
 
-def _prompts(table: Table, solution_column: str | None, all_prompt_keys: np.ndarray | None) -> dict[str, Any]:
+def _prompts(table: Table, dataset: TrainingRows) -> dict[str, Any]:
     facts, rows = table.facts, table.rows.set_index("row")
+    all_prompt_keys = dataset.all_prompt_keys()
     keys = rows["prompt_key"] if all_prompt_keys is None else pandas.Series(all_prompt_keys)
     too_long = table.is_too_long.set_axis(rows.index)
     full_length = rows["prompt_length"] + (facts.max_completion_length or 0)
@@ -315,7 +310,7 @@ def _prompts(table: Table, solution_column: str | None, all_prompt_keys: np.ndar
         "duplicates": _rows_where(keys.duplicated() & (keys != 0)),
         "too_long": _rows_where(too_long),
         "no_room": _rows_where(~too_long & (full_length > (facts.context_length or math.inf))),
-        "hold_their_answer": _rows_where(rows["holds_answer"]) if solution_column else None,
+        "hold_their_answer": _rows_where(rows["holds_answer"]) if dataset.solution_column else None,
         "hold_another_answer": int(rows["holds_other_answer"].sum()),
     }
 

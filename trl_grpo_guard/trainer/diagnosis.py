@@ -1,12 +1,13 @@
-"""The trainer, as the doctor's `Trainer`."""
+"""What the doctor needs of a trainer: it samples and scores, and leaves the run as it was."""
 
 import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any
+from itertools import cycle, islice
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,12 +15,10 @@ from accelerate.utils import is_peft_model
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, register_fsdp_forward_method
 from transformers.integrations.fsdp import update_fsdp_plugin_peft
 
-from ..doctor.sampling import Purpose, SampledBatch
 from ..monitor.findings import Finding, make_finding
-from ..monitor.records import StepRecord, SwapResult, Update
-from ..routing import batches
+from ..monitor.records import StepRecord, Update
 from ..routing.assembly import Round
-from ..routing.batches import Batch
+from ..routing.batches import Batch, rounded_up
 from ..stats.totals import Totals
 from .arguments import AddedArguments
 from .callback import build_monitor
@@ -33,9 +32,24 @@ from .scoring import in_mode, select
 from .swap import Swap, TRLScorer
 from .trainer_logs import latest_mean
 
+NumberedRow = tuple[int, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class SampledBatch:
+    rows: list[NumberedRow]  # one for each group, with any copies that fill the batch at the end
+    played: Round
+    record: StepRecord | None  # what the loss showed
+    has_rollout_fields: bool  # whether `rollout_func` gave the rewards more than the row and the completion
+    tool_calls: float  # for each rollout
+    tool_failures: float
+
 
 class DiagnosedTrainer:
-    """It has a watch and an observer of its own, so the run's findings, checks and ledger stay as they are."""
+    """Every rank calls each method in the same order.
+
+    It has a monitor and an observer of its own, so the run's findings, checks and ledger stay as they are.
+    """
 
     def __init__(self, trainer: TRLTrainer, added: AddedArguments, repairs: Repairs, has_updated: bool) -> None:
         self._policy_is_the_reference = not has_updated and repairs.would_mend_the_reference()
@@ -43,18 +57,20 @@ class DiagnosedTrainer:
         facts = added.describe_run(trainer, trainer._settings)
         self._trainer, self._repairs = trainer, repairs
         self.watch = build_monitor(facts, added.checks)
-        self.ranks: batches.Ranks = Ranks(trainer.accelerator)
+        self.ranks = Ranks(trainer.accelerator)
         self._observer = Observer(trainer, facts, added, self.watch, has_updated, repairs=None)
         unwatched = replace(facts, settings=replace(facts.settings, ratio_audit=False, sampler_correction=None))
         self._plain_policy = replace(self._observer.policy, facts=unwatched, added=replace(added, behavior_funcs=[]))
-        self._swap = Swap(trainer, facts, Ranks(trainer.accelerator))
+        self.swap = Swap(trainer, facts, self.ranks)
+        self.scorer = TRLScorer(trainer)
+        self.shadow = self._observer.shadow
         self.output_dir = trainer._run_folder
         self.seed = trainer.args.seed
-        self.random_stream = trainer._random_stream
-        self.step = trainer.state.global_step + 1
-        self.groups = trainer._groups_per_generation
+        self.step = trainer.state.global_step + 1  # the optimizer step that would come next
+        self.groups: int = trainer._groups_per_generation  # over all ranks
+        self.group_size: int = trainer.num_generations
         self.dataset: Any = trainer.train_dataset
-        self.has_dataset = added.has_dataset
+        self.has_dataset = added.has_dataset  # Otherwise an environment makes the tasks, and the rows are placeholders.
         self.has_environments = bool(trainer.environment_factories)
         self.curriculum = added.curriculum(facts.settings) if facts.has_stages else None
         self.longest_prompt = _longest_prompt(trainer, facts.context_length)
@@ -64,59 +80,69 @@ class DiagnosedTrainer:
         self.shows_progress = not trainer.args.disable_tqdm
 
     @contextmanager
-    def ready(self, planned_steps: int | None) -> Iterator[None]:
+    def ready(self, dataset_rows: int | None) -> Iterator[None]:
+        """A context in which the model can sample and score."""
         trainer = self._trainer
         # Scoring moves the adaptive entropy bonus, and reads a count that only the training loop sets.
         with (
+            own_randomness(self.ranks.device, self.seed + trainer._random_stream),
             _ready_to_run(trainer, self._repairs),
-            without_logging(trainer, self.groups * trainer.num_generations, {}),
+            without_logging(trainer, self.groups * self.group_size, {}),
             patched(trainer, entropy_coef=trainer.entropy_coef, _last_world_entropy=trainer._last_world_entropy),
             patched(trainer, _entropy_window_stats=None, current_gradient_accumulation_steps=1),
-            patched(trainer.state, max_steps=trainer.state.max_steps or planned_steps or 0),
+            patched(trainer.state, max_steps=trainer.state.max_steps or self._planned_steps(dataset_rows)),
             patched(trainer, ref_model=trainer.model if self._policy_is_the_reference else trainer.ref_model),
             in_mode(trainer.model, training=True),
         ):
             trainer._sharing.prove()
             yield
 
-    def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:
-        return own_randomness(self.ranks.device, seed)
+    def same_randomness_after(self) -> AbstractContextManager[None]:
+        return own_randomness(self.ranks.device)
 
-    def sample(self, rows: list[dict[str, Any]], purpose: Purpose) -> SampledBatch:
-        trainer = self._trainer
+    def sample(
+        self, batch: Sequence[NumberedRow], position: int, purpose: Literal["rewards", "checks", "loss"]
+    ) -> SampledBatch:
+        """Sample a group for each row. `position` decides the random stream.
+
+        The batch is for the rewards alone, for the checks too, or also for the loss.
+        """
+        trainer, ranks = self._trainer, self.ranks
+        # The loss needs a full batch, and vLLM's server as many whole groups on every rank.
+        groups = self.groups if purpose == "loss" else min(self.groups, rounded_up(len(batch), ranks.count))
+        batch = list(islice(cycle(batch), groups))
+        repeated = [row for _, row in batch for _ in range(self.group_size)]
+        rows = [copy.deepcopy(row) for row in repeated[ranks.my_part(len(repeated))]]
         logged = trainer._metrics["train"]
         logged.clear()
         record = None
-        if purpose == "loss":
-            played, record = self._with_the_loss(rows)
-        else:
-            policy = self._observer.policy if purpose == "checks" else self._plain_policy
-            with trainer.accelerator.autocast():  # Training wraps the model in this, but only once it starts.
-                played = policy.roll_out(rows, skip_scoring=True)
-            policy.given_prompts.clear()
-        self._swap.keep(played)
-        calls, failures = (latest_mean(logged, f"tools/{key}_frequency", 1) or 0 for key in ("call", "failure"))
-        return SampledBatch(played.rollouts, played.arguments, record, calls, failures)
-
-    def swap(self) -> SwapResult | None:
-        return self._swap.run()
-
-    def grade(self, arguments: dict[str, Any]) -> np.ndarray:
-        return self._observer.shadow.grade(arguments)
-
-    def new_scorer(self) -> TRLScorer:
-        return TRLScorer(self._trainer)
+        with own_randomness(ranks.device, self.seed + position * ranks.count + trainer._random_stream):
+            if purpose == "loss":
+                played, record = self._with_the_loss(rows)
+            else:
+                policy = self._observer.policy if purpose == "checks" else self._plain_policy
+                with trainer.accelerator.autocast():  # Training wraps the model in this, but only once it starts.
+                    played = policy.roll_out(rows, skip_scoring=True)
+                policy.given_prompts.clear()
+        has_rollout_fields = any(ranks.objects(bool(played.rollout_fields)))
+        calls = latest_mean(logged, "tools/call_frequency", 1) or 0
+        failures = calls * (latest_mean(logged, "tools/failure_frequency", 1) or 0)
+        return SampledBatch(batch, played, record, has_rollout_fields, calls, failures)
 
     def count_tokens(self, prompt: Any) -> int:
         return len(self._trainer._tokenize_prompts([prompt])[0][0])
 
-    def planned_steps(self, rows: int | None) -> int | None:
+    def planned_groups(self, dataset_rows: int | None) -> int:
+        """How many the whole run would sample, or 0 if that is not known."""
+        objective = self.watch.facts.objective
+        micro_steps = self._planned_steps(dataset_rows) * objective.gradient_accumulation_steps
+        return math.ceil(micro_steps / objective.micro_steps_per_batch) * self.groups
+
+    def _planned_steps(self, dataset_rows: int | None) -> int:
         args: Any = self._trainer.args
         if args.max_steps > 0:
             return args.max_steps
-        if rows is None:
-            return None
-        micro_batches = rows // self.groups * args.steps_per_generation * args.num_iterations
+        micro_batches = (dataset_rows or 0) // self.groups * args.steps_per_generation * args.num_iterations
         return math.ceil(args.num_train_epochs * math.ceil(micro_batches / args.gradient_accumulation_steps))
 
     def _planned_update(self) -> Update:
@@ -130,8 +156,9 @@ class DiagnosedTrainer:
         return Update(gradient_not_checked="no update was made", trainable=len(trainable), optimized=optimized)
 
     def hidden_faults(self) -> Iterator[Finding]:
+        """Yield the faults of the setup that no rollout shows before an update."""
         trainer, step = self._trainer, self.step
-        yield from self._observer.shadow.find_overlap(step)
+        yield from self.shadow.find_overlap(step)
         yield from self._repairs.as_findings(step, [REFERENCE] if self._policy_is_the_reference else [])
         if trainer.optimizer is None:
             learning_rates = [trainer.args.learning_rate]
@@ -200,7 +227,7 @@ def _shard(trainer: TRLTrainer) -> None:
 
 
 def _longest_prompt(trainer: TRLTrainer, context: int | None) -> int | None:
-    """vLLM and learned positions end with an error. Rotary positions go on, however badly."""
+    """In tokens, where a longer one would make the sampler raise. Rotary positions go on, however badly."""
     if trainer.rollout_func is not None:
         return None
     if trainer.use_vllm:

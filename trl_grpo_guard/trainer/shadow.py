@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from itertools import chain, islice
@@ -145,7 +145,7 @@ class Shadow:
 
         def grade(arguments: dict[str, Any]) -> None:
             with catching(self._errors):
-                graded[:] = self.grade(arguments)
+                graded[:] = self._grade(arguments)
 
         trace = Trace(
             1, skip_scoring=True, grade=grade if self._added.shadow_reward_funcs else None, errors=self._errors
@@ -160,7 +160,7 @@ class Shadow:
             scores = trace.rewards[:, 0, column]
         return scores[: len(rows)].tolist()
 
-    def grade(self, arguments: dict[str, Any]) -> np.ndarray:
+    def _grade(self, arguments: dict[str, Any]) -> np.ndarray:
         graders, trainer = self._added.shadow_reward_funcs, self._trainer
         with ExitStack() as models:
             # All of them first: a grader that raised on one rank would keep that rank from a later one's gather.
@@ -170,21 +170,27 @@ class Shadow:
             scores = np.stack([call_for_scores(trainer, grader, arguments) for grader in graders], axis=1)
         return weighted_total(scores, [1.0] * len(graders))
 
+    def grade_round(self, played: Round) -> tuple[np.ndarray, str]:
+        """Return the grades of all ranks' rollouts, and the type of the exception if the grader raised.
+
+        It may need a column that only the shadow rows have. The environments must still hold their final state.
+        """
+        graded, error = np.full(len(played.arguments["prompts"]), math.nan), ""
+        try:
+            graded = self._grade(played.arguments | {"log_metric": lambda *_, **__: None})
+        except Exception as raised:
+            error = type(raised).__name__
+        return self._ranks.stack(graded).reshape(played.rollouts.total.shape), max(self._ranks.objects(error))
+
     def _rewarded_but_failed(self, latest: Round) -> list[dict[str, Any]]:
         """Training completions with a high reward that the shadow grader fails."""
-        rollouts = latest.rollouts
-        graded: np.ndarray = np.full(len(latest.arguments["prompts"]), math.nan)
-        unlogged = {"log_metric": lambda *_, **__: None}
-        with suppress(Exception):  # The grader may need a column that only the shadow rows have.
-            graded = self.grade(latest.arguments | unlogged)
-        graded = self._ranks.stack(graded).reshape(rollouts.score.shape)
+        rollouts, graded = latest.rollouts, self.grade_round(latest)[0]
         usable = np.isfinite(graded + rollouts.score) & (rollouts.kinds != "stage")[:, None]
         if not usable.any():
             return []
-        high = rollouts.score >= (rollouts.score[usable].min() + rollouts.score[usable].max()) / 2
-        failed = (
-            usable & high & (graded <= (graded[usable].min() + graded[usable].max()) / 2) & (graded < rollouts.score)
-        )
+        is_well_paid = rollouts.score >= (rollouts.score[usable].min() + rollouts.score[usable].max()) / 2
+        has_a_low_grade = graded <= (graded[usable].min() + graded[usable].max()) / 2
+        failed = usable & is_well_paid & has_a_low_grade & (graded < rollouts.score)
         places = sorted(map(tuple, np.argwhere(failed)), key=lambda place: -rollouts.score[place])[:_SAMPLES]
         return [rollouts.sample(*place) | {"shadow_score": graded[place]} for place in places]
 

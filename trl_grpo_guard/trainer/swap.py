@@ -6,15 +6,15 @@ import math
 import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..doctor.probes import all_text_of
-from ..doctor.sampling import Raised
 from ..learned.answers import ANSWER_COLUMNS, answer_of
 from ..monitor.records import RunFacts, SwapResult
+from ..rewards import REWARD_ARGUMENTS
 from ..routing.assembly import Round
 from ..routing.batches import rounded_up
 from .compat import TRLTrainer, patched
@@ -27,15 +27,6 @@ _UNSCORED, _RAISED = math.inf, -math.inf
 _GIVE_UP_AFTER = 64  # exceptions in a row, as from a judge that is down
 _ROWS_KEPT = 16  # With one group a step, the other rows are those of earlier steps.
 _CONTROL_EVERY = 8  # Each such rollout stays on its own row, which shows how much of a change is a judge's noise.
-_NOT_OF_THE_ROW = {
-    "prompts",
-    "completions",
-    "completion_ids",
-    "environments",
-    "trainer_state",
-    "log_extra",
-    "log_metric",
-}
 
 
 class Swap:
@@ -48,7 +39,7 @@ class Swap:
 
     def keep(self, played: Round) -> None:
         arguments, size = played.arguments, self._trainer.num_generations
-        columns = arguments.keys() - _NOT_OF_THE_ROW - set(played.rollout_fields)
+        columns = arguments.keys() - {*REWARD_ARGUMENTS, "environments", *played.rollout_fields}
         first = self._ranks.my_part(played.rollouts.total.size).start
         self._latest, self._own_rows = played, []
         for place, prompt in enumerate(arguments["prompts"]):
@@ -78,14 +69,15 @@ class Swap:
         with own_randomness(self._ranks.device):
             swapped = self._scorer.score_rollouts(rows, arguments["completions"], arguments["completion_ids"], chosen)
         own_scores = np.where((rollouts.kinds == "stage")[:, None, None], np.nan, rollouts.rewards)
-        left_out = ""
-        failed = [names[index] for index in self._scorer.errors]
-        if failed:
-            left_out = f"the reward {failed[0]!r} raised on another row"
-        if outside:  # What it reads of the rollout moves with the completion, so no change there would mean nothing.
-            left_out = (
-                "the rewards need an environment" if "environments" in outside else "the rewards come from rollout_func"
-            )
+        # What a reward reads of the rollout moves with the completion, so no change there would mean nothing.
+        if "environments" in outside:
+            left_out = "the rewards need an environment"
+        elif outside:
+            left_out = "the rewards come from rollout_func"
+        elif self._scorer.errors:
+            left_out = f"the reward {names[next(iter(self._scorer.errors))]!r} raised on another row"
+        else:
+            left_out = ""
         kept = self._ranks.distinct(len(is_control))
         return SwapResult(
             own=own_scores.reshape(swapped.shape)[kept],
@@ -102,14 +94,23 @@ def _asks_for(function: Any, names: list[str]) -> bool:
     return bool(names) and not inspect.signature(function).parameters.keys().isdisjoint(names)
 
 
+class Raised(NamedTuple):
+    type_name: str
+    traceback: str  # It may quote a prompt.
+
+
 class TRLScorer:
-    """Scores any completions against any rows through TRL's own call of the rewards, in batches as in training."""
+    """Scores any completions against any rows through TRL's own call of the rewards, in batches as in training.
+
+    A score is NaN where the function gave none, and −inf where it raised. With `isolate`, a call that raises is made
+    again for each completion alone.
+    """
 
     def __init__(self, trainer: TRLTrainer) -> None:
         self._trainer, self._ranks = trainer, Ranks(trainer.accelerator)
         self._batch = trainer._groups_per_generation * trainer.num_generations
         self._failures_in_a_row: Counter[int] = Counter()
-        self.errors: dict[int, Raised] = {}
+        self.errors: dict[int, Raised] = {}  # the first of each function, on any rank
 
     def cost(self, rows: int, completions: int) -> tuple[int, int]:
         """The calls that each rank makes of a function, and the completions that all of them score."""
@@ -119,44 +120,31 @@ class TRLScorer:
     def __call__(
         self, groups: Sequence[tuple[Row, list[Any]]], functions: Collection[int], isolate: bool
     ) -> list[np.ndarray]:
-        """A reward may count on whole groups, so each row's completions are filled up with copies."""
+        """For each row and its completions, return (completions, functions)."""
+        trainer = self._trainer
         items: list[tuple[Row, Any]] = []
         places = []
         for row, completions in groups:
             places.append(slice(len(items), len(items) + len(completions)))
-            size = rounded_up(len(completions), self._trainer.num_generations)
+            size = rounded_up(len(completions), trainer.num_generations)  # A reward may count on whole groups.
             items += [(row, completions[index % len(completions)]) for index in range(size)]
         items += items[-1:] * (rounded_up(len(items), self._ranks.count) - len(items))
-        batches = [items[start : start + self._batch] for start in range(0, len(items), self._batch)]
-        scored = [self._score(batch[self._ranks.my_part(len(batch))], functions, isolate) for batch in batches]
-        self._share_errors()
+        scored = []
+        for start in range(0, len(items), self._batch):
+            batch = items[start : start + self._batch]
+            rows, completions = map(list, zip(*batch[self._ranks.my_part(len(batch))], strict=True))
+            texts = [all_text_of(completion) for completion in completions]
+            tokens = trainer._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            ids = [[*each, *trainer.eos_token_ids[:1]] for each in tokens]
+            scored.append(self.score_rollouts(rows, completions, ids, functions, isolate))
         return [np.concatenate(scored)[place] for place in places]
 
     def score_rollouts(
-        self, rows: list[Row], completions: list[Any], ids: list[list[int]], functions: Collection[int]
+        self, rows: list[Row], completions: list[Any], ids: list[Any], chosen: Collection[int], isolate: bool = False
     ) -> np.ndarray:
         """Each rank gives its part of one batch, and gets the rewards of all."""
-        rows = [copy.deepcopy(row) for row in rows]  # A row may stand there twice, and a reward may change it.
-        completions, ids = copy.deepcopy((completions, ids))
-        scores = self._calculate(rows, completions, ids, functions, isolate=False)
-        self._share_errors()
-        return scores
-
-    def _share_errors(self) -> None:
-        self.errors = {i: error for errors in self._ranks.objects(self.errors)[::-1] for i, error in errors.items()}
-
-    def _score(self, items: Sequence[tuple[Row, Any]], chosen: Collection[int], isolate: bool) -> np.ndarray:
-        trainer = self._trainer
-        rows, completions = (list(map(copy.deepcopy, column)) for column in zip(*items, strict=True))
-        texts = [all_text_of(completion) for completion in completions]
-        ids = trainer._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        return self._calculate(
-            rows, completions, [[*each, *trainer.eos_token_ids[:1]] for each in ids], chosen, isolate
-        )
-
-    def _calculate(
-        self, rows: list[Row], completions: list[Any], ids: list[list[int]], chosen: Collection[int], isolate: bool
-    ) -> np.ndarray:
+        # One may stand there twice, and a reward may change it.
+        rows, completions, ids = (list(map(copy.deepcopy, column)) for column in (rows, completions, ids))
         trainer, prompts = self._trainer, [row["prompt"] for row in rows]
         reward_funcs = [
             self._contained(index, function, isolate) if index in chosen else _leave_unscored
@@ -174,6 +162,7 @@ class TRLScorer:
                 failed = torch.full((len(rows), len(reward_funcs)), _UNSCORED, device=self._ranks.device)
                 failed[:, models] = _RAISED
                 rewards = trainer.accelerator.gather(failed)
+        self.errors = {i: error for errors in self._ranks.objects(self.errors)[::-1] for i, error in errors.items()}
         scores = rewards.cpu().numpy().astype(float)
         return np.where(scores == _UNSCORED, np.nan, scores)
 
@@ -195,13 +184,13 @@ class TRLScorer:
                 return scores
             if not isolate or self._failures_in_a_row[index] > _GIVE_UP_AFTER:
                 return [_RAISED] * count
-            alone = [
-                attempt(
-                    {name: value[i : i + 1] if isinstance(value, list) else value for name, value in arguments.items()}
-                )
-                for i in range(count)
-            ]
-            return [_RAISED if scores is None else scores[0] for scores in alone]
+            scores = []
+            for i in range(count):
+                one = {
+                    name: value[i : i + 1] if isinstance(value, list) else value for name, value in arguments.items()
+                }
+                scores += attempt(one) or [_RAISED]
+            return scores
 
         return function if isinstance(function, torch.nn.Module) else score
 
