@@ -1,10 +1,12 @@
 """Runs a module in new processes, forked from a server that has done the seconds of importing."""
 
+import contextlib
 import multiprocessing
 import os
 import runpy
 import sys
 import tempfile
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -13,6 +15,15 @@ from torch.serialization import register_package
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.conftest", "tests.support.tiny", "transformers.models.llama.modeling_llama"])
+
+
+def _start(target, *arguments):
+    # The server looks for `tests` in the folder that it starts in, and says nothing if it is not there.
+    with contextlib.chdir(Path(__file__).parents[2]):
+        forkserver.ensure_running()
+    process = _CONTEXT.Process(target=target, args=arguments)
+    process.start()
+    return process
 
 
 def _run_into_files(module, arguments, environment, folder):
@@ -27,6 +38,7 @@ def _run_on_a_terminal(module, arguments, environment, terminal):
 
 
 def _run(module, arguments, environment):
+    assert "tests.support.tiny" in sys.modules, "The server has not done the importing."
     os.environ.clear()
     os.environ.update(environment)
     if hasattr(os, "SCHED_BATCH"):
@@ -48,9 +60,7 @@ def launch(module, *arguments, ranks=1, **environment):
         for rank in range(ranks):
             own = group | {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             variables = {name: str(value) for name, value in (environment | (own if ranks > 1 else {})).items()}
-            call = (module, list(map(str, arguments)), os.environ | variables, folder)
-            processes.append(_CONTEXT.Process(target=_run_into_files, args=call))
-            processes[-1].start()
+            processes.append(_start(_run_into_files, module, list(map(str, arguments)), os.environ | variables, folder))
         running = processes
         while running and not any(each.exitcode for each in processes):
             if not wait([each.sentinel for each in running], timeout=600):
@@ -64,10 +74,7 @@ def launch(module, *arguments, ranks=1, **environment):
 
 def start_on_a_terminal(module, *arguments, terminal, environment):
     """Return the running process, whose own terminal and three streams are the file `terminal`."""
-    call = (module, list(map(str, arguments)), environment, terminal)
-    process = _CONTEXT.Process(target=_run_on_a_terminal, args=call)
-    process.start()
-    return process
+    return _start(_run_on_a_terminal, module, list(map(str, arguments)), environment, terminal)
 
 
 def load_onto_numbered_cpus():
