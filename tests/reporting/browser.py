@@ -21,6 +21,7 @@ FLAGS = (
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 )
+SCRIPTS_AT_LINE = 20_000
 
 
 def start_browser(profile):
@@ -35,7 +36,9 @@ def start_browser(profile):
     for flag in (*FLAGS, f"--user-data-dir={profile}", *(["--no-sandbox"] if as_root else [])):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    return webdriver.Chrome(options=options, service=webdriver.ChromeService(executable_path=driver))
+    browser = webdriver.Chrome(options=options, service=webdriver.ChromeService(executable_path=driver))
+    browser.page, browser.showing = profile / "page.html", None
+    return browser
 
 
 def set_size(browser, width, height=900):
@@ -54,11 +57,18 @@ def open_report(browser, report, width):
 
 
 def load_page(browser, report, width):
+    """Chromium takes a second to compile Plotly, unless it has just met it at the same address and line.
+
+    So every page is loaded from one file, with blank lines in front of its scripts.
+    """
+    markup, tag, scripts = report.read_bytes().partition(b"<script>")
+    browser.page.write_bytes(markup + b"\n" * (SCRIPTS_AT_LINE - markup.count(b"\n")) + tag + scripts)
     set_size(browser, width)
     browser.get("about:blank")
     for log in ("browser", "performance"):
         browser.get_log(log)
-    browser.get(report.as_uri())
+    browser.get(browser.page.as_uri())
+    browser.showing = report
 
 
 def draw_all_charts(browser):

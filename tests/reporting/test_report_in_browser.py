@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
-from tests.reporting.browser import open_report, set_size, texts, tooltip
+from tests.reporting.browser import load_page, open_report, set_size, texts, tooltip
 from tests.reporting.stored_runs import (
     HOSTILE,
     make_finding,
@@ -39,7 +39,7 @@ def report(tmp_path_factory):
 
 @pytest.fixture
 def opened(browser, report):
-    if browser.current_url != report.as_uri():
+    if browser.showing != report:
         open_report(browser, report, 1400)
 
 
@@ -54,7 +54,7 @@ def test_charts_are_drawn_with_no_error_and_no_request_and_fit_a_phone(browser, 
     assert browser.get_log("browser") == []
     events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
     urls = {event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"}
-    assert {url for url in urls if not url.startswith("data:")} == {report.as_uri()}
+    assert {url for url in urls if not url.startswith("data:")} == {browser.page.as_uri()}
 
 
 def test_model_text_stays_text(browser, opened):
@@ -134,8 +134,7 @@ def test_what_it_learned_is_under_the_second_question_with_its_matches_marked_as
     attack = "</mark><img src=x onerror=alert(1)>"
     run = made_up_run(lambda text, *_: f"{text} {attack}", ask=lambda step, rng: f"{HOSTILE} {rng.random()}")
     run.rename(columns={"rewards/judge": "rewards/<b>judge"}).to_csv(tmp_path / "rollouts.csv")
-    set_size(browser, 380)
-    browser.get(read_run(tmp_path / "rollouts.csv").report().as_uri())
+    load_page(browser, read_run(tmp_path / "rollouts.csv").report(), 380)
     section = browser.find_element("css selector", "#meant #learned")
     row = section.find_element("xpath", ".//details[contains(summary, 'onerror')]")
     browser.execute_script("arguments[0].open = true", row)
