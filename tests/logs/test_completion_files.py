@@ -108,14 +108,15 @@ def test_without_a_log_the_rewards_are_the_first_float32_columns(tmp_path):
     write_table(tmp_path, "aa", [-1.0, 1], a=[0.0, math.inf], b=[0.0, 1], cost=[0.1, 0.2], group=[1.0, 2])
     frame = read_completions(tmp_path / "completions")
     assert list(frame) == [*COLUMNS, "rewards/a", "rewards/b", "cost", "extra/group"]
-    assert frame["reward"].tolist() == [0, math.inf]
+    assert frame["reward"].tolist() == [0, math.inf] and read_log(tmp_path).rows[0]["reward"] == 0
 
 
-def test_completions_alone_are_a_run_with_no_rows(tmp_path):
+def test_completions_alone_are_a_run_whose_rows_are_their_means(tmp_path):
     path = write_table(tmp_path, "aa", [-1.0, 1], a=[0.0, 1])
     for given in (tmp_path, path.parent, path):
         log = read_log(given)
-        assert (log.folder, log.rows) == (tmp_path, [])
+        assert log.folder == tmp_path
+        assert log.rows == [{"step": 1, "reward": 0.5, "rewards/a": 0.5, "reward_std": pytest.approx(0.5**0.5)}]
 
 
 def test_no_completions(tmp_path):
@@ -133,3 +134,5 @@ def test_bad_files_are_passed_over_in_a_folder_and_refused_by_name(tmp_path):
     for path in (torn, unrelated):
         with pytest.raises(ValueError, match="not one of TRL's completions files"):
             read_log(path)
+    good.unlink()
+    assert read_log(tmp_path).rows == []

@@ -13,9 +13,10 @@ from tests.reporting.stored_runs import HOSTILE, make_finding, make_snapshot, st
 from tests.support.records import ramp
 from trl_grpo_guard import Finding, read_run, read_runs
 from trl_grpo_guard.cli.main import main
-from trl_grpo_guard.monitor.monitor import Monitor
 from trl_grpo_guard.monitor.snapshot import Best
+from trl_grpo_guard.monitor.storage import load_json
 from trl_grpo_guard.monitor.watch import Watch
+from trl_grpo_guard.runs import from_tables
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n'
 RISE = ramp(0.2, 0.8, 60) + [0.8] * 140
@@ -303,14 +304,14 @@ def growing(tmp_path, monkeypatch):
     return start
 
 
-def test_follow_feeds_only_new_rows_and_ends_with_the_run(growing, monkeypatch, capsys):
-    text, fed, remember = lines([*rows(COLLAPSE), {"step": 200, "train_runtime": 1}]), [], Monitor.remember
+def test_follow_reads_only_new_lines_and_ends_with_the_run(growing, monkeypatch, capsys):
+    text, parsed = lines([*rows(COLLAPSE), {"step": 200, "train_runtime": 1}]), []
     half = len(text) // 2
     path, pages = growing(text[:half], "", text[half:])
-    monkeypatch.setattr(Monitor, "remember", lambda watch, record: fed.append(record.step) or remember(watch, record))
+    monkeypatch.setattr(from_tables, "load_json", lambda line: parsed.append(line) or load_json(line))
     assert main(["report", str(path), "--follow", "--json"]) == 0
     during, after = map(json.loads, capsys.readouterr().out.splitlines())
-    assert sorted(set(fed)) == list(range(1, 201)) and len(fed) <= 202
+    assert set(text.splitlines()) <= set(parsed) and len(parsed) <= 202
     assert during["verdict"]["step"] < 110 and "its last step is" in during["verdict"]["notes"][-1]
     assert after["verdict"]["headline"] == read_run(path).verdict.headline and after["verdict"]["status"] == "error"
     assert (

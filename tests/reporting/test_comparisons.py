@@ -43,21 +43,23 @@ def test_a_run_that_cannot_be_shipped_never_leads(tmp_path, why):
     stock_run(tmp_path / "b", rows(RISE), [200])
     runs = read_runs(tmp_path)
     assert list(runs.table.run) == ["b", "a"] and runs.table.score[1] > runs.table.score[0]
-    assert runs.notes()[0] == "Ship b, checkpoint-200." and f"a is not ranked: it {why}." in runs.notes()
+    assert (
+        runs.ranking.summary[0] == "Ship b, checkpoint-200." and f"a is not ranked: it {why}." in runs.ranking.summary
+    )
     assert "better" not in str(runs) and "told apart" not in str(runs)
 
 
 def test_the_same_run_less_the_fault_leads(tmp_path):
     stock_run(tmp_path / "a", rows(HIGHER), [200])
     stock_run(tmp_path / "b", rows(RISE), [200])
-    answer, scores = read_runs(tmp_path).notes()[:2]
+    answer, scores = read_runs(tmp_path).ranking.summary[:2]
     assert answer == "Ship a, checkpoint-200." and scores.startswith("a is better than b")
 
 
 def test_a_leader_with_a_warning_is_not_called_ready(tmp_path):
     guarded_run(tmp_path / "a", "kl.drift", "warning", "updates")
     stock_run(tmp_path / "b", rows(RISE), [200])
-    notes = read_runs(tmp_path).notes()
+    notes = read_runs(tmp_path).ranking.summary
     assert (
         notes[0] == "a leads, but has an open problem, kl.drift."
         and "The best healthy run is b (checkpoint-200)." in notes
@@ -68,7 +70,7 @@ def test_a_late_jump_is_not_taken_for_noise(tmp_path):
     """The mean of 20 steps with a std of 0.03 has an error of 0.007."""
     stock_run(tmp_path / "a", rows([0.2] * 88 + [0.8] * 12))
     stock_run(tmp_path / "b", rows([0.2] * 40 + [0.5] * 60))
-    scores = read_runs(tmp_path).notes()[1]
+    scores = read_runs(tmp_path).ranking.summary[1]
     errors = [float(error) for error in re.findall(r"± (0\.\d+)", scores)]
     assert scores.startswith("a is better than b") and errors == pytest.approx([0.007, 0.007], abs=0.004)
 

@@ -60,7 +60,7 @@ def test_nothing_in_a_pickle_is_called(tmp_path):
 def test_an_unreadable_pickle_is_named(tmp_path, content):
     store_pickle(tmp_path, content)
     damaged = []
-    assert read_settings(tmp_path, damaged) is None
+    assert read_settings(tmp_path, damaged) == {}
     assert damaged == ["training_args.bin"]
 
 

@@ -5,12 +5,15 @@ import shlex
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..monitor.storage import FIRST_VERSION, to_plain
 from ..monitor.text import printable
 from ..report.audit import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, Diagnosis, find_audit, read_audit, write_page
+from ..report.page import write_report
+from ..report.ranking import write_comparison
+from ..runs.log import Log
 from ..runs.reading import LogReader, Unreadable
 from ..runs.run import Run, Runs, judged
 from . import console
@@ -35,35 +38,39 @@ class Report:
             audit = None if self.follows else _report_audit(self.paths, reader, self.as_json)
             if audit is not None:
                 return exit_code(failures(audit, audit.verdict, self.fail_on))
-            read = self._follow(reader) if self.follows else self._read(reader, {})
+            read = (
+                self._follow(reader)
+                if self.follows
+                else [judged(log) for path in self.paths for log in reader.read(path)]
+            )
             errors = [each.error for each in read if isinstance(each, Unreadable)]
             if errors and self._is_few(read):
                 raise errors[0]
             self._show(read, is_live=False)
         return exit_code(_failures(read, self.fail_on))
 
-    def _read(self, reader: LogReader, earlier: dict[str, Run]) -> Read:
-        logs = [log for path in self.paths for log in reader.read(path)]
-        if self.follows:  # A log that cannot tell whether its run has ended is being followed because it has not.
-            logs = [
-                log if isinstance(log, Unreadable) or log.state != "unknown" else replace(log, state="running")
-                for log in logs
-            ]
-        return [judged(log, earlier.get(log.place)) for log in logs]
+    def _read_again(self, reader: LogReader, earlier: dict[str, Run]) -> Read:
+        read: Read = []
+        for log in (log for path in self.paths for log in reader.read(path)):
+            if isinstance(log, Log) and log.state == "unknown":  # It is being followed because it has not ended.
+                log.state = "running"
+            run = earlier.get(log.place)
+            read.append(run if run and run.log == log else judged(log))
+        return read
 
     def _follow(self, reader: LogReader) -> Read:
         """Until every run has ended, or one fails."""
         runs: dict[str, Run] = {}
         shown: object = None
         while True:
-            read = self._read(reader, runs)
+            read = self._read_again(reader, runs)
             now = {each.place: each for each in read if isinstance(each, Run)}
             problems = [each for each in read if isinstance(each, Unreadable)]
             if not (runs or now or any(each.may_yet_begin for each in problems)):
                 return read
             # A read may fail for a moment: the network drops, or a checkpoint is half written.
             runs |= now
-            has_ended = now and not any(run.is_going for run in runs.values() if run.place in now)
+            has_ended = now and not any(map(_is_going, now.values()))
             if has_ended or _failures([*now.values()], [name for name in self.fail_on if name != UNPROVEN]):
                 return read
             news = [(run.verdict.step, run.verdict.headline, len(run.findings)) for run in now.values()]
@@ -84,9 +91,9 @@ class Report:
         page = None
         try:
             if few:
-                page = few[0].write_page(few[1] if len(few) > 1 else None, is_live)
+                page = write_report(few[0], few[1] if len(few) > 1 else None, is_live)
             elif runs:
-                page = runs.write_page(is_live)
+                page = write_comparison(runs.ranking, runs.folder, is_live)
         finally:  # The folder may be read-only, and the verdict needs no page.
             console.print_listing(self._json(few, runs, page) if self.as_json else _text(few, runs, page))
 
@@ -94,21 +101,26 @@ class Report:
         """One run's keys are at the top, also where a second is laid over it. When following, a report is one line."""
         result: dict[str, object] = {"format_version": FIRST_VERSION}
         if runs:
-            details = {name: _details(run) for name, run in runs.by_name.items()}
-            rows = [record | details.get(record["run"], {"healthy": False}) for record in runs.records()]
-            result |= {"healthy": all(row["healthy"] for row in rows), "runs": rows, "notes": runs.notes()}
+            details = {each.name: _details(each.run) for each in runs.ranking.runs}
+            rows = [record | details.get(record["run"], {"healthy": False}) for record in runs.ranking.records()]
+            result |= {"healthy": all(row["healthy"] for row in rows), "runs": rows, "notes": runs.ranking.summary}
         result |= (_details(few[0]) if few else {}) | {"report": page}
         return json.dumps(to_plain(result), indent=None if self.follows else 2)
 
 
 def _text(few: list[Run], runs: Runs | None, page: Path | None) -> str:
     if runs:
-        parts = [f"=== {name!r}\n\n{run}" for name, run in runs.by_name.items() if few] + [str(runs)]
+        names = {each.run: each.name for each in runs.ranking.runs}
+        parts = [*(f"=== {names[run]!r}\n\n{run}" for run in few), str(runs)]
     else:
         parts = [str(few[0])]
     if page:
         parts.append(f"Report: {page}")
     return printable("\n\n".join(parts))
+
+
+def _is_going(run: Run) -> bool:
+    return run.snapshot.state == "running" and run.log.state != "interrupted"
 
 
 def _details(run: Run) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """One self-contained page about a run. Building it needs neither torch nor TRL, and opening it no network."""
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,7 +76,7 @@ class DrawnSection:
     marks: list[tuple[int, str]]
 
 
-def write_report(run: "Run", other: "Run | None", path: Path, is_live: bool) -> Path:
+def write_report(run: "Run", other: "Run | None", is_live: bool = False) -> Path:
     """Write the page, with the curves of `other` laid over it. A page that `is_live` reloads itself."""
     name, other_name = short_names([run.place, other.place]) if other else (run.log.name or run.log.folder.name, "")
     pair = rank({name: run, other_name: other}, {}) if other else None
@@ -129,7 +130,15 @@ def write_report(run: "Run", other: "Run | None", path: Path, is_live: bool) -> 
     if readers:
         rollouts = view_rollouts(readers, issues[: limits["findings"]], run.patterns or [], room)
         page = render("report.html.jinja", **context, rollouts=rollouts)
-    return save_page(path, page)
+    return save_page(_page_path(run), page)
+
+
+def _page_path(run: "Run") -> Path:
+    """`report.html`, unless the folder may hold other runs too. Then the page is named after its log."""
+    name, source = run.log.name, run.log.source
+    stem = name.replace(source.name, source.stem, 1) if source else name
+    stem = re.sub(r"[^\w.-]+", "-", stem).strip("-.")[:100] or "report"
+    return run.log.folder / storage.GUARD_DIR / f"{stem}.html"
 
 
 def _state(run: "Run") -> tuple[Status, str, str]:

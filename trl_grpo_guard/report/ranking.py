@@ -11,6 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..monitor import storage
 from ..monitor.catalogue import link_of
 from ..monitor.records import reward_means
 from ..monitor.snapshot import PROGRESS, SCORES, Status
@@ -193,6 +194,29 @@ class Ranking:
             notes.insert(0, "Runs with different rewards are not ranked against each other.")
         return notes
 
+    @property
+    def summary(self) -> list[str]:
+        """All that is said beside the tables."""
+        of_boards = [note for board in self.leaderboards for note in board.notes]
+        return [f"{self.answer.short}.", *self.answer.sentences, *of_boards, *self.notes]
+
+    def records(self) -> list[dict[str, Any]]:
+        """The rows of `Runs.table`."""
+        records = []
+        for board in self.leaderboards:
+            for each in board.runs:
+                verdict = each.run.verdict
+                record = {"run": each.name, "status": verdict.status, "headline": verdict.headline, "score": each.score}
+                record["best_step"] = verdict.best and verdict.best.step
+                if len(self.leaderboards) > 1:
+                    record["rewards"] = board.rewards
+                for name, values in self.settings.items():
+                    record[f"config.{name}" if name in record else name] = values.get(each.name)
+                records.append(record)
+        for name, why in self.unreadable.items():
+            records.append({"run": name, "status": "unreadable", "headline": why})
+        return records
+
     def title_of(self, board: Leaderboard) -> str:
         rewards = f"Rewards: {board.rewards or 'not named in the log'}. " if len(self.leaderboards) > 1 else ""
         return f"{rewards}The score is the {SCORES[board.by]} over the last fifth of each run."
@@ -231,11 +255,11 @@ def rank(runs: Mapping[str, "Run"], unreadable: dict[str, str]) -> Ranking:
     return Ranking(boards, _differences(runs), unreadable)
 
 
-def write_comparison(ranking: Ranking, path: Path, is_live: bool) -> Path:
+def write_comparison(ranking: Ranking, folder: Path, is_live: bool = False) -> Path:
     charts = [_charts(board.runs[: _LIMITS["curves"]]) for board in ranking.leaderboards]
     frame = page_frame(is_live, "report.js")
     page = render("comparison.html.jinja", ranking=ranking, charts=charts, look=_look, limits=_LIMITS, **frame)
-    return save_page(path, page)
+    return save_page(folder / storage.GUARD_DIR / "runs.html", page)
 
 
 def short_names(places: list[str]) -> list[str]:

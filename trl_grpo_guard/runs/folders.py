@@ -116,7 +116,7 @@ def wandb_files(folder: Path) -> list[Path]:
     return sorted(parts, key=lambda path: path.parent.name.removeprefix("offline-"))
 
 
-def read_settings(folder: Path, damaged: list[str], from_guard: bool = True) -> dict[str, Any] | None:
+def read_settings(folder: Path, damaged: list[str], from_guard: bool = True) -> dict[str, Any]:
     """From the guard's record, or else a `training_args.bin`. Files that cannot be read are added to `damaged`."""
     paths = [state.with_name(_TRAINING_ARGS) for state in trainer_states(folder)]
     if from_guard:
@@ -124,7 +124,7 @@ def read_settings(folder: Path, damaged: list[str], from_guard: bool = True) -> 
     for path in filter(Path.is_file, paths):
         with storage.noting_damage(path, folder, damaged):
             return _read_training_args(path) if path.name == _TRAINING_ARGS else storage.read_json(path)
-    return None
+    return {}
 
 
 class _StandIn:

@@ -70,15 +70,21 @@ def completions_of(log: Log) -> "pandas.DataFrame | None":
     """The training rollouts that were stored by other means than the guard's log, if any were."""
     if log.rollouts is not None:
         return log.rollouts
-    if log.source and folders.is_parquet(log.source):
-        table = read_completions(log.source, log.keys)
-    elif not log.name and folders.completion_files(log.folder):
-        table = read_completions(log.folder, log.keys)
-    elif from_wandb.COMPLETIONS in log.tables:
-        table = _joined(*from_wandb.read_completion_tables(log), log.keys)
-    else:
-        return None
-    # TRL writes an evaluation's completions over those of the training step at which it ran.
+    if not log.name and folders.completion_files(log.folder):
+        return _of_training(read_completions(log.folder, log.keys), log)
+    if from_wandb.COMPLETIONS in log.tables:
+        return _of_training(_joined(*from_wandb.read_completion_tables(log), log.keys), log)
+    return None
+
+
+def with_completions(log: Log, path: Path) -> Log:
+    """The log, with TRL's completions at `path` for its rollouts. If it has no rows, it gets their means."""
+    rollouts = _of_training(read_completions(path, log.keys), log)
+    return replace(log, rollouts=rollouts, rows=log.rows or _means(rollouts))
+
+
+def _of_training(table: "pandas.DataFrame", log: Log) -> "pandas.DataFrame":
+    """TRL writes an evaluation's completions over those of the training step at which it ran."""
     means = table.groupby("step")["reward"].mean().to_dict()
     overwritten = []
     for row in log.rows:
@@ -402,7 +408,11 @@ def _with_known_columns(stored: "pandas.DataFrame", names: dict[str, str], path:
 
 
 def _means(rollouts: "pandas.DataFrame") -> list[Row]:
-    means = rollouts.filter(regex=r"^(step|reward)$|^rewards/").groupby("step", as_index=False).mean()
-    within_groups = rollouts.groupby(["step", "group"])["reward"].std().groupby("step").mean()
-    means["reward_std"] = within_groups.fillna(rollouts.groupby("step")["reward"].std()).to_numpy()
-    return [{key: value for key, value in row.items() if value == value} for row in means.to_dict("records")]
+    numbers = rollouts.filter(regex=r"^(step|group|reward)$|^rewards/").replace([np.inf, -np.inf], np.nan)
+    by_step = numbers.drop(columns="group").groupby("step")
+    means = by_step.mean()
+    within_groups = numbers.groupby(["step", "group"])["reward"].std().groupby("step").mean()
+    means["reward_std"] = within_groups.fillna(by_step["reward"].std())
+    return [
+        {key: value for key, value in row.items() if value == value} for row in means.reset_index().to_dict("records")
+    ]

@@ -4,17 +4,17 @@ import os
 import re
 import struct
 import tempfile
-import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
+from multiprocessing import TimeoutError as NotInTime
+from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
-from queue import Empty, SimpleQueue
 from typing import IO, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from ..monitor.findings import Finding, stored_finding
+from ..monitor.findings import stored_finding
 from ..monitor.snapshot import Snapshot
 from ..monitor.storage import WRONG_SHAPE, load_json
 from ..monitor.upgrades import stored_verdict
@@ -172,20 +172,20 @@ def _as_chat(text: Any) -> list[Any] | None:
     return messages if is_chat else None
 
 
-def read_guard_tables(log: Log) -> tuple[list[Finding], Snapshot | None]:
-    """The findings that the guard sent, and its verdict if the run has finished."""
-    findings = []
-    for row in _table_rows(log.tables[FINDINGS][-1]) if FINDINGS in log.tables else []:
-        evidence = {"summary": row["evidence"], "since_step": row.pop("since_step", row["step"])}
-        findings.append(stored_finding(row | {"evidence": evidence}))
-    if not (LINKS in log.tables and log.finished and log.headline):
-        return findings, None
-    rows = _table_rows(log.tables[LINKS][-1])
-    links = [{"name": row["link"], "status": row["status"], "detail": row["detail"]} for row in rows]
-    step = int(log.rows[-1]["step"])
-    # The tables hold no more of a verdict than the first format did.
-    verdict = stored_verdict({"step": step, "headline": log.headline, "links": links}, findings)
-    return findings, Snapshot(step, log.max_steps or 0, "finished", log.written_at, verdict)
+def add_guard_tables(log: Log) -> None:
+    """Give the log the findings that the guard sent, and its verdict if the run has finished."""
+    try:
+        for row in _table_rows(log.tables[FINDINGS][-1]) if FINDINGS in log.tables else []:
+            evidence = {"summary": row["evidence"], "since_step": row.pop("since_step", row["step"])}
+            log.findings.append(stored_finding(row | {"evidence": evidence}))
+        if LINKS in log.tables and log.finished and log.headline:
+            rows = _table_rows(log.tables[LINKS][-1])
+            links = [{"name": row["link"], "status": row["status"], "detail": row["detail"]} for row in rows]
+            # The tables hold no more of a verdict than the first format did.
+            verdict = stored_verdict({"step": log.last_step, "headline": log.headline, "links": links}, log.findings)
+            log.snapshot = Snapshot(log.last_step, log.max_steps or 0, "finished", log.written_at, verdict)
+    except (OSError, *WRONG_SHAPE):
+        log.damaged.append("the guard's tables in W&B")
 
 
 def _table_rows(path: Path) -> list[dict[str, Any]]:
@@ -242,8 +242,7 @@ class Server:
         with _explained(address):
             path = "/".join(run.path)
             if run.state not in _ENDINGS or run.state != self._states.get(path):
-                scan = partial(run.scan_history, min_step=self._next_call.get(path, 0), page_size=_ROWS_A_REQUEST)
-                rows = _in_time([scan])
+                rows = _fetch_history(run, self._next_call.get(path, 0))
                 self._history.setdefault(path, []).extend(_with_tables_fetched(run, rows, with_completions))
                 self._states[path] = run.state
                 if rows:
@@ -292,7 +291,7 @@ def _explained(address: Address) -> Iterator[None]:
     except Exception as error:
         local = "" if address.host else "There is no such file or folder, so it was taken for a path on W&B. "
         # The client blames its own service.
-        is_silent = isinstance(error, TimeoutError) or "did not respond in time" in str(error)
+        is_silent = isinstance(error, TimeoutError | NotInTime) or "did not respond in time" in str(error)
         cause = str(error).strip().rstrip(".")
         if is_silent:
             cause = f"the server gave no answer in {_timeout()} s, or only errors. WANDB_HTTP_TIMEOUT sets that limit"
@@ -308,38 +307,16 @@ def _timeout() -> int:
     return get_http_timeout(TIMEOUT_SECONDS)
 
 
-def _in_time(sources: list[Callable[[], Iterable[Any]]]) -> list[Any]:
-    """Return the items of all sources, which are read at once. Raises `TimeoutError` once none has come for too long.
+def _fetch_history(run: Any, first_call: int) -> list[dict[str, Any]]:
+    """The client's timeout does not hold for a run's history or its files: on a 503 it retries those for many minutes.
 
-    The client's timeout does not hold for a run's history or its files: on a 503 it retries those for many minutes.
-    The threads are daemons, so that one which is left waiting does not hold up the exit.
+    So a pool waits for them. Its threads are daemons, and one that is left waiting does not hold up the exit.
     """
-    arrivals: SimpleQueue[Any] = SimpleQueue()
-    end = object()
-
-    def read(source: Callable[[], Iterable[Any]]) -> None:
-        try:
-            for item in source():
-                arrivals.put(item)
-        except Exception as error:
-            arrivals.put(error)
-        arrivals.put(end)
-
-    for source in sources:
-        threading.Thread(target=read, args=[source], daemon=True).start()
-    items, open_sources, seconds = [], len(sources), _timeout()
-    while open_sources:
-        try:
-            item = arrivals.get(timeout=seconds)
-        except Empty:
-            raise TimeoutError from None
-        if isinstance(item, Exception):
-            raise item
-        if item is end:
-            open_sources -= 1
-        else:
-            items.append(item)
-    return items
+    with ThreadPool(1) as pool:
+        scan = pool.apply_async(lambda: iter(run.scan_history(min_step=first_call, page_size=_ROWS_A_REQUEST)))
+        seconds = _timeout()
+        rows = scan.get(seconds)
+        return list(iter(lambda: pool.apply_async(next, [rows, None]).get(seconds), None))
 
 
 def _with_tables_fetched(run: Any, rows: list[dict[str, Any]], with_completions: bool) -> list[Entry]:
@@ -351,13 +328,13 @@ def _with_tables_fetched(run: Any, rows: list[dict[str, Any]], with_completions:
     completions = [file for key, file in tables if key == COMPLETIONS and with_completions]
     wanted = {*latest.values(), *completions[:: len(completions) // _MOST_TABLES + 1]}
 
-    def download(files: list[Any]) -> Iterator[None]:
-        return (file.download(media, replace=True).close() for file in files)
-
     if wanted:
-        with suppress(Exception):  # A table that does not come is named when it cannot be read.
+        # A table that does not come is named when it cannot be read.
+        with suppress(Exception), ThreadPool(_DOWNLOADS_AT_ONCE) as pool:
             files = list(run.files([file.relative_to(media).as_posix() for file in wanted]))
-            _in_time([partial(download, files[first::_DOWNLOADS_AT_ONCE]) for first in range(_DOWNLOADS_AT_ONCE)])
+            downloads = pool.imap_unordered(lambda file: file.download(media, replace=True).close(), files)
+            for _ in files:
+                downloads.next(_timeout())
     return [
         entry for entry in entries if not (isinstance(entry, Note) and entry.table and entry.table[1] not in wanted)
     ]

@@ -26,6 +26,7 @@ from .entries import (
     no_reward_column,
     trl_key,
 )
+from .folders import has_guard_files
 
 if TYPE_CHECKING:
     import pandas
@@ -49,7 +50,7 @@ class Log:
         damaged: The files that are there but could not be read, relative to `folder`.
         owns_guard_files: Whether the guard's files in `folder`, if there are any, are of this run.
         findings: Those that the guard stored, in its files or in W&B. `snapshot` holds its last verdict.
-        rollouts: Those of a source that is a table of rollouts.
+        rollouts: Those of the source, where that is a table of rollouts or TRL's completions.
     """
 
     folder: Path
@@ -69,11 +70,19 @@ class Log:
     owns_guard_files: bool = False
     findings: list[Finding] = field(default_factory=list)
     snapshot: Snapshot | None = None
-    rollouts: "pandas.DataFrame | None" = None
+    rollouts: "pandas.DataFrame | None" = field(default=None, compare=False)
 
     @property
     def finished(self) -> bool:
         return self.state == "finished"
+
+    @property
+    def last_step(self) -> int:
+        return int(self.rows[-1]["step"]) if self.rows else 0
+
+    @property
+    def has_guard_files(self) -> bool:
+        return self.owns_guard_files and has_guard_files(self.folder)
 
     @property
     def keys(self) -> list[str]:
@@ -199,7 +208,7 @@ def _is_of_earlier_run(entry: Entry, key: str, first: float) -> bool:
 
 
 def _to_log(entries: list[Entry], blank: Log, reward_name: str) -> Log:
-    log = replace(blank, settings=dict(blank.settings), remarks=[], tables={}, damaged=list(blank.damaged))
+    log = replace(blank, settings=dict(blank.settings), remarks=[], tables={}, findings=[], damaged=list(blank.damaged))
     rows: list[Row] = []
     totals: Row = {}
     for row in entries:
@@ -235,7 +244,7 @@ def _to_log(entries: list[Entry], blank: Log, reward_name: str) -> Log:
         )
     log.rows = _by_step(rows)
     log.max_steps = log.max_steps or _planned_steps(log)
-    if log.max_steps and log.max_steps <= max(log.reached, log.rows[-1]["step"] if has_steps else 0):
+    if log.max_steps and log.max_steps <= max(log.reached, log.last_step if has_steps else 0):
         log.state = "finished"
     elif log.max_steps and log.state == "unknown":
         log.state = "running"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..monitor import storage
-from ..monitor.checkpoints import TRAINER_STATE, is_same_row, last_training_row
+from ..monitor.checkpoints import TRAINER_STATE, is_of_run
 from ..monitor.upgrades import stored_snapshot
 from ..report.files import read_findings
 from . import folders, from_console, from_rollouts, from_tables, from_tensorboard, from_wandb
@@ -33,19 +33,15 @@ class Unreadable:
     @property
     def may_yet_begin(self) -> bool:
         """The place is there, and has no rows so far."""
-        return isinstance(self.error, _NoLogError | _NoRunError)
+        return isinstance(self.error, _NoRowsError)
 
 
-class _NoLogError(ValueError):
-    """A file has no rows."""
-
-
-class _NoRunError(ValueError):
-    """A folder has no log."""
+class _NoRowsError(ValueError):
+    """A file or a folder has no rows of metrics."""
 
 
 def read_log(path: str | os.PathLike[str], reward_key: str | None = None) -> Log:
-    """The log of the one run at `path`. It has no rows only where findings or completions are all that there is.
+    """The log of the one run at `path`. It has no rows only where findings are all that there is.
 
     Raises:
         ValueError: There is no log there, or it is too large, of several runs, or of a later release.
@@ -79,7 +75,7 @@ class LogReader:
                 found = self._in_folder(path) if path.is_dir() else [*self._in_file(path)]
         except (OSError, ValueError) as error:
             return [_unreadable(given, error)]
-        return [_with_what_the_guard_stored(each) if isinstance(each, Log) else each for each in found]
+        return [_with_settings_and_findings(each) if isinstance(each, Log) else each for each in found]
 
     def _on_server(self, address: from_wandb.Address, only_one: bool) -> list[Log | Unreadable]:
         runs = self._server.runs_at(address)
@@ -106,13 +102,14 @@ class LogReader:
         if folders.is_parquet(path):
             from_rollouts.read_completions_file(path)  # It raises for any other Parquet file.
             logs = [Log(folder)] if path.parent == folder else self._of_run(folder)
-            return [replace(log, source=path, owns_guard_files=False) for log in logs]
+            return [
+                from_rollouts.with_completions(replace(log, source=path, owns_guard_files=False), path) for log in logs
+            ]
         if path.parent == folder / storage.GUARD_DIR:
             return self._of_run(folder)
         # A file that merely lies in a run's folder may be of another run.
         name = "" if path.name == TRAINER_STATE or path.suffix == ".wandb" else path.name
-        logs = _required(self._logs([path], Log(folder, name=name)), path, self._files[path].flaw)
-        return [_with_settings(log) for log in logs]
+        return _required(self._logs([path], Log(folder, name=name)), path, self._files[path].flaw)
 
     def _in_folder(self, path: Path) -> list[Log | Unreadable]:
         folder = folders.run_folder(path)
@@ -122,8 +119,9 @@ class LogReader:
         logs = [each for each in found if isinstance(each, Log)]
         if len(logs) > 1:
             return found
-        # Only among runs is a file that cannot be read likely to be a run.
-        bad = [each for each in found if isinstance(each, Unreadable) and not isinstance(each.error, _NoLogError)]
+        # Only among runs is a file with no rows likely to be a run.
+        bad = [each for each in found if isinstance(each, Unreadable)]
+        bad = [each for each in bad if not (each.may_yet_begin and Path(each.place).is_file())]
         if logs and all(Path(each.place).is_file() for each in bad):
             logs[0].damaged += [Path(each.place).name for each in bad]
             return [*logs]
@@ -146,7 +144,7 @@ class LogReader:
                     yield from self._below(path, depth - 1)
             except (OSError, ValueError) as error:
                 # Most files with no rows are a tokenizer, a config or a data set.
-                if not isinstance(error, _NoLogError) or path.suffix in _CONSOLE_SUFFIXES:
+                if not isinstance(error, _NoRowsError) or path.is_dir() or path.suffix in _CONSOLE_SUFFIXES:
                     yield _unreadable(path, error)
 
     def _of_run(self, folder: Path, checkpoint: Path | None = None) -> list[Log]:
@@ -159,11 +157,15 @@ class LogReader:
             logs = logs and (self._later_run(logs[-1], blank) or logs)
         logs = logs or self._logs(folders.wandb_files(folder), blank) or self._logs(self._event_files(blank), blank)
         logs = logs or [log for log in self._below(folder, 0) if isinstance(log, Log) and log.folder == folder]
-        if not (logs or folders.has_guard_files(folder) or folders.completion_files(folder)):
-            raise _no_run(folder, blank.damaged)
         if len(logs) == 1 and logs[0].name:
-            logs = [replace(logs[0], name="", owns_guard_files=True, damaged=blank.damaged)]
-        return [_with_settings(log) for log in logs or [blank]]
+            return [replace(logs[0], name="", owns_guard_files=True, damaged=blank.damaged)]
+        if logs:
+            return logs
+        if folders.completion_files(folder):
+            return [from_rollouts.with_completions(blank, folder)]
+        if not blank.has_guard_files:
+            raise _no_run(folder, blank.damaged)
+        return [blank]
 
     def _later_run(self, earlier: Log, blank: Log) -> list[Log]:
         """A state that was saved after the last line of `earlier`, and whose last step is not in it."""
@@ -171,7 +173,8 @@ class LogReader:
         # Files that were copied together have much the same time, in no order.
         later = [path for path, time in written.items() if time > earlier.written_at + _COPIED_WITHIN]
         logs = self._first_readable(sorted(later, key=lambda path: -written[path]), blank)
-        return [replace(log, owns_guard_files=False) for log in logs if _is_of_another_run(log, earlier)]
+        others = [log for log in logs if log.source and not is_of_run(log.source.parent, earlier.rows)]
+        return [replace(log, owns_guard_files=False) for log in others]
 
     def _event_files(self, blank: Log) -> list[Path]:
         """Oldest first. Every start or resume makes a file, and its name does not sort by time."""
@@ -195,7 +198,7 @@ class LogReader:
         with storage.noting_damage(path, blank.folder, blank.damaged):
             entries = self._entries(path)
             if not entries and path.stat().st_size:
-                raise _NoLogError
+                raise _NoRowsError
             return entries
         return []
 
@@ -299,45 +302,35 @@ class _LogFile:
         return file.read(min(self._offset, _SEAM_BYTES))
 
 
-def _is_of_another_run(state: Log, log: Log) -> bool:
-    last = last_training_row(state.rows)
-    if not last:
-        return False
-    return not is_same_row(last, last_training_row([row for row in log.rows if row["step"] == last["step"]]))
-
-
-def _with_settings(log: Log) -> Log:
-    if not log.name:
-        log.settings |= folders.read_settings(log.folder, log.damaged, log.owns_guard_files) or {}
+def _with_settings_and_findings(log: Log) -> Log | Unreadable:
+    """The guard's findings and verdict are in its files, or else in its tables in W&B."""
+    try:
+        if not log.name:
+            log.settings |= folders.read_settings(log.folder, log.damaged, log.owns_guard_files)
+        if log.has_guard_files:
+            _add_guard_files(log)
+        else:
+            from_wandb.add_guard_tables(log)
+    except ValueError as error:
+        return Unreadable(log.place, error)
     return log
 
 
-def _with_what_the_guard_stored(log: Log) -> Log | Unreadable:
-    """Add the findings and the snapshot, from the guard's files or else from its tables in W&B."""
-    if not (log.owns_guard_files and folders.has_guard_files(log.folder)):
-        try:
-            log.findings, log.snapshot = from_wandb.read_guard_tables(log)
-        except (OSError, *storage.WRONG_SHAPE):
-            log.damaged.append("the guard's tables in W&B")
-        return log
+def _add_guard_files(log: Log) -> None:
     guard = log.folder / storage.GUARD_DIR
-    try:
-        log.findings = read_findings(log.folder, log.damaged)
-        with storage.noting_damage(guard / storage.SNAPSHOT_FILE, log.folder, log.damaged):
-            log.snapshot = stored_snapshot(storage.read_json(guard / storage.SNAPSHOT_FILE), log.findings)
-    except ValueError as error:
-        return Unreadable(log.place, error)
+    log.findings = read_findings(log.folder, log.damaged)
+    with storage.noting_damage(guard / storage.SNAPSHOT_FILE, log.folder, log.damaged):
+        log.snapshot = stored_snapshot(storage.read_json(guard / storage.SNAPSHOT_FILE), log.findings)
     if log.source == guard / storage.METRICS_FILE:  # The rows do not say how many steps were planned.
         if log.snapshot:
             log.max_steps = log.snapshot.max_steps or None
-        has_all_steps = log.max_steps and log.max_steps <= log.rows[-1]["step"]
+        has_all_steps = log.max_steps and log.max_steps <= log.last_step
         log.state = "finished" if log.finished or has_all_steps else "running"
-    return log
 
 
 def _required(logs: list[Log], place: object, flaw: str = "") -> list[Log]:
     if not logs:
-        raise _NoLogError(
+        raise _NoRowsError(
             f"{place} holds no training log: it has no whole rows of metrics, such as loss or reward, as JSON, "
             f"console output, a table, a notebook's output, TensorBoard events or W&B's history.{flaw}"
         )
@@ -350,7 +343,7 @@ def _unreadable(place: str | os.PathLike[str], error: OSError | ValueError) -> U
 
 
 def _no_run(folder: Path, damaged: list[str]) -> ValueError:
-    return _NoRunError(
+    return _NoRowsError(
         f"{folder} holds no run: it has no {storage.GUARD_DIR}/ files, no {TRAINER_STATE} with logged metrics "
         "there or in a checkpoint, no W&B file, no TensorBoard events, no log file and no completions"
         + (f" (could not read {', '.join(damaged)})." if damaged else ".")

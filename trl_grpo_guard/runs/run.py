@@ -1,17 +1,15 @@
 """Stored runs as a user gets them: read, judged by the same checks as a live one, and ranked."""
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..learned.sample import Sample
 from ..learned.table import LEADING, Pattern, as_frame, learned
-from ..monitor import storage
-from ..monitor.findings import Finding, Findings
+from ..monitor.findings import Findings
 from ..monitor.records import with_current_names
 from ..monitor.text import html_table, printable
 from ..monitor.verdict import issues_of
@@ -20,9 +18,8 @@ from ..report.console import in_brief, is_news, notes_that_explain, top_patterns
 from ..report.page import write_report
 from ..report.ranking import rank, short_names, write_comparison
 from ..report.rollout_log import log_folder, refill, stored_steps
-from ..stats import Series
 from .from_rollouts import completions_of, no_rollouts, read_rollout_log
-from .judging import Replay, judge, scores_of, standing
+from .judging import choose_best, has_stored_verdict, new_judgement, scores_of, standing, stored_judgement
 from .log import Log
 from .reading import LogReader, Unreadable, read_log
 
@@ -41,15 +38,16 @@ class Run:
         best_checkpoint: The path of the checkpoint to ship, or `None`.
     """
 
-    def __init__(self, log: Log, earlier: "Run | None" = None) -> None:
-        """`earlier` is the same run as it was last read, and saves judging its rows again."""
-        self.log: Log = log
-        self._replay: Replay = earlier._replay if earlier else Replay()
-        if earlier and log.rows and log.written_at == earlier.log.written_at and "completions" in vars(earlier):
-            self.completions = earlier.completions
-        findings, self.snapshot, self.best_checkpoint = judge(log, self.scores, lambda: self.completions, self._replay)
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.scores = scores_of(log.rows)
+        if has_stored_verdict(log):
+            findings, self.snapshot = log.findings, stored_judgement(log)
+        else:
+            findings, self.snapshot = new_judgement(log, self.completions)
         self.findings = Findings(findings)
-        self.verdict = self.snapshot.verdict
+        best, self.best_checkpoint = choose_best(log, self.scores, findings, self.snapshot.verdict)
+        self.verdict = replace(self.snapshot.verdict, best=best)
 
     @cached_property
     def metrics(self) -> "pandas.DataFrame":
@@ -79,7 +77,7 @@ class Run:
 
     def report(self, other: "Run | Place | None" = None) -> Path:
         """Write the page, with the curves of `other` laid over it, and return its path."""
-        return self.write_page(other if other is None or isinstance(other, Run) else read_run(other), is_live=False)
+        return write_report(self, other if other is None or isinstance(other, Run) else read_run(other))
 
     def __str__(self) -> str:
         """The latest finding of each kind that is worth printing, and the verdict."""
@@ -99,28 +97,13 @@ class Run:
 
     # The rest is for the command and the pages, and is no part of the public interface.
 
-    def write_page(self, other: "Run | None", is_live: bool) -> Path:
-        name, source = self.log.name, self.log.source
-        stem = name.replace(source.name, source.stem, 1) if source else name
-        stem = re.sub(r"[^\w.-]+", "-", stem).strip("-.")[:100] or "report"
-        return write_report(self, other, self.log.folder / storage.GUARD_DIR / f"{stem}.html", is_live)
-
     @property
     def place(self) -> str:
         return self.log.place
 
     @property
-    def is_going(self) -> bool:
-        return self.snapshot.state == "running" and self.log.state != "interrupted"
-
-    @property
-    def standing_findings(self) -> list[Finding]:
-        return standing(self.findings)
-
-    @property
     def last_step(self) -> int:
-        logged = int(self.log.rows[-1]["step"]) if self.log.rows else 0
-        return max(logged, self.snapshot.step, *(finding.step for finding in self.standing_findings))
+        return max(self.log.last_step, self.snapshot.step, *(finding.step for finding in standing(self.findings)))
 
     @property
     def damaged(self) -> list[str]:
@@ -140,12 +123,6 @@ class Run:
     @cached_property
     def points(self) -> dict[str, Points]:
         return points_by_key(self.log.rows)
-
-    @cached_property
-    def scores(self) -> dict[str, Series]:
-        if self.log.rows or self.completions is None:
-            return scores_of(self.log.rows)
-        return scores_of(self.completions.groupby("step", as_index=False)["reward"].mean().to_dict("records"))
 
     @cached_property
     def patterns(self) -> list[Pattern] | None:
@@ -175,11 +152,11 @@ class Runs(list[Run]):
             more = f" None of the {len(errors) - 1} others could be read either." if len(errors) > 1 else ""
             raise ValueError(f"{errors[0]}{more}" if errors else "Give at least one path.")
         named = dict(zip(short_names([each.place for each in found]), found, strict=True))
-        self.by_name = {name: each for name, each in named.items() if isinstance(each, Run)}
+        runs = {name: each for name, each in named.items() if isinstance(each, Run)}
         unreadable = {name: str(each.error) for name, each in named.items() if isinstance(each, Unreadable)}
-        self._ranking = rank(self.by_name, unreadable)
-        self._folder = _page_folder(places)
-        super().__init__(each.run for each in self._ranking.runs)
+        self.ranking = rank(runs, unreadable)
+        self.folder = _page_folder(places)
+        super().__init__(each.run for each in self.ranking.runs)
 
     @property
     def table(self) -> "pandas.DataFrame":
@@ -191,44 +168,18 @@ class Runs(list[Run]):
         """
         import pandas
 
-        return pandas.DataFrame(self.records()).astype({"score": float, "best_step": "Int64"})
+        return pandas.DataFrame(self.ranking.records()).astype({"score": float, "best_step": "Int64"})
 
     def report(self) -> Path:
         """Write the page that compares the runs, and return its path."""
-        return self.write_page(is_live=False)
+        return write_comparison(self.ranking, self.folder)
 
     def __str__(self) -> str:
-        return str(self._ranking)
+        return str(self.ranking)
 
     def _repr_html_(self) -> str:
         table = self.table
-        return html_table(list(table), table.itertuples(index=False), "\n".join(self.notes()))
-
-    # The rest is for the command, and is no part of the public interface.
-
-    def notes(self) -> list[str]:
-        ranking, answer = self._ranking, self._ranking.answer
-        of_boards = [note for board in ranking.leaderboards for note in board.notes]
-        return [f"{answer.short}.", *answer.sentences, *of_boards, *ranking.notes]
-
-    def write_page(self, is_live: bool) -> Path:
-        return write_comparison(self._ranking, self._folder / storage.GUARD_DIR / "runs.html", is_live)
-
-    def records(self) -> list[dict[str, Any]]:
-        ranking, records = self._ranking, []
-        for board in ranking.leaderboards:
-            for each in board.runs:
-                verdict = each.run.verdict
-                record = {"run": each.name, "status": verdict.status, "headline": verdict.headline, "score": each.score}
-                record["best_step"] = verdict.best and verdict.best.step
-                if len(ranking.leaderboards) > 1:
-                    record["rewards"] = board.rewards
-                for name, values in ranking.settings.items():
-                    record[f"config.{name}" if name in record else name] = values.get(each.name)
-                records.append(record)
-        for name, why in ranking.unreadable.items():
-            records.append({"run": name, "status": "unreadable", "headline": why})
-        return records
+        return html_table(list(table), table.itertuples(index=False), "\n".join(self.ranking.summary))
 
 
 def read_run(path: str | os.PathLike[str], reward_key: str | None = None) -> Run:
@@ -263,10 +214,9 @@ def read_runs(*paths: Place | Iterable[Place], reward_key: str | None = None) ->
     return Runs([judged(found) for place in places for found in reader.read(place)], places)
 
 
-def judged(found: Log | Unreadable, earlier: Run | None = None) -> Run | Unreadable:
-    """`earlier` is the same run as it was last read."""
+def judged(found: Log | Unreadable) -> Run | Unreadable:
     try:
-        return Run(found, earlier) if isinstance(found, Log) else found
+        return Run(found) if isinstance(found, Log) else found
     except ValueError as error:
         return Unreadable(found.place, error)
 
