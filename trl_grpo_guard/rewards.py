@@ -135,7 +135,7 @@ def resilient(reward_func: Callable[..., Any], timeout: float | None = 300, retr
         for pause in _pauses(scores, retries):
             time.sleep(pause)
             try:
-                _fill(scores, _in_time(lambda: _as_list(reward_func(*args, **kwargs)), timeout))
+                scores.fill(_in_time(lambda: Scores(reward_func(*args, **kwargs)), timeout))
             except Exception as error:
                 _report_once(name, error, reported)
         return _logged(name, scores, kwargs)
@@ -145,7 +145,7 @@ def resilient(reward_func: Callable[..., Any], timeout: float | None = 300, retr
         for pause in _pauses(scores, retries):
             await asyncio.sleep(pause)
             try:
-                _fill(scores, _as_list(await asyncio.wait_for(reward_func(*args, **kwargs), timeout)))
+                scores.fill(Scores(await asyncio.wait_for(reward_func(*args, **kwargs), timeout)))
             except Exception as error:
                 _report_once(name, error, reported)
         return _logged(name, scores, kwargs)
@@ -178,17 +178,20 @@ def _wrap(combine: Callable[..., list[Any]], *funcs: Callable[..., Any]) -> Call
         if not callable(func):
             raise InputError(f"A guardrail wraps functions, and {func!r} is not one.")
 
+    def combined(results: Sequence[Scores]) -> list[Any]:
+        rewards = combine(*results)
+        failed = [any(row) for row in zip(*(each.failed for each in results), strict=True)]
+        return Scores(rewards, failed) if any(failed) else rewards
+
     def call(*args: Any, **kwargs: Any) -> list[Any]:
-        results = [_as_list(func(*args, **kwargs)) for func in funcs]
-        return _keeping_failures(combine(*results), *results)
+        return combined([Scores(func(*args, **kwargs)) for func in funcs])
 
     async def call_async(*args: Any, **kwargs: Any) -> list[Any]:
-        async def result_of(func: Callable[..., Any]) -> list[Any]:
+        async def result_of(func: Callable[..., Any]) -> Scores:
             result = func(*args, **kwargs)
-            return _as_list(await result if inspect.isawaitable(result) else result)
+            return Scores(await result if inspect.isawaitable(result) else result)
 
-        results = await asyncio.gather(*map(result_of, funcs))
-        return _keeping_failures(combine(*results), *results)
+        return combined(await asyncio.gather(*map(result_of, funcs)))
 
     return _named_as(call_async if any(map(is_async, funcs)) else call, funcs)
 
@@ -313,26 +316,23 @@ def _value(number: re.Match[str]) -> Decimal | None:
 class Scores(list[Any]):
     """Rewards, of which those that `failed` are `None`. Any trainer reads them as a plain list."""
 
-    failed: list[bool]
+    def __init__(self, rewards: Iterable[Any], failed: Sequence[bool] = ()) -> None:
+        super().__init__(rewards)
+        if isinstance(rewards, Scores) and not failed:
+            failed = rewards.failed
+        self.failed: list[bool] = list(failed) or [False] * len(self)
+        for row, has_failed in enumerate(self.failed):
+            if has_failed:
+                self[row] = None
 
-
-def _failures_in(rewards: Sequence[Any]) -> list[bool]:
-    return rewards.failed if isinstance(rewards, Scores) else [False] * len(rewards)
-
-
-def _as_list(rewards: Iterable[Any]) -> list[Any]:
-    """Unlike `list`, it keeps the note of which ones failed."""
-    return rewards if isinstance(rewards, Scores) else list(rewards)
-
-
-def _keeping_failures(rewards: list[Any], *sources: Sequence[Any]) -> list[Any]:
-    """Mark `rewards` as failed wherever one of the `sources` that they were worked out from has."""
-    failed = [any(row) for row in zip(*map(_failures_in, sources), strict=True)]
-    if not any(failed):
-        return rewards
-    scores = Scores(None if has_failed else reward for reward, has_failed in zip(rewards, failed, strict=True))
-    scores.failed = failed
-    return scores
+    def fill(self, returned: "Scores") -> None:
+        """Fill in the rows that had failed. NaN and inf are no answer, but `None` is: the function does not apply."""
+        if len(returned) != len(self):
+            raise ValueError(f"it returned {len(returned)} rewards for {len(self)} completions")
+        for row, reward in enumerate(returned):
+            if self.failed[row] and not returned.failed[row] and (reward is None or math.isfinite(reward)):
+                self[row] = reward
+                self.failed[row] = False
 
 
 def _pauses(scores: Scores, retries: int) -> Iterator[float]:
@@ -345,11 +345,11 @@ def _pauses(scores: Scores, retries: int) -> Iterator[float]:
         pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
 
 
-def _in_time(work: Callable[[], list[Any]], timeout: float | None) -> list[Any]:
+def _in_time(work: Callable[[], Scores], timeout: float | None) -> Scores:
     """Python cannot end a call, so one that is late is left behind in a thread that will not hold up the exit."""
     if timeout is None:
         return work()
-    outcome: futures.Future[list[Any]] = futures.Future()
+    outcome: futures.Future[Scores] = futures.Future()
 
     def run() -> None:
         try:
@@ -384,16 +384,4 @@ def _all_failed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scores:
     rows = next(iter([*by_name, *args]), None)
     if rows is None:
         raise TypeError("A reward function is called with completions.")
-    scores = Scores([None] * len(rows))
-    scores.failed = [True] * len(rows)
-    return scores
-
-
-def _fill(scores: Scores, returned: list[Any]) -> None:
-    """Fill in the rows that had failed. NaN and inf are no answer, but `None` is: the function does not apply."""
-    if len(returned) != len(scores):
-        raise ValueError(f"it returned {len(returned)} rewards for {len(scores)} completions")
-    for row, (reward, has_failed) in enumerate(zip(returned, _failures_in(returned), strict=True)):
-        if scores.failed[row] and not has_failed and (reward is None or math.isfinite(reward)):
-            scores[row] = reward
-            scores.failed[row] = False
+    return Scores([None] * len(rows), failed=[True] * len(rows))
