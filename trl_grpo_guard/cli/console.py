@@ -1,6 +1,5 @@
 """What the command prints, its exit codes with `--fail_on`, and how a mistake in the input becomes one message."""
 
-import io
 import json
 import os
 import re
@@ -10,7 +9,6 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
-from typing import TextIO
 
 from ..monitor.catalogue import CODES
 from ..monitor.errors import InputError
@@ -101,9 +99,9 @@ def print_listing(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT)  # Python flushes once more as it exits.
 
 
-def as_json(findings: Sequence[Finding], verdict: Verdict, **more: object) -> str:
+def as_json(data: dict[str, object], indent: int | None = 2) -> str:
     """For `--json`. Later releases only add keys to it."""
-    return json.dumps(to_plain({"format_version": FIRST_VERSION} | as_data(findings, verdict) | more), indent=2)
+    return json.dumps(to_plain({"format_version": FIRST_VERSION} | data), indent=indent)
 
 
 def as_data(findings: Sequence[Finding], verdict: Verdict) -> dict[str, object]:
@@ -122,25 +120,23 @@ def print_error(error: Exception) -> None:
 
 
 @contextmanager
-def stdout_reserved() -> Iterator[TextIO]:
-    """Send whatever Python, native code or a child prints to stderr. Yields a stream that reaches stdout at the end."""
-    reserved = io.StringIO()
+def stdout_to_stderr() -> Iterator[None]:
+    """Send whatever Python, native code or a child prints to stderr."""
     sys.stdout.flush()
     saved = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)
     try:
         with redirect_stdout(sys.stderr):
-            yield reserved
+            yield
     finally:
         sys.stdout.flush()
         os.dup2(saved, _STDOUT)
         os.close(saved)
-    print(reserved.getvalue(), end="", flush=True)
 
 
 def parse_fail_on(words: Iterable[str]) -> list[str]:
     """Names may also be parted by commas. A code of a check of the user's own is taken on trust."""
-    names = [name for word in words for name in re.findall(r"""[^\s,\[\]'"]+""", word)]
+    names = [name for word in words for name in word.replace(",", " ").split()]
     for name in names:
         family, dot, _ = name.partition(".")
         may_be_own = dot and not any(code.startswith(f"{family}.") for code in CODES)

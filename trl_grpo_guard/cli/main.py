@@ -4,6 +4,7 @@ import argparse
 import gc
 import io
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from ..monitor.text import printable
 from . import console
-from .console import EXIT_BAD_INPUT, InputError, Mistakes, naming, shown
+from .console import EXIT_BAD_INPUT, EXIT_PROBLEM_FOUND, InputError, naming, shown
 
 _EXIT_INTERRUPTED = 130
 _RECIPE_EPILOG = (
@@ -112,23 +113,23 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
     failing = console.parse_fail_on(options.fail_on)
     entries, env = read_recipe(options.config, options.env)
     os.environ.update(env)  # Before TRL is imported, as some libraries read their variables only then.
-    with console.stdout_reserved() if options.json else nullcontext(sys.stdout) as out:
-        from .launch import launch, plan_launch
-        from .recipe import load_recipe
-        from .train import check_before_launch, doctor, refuse, train
+    with console.stdout_to_stderr() if options.json else nullcontext():
+        from .launch import launch
+        from .report import print_diagnosis
+        from .train import check_recipe, doctor, train
 
-        mistakes, plan = Mistakes(), None
-        recipe = load_recipe(options.config, entries, flags, mistakes)
-        check_before_launch(recipe, mistakes)
-        with mistakes.noting():
-            plan = plan_launch(recipe.launcher, use_cpu=recipe.config.get("use_cpu", False))
-        if mistakes.messages:
-            refuse(recipe, mistakes, has_ranks=bool(plan or recipe.launcher), trains=options.command == "train")
-        if plan is None and options.command == "doctor":
-            return doctor(recipe, options.json, out, rows)
-        if plan is None:
-            return train(recipe, failing)
-    return launch(plan, argv)
+        recipe, plan = check_recipe(options.config, entries, flags, trains=options.command == "train")
+        found = doctor(recipe, rows) if options.command == "doctor" and plan is None else None
+    if plan is not None:
+        return launch(plan, argv)
+    if options.command == "train":
+        return train(recipe, failing)
+    if found is None:  # The first rank reports.
+        return 0
+    table = (found.audit or {}).get("table_file")
+    how_to_see_it = f"As a page: grpo-guard report {shlex.quote(str(Path(table).parent))}" if table else ""
+    print_diagnosis(found, options.json, how_to_see_it)
+    return 0 if found.healthy else EXIT_PROBLEM_FOUND
 
 
 def _row_count(given: str | None) -> int | str | None:

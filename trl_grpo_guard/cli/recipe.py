@@ -142,7 +142,7 @@ _EARLIER_NAMES = {
     "activation_checkpointing": "gradient_checkpointing",
     "activation_checkpointing_kwargs": "gradient_checkpointing_kwargs",
 }
-_LIKELY_TYPO = 0.8  # similarity. Below it, the nearest key is mostly one with another meaning.
+_NEAR_A_KEY = 0.8  # similarity. Below it, the nearest key is mostly one with another meaning.
 
 
 @dataclass(frozen=True)
@@ -375,7 +375,7 @@ def _suggestion(name: str) -> str:
     if _REMOVED.fullmatch(name):
         return " It was removed. Nothing replaces it, so delete it."
     known = [*recipe_keys(), *sorted(launcher_keys()), "env", "format_version", "fail_on"]
-    return did_you_mean(name.lower(), known, _LIKELY_TYPO) or " `grpo-guard train --keys` lists them all."
+    return did_you_mean(name.lower(), known, _NEAR_A_KEY) or " `grpo-guard train --keys` lists them all."
 
 
 def _mistakes_in_sources(given: set[str]) -> Iterator[str]:

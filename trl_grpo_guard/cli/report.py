@@ -1,6 +1,5 @@
 """`grpo-guard report`: one run, two laid over each other, or a ranking of many."""
 
-import json
 import shlex
 import sys
 import time
@@ -8,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..monitor.storage import FIRST_VERSION, to_plain
 from ..monitor.text import printable
 from ..report.audit import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, Diagnosis, find_audit, read_audit, write_page
 from ..report.page import write_report
@@ -99,13 +97,13 @@ class Report:
 
     def _json(self, few: list[Run], runs: Runs | None, page: Path | None) -> str:
         """One run's keys are at the top, also where a second is laid over it. When following, a report is one line."""
-        result: dict[str, object] = {"format_version": FIRST_VERSION}
+        result: dict[str, object] = {}
         if runs:
             details = {each.name: _details(each.run) for each in runs.ranking.runs}
             rows = [record | details.get(record["run"], {"healthy": False}) for record in runs.ranking.records()]
             result |= {"healthy": all(row["healthy"] for row in rows), "runs": rows, "notes": runs.ranking.summary}
         result |= (_details(few[0]) if few else {}) | {"report": page}
-        return json.dumps(to_plain(result), indent=None if self.follows else 2)
+        return console.as_json(result, indent=None if self.follows else 2)
 
 
 def _text(few: list[Run], runs: Runs | None, page: Path | None) -> str:
@@ -157,6 +155,15 @@ def _report_audit(paths: Sequence[str], reader: LogReader, as_json: bool) -> Dia
     try:
         page = write_page(found, folder)
     finally:  # The folder may be read-only, and the verdict needs no page.
-        as_data = console.as_json(found, found.verdict, healthy=found.healthy, audit=found.audit, report=page)
-        console.print_listing(as_data if as_json else printable(f"{found}\n\nReport: {page}" if page else str(found)))
+        print_diagnosis(found, as_json, f"Report: {page}" if page else "", report=page)
     return found
+
+
+def print_diagnosis(found: Diagnosis, as_json: bool, last_line: str, **more: object) -> None:
+    """`last_line` ends the text, and `more` is added to the JSON."""
+    if as_json:
+        parts = {name: part for name, part in {"audit": found.audit, "stages": found.stages}.items() if part}
+        text = console.as_json(console.as_data(found, found.verdict) | {"healthy": found.healthy} | parts | more)
+    else:
+        text = printable(f"{found}\n\n{last_line}".rstrip())
+    console.print_listing(text)

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import trl
 from accelerate import ParallelismConfig
@@ -23,15 +23,17 @@ from ..monitor.decisions import validate_stop_on
 from ..monitor.errors import NonFiniteWeightsError
 from ..monitor.storage import FINDINGS_FILE, GUARD_DIR, WRONG_SHAPE, read_json, write_json
 from ..monitor.text import printable
+from ..report.audit import Diagnosis
+from ..rewards import name_of
 from ..routing.groups import success_column
 from ..settings import RunSettings
 from ..trainer.resuming import nothing_to_resume
 from ..trainer.trainer import GuardedGRPOTrainer
-from . import console
 from .console import EXIT_PROBLEM_FOUND, InputError, Mistakes, exit_code, failures, naming, running, shown
 from .data import build_datasets
 from .files import require_file
-from .recipe import Recipe
+from .launch import plan_launch
+from .recipe import Recipe, load_recipe
 from .references import import_code, path_of, resolve_function
 
 # A look at a recipe must not touch the run that it describes.
@@ -86,8 +88,8 @@ def train(recipe: Recipe, fail_on: Sequence[str] = ()) -> int:
     return exit_code(failed) or (EXIT_PROBLEM_FOUND if trainer.stopped_by else 0)
 
 
-def doctor(recipe: Recipe, as_json: bool, out: TextIO, rows: int | str | None) -> int:
-    """Run the checks before training, print their result to `out`, and return the exit code."""
+def doctor(recipe: Recipe, rows: int | str | None) -> Diagnosis | None:
+    """Run the checks before training. Only the first rank gets their result."""
     output_dir = Path(recipe.config.get("output_dir") or _DEFAULT_OUTPUT_DIR).expanduser()
     if rows is not None:
         with naming("output_dir", OSError):
@@ -100,21 +102,33 @@ def doctor(recipe: Recipe, as_json: bool, out: TextIO, rows: int | str | None) -
         trainer.accelerator.wait_for_everyone()
     is_main = trainer.is_world_process_zero()
     trainer.accelerator.end_training()
-    if not is_main:
-        return 0
-    if as_json:
-        audit = {"audit": found.audit} if found.audit else {}
-        stages = {"stages": found.stages} if found.stages else {}
-        print(console.as_json(found, found.verdict, healthy=found.healthy, **audit, **stages), file=out, flush=True)
-    else:
-        table = (found.audit or {}).get("table_file")
-        report = f"\n\nAs a page: grpo-guard report {shlex.quote(str(Path(table).parent))}" if table else ""
-        print(printable(f"{found}{report}"), file=out, flush=True)
-    return 0 if found.healthy else EXIT_PROBLEM_FOUND
+    return found if is_main else None
 
 
-def check_before_launch(recipe: Recipe, mistakes: Mistakes) -> None:
-    """Find what is missing on this machine, once, before any rank starts."""
+def check_recipe(
+    path: Path | None, entries: dict[str, Any], flags: Sequence[str], trains: bool
+) -> tuple[Recipe, list[str] | None]:
+    """Return the recipe and the plan of its launch. A mistake is raised with all that the ranks would find next."""
+    mistakes, plan = Mistakes(), None
+    recipe = load_recipe(path, entries, flags, mistakes)
+    _check_this_machine(recipe, mistakes)
+    with mistakes.noting():
+        plan = plan_launch(recipe.launcher, use_cpu=recipe.config.get("use_cpu", False))
+    if mistakes.messages:
+        if plan or recipe.launcher:  # One process cannot tell whether these suit several.
+            mistakes.set_aside |= _KEYS_OF_RANKS
+        with suppress(KeyboardInterrupt):  # A dataset may take long to load.
+            args = _build_config(recipe, mistakes)
+            _arguments_for(recipe, args, mistakes)
+            if trains and not sys.stdin.isatty():  # At a terminal, W&B asks for its key.
+                with mistakes.noting():
+                    _log_in_to_wandb(args)
+    mistakes.raise_if_any()
+    return recipe, plan
+
+
+def _check_this_machine(recipe: Recipe, mistakes: Mistakes) -> None:
+    """Find the files and packages that are missing, once, before any rank starts."""
     for key in ("deepspeed", "fsdp_config", "accelerator_config"):
         if isinstance(recipe.config.get(key), str):
             with mistakes.noting(), naming(f"{key}: {recipe.config[key]}"):
@@ -135,19 +149,6 @@ def check_before_launch(recipe: Recipe, mistakes: Mistakes) -> None:
         mistakes.add(
             "attn_implementation is flash_attention_2, but flash_attn is not installed. Install it, or use sdpa."
         )
-
-
-def refuse(recipe: Recipe, mistakes: Mistakes, has_ranks: bool, trains: bool) -> None:
-    """Raise the `mistakes`, with those that the ranks would find once these were mended."""
-    if has_ranks:  # One process cannot tell whether these suit several.
-        mistakes.set_aside |= _KEYS_OF_RANKS
-    with suppress(KeyboardInterrupt):  # A dataset may take long to load.
-        args = _build_config(recipe, mistakes)
-        _arguments_for(recipe, args, mistakes)
-        if trains and not sys.stdin.isatty():  # At a terminal, W&B asks for its key.
-            with mistakes.noting():
-                _log_in_to_wandb(args)
-    mistakes.raise_if_any()
 
 
 def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
@@ -220,9 +221,7 @@ def _arguments_for(recipe: Recipe, args: GuardedGRPOConfig, mistakes: Mistakes) 
 
 def _check_reward_settings(code: dict[str, Any], args: GuardedGRPOConfig, mistakes: Mistakes) -> None:
     """The trainer would find these mistakes only once the model is loaded."""
-    from trl.trainer.utils import get_callable_name
-
-    names = [f.split("/")[-1] if isinstance(f, str) else get_callable_name(f) for f in code.get("reward_funcs", [])]
+    names = [f.split("/")[-1] if isinstance(f, str) else name_of(f) for f in code.get("reward_funcs", [])]
     weights = args.reward_weights
     if weights is not None and len(weights) != len(names):
         mistakes.add(f"reward_weights has {len(weights)} values for {len(names)} rewards ({', '.join(names)}).")
