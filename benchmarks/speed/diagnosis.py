@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trl_grpo_guard.routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS
 from trl_grpo_guard.trainer.experiments import Experiments
-from trl_grpo_guard.trainer.tokens import Audited, gap_profile, token_rows
+from trl_grpo_guard.trainer.gaps import Audited, gap_profile, token_rows
 
 from ..common import build, train_quietly
 from . import cases

@@ -5,8 +5,10 @@ TRL works out the first kind itself, unless routing has built the batch. Shapes:
 
 import math
 import numbers
+import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,6 @@ STD_EPSILON = 1e-4  # as in TRL
 Steps = list[tuple[int, float]]
 StepRewardFunc = Callable[..., Any]
 StepScorer = Callable[..., float | None]
-STEP_SUMMARY = 4  # count, sum and sum of squares of a rollout's step rewards, and their sum weighted by order
 
 _NOT_COLUMNS = ("trainer_state", "log_extra", "log_metric")
 
@@ -87,19 +88,15 @@ def _checked_row(steps: Any, mask: Sequence[int]) -> Steps:
     return scored
 
 
-def summarize_steps(steps: Steps) -> list[float]:
-    """Return the STEP_SUMMARY numbers of one rollout, which unlike its steps can be gathered as a tensor."""
-    rewards = [reward for _, reward in sorted(steps)]
-    by_order = sum(reward * order for order, reward in enumerate(rewards, 1))
-    return [len(rewards), sum(rewards), sum(reward**2 for reward in rewards), by_order]
-
-
-def group_step_statistics(summaries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """From (G, N, STEP_SUMMARY), return the mean and std of each group's steps, and whether its rollouts differ."""
-    count, total, squares, _ = summaries.sum(axis=1).T
-    mean = total / np.maximum(count, 1)
-    std = np.sqrt(np.maximum(squares - count * mean**2, 0) / np.maximum(count - 1, 1))
-    return mean, std, (summaries != summaries[:, :1]).any(axis=(1, 2))
+def step_statistics(steps: Sequence[Steps], group_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and the std of each group's step rewards. Both are 0 where all its rollouts have the same."""
+    mean, std = np.zeros((2, len(steps) // group_size))
+    for group, start in enumerate(range(0, len(steps), group_size)):
+        by_rollout = [[reward for _, reward in sorted(each)] for each in steps[start : start + group_size]]
+        rewards = [reward for each in by_rollout for reward in each]
+        if len(rewards) > 1 and any(each != by_rollout[0] for each in by_rollout):
+            mean[group], std[group] = statistics.mean(rewards), statistics.stdev(rewards)
+    return mean, std
 
 
 def step_advantages(steps: Steps, mean: float, std: float, width: int) -> np.ndarray:
@@ -146,8 +143,10 @@ def _step_reward_func(score_step: StepScorer, ends: Callable[[list[int], Any], l
             row = {singular.get(key, key): values[index] for key, values in batch.items() if key not in _NOT_COLUMNS}
             earlier: list[str] = []
             steps = []
-            for start, stop in _turns(mask):
-                cuts = [start + end + 1 for end in ends(list(ids[start:stop]), tokenizer)]
+            turns = [list(places) for is_own, places in groupby(range(len(mask)), key=mask.__getitem__) if is_own]
+            for turn in turns:
+                start = turn[0]
+                cuts = [start + end + 1 for end in ends([ids[place] for place in turn], tokenizer)]
                 for first, last in zip([start, *cuts], cuts, strict=False):
                     text = tokenizer.decode(ids[first:last], skip_special_tokens=True)
                     if text.strip():  # A lone end-of-sequence token is no step.
@@ -158,9 +157,3 @@ def _step_reward_func(score_step: StepScorer, ends: Callable[[list[int], Any], l
 
     step_rewards.__name__ = getattr(score_step, "__name__", step_rewards.__name__)
     return step_rewards
-
-
-def _turns(mask: Sequence[int]) -> list[list[int]]:
-    """Return the start and the stop of each unbroken run of the model's tokens."""
-    edges = np.flatnonzero(np.diff(np.asarray([0, *mask, 0], dtype=int)))
-    return edges.reshape(-1, 2).tolist()

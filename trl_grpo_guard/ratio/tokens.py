@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..monitor.records import Cause, GapDiagnosis
+from ..objective.loss import turn_numbers
 from ..stats.totals import Totals
 from .rounding import EXACT_FLOOR, judge_by_size
 
@@ -143,7 +144,7 @@ def audit_ratio(trainer_logps: Tensor, sampler_logps: Tensor, mask: Tensor | Non
     def gap_by(bins: np.ndarray, label: Callable[[int], str]) -> dict[str, float]:
         return {label(int(index)): float(gaps[bins == index].mean()) for index in np.unique(bins)}
 
-    turns = (np.diff(mask.numpy().astype(int), axis=1, prepend=0) == 1).cumsum(axis=1)
+    turns = turn_numbers(mask).numpy()
     octaves = np.frexp(positions)[1]  # 0, 1, 2-3, 4-7 and so on
     edges = _PROBABILITY_EDGES
     probability_bins = np.digitize(sampler[valid].exp(), edges[1:-1])

@@ -3,7 +3,6 @@
 That holds of any loss that learns from rewards, so it needs no knowledge of this one. Nothing here reads the device.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..routing import batches
 from ..routing.assembly import Generation
 from ..routing.batches import GROUP, MERIT, Batch
 from ..stats.totals import Totals
+from .distributed import Contain
 
 _MOST_ROWS = 512  # of a step, as every pair of them is compared
 
@@ -53,9 +53,7 @@ class DirectionWatch:
             micro_batch = self._add(inputs, batches.loss_mask(inputs)[:, : logps.size(1)])
             logps.register_hook(micro_batch.gradients.append)
 
-    def watch_logits(
-        self, inputs: Batch, model: torch.nn.Module, contain: Callable[[Callable[[], None]], Any]
-    ) -> RemovableHandle | None:
+    def watch_logits(self, inputs: Batch, model: torch.nn.Module, contain: Contain) -> RemovableHandle | None:
         """For a loss that calls the model itself. A token's own logit gets its log-prob's gradient, times 1 − p."""
         if GROUP not in inputs or not self._facts.blind_spot:
             return None

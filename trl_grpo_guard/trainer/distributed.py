@@ -21,6 +21,7 @@ from ..monitor.errors import InputError, attempt
 from ..stats.totals import Totals
 
 T = TypeVar("T")
+Contain = Callable[[Callable[[], Any]], Any]  # `Containment.alone`, for what the guard does inside TRL's own code
 PATIENCE = 60.0  # seconds that a rank which has failed waits for the others to come out of the model's collectives
 
 
@@ -115,6 +116,11 @@ class Ranks:
     def objects(self, value: Any) -> list[Any]:
         """One value from each rank."""
         return exchange(value, self.count)
+
+    def joined(self, **lists: list[Any]) -> dict[str, list[Any]]:
+        """Each list, with the items of all ranks in order of rank. That takes one exchange."""
+        parts = self.objects(lists)
+        return {name: [item for part in parts for item in part[name]] for name in lists}
 
     def attempt(self, action: Callable[[], T], has_collectives: bool = False) -> tuple[list[T], str | None]:
         """What `action` gives on each rank, or else nothing and the first traceback.

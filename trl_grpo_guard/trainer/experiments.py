@@ -26,10 +26,10 @@ from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch, shared_length
 from . import compat, scoring
 from .compat import TRLTrainer
 from .distributed import own_randomness
-from .rollouts import TRLPolicy
+from .gaps import PROBED_ROWS, WorstRows, compared_mask, gap_profile, telling_numbers
+from .rollouts import TRLPolicy, hash_of
 from .sampler import SamplerCapture, VllmSettings
 from .scoring import in_mode, rounding_of
-from .tokens import PROBED_ROWS, WorstRows, compared_mask, gap_profile, hash_of, telling_numbers
 
 T = TypeVar("T")
 _MOST_TOKENS = 512

@@ -29,7 +29,7 @@ from ..settings import RunSettings
 from ..stats.totals import Totals
 from . import scoring
 from .compat import TRLTrainer
-from .tokens import PROBED_ROWS
+from .gaps import PROBED_ROWS
 
 _MOST_CANDIDATES = 2**22  # that a step copies to the host, or else those of `PROBED_ROWS` rows
 

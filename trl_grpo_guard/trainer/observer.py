@@ -30,6 +30,7 @@ from .compat import TRLTrainer
 from .direction import DirectionWatch, direction_of
 from .distributed import Containment, Ranks
 from .experiments import Experiments, reference_rounding
+from .gaps import Audited, token_rows
 from .loss import ShapedLoss, StepTally, without_foreign_tokens
 from .repairs import Repairs
 from .rollouts import Trace, TRLPolicy
@@ -37,7 +38,6 @@ from .routing import build_scheduler, build_teacher
 from .scoring import Recall
 from .shadow import Shadow
 from .swap import Swap
-from .tokens import Audited, token_rows
 from .trainer_logs import correct_logs, latest_mean
 from .updates import OptimizerWatch
 from .weights import fingerprint
@@ -167,14 +167,14 @@ class Observer:
         """TRL has just scored this rank's rows, and logged the rewards of all."""
         trainer, slices = self._trainer, self.policy.slices
         self._latest_round = None  # Its environments have been reset.
-        if not slices or not trainer.is_in_train:
+        if not slices.columns or not trainer.is_in_train:
             return
-        columns = {name: [row.get(name) for row in rows] for name in rows[0]}
-        indices = self._ranks.stack(slices.indices(columns, len(rows)))
-        logged = [list(trainer._logs["rewards"][name])[-len(indices) :] for name in self.facts.reward_names]
-        if len(set(self.facts.reward_names)) == len(logged) and len(logged[0]) == len(indices):
-            kept = self._ranks.distinct(len(indices))
-            slices.add_evaluation(indices[kept], weighted_total(np.array(logged).T[kept], self.facts.reward_weights))
+        labels = self._ranks.joined(labels=[slices.labels(row) for row in rows])["labels"]
+        logged = [list(trainer._logs["rewards"][name])[-len(labels) :] for name in self.facts.reward_names]
+        if len(set(self.facts.reward_names)) == len(logged) and len(logged[0]) == len(labels):
+            rewards = weighted_total(np.array(logged).T, self.facts.reward_weights).tolist()
+            for row in self._ranks.distinct(len(labels)):
+                slices.add_evaluation(labels[row], rewards[row])
 
     @_alone
     def watch_logits(self, inputs: Batch) -> RemovableHandle | None:

@@ -3,15 +3,17 @@
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 from trl import GRPOTrainer
 
 from ..learned.answers import ANSWER_COLUMNS, answer_of
@@ -19,15 +21,15 @@ from ..monitor.errors import InputError, attempt
 from ..monitor.monitor import Monitor
 from ..monitor.records import RunFacts
 from ..monitor.rollouts import Rollouts, TokenFacts
-from ..objective.advantages import (
-    STEP_SUMMARY,
-    Steps,
-    checked_steps,
-    group_step_statistics,
-    step_advantages,
-    summarize_steps,
+from ..objective.advantages import Steps, checked_steps, step_advantages, step_statistics
+from ..ratio.rollout_output import (
+    as_list,
+    is_of_another_row,
+    question_of,
+    trailing_padding,
+    unmasked_replies,
+    validate_rollout,
 )
-from ..ratio.rollout_output import validate_rollout
 from ..rewards import name_of
 from ..routing import batches
 from ..routing.assembly import Round
@@ -36,19 +38,36 @@ from ..routing.groups import route_groups, success_column, weighted_total
 from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
-from .distributed import Ranks, exchange, own_randomness
+from .distributed import Contain, Ranks, exchange, own_randomness
 from .rewards import RewardCalls, call_for_scores, call_function, reward_arguments, unscored
 from .sampler import SamplerCapture
 from .slices import Slices
-from .tokens import Generated, RowFacts, inspect_rows
 
-_GENERATION = "_generate_and_score_completions"
-# Runs an action of the guard's from inside TRL's code. It may hold back an error, and return `None`.
-Contain = Callable[[Callable[[], Any]], Any]
+_HASH_RANGE = 2**52  # The arrays of `Rollouts` are of float64.
 
 
 def _uncontained(action: Callable[[], Any]) -> Any:
     return action()
+
+
+@dataclass(frozen=True)
+class Generated:
+    """What TRL's `_generate` returned for this rank's rows, before any reward function could change it."""
+
+    prompt_ids: list[list[int]]
+    completion_ids: list[list[int]]
+    masks: list[list[int]] | None  # 1 on the model's own tokens
+    logps: list[list[float | None]] | None
+    extra_fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, output: tuple[Any, ...]) -> "Generated":
+        def copied(rows: Any) -> Any:
+            return None if rows is None else [as_list(row) for row in rows]
+
+        places = (compat.PROMPT_IDS, compat.COMPLETION_IDS, compat.TOOL_MASK, compat.SAMPLER_LOGPS)
+        prompt_ids, completion_ids, masks, logps = (copied(output[place]) for place in places)
+        return cls(prompt_ids, completion_ids, masks, logps, compat.extra_fields(output))
 
 
 @dataclass
@@ -181,8 +200,10 @@ class TRLPolicy:
         self._wants_logps = (settings.ratio_audit or bool(settings.sampler_correction)) and compat.LOSS not in missing
         self.capture = SamplerCapture(self.trainer.model, self.trainer.args)
         self._earlier: list[Any] = []
-        self.given_prompts: dict[tuple[int, int], Any] = {}  # by the hashes of what `rollout_func` returned for them
-        overriding = compat.overriding_classes(type(self.trainer), _GENERATION)
+        self.given_prompts: dict[
+            tuple[float, float], Any
+        ] = {}  # by the hashes of what `rollout_func` returned for them
+        overriding = compat.overriding_classes(type(self.trainer), "_generate_and_score_completions")
         self._other_generator = overriding[0].__name__ if overriding else compat.replacement()
 
     @cached_property
@@ -243,37 +264,48 @@ class TRLPolicy:
         if trace.generated is None or trace.rewards is None:
             raise InputError(self.why_not_watched())
 
-        prompts = trace.arguments["prompts"]
-        width = max(batch["completion_ids"].size(1), *map(len, trace.generated.completion_ids))
-        row_facts, masks, sampler_logps = inspect_rows(
-            trainer, self.facts, trace.generated, width, prompts, self._earlier
-        )
+        arguments, generated, size = trace.arguments, trace.generated, trainer.num_generations
+        prompts = arguments["prompts"]
+        width = max(batch["completion_ids"].size(1), *map(len, generated.completion_ids))
+        rows, masks, sampler_logps = inspect_rows(trainer, self.facts, generated, width, prompts, self._earlier)
         if self.facts.sampler == "rollout_func":
-            self._earlier = prompts[:: trainer.num_generations]
-            self.given_prompts |= {
-                (row.prompt_hash, row.completion_hash): prompt for row, prompt in zip(row_facts, prompts, strict=True)
-            }
-        steps = self._step_rewards(trace.arguments, masks)
-        answers = self._answers(trace.arguments)
-        facts, behaviors, slices, summaries = self._gather(row_facts, trace.arguments, steps, any(answers))
-        step_mean, step_std, steps_differ = group_step_statistics(summaries)
-        least_std = settings.min_group_std if settings.group_routing else 0
-        steps_vary = steps_differ & (step_std > 0) & (step_std >= least_std) & (settings.step_reward_weight > 0)
-        rollouts = self._rollouts(trace, facts, behaviors, steps_vary)
-        rollouts.slices = self.slices.labels(slices[:, 0]) if self.slices else []
-        rollouts.answers = [""] * len(rollouts.routes)
-        if facts["has_answers"].any():  # Most runs have none, and are spared this exchange.
-            rollouts.answers = [answer for part in ranks.objects(answers) for answer in part]
-        rollout_fields = tuple(trace.generated.extra_fields or ())
-        played = Round(batch, rollouts, trace.arguments, trace.seconds, rollout_fields, trace.phases)
+            self._earlier = prompts[::size]
+            for row, prompt in zip(rows, prompts, strict=True):
+                self.given_prompts[row["prompt_hash"], row["completion_hash"]] = prompt
+        steps = self._step_rewards(arguments, masks)
+        behaviors, error = self._behaviors(arguments)
+        starts = range(-ranks.index * len(prompts) % size, len(prompts), size)  # of the groups that start on this rank
+        columns = [
+            name for name in (settings.solution_column, *ANSWER_COLUMNS, *self.slices.columns) if name in arguments
+        ]
+        group_rows = [{name: arguments[name][start] for name in columns} for start in starts]
+        everyones = ranks.joined(
+            rows=rows,
+            steps=steps,
+            behaviors=behaviors.tolist(),
+            errors=[error] if error else [],
+            answers=[answer_of(row, settings.solution_column) for row in group_rows],
+            slices=[self.slices.labels(row) for row in group_rows if self.slices.columns],
+            holds_them=[not self._other_generator or _holds_the_rows(batch, generated.completion_ids)],
+        )
+        if everyones["errors"]:
+            self.watch.switch_off("behavior_funcs", everyones["errors"][0])
 
-        if self._other_generator and not self._holds_the_generated_rows(batch, trace.generated.completion_ids):
+        step_mean, step_std = step_statistics(everyones["steps"], size)
+        least_std = settings.min_group_std if settings.group_routing else 0
+        steps_vary = (step_std > 0) & (step_std >= least_std) & (settings.step_reward_weight > 0)
+        rollouts = self._rollouts(trace, everyones, steps_vary)
+        played = Round(batch, rollouts, arguments, trace.seconds, tuple(generated.extra_fields), trace.phases)
+        if not all(everyones["holds_them"]):
+            reshaping = self.added.reshaping_the_loss(settings, trainer.importance_sampling_level)
+            if reshaping:
+                raise compat.cannot_work(reshaping, f"{self._other_generator} trains on other rows than it generated")
             played.has_other_rows = True
             return played
         if self._wants_logps:
             batch[batches.SAMPLER_LOGPS] = torch.from_numpy(sampler_logps).to(ranks.device)
         if self.added.step_reward_funcs:
-            groups = np.arange(rollouts.total.size)[ranks.my_part(rollouts.total.size)] // trainer.num_generations
+            groups = np.arange(rollouts.total.size)[ranks.my_part(rollouts.total.size)] // size
             credit = [
                 step_advantages(row, step_mean[g], step_std[g], width) for row, g in zip(steps, groups, strict=True)
             ]
@@ -281,48 +313,25 @@ class TRLPolicy:
             batch[batches.STEP_ADVANTAGES] = credit_tensor.to(ranks.device)
         return played
 
-    def _answers(self, arguments: dict[str, Any]) -> list[str]:
-        """Of each group that starts on this rank."""
-        column, size = self.facts.settings.solution_column, self.trainer.num_generations
-        names = [name for name in (column, *ANSWER_COLUMNS) if name in arguments]
-        count = len(arguments["prompts"])
-        firsts = range(-self.ranks.index * count % size, count, size)
-        return [answer_of({name: arguments[name][row] for name in names}, column) for row in firsts]
-
-    def _gather(
-        self, row_facts: list[RowFacts], arguments: dict[str, Any], steps: list[Steps], has_answers: bool
-    ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, np.ndarray]:
-        """All ranks' facts, behaviours, slices and summaries of step rewards, by group, in one collective."""
-        behaviors, error = self._behaviors(arguments)
-        names = (*RowFacts._fields, "has_answers", "behaviors_failed")
-        parts = [np.array([(*row, has_answers, error is not None) for row in row_facts], float), behaviors]
-        parts.append(self.slices.indices(arguments, len(steps)))
-        parts.append(np.array([summarize_steps(row) if row else [0] * STEP_SUMMARY for row in steps]))
-        table = self.ranks.stack(np.hstack(parts).astype(float))
-        table = table.reshape(-1, self.trainer.num_generations, table.shape[1])
-        columns, behaviors, slices, summaries = np.split(table, np.cumsum([part.shape[1] for part in parts[:-1]]), 2)
-        facts = dict(zip(names, np.moveaxis(columns, 2, 0), strict=True))
-        if facts["behaviors_failed"].any():
-            self.watch.switch_off("behavior_funcs", next(filter(None, self.ranks.objects(error))))
-        return facts, behaviors, slices, summaries
-
-    def _rollouts(
-        self, trace: Trace, facts: dict[str, np.ndarray], behaviors: np.ndarray, steps_vary: np.ndarray
-    ) -> Rollouts:
+    def _rollouts(self, trace: Trace, everyones: dict[str, list[Any]], steps_vary: np.ndarray) -> Rollouts:
         assert trace.rewards is not None and trace.non_finite is not None
         self.facts.reward_weights[:] = self.trainer.reward_weights.tolist()  # A callback may have changed them.
         total = weighted_total(trace.rewards, self.facts.reward_weights)
         score = total if self._success_column is None else trace.rewards[..., self._success_column]
         # TRL has already gathered the text, for its table of completions.
         prompts, completions = (self.trainer._latest_logs(name, total.size) for name in ("prompt", "completion"))
+
+        def column(name: str) -> np.ndarray:
+            return np.array([row[name] for row in everyones["rows"]], float).reshape(total.shape)
+
         return Rollouts(
             present=np.ones(total.shape, bool),
             rewards=trace.rewards,
             total=total,
             score=score,
-            behaviors=behaviors,
-            lengths=facts["length"],
-            truncated=facts["truncated"] > 0,
+            behaviors=np.reshape(everyones["behaviors"], (*total.shape, len(self.added.behavior_funcs))),
+            lengths=column("length"),
+            truncated=column("truncated") > 0,
             prompts=prompts,
             completions=completions,
             routes=route_groups(total, score, steps_vary, self.facts.settings),
@@ -330,23 +339,12 @@ class TRLPolicy:
             tasks=[""] * len(total),
             non_finite=trace.non_finite,
             steps_vary=steps_vary,
-            prompt_hashes=facts["prompt_hash"],
-            completion_hashes=facts["completion_hash"],
-            tokens=TokenFacts(*(facts[item.name] for item in fields(TokenFacts))),
+            prompt_hashes=column("prompt_hash"),
+            completion_hashes=column("completion_hash"),
+            tokens=TokenFacts(*(column(item.name) for item in fields(TokenFacts))),
+            slices=everyones["slices"],
+            answers=everyones["answers"],
         )
-
-    def _holds_the_generated_rows(self, batch: Batch, generated: list[list[int]]) -> bool:
-        """Another trainer may filter rows or replay old ones, and then the guard's columns would not line up."""
-        rows = batch["completion_ids"].tolist()
-        same = len(rows) == len(generated) and all(
-            row[: len(ids)] == ids for row, ids in zip(rows, generated, strict=True)
-        )
-        if all(self.ranks.objects(same)):
-            return True
-        reshaping = self.added.reshaping_the_loss(self.facts.settings, self.trainer.importance_sampling_level)
-        if reshaping:
-            raise compat.cannot_work(reshaping, f"{self._other_generator} trains on other rows than it generated")
-        return False
 
     def _step_rewards(self, arguments: dict[str, Any], masks: list[list[int]]) -> list[Steps]:
         steps: list[Steps] = [[] for _ in masks]
@@ -365,3 +363,87 @@ class TRLPolicy:
         with own_randomness(self.ranks.device):
             scores, error = attempt(lambda: [call_for_scores(self.trainer, f, arguments) for f in watched])
         return (unknown if scores is None else np.stack(scores, axis=1)), error
+
+
+def _holds_the_rows(batch: Batch, generated: list[list[int]]) -> bool:
+    """Another trainer may filter rows or replay old ones, and then the guard's columns would not line up."""
+    rows = batch["completion_ids"].tolist()
+    return len(rows) == len(generated) and all(row[: len(ids)] == ids for row, ids in zip(rows, generated, strict=True))
+
+
+def inspect_rows(
+    trainer: TRLTrainer,
+    facts: RunFacts,
+    generated: Generated,
+    width: int,
+    prompts: list[Any],
+    earlier: Collection[Any],
+) -> tuple[list[dict[str, float]], list[list[int]], np.ndarray]:
+    """Each row's entries in `Rollouts` and `TokenFacts`, its mask of model tokens, and the sampler's log-probs.
+
+    Those are NaN where not to be compared. `prompts` are those of the rows, and `earlier` those of the round before.
+    """
+    pad_id, bos_id = trainer._pad_id, trainer._tokenizer.bos_token_id
+    ends = {*trainer.eos_token_ids, pad_id}
+    stop_ids = set(trainer._stop_ids.tolist())
+    logps, is_users = generated.logps, facts.sampler == "rollout_func"
+    # Zeros throughout are a placeholder for log-probs that the rollout code does not have.
+    if logps is not None and is_users and not any(any(row) for row in logps):
+        logps = None
+    if logps is None and facts.settings.sampler_correction:
+        raise InputError("sampler_correction needs the sampler's log-probs, and rollout_func returned none.")
+
+    unmasked = generated.masks is None and is_users
+    replies = unmasked_replies(generated.extra_fields, generated.completion_ids, logps) if unmasked else None
+    misplaced = _misplaced(trainer._tokenizer, generated, prompts, earlier) if is_users else [False] * len(prompts)
+    # A response parser reads the ids, special tokens and all.
+    is_parsed = not isinstance(prompts[0], str) and getattr(trainer._tokenizer, "response_template", None) is not None
+    rows, masks, sampler = [], [], np.full((len(generated.completion_ids), width), np.nan, np.float32)
+    for row, (prompt, ids) in enumerate(zip(generated.prompt_ids, generated.completion_ids, strict=True)):
+        mask = [1] * len(ids) if generated.masks is None else generated.masks[row]
+        row_logps = None if logps is None else logps[row]
+        truncated = ids[-1] not in ends
+        trained = 0 if truncated and trainer.mask_truncated_completions else 1
+        end = len(ids) - trailing_padding(ids, row_logps, pad_id, stop_ids)
+        foreign = [index for index in replies[row] if index < end] if replies else []
+        if row_logps is not None:
+            sampler[row, :end] = np.array(row_logps[:end], np.float32)
+            sampler[row, foreign] = np.nan
+        masks.append(mask)
+        hidden = set() if is_parsed or not facts.dropped_tokens else facts.dropped_tokens.keys() & compress(ids, mask)
+        rows.append(
+            dict(
+                length=sum(mask),
+                truncated=truncated,
+                prompt_hash=hash_of(prompt),
+                completion_hash=hash_of(ids),
+                trained=trained * sum(mask),
+                padding=trained * sum(mask[end:]),
+                foreign=trained * len(foreign),
+                double_bos=prompt[:2] == [bos_id, bos_id],
+                prompt_length=len(prompt),
+                ends_early=is_users and truncated and len(ids) < (facts.max_completion_length or 0),
+                logp=math.nan if row_logps is None else float(sampler[row, :end][np.array(mask[:end], bool)].sum()),
+                of_another_row=misplaced[row],
+                first_dropped=min(hidden, default=-1),
+                last_dropped=max(hidden, default=-1),
+            )
+        )
+    return rows, masks, sampler
+
+
+def _misplaced(
+    tokenizer: PreTrainedTokenizerBase, generated: Generated, prompts: list[Any], earlier: Collection[Any]
+) -> list[bool]:
+    own = list(map(question_of, prompts))
+    questions = {*own, *map(question_of, earlier)}
+
+    @cache
+    def is_misplaced(ids: tuple[int, ...], question: str) -> bool:
+        return is_of_another_row(str(tokenizer.decode(list(ids))), question, questions)
+
+    return [is_misplaced(tuple(ids), question) for ids, question in zip(generated.prompt_ids, own, strict=True)]
+
+
+def hash_of(ids: list[int]) -> int:
+    return hash(tuple(map(int, ids))) % _HASH_RANGE  # Unlike that of text, it is the same in every process.

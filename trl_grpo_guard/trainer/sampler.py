@@ -24,7 +24,7 @@ from trl import GRPOConfig
 
 from ..ratio.processors import PENALTY, PROCESSED, TEMPERATURE, TRUNCATION, Processor
 from .compat import patched
-from .distributed import Ranks
+from .distributed import Contain, Ranks
 
 _TRUNCATIONS = {
     "TopKLogitsWarper": "top_k",
@@ -50,7 +50,6 @@ _SETTING_OF_PROCESSOR = _TRUNCATIONS | {
     "ExponentialDecayLengthPenalty": "exponential_decay_length_penalty",
 }
 Apply = Callable[[Tensor, Tensor], Tensor]
-Note = Callable[[Callable[[], Any]], Any]
 _ARGUMENTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "vllm_structured_outputs_regex")
 # Only the engine knows which tokens these rule out.
 _GRAMMARS = (
@@ -68,18 +67,15 @@ class Recorder:
 
     `generate` holds those scores for as long, so the extra memory is one float for each token. It also reads each
     processor's signature for every token, which is slow for anything but a class's own `__call__`.
-
-    Args:
-        note: Runs what is done from inside `generate`, and may keep its errors from ending that.
     """
 
-    def __init__(self, note: Note) -> None:
-        self._note, self.usable = note, False
+    def __init__(self, contain: Contain) -> None:
+        self._contain, self.usable = contain, False
         self._scores: Tensor | None = None
         self._logps, self._count = torch.zeros(0, 0), 0
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        self._note(lambda: self._record(input_ids[:, -1:]))
+        self._contain(lambda: self._record(input_ids[:, -1:]))
         self._scores = scores
         return scores
 
@@ -114,8 +110,8 @@ class SamplerCapture:
         return hasattr(self._model, "_get_logits_processor")
 
     @contextmanager
-    def recording(self, note: Note) -> Iterator[Recorder]:
-        recorder, build = Recorder(note), self._model._get_logits_processor
+    def recording(self, contain: Contain) -> Iterator[Recorder]:
+        recorder, build = Recorder(contain), self._model._get_logits_processor
 
         def build_with_recorder(generation_config: Any, **request: Any) -> Any:
             processors = build(generation_config, **request)
@@ -123,7 +119,7 @@ class SamplerCapture:
             self._request = request | {"generation_config": generation_config, "model_kwargs": {}}
             self._request["encoder_input_ids"] = None
             # Beams and drafts score tokens that are not kept, and greedy decoding has no distribution to compare.
-            recorder.usable = note(generation_config.get_generation_mode) == "sample"
+            recorder.usable = contain(generation_config.get_generation_mode) == "sample"
             return type(processors)([*processors, recorder])
 
         with patched(self._model, _get_logits_processor=build_with_recorder):
