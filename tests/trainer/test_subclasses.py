@@ -57,6 +57,24 @@ def test_a_loss_or_a_sampler_of_your_own_can_be_watched_but_not_routed(tmp_path,
         make_trainer(tmp_path, group_routing=True)
 
 
+def test_a_trainer_that_generates_in_its_own_way_is_watched_by_its_logs(tmp_path, monkeypatch):
+    class OwnRollouts(GuardedGRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            ids = torch.tensor([[9, 10 + row % 4] for row in range(len(inputs))])
+            batch = {"prompt_ids": ids[:, :1], "completion_ids": ids, "advantages": ids[:, 1] - 11.5}
+            batch |= {f"{part}_mask": torch.ones_like(batch[f"{part}_ids"]) for part in ("prompt", "completion")}
+            return batch | {"num_items_in_batch": torch.tensor(ids.numel())}
+
+    monkeypatch.setattr(tiny, "GuardedGRPOTrainer", OwnRollouts)
+    trainer = train(tmp_path, max_steps=2)
+    assert [(found.code, found.subject) for found in trainer.findings] == [("guard.reduced", "rollouts")]
+    assert trainer.verdict.step == 2 and min(logged(trainer, "grad_norm")) > 0
+    with pytest.raises(ValueError, match="group_routing cannot work here, as OwnRollouts generates without"):
+        train(tmp_path, group_routing=True)
+    with pytest.raises(ValueError, match="adaptive_learning_rate cannot work here, as OwnRollouts generates without"):
+        train(tmp_path, adaptive_learning_rate=True)
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_a_non_finite_reward_unscores_its_rollout_or_if_it_fills_the_group_only_itself(tmp_path, value):
     def run(*reward_funcs):

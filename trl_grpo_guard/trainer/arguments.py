@@ -66,8 +66,9 @@ class AddedArguments:
         }
         return [name for name, value in in_use.items() if value]
 
-    def reshaping_the_loss(self, settings: RunSettings, level: str) -> list[str]:
+    def reshaping_the_loss(self, args: GRPOConfig | None) -> list[str]:
         """The settings in use that work by changing what goes into TRL's own loss."""
+        settings, level = RunSettings.of(args), getattr(args, "importance_sampling_level", "token")
         in_use = {"kl_clamp": settings.kl_clamp, f"importance_sampling_level={level!r}": level in SEGMENT_LEVELS}
         return self.building_the_batch(settings) + [name for name, value in in_use.items() if value]
 
@@ -106,13 +107,13 @@ class AddedArguments:
                 stacklevel=3,
             )
 
-    def refuse_what_cannot_attach(self, cls: type, settings: RunSettings, level: str, missing: dict[str, str]) -> None:
-        """A setting that changes training is never dropped in silence. `missing` is `compat.missing_parts()`."""
+    def refuse_without(self, missing: dict[str, str], cls: type, args: GRPOConfig | None) -> None:
+        """A setting that changes training is never dropped in silence. `missing` gives each part's reason."""
+        settings, reshaping = RunSettings.of(args), self.reshaping_the_loss(args)
 
         def in_use(*names: str) -> list[str]:
             return [name for name in names if getattr(settings, name)]
 
-        reshaping = self.reshaping_the_loss(settings, level)
         steering = in_use("adaptive_beta", "adaptive_learning_rate", "max_rollbacks", "resume_learning_rate")
         needed_by = {
             compat.ROLLOUTS: reshaping + steering,
@@ -130,12 +131,6 @@ class AddedArguments:
         if reshaping and owner:
             raise compat.cannot_work(reshaping, f"{owner} has a loss of its own")
 
-    def refuse_without(self, trainer: TRLTrainer, part: str, reason: str) -> None:
-        """The same for a part that turns out to be missing only once the trainer runs."""
-        self.refuse_what_cannot_attach(
-            type(trainer), trainer._settings, trainer.args.importance_sampling_level, {part: reason}
-        )
-
     def refuse_under_tensor_parallelism(self, settings: RunSettings) -> None:
         in_use = {"group_routing": settings.group_routing, "shadow_dataset": self.shadow_rows}
         names = [name for name, value in in_use.items() if value]
@@ -152,7 +147,8 @@ class AddedArguments:
         }
         names = [name_of(function) for function in self.behavior_funcs]
         replicas = args.world_size // tensor_parallel_size(trainer.accelerator)
-        facts = RunFacts(
+        reference: Any = "sharded model" if trainer._is_sharded else "model"
+        return RunFacts(
             evidence=frozenset(Evidence),
             args=args,
             settings=settings,
@@ -172,14 +168,10 @@ class AddedArguments:
             tool_names=[tool.__name__ for tool in trainer.tools],
             dropped_tokens=_dropped_tokens(trainer._tokenizer, trainer.eos_token_ids),
             blind_spot=trainer._missing_parts.get(compat.LOSS, ""),
+            has_environments=bool(getattr(trainer, "environment_factories", None)),
+            has_adapter=bool(getattr(trainer.model, "peft_config", None)),
+            reference="adapter off" if trainer.ref_model is None else reference,
         )
-        facts.has_environments = bool(getattr(trainer, "environment_factories", None))
-        facts.has_adapter = bool(getattr(trainer.model, "peft_config", None))
-        if trainer.ref_model is None:
-            facts.reference = "adapter off"
-        elif trainer._is_sharded:
-            facts.reference = "sharded model"
-        return facts
 
 
 def with_chosen_defaults(given: Mapping[str, Any], added: AddedArguments) -> tuple[Any, RunSettings]:

@@ -13,7 +13,7 @@ from ..checks.base import Check, CheckFunc
 from ..monitor.checklist import as_checks
 from ..monitor.checkpoints import checkpoints_in
 from ..monitor.decisions import as_stops
-from ..monitor.errors import InputError, attempt
+from ..monitor.errors import InputError
 from ..monitor.feed import LogFeed
 from ..monitor.findings import Finding, Findings, make_finding
 from ..monitor.monitor import Monitor
@@ -25,7 +25,7 @@ from ..report.files import RunFolder
 from ..settings import RunSettings
 from .checkpoints import STOPPED, RunCheckpoints, load_guard_state, save_guard_state, set_aside
 from .distributed import Containment, exchange, own_randomness, tensor_parallel_size
-from .gradients import QueuedMeter, from_queues, obstacle
+from .gradients import QueuedMeter, obstacle
 from .hangs import HangTimer
 from .resuming import ignored_learning_rate, resume_on_the_config
 
@@ -114,6 +114,7 @@ class GuardCallback(TrainerCallback):
         facts.no_gradients = obstacle(args, model) if model and optimizer else "it was given no optimizer"
         if not facts.no_gradients:
             self._gradients = QueuedMeter(args, model, optimizer)
+            self._containment = Containment(args.world_size, self._meter_failed)
 
         self.watch = build_monitor(facts, self.checks)
         stored: dict[str, Any] = {}
@@ -171,15 +172,12 @@ class GuardCallback(TrainerCallback):
         if self._feed is not None:
             self._hang_timer.step_ended()
 
-    def _tell_the_meter(self, event: Callable[[QueuedMeter], T]) -> T | None:
-        """Call `event` on the gradient meter, and disable the meter if it raises."""
-        if self._gradients is None:
-            return None
-        result, error = attempt(partial(event, self._gradients))
-        if error:
-            self._gradients = None
-            self.watch.part_failed("reading the gradients", error, self.watch.history.step, on_all_ranks=False)
-        return result
+    def _tell_the_meter(self, event: Callable[[QueuedMeter], None]) -> None:
+        if self._gradients is not None:
+            self._containment.alone(partial(event, self._gradients))
+
+    def _meter_failed(self, error: str) -> None:
+        self.watch.part_failed("reading the gradients", error, self.watch.history.step, on_all_ranks=True)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._feed is None:
@@ -196,10 +194,10 @@ class GuardCallback(TrainerCallback):
         """All ranks judge the line of the first. Return the guard's own metrics."""
         is_training = "loss" in logs
         row = _on_the_first_rank(args, self.watch.contain("reading the logs", partial(numbers_in, logs)) or {})
-        queues = exchange(self._tell_the_meter(QueuedMeter.take) if is_training else None, args.world_size)
+        of_gradients = self._containment.together(self._gradients.take) if self._gradients and is_training else None
 
         def take() -> dict[str, float]:
-            added = feed.take(state.global_step, row, control.should_training_stop, **from_queues(queues))
+            added = feed.take(state.global_step, row, control.should_training_stop, **of_gradients or {})
             return added | finding_counts(self.watch.log.findings) if is_training else added
 
         added = self.watch.contain("judging the logs", take, on_all_ranks=True) or {}

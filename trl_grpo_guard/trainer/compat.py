@@ -147,6 +147,7 @@ class TRLTrainer(GRPOTrainer):
 
     _settings: RunSettings
     _missing_parts: dict[str, str]  # why each cannot attach
+    _reshaping: list[str]  # the settings in use that change what goes into TRL's loss
     _sharing: "PrefixSharing"
     _roll_out: Callable[..., dict[str, Any]]
     _unclipped_norm: Tensor | float | None = None

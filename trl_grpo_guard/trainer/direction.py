@@ -29,7 +29,7 @@ class _MicroBatch:
     gradients: list[Tensor] = field(default_factory=list)  # (rows, tokens), one for each backward pass
 
 
-class DirectionWatch:
+class DirectionMeter:
     def __init__(self, facts: RunFacts, device: torch.device) -> None:
         self._facts, self._device = facts, device
         self._groups_seen = 0

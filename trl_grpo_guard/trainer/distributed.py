@@ -47,6 +47,11 @@ def exchange(value: Any, ranks: int) -> list[Any]:
     return values
 
 
+def reduce(totals: Totals, device: torch.device, ranks: int) -> dict[str, Any]:
+    """Over all ranks, with one read and one exchange."""
+    return totals.read(device, lambda packed: torch.from_numpy(np.concatenate(exchange(packed.cpu().numpy(), ranks))))
+
+
 class Containment:
     """Switches a part of the guard off on all ranks at its first error on any, and lets the run go on.
 
@@ -111,7 +116,7 @@ class Ranks:
 
     def stack(self, rows: np.ndarray) -> np.ndarray:
         """Every rank's rows, in order of rank."""
-        return rows if self.count == 1 else np.concatenate(self.objects(rows))
+        return np.concatenate(self.objects(rows))
 
     def objects(self, value: Any) -> list[Any]:
         """One value from each rank."""
@@ -170,8 +175,7 @@ class Ranks:
         return answers
 
     def reduce(self, totals: Totals) -> dict[str, Any]:
-        """Over all ranks, with one read and one exchange."""
-        return totals.read(self.device, lambda packed: torch.from_numpy(self.stack(packed.cpu().numpy())))
+        return reduce(totals, self.device, self.count)
 
 
 class RandomState:

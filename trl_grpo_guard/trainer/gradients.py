@@ -7,14 +7,14 @@ is what they took off the loss, to first order. All sums stay on the device, for
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..monitor.records import Agreement, Objective, Update
 from ..stats.totals import Totals
-from .distributed import tensor_parallel_size
+from .distributed import reduce, tensor_parallel_size
 from .weights import local
 
 _FEWEST, _MOST, _ONE_IN = 2**17, 2**20, 64  # coordinates on each rank
@@ -62,7 +62,7 @@ def meter_for(args: Any, model: torch.nn.Module, optimizer: Any) -> "GradientMet
 class GradientMeter:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
-        self._sample = _Sample([])
+        self._sample = _Coordinates([])
         self._size = 0  # of all trained weights, on all ranks
         self._is_fresh, self._rate = False, 0.0
         self._judged: Tensor | None = None  # the weights that the latest fresh batch saw
@@ -83,7 +83,7 @@ class GradientMeter:
         if list(map(id, trained)) != list(map(id, self._sample.parameters)):
             if self._sample.parameters:
                 self._judged = None
-            self._sample, self._size = _Sample(trained), sum(each.numel() for each in trained)
+            self._sample, self._size = _Coordinates(trained), sum(each.numel() for each in trained)
             self._before = self._after = self._weights()
         weights, self._gradient = self._weights(), self._gradients()
         meddling = {
@@ -105,7 +105,7 @@ class GradientMeter:
     def pending(self) -> dict[str, float]:
         """The part of this step's `agreement` that is not on the device."""
         of_the_optimizer = {"peak": peak_rate(self._optimizer), "momentum": momentum_of(self._optimizer)}
-        return {"weights": self._size, "rates": self._rates_judged} | of_the_optimizer
+        return {"weights": self._size, "rate": self._rate, "rates": self._rates_judged} | of_the_optimizer
 
     def state_dict(self) -> dict[str, Any] | None:
         """With it, the first batch after a resume judges the last update before it."""
@@ -181,25 +181,19 @@ class DeepSpeedMeter(GradientMeter):
         """ZeRO steps a few shards at a time. Its Adam for the CPU may be left to clip them, by `grad_scale`."""
         shards = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
         if shards:
-            sample = _Sample(shards, self._stride)
+            sample = _Coordinates(shards, self._stride)
             self._weights_seen.append(sample.read(shards))
             self._gradients_seen.append(sample.read([each.grad for each in shards]) * options.get("grad_scale", 1.0))
-
-
-class Queue(NamedTuple):
-    totals: dict[str, Any]
-    pending: Sequence[dict[str, float]]  # for each step
-    rate: float  # of the latest
 
 
 class QueuedMeter:
     """For a callback, which hears of the rewards only when the trainer logs. Until then the sums wait on the device."""
 
     def __init__(self, args: Any, model: torch.nn.Module, optimizer: Any) -> None:
-        self._meter, self._optimizer, self._device = meter_for(args, model, optimizer), optimizer, args.device
+        self._meter, self._args = meter_for(args, model, optimizer), args
         self._period, self._micro_steps = Objective.of(args).micro_steps_per_batch, 0
         self._steps: deque[tuple[Tensor, dict[str, float]]] = deque(maxlen=_LONGEST_QUEUE)
-        self._effect, self._rate = Totals(), 0.0
+        self._effect = Totals()
 
     def step_begins(self) -> None:
         self._meter.step_begins(self._micro_steps % self._period == 0)
@@ -209,32 +203,26 @@ class QueuedMeter:
 
     def before_update(self) -> None:
         self.micro_step_ended()
-        self._steps.append((self._meter.before_update().sums["agreement"].to(self._device), self._meter.pending()))
+        sums = self._meter.before_update().sums["agreement"]
+        self._steps.append((sums.to(self._args.device), self._meter.pending()))
 
     def after_update(self) -> None:
-        self._effect, self._rate = self._meter.after_update(), current_rate(self._optimizer)
+        self._effect = self._meter.after_update()
 
-    def take(self) -> Queue | None:
+    def take(self) -> dict[str, Any]:
+        """Return the fields of a `StepRecord` for the steps since the last call. All ranks call it together."""
         if not self._steps:
-            return None
+            return {}
         sums, pending = zip(*self._steps, strict=True)
         self._steps.clear()
-        return Queue((Totals({"agreement": torch.stack(sums)}) + self._effect).read(self._device), pending, self._rate)
-
-
-def from_queues(queues: Sequence[Queue | None]) -> dict[str, Any]:
-    """The fields of a `StepRecord`, from the queue of each rank."""
-    whole = [queue for queue in queues if queue is not None]
-    if len(whole) < len(queues):
-        return {}
-    first = whole[0]
-    totals: dict[str, Any] = {name: sum(queue.totals[name] for queue in whole) for name in first.totals}
-    steps = zip(totals["agreement"].reshape(-1, 4), first.pending, strict=True)
-    share = changed_share(totals, first.rate, first.pending[-1]["peak"])
-    return {
-        "agreements": [each for sums, pending in steps for each in agreement({"agreement": sums}, pending)],
-        "update": None if share is None else Update(changed_share=share),
-    }
+        queued = Totals({"agreement": torch.stack(sums)}) + self._effect
+        totals = reduce(queued, self._args.device, self._args.world_size)
+        steps = zip(totals["agreement"].reshape(-1, 4), pending, strict=True)
+        share = changed_share(totals, pending[-1]["rate"], pending[-1]["peak"])
+        return {
+            "agreements": [each for sums, pending in steps for each in agreement({"agreement": sums}, pending)],
+            "update": None if share is None else Update(changed_share=share),
+        }
 
 
 def agreement(totals: Mapping[str, Any], pending: Mapping[str, float]) -> list[Agreement]:
@@ -261,7 +249,7 @@ def _stride_for(size: int) -> int:
     return least if least == 1 else next(n for n in count(max(least, 3)) if all(n % k for k in range(2, n)))
 
 
-class _Sample:
+class _Coordinates:
     """Every few coordinates of this rank's shards, laid end to end."""
 
     def __init__(self, parameters: Sequence[Any], stride: int | None = None) -> None:

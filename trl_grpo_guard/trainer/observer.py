@@ -27,7 +27,7 @@ from ..stats.totals import Totals
 from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer
-from .direction import DirectionWatch, direction_of
+from .direction import DirectionMeter, direction_of
 from .distributed import Containment, Ranks
 from .experiments import Experiments, reference_rounding
 from .gaps import Audited, token_rows
@@ -39,7 +39,7 @@ from .scoring import Recall
 from .shadow import Shadow
 from .swap import Swap
 from .trainer_logs import correct_logs, latest_mean
-from .updates import OptimizerWatch
+from .updates import UpdateMeter
 from .weights import fingerprint
 
 _TASKS_IN_SNAPSHOT = 200
@@ -89,15 +89,14 @@ class Observer:
         swaps = facts.settings.swap_steps and compat.EXTRA_ROLLOUTS not in self._missing_parts
         self.swap = Swap(trainer, facts, ranks) if swaps else None
         self.has_updated = has_updated
-        self._is_patched = compat.replacement() is not None
         self.tally = StepTally()
         self._record: StepRecord  # of the step under way, from just before its update
-        self.direction = DirectionWatch(facts, ranks.device)
-        self.routes = dict.fromkeys(ROUTES, 0)
+        self._direction = DirectionMeter(facts, ranks.device)
+        self._routes = dict.fromkeys(ROUTES, 0)
         self._account = Account()
-        self.audited: Audited | None = None  # the latest compared batch
+        self._audited: Audited | None = None  # the latest compared batch
         self._latest_round: Round | None = None
-        self.optimizer = OptimizerWatch(trainer, facts, ranks)
+        self._updates = UpdateMeter(trainer, facts, ranks)
         self.recall = Recall(trainer, ranks, watch)
         self._generated_tokens, self._reference_changed = 0, False
         self._step_began = time.perf_counter()
@@ -111,7 +110,7 @@ class Observer:
     @_alone
     def step_begins(self) -> None:
         self._step_began = time.perf_counter()
-        self.optimizer.step_begins()
+        self._updates.step_begins()
 
     def assemble(self, rows: list[dict[str, Any]]) -> Generation:
         return self.assembler.assemble(rows, self._step)
@@ -128,7 +127,7 @@ class Observer:
     def note_plain_batch(self, batch: Batch, trace: Trace) -> Batch:
         """For a batch that is TRL's own. It returns a copy with the guard's columns."""
         if trace.generated is None or trace.rewards is None:  # Every rank finds that at the same place.
-            self._lose(compat.ROLLOUTS, self.policy.why_not_watched())
+            self._lose(compat.ROLLOUTS, self.policy.why_nothing_is_noted)
             self._switch_off()
             return batch
         return self.note_generation(self.assembler.as_given(self.policy.describe(dict(batch), trace)))
@@ -140,12 +139,14 @@ class Observer:
     def note_generation(self, generation: Generation) -> Batch:
         correct_logs(self._trainer, self.facts, generation)
         rollouts = generation.rollouts
-        theirs = self._trainer._latest_logs("advantages", rollouts.total.size) if generation.advantages is None else []
-        has_theirs = len(theirs) == rollouts.total.size
-        rollouts.advantages = np.reshape(theirs, rollouts.total.shape) if has_theirs else generation.advantages
-        if self._is_patched:  # Its batches may be laid out in another way, as Unsloth's are.
+        rollouts.advantages = generation.advantages
+        if rollouts.advantages is None:  # They are TRL's own, and its table of completions has those of all ranks.
+            theirs = self._trainer._latest_logs("advantages", rollouts.total.size)
+            if len(theirs) == rollouts.total.size:
+                rollouts.advantages = np.reshape(theirs, rollouts.total.shape)
+        if compat.replacement():  # Its batches may be laid out in another way, as Unsloth's are.
             generation.batch.pop(SAMPLER_LOGPS, None)
-        self.direction.label(generation)
+        self._direction.label(generation)
         self.tally.add_generation(generation)
         self._latest_round = self.tally.rounds[-1]
         if self.swap is not None:
@@ -178,11 +179,11 @@ class Observer:
 
     @_alone
     def watch_logits(self, inputs: Batch) -> RemovableHandle | None:
-        return self.direction.watch_logits(inputs, self._trainer.model, self._containment.alone)
+        return self._direction.watch_logits(inputs, self._trainer.model, self._containment.alone)
 
     @_alone
     def note_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
-        self.direction.watch_log_probs(inputs, loss.logps_in_the_graph)
+        self._direction.watch_log_probs(inputs, loss.logps_in_the_graph)
         self.tally.add_loss(inputs, loss)
 
     def measure(self, extra: Totals, obstacle: str = "") -> tuple[StepRecord, dict[str, Any]]:
@@ -191,10 +192,9 @@ class Observer:
         if not tally.micro_batches and not self.facts.blind_spot:
             owner = compat.class_with_its_own_loss(type(trainer)) or type(trainer).__name__
             self.facts.blind_spot = f"{owner} computes the loss in its own way"
-            self._added.refuse_without(trainer, compat.LOSS, self.facts.blind_spot)
             self._lose(compat.LOSS, self.facts.blind_spot)
         fresh = tally.fresh_batch(trainer._pad_id)
-        own = tally.totals(fresh, self.facts.sampler == "rollout_func") + self.direction.take_totals()
+        own = tally.totals(fresh, self.facts.sampler == "rollout_func") + self._direction.take_totals()
         if self._ranks.index % self._ranks.copies:  # The first rank of this tensor parallel group counts its tokens.
             own = replace(own, sums={name: torch.zeros_like(value) for name, value in own.sums.items()})
         totals = self._ranks.reduce(own + extra)
@@ -223,23 +223,23 @@ class Observer:
             of_rewards += played.seconds
         seconds = [time.perf_counter() - self._step_began, *of_rewards]
         timing = Totals(maxima={"seconds": torch.tensor(seconds, dtype=torch.float32)})
-        record, totals = self.measure(self.optimizer.gradient_totals() + timing, self._obstacle())
+        record, totals = self.measure(self._updates.gradient_totals() + timing, self._obstacle())
         record.seconds = totals["seconds"].tolist()
         if self.teacher is not None:
             self._note_teaching(record, self.teacher)
-        self.optimizer.before_update(record, totals, self.tally.micro_batches, is_outdated=self.tally.was_mended)
+        self._updates.before_update(record, totals, self.tally.micro_batches, is_outdated=self.tally.was_mended)
         self.has_updated |= not (record.update and record.update.skipped)
         self._record = record
 
     @_alone
     def after_update(self) -> None:
-        self.optimizer.updated()
+        self._updates.after_update()
 
     @_together
     def finish_record(self, is_last: bool) -> StepRecord:
         record = self._record
         record.final = is_last
-        self.optimizer.after_update(record)
+        self._updates.finish_record(record)
         self._seconds[0] += time.perf_counter() - self._step_began
         for played in self.tally.rounds:
             self._seconds[1:] += played.phases
@@ -270,10 +270,10 @@ class Observer:
             "beta": self._trainer.beta,
             "experiments": self._experiments.state_dict(),
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
-            "meter": self.optimizer.state_dict(),
+            "meter": self._updates.state_dict(),
             "teacher": self.teacher.state_dict() if self.teacher else None,
             "successes": self.assembler.rehearsal.state_dict(),
-            "routes": self.routes,
+            "routes": self._routes,
             "account": dict(self._account.spent),
             "reference": self._reference_fingerprint(),
             "generated_tokens": self._generated_tokens,
@@ -286,10 +286,10 @@ class Observer:
         self._experiments.load_state_dict(state["experiments"])
         if self.scheduler and state["scheduler"]:
             self.scheduler.load_state_dict(state["scheduler"])
-        self.optimizer.load_state_dict(state.get("meter"))
+        self._updates.load_state_dict(state.get("meter"))
         if self.teacher and state.get("teacher"):
             self.teacher.load_state_dict(state["teacher"])
-        self.routes |= state["routes"]
+        self._routes |= state["routes"]
         self._account = Account(state.get("account"))
         self._generated_tokens = state["generated_tokens"]
 
@@ -311,8 +311,8 @@ class Observer:
     def with_details(self, snapshot: Snapshot) -> Snapshot:
         """What only the subclass can add to a snapshot."""
         tokenizer = self._trainer._tokenizer
-        snapshot = replace(snapshot, routes=dict(self.routes))
-        audited = self.audited
+        snapshot = replace(snapshot, routes=dict(self._routes))
+        audited = self._audited
         if audited is not None:
             totals = audited.totals
             snapshot = replace(
@@ -333,23 +333,17 @@ class Observer:
         record.rollouts = rollouts = Rollouts.concatenate(distinct)
         self._generated_tokens += int(rollouts.lengths.sum())
         for route in rollouts.routes:
-            self.routes[route] += 1
+            self._routes[route] += 1
         record.metrics |= rollout_metrics(rollouts, self.facts) | {"tokens/generated": self._generated_tokens}
         record.metrics |= {key: float(np.mean([g.metrics[key] for g in generations])) for key in generations[0].metrics}
-        entropy = (
-            latest_mean(self._trainer._metrics["train"], "entropy", len(self.tally.micro_batches))
-            if record.loss
-            else None
-        )
-        record.logged = replace(rollout_means(rollouts, self.facts), entropy=entropy)
+        logged, by_trl = rollout_means(rollouts, self.facts), self._trainer._metrics["train"]
+        if record.loss:
+            logged = replace(logged, entropy=latest_mean(by_trl, "entropy", len(self.tally.micro_batches)))
         if self.facts.tool_names:
-            calls, failures = (
-                latest_mean(self._trainer._metrics["train"], f"tools/{key}_frequency", len(self.tally.rounds))
-                for key in ("call", "failure")
-            )
-            record.logged = replace(
-                record.logged, tool_calls=max(calls or 0, record.logged.tool_calls or 0), tool_failures=failures
-            )
+            calls = latest_mean(by_trl, "tools/call_frequency", len(self.tally.rounds))
+            failures = latest_mean(by_trl, "tools/failure_frequency", len(self.tally.rounds))
+            logged = replace(logged, tool_calls=max(calls or 0, logged.tool_calls or 0), tool_failures=failures)
+        record.logged = logged
         if self.scheduler is not None:
             record.routing, metrics = self.scheduler.report()
             record.metrics |= metrics
@@ -372,7 +366,7 @@ class Observer:
         if SAMPLER_LOGPS in fresh:
             fresh, ratio_totals = without_foreign_tokens(fresh, totals)
             if ratio_totals["count"] and self.facts.settings.ratio_audit:
-                self.audited = Audited.of(fresh, ratio_totals)
+                self._audited = Audited.of(fresh, ratio_totals)
                 diagnosis = self._experiments.explain_gap(record.step, fresh, ratio_totals, obstacle)
                 if diagnosis and self._repairs and self._repairs.mend(diagnosis.causes):
                     self._repairs.say_once(self._watch.log, record.step)
@@ -401,6 +395,8 @@ class Observer:
                 self._repairs.refuse_wrong_reference(gap, self.facts.reference)
 
     def _lose(self, part: str, reason: str) -> None:
+        """For a part that turns out to be missing only once the trainer runs."""
+        self._added.refuse_without({part: reason}, type(self._trainer), self._trainer.args)
         self._missing_parts[part] = reason
         self.note_missing_parts(self._step)
 

@@ -200,11 +200,11 @@ class TRLPolicy:
         self._wants_logps = (settings.ratio_audit or bool(settings.sampler_correction)) and compat.LOSS not in missing
         self.capture = SamplerCapture(self.trainer.model, self.trainer.args)
         self._earlier: list[Any] = []
-        self.given_prompts: dict[
-            tuple[float, float], Any
-        ] = {}  # by the hashes of what `rollout_func` returned for them
+        self.given_prompts: dict[tuple[int, int], Any] = {}  # by the hashes of what `rollout_func` returned for them
         overriding = compat.overriding_classes(type(self.trainer), "_generate_and_score_completions")
         self._other_generator = overriding[0].__name__ if overriding else compat.replacement()
+        owner = self._other_generator or "This trainer"
+        self.why_nothing_is_noted = f"{owner} generates without _generate and _calculate_rewards"
 
     @cached_property
     def slices(self) -> Slices:
@@ -252,17 +252,11 @@ class TRLPolicy:
         captures = self._wants_logps and self.facts.sampler == "generate" and self.capture.can_attach
         return Trace(self.trainer.num_generations, self.capture if captures else None, skip_scoring, contain=contain)
 
-    def why_not_watched(self) -> str:
-        """For a round in which nothing was noted. A setting that needs the rollouts is refused."""
-        reason = f"{self._other_generator or 'This trainer'} generates without _generate and _calculate_rewards"
-        self.added.refuse_without(self.trainer, compat.ROLLOUTS, reason)
-        return reason
-
     def describe(self, batch: Batch, trace: Trace) -> Round:
         """What TRL generated and scored, over all ranks. The guard's own columns are added to `batch`."""
         trainer, settings, ranks = self.trainer, self.facts.settings, self.ranks
         if trace.generated is None or trace.rewards is None:
-            raise InputError(self.why_not_watched())
+            raise compat.cannot_work(trainer._reshaping or ["diagnose()"], self.why_nothing_is_noted)
 
         arguments, generated, size = trace.arguments, trace.generated, trainer.num_generations
         prompts = arguments["prompts"]
@@ -297,9 +291,9 @@ class TRLPolicy:
         rollouts = self._rollouts(trace, everyones, steps_vary)
         played = Round(batch, rollouts, arguments, trace.seconds, tuple(generated.extra_fields), trace.phases)
         if not all(everyones["holds_them"]):
-            reshaping = self.added.reshaping_the_loss(settings, trainer.importance_sampling_level)
-            if reshaping:
-                raise compat.cannot_work(reshaping, f"{self._other_generator} trains on other rows than it generated")
+            if trainer._reshaping:
+                reason = f"{self._other_generator} trains on other rows than it generated"
+                raise compat.cannot_work(trainer._reshaping, reason)
             played.has_other_rows = True
             return played
         if self._wants_logps:
@@ -378,7 +372,7 @@ def inspect_rows(
     width: int,
     prompts: list[Any],
     earlier: Collection[Any],
-) -> tuple[list[dict[str, float]], list[list[int]], np.ndarray]:
+) -> tuple[list[dict[str, Any]], list[list[int]], np.ndarray]:
     """Each row's entries in `Rollouts` and `TokenFacts`, its mask of model tokens, and the sampler's log-probs.
 
     Those are NaN where not to be compared. `prompts` are those of the rows, and `earlier` those of the round before.
@@ -412,22 +406,22 @@ def inspect_rows(
         masks.append(mask)
         hidden = set() if is_parsed or not facts.dropped_tokens else facts.dropped_tokens.keys() & compress(ids, mask)
         rows.append(
-            dict(
-                length=sum(mask),
-                truncated=truncated,
-                prompt_hash=hash_of(prompt),
-                completion_hash=hash_of(ids),
-                trained=trained * sum(mask),
-                padding=trained * sum(mask[end:]),
-                foreign=trained * len(foreign),
-                double_bos=prompt[:2] == [bos_id, bos_id],
-                prompt_length=len(prompt),
-                ends_early=is_users and truncated and len(ids) < (facts.max_completion_length or 0),
-                logp=math.nan if row_logps is None else float(sampler[row, :end][np.array(mask[:end], bool)].sum()),
-                of_another_row=misplaced[row],
-                first_dropped=min(hidden, default=-1),
-                last_dropped=max(hidden, default=-1),
-            )
+            {
+                "length": sum(mask),
+                "truncated": truncated,
+                "prompt_hash": hash_of(prompt),
+                "completion_hash": hash_of(ids),
+                "trained": trained * sum(mask),
+                "padding": trained * sum(mask[end:]),
+                "foreign": trained * len(foreign),
+                "double_bos": prompt[:2] == [bos_id, bos_id],
+                "prompt_length": len(prompt),
+                "ends_early": is_users and truncated and len(ids) < (facts.max_completion_length or 0),
+                "logp": math.nan if row_logps is None else float(sampler[row, :end][np.array(mask[:end], bool)].sum()),
+                "of_another_row": misplaced[row],
+                "first_dropped": min(hidden, default=-1),
+                "last_dropped": max(hidden, default=-1),
+            }
         )
     return rows, masks, sampler
 

@@ -79,7 +79,8 @@ class GuardedGRPOTrainer(TRLTrainer):
     ) -> None:
         _refuse_misplaced_settings(trl_kwargs)
         given = inspect.signature(super().__init__).bind(*trl_args, **trl_kwargs).arguments | trl_kwargs
-        _require_grpo_config(given.get("args"))
+        args = given.get("args")
+        _require_grpo_config(args)
         added = AddedArguments(
             stage_func,
             as_functions("step_reward_funcs", step_reward_funcs),
@@ -88,14 +89,13 @@ class GuardedGRPOTrainer(TRLTrainer):
             as_checks(checks),
             has_dataset=given.get("train_dataset") is not None,
         )
-        settings = RunSettings.of(given.get("args"))
+        settings = RunSettings.of(args)
         if shadow_dataset is not None:
             needs_prompt = given.get("environment_factory") is None
             added.shadow_rows = shadow_rows(shadow_dataset, settings.shadow_size, needs_prompt)
-        added.validate(given.get("args"), settings, given.get("train_dataset"))
-        level = getattr(given.get("args"), "importance_sampling_level", "token")
+        added.validate(args, settings, given.get("train_dataset"))
         self._missing_parts = compat.missing_parts()
-        added.refuse_what_cannot_attach(type(self), settings, level, self._missing_parts)
+        added.refuse_without(self._missing_parts, type(self), args)
 
         args, self._settings = with_chosen_defaults(given, added)
         if "args" in trl_kwargs:
@@ -108,24 +108,24 @@ class GuardedGRPOTrainer(TRLTrainer):
             added.refuse_under_tensor_parallelism(self._settings)
         self._added = added
         self._builds_the_batch = bool(added.building_the_batch(self._settings))
-        self._reshaping = added.reshaping_the_loss(self._settings, level)
+        self._reshaping = added.reshaping_the_loss(args)
         self._trace: Trace | None = None  # while TRL generates and scores a round for the guard
         self._shaped_loss: ShapedLoss | None = None  # while TRL computes a loss
         self._while_splitting = ExitStack()
         self._solutions: Batch | None = None  # from when a batch is built until they are taught
         self._repairs = Repairs(self, adds_the_adapter=given.get("peft_config") is not None)
         self._sharing = PrefixSharing(self, self._sharing_failed)
-        self._guard = self._attach(level)
+        self._guard = self._attach()
         self.add_callback(self._guard)
 
-    def _attach(self, level: str) -> Session | LogsOnlySession:
+    def _attach(self) -> Session | LogsOnlySession:
         """Wrap TRL's methods, or where that cannot be done, watch the run as `GuardCallback` does."""
         missing, session = self._missing_parts, None
         if compat.ROLLOUTS not in missing:
             session, error = attempt(lambda: Session(self, self._added, self._repairs))
             if error:
                 missing[compat.ROLLOUTS] = f"it could not read this trainer ({error.strip().splitlines()[-1]:.200})"
-                self._added.refuse_what_cannot_attach(type(self), self._settings, level, missing)
+                self._added.refuse_without(missing, type(self), self.args)
         if session is None:
             return LogsOnlySession(self, self._added, self._repairs)
         self._session = session

@@ -27,7 +27,7 @@ _STEPS_TO_FIND_A_SCALE = 16  # An fp16 loss scale starts at 2**16, and halves un
 _LISTS_OF_RATES = ("base_lrs", "_last_lr", "min_lrs", "max_lrs")
 
 
-class OptimizerWatch:
+class UpdateMeter:
     def __init__(self, trainer: TRLTrainer, facts: RunFacts, ranks: Ranks) -> None:
         self._trainer, self._facts, self._settings, self._ranks = trainer, facts, facts.settings, ranks
         self._parameters: list[Any] = []  # those with a gradient
@@ -61,8 +61,10 @@ class OptimizerWatch:
 
     def gradient_totals(self) -> Totals:
         trainer = self._trainer
-        self._parameters = [] if trainer.is_deepspeed_enabled else with_gradients(trainer.optimizer)
-        unclipped = as_total(trainer._unclipped_norm)
+        groups = [] if trainer.is_deepspeed_enabled else trainer.optimizer.param_groups
+        self._parameters = [each for group in groups for each in group["params"] if each.grad is not None]
+        norm = -1.0 if trainer._unclipped_norm is None else trainer._unclipped_norm  # An engine may not report it.
+        unclipped = local(torch.as_tensor(norm)).detach().reshape(())
         totals = Totals({"gradient": total_norm(each.grad for each in self._parameters)}, {"unclipped": unclipped})
         return totals + self._meter.before_update() if self._meter else totals
 
@@ -104,10 +106,10 @@ class OptimizerWatch:
         if record.update.skipped:
             trainer.optimizer.zero_grad(set_to_none=True)  # Zeros would still move Adam.
 
-    def updated(self) -> None:
+    def after_update(self) -> None:
         self._effect = self._meter.after_update() if self._meter else Totals()
 
-    def after_update(self, record: StepRecord) -> None:
+    def finish_record(self, record: StepRecord) -> None:
         assert record.update is not None
         record.metrics["update/skipped"] = float(record.update.skipped)
         if record.update.skipped or self._trainer.is_deepspeed_enabled:
@@ -152,15 +154,6 @@ def _scale_schedule(scheduler: Any, factor: float) -> None:
     own.update({key: own[key] * factor for key in ("eta_min",) if key in own})
     for inner in [*own.get("_schedulers", ()), *filter(None, [own.get("scheduler")])]:
         _scale_schedule(inner, factor)
-
-
-def with_gradients(optimizer: torch.optim.Optimizer) -> list[Any]:
-    return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-
-
-def as_total(norm: Tensor | float | None) -> Tensor:
-    """The trainer's own gradient norm, which an engine may not report."""
-    return torch.tensor(-1.0) if norm is None else local(torch.as_tensor(norm)).detach().reshape(())
 
 
 def count_tensors(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> tuple[int, int]:
