@@ -15,7 +15,6 @@ from tests.support.verifiers import BROKEN, GAMEABLE, REJECTS, SOUND, last, veri
 from trl_grpo_guard.checks.base import Passed
 from trl_grpo_guard.doctor.probes import read_solution
 from trl_grpo_guard.doctor.verifier import VerifierTest
-from trl_grpo_guard.monitor.monitor import Monitor
 from trl_grpo_guard.rewards import gsm8k_accuracy, gsm8k_format
 
 
@@ -54,7 +53,7 @@ def probe(
     completions = [each for _, written in groups for each in written]
     rollouts = full(run, 1, scorer(groups, range(len(names))), rollouts={"completions": completions}).rollouts
     trainer = SimpleNamespace(
-        watch=Monitor(run),
+        facts=run,
         scorer=scorer,
         reward_funcs=functions,
         has_environments=False,

@@ -29,7 +29,7 @@ class Accident(TrainerCallback):
                 self._strike(trainer_state)
             return early_letters(**kwargs)
 
-        return {"reward_funcs": judge, "callbacks": [self], "max_steps": 4}
+        return {"reward_funcs": judge, "callbacks": [self], "max_steps": 3}
 
     def _strike(self, state):
         if state.global_step == self._after and not self._has_happened:
@@ -85,7 +85,7 @@ SHAPES = {
 def undisturbed(tmp_path_factory):
     """The last weights, by shape."""
     folder = tmp_path_factory.mktemp("whole")
-    return {shape: weights(train(folder / shape, max_steps=4, **options)) for shape, options in SHAPES.items()}
+    return {shape: weights(train(folder / shape, **options)) for shape, options in SHAPES.items()}
 
 
 @pytest.mark.parametrize(
@@ -101,31 +101,31 @@ def undisturbed(tmp_path_factory):
 def test_a_resume_from_the_saved_checkpoint_equals_an_undisturbed_run(tmp_path, undisturbed, event, shape):
     crashed = crash(tmp_path, Accident(event), **SHAPES[shape])
     assert checkpoints(tmp_path) == ["interrupted-checkpoint-2"]
-    for trainer in (make_trainer(tmp_path, max_steps=4, **SHAPES[shape]), crashed):
+    for trainer in (make_trainer(tmp_path, **SHAPES[shape]), crashed):
         trainer.train(True)
         assert torch.equal(weights(trainer), undisturbed[shape])
         assert "guard.crashed" not in {
             found.code for found in (*trainer.findings, *read_run(tmp_path / "run").findings)
         }
-    assert "Finished at step 4" in Page(tmp_path / "run").verdict
+    assert "Finished at step 3" in Page(tmp_path / "run").verdict
 
 
 def test_a_routed_run_resumes(tmp_path):
     trainer = crash(tmp_path, Accident("reward"), group_routing=True, share_prefixes=True)
-    assert trainer.train(True).global_step == 4
+    assert trainer.train(True).global_step == 3
 
 
 def test_the_same_trainer_starts_anew_without_the_crashed_steps_batch(tmp_path):
     trainer = crash(tmp_path, Accident("on_substep_end"), **SHAPES["accumulating"])
     assert not trainer.is_in_train
-    assert trainer.train().global_step == 4
-    assert read_run(tmp_path / "run").rollouts.step.unique().tolist() == [1, 2, 3, 4]
+    assert trainer.train().global_step == 3
+    assert read_run(tmp_path / "run").rollouts.step.unique().tolist() == [1, 2, 3]
     assert "guard.crashed" not in {found.code for found in trainer.findings}
 
 
 def test_weights_that_are_not_finite_are_not_saved(tmp_path):
     accident = Accident("on_step_begin", first=lambda: trainer.model.lm_head.weight.data.fill_(math.nan), after=3)
-    trainer = make_trainer(tmp_path, save_strategy="steps", save_steps=2, **accident.options())
+    trainer = make_trainer(tmp_path, save_strategy="steps", save_steps=2, **accident.options() | {"max_steps": 4})
     with pytest.raises(RuntimeError):
         trainer.train()
     assert checkpoints(tmp_path) == ["checkpoint-2"] and "checkpoint-2" in finding(trainer, "guard.crashed").fix

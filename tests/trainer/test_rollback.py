@@ -63,7 +63,7 @@ def test_the_abandoned_steps_stay_on_record_and_the_samples_are_fresh(saved):
     assert "progress.collapse" in [found.code for found in run.findings] and run.verdict.status == "ok"
 
 
-STAGES = ["saving.save_rollbacks", "resuming.move_aside", "resuming.clear_abandoned", "resuming.scale_rate"]
+STAGES = ["saving.save_rollbacks", "resuming.move_aside", "resuming._clear_abandoned", "resuming.scale_rate"]
 STAGES += ["session.reseed"]
 
 

@@ -25,7 +25,7 @@ from ..settings import did_you_mean
 from .console import InputError, Mistakes, naming, running, shown
 from .files import CSV_SUFFIXES, JSON_SUFFIXES, read_columns, require_file
 from .recipe import Recipe, RecipeArguments
-from .references import form_of, path_of, resolve, takes_any_keyword
+from .references import kind_of, path_of, resolve, takes_any_keyword
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def build_datasets(recipe: Recipe, code: dict[str, Any], args: Any, mistakes: Mi
         if getattr(args, key):
             for_training[getattr(args, key)] = key
     stages: Any = arguments.stage_func
-    if callable(code.get("stage_func")) and form_of(stages) and path_of(stages) == "trl_grpo_guard.hint_stages":
+    if callable(code.get("stage_func")) and kind_of(stages) and path_of(stages) == "trl_grpo_guard.hint_stages":
         for_training[stages["column"]] = "hint_stages in stage_func"
     evaluates = args.eval_strategy != "no" or args.eval_on_start
     if arguments.eval_dataset and not evaluates:
@@ -148,7 +148,7 @@ def _load_splits(recipe: Recipe) -> tuple[str, Mapping[str, Any]]:
 
 def _load_held_out(spec: Any, splits: Mapping[str, Any], test_split: str) -> Any:
     """Load the split, file, Hub dataset, function or `{path, name, split}` that `spec` names."""
-    if isinstance(spec, dict) and not form_of(spec):
+    if isinstance(spec, dict) and not kind_of(spec):
         if spec.keys() == {"path"} and _names_a_file(str(spec["path"])):
             return load_file(spec["path"])
         entry: Any = {"split": test_split, **spec}

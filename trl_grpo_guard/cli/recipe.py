@@ -233,7 +233,7 @@ def load_recipe(path: Path | None, entries: dict[str, Any], flags: Sequence[str]
                 if name in keys:
                     values[name] = _read_value(keys[name], value)
                 else:
-                    launcher[name] = validated(value, str)
+                    launcher[name] = as_type(value, str)
         except InputError as error:
             mistakes.messages.append(str(error))
             mistakes.set_aside.add(name)
@@ -253,7 +253,7 @@ def load_recipe(path: Path | None, entries: dict[str, Any], flags: Sequence[str]
     )
 
 
-def validated(value: Any, hint: Any) -> Any:
+def as_type(value: Any, hint: Any) -> Any:
     """Return `value` as the type `hint`, or raise an `InputError` that says why it is none."""
     try:
         return TypeAdapter(hint).validate_python(value)
@@ -271,8 +271,8 @@ def _name_here(name: str) -> str:
     return _EARLIER_NAMES.get(name, name)
 
 
-def _parse_flags(flags: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
-    """Return the words that follow each key's flag, and a message for each flag that is unknown."""
+@cache
+def _flag_parser() -> argparse.ArgumentParser:
     keys = recipe_keys()
     parser = argparse.ArgumentParser(
         argument_default=argparse.SUPPRESS, allow_abbrev=False, add_help=False, exit_on_error=False
@@ -283,8 +283,13 @@ def _parse_flags(flags: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]
         parser.add_argument(f"--{spelling}", dest=name, nargs="*")
         if name in keys and keys[name].takes(bool):
             parser.add_argument(f"--no_{spelling}", dest=name, action="store_const", const=["false"])
+    return parser
+
+
+def _parse_flags(flags: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """Return the words that follow each key's flag, and a message for each flag that is unknown."""
     with naming("the flags", argparse.ArgumentError):
-        given, rest = parser.parse_known_args(flags)
+        given, rest = _flag_parser().parse_known_args(flags)
     unknown = [word.partition("=")[0] for word in rest if word.startswith("--")]
     if rest and not unknown:
         raise InputError(f"{shown(rest[0])} follows no flag. Write --config FILE, and --key value to override a key.")
@@ -331,7 +336,7 @@ def _read_value(key: Key, value: Any) -> Any:
             ranges = [limits for names, limits in _RANGES.items() if re.fullmatch(names, name)]
             member = Annotated[member, *ranges, BeforeValidator(_number)]
         try:
-            result = validated(value, member)
+            result = as_type(value, member)
         except InputError as error:
             errors.append(error)
         else:

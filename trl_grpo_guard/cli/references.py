@@ -14,9 +14,9 @@ import trl.rewards
 from ..rewards import parameters_of
 from ..settings import did_you_mean
 from .console import InputError, Mistakes, naming, running, shown
-from .recipe import Recipe, validated
+from .recipe import Recipe, as_type
 
-_FORMS = ("call", "partial", "import")
+_KINDS = ("call", "partial", "import")
 # The names that `trl grpo` takes for its own rewards, with the arguments that it builds them with.
 _SHORT_NAMES: dict[str, dict[str, int]] = {
     "accuracy_reward": {},
@@ -60,29 +60,29 @@ def import_code(recipe: Recipe, mistakes: Mistakes) -> dict[str, Any]:
     return code
 
 
-def form_of(spec: Any) -> str | None:
+def kind_of(spec: Any) -> str | None:
     """Which of `call`, `partial` and `import` the reference has, if any."""
-    return next((form for form in _FORMS if isinstance(spec, dict) and form in spec), None)
+    return next((kind for kind in _KINDS if isinstance(spec, dict) and kind in spec), None)
 
 
 def path_of(spec: Any) -> str:
-    return str(spec[form_of(spec)] if form_of(spec) else spec)
+    return str(spec[kind_of(spec)] if kind_of(spec) else spec)
 
 
 def resolve(spec: Any, defer: bool = False) -> Any:
     """Return the object that `spec` names. With `defer`, `call` only binds its arguments, as `partial` does."""
     if isinstance(spec, str):
         return _import(spec)
-    form = form_of(spec)
-    if form is None or (form == "import" and len(spec) > 1):
+    kind = kind_of(spec)
+    if kind is None or (kind == "import" and len(spec) > 1):
         raise InputError(f"expected a dotted path, or a mapping such as {{call: PATH, ...}}, not {shown(spec)}.")
     path = path_of(spec)
-    if form == "import":
+    if kind == "import":
         return _import(path)
     function = resolve_function(path)
     with naming(path):
-        bound = functools.partial(function, **_arguments(function, {k: v for k, v in spec.items() if k != form}))
-    if form == "partial" or defer:
+        bound = functools.partial(function, **_arguments(function, {k: v for k, v in spec.items() if k != kind}))
+    if kind == "partial" or defer:
         return bound
     with running(path):
         return bound()
@@ -91,7 +91,7 @@ def resolve(spec: Any, defer: bool = False) -> Any:
 def resolve_function(spec: Any, defer: bool = False) -> Any:
     found = resolve(spec, defer)
     if not callable(found):
-        advice = " To bind arguments without calling, write `partial:` for `call:`." if form_of(spec) else ""
+        advice = " To bind arguments without calling, write `partial:` for `call:`." if kind_of(spec) else ""
         raise InputError(f"{path_of(spec)} gives a {type(found).__name__}, not a function.{advice}")
     return found
 
@@ -132,14 +132,14 @@ def _arguments(function: Any, given: dict[Any, Any]) -> dict[str, Any]:
 
 def _argument(value: Any, annotation: Any = None) -> Any:
     """Return `value` with the references in it resolved. The parameter's annotation says what bare text means."""
-    if form_of(value) or (get_origin(annotation) or annotation) is Callable:
+    if kind_of(value) or (get_origin(annotation) or annotation) is Callable:
         return resolve(value)
     if isinstance(value, dict):
         return {key: _argument(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_argument(item) for item in value]
     if isinstance(value, str) and annotation in (bool, int, float, int | None, float | None):
-        return validated(value, annotation)
+        return as_type(value, annotation)
     if isinstance(value, int | float) and annotation is str:
         raise InputError(f"expected text, not {value}. Put it in quotes.")
     return value
@@ -158,7 +158,7 @@ def _reward(spec: Any) -> Any:
 
 
 def _environments(spec: Any) -> Any:
-    if isinstance(spec, dict) and not form_of(spec):
+    if isinstance(spec, dict) and not kind_of(spec):
         return {str(name): resolve_function(item) for name, item in spec.items()}
     return resolve_function(spec)
 

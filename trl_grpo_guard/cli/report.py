@@ -33,14 +33,13 @@ class Report:
     def run(self) -> int:
         with naming("report", ValueError, OSError):
             reader = LogReader(self.reward_key)
-            audit = None if self.follows else _report_audit(self.paths, reader, self.as_json)
-            if audit is not None:
-                return exit_code(failures(audit, audit.verdict, self.fail_on))
-            read = (
-                self._follow(reader)
-                if self.follows
-                else [judged(log) for path in self.paths for log in reader.read(path)]
-            )
+            if self.follows:
+                read = self._follow(reader)
+            else:
+                audit = _report_audit(self.paths, reader, self.as_json)
+                if audit is not None:
+                    return exit_code(failures(audit, audit.verdict, self.fail_on))
+                read = [judged(log) for path in self.paths for log in reader.read(path)]
             errors = [each.error for each in read if isinstance(each, Unreadable)]
             if errors and self._is_few(read):
                 raise errors[0]

@@ -138,7 +138,7 @@ def _cost(trainer: Trainer, verifier: VerifierTest, audited: int | None) -> str:
 
 def _sample(trainer: Trainer, dataset: TrainingRows, audited: int | None) -> tuple[Sample, TableBuilder]:
     """Sample a group for each audited row, and then as many more as the checks need."""
-    sample, builder, groups = Sample(trainer), TableBuilder(trainer.watch.facts), trainer.groups
+    sample, builder, groups = Sample(trainer), TableBuilder(trainer.facts), trainer.groups
     shuffled = dataset.one_pass()
     to_audit = islice(shuffled, audited)
     spare = chain(shuffled, dataset.over_and_over())

@@ -64,7 +64,7 @@ class Sample:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._facts = trainer.watch.facts
+        self._facts = trainer.facts
         self._first_record: StepRecord | None = None
         self._tool_counts: list[tuple[float, float]] = []  # calls and failures
         self._swaps: list[SwapResult] = []
@@ -221,7 +221,7 @@ class TrainingRows:
         self._trainer = trainer
         self._dataset = trainer.dataset
         self.solution_column = solution_column
-        self._task_column = trainer.watch.facts.settings.task_column
+        self._task_column = trainer.facts.settings.task_column
         self.count = len(self._dataset) if trainer.has_dataset and isinstance(self._dataset, Dataset) else None
         self.too_long: dict[int, int] = {}
         first = next(iter(self._dataset), None)

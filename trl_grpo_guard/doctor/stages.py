@@ -32,7 +32,7 @@ def pass_rates(trainer: Trainer, dataset: TrainingRows, rows: Sequence[NumberedR
         part = chosen[start : start + trainer.groups]
         batch = [(index, columns | row) for _, index, row in part]
         scores = trainer.sample(batch, _FIRST_POSITION + start, "rewards").played.rollouts.score
-        for (stage, _, _), passed in zip(part, successes(scores, trainer.watch.facts.settings), strict=False):
+        for (stage, _, _), passed in zip(part, successes(scores, trainer.facts.settings), strict=False):
             outcomes[stage] += finite(passed)
     return [
         stage._asdict() | {"rollouts": len(passed), "pass_rate": sum(passed) / len(passed)}

@@ -30,7 +30,7 @@ class Table:
 
     Attributes:
         rows: The fields of `RowFacts`, and `status`, `pass_rate`, `reward_mean`, `reward_std` and `truncated`.
-        rewards: (rows, rollouts, functions). `lengths`, `truncated`, `total` and `passed` are (rows, rollouts).
+        rewards: (rows, rollouts, functions). `lengths`, `total` and `passed` are (rows, rollouts).
         pass_mark_is_relative: It is only the top of what these rollouts earned, so some pass whatever they are worth.
     """
 
@@ -38,7 +38,6 @@ class Table:
     rows: pandas.DataFrame
     rewards: np.ndarray
     lengths: np.ndarray
-    truncated: np.ndarray
     total: np.ndarray
     passed: np.ndarray
     pass_mark: float
@@ -70,7 +69,7 @@ class TableBuilder:
                 ("prompt_length", np.int64),
                 ("rewards", np.float32, (size, len(facts.reward_names))),
                 ("lengths", np.int32, (size,)),
-                ("truncated", bool, (size,)),
+                ("truncated", float),
             ]
         )
         self._rows: list[RowFacts] = []
@@ -83,7 +82,7 @@ class TableBuilder:
     def add(self, rows: Sequence[RowFacts], rollouts: Rollouts | None) -> None:
         """`rollouts` starts with a group for each of the rows that was sampled."""
         groups = np.zeros(len(rows), self._group_type)
-        groups["rewards"] = np.nan
+        groups["rewards"] = groups["truncated"] = np.nan
         groups["prompt_length"] = [row.prompt_length for row in rows]
         places = [place for place, row in enumerate(rows) if row.sampled]
         if rollouts is not None and rollouts.tokens is not None:
@@ -92,7 +91,7 @@ class TableBuilder:
             groups["prompt_length"][places] = rollouts.tokens.prompt_length[:count].max(axis=1)
             groups["rewards"][places] = rollouts.rewards[:count]
             groups["lengths"][places] = rollouts.lengths[:count]
-            groups["truncated"][places] = rollouts.truncated[:count]
+            groups["truncated"][places] = rollouts.truncated[:count].mean(axis=1)
             means = moments(rollouts.score)[1]
             for group, place in enumerate(places):
                 kind = "useful" if groups["has_signal"][place] else _rounded(means[group])
@@ -130,10 +129,12 @@ class TableBuilder:
 
         is_from_0_to_1 = len(parts) == 1 and parts[0][1] == 1 and not ((score < 0) | (score > 1)).any()
         if facts.settings.success_is_defined or (is_from_0_to_1 and right_score is None):
-            mark, is_relative = facts.settings.success_threshold, False
+            mark = facts.settings.success_threshold
+            is_relative = False
         else:
             failure = max(failure, full_marks - stake)
-            mark, is_relative = full_marks - 0.1 * max(full_marks - failure, 0.0), right_score is None
+            mark = full_marks - 0.1 * max(full_marks - failure, 0.0)
+            is_relative = right_score is None
         passed = np.where(np.isfinite(score), score >= mark - 1e-6 * abs(mark), np.nan)
         pass_rate = moments(passed)[1]
         bottom = failure + 0.15 * (mark - failure)
@@ -152,11 +153,10 @@ class TableBuilder:
             pass_rate=pass_rate,
             reward_mean=mean,
             reward_std=std,
-            truncated=np.where(rows["sampled"], groups["truncated"].mean(axis=1), np.nan),
+            truncated=groups["truncated"],
         )
         examples = [example for of_one_kind in self._examples.values() for example in of_one_kind]
-        lengths, truncated = groups["lengths"], groups["truncated"]
-        return Table(facts, rows, rewards, lengths, truncated, total, passed, float(mark), is_relative, examples)
+        return Table(facts, rows, rewards, groups["lengths"], total, passed, float(mark), is_relative, examples)
 
 
 def _rounded(reward: float) -> str:
@@ -239,7 +239,7 @@ def _advice(table: Table, solution_column: str | None) -> list[str]:
     share = {status: float((rows["status"] == status).mean()) for status in STATUSES}
     without_signal = 1 - share["useful"]
     stuck = share["too hard"] + share["tied"]
-    cut_when_failing = table.truncated[rows["sampled"] & (rows["pass_rate"] == 0)]
+    cut_when_failing = rows["truncated"][rows["pass_rate"] == 0]
     gain = min(_gain_from_twice_the_group(table.passed), without_signal)
     advice = []
     if len(cut_when_failing) >= len(rows) / 10 and cut_when_failing.mean() >= _WORTH_ADVICE:

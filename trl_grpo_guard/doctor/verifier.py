@@ -100,7 +100,7 @@ class VerifierTest:
 
     def __init__(self, trainer: Trainer, first_row: Row, solution_column: str | None) -> None:
         self._trainer = trainer
-        self._facts = facts = trainer.watch.facts
+        self._facts = facts = trainer.facts
         self._scorer = trainer.scorer
         self._raised: dict[int, list[tuple[ProbedRow, Probe]]] = defaultdict(list)  # by reward function
         weighted = [index for index, weight in enumerate(facts.reward_weights) if weight]

@@ -56,6 +56,7 @@ class DiagnosedTrainer:
         added = replace(added, checks=_copies_of(added.checks, trainer))
         facts = added.describe_run(trainer, trainer._settings)
         self._trainer, self._repairs = trainer, repairs
+        self.facts = facts
         self.watch = build_monitor(facts, added.checks)
         self.ranks = Ranks(trainer.accelerator)
         self._observer = Observer(trainer, facts, added, self.watch, has_updated, repairs=None)
@@ -134,7 +135,7 @@ class DiagnosedTrainer:
 
     def planned_groups(self, dataset_rows: int | None) -> int:
         """How many the whole run would sample, or 0 if that is not known."""
-        objective = self.watch.facts.objective
+        objective = self.facts.objective
         micro_steps = self._planned_steps(dataset_rows) * objective.gradient_accumulation_steps
         return math.ceil(micro_steps / objective.micro_steps_per_batch) * self.groups
 

@@ -80,9 +80,21 @@ class KeptModel:
         return findings + (self._on_the_first_rank(self._lost_on_loading) if is_stale else self._lost or [])
 
     def _lost_on_loading(self) -> list[Finding]:
-        trainer = self._trainer
-        with own_randomness(self._ranks.device):
-            return [] if trainer._is_sharded else _lost_on_loading(trainer.model, trainer.state.global_step)
+        """Weights of the model in memory that its saved files would not bring back. It reads a few rows of each."""
+        model, step = self._trainer.model, self._trainer.state.global_step
+        if self._trainer._is_sharded:
+            return []
+        if getattr(model, "peft_config", None) and (is_peft_model(model) or model._hf_peft_config_loaded):
+            base = model.peft_config[_active_adapter(model)].base_model_name_or_path or model.name_or_path
+            lost = list(_not_in_adapter_or_base(model, base))
+            case, values = "not_in_the_base", {"base": base}
+        else:
+            with own_randomness(self._ranks.device):  # It builds a model.
+                lost = _not_in_the_architecture(model)
+            case, values = "other_modules", {"architecture": type(model).__name__}
+        if not lost:
+            return []
+        return [make_finding(CODE, step, "lost", case, count=len(lost), names=", ".join(lost[:2]), **values)]
 
     def _fingerprint(self) -> list[Any] | None:
         trained = [each for each in self._trainer.model.parameters() if each.requires_grad]
@@ -198,27 +210,14 @@ def _plain(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def _lost_on_loading(model: Any, step: int) -> list[Finding]:
-    """Weights of the model in memory that its saved files would not bring back. It reads a few rows of each tensor."""
-    if getattr(model, "peft_config", None) and (is_peft_model(model) or model._hf_peft_config_loaded):
-        base = model.peft_config[_active_adapter(model)].base_model_name_or_path or model.name_or_path
-        lost = list(_not_in_adapter_or_base(model, base))
-        case, values = "not_in_the_base", {"base": base}
-    else:
-        lost = _not_in_the_architecture(model)
-        case, values = "other_modules", {"architecture": type(model).__name__}
-    if not lost:
-        return []
-    return [make_finding(CODE, step, "lost", case, count=len(lost), names=", ".join(lost[:2]), **values)]
-
-
 def _active_adapter(model: Any) -> str:
     return (model.active_adapters if is_peft_model(model) else model.active_adapters())[0]
 
 
 def _not_in_adapter_or_base(model: Any, base_name: str) -> Iterator[str]:
     adapter = _active_adapter(model)
-    config, base = model.peft_config[adapter], model.get_base_model() if is_peft_model(model) else model
+    config = model.peft_config[adapter]
+    base = model.get_base_model() if is_peft_model(model) else model
     in_adapter = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
     saved = {tensor.data_ptr() for tensor in in_adapter.values()}
     is_redone = getattr(config, "init_lora_weights", True) not in _LEAVE_THE_BASE

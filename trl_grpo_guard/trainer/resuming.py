@@ -124,15 +124,17 @@ def _is_of_an_earlier_run(checkpoint: Path) -> bool:
 
 @dataclass
 class Resume:
-    """Attributes:
-    rollbacks: All that the run has decided on, also after this checkpoint was saved.
-    is_by_hand: Whether the user asked for it, and not a rollback in this process.
-    unusable: The checkpoints and files that could not be used, each with the reason.
-    stored: The guard's state in the checkpoint. One of stock TRL has none.
-    already_said: How many of the watch's findings are from before the restart.
-    completed_rollback: The number of the rollback that this resume completes, if it does.
-    rate_by_hand: The `resume_learning_rate` that the checkpoints of this run already have.
-    paged_state: What `release_state` returned, where this is a rollback.
+    """One return to a checkpoint, from its choice until training goes on.
+
+    Attributes:
+        rollbacks: All that the run has decided on, also after this checkpoint was saved.
+        is_by_hand: Whether the user asked for it, and not a rollback in this process.
+        unusable: The checkpoints and files that could not be used, each with the reason.
+        stored: The guard's state in the checkpoint. One of stock TRL has none.
+        already_said: How many of the findings are from before the restart.
+        completed_rollback: The number of the rollback that this resume completes, if it does.
+        rate_by_hand: The `resume_learning_rate` that the checkpoints of this run already have.
+        paged_state: What `release_state` returned, where this is a rollback.
     """
 
     checkpoint: Path
@@ -152,7 +154,8 @@ class Resume:
         """Choose the same whole checkpoint on every rank. With no `rollbacks`, those stored in its folder count."""
         folder, on_each_node = checkpoints.folder, checkpoints.on_each_node
         named = None if isinstance(asked, bool) else Path(asked)
-        is_by_hand, unusable = not rollbacks, {}
+        is_by_hand = not rollbacks
+        unusable = {}
         if is_by_hand and (named is None or named.resolve().parent == folder.resolve()):
             stored = on_each_node(partial(_load_rollbacks, folder))[0]
             if isinstance(stored, Path):
@@ -160,7 +163,7 @@ class Resume:
             else:
                 rollbacks = stored
         if rollbacks and (named is None or named.is_dir()):
-            on_each_node(partial(clear_abandoned, folder, rollbacks, may_delete, named))
+            on_each_node(partial(_clear_abandoned, folder, rollbacks, may_delete, named))
         checkpoint, passed_over = choose_checkpoint(checkpoints, asked)
         if rollbacks and is_by_hand and not on_each_node(partial(_rollbacks_apply_to, checkpoint, rollbacks))[0]:
             on_each_node(partial(_forget_rollbacks, folder))
@@ -214,7 +217,8 @@ def choose_best_again(state: TrainerState, key: str, saved: dict[int, Path]) -> 
     if state.best_metric is None or state.best_metric in scores.values():
         return
     step = max(scores.keys() & saved.keys(), key=lambda step: (scores[step], -step), default=None)
-    state.best_global_step, state.best_metric = step, None if step is None else scores[step]
+    state.best_global_step = step
+    state.best_metric = None if step is None else scores[step]
     state.best_model_checkpoint = None if step is None else str(saved[step])
 
 
@@ -266,7 +270,7 @@ def _forget_rollbacks(folder: Path) -> None:
         move_aside(folder / storage.GUARD_DIR / name, "earlier")
 
 
-def clear_abandoned(folder: Path, rollbacks: Sequence[Rollback], may_delete: bool, asked: Path | None) -> None:
+def _clear_abandoned(folder: Path, rollbacks: Sequence[Rollback], may_delete: bool, asked: Path | None) -> None:
     """A later resume must not take a checkpoint from the steps that a rollback gave up, unless it names it."""
     for step, checkpoint in checkpoints_in(folder).items():
         giving_it_up = [number for number, each in enumerate(rollbacks) if each.to_step < step <= each.from_step]

@@ -91,18 +91,12 @@ class Shadow:
         """`latest` is a training round whose environments still hold their final state."""
         if self._watch.is_off("shadow_gap"):
             return None
-        results: list[ShadowResult] = []
-
-        def evaluate() -> list[str]:
-            results.append(self._evaluate(step, latest))
-            return self._errors[:1]
-
-        noted, raised = self._ranks.attempt(evaluate, has_collectives=True)
-        error = raised or next(chain(*noted), None)
+        results, error = self._ranks.attempt(partial(self._evaluate, step, latest), has_collectives=True)
+        error = error or next(chain(*self._ranks.objects(self._errors[:1])), None)
         if error:
             self._watch.switch_off("shadow_gap", error)
             return None
-        return results[0]
+        return results[self._ranks.index]
 
     def _evaluate(self, step: int, latest: Round | None) -> ShadowResult:
         trainer = self._trainer
