@@ -11,12 +11,13 @@ from pathlib import Path
 import torch
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
+from transformers import AutoModelForCausalLM
 
-from tests.support.collapse import SAVING, Accidents, rollbacks
+from tests.support.collapse import QUICK, Accidents, rollbacks
 from tests.support.exact import SLOW, score, starts_early
 from tests.support.routing import Script, kinds
 from tests.support.sharing import on_several_ranks
-from tests.support.tiny import finding, load_model, logged, make_trainer, model_folder, problems, prompts
+from tests.support.tiny import SETTINGS_OF_THE_FILE, finding, logged, make_trainer, model_folder, problems, prompts
 from tests.trainer.two_ranks import short_of_memory
 from trl_grpo_guard.trainer import distributed as ranks
 
@@ -44,11 +45,11 @@ def roll_back_by_hand(folder):
     def ruin(model, optimizer):
         model.lm_head.weight.data.to_local().neg_()
 
-    options = SAVING | SHARDING | {"max_rollbacks": 1, "per_device_train_batch_size": 16}
-    stopped = make_trainer(folder, callbacks=[Accidents(23, action=ruin)], **options)
+    options = QUICK | SHARDING | {"max_rollbacks": 1, "per_device_train_batch_size": 16}
+    stopped = make_trainer(folder, callbacks=[Accidents(13, action=ruin)], **options)
     stopped.train()
-    resumed = make_trainer(folder, **options | {"max_steps": 22})
-    resumed.train(str(folder / "run/checkpoint-20"))
+    resumed = make_trainer(folder, **options | {"max_steps": 12})
+    resumed.train(str(folder / "run/checkpoint-10"))
     return [finding(stopped, "guard.stopped").fix, len(rollbacks(resumed)), logged(resumed, "learning_rate")[-1]]
 
 
@@ -90,7 +91,9 @@ def spoil_one_shard(trainer):
 if __name__ == "__main__":
     AcceleratorState.__init__ = set_up_sharded_state
     # Once FSDP is set up, only rank 0 loads and saves weights.
-    plain, changed, with_dropout = load_model(), load_model(), model_folder(attention_dropout=0.2)
+    SETTINGS_OF_THE_FILE["num_hidden_layers"] = 1
+    plain, changed = (AutoModelForCausalLM.from_pretrained(model_folder(num_hidden_layers=1)) for _ in range(2))
+    with_dropout = model_folder(attention_dropout=0.2)
     root, faulty = Path(sys.argv[1]), {"generation_kwargs": {"temperature": 0.5}, "beta": 0.1}
     routed = {"group_routing": True, "adaptive_beta": True, "train_dataset": kinds("mixed", "right", "wrong", count=24)}
     routed |= {"reward_funcs": Script(), "save_strategy": "steps", "save_steps": 2}

@@ -18,6 +18,7 @@ from tests.support.tiny import model_folder
 from trl_grpo_guard.monitor import storage
 
 OPTIONS = {
+    "model": model_folder(num_hidden_layers=1),
     "max_steps": 4,
     "save_steps": 1,
     "num_iterations": 1,
@@ -73,7 +74,6 @@ def trial(folder, expected, chance, during_save):
 
 if __name__ == "__main__":
     root, chance = Path(sys.argv[1]), random.Random(0)
-    model_folder()
     everything(root / "warm-up", **OPTIONS | {"max_steps": 1}).train()
     expected = finish(root / "whole", None)
     print(json.dumps([trial(root / str(number), expected, chance, number % 2) for number in range(10)]))

@@ -11,7 +11,7 @@ from tests.support.processes import launch
 from tests.trainer.two_ranks import PARTS, SAME_ROLLOUTS
 from trl_grpo_guard.monitor import storage
 
-pytestmark = pytest.mark.xdist_group("processes")
+pytestmark = [pytest.mark.xdist_group("processes"), pytest.mark.tiny(num_hidden_layers=1)]
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_the_callback_stops_both_ranks_for_a_finding_on_one(two):
 
 
 def test_both_ranks_roll_back(two):
-    assert (two["rollback"]["to"], two["rollback"]["steps"], two["rollback"]["rate"]) == ([20], 40, 1.5e-3)
+    assert (two["rollback"]["to"], two["rollback"]["steps"], two["rollback"]["rate"]) == ([10], 25, 2.5e-3)
     assert two["rollback"]["reward"] > 0.5
 
 
@@ -146,4 +146,4 @@ def test_fsdp2(tmp_path):
     assert error < 2e-5 and positions < 0.5
     assert results["dropout"] == []
     fix, rollbacks, rate = results["rollback"]
-    assert f"resume_from_checkpoint='{tmp_path}/rollback/run/checkpoint-20'" in fix and (rollbacks, rate) == (1, 1.5e-3)
+    assert f"resume_from_checkpoint='{tmp_path}/rollback/run/checkpoint-10'" in fix and (rollbacks, rate) == (1, 2.5e-3)

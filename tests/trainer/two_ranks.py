@@ -15,7 +15,7 @@ from accelerate.utils import gather_object
 from peft import LoraConfig
 from transformers import TrainingArguments, set_seed
 
-from tests.support.collapse import SAVING, Accidents, rollbacks
+from tests.support.collapse import QUICK, Accidents, rollbacks
 from tests.support.everything import everything, fingerprint
 from tests.support.exact import SLOW, score, starts_early
 from tests.support.faults import nan_gradient
@@ -26,6 +26,7 @@ from tests.support.samplers import Rollout
 from tests.support.sharing import on_several_ranks
 from tests.support.tiny import (
     EOS,
+    SETTINGS_OF_THE_FILE,
     WORDS,
     finding,
     load_model,
@@ -214,9 +215,9 @@ def faults(root):
     results["meter"] = meter(root)
     rolled = make_trainer(
         root / "rollback",
-        callbacks=[Accidents(23)],
+        callbacks=[Accidents(13)],
         max_rollbacks=1,
-        **SAVING | BACKEND | {"per_device_train_batch_size": 16},
+        **QUICK | BACKEND | {"per_device_train_batch_size": 16},
     )
     results["rollback"] = summary(rolled) | {
         "to": [made["to_step"] for made in rollbacks(rolled)],
@@ -306,7 +307,9 @@ def restarts(root):
 
 if __name__ == "__main__":
     root = Path(sys.argv[1])
-    model_folder(), model_folder("gpt2", resid_pdrop=0.1 * RANK)  # Once the ranks have met, only the first saves.
+    SETTINGS_OF_THE_FILE["num_hidden_layers"] = 1
+    # Once the ranks have met, only the first saves.
+    model_folder(num_hidden_layers=1), model_folder("gpt2", resid_pdrop=0.1 * RANK)
     load_onto_numbered_cpus()
     results = {name: same_rollouts(root / f"{name}-{RANKS}", **options) for name, options in SAME_ROLLOUTS.items()}
     results |= restarts(root) | (faults(root) if RANKS > 1 else {})
