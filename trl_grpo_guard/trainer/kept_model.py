@@ -87,11 +87,13 @@ class KeptModel:
         if getattr(model, "peft_config", None) and (is_peft_model(model) or model._hf_peft_config_loaded):
             base = model.peft_config[_active_adapter(model)].base_model_name_or_path or model.name_or_path
             lost = list(_not_in_adapter_or_base(model, base))
-            case, values = "not_in_the_base", {"base": base}
+            case = "not_in_the_base"
+            values: dict[str, Any] = {"base": base}
         else:
             with own_randomness(self._ranks.device):  # It builds a model.
                 lost = _not_in_the_architecture(model)
-            case, values = "other_modules", {"architecture": type(model).__name__}
+            case = "other_modules"
+            values = {"architecture": type(model).__name__}
         if not lost:
             return []
         return [make_finding(CODE, step, "lost", case, count=len(lost), names=", ".join(lost[:2]), **values)]
