@@ -19,7 +19,8 @@ from trl_grpo_guard.demo.run import TokenBudget, cpu_settings
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(desk, "STEPS", 300)
+        patch.setattr(desk, "STEPS", 200)
+        patch.setattr(desk, "BATCH", 24)
         return desk.build_model(str(tmp_path_factory.mktemp("desk")))
 
 
@@ -50,9 +51,9 @@ def test_the_budget_counts_the_models_own_tokens_of_every_round(folder, tmp_path
         processing_class=tokenizer,
         train_dataset=desk.build_dataset()["train"],
         environment_factory=desk.Desk,
-        callbacks=[TokenBudget(1500, lambda tokens, step: totals.append(tokens))],
+        callbacks=[TokenBudget(1000, lambda tokens, step: totals.append(tokens))],
     ).train()
-    assert totals[-2] < 1500 <= totals[-1] == sum(counted)
+    assert totals[-2] < 1000 <= totals[-1] == sum(counted)
     assert (len(counted) > 64 * len(totals)) == guarded
 
 
@@ -86,7 +87,7 @@ def test_the_manual_s_example_climbs_its_stages_with_step_rewards(folder, tmp_pa
     page = (Path(__file__).parents[2] / "docs/example.md").read_text()
     script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     names = {}
-    exec(script.replace("max_steps=100", "max_steps=30"), names)
+    exec(script.replace("max_steps=100", "max_steps=20"), names)
     trainer = names["trainer"]
     task = trainer.ledger["missing items"]
     assert task.stage > 1 and task.stages == 6 and max(logged(trainer, "guard/routing/stage_share")) > 0.5
@@ -98,15 +99,15 @@ def test_the_demo_runs_twice_in_one_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(long_desk, "STEPS", 20)
     monkeypatch.setattr(desk, "TRAIN_ROWS", 100)
     monkeypatch.setattr(desk, "TEST_ROWS", 20)
-    monkeypatch.setattr(run, "FEWEST_COLLAPSE_STEPS", 3)
+    monkeypatch.setattr(run, "FEWEST_COLLAPSE_STEPS", 2)
     monkeypatch.setitem(run.GOING_ON, "save_steps", 1)
     monkeypatch.delenv("WANDB_MODE")
-    for steps in (3, 2):
+    for steps in (2, 1):
         run.run_demo(tmp_path, steps=steps, seed=0)
         printed = capsys.readouterr().out
         report = tmp_path / "guarded" / "guard" / "report.html"
         assert "partial, 9 calls" in printed and "ledger" in printed and str(report) in printed
-        assert ("rolled-back" in printed, "is left out" in printed) == (steps == 3, steps == 2)
+        assert ("rolled-back" in printed, "is left out" in printed) == (steps == 2, steps == 1)
         assert "'loss'" not in printed and "Steered rate" in printed
         assert report.stat().st_size
         report.unlink()

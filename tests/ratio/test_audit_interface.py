@@ -10,6 +10,8 @@ from trl_grpo_guard import audit_ratio
 from trl_grpo_guard.checks.measurements import choice_entropy
 from trl_grpo_guard.ratio.tokens import ratio_metrics, ratio_totals
 
+pytestmark = pytest.mark.tiny(num_hidden_layers=1)
+
 
 def test_the_audit_on_plain_tensors():
     trainer = torch.tensor([[0.5, 0.25, 0.9, 0.5, 0.5]]).log()
@@ -60,7 +62,7 @@ def test_entropy_over_the_choice_of_tool():
 )
 def test_a_rollout_of_the_wrong_shape_is_named(tmp_path, rollout, message):
     with pytest.raises(ValueError, match=message):
-        train(tmp_path, rollout_func=rollout)
+        train(tmp_path, rollout_func=rollout, share_prefixes=False, max_completion_length=2)
 
 
 @pytest.mark.parametrize("code", ["ratio.dropout", "ratio.padding", "mask.foreign_tokens", "reference.mismatch"])
@@ -76,6 +78,6 @@ def test_diagnose_finds_faults_and_changes_nothing(tmp_path, code):
 
 
 def test_diagnose_after_training_does_not_blame_the_reference(tmp_path):
-    diagnosis = train(tmp_path, beta=0.1).diagnose()
+    diagnosis = train(tmp_path, beta=0.1, max_steps=1).diagnose()
     assert diagnosis == []
     assert {link.name: link.status for link in diagnosis.verdict.links}["reference"] == "not checked"

@@ -11,9 +11,11 @@ from tests.support.samplers import Rollout, vllm_trainer
 from tests.support.tiny import finding, problems, run
 from tests.support.vllm_cases import BY_TOKEN, ON_A_RAW_SERVER, SETTINGS, UNCORRECTED
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
+
 
 def under_vllm(tmp_path, monkeypatch, options):
-    trainer = vllm_trainer(tmp_path, monkeypatch, **{"max_steps": 2} | options)
+    trainer = vllm_trainer(tmp_path, monkeypatch, **{"max_steps": 1} | options)
     trainer.train()
     return trainer
 

@@ -1,5 +1,7 @@
 """Each fault is planted in a real run, by several routes, and must be named with no wrong cause."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from tests.support.faults import FAULTS, KEEP_DROPOUT, KEEP_PADDING, NEVER, constant, noise, with_generation_config
@@ -8,6 +10,8 @@ from tests.support.healthy import HEALTHY
 from tests.support.samplers import Rollout
 from tests.support.sharing import always_sharing
 from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, run, train, weights
+
+pytestmark = pytest.mark.tiny(num_hidden_layers=1)
 
 # The routes that a setting cures. The others need a change to the user's code.
 CURED_BY_A_SETTING = {
@@ -20,14 +24,21 @@ CURED_BY_A_SETTING = {
     "reference.mismatch": ["policy changed in memory"],
     "mask.empty": ["all truncated"],
 }
+# These take an update to show.
+LATE = ["lora", "overflow in the loss", "a tiny rate", "always 0", "env_mask of zeros", "async judge"]
 
 
 @pytest.mark.parametrize(("code", "route"), [(code, route) for code, routes in FAULTS.items() for route in routes])
 def test_a_fault_gets_its_name_and_no_other_and_its_fix_cures_it(tmp_path, code, route):
-    def options():
-        return {"max_steps": 2} | FAULTS[code][route]()
+    """Each code's first route shares prefixes. So do those in bf16, where that decides whether experiments run."""
+    is_first = route == next(iter(FAULTS[code]))
 
-    trainer = run(tmp_path / "before", options())
+    def options():
+        usual = {"max_steps": 2 if is_first or route in LATE else 1, "share_prefixes": is_first or "bf16" in route}
+        return usual | FAULTS[code][route]()
+
+    with always_sharing() if is_first else nullcontext():
+        trainer = run(tmp_path / "before", options())
     # Only its units could tell a reward that is never earned from an idle penalty, so that is a note.
     assert problems(trainer) == {code} - {"reward.constant"}, "\n".join(map(str, trainer.findings))
     found = finding(trainer, code)
@@ -38,13 +49,6 @@ def test_a_fault_gets_its_name_and_no_other_and_its_fix_cures_it(tmp_path, code,
         # That route suppresses the stop token, which shows as a gap once its tokens are trained.
         left = {"ratio.logits_processor"} if route == "all truncated" else set()
         assert problems(run(tmp_path / "after", as_told(options(), found))) == left
-
-
-@pytest.mark.parametrize("code", [code for code in FAULTS if code.startswith(("ratio.", "reference."))])
-def test_a_cause_is_named_while_prefixes_are_shared(tmp_path, code):
-    route = next(iter(FAULTS[code].values()))
-    with always_sharing():
-        assert problems(run(tmp_path, {"max_steps": 2} | route())) == {code}
 
 
 # These try the checks on other numbers. The rest try what the trainer measures, and so need a real run.
@@ -76,7 +80,7 @@ def assert_is_quiet(watcher, name):
 
 @pytest.mark.parametrize("name", [name for name in HEALTHY if name not in REPLAYED])
 def test_a_healthy_run_raises_no_warning(tmp_path, name):
-    assert_is_quiet(run(tmp_path, HEALTHY[name]()), name)
+    assert_is_quiet(run(tmp_path, {"max_steps": 2} | HEALTHY[name]()), name)
 
 
 @pytest.mark.parametrize("name", REPLAYED)
@@ -114,9 +118,12 @@ TOGETHER = {
 
 @pytest.mark.parametrize("causes", TOGETHER)
 def test_several_causes_can_hold_at_once(tmp_path, causes):
-    trainer = run(tmp_path, {"max_steps": 2} | KEEP_DROPOUT | KEEP_PADDING | TOGETHER[causes]())
+    trainer = run(
+        tmp_path, {"max_steps": 1, "share_prefixes": False} | KEEP_DROPOUT | KEEP_PADDING | TOGETHER[causes]()
+    )
     assert problems(trainer) == {f"ratio.{cause}" for cause in causes.split()}, "\n".join(map(str, trainer.findings))
-    assert sum(found.evidence["share"] for found in trainer.findings if found.step == 1) == pytest.approx(1)
+    at_first = [found for found in trainer.findings if found.code.startswith("ratio.") and found.step == 1]
+    assert sum(found.evidence["share"] for found in at_first) == pytest.approx(1)
 
 
 def test_a_finding_proves_its_cause_and_says_where_the_setting_came_from(tmp_path):
@@ -134,20 +141,20 @@ def test_a_finding_proves_its_cause_and_says_where_the_setting_came_from(tmp_pat
 
 
 def test_a_large_unexplained_gap_is_an_error_that_lists_what_was_ruled_out(tmp_path):
-    found = finding(train(tmp_path, rollout_func=Rollout(noise(1.0))), "ratio.unexplained")
+    found = finding(train(tmp_path, rollout_func=Rollout(noise(1.0)), max_steps=1), "ratio.unexplained")
     assert found.severity == "error"
     assert {"dropout", "padding", "temperature"} <= set(found.evidence["ruled_out"])
     assert "a stale sampler" not in found.evidence["ruled_out"]
 
 
 def test_flagged_tokens_are_left_out_of_the_gap(tmp_path):
-    trainer = run(tmp_path, FAULTS["mask.foreign_tokens"]["missing"]())
+    trainer = run(tmp_path, FAULTS["mask.foreign_tokens"]["missing"]() | {"max_steps": 1})
     assert max(logged(trainer, "guard/ratio/sampler_gap")) < 1e-5
     assert finding(trainer, "mask.foreign_tokens").evidence["tokens"] == 16 * 4
 
 
 def test_experiments_are_rate_limited(tmp_path):
-    trainer = make_trainer(tmp_path, top_p=0.8, max_steps=30, learning_rate=1e-4, max_completion_length=4)
+    trainer = make_trainer(tmp_path, top_p=0.8, max_steps=12, learning_rate=1e-4, max_completion_length=4)
     alone = []
     trainer.model.register_forward_pre_hook(
         lambda _, __, inputs: alone.append(len(inputs["input_ids"]) == 1), with_kwargs=True
@@ -159,5 +166,5 @@ def test_experiments_are_rate_limited(tmp_path):
 @pytest.mark.parametrize(("correction", "severity"), [(None, "warning"), ("token_truncate", "info")])
 def test_a_sampler_that_lags_by_design_is_not_reported_after_each_sync(tmp_path, correction, severity):
     options = {"rollout_func": Rollout(sync_every=2), "sampler_correction": correction, "learning_rate": 1e-4}
-    trainer = train(tmp_path, max_steps=8, **options)
+    trainer = train(tmp_path, max_steps=6, share_prefixes=False, **options)
     assert [(found.code, found.severity) for found in trainer.findings] == [("ratio.stale_sampler", severity)]

@@ -8,8 +8,9 @@ from tests.support.samplers import Rollout
 from tests.support.tiny import WORDS, load_model, logged, make_trainer, problems, train
 from trl_grpo_guard.ratio import causes
 from trl_grpo_guard.ratio.sampler_fit import Observations, SamplerModel
-from trl_grpo_guard.trainer.experiments import rounding_of
+from trl_grpo_guard.trainer.scoring import rounding_of
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=4, num_hidden_layers=1)
 FLOOR = 0.1
 
 
@@ -77,7 +78,7 @@ def test_a_sampler_that_only_rounds_its_weights_is_not_stale(tmp_path, dtype, sy
         def _model(self, trainer):
             return super()._model(trainer).to(dtype).float()
 
-    model = load_model().to(torch.bfloat16).float()
+    model = load_model(num_hidden_layers=1).to(torch.bfloat16).float()
     trainer = train(tmp_path, model=model, rollout_func=Rounding(sync_every=sync_every), max_steps=8)
     assert problems(trainer) == found and max(logged(trainer, "guard/ratio/sampler_gap")) > 1e-3
 

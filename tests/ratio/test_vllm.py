@@ -22,6 +22,8 @@ from trl_grpo_guard.ratio import causes
 from trl_grpo_guard.trainer.compat import installed_trl
 from trl_grpo_guard.trainer.observer import Observer
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
@@ -51,11 +53,19 @@ def test_a_setting_is_quoted_with_its_place(run, monkeypatch, name, dtype):
 @pytest.mark.parametrize("name", ON_A_RAW_SERVER)
 def test_a_server_on_raw_logprobs_is_told_to_restart(run, name, tells):
     options, expected = ON_A_RAW_SERVER[name]
-    assert_says(run(server="raw_logprobs", tells=tells, **options | ({} if tells else UNCORRECTED)), expected)
+    assert_says(
+        run(
+            server="raw_logprobs",
+            tells=tells,
+            max_steps=1 if expected else 2,
+            **options | ({} if tells else UNCORRECTED),
+        ),
+        expected,
+    )
 
 
 def test_a_server_that_will_not_tell_its_mode_is_not_blamed_for_it(run):
-    trainer = run(server="processed_logprobs", tells=False, top_p=0.8, **UNCORRECTED)
+    trainer = run(server="processed_logprobs", tells=False, max_steps=1, top_p=0.8, **UNCORRECTED)
     assert problems(trainer) == {CUT} and RESTART not in finding(trainer, CUT).fix
 
 
@@ -75,7 +85,7 @@ def test_a_server_that_will_not_tell_its_mode_is_not_blamed_for_it(run):
 def test_what_the_engine_really_does_wins_over_what_it_was_asked(run, options, expected):
     if options.get("candidates") and installed_trl() < (1, 17):
         pytest.skip("TRL takes candidate sets from 1.17 on")
-    assert_says(run(**BY_TOKEN | options), expected)
+    assert_says(run(**BY_TOKEN | {"max_steps": 1 if expected else 2} | options), expected)
 
 
 def test_rollout_code_is_not_taken_to_send_the_trainers_settings(run):
@@ -90,7 +100,7 @@ def test_rollout_code_on_a_raw_server_is_told_to_restart_it(run):
 def test_the_sampler_is_checked_when_routing_drops_every_group(tmp_path, monkeypatch):
     routing = {"group_routing": True, "reward_funcs": never_right, "max_steps": 5}
     trainer = vllm_trainer(tmp_path, monkeypatch, syncs=False, **routing)
-    trainer.vllm_generation.model = load_model(initializer_range=0.3)
+    trainer.vllm_generation.model = load_model(initializer_range=0.3, num_hidden_layers=1)
     trainer.train()
     assert problems(trainer) == {"path.none", "signal.weak", "ratio.unexplained"}
     assert trainer.verdict.headline.startswith("fix ratio.unexplained first")
@@ -99,7 +109,7 @@ def test_the_sampler_is_checked_when_routing_drops_every_group(tmp_path, monkeyp
 @pytest.mark.parametrize("name", ["another temperature", "top_p", "min_tokens", "a regex"])
 def test_where_no_experiment_can_run_the_settings_name_the_cause(run, no_experiments, name):
     options, expected = SETTINGS[name]
-    trainer = run(dtype=torch.bfloat16, **options)
+    trainer = run(dtype=torch.bfloat16, max_steps=1, **options)
     assert_says(trainer, expected)
     assert "no experiment confirmed it, as the weights have moved on" in finding(trainer, *expected).summary
 

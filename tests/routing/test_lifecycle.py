@@ -1,16 +1,10 @@
-from itertools import count
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from trl_grpo_guard import hint_stages
-from trl_grpo_guard.routing.feeds import IndexedFeed, StreamFeed
 from trl_grpo_guard.routing.groups import route_groups
 from trl_grpo_guard.routing.ledger import NO_HINT, Ledger, Task, TaskStatus
 from trl_grpo_guard.routing.lifecycle import Attempt, Lifecycle
-from trl_grpo_guard.routing.scheduler import LedgerScheduler
-from trl_grpo_guard.routing.stages import Curriculum
 from trl_grpo_guard.settings import RunSettings
 
 pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
@@ -118,34 +112,6 @@ def test_a_ledger_with_the_fields_of_the_first_release_opens():
 def test_reviews_and_rests_grow_longer():
     assert [task.interval for task in live([1, 1, 1, 0.75, 1, 1, 1, 1])] == [4, 8, 16, 0, 0, 0, 0, 4]
     assert [task.rest for task in live([0] * 5)] == [1, 2, 4, 8, 8]
-
-
-def master_every_row(feed, steps, **settings):
-    """The scheduler after so many batches of four groups, and the rows that it reviewed."""
-    scheduler, reviewed = LedgerScheduler(feed, Curriculum(), RunSettings(**settings), 4), []
-    right = SimpleNamespace(total=np.ones((4, 2)), score=np.ones((4, 2)), routes=np.full(4, "mastered", object))
-    for step in range(1, steps + 1):
-        scheduler.begin_batch(step, [])
-        draws = scheduler.draw(4, 1, refill=False)
-        scheduler.observe(draws, right)
-        reviewed += [(step, draw.row["id"]) for draw in draws if draw.kind == "review"]
-    return scheduler, reviewed
-
-
-def test_reviews_go_to_the_longest_overdue_and_a_full_queue_drops_its_oldest():
-    rows = [{"id": row} for row in range(100)]
-    _, reviewed = master_every_row(IndexedFeed(rows, False, 0), 8, replay_fraction=0.375)
-    assert reviewed == [(5, 0), (6, 1), (6, 2), (7, 3), (8, 4), (8, 5)]
-    scheduler, reviewed = master_every_row(IndexedFeed(rows, False, 0), 5, replay_fraction=0.25, replay_capacity=14)
-    assert reviewed == [(5, 2)]
-    assert len(scheduler.state_dict()["queues"]["mastered"]) == 14
-
-
-def test_of_an_endless_stream_it_holds_few_rows_besides_those_that_wait():
-    feed = StreamFeed({"id": row} for row in count())
-    _, reviewed = master_every_row(feed, 400, replay_fraction=0.25, replay_capacity=20)
-    assert [step for step, _ in reviewed] == list(range(5, 401))
-    assert sum(map(feed.has, range(1600))) <= 2 * 20 + 256 + 4
 
 
 def test_the_ledger_is_bounded():

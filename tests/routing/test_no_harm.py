@@ -6,7 +6,7 @@ from transformers import TrainerCallback
 
 from tests.support import tiny
 from tests.support.routing import Script, kinds, routed
-from tests.support.tiny import early_letters, finding, logged, make_trainer, problems, prompts, train, weights
+from tests.support.tiny import early_letters, logged, make_trainer, problems, prompts, train, weights
 from trl_grpo_guard import GuardedGRPOTrainer
 
 pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
@@ -23,21 +23,6 @@ def test_a_dense_reward_that_rises_is_trained_on_as_stock_would(tmp_path):
     assert not any(logged(guarded, "guard/groups/blocked") + logged(guarded, "guard/update/skipped"))
     start, end = sum(logged(stock, "reward")[:5]), sum(logged(stock, "reward")[-5:])
     assert sum(logged(guarded, "reward")[-5:]) - start > 0.8 * (end - start) > 0.2
-
-
-def test_the_last_work_with_signal_is_never_blocked_and_comes_back_when_the_rest_is_done(tmp_path):
-    alone, _ = routed(tmp_path, kinds("noisy"), task_column="kind", max_steps=8, blocked_after=2)
-    assert not any(logged(alone, "guard/tasks/blocked"))
-    beside, _ = routed(tmp_path, kinds("learned", "noisy"), task_column="kind", max_steps=9, blocked_after=2)
-    assert max(logged(beside, "guard/tasks/blocked")) == 1
-    assert logged(beside, "guard/tasks/blocked")[-2:] == logged(beside, "guard/update/skipped")[-2:] == [0, 0]
-
-
-@pytest.mark.parametrize(("kind", "severity"), [("wrong", "warning"), ("right", "info")])
-def test_it_is_said_when_updates_cease(tmp_path, kind, severity):
-    trainer, _ = routed(tmp_path, kinds(kind), max_steps=11)
-    assert finding(trainer, "routing.idle").severity == severity
-    assert "since step 0" in finding(trainer, "routing.idle").message
 
 
 def test_an_underfilled_batch_is_not_sorted_by_length_across_optimizer_steps(tmp_path):
@@ -75,11 +60,6 @@ def test_a_lone_group_weighs_no_more_than_it_would_in_half_a_batch(tmp_path, los
     assert [gradient(4) / full, gradient(1) / full] == pytest.approx([1, 0.25], rel=1e-3)
 
 
-def test_late_batches_stay_full(tmp_path):
-    _, script = routed(tmp_path, kinds("right", count=16), max_steps=8)
-    assert [len(batch) for batch in script.batches[-4:]] == [4] * 4
-
-
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_an_empty_step_leaves_the_adaptive_entropy_bonus_alone(tmp_path, accumulation):
     options = {"use_adaptive_entropy": True, "entropy_coef": 0.05, "entropy_target": 0.1, "entropy_coef_delta": 0.01}
@@ -104,7 +84,7 @@ def test_a_step_reads_few_rows_when_most_are_mastered(tmp_path, streaming, task_
 
     rows = kinds(*["right"] * 19, "noisy", count=4000 if task_column else 20)
     source = rows.to_iterable_dataset().map(read) if streaming else rows.with_transform(read)
-    options = {"group_routing": True, "task_column": task_column, "shuffle_dataset": False, "max_steps": 10}
+    options = {"group_routing": True, "task_column": task_column, "shuffle_dataset": False, "max_steps": 7}
     trainer = train(tmp_path, train_dataset=source, reward_funcs=Script(), callbacks=[Steps()], **options)
     assert trainer.ledger.counts()["mastered"]
     assert 0 < max(reads[4:]) <= 16

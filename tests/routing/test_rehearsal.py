@@ -8,6 +8,7 @@ import torch
 from tests.support.tiny import logged, make_trainer, problems, prompts, weights
 from trl_grpo_guard.routing.rehearsal import Rehearsal, RolloutIds, as_batch
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
 FOUND = [[5, 6, 7], [5, 7, 6], [6, 6, 7], [7, 5, 5]]  # Only the first starts with 5, 6.
 
 

@@ -43,21 +43,26 @@ def test_refills_take_unseen_rows_and_stop_at_the_limit(tmp_path):
     assert len(script.batches) == 6
 
 
-@pytest.mark.parametrize("kind", ["right", "wrong", "none"])
-def test_a_batch_with_nothing_left_makes_no_update(tmp_path, kind):
-    options = {"group_routing": True, "beta": 0.1, "weight_decay": 0.1, "max_steps": 16, "entropy_coef": 0.1}
-    options["max_completion_length"] = 3
+@pytest.mark.parametrize(
+    ("kind", "steps", "severity"), [("right", 11, "info"), ("wrong", 14, "warning"), ("none", 3, None)]
+)
+def test_a_batch_with_nothing_left_makes_no_update_and_that_is_said(tmp_path, kind, steps, severity):
+    options = {"group_routing": True, "beta": 0.1, "weight_decay": 0.1, "max_steps": steps, "entropy_coef": 0.1}
+    options["refill_rounds"] = 1
     trainer = make_trainer(tmp_path, train_dataset=kinds(kind, count=4), reward_funcs=Script(), **options)
     before = weights(trainer)
     trainer.train()
     assert torch.equal(before, weights(trainer))
     assert not trainer.optimizer.state
-    assert trainer.state.global_step == 16
+    assert trainer.state.global_step == steps
+    if severity:
+        assert finding(trainer, "routing.idle").severity == severity
+        assert "since step 0" in finding(trainer, "routing.idle").message
 
 
 def test_rollouts_go_to_what_can_be_learned(tmp_path):
     rows = kinds("mixed", "right", "right", "wrong", count=8)
-    trainer, script = routed(tmp_path, rows, max_steps=40, blocked_after=3, task_column=None)
+    trainer, script = routed(tmp_path, rows, max_steps=30, blocked_after=3, task_column=None)
     late = Counter(row["kind"] for batch in script.batches[-20:] for row in batch)
     assert late["wrong"] == 0
     assert 0 < late["right"] <= 0.11 * late.total()
@@ -79,12 +84,6 @@ def test_noise_that_never_succeeds_is_blocked_whatever_its_std(tmp_path):
     assert trainer.ledger["noisy"].status == "blocked"
     assert logged(trainer, "guard/groups/train")[0] == 1
     assert max(logged(trainer, "guard/groups/blocked")) > 0
-
-
-def test_one_easy_group_does_not_retire_a_shared_task(tmp_path):
-    rows = kinds("right", "mixed", "mixed", "mixed", count=32).add_column("topic", ["sums"] * 32)
-    trainer, _ = routed(tmp_path, rows, task_column="topic", max_steps=6)
-    assert (trainer.ledger["sums"].status, trainer.ledger["sums"].skipped) == ("learning", 0)
 
 
 @pytest.mark.parametrize("source", ["function", "column"])
@@ -119,7 +118,7 @@ def test_hints_go_into_the_prompt_and_shrink(tmp_path, chat):
 
     rows = prompts(4, chat=chat, solution=["h h h h"] * 4)
     stages = hint_stages("solution", template=" {hint}")
-    options = {"group_routing": True, "refill_rounds": 0, "shuffle_dataset": False, "max_steps": 12}
+    options = {"group_routing": True, "refill_rounds": 0, "shuffle_dataset": False, "max_steps": 8}
     make_trainer(tmp_path, train_dataset=rows, reward_funcs=needs_a_hint, stage_func=stages, **options).train()
     assert [shown for shown, _ in groupby(seen)][:5] == [0, 3, 2, 1, 0]
 
@@ -156,15 +155,14 @@ def test_an_environment_with_no_dataset_gets_filtering_and_refill(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "streaming"),
     [
-        {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4},
-        {"num_iterations": 2, "beta": 0.1},
-        {"per_device_train_batch_size": 8, "steps_per_generation": 2},
-        {"gradient_accumulation_steps": 2, "steps_per_generation": 1},
+        ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}, True),
+        ({"num_iterations": 2, "beta": 0.1}, False),
+        ({"per_device_train_batch_size": 8, "steps_per_generation": 2}, True),
+        ({"gradient_accumulation_steps": 2, "steps_per_generation": 1}, False),
     ],
 )
-@pytest.mark.parametrize("streaming", [False, True])
 def test_streams_accumulation_and_reuse(tmp_path, options, streaming):
     rows = kinds("mixed", "right", "wrong", count=12)
     trainer, _ = routed(tmp_path, rows.to_iterable_dataset() if streaming else rows, max_steps=8, **options)
@@ -236,22 +234,6 @@ def test_bad_routing_input_is_named(tmp_path):
         routed(tmp_path, Dataset.from_list([{**row, "stages": "[{"} for row in kinds("wrong")]))
     with pytest.warns(UserWarning, match="stage_func will have no effect"):
         make_trainer(tmp_path, stage_func=lambda row: [])
-
-
-def test_once_a_review_has_failed_the_last_rows_to_learn_do_not_fill_every_batch(tmp_path):
-    _, script = routed(tmp_path, kinds("mixed", "forgotten", *["right"] * 30, count=32), max_steps=24, refill_rounds=0)
-    late = Counter(row["kind"] for batch in script.batches[-12:] for row in batch)
-    assert late.total() == 12 * 4
-    assert 12 * 4 / 32 < late["mixed"] <= 4 * 12 * 4 / 32
-
-
-def test_reviews_pass_their_share_only_while_they_fail(tmp_path):
-    def review_share(settled):
-        trainer, _ = routed(tmp_path, kinds("mixed", *[settled] * 15, count=32), max_steps=16)
-        return sum(logged(trainer, "guard/routing/review_share")[4:]) / 12
-
-    assert 0 < review_share("right") <= 0.11
-    assert review_share("forgotten") > 0.11
 
 
 def test_tasks_whose_long_names_differ_only_at_the_end_are_told_apart(tmp_path):

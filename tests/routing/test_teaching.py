@@ -28,6 +28,7 @@ from trl_grpo_guard.trainer.checkpoints import load_guard_state
 from trl_grpo_guard.trainer.compat import installed_trl
 from trl_grpo_guard.trainer.solutions import turns_of
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
 SOLUTION = "j i h g f e"
 TEACHING = {"group_routing": True, "solution_column": "solution"}
 ONE_PLAIN_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "shuffle_dataset": False}
@@ -60,7 +61,7 @@ def taught(tmp_path, dataset=None, make=make_trainer, **options):
 
 def gradient_of(sequences):
     """Of the summed negative log-likelihood. A sequence is a list of (text, whether it is trained)."""
-    model, total = load_model(), 0
+    model, total = load_model(num_hidden_layers=1), 0
     for parts in sequences:
         ids = torch.tensor([token for text, _ in parts for token in ids_of(text)])
         is_trained = torch.tensor([trained for text, trained in parts for _ in text.split()])
@@ -71,7 +72,7 @@ def gradient_of(sequences):
 
 
 def start():
-    return torch.cat([parameter.detach().flatten() for parameter in load_model().parameters()])
+    return torch.cat([parameter.detach().flatten() for parameter in load_model(num_hidden_layers=1).parameters()])
 
 
 def assert_adds_the_gradient_of_the_unsolved(tmp_path, tokens=7, **options):

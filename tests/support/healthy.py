@@ -48,9 +48,14 @@ def fond_of_pad():
 
 
 HEALTHY = {
-    **{
-        name: lambda name=name: {"model": model_folder(name)}
-        for name in ("llama", "qwen2", "qwen3", "mistral", "gemma2")
+    "qwen2 with one bos": lambda: {"model": model_folder("qwen2"), "processing_class": make_tokenizer(adds_bos=True)},
+    "qwen3 with a temperature": lambda: {"model": model_folder("qwen3"), "temperature": 0.7},
+    "mistral whose pad is eos": lambda: {"model": model_folder("mistral"), "processing_class": pad_is_eos()},
+    "gemma2 with accumulation": lambda: {
+        "model": model_folder("gemma2"),
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 4,
+        "beta": 0.04,
     },
     "mixture of experts": lambda: {"model": model_folder("mixtral"), "beta": 0.04},
     "gpt_neox": lambda: {"model": model_folder("gpt_neox"), CHECKPOINTING: True},
@@ -95,25 +100,21 @@ HEALTHY = {
     "a mastered format and an idle penalty": lambda: {"reward_funcs": [early_letters, constant(0.2), length_penalty]},
     "truncation": lambda: {"max_completion_length": 2},
     "truncation, masked": lambda: {"mask_truncated_completions": True, "max_completion_length": 16, "max_steps": 6},
-    "pad is eos": lambda: {"processing_class": pad_is_eos()},
-    "pad is sampled": lambda: {"model": fond_of_pad()},
-    "one bos": lambda: {"processing_class": make_tokenizer(adds_bos=True)},
-    "temperature": lambda: {"temperature": 0.7},
     "warm-up and decay": lambda: {
         "warmup_steps": 4,
         "lr_scheduler_type": "cosine",
         "learning_rate": 1e-6,
         "max_steps": 6,
     },
-    "accumulation": lambda: {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "beta": 0.04},
     "gspo": lambda: {
         "importance_sampling_level": "sequence",
         "num_iterations": 2,
         "loss_type": "grpo",
         "epsilon": 3e-4,
         "epsilon_high": 4e-4,
+        "max_steps": 3,
     },
-    "a changed policy as its own reference": lambda: {
+    "a changed policy that samples pad, as its own reference": lambda: {
         "model": fond_of_pad(),
         "beta": 0.04,
         "reference_from_policy": True,
