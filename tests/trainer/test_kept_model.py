@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from tests.support.outcomes import LEARNING
 from tests.support.tiny import finding, load_model, problems, prompts, train
 from trl_grpo_guard import read_run
+from trl_grpo_guard.trainer.kept_model import _worse_checkpoint
 
 pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
 CODE = "checkpoint.wrong_model"
@@ -77,25 +78,27 @@ def test_weights_that_loading_would_not_bring_back_are_found(tmp_path, case):
         assert torch.allclose(loaded(ids).logits, trainer.model(ids).logits, atol=1e-4) == (case in KEPT)
 
 
+BY_ANOTHER_METRIC = {"load_best_model_at_end": True, "metric_for_best_model": "num_tokens", "greater_is_better": False}
+THE_ONLY_ONE_LEFT = {"save_total_limit": 1, "metric_for_best_model": "reward", "greater_is_better": False}
+
+
 @pytest.mark.parametrize(
-    ("options", "is_found"),
-    [
-        ({"load_best_model_at_end": True, "metric_for_best_model": "num_tokens", "greater_is_better": False}, True),
-        ({"save_total_limit": 1, "metric_for_best_model": "reward", "greater_is_better": False}, True),
-        ({"load_best_model_at_end": True, "metric_for_best_model": "reward"}, False),
-        ({"metric_for_best_model": "num_tokens", "greater_is_better": False}, False),
-    ],
-    ids=["restored by another metric", "the only one left", "restored by reward", "named and not restored"],
+    ("options", "harmless"),
+    [(BY_ANOTHER_METRIC, {"load_best_model_at_end": False}), (THE_ONLY_ONE_LEFT, {"greater_is_better": True})],
+    ids=["restored", "the only one left"],
 )
-def test_a_best_checkpoint_that_is_clearly_worse_than_the_last_is_found(tmp_path, options, is_found):
+def test_a_best_checkpoint_that_is_clearly_worse_than_the_last_is_found(tmp_path, options, harmless):
+    """It is no fault if it is only named, or if it was chosen by the highest reward."""
     trainer = train(tmp_path, **CHOOSING | options)
-    assert problems(trainer) == problems(read_run(tmp_path / "run")) == ({CODE} if is_found else set())
-    assert not is_found or finding(trainer, CODE).evidence["kept_step"] == 2
+    assert problems(trainer) == problems(read_run(tmp_path / "run")) == {CODE}
+    assert finding(trainer, CODE).evidence["kept_step"] == 2
+    assert _worse_checkpoint(trainer.args, trainer.state, eval_rows=16)
+    vars(trainer.args).update(harmless)
+    assert not _worse_checkpoint(trainer.args, trainer.state, eval_rows=16)
 
 
 def test_any_checkpoint_will_do_where_the_run_learned_nothing(tmp_path):
-    options = {"load_best_model_at_end": True, "metric_for_best_model": "num_tokens", "greater_is_better": False}
-    assert CODE not in problems(train(tmp_path, **CHOOSING | options | {"learning_rate": 1e-7}))
+    assert CODE not in problems(train(tmp_path, **CHOOSING | BY_ANOTHER_METRIC | {"learning_rate": 1e-7}))
 
 
 @pytest.mark.parametrize("restores", [True, False])

@@ -85,7 +85,7 @@ class KeptModel:
         if self._trainer._is_sharded:
             return []
         if getattr(model, "peft_config", None) and (is_peft_model(model) or model._hf_peft_config_loaded):
-            base = model.peft_config[_active_adapter(model)].base_model_name_or_path or model.name_or_path
+            base = str(model.peft_config[_active_adapter(model)].base_model_name_or_path or model.name_or_path)
             lost = list(_not_in_adapter_or_base(model, base))
             case = "not_in_the_base"
             values: dict[str, Any] = {"base": base}
