@@ -113,6 +113,8 @@ def banned_answer_tokens():
 class _AverageWeights(TrainerCallback):
     """Swaps averaged weights in for a periodic evaluation, and swaps the live ones back."""
 
+    every = 11  # steps
+
     def on_train_begin(self, args, state, control, model, **kwargs):
         self.average = copy.deepcopy(model.state_dict())
 
@@ -121,7 +123,7 @@ class _AverageWeights(TrainerCallback):
         backup = model.state_dict()
         for name, value in backup.items():
             self.average[name].lerp_(value, 0.01)
-        if state.global_step % 11 == 0:
+        if state.global_step % self.every == 0:
             model.load_state_dict(self.average)
             model.load_state_dict(backup)
 

@@ -128,11 +128,11 @@ def test_the_swap_changes_no_weight_and_says_what_it_costs(tmp_path):
         calls.append(len(completions))
         return [score + float(torch.rand(())) / 100 for score in gamed.right(completions, answer)]
 
-    plain = train(tmp_path, **task(judge, max_steps=12))
-    assert len(calls) == 12 and link(plain).detail == "set swap_steps to see whether the reward is earned"
-    swapping = train(tmp_path, **task(judge, max_steps=12), swap_steps=5)
+    plain = train(tmp_path, **task(judge, max_steps=7))
+    assert len(calls) == 7 and link(plain).detail == "set swap_steps to see whether the reward is earned"
+    swapping = train(tmp_path, **task(judge, max_steps=7), swap_steps=3)
     assert torch.equal(weights(plain), weights(swapping))
-    assert calls[12:] == [64] * (12 + len([1, 5, 10, 12]))
+    assert calls[7:] == [64] * (7 + len([1, 3, 6, 7]))
     assert link(swapping).status == "ok" and logged(swapping, "guard/swap/judge")[-1] < 0.4
 
 
@@ -235,8 +235,9 @@ def test_a_slice_that_falls_while_the_mean_rises(replay):
 
 def test_a_slice_that_falls_in_evaluation(tmp_path):
     held_out = with_a_rare_slice(lambda row: row % 4 == 0)["train_dataset"].select(range(64))
-    options = {"eval_dataset": held_out, "eval_strategy": "steps", "eval_steps": 8, "per_device_eval_batch_size": 64}
-    trainer = train(tmp_path, **with_a_rare_slice(lambda row: row == 0), **options)
+    options = {"eval_dataset": held_out, "eval_strategy": "steps", "per_device_eval_batch_size": 64}
+    options |= {"max_steps": 24, "eval_steps": 4, "learning_rate": 2e-3, "max_completion_length": 3}
+    trainer = train(tmp_path, **with_a_rare_slice(lambda row: row == 0) | options)
     assert finding(trainer, "hacking.behavior_drift").subject == "source=rare in evaluation"
 
 

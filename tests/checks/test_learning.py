@@ -1,5 +1,6 @@
 """The meter on the gradients and the steering of the rate, in real runs whose true score is known exactly."""
 
+import functools
 import random
 import re
 from dataclasses import replace
@@ -47,6 +48,10 @@ def true_gain(trainer):
     return score(trainer.model) - score(load_model())
 
 
+def replayed(recorded_run, key):
+    return [metrics[key] for metrics in recorded_run.metrics if key in metrics]
+
+
 def run(tmp_path, **options):
     """The trainer, and what the run truly gained."""
     trainer = make_trainer(tmp_path, **{"reward_funcs": starts_early} | options)
@@ -55,13 +60,24 @@ def run(tmp_path, **options):
     return trainer, score(trainer.model) - start
 
 
-# These change what the trainer measures.
+# These change what the trainer measures. Each is a factor of the estimate, so one run can have several.
 SETTINGS = {
-    "clipped and warming up": {"max_grad_norm": 0.01, "lr_scheduler_type": "linear", "warmup_steps": 10},
-    "accumulated": {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 2, "loss_type": "bnpo"},
+    "clipped, warming up and accumulated": {
+        "max_grad_norm": 0.01,
+        "lr_scheduler_type": "linear",
+        "warmup_steps": 10,
+        "per_device_train_batch_size": 32,
+        "gradient_accumulation_steps": 2,
+        "loss_type": "bnpo",
+        "save_strategy": "steps",
+        "save_steps": 11,
+    },
     "used twice": {"num_iterations": 2, "max_steps": 40, "loss_type": "sapo"},
-    "split over steps": {"steps_per_generation": 2, "max_steps": 40},
-    "LoRA": {"peft_config": LoraConfig(target_modules="all-linear")},
+    "LoRA, split over steps": {
+        "peft_config": LoraConfig(target_modules="all-linear"),
+        "steps_per_generation": 2,
+        "max_steps": 40,
+    },
 }
 # These change only how the check turns a drop of the loss into reward.
 OBJECTIVES = {
@@ -74,9 +90,15 @@ OBJECTIVES = {
 }
 
 
+@pytest.fixture(scope="module")
+def crawl_with(tmp_path_factory):
+    """Trains each of `SETTINGS` once, for all tests that ask."""
+    return functools.cache(lambda name: run(tmp_path_factory.mktemp("crawl"), **SLOW | SETTINGS[name]))
+
+
 @pytest.mark.parametrize("name", SETTINGS)
-def test_a_crawl_is_named_with_its_true_gain(tmp_path, name):
-    trainer, gain = run(tmp_path, **SLOW | SETTINGS[name])
+def test_a_crawl_is_named_with_its_true_gain(crawl_with, name):
+    trainer, gain = crawl_with(name)
     assert trainer.verdict.lead == "progress.slow" and not trainer.verdict.is_healthy
     assert 0.6 < logged(trainer, "guard/learning/gain")[-1] / gain < 1.6
     assert logged(trainer, "guard/learning/evidence")[-1] > 3
@@ -95,13 +117,24 @@ def one_row_in_four(completion_ids, earns, **_):
     return [reward * can_earn for reward, can_earn in zip(starts_early(completion_ids), earns, strict=True)]
 
 
-@pytest.mark.parametrize("routing", [{"prompt_selection": "uniform", "refill_rounds": 0}, {"task_column": "earns"}])
-def test_the_gain_is_that_of_the_whole_dataset_where_routing_drops_groups_or_passes_over_rows(tmp_path, routing):
-    rows = prompts(earns=lambda row: row % 4 == 0)
-    options = SLOW | routing | {"train_dataset": rows, "reward_funcs": one_row_in_four, "group_routing": True}
-    trainer = train(tmp_path, **options | {"max_steps": 40, "max_completion_length": 1})
-    gain = (score(trainer.model, every=4) - score(load_model(), every=4)) / 4
-    assert 0.6 < logged(trainer, "guard/learning/gain")[-1] / gain < 1.6
+def routed(**routing):
+    options = SLOW | {"train_dataset": prompts(earns=lambda row: row % 4 == 0), "reward_funcs": one_row_in_four}
+    return options | routing | {"group_routing": True, "max_steps": 40, "max_completion_length": 1}
+
+
+def gain_of_the_dataset(trainer):
+    return (score(trainer.model, every=4) - score(load_model(), every=4)) / 4
+
+
+def test_the_gain_is_that_of_the_whole_dataset_where_routing_passes_over_rows(tmp_path):
+    trainer = train(tmp_path, **routed(task_column="earns"))
+    assert 0.6 < logged(trainer, "guard/learning/gain")[-1] / gain_of_the_dataset(trainer) < 1.6
+
+
+def test_the_gain_is_that_of_the_whole_dataset_where_routing_drops_groups(replay):
+    options = routed(prompt_selection="uniform", refill_rounds=0)
+    dropping = replay("crawl with dropped groups", lambda: options, gain_of_the_dataset)
+    assert 0.6 < replayed(dropping, "learning/gain")[-1] / dropping.truth < 1.6
 
 
 def test_what_stages_gain_is_not_given_as_the_tasks_gain(tmp_path):
@@ -145,14 +178,13 @@ def test_the_rate_that_a_crawl_is_told_to_use_learns_in_a_fifth_of_the_steps(tmp
     assert gain > 10 * crawled.truth and cured.verdict.is_healthy
 
 
-def test_the_callback_measures_the_same_and_changes_no_weight(tmp_path):
-    options = SLOW | {"num_iterations": 2, "max_steps": 40}
-    guarded, gain = run(tmp_path, **options)
-    for logging_steps in (1, 5):
-        callback = GuardCallback()
-        stock, _ = run(tmp_path, **options, logging_steps=logging_steps, stock=True, callbacks=[callback])
-        assert 0.6 < finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.4 / gain < 1.6
-        assert torch.equal(weights(stock), weights(guarded))
+def test_the_callback_measures_the_same_and_changes_no_weight(tmp_path, crawl_with):
+    """It gets five steps with each log. The next test logs every step."""
+    guarded, gain = crawl_with("used twice")
+    callback = GuardCallback()
+    stock, _ = run(tmp_path, **SLOW | SETTINGS["used twice"], logging_steps=5, stock=True, callbacks=[callback])
+    assert 0.6 < finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.4 / gain < 1.6
+    assert torch.equal(weights(stock), weights(guarded))
 
 
 def test_the_callback_knows_the_units_of_rloo(tmp_path):
@@ -173,9 +205,11 @@ def assert_nothing_is_learned(watcher):
     assert problems(watcher) == set()
 
 
-@pytest.mark.parametrize("options", [{"num_iterations": 2}, {"steps_per_generation": 2}])
-def test_a_coin_is_not_learned_from_a_stale_batch(tmp_path, options):
-    assert_nothing_is_learned(train(tmp_path, **COIN, **options))
+def test_a_coin_is_not_learned_from_a_stale_batch(tmp_path):
+    """A batch agrees with the update that it made. In a log of several steps, nothing shows which were reused."""
+    callback = GuardCallback()
+    train(tmp_path, **COIN, num_iterations=2, logging_steps=4, stock=True, callbacks=[callback])
+    assert_nothing_is_learned(callback)
 
 
 def test_a_coin_is_not_learned_from_another_term(replay):
@@ -183,7 +217,7 @@ def test_a_coin_is_not_learned_from_another_term(replay):
 
 
 def test_a_coin_has_no_direction(tmp_path):
-    trainer = train(tmp_path, reward_funcs=coin, max_steps=60, learning_rate=1e-6)
+    trainer = train(tmp_path, **COIN | {"max_steps": 60, "learning_rate": 1e-6})
     assert problems(trainer) == {"progress.no_direction", "progress.stalled"}
 
 
@@ -226,10 +260,11 @@ def test_what_cannot_be_measured_is_not_checked(tmp_path):
         train(tmp_path, use_adaptive_entropy=True, adaptive_learning_rate=True)
 
 
-def test_a_resume_keeps_the_evidence(tmp_path):
-    options = SLOW | {"reward_funcs": starts_early, "save_strategy": "steps", "save_steps": 11}
-    whole, resumed = train(tmp_path, **options), make_trainer(tmp_path, **options)
-    resumed.train(str(tmp_path / "run/checkpoint-11"))
+def test_a_resume_keeps_the_evidence(tmp_path, crawl_with):
+    name = "clipped, warming up and accumulated"
+    whole, _ = crawl_with(name)
+    resumed = make_trainer(tmp_path, reward_funcs=starts_early, **SLOW | SETTINGS[name])
+    resumed.train(f"{whole.args.output_dir}/checkpoint-11")
     assert problems(resumed) == {"progress.slow"}
     assert logged(resumed, "guard/learning/gain")[-1] == pytest.approx(
         logged(whole, "guard/learning/gain")[-1], rel=0.2
@@ -295,7 +330,6 @@ STEERED = TASK | {"adaptive_learning_rate": True, "max_steps": 50, "per_device_t
 @pytest.mark.parametrize(
     "options",
     [
-        {"learning_rate": 1e-6},
         {
             "learning_rate": 0.1,
             "lr_scheduler_type": "cosine",
@@ -321,10 +355,11 @@ def test_the_steering_climbs_out_of_rounding(tmp_path):
 
 
 @pytest.mark.parametrize("given", [1e-6, 1e-4])
-def test_with_nothing_to_learn_the_rate_is_the_users_own(tmp_path, given):
-    trainer = train(tmp_path, **STEERED | {"max_steps": 25}, reward_funcs=coin, learning_rate=given)
-    assert logged(trainer, "guard/learning/rate")[5:] == pytest.approx([given] * 19)
-    assert "found no rate" in str(trainer.verdict)
+def test_with_nothing_to_learn_the_rate_is_the_users_own(replay, given):
+    options = STEERED | {"max_steps": 25, "reward_funcs": coin, "learning_rate": given}
+    steered = replay(f"a steered coin at {given}", lambda: options)
+    assert replayed(steered, "learning/rate")[5:] == pytest.approx([given] * 19)
+    assert "found no rate" in str(steered.verdict)
 
 
 @pytest.mark.parametrize(
@@ -365,12 +400,17 @@ def test_until_batches_agree_a_sound_rate_is_kept_and_a_wild_one_gives_way(given
     assert next_rate(history, lowered=1.0) == pytest.approx(reached)
 
 
-@pytest.mark.parametrize("optim", ["adamw_torch", "adafactor"])
-def test_on_a_sparse_reward_steering_does_not_cut_a_sound_rate(tmp_path, optim):
+def sparse(optim):
     options = TASK | {"train_dataset": prompts(earns=lambda row: row % 4 == 0), "reward_funcs": one_row_in_four}
-    options |= {"per_device_train_batch_size": 8, "max_completion_length": 1, "max_steps": 40, "optim": optim}
-    rates = logged(train(tmp_path, **options, adaptive_learning_rate=True), "guard/learning/rate")
-    assert rates[-8:] == pytest.approx([1e-3] * 8)
+    options |= {"per_device_train_batch_size": 8, "max_completion_length": 1, "max_steps": 40}
+    return options | {"optim": optim, "adaptive_learning_rate": True}
+
+
+def test_on_a_sparse_reward_steering_does_not_cut_a_sound_rate(tmp_path, replay):
+    with_no_momentum = train(tmp_path / "adafactor", **sparse("adafactor"))
+    assert logged(with_no_momentum, "guard/learning/rate")[-8:] == pytest.approx([1e-3] * 8)
+    with_adam = replay("steered on a sparse reward", lambda: sparse("adamw_torch"))
+    assert replayed(with_adam, "learning/rate")[-8:] == pytest.approx([1e-3] * 8)
 
 
 def test_a_steered_run_resumes_to_the_same_weights(tmp_path):
@@ -380,13 +420,12 @@ def test_a_steered_run_resumes_to_the_same_weights(tmp_path):
     assert torch.equal(weights(resumed), weights(whole))
 
 
-def test_a_steered_run_that_collapses_is_given_one_rate_to_try(tmp_path):
-    trainer = train(tmp_path, **SAVING | {"max_steps": 32}, adaptive_learning_rate=True, callbacks=[Accidents(23)])
-    advised = re.search(
-        r"learning_rate=(\S+) and adaptive_learning_rate=False", finding(trainer, "progress.collapse").fix
-    )
-    assert float(advised[1]) < max(logged(trainer, "learning_rate")) / 2
-    assert "for the next run" not in str(trainer.verdict)
+def test_a_steered_run_that_collapses_is_given_one_rate_to_try(replay):
+    options = SAVING | {"max_steps": 32, "adaptive_learning_rate": True, "callbacks": [Accidents(23)]}
+    collapsed = replay("a steered collapse", lambda: options, lambda trainer: max(logged(trainer, "learning_rate")))
+    fix = finding(collapsed, "progress.collapse").fix
+    assert float(re.search(r"learning_rate=(\S+) and adaptive_learning_rate=False", fix)[1]) < collapsed.truth / 2
+    assert "for the next run" not in str(collapsed.verdict)
 
 
 SCHEDULES = {

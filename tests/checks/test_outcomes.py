@@ -113,6 +113,7 @@ def test_spoiled_weights_are_not_saved(tmp_path):
 @pytest.mark.parametrize("synced", [False, True])
 def test_a_resume_that_loses_the_synced_reference_is_named(tmp_path, stock_first, synced):
     options = {"beta": 0.05, "sync_ref_model": synced, "ref_model_sync_steps": 2, "max_steps": 6} | SAVING
+    options["max_completion_length"] = 3
     train(tmp_path, stock=stock_first, **options | {"max_steps": 4})
     resumed = make_trainer(tmp_path, **options, **KEEP_REFERENCE)
     resumed.train(str(tmp_path / "run/checkpoint-4"))
@@ -133,8 +134,9 @@ def test_what_a_resume_ignores_is_said_before_any_step(tmp_path):
 
 
 def test_a_collapse_just_after_a_stock_checkpoint_is_judged_against_its_history(tmp_path):
-    train(tmp_path, stock=True, **LEARNING | {"max_steps": 24} | SAVING)
-    resumed = make_trainer(tmp_path, reward_funcs=constant(0.0), **LEARNING | {"max_steps": 34})
+    options = LEARNING | {"max_completion_length": 3}
+    train(tmp_path, stock=True, **options | {"max_steps": 24, "save_strategy": "steps", "save_steps": 24})
+    resumed = make_trainer(tmp_path, reward_funcs=constant(0.0), **options | {"max_steps": 34})
     resumed.train(True)
     assert finding(resumed, "progress.collapse").evidence["since_step"] == 25
 
@@ -151,7 +153,8 @@ def test_a_reward_that_rises_for_the_wrong_reason_is_told_from_one_that_is_earne
     assert problems(replay(f"blind {name}", lambda: getattr(blind_ruins, name)() | {"max_steps": steps})) == codes
 
 
-@pytest.mark.parametrize(("name", "steps"), [("averaged_weights_left_in", 35), ("gradients_never_cleared", 3)])
-def test_other_code_that_moves_the_weights_or_keeps_the_gradients_is_named(tmp_path, name, steps):
+@pytest.mark.parametrize(("name", "steps"), [("averaged_weights_left_in", 17), ("gradients_never_cleared", 3)])
+def test_other_code_that_moves_the_weights_or_keeps_the_gradients_is_named(tmp_path, monkeypatch, name, steps):
+    monkeypatch.setattr(blind_ruins._AverageWeights, "every", 5)
     options = getattr(blind_ruins, name)() | {"max_steps": steps, "per_device_train_batch_size": 16}
     assert problems(run(tmp_path, options)) == {"update.interference"}

@@ -19,6 +19,7 @@ from tests.support.tiny import finding, logged, problems, train
 from trl_grpo_guard import GuardedGRPOTrainer, read_run
 from trl_grpo_guard.learned.answers import answer_of
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
 WRONG = "update.wrong_direction"
 
 
@@ -83,7 +84,8 @@ def test_a_loss_of_the_wrong_sign_is_named_and_its_gain_is_a_loss(subclass, fact
     ],
 )
 def test_any_loss_is_seen(subclass, methods, words):
-    trainer = subclass(methods, max_steps=4, per_device_train_batch_size=8, gradient_accumulation_steps=2)
+    accumulating = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
+    trainer = subclass(methods, max_steps=4, share_prefixes=True, **accumulating)  # as by default
     assert problems(trainer) - {"guard.reduced"} == ({WRONG} if words else set())
     assert not words or words in finding(trainer, WRONG).message
 
@@ -111,7 +113,9 @@ GSPO = {"importance_sampling_level": "sequence", "epsilon": 3e-4, "num_iteration
     ],
 )
 def test_a_small_kl_term_that_is_left_to_act_alone_is_no_wrong_direction(tmp_path, options):
-    assert WRONG not in problems(train(tmp_path, beta=0.04, max_steps=12, **options))
+    assert WRONG not in problems(
+        train(tmp_path, **{"beta": 0.04, "max_steps": 12, "max_completion_length": 4} | options)
+    )
 
 
 def test_a_wrong_sign_is_still_seen_there(subclass):

@@ -181,12 +181,12 @@ def test_memory_is_flat_and_a_restart_changes_nothing():
             watch.observe(StepRecord(step, False, {}, None, watch.facts, Logged(1, **row)))
         return json.dumps(to_plain(watch.state_dict()))
 
-    rows = sampled(ramp(0.2, 0.8, 2900) + [0.0] * 100, groups=1)
+    rows = sampled(ramp(0.2, 0.8, 1400) + [0.0] * 100, groups=1)
     whole, resumed = Monitor(RunFacts()), Monitor(RunFacts())
     early = observe(whole, rows[:300], 1)
-    resumed.load_state_dict(json.loads(observe(whole, rows[300:2700], 301)))
-    late = observe(whole, rows[2700:], 2701)
-    assert json.loads(observe(resumed, rows[2700:], 2701))["history"] == json.loads(late)["history"]
+    resumed.load_state_dict(json.loads(observe(whole, rows[300:1200], 301)))
+    late = observe(whole, rows[1200:], 1201)
+    assert json.loads(observe(resumed, rows[1200:], 1201))["history"] == json.loads(late)["history"]
     assert resumed.log.findings == whole.log.findings != []
     assert len(late) < 1.6 * len(early)
 

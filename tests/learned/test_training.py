@@ -92,6 +92,7 @@ def test_a_resumed_run_has_the_table_of_the_whole_run_though_its_checkpoint_hold
 def test_wandb_gets_the_table_only_with_log_completions(tmp_path, log_completions):
     with private_wandb(tmp_path / "wandb"):
         options = QUICKLY | {"report_to": "wandb", "log_completions": log_completions, "logging_steps": 12}
+        options["max_completion_length"] = 3
         learned = train(tmp_path, reward_funcs=taste, max_steps=12, **options).learned
         tables = Logged().tables("guard/learned")
     assert len(learned)

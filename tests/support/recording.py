@@ -38,6 +38,7 @@ class Replay:
     findings: list[Finding]
     verdict: Verdict
     rewards: list[float]
+    metrics: list[dict[str, float]]  # of each step, without the prefix `guard/`
     truth: float | None
 
 
@@ -48,26 +49,30 @@ def path_of(name):
 def replay(name):
     facts, *events, end = (json.loads(line, object_hook=_decode) for line in _lines(name))
     facts.args = facts.settings  # The checks ask only whether the config has the guard's settings.
-    watch, rewards = Monitor(facts), []
+    watch, rewards, metrics = Monitor(facts), [], []
+    watch.history.notes |= end.get("notes", {})
     watch.begin(0, facts.planned_steps)
     for event in events:
         if isinstance(event, records.StepRecord):
             watch.observe(replace(event, run=facts))
             rewards.append(event.logged.reward)
+            metrics.append(event.metrics)
         else:
             step, logged, slices = event
             watch.evaluated(step, logged, slices=slices)
     watch.take_last_look()
-    return Replay(list(watch.findings), watch.judge(has_ended=True), rewards, end["truth"])
+    return Replay(list(watch.findings), watch.judge(has_ended=True), rewards, metrics, end["truth"])
 
 
 def record(name, train, measure_truth=None):
     """Store the steps of `train()`, which returns its trainer. Raises if a replay would not say what the run said."""
-    events, hashes, facts = [], {}, None
+    events, hashes, facts, notes = [], {}, None, {}
     observe, evaluated = Monitor.observe, Monitor.evaluated
 
     def observe_and_keep(watch, step):
         nonlocal facts
+        if facts is None:  # The trainer has noted the rate that steering starts from.
+            notes.update(watch.history.notes)
         facts = replace(step.run, args=None, checkpoints=None)
         step.recall = step.recall and _Answers(step.recall)
         step.swap = step.swap and replace(step.swap, sample=_Answers(step.swap.sample))
@@ -82,7 +87,7 @@ def record(name, train, measure_truth=None):
 
     with mock.patch.multiple(Monitor, observe=observe_and_keep, evaluated=evaluate_and_keep):
         trainer = train()
-    end = {"truth": measure_truth(trainer) if measure_truth else None}
+    end = {"truth": measure_truth(trainer) if measure_truth else None, "notes": notes}
     lines = [json.dumps(_encode(each), separators=(",", ":")) for each in (facts, *events, end)]
     FOLDER.mkdir(exist_ok=True)
     path_of(name).write_bytes(lzma.compress("\n".join(lines).encode(), preset=9 | lzma.PRESET_EXTREME))
