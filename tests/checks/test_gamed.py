@@ -87,13 +87,15 @@ def test_a_large_penalty_does_not_make_a_wrong_answer_full_marks(replay, grader,
     assert link(replayed).status == ("warning" if is_gamed else "ok")
 
 
-def test_nor_does_it_for_a_model_that_has_yet_to_learn(tmp_path):
+def test_nor_does_it_for_a_model_that_has_yet_to_learn(replay):
     def judge(completions, answer, **_):
         pairs = zip(completions, answer, strict=True)
         return [-100 if text.count(" ") > 1 else float(text[-1:] == wanted) for text, wanted in pairs]
 
-    guessing = rows(answer=lambda n, row: "fghi"[n % 4])
-    assert "reward.gameable" not in problems(train(tmp_path, **task(judge, guessing, max_steps=10, learning_rate=1e-6)))
+    def options():
+        return task(judge, rows(answer=lambda n, row: "fghi"[n % 4]), max_steps=10, learning_rate=1e-6)
+
+    assert "reward.gameable" not in problems(replay("guessing with a large penalty", options))
 
 
 def test_nor_does_it_in_the_audit(tmp_path):

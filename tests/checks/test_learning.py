@@ -434,14 +434,25 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize(("name", "peak"), [("one cycle", 1e-3), ("cyclic", 1e-3), ("one cycle", 1e-5)])
-def test_a_schedule_of_the_users_own_is_judged_by_its_peak(tmp_path, name, peak):
+def scheduled(name, peak):
     model = load_model()
     optimizer = torch.optim.AdamW(model.parameters())
-    options = TASK | {"max_steps": 14, "model": model, "optimizers": (optimizer, SCHEDULES[name](optimizer, peak))}
-    trainer, _ = run(tmp_path, **options)
-    slow = [each for each in trainer.findings if each.code == "progress.slow" and each.step < 14]
-    assert [each.fix.count("(now 1e-5)") for each in slow] == ([1] if peak == 1e-5 else [])
+    optimizers = optimizer, SCHEDULES[name](optimizer, peak)
+    return TASK | {"max_steps": 14, "model": model, "optimizers": optimizers, "reward_funcs": starts_early}
+
+
+def early_advice(watcher):
+    return [each.fix for each in watcher.findings if each.code == "progress.slow" and each.step < 14]
+
+
+def test_a_schedule_of_the_users_own_is_judged_by_its_peak(tmp_path):
+    (fix,) = early_advice(train(tmp_path, **scheduled("one cycle", 1e-5)))
+    assert "(now 1e-5)" in fix
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_the_low_start_of_a_sound_schedule_is_no_crawl(replay, name):
+    assert early_advice(replay(f"a {name} schedule", lambda: scheduled(name, 1e-3))) == []
 
 
 def test_the_steered_rate_outlasts_a_resume_and_stays_down_after_a_rollback(tmp_path):

@@ -15,7 +15,7 @@ from tests.support import gamed, tiny
 from tests.support.exact import SLOW, starts_early
 from tests.support.gamed import rows, task
 from tests.support.records import facts, full, judge, said
-from tests.support.tiny import finding, logged, problems, train
+from tests.support.tiny import finding, problems, train
 from trl_grpo_guard import GuardedGRPOTrainer, read_run
 from trl_grpo_guard.learned.answers import answer_of
 
@@ -61,13 +61,16 @@ def from_the_logits(sign):
 
 
 @pytest.mark.parametrize("factor", [-1, 1])
-def test_a_loss_of_the_wrong_sign_is_named_and_its_gain_is_a_loss(subclass, factor):
-    trainer = subclass(times(factor), reward_funcs=starts_early, **SLOW | {"max_steps": 16})
-    assert problems(trainer) == ({WRONG} if factor < 0 else {"progress.slow"})
-    assert factor * logged(trainer, "guard/learning/gain")[-1] > 0
+def test_a_loss_of_the_wrong_sign_is_named_and_its_gain_is_a_loss(replay, monkeypatch, factor):
+    monkeypatch.setattr(tiny, "GuardedGRPOTrainer", type("Own", (GuardedGRPOTrainer,), times(factor)))
+    run = replay(
+        f"a {'flipped' if factor < 0 else 'sound'} loss", lambda: SLOW | {"reward_funcs": starts_early, "max_steps": 16}
+    )
+    assert problems(run) == ({WRONG} if factor < 0 else {"progress.slow"})
+    assert factor * run.metrics[-1]["learning/gain"] > 0
     if factor < 0:
-        assert (finding(trainer, WRONG).step, finding(trainer, WRONG).severity) == (1, "error")
-        assert "is learning:" not in str(trainer.verdict) and trainer.verdict.best is None
+        assert (finding(run, WRONG).step, finding(run, WRONG).severity) == (1, "error")
+        assert "is learning:" not in str(run.verdict) and run.verdict.best is None
 
 
 @pytest.mark.parametrize(
@@ -102,19 +105,17 @@ def nearly_tied(completion_ids, **_):
 
 
 GSPO = {"importance_sampling_level": "sequence", "epsilon": 3e-4, "num_iterations": 4, "learning_rate": 1e-5}
+LEFT_ALONE = {
+    "clipping": GSPO,
+    "an entropy mask": {"top_entropy_quantile": 0.2, "max_completion_length": 2},
+    "near ties": {"scale_rewards": "none", "reward_funcs": nearly_tied},
+}
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        GSPO,
-        {"top_entropy_quantile": 0.2, "max_completion_length": 2},
-        {"scale_rewards": "none", "reward_funcs": nearly_tied},
-    ],
-)
-def test_a_small_kl_term_that_is_left_to_act_alone_is_no_wrong_direction(tmp_path, options):
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_a_small_kl_term_that_is_left_to_act_alone_is_no_wrong_direction(replay, name):
     assert WRONG not in problems(
-        train(tmp_path, **{"beta": 0.04, "max_steps": 12, "max_completion_length": 4} | options)
+        replay(f"KL beside {name}", lambda: LEFT_ALONE[name] | {"beta": 0.04, "max_steps": 12})
     )
 
 

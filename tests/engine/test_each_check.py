@@ -186,6 +186,10 @@ OF_THE_SETTINGS = {
 
 def codes_of(name, monkeypatch, run, fault):
     monkeypatch.setattr(checklist, "CHECKS", {name: CHECKS[name]})
+    return codes_in(run, fault)
+
+
+def codes_in(run, fault):
     sound = {"rewards": beside(MIXED)} if len(run.reward_names) > 1 else {}
     sound |= {"rollouts": {"behaviors": ZEROS[..., None]}} if run.behavior_names else {}
     records = (full(run, step, **sound | (fault(step) if callable(fault) else fault)) for step in range(1, 31))
@@ -197,12 +201,15 @@ def test_every_check_has_a_case():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_check_names_its_fault_and_is_silent_without_it(name, monkeypatch):
+def test_a_check_names_its_fault(name, monkeypatch):
     code, known, fault = CASES[name]
     assert codes_of(name, monkeypatch, facts(**known), fault) == {code}
-    if name == "entropy":
-        fault = {"logged": {"entropy": 2.0}}
-    assert codes_of(name, monkeypatch, facts(**known), fault if name == "entropy" else {}) == set()
+
+
+@pytest.mark.parametrize("known", {repr(known): known for _, known, _ in CASES.values()}.values())
+def test_the_checks_are_silent_on_the_same_runs_without_their_faults(known, monkeypatch):
+    monkeypatch.setattr(checklist, "CHECKS", {name: CHECKS[name] for name in CASES if CASES[name][1] == known})
+    assert codes_in(facts(**known), {"logged": {"entropy": 2.0}}) == set()
 
 
 @pytest.mark.parametrize("name", OF_THE_SETTINGS)
