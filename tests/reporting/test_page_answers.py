@@ -97,7 +97,8 @@ def test_with_no_blocked_task_the_page_says_so(tmp_path):
 
 
 def test_a_rollback_is_in_the_headline_and_on_the_charts(browser, tmp_path):
-    open_report(browser, read_run(store_rolled_back_run(tmp_path)).report(), PHONE)
+    (store_rolled_back_run(tmp_path) / "guard/snapshot.json").unlink()  # So the verdict is formed from the findings.
+    open_report(browser, read_run(tmp_path).report(), PHONE)
     story = "Earlier, the reward fell from step 14. At step 30 the run was rolled back to step 10."
     assert browser.find_element("css selector", ".headline").text.endswith(story)
     assert texts(browser, "#learning .annotation-text") == ["back to 10", "fell at 14"]

@@ -43,7 +43,9 @@ class Page:
 
 
 def words(markup):
-    return " ".join(html.unescape(re.sub(r"<script.*?</script>|<[^>]*>", " ", markup)).split())
+    return " ".join(
+        html.unescape(re.sub(r"(?s)<script.*?</script>|<template.*?</template>|<[^>]*>", " ", markup)).split()
+    )
 
 
 def test_a_finished_run_shows_every_part(tmp_path):

@@ -93,8 +93,8 @@ def test_the_panes_follow_a_finding_or_a_step(browser, tmp_path):
     first, second = (pane.rect for pane in browser.find_elements("css selector", ".pane"))
     assert first["y"] == second["y"] and first["x"] < second["x"]
     assert texts(browser, ".pane:first-child .group:first-child .scores > *") == [
-        *["reward 1", "advantage +0.5", "exact 1 · 3 tokens"],
-        *["reward 0", "advantage -0.5", "cut off", "exact 0 · 8 tokens"],
+        *["reward 1", "advantage +0.5", "exact 1", "3 tokens"],
+        *["reward 0", "advantage -0.5", "cut off", "exact 0", "8 tokens"],
     ]
 
     moment.select_by_visible_text("The first and the last step")

@@ -1,4 +1,3 @@
-import json
 import re
 from dataclasses import replace
 from itertools import pairwise
@@ -11,20 +10,26 @@ from tests.reporting.stored_runs import (
     store_rollouts,
     store_run,
 )
-from tests.reporting.test_report import Page
+from tests.reporting.test_report import Page, words
 from tests.support.tiny import train
 from trl_grpo_guard.report.rollout_log import RolloutLog
 
 
 def held_steps(page):
-    return json.loads(re.search(r'id="rollout-steps">(.*?)</script>', page.source, re.S)[1])
+    """By step: what is said of its number of groups, and the HTML of each."""
+    steps = re.findall(r'<template id="step-(\d+)" title="(.*?)">(.*?)</template>', page.source, re.S)
+    return {int(step): (count, groups.split("</details>")[:-1]) for step, count, groups in steps}
+
+
+def cells(group, kind):
+    return [words(cell) for cell in re.findall(rf'class="{kind}">(.*?)</(?:div|p)>', group, re.S)]
 
 
 def moments(page):
     """The two steps of each choice."""
-    steps = held_steps(page)
-    options = re.findall(r'data-panes="(\d+) (\d+)"[^>]*>(.*?)</option>', page.source)
-    return {label: (steps[int(left)]["step"], steps[int(right)]["step"]) for left, right, label in options}
+    options = re.findall(r'data-panes="step-(\d+) step-(\d+)"[^>]*>(.*?)</option>', page.source)
+    assert {int(step) for *steps, _ in options for step in steps} <= held_steps(page).keys()
+    return {label: (int(left), int(right)) for left, right, label in options}
 
 
 def test_a_finding_points_to_the_nearest_readable_steps(tmp_path):
@@ -45,22 +50,22 @@ def test_a_finding_points_to_the_nearest_readable_steps(tmp_path):
 def test_a_rollout_with_another_prompt_than_its_group_shows_it(tmp_path):
     mixed = replace(make_rollouts("\u202e", groups=1), prompts=["one", "another"])
     RolloutLog(store_run(tmp_path, make_snapshot()), 1).add(1, mixed, ["exact"], [])
-    (group,) = held_steps(Page(tmp_path))[0]["groups"]
-    assert [rollout.get("prompt") for rollout in group["rollouts"]] == [None, "another"]
-    assert group["rollouts"][0]["text"] == r"won \u202e"
+    _, (group,) = held_steps(Page(tmp_path))[1]
+    assert cells(group, "prompt") == ["one", "another"]
+    assert cells(group, "tokens")[0] == r"won \u202e"
 
 
 def test_a_long_run_is_covered_evenly(tmp_path):
     store_rollouts(store_run(tmp_path, make_snapshot()), range(1, 401))
     page = Page(tmp_path)
-    steps = [step["step"] for step in held_steps(page)]
+    steps = list(held_steps(page))
     assert max(later - earlier for earlier, later in pairwise(steps)) == 4
     assert "The page holds 200 of 400 stored steps." in page.text
 
 
 def test_long_texts_that_grow_when_escaped_keep_the_page_under_10_mb(tmp_path):
     said = "<'\U0001f600\x00" * 500
-    text = "<'\x00" + "\U0001d400" * 8000  # JSON takes 12 bytes for such a letter.
+    text = "<'\x00" + "\U0001d400" * 8000  # Such a letter takes 4 bytes.
     sample = {"prompt": "\u202e" * 2000, "completion": "\u202e" * 2000}
     changes = {"message": said, "fix": said, "evidence": {"summary": said, "samples": [sample] * 4}}
     findings = [make_finding(step=step % 40 + 1, subject=str(step), **changes) for step in range(70)]
@@ -69,16 +74,16 @@ def test_long_texts_that_grow_when_escaped_keep_the_page_under_10_mb(tmp_path):
     assert page.path.stat().st_size < 10_000_000
     assert "Showing 30 of 70 findings" in page.text
     assert re.search(r"The page holds \d+ of 40 stored steps", page.text)
-    first = held_steps(page)[0]
-    assert 0 < len(first["groups"]) < first["generated"] == 4
-    assert [" characters …] " in rollout["text"] for rollout in first["groups"][0]["rollouts"]] == [True, True]
+    count, groups = held_steps(page)[1]
+    assert 0 < len(groups) < 4 and count == f"{len(groups)} of 4 groups"
+    assert [" characters …] " in text for text in cells(groups[0], "tokens")] == [True, True]
 
 
 def test_trls_own_completions_are_shown(tmp_path):
     train(tmp_path, stock=True, log_completions=True, num_completions_to_print=1)
     page = Page(tmp_path / "run")
     steps = held_steps(page)
-    assert [(step["step"], step["generated"]) for step in steps] == [(1, 4), (2, 4), (3, 4)]
-    assert [len(group["rollouts"]) for group in steps[0]["groups"]] == [4, 4, 4, 4]
-    rollout = steps[0]["groups"][0]["rollouts"][0]
-    assert rollout["details"] == f"early_letters {rollout['reward']}"
+    assert {step: count for step, (count, _) in steps.items()} == dict.fromkeys([1, 2, 3], "4 groups")
+    scores = [cells(group, "scores") for group in steps[1][1]]
+    assert list(map(len, scores)) == [4, 4, 4, 4]
+    assert re.fullmatch(r"reward (\S+) advantage \S+ early_letters \1", scores[0][0])

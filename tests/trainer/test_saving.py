@@ -13,7 +13,7 @@ from tests.support.outcomes import poison
 from tests.support.tiny import WORDS, early_letters, finding, logged, make_trainer, prompts, train, weights
 from trl_grpo_guard import GuardCallback, read_run
 from trl_grpo_guard.monitor.verdict import issues_of
-from trl_grpo_guard.report.rollout_view import step_readers, view_rollouts
+from trl_grpo_guard.report.rollout_view import RolloutView
 
 pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
 SHORT = {"max_steps": 6, "save_strategy": "steps", "save_steps": 2}
@@ -212,11 +212,9 @@ def test_each_of_two_rollbacks_is_told_once_and_shown_with_its_own_rollouts(tmp_
     run = read_run(tmp_path / "run")
     assert str(run.verdict).count("rolled back 2 times") == 1
     issues = issues_of(run.findings, run.verdict)
-    view = view_rollouts(step_readers(run, []), issues, [], 10**6)
+    moments = RolloutView(run, issues, 10**6, []).moments.values()
     before = {
-        issue.finding.subject: view.steps[view.pairs[place][0]]["rollback"]
-        for place, issue in enumerate(issues, start=1)
-        if issue.finding.code == "guard.rolled_back"
+        each.finding.subject: each.before.rollback for each in moments if each.finding.code == "guard.rolled_back"
     }
     assert before == {"1": 1, "2": 2}
 

@@ -14,7 +14,7 @@ from ..monitor.text import html_table, printable
 from ..monitor.upgrades import stored_verdict
 from ..monitor.verdict import issues_of
 from .files import keep_off_the_hub
-from .rendering import POLICY, render, save_page
+from .rendering import render_page, save_page
 
 if TYPE_CHECKING:
     import pandas
@@ -122,14 +122,13 @@ def read_audit(folder: Path) -> Diagnosis:
 def write_page(found: Diagnosis, folder: Path) -> Path:
     assert found.audit is not None
     status = "ok" if found.healthy else found.verdict.status
-    page = render(
+    page = render_page(
         "audit.html.jinja",
-        policy=POLICY,
+        has_charts=False,
         found=found,
         issues=issues_of(found, found.verdict),
         audit=found.audit,
         status=status,
-        links=found.verdict.links,
         remarks=_remarks(found.audit) + _stage_lines(found.stages),
         commonest=_commonest(found.audit),
         pass_mark=_pass_mark(found.audit),

@@ -5,13 +5,13 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
-from ..monitor.findings import PastRollback
 from ..monitor.records import EVALUATION_SET, LOGGED_AS_LARGEST, LOGGED_AS_LATEST, with_current_names
 from ..monitor.rollouts import ROUTES
 from ..monitor.text import printable
@@ -19,7 +19,7 @@ from ..objective.metrics import GRANULARITIES
 
 Points = dict[int, float]  # A key's finite values by step, in order.
 
-GAIN = "guard/learning/gain"
+ESTIMATED_GAIN = "guard/learning/gain"
 PALETTE_SIZE = 6
 # A longer curve is drawn as its means over a few buckets, in front of a faint line through the extremes of many.
 _MEAN_BUCKETS = 32
@@ -94,7 +94,7 @@ _PROGRESS = (
     ),
     Curve(
         "Gain, estimated from the gradients",
-        {GAIN: "estimate"},
+        {ESTIMATED_GAIN: "estimate"},
         "For a reward that is too noisy to show it. It stops at the first stage or taught solution.",
     ),
     Curve("Each reward", {"rewards/*/mean": "*"}, "One that never moves teaches nothing."),
@@ -104,9 +104,10 @@ _PROGRESS = (
         "A fall that follows a high rate calls for a lower one.",
     ),
 )
-MEASURED_GAIN = Curve(
+MEASURED_GAIN = "guard/reward/dataset, less its start"  # It is not logged, so only the page has it.
+GAIN_SO_FAR = Curve(
     "Gain so far",
-    {"gain": "measured"},
+    {MEASURED_GAIN: "measured"},
     "The reward on the whole dataset, less its level at the start. Stages and solutions are not counted.",
 )
 _PATH = (
@@ -273,20 +274,14 @@ class Chart:
     def flat_values(self) -> list[float]:
         return list(dict.fromkeys(value for line in self.lines for value in line.points.values()))
 
-    def with_abandoned(self, stretches: Sequence[dict[str, Points]]) -> "Chart":
-        """Add the steps that each rollback gave up, branching off their line. A stack has no room for them."""
-        ours = [line for line in self.lines if not line.is_other and not self.curve.stacked]
-        branches = [_branch(line, stretch[line.key]) for stretch in stretches for line in ours if line.key in stretch]
-        return replace(self, abandoned=branches)
-
-    def spec(self, marks: Sequence[tuple[int, str]] = (), rollbacks: Sequence[PastRollback] = ()) -> dict[str, Any]:
-        """What report.js draws. `marks` are the steps at which problems began, and their severities."""
+    @cached_property
+    def spec(self) -> dict[str, Any]:
+        """What report.js draws."""
         positive = all(value > 0 for line in self.lines + self.abandoned for value in line.points.values())
         scale = "linear" if self.curve.scale == "log" and not positive else self.curve.scale
         drawn = _on_the_same_steps(self.lines) if self.curve.stacked else self.lines
         lines = [*map(_abandoned_spec, self.abandoned), *map(self._line_spec, drawn)]
-        marked = {"marks": list(marks), "rollbacks": [asdict(each) for each in rollbacks]}
-        return {"scale": scale, "stacked": self.curve.stacked, "lines": lines, **marked}
+        return {"scale": scale, "stacked": self.curve.stacked, "lines": lines}
 
     def _line_spec(self, line: Line) -> dict[str, Any]:
         steps, values = _arrays(line.points)
@@ -319,8 +314,14 @@ def logging_interval(metrics: dict[str, Points]) -> int:
     return max(int(np.median(np.diff([0, *steps])[-max(len(steps) - 1, 1) :])), 1)
 
 
-def build_chart(curve: Curve, metrics: dict[str, Points], other: dict[str, Points], other_name: str) -> Chart | None:
-    """`None` when neither run logged any of the curve's keys. A stack has no room for a second run."""
+def build_chart(
+    curve: Curve,
+    metrics: dict[str, Points],
+    other: dict[str, Points],
+    other_name: str,
+    abandoned: Sequence[dict[str, Points]],
+) -> Chart:
+    """With the lines of a second run, and the steps that each rollback gave up. A stack has no room for either."""
     other = {} if curve.stacked else other
     lines = []
     for index, (key, label) in enumerate(_labels(curve, {**metrics, **other})[:_MAX_LINES]):
@@ -334,7 +335,9 @@ def build_chart(curve: Curve, metrics: dict[str, Points], other: dict[str, Point
     # Without routing every task is fresh, and that line would hide under the reward's own.
     if "reward" in metrics and "guard/reward/dataset" not in metrics:
         lines = [line for line in lines if line.key != "guard/reward/fresh"]
-    return Chart(curve, lines) if lines else None
+    ours = [line for line in lines if not line.is_other and not curve.stacked]
+    branches = [_branch(line, stretch[line.key]) for stretch in abandoned for line in ours if line.key in stretch]
+    return Chart(curve, lines, branches)
 
 
 def _bucket_means(steps: np.ndarray, values: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

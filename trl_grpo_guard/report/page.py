@@ -4,22 +4,23 @@ import math
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import mean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..learned.table import Example, Pattern
+from ..learned.table import Example
 from ..monitor import storage
 from ..monitor.catalogue import link_of
 from ..monitor.findings import Finding, past_rollbacks
 from ..monitor.records import numbers_in
-from ..monitor.snapshot import PROGRESS, SCORES, Snapshot, Status, TaskEntry, Verdict
+from ..monitor.snapshot import PROGRESS, Snapshot, Status, TaskEntry, Verdict
 from ..monitor.verdict import Issue, issues_of
 from ..stats.trend import find_trend
 from .charts import (
-    GAIN,
+    ESTIMATED_GAIN,
+    GAIN_SO_FAR,
     MEASURED_GAIN,
     QUESTIONS,
     SECTIONS,
@@ -32,104 +33,81 @@ from .charts import (
     points_by_key,
 )
 from .ranking import Answer, Ranking, rank, short_names
-from .rendering import duration, heat_rows, number, page_frame, render, save_page, sentence
-from .rollout_view import onset_of, step_readers, view_rollouts
+from .rendering import duration, heat_rows, render_page, save_page, sentence
+from .rollout_view import RolloutView, onset_of
 
 if TYPE_CHECKING:
     from ..runs.run import Run
 
 # These bound the page whatever the run logged. It says so when it leaves something out.
-_LIMITS = {
-    "findings": 60,
-    "samples": 4,
-    "tasks": 200,
-    "worst_tokens": 30,
-    "other_metrics": 100,
-    "settings": 100,
-    "rollbacks": 8,
-}
+_LIMITS = {"findings": 60, "samples": 4, "tasks": 200, "worst_tokens": 30, "other_metrics": 100, "settings": 100}
+_MAX_ROLLBACKS = 8
 _PAGE_BYTES = 9_800_000  # What is left of 10 MB is for the markup around the rollouts.
 _LEAST_ROLLOUT_BYTES = 1_000_000
 _MOST_ROLLOUT_BYTES = 3_000_000
 _MAX_MARKS = 30
 _PATTERNS_NAMED = 2
 _EXAMPLE_CHARACTERS = 900
-_PROMPT_CHARACTERS = 300
 _TITLES = {"ok": "Healthy", "warning": "Needs attention", "error": "Failing", "not checked": "Not proven"}
-# Title, keys in order of preference, and whether it is a share. Two runs may have it under different keys.
-# The scores are not among them, as the answers give those.
-_FIGURES = (
-    ("Groups with signal", ("guard/groups/train",), True),
-    ("KL from the reference", ("guard/kl/value", "kl"), False),
-    ("Entropy", ("entropy",), False),
-)
 
 
 @dataclass(frozen=True)
 class DrawnSection:
-    """A section's charts. Those that never moved are only named."""
+    """A section's charts. `marks` are the steps at which its problems began, and their severities."""
 
     section: Section
     status: Status
     charts: list[Chart]
-    flat: list[Chart]
     marks: list[tuple[int, str]]
 
 
 def write_report(run: "Run", other: "Run | None", is_live: bool = False) -> Path:
-    """Write the page, with the curves of `other` laid over it. A page that `is_live` reloads itself."""
+    """Write the page, with the curves of `other` laid over it."""
     name, other_name = short_names([run.place, other.place]) if other else (run.log.name or run.log.folder.name, "")
     pair = rank({name: run, other_name: other}, {}) if other else None
     issues = issues_of(run.findings, run.verdict)
     status, title, progress = _state(run)
     damaged = list(run.damaged)  # What is read for the page alone adds to it.
     abandoned = _read_abandoned(run.log.folder, damaged) if run.log.owns_guard_files else []
-    readers = step_readers(run, damaged)
-    rollbacks = past_rollbacks(run.findings)
-    headline = run.verdict.headline.removeprefix(f"{title}: ")
+    sections, rest = _charts(run, other.points if other else {}, other_name, abandoned[-_MAX_ROLLBACKS:])
     shows_tokens = any(_is_about_tokens(issue.finding) and not issue.cleared for issue in issues)
-    context = page_frame(is_live, "report.js", "rollouts.js") | {
-        "run": run,
-        "other": other,
-        "name": name,
-        "other_name": other_name,
-        "snapshot": run.snapshot,
-        "status": status,
-        "title": title,
-        "headline": rollbacks[-1].added_to(headline) if rollbacks else headline,  # An earlier release left it out.
-        "progress": progress,
-        "damaged": [(name, damaged), (other_name, other.damaged if other else [])],
-        "questions": QUESTIONS,
-        "answers": _answers(run, issues, pair),
-        "figures": _figures(run, other),
-        "scores": _scores(pair, name),
-        "onsets": [onset_of(issue.finding, run.patterns or []) for issue in issues],
-        "learned": [_drawn_pattern(pattern) for pattern in run.patterns or []],
-        "tasks": _hardest_first(run.snapshot.tasks),
-        "statuses": TASK_STATUSES,
-        "issues": issues,
-        "abandoned": abandoned,
-        "differences": pair.settings if pair else {},
-        "heat_rows": heat_rows(run.snapshot.token_rows, with_text=True) if shows_tokens else [],
-        "stored_steps": len(readers),
-    }
+    render = partial(
+        render_page,
+        "report.html.jinja",
+        is_live=is_live,
+        run=run,
+        other=other,
+        name=name,
+        other_name=other_name,
+        pair=pair,
+        last_step=run.last_step,
+        status=status,
+        title=title,
+        progress=progress,
+        damaged=[(name, damaged), (other_name, other.damaged if other else [])],
+        questions=QUESTIONS,
+        answers=_answers(run, issues, pair),
+        issues=issues,
+        sections=sections,
+        rest=rest,
+        abandoned=abandoned,
+        rollbacks=list(map(asdict, past_rollbacks(run.findings)[-_MAX_ROLLBACKS:])),
+        max_rollbacks=_MAX_ROLLBACKS,
+        tasks=_hardest_first(run.snapshot.tasks),
+        statuses=TASK_STATUSES,
+        in_pieces=_in_pieces,
+        heat_rows=heat_rows(run.snapshot.token_rows) if shows_tokens else [],
+    )
     # The rollouts get the room that the rest leaves. Where that is too little, the rest is cut down.
     for divisor in (1, 2, 4, 8):
         limits = {part: max(limit // divisor, 1) for part, limit in _LIMITS.items()}
-        sections, rest = _charts(run, other.points if other else {}, other_name, abandoned[-limits["rollbacks"] :])
-        context |= {
-            "limits": limits,
-            "sections": sections,
-            "rest": rest,
-            "rollbacks": rollbacks[-limits["rollbacks"] :],
-        }
-        page = render("report.html.jinja", **context, rollouts=None)
+        page = render(limits=limits, rollouts=None)
         room = min(_PAGE_BYTES - len(page.encode()), _MOST_ROLLOUT_BYTES)
         if room >= _LEAST_ROLLOUT_BYTES:
             break
-    if readers:
-        rollouts = view_rollouts(readers, issues[: limits["findings"]], run.patterns or [], room)
-        page = render("report.html.jinja", **context, rollouts=rollouts)
+    rollouts = RolloutView(run, issues[: limits["findings"]], room, damaged)
+    if rollouts.stored:
+        page = render(limits=limits, rollouts=rollouts if rollouts.steps else None)
     return save_page(_page_path(run), page)
 
 
@@ -247,62 +225,31 @@ def _hardest_first(tasks: Sequence[TaskEntry]) -> list[TaskEntry]:
     return sorted(tasks, key=ease)
 
 
-def _scores(pair: Ranking | None, name: str) -> dict[str, str] | None:
-    """The two scores that the last answer compares, where the runs have the same rewards."""
-    if pair is None or len(pair.leaderboards) > 1:
-        return None
-    (board,) = pair.leaderboards
-    ours, theirs = sorted(board.runs, key=lambda each: each.name != name)
-    return {
-        "title": f"{sentence(SCORES[board.by])}, last fifth",
-        "ours": ours.shown_score,
-        "theirs": theirs.shown_score,
-    }
-
-
-def _figures(run: "Run", other: "Run | None") -> list[dict[str, str | None]]:
-    figures = []
-    for title, keys, is_share in _FIGURES:
-        first, last = _ends(run.points, keys, is_share)
-        _, theirs = _ends(other.points if other else {}, keys, is_share)
-        if last:
-            figures.append({"title": title, "first": first, "last": last, "other": theirs})
-    return figures
-
-
-def _ends(points: dict[str, Points], keys: Sequence[str], is_share: bool) -> tuple[str | None, str | None]:
-    """The means over the first and the last tenth, for the first of `keys` that was logged."""
-    values = next((list(points[key].values()) for key in keys if key in points), None)
-    if values is None:
-        return None, None
-    tenth = max(len(values) // 10, 1)
-    first, last = mean(values[:tenth]), mean(values[-tenth:])
-    return (f"{first:.0%}", f"{last:.0%}") if is_share else (number(first), number(last))
-
-
 def _charts(
     run: "Run", other: dict[str, Points], other_name: str, abandoned: list[dict[str, Points]]
 ) -> tuple[dict[str, DrawnSection], list[Chart]]:
     """Each section that has a chart, by its name, and a chart for each key that none of them covers."""
+    points, other = dict(run.points), dict(other)
+    trend, routed_reward = find_trend(run.scores["training"]), points.get("guard/reward/dataset")
+    if routed_reward and math.isfinite(trend.before):
+        points[MEASURED_GAIN] = {step: reward - trend.before for step, reward in routed_reward.items()}
+    # The gradients' estimate of the gain is no match for a measured one, and cannot see through stages.
+    if trend.is_rising or trend.is_falling or run.snapshot.task_counts or routed_reward:
+        points.pop(ESTIMATED_GAIN, None)
+        other.pop(ESTIMATED_GAIN, None)
+    build = partial(build_chart, metrics=points, other=other, other_name=other_name, abandoned=abandoned)
+
     sections = {}
     covered = {"epoch", "guard/reward/fresh"}
-    # The gradients' estimate of the gain is no match for a measured one, and cannot see through stages.
-    trend, routed_reward = find_trend(run.scores["training"]), run.points.get("guard/reward/dataset", {})
-    if trend.is_rising or trend.is_falling or run.snapshot.task_counts or routed_reward:
-        covered.add(GAIN)
     for section in SECTIONS:
-        curves = [curve for curve in section.curves if GAIN not in covered.intersection(curve.lines)]
-        built = [build_chart(curve, run.points, other, other_name) for curve in curves]
-        if routed_reward and PROGRESS in section.links and math.isfinite(trend.before):
-            gain = {step: reward - trend.before for step, reward in routed_reward.items()}
-            built.insert(1, build_chart(MEASURED_GAIN, run.points | {"gain": gain}, {}, ""))
-        charts = [chart.with_abandoned(abandoned) for chart in built if chart]
+        curves = list(section.curves)
+        if PROGRESS in section.links:
+            curves.insert(1, GAIN_SO_FAR)
+        charts = [chart for chart in map(build, curves) if chart.lines]
         if charts:
             sections[section.name] = _drawn_section(section, charts, run)
             covered |= {line.key for chart in charts for line in chart.lines}
-    curves = [Curve(key, {key: key}, "") for key in sorted(run.points.keys() - covered)]
-    rest = [build_chart(curve, run.points, other, other_name) for curve in curves]
-    return sections, [chart.with_abandoned(abandoned) for chart in rest if chart]
+    return sections, [build(Curve(key, {key: key}, "")) for key in sorted(points.keys() - covered)]
 
 
 def _drawn_section(section: Section, charts: list[Chart], run: "Run") -> DrawnSection:
@@ -311,13 +258,8 @@ def _drawn_section(section: Section, charts: list[Chart], run: "Run") -> DrawnSe
     if any("reward" in chart.curve.lines for chart in charts):  # A reward function that is alone only repeats it.
         charts = [c for c in charts if "rewards/*/mean" not in c.curve.lines or len({each.key for each in c.lines}) > 1]
     statuses = [link.status for link in run.verdict.links if link.name in section.links]
-    return DrawnSection(
-        section=section,
-        status=min(statuses, key=("error", "warning", "ok", "not checked").index, default="not checked"),
-        charts=[chart for chart in charts if not chart.is_flat],
-        flat=[chart for chart in charts if chart.is_flat],
-        marks=sorted(marks)[:_MAX_MARKS],
-    )
+    status = min(statuses, key=("error", "warning", "ok", "not checked").index, default="not checked")
+    return DrawnSection(section, status, charts, sorted(marks)[:_MAX_MARKS])
 
 
 def _read_abandoned(folder: Path, damaged: list[str]) -> list[dict[str, Points]]:
@@ -337,21 +279,8 @@ def _is_about_tokens(finding: Finding) -> bool:
     return finding.code.startswith(("ratio.", "mask.", "correction.")) and not is_rounding
 
 
-def _drawn_pattern(pattern: Pattern) -> dict[str, Any]:
-    """`points` and `onset` are in hundredths of the chart's width and height."""
-    first, last = pattern.curve[0][0], pattern.curve[-1][0]
-
-    def across(step: int) -> float:
-        return round(100 * (step - first) / (last - first), 2)
-
-    points = " ".join(f"{across(step)},{100 * (1 - share):.1f}" for step, share in pattern.curve)
-    examples = list(map(_in_pieces, pattern.examples))
-    return {"row": pattern, "points": points, "onset": across(pattern.since_step), "examples": examples}
-
-
-def _in_pieces(example: Example) -> dict[str, Any]:
-    """Every second piece of the rollout is a match."""
+def _in_pieces(example: Example) -> list[str]:
+    """An excerpt of the rollout, in which every second piece is a match."""
     shown = example.excerpt(_EXAMPLE_CHARACTERS)
     edges = [0, *(edge for span in shown.spans for edge in span), len(shown.text)]
-    prompt = shown.prompt if len(shown.prompt) <= _PROMPT_CHARACTERS else f"…{shown.prompt[-_PROMPT_CHARACTERS:]}"
-    return {"step": shown.step, "prompt": prompt, "pieces": [shown.text[start:end] for start, end in pairwise(edges)]}
+    return [shown.text[start:end] for start, end in pairwise(edges)]

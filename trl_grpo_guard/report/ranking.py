@@ -21,7 +21,7 @@ from ..settings import DEFAULT_REFILL_ROUNDS, GuardSettings
 from ..stats.trend import final_mean
 from .charts import PALETTE_SIZE, Chart, Curve, Line, logging_interval
 from .files import without_secrets
-from .rendering import number, page_frame, render, save_page
+from .rendering import number, render_page, save_page
 
 if TYPE_CHECKING:
     from ..runs.run import Run
@@ -44,7 +44,7 @@ _REASONS_GIVEN = 2
 _LONGEST_CELL = 40
 _LONGEST_HEADLINE = 90
 # These bound the page, which says when it leaves something out.
-_LIMITS = {"curves": 100, "settings": 40, "findings": 8}
+_LIMITS = {"curves": 100, "settings": 40}
 _CURVES = {
     "guard/shadow/score": Curve("Shadow score", {}, "Held-out prompts, with their own grader."),
     "eval_reward": Curve("Evaluation reward", {}, "Held-out prompts."),
@@ -109,6 +109,10 @@ class Leaderboard:
     runs: list[RankedRun]
 
     @property
+    def score_name(self) -> str:
+        return SCORES[self.by]
+
+    @property
     def leader(self) -> RankedRun | None:
         return self.runs[0] if self.runs[0].rank else None
 
@@ -116,7 +120,7 @@ class Leaderboard:
     def comparison(self) -> str:
         """A sentence on the leader's score, and on that of the next run with a rank."""
         first = self.runs[0]
-        score = f"{SCORES[self.by]} averages {first.shown_score}"
+        score = f"{self.score_name} averages {first.shown_score}"
         if len(self.runs) < 2 or self.runs[1].rank is None:
             return f"Over the last fifth, its {score}."
         second = self.runs[1]
@@ -219,7 +223,7 @@ class Ranking:
 
     def title_of(self, board: Leaderboard) -> str:
         rewards = f"Rewards: {board.rewards or 'not named in the log'}. " if len(self.leaderboards) > 1 else ""
-        return f"{rewards}The score is the {SCORES[board.by]} over the last fifth of each run."
+        return f"{rewards}The score is the {board.score_name} over the last fifth of each run."
 
     def __str__(self) -> str:
         answer = self.answer
@@ -257,8 +261,9 @@ def rank(runs: Mapping[str, "Run"], unreadable: dict[str, str]) -> Ranking:
 
 def write_comparison(ranking: Ranking, folder: Path, is_live: bool = False) -> Path:
     charts = [_charts(board.runs[: _LIMITS["curves"]]) for board in ranking.leaderboards]
-    frame = page_frame(is_live, "report.js")
-    page = render("comparison.html.jinja", ranking=ranking, charts=charts, look=_look, limits=_LIMITS, **frame)
+    page = render_page(
+        "comparison.html.jinja", is_live=is_live, ranking=ranking, charts=charts, look=_look, limits=_LIMITS
+    )
     return save_page(folder / storage.GUARD_DIR / "runs.html", page)
 
 

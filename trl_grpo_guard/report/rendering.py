@@ -20,7 +20,7 @@ from ..monitor.snapshot import TokenRow
 from ..monitor.text import printable
 from .files import keep_off_the_hub
 
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
 _OUR_HEADING = b'<div class="run"><b>GRPO guard</b>'  # Every release's pages have it.
 _SIGNS_OF_AN_OUTPUT_DIR = (
     "checkpoint-*",
@@ -40,6 +40,13 @@ def render(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(context)
 
 
+def render_page(template: str, has_charts: bool = True, is_live: bool = False, **context: Any) -> str:
+    """Render a template that extends `page.html.jinja`. A page that `is_live` reloads itself."""
+    scripts, policy = _scripts_and_policy() if has_charts else ([], _POLICY)
+    built_at = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
+    return render(template, scripts=scripts, policy=policy, built_at=built_at, is_live=is_live, **context)
+
+
 def save_page(path: Path, page: str) -> Path:
     """Write the page, and return `path`. A file of that name which is no page of ours is renamed, and so kept."""
     # An audit's page lies deeper in the guard's folder.
@@ -57,25 +64,18 @@ def save_page(path: Path, page: str) -> Path:
     return path
 
 
-def asset(name: str) -> Markup:
+def _asset(name: str) -> Markup:
     """One of our own style sheets or scripts, to be inlined as it is."""
     return Markup((files(__package__) / "templates" / name).read_text(encoding="utf-8"))
 
 
-def page_frame(is_live: bool, *script_names: str) -> dict[str, Any]:
-    """What every page with charts is rendered with."""
-    scripts, policy = _scripts_and_policy(*script_names)
-    built_at = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
-    return {"scripts": scripts, "policy": policy, "built_at": built_at, "is_live": is_live}
-
-
 @cache
-def _scripts_and_policy(*names: str) -> tuple[list[Markup], str]:
+def _scripts_and_policy() -> tuple[list[Markup], str]:
     """The policy lets these scripts run, and nothing else run or load."""
     plotly = Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
-    scripts = [plotly, *map(asset, names)]
+    scripts = [plotly, _asset("report.js"), _asset("rollouts.js")]
     hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
-    return scripts, f"{POLICY}; script-src {hashes}"
+    return scripts, f"{_POLICY}; script-src {hashes}"
 
 
 def number(value: object) -> str:
@@ -107,20 +107,17 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-def heat_rows(rows: Sequence[TokenRow], with_text: bool) -> list[dict[str, Any]]:
-    """Colour completions by trainer / sampler. The rows share one budget of tokens.
-
-    Without text, every token is the same blank.
-    """
+def heat_rows(rows: Sequence[TokenRow]) -> list[dict[str, Any]]:
+    """Colour completions by trainer / sampler. The rows share one budget of tokens."""
     drawn = []
     for row in rows:
         limit = max(_HEAT_MAP_TOKENS // len(rows), 1)
         tokens = list(zip(row.tokens, row.log_ratios, row.trained, strict=False))
         gaps = [abs(ratio) for _, ratio, trained in tokens if trained and ratio is not None and math.isfinite(ratio)]
-        cells = [(text if with_text else "■", *_shade(ratio, trained)) for text, ratio, trained in tokens[:limit]]
+        cells = [(text, *_shade(ratio, trained)) for text, ratio, trained in tokens[:limit]]
         drawn.append(
             {
-                "prompt": row.prompt if with_text else "",
+                "prompt": row.prompt,
                 "cells": cells,
                 "trained": sum(row.trained),
                 "masked": len(tokens) - sum(row.trained),
@@ -152,9 +149,10 @@ def _environment() -> Environment:
         autoescape=True,
         finalize=_finalize,
         undefined=StrictUndefined,
+        auto_reload=False,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(number=number, sentence=sentence, shorten=shorten)
-    environment.globals.update(asset=asset, shade_edges=_SHADE_EDGES)
+    environment.globals.update(asset=_asset, shade_edges=_SHADE_EDGES)
     return environment

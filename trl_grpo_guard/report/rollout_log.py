@@ -19,7 +19,6 @@ from ..monitor.rollouts import Rollouts, as_text
 if TYPE_CHECKING:
     import pyarrow
 
-REWARD_PREFIX = "rewards/"
 _NEEDED_COLUMNS = {"step", "group", "prompt", "completion", "reward", "advantage"}
 _MOST_STEPS_READ = 256
 _BLOCK_BYTES = 4096
@@ -37,8 +36,12 @@ class StepKey(NamedTuple):
     step: int
 
     @property
+    def name(self) -> str:
+        return (f"abandoned-{self.rollback}-" if self.rollback else "") + f"step-{self.step:07d}"
+
+    @property
     def file_name(self) -> str:
-        return (f"abandoned-{self.rollback}-" if self.rollback else "") + f"step-{self.step:07d}.parquet"
+        return f"{self.name}.parquet"
 
 
 def log_folder(output_dir: Path) -> Path:
@@ -122,7 +125,7 @@ def _reward_columns(names: Sequence[str]) -> list[str]:
     columns = []
     for name in names:
         seen[name] += 1
-        columns.append(REWARD_PREFIX + _utf8(name).decode() + (f" ({seen[name]})" if seen[name] > 1 else ""))
+        columns.append(f"rewards/{_utf8(name).decode()}" + (f" ({seen[name]})" if seen[name] > 1 else ""))
     return columns
 
 

@@ -29,7 +29,7 @@ class Trackers:
         self._shares_text = shares_text(args)
         named = getattr(args, "report_to", None) or ()
         builders: dict[str, Callable[[], Any]] = {
-            "wandb": lambda: WandbTracker(self._shares_text),
+            "wandb": WandbTracker,
             "tensorboard": lambda: _TensorBoard(Path(args.output_dir), callbacks),
             "mlflow": _MLflow,
             "trackio": _Trackio,
@@ -86,7 +86,7 @@ def _without_text(snapshot: Snapshot) -> Snapshot:
         snapshot,
         verdict=verdict,
         tasks=[replace(task, task=redacted(private(task.task))) for task in snapshot.tasks],
-        token_rows=[replace(row, prompt="", tokens=[""] * len(row.tokens)) for row in snapshot.token_rows],
+        token_rows=[replace(row, prompt="", tokens=["■"] * len(row.tokens)) for row in snapshot.token_rows],
         worst_tokens=[replace(token, context="", token="") for token in snapshot.worst_tokens],
     )
 

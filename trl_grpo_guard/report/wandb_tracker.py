@@ -10,7 +10,7 @@ from typing import Any
 
 from ..learned.table import COLUMNS, Pattern
 from ..monitor.findings import SEVERITIES, Finding, start_of
-from ..monitor.snapshot import Snapshot, TaskEntry
+from ..monitor.snapshot import Snapshot, TaskEntry, WorstToken
 from ..monitor.text import for_chat, printable
 from .rendering import heat_rows, render, shorten
 
@@ -48,9 +48,8 @@ class Table:
 class WandbTracker:
     """Logs to the run that is active, and never starts one."""
 
-    def __init__(self, shares_text: bool) -> None:
+    def __init__(self) -> None:
         self._wandb = import_module("wandb")
-        self._shares_text = shares_text
         self._finding_tables: dict[str, Table] = {}
         self._plotted_by_steps_run: set[str] = set()
         self._sent: dict[str, Table | str] = {}
@@ -95,7 +94,7 @@ class WandbTracker:
 
         if snapshot.state != "running" or time.monotonic() >= self._tables_due_at:
             self._tables_due_at = time.monotonic() + TABLE_INTERVAL_SECONDS
-            self._send_changed(snapshot.step, _snapshot_media(snapshot, patterns(), self._shares_text))
+            self._send_changed(snapshot.step, _snapshot_media(snapshot, patterns()))
             self._send_changed(snapshot.step, self._finding_tables)  # in case that has failed before
 
     def logged(self, step: int, logs: Mapping[str, Any], unsent: Mapping[str, float]) -> None:
@@ -133,21 +132,20 @@ def _finding_tables(findings: Sequence[Finding]) -> dict[str, Table]:
     return tables
 
 
-def _snapshot_media(snapshot: Snapshot, patterns: Sequence[Pattern], with_text: bool) -> dict[str, Table | str]:
+def _snapshot_media(snapshot: Snapshot, patterns: Sequence[Pattern]) -> dict[str, Table | str]:
     """Tables, and the heat map as HTML. What the run does not have is left out."""
     groups = sum(snapshot.routes.values())
     routes = [(route, count, count / groups) for route, count in snapshot.routes.items() if groups]
-    worst_columns = ["row", "position", "sampler_logp", "trainer_logp", *(["context", "token"] if with_text else [])]
     tables = {
         LINKS: _table(["link", "status", "detail"], [astuple(link) for link in snapshot.verdict.links]),
         ROUTES: _table(["route", "groups", "share"], routes),
         LEDGER: _table([field.name for field in fields(TaskEntry)], [astuple(task) for task in snapshot.tasks]),
-        WORST_TOKENS: _table(worst_columns, list(map(attrgetter(*worst_columns), snapshot.worst_tokens))),
+        WORST_TOKENS: _table([field.name for field in fields(WorstToken)], list(map(astuple, snapshot.worst_tokens))),
         LEARNED: _table(list(COLUMNS), list(map(attrgetter(*COLUMNS), patterns))),
     }
     media: dict[str, Table | str] = {key: table for key, table in tables.items() if table.rows}
     if snapshot.token_rows:
-        media[HEAT_MAP] = render("heatmap.html.jinja", rows=heat_rows(snapshot.token_rows, with_text))
+        media[HEAT_MAP] = render("heatmap.html.jinja", rows=heat_rows(snapshot.token_rows))
     return media
 
 

@@ -17,7 +17,7 @@ from ..report.charts import Points, points_by_key
 from ..report.console import in_brief, is_news, notes_that_explain, top_patterns
 from ..report.page import write_report
 from ..report.ranking import rank, short_names, write_comparison
-from ..report.rollout_log import log_folder, refill, stored_steps
+from ..report.rollout_log import StepKey, log_folder, refill, stored_steps
 from .from_rollouts import completions_of, no_rollouts, read_rollout_log
 from .judging import choose_best, has_stored_verdict, new_judgement, scores_of, standing, stored_judgement
 from .log import Log
@@ -63,7 +63,7 @@ class Run:
 
         They come from the guard's log, without the steps that a rollback abandoned, or else from TRL's completions.
         """
-        if self.has_rollout_log:
+        if self.logged_steps:
             return read_rollout_log(self.log.folder)
         return no_rollouts() if self.completions is None else self.completions
 
@@ -108,13 +108,14 @@ class Run:
     @property
     def damaged(self) -> list[str]:
         """The files that could not be read. The guard's log of rollouts is read only in part, and is not among them."""
-        if self.has_rollout_log or self.completions is None:
+        if self.logged_steps or self.completions is None:
             return self.log.damaged
         return self.log.damaged + self.completions.attrs["damaged"]
 
     @cached_property
-    def has_rollout_log(self) -> bool:
-        return self.log.owns_guard_files and bool(stored_steps(log_folder(self.log.folder)))
+    def logged_steps(self) -> list[StepKey]:
+        """Those in the guard's rollout log."""
+        return stored_steps(log_folder(self.log.folder)) if self.log.owns_guard_files else []
 
     @cached_property
     def completions(self) -> "pandas.DataFrame | None":
@@ -128,7 +129,7 @@ class Run:
     def patterns(self) -> list[Pattern] | None:
         """`None` where no text was stored."""
         sample = Sample()
-        if self.has_rollout_log:
+        if self.logged_steps:
             refill(sample, self.log.folder)
         elif self.completions is not None:
             sample.add_table(self.completions)
