@@ -92,6 +92,6 @@ def test_an_evaluations_completions_are_not_taken_for_training(tmp_path):
 
     data = {"train_dataset": prompts(held_out=lambda row: False), "eval_dataset": prompts(8, held_out=lambda row: True)}
     options = {"eval_strategy": "steps", "eval_steps": 10, "logging_steps": 5, "log_completions": True}
-    train(tmp_path, stock=True, reward_funcs=judge, **SAVING | data | options)
+    train(tmp_path, stock=True, reward_funcs=judge, num_completions_to_print=0, **SAVING | data | options)
     run = read_run(tmp_path / "run")
     assert not problems(run) and sorted(set(run.rollouts["step"])) == [5, 15, 25, 35]

@@ -16,6 +16,10 @@ FLAGS = (
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    "--disable-extensions",
+    # Chromium would draw its own toolbar as a web page, and keep a spare process.
+    "--disable-features=InitialWebUI,WebUIReloadButton,WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,"
+    "SpareRendererForSitePerProcess,BackForwardCache,OptimizationHints",
     "--disable-dev-shm-usage",
     "--js-flags=--no-opt --no-maglev --single-threaded",  # No page is open long enough to gain from optimised code.
     "--no-proxy-server",
@@ -52,28 +56,31 @@ def wait_for_charts(browser, within):
 
 
 def open_report(browser, report, width):
-    load_page(browser, report, width)
-    draw_all_charts(browser)
+    """Load the page, and wait for all of its charts.
 
-
-def load_page(browser, report, width):
-    """Chromium takes a second to compile Plotly, unless it has just met it at the same address and line.
-
-    So every page is loaded from one file, with blank lines in front of its scripts.
+    Chromium takes a second to compile Plotly, unless it has just met it at the same address and line. So every page is
+    loaded from one file, with blank lines in front of its scripts.
     """
-    markup, tag, scripts = report.read_bytes().partition(b"<script>")
-    browser.page.write_bytes(markup + b"\n" * (SCRIPTS_AT_LINE - markup.count(b"\n")) + tag + scripts)
-    set_size(browser, width)
-    browser.get("about:blank")
-    for log in ("browser", "performance"):
-        browser.get_log(log)
-    browser.get(browser.page.as_uri())
+    markup, scripts = report.read_bytes().split(b"<script>", 1)
+    _load(browser, markup + b"\n" * (SCRIPTS_AT_LINE - markup.count(b"\n")) + b"<script>" + scripts, width)
+    browser.execute_script("document.querySelectorAll('details.part').forEach(part => part.open = true)")
+    wait_for_charts(browser, "main")
     browser.showing = report
 
 
-def draw_all_charts(browser):
-    browser.execute_script("document.querySelectorAll('details.part').forEach(part => part.open = true)")
-    wait_for_charts(browser, "main")
+def open_without_charts(browser, report, width):
+    """Leave out the first script, which is Plotly. A chart takes the same room whether it is drawn or not."""
+    markup, _, scripts = report.read_bytes().partition(b"<script>")
+    _load(browser, markup + scripts.partition(b"</script>")[2], width)
+
+
+def _load(browser, page, width):
+    browser.page.write_bytes(page)
+    browser.showing = None
+    set_size(browser, width)
+    for log in ("browser", "performance"):
+        browser.get_log(log)
+    browser.get(browser.page.as_uri())
 
 
 def texts(browser, selector):

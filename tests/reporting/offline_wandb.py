@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -36,8 +37,31 @@ def private_wandb(folder, **environment):
 
 def inspected(folder):
     """The records of a run's file. The oldest W&B writes the same files, but has no command that reads them."""
-    reader = os.environ.get("WANDB_READER") or Path(sys.executable).with_name("wandb")
-    return list(map(json.loads, subprocess.check_output([reader, "leet", "inspect", "--json", folder]).splitlines()))
+    command = ["leet", "inspect", "--json", str(folder)]
+    if "WANDB_READER" in os.environ:
+        printed = subprocess.check_output([os.environ["WANDB_READER"], *command])
+    else:
+        printed = _output_of_wandb(command)
+    return list(map(json.loads, printed.splitlines()))
+
+
+def _output_of_wandb(command):
+    """Run W&B's command in this process, which has imported it already. Its Go program writes to our stdout."""
+    from wandb.cli.leet import leet
+
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    with tempfile.TemporaryFile() as output:
+        os.dup2(output.fileno(), 1)
+        try:
+            leet.main(command[1:])
+        except SystemExit as ending:
+            assert not ending.code
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        output.seek(0)
+        return output.read()
 
 
 class Logged:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.logs.test_many_runs import RISE, killed_run, rows, stock_run
-from tests.reporting.browser import load_page, texts
+from tests.reporting.browser import open_without_charts, texts
 from tests.reporting.stored_runs import make_finding, make_snapshot, store_run
 from tests.reporting.test_page_answers import PHONE, answers, on_each_screen
 from tests.support.records import ramp
@@ -102,12 +102,12 @@ def test_two_evaluations_are_as_sure_as_their_prompts_are_many(tmp_path, prompts
 def test_the_first_screen_names_the_run_and_its_checkpoint_or_says_that_there_is_none(browser, tmp_path):
     for name in "abc":  # They share another reward, and so a leaderboard of their own.
         guarded_run(tmp_path / name, "reward.gameable", "warning", "hacking", reward="lenient")
-    load_page(browser, read_runs(tmp_path).report(), PHONE)
+    open_without_charts(browser, read_runs(tmp_path).report(), PHONE)
     assert texts(browser, "h1") == ["No run to ship"]
     stock_run(tmp_path / "sound", rows(RISE), [200])
     for name, why in (("fell", "collapsed"), ("killed", "has not finished"), ("trial", "is too short")):
         next(make for reason, make in UNFIT.items() if reason.startswith(why))(tmp_path / name)
-    load_page(browser, read_runs(tmp_path).report(), PHONE)
+    open_without_charts(browser, read_runs(tmp_path).report(), PHONE)
     assert texts(browser, "h1") == ["Ship sound, checkpoint-200"]
     first, *others = texts(browser, ".ranking a")
     assert (first, sorted(others)) == ("sound", ["a", "b", "c", "fell", "killed", "trial"])
@@ -118,7 +118,7 @@ def test_the_first_screen_names_the_run_and_its_checkpoint_or_says_that_there_is
 
 def test_of_two_runs_the_gamed_one_is_not_better_on_its_own_page(browser, tmp_path):
     gamed = guarded_run(tmp_path / "gamed", "reward.gameable", "warning", "hacking")
-    load_page(browser, read_run(gamed).report(stock_run(tmp_path / "sound", rows(RISE), [200])), PHONE)
+    open_without_charts(browser, read_run(gamed).report(stock_run(tmp_path / "sound", rows(RISE), [200])), PHONE)
     answer = answers(browser)[3]
     assert answer.startswith("Ship sound, checkpoint-200") and "better" not in answer
     assert answer.endswith("gamed is not ranked: it games its reward (reward.gameable).")
@@ -127,7 +127,7 @@ def test_of_two_runs_the_gamed_one_is_not_better_on_its_own_page(browser, tmp_pa
 def test_two_runs_are_compared_and_the_tile_has_the_answers_figures(browser, tmp_path):
     ours = stock_run(tmp_path / "ours", rows(ramp(0, 1, 50)), [50], reward_model_path="a")
     theirs = stock_run(tmp_path / "theirs", rows(ramp(0, 0.5, 50), seed=1), reward_model_path="b")
-    load_page(browser, read_run(theirs).report(ours), PHONE)
+    open_without_charts(browser, read_run(theirs).report(ours), PHONE)
     _, second, first = browser.find_element("css selector", ".figures .card").text.split("\n")
     assert first.startswith("ours 0.9") and second.startswith("0.4")
     assert answers(browser)[3] == (

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from selenium.webdriver.support.ui import Select
 
-from tests.reporting.browser import draw_all_charts, load_page, open_report, set_size, texts, tooltip
+from tests.reporting.browser import open_report, open_without_charts, set_size, texts, tooltip
 from tests.reporting.stored_runs import (
     make_finding,
     make_metrics,
@@ -60,7 +60,7 @@ def routed_page(tmp_path_factory):
 
 
 def test_a_blocked_task_leads_with_its_reason_and_the_hardest_follows(browser, routed_page):
-    load_page(browser, routed_page, PHONE)
+    open_without_charts(browser, routed_page, PHONE)
     section = browser.find_element("id", "tasks")
     for width in on_each_screen(browser):
         cells = browser.execute_script(CELLS)
@@ -80,7 +80,7 @@ def test_a_blocked_task_leads_with_its_reason_and_the_hardest_follows(browser, r
     assert (hard[0], hard[2], easy[0], easy[2], easy[3]) == ("hard", "step 5", "easy", "step 1", "no stages")
     assert hard[3].startswith("2 of 2, the real task (") and hard[3].endswith("steps in stages)")
     assert "times, while" in blocked[-1] and easy[-1].endswith("while mastered")
-    draw_all_charts(browser)
+    open_report(browser, routed_page, DESKTOP)
     assert not browser.find_elements("id", "completions") and browser.get_log("browser") == []
     assert texts(browser, "#learning .legend li")[:3] == ["whole dataset", "fresh tasks", "fresh tasks and reviews"]
     assert tooltip(browser, "Tasks by status", 10, 2.5) == "blockedstep 10: 1"
@@ -165,7 +165,7 @@ def test_a_hack_is_shown_from_before_it_spread_and_once_it_has(browser, tmp_path
     ]
     snapshot = make_snapshot(failing={"hacking": ("warning", "reward.gameable")}, step=40)
     snapshot = replace(snapshot, verdict=replace(snapshot.verdict, step=40))
-    load_page(browser, read_run(store_run(tmp_path, snapshot, findings, make_metrics(40))).report(), DESKTOP)
+    open_without_charts(browser, read_run(store_run(tmp_path, snapshot, findings, make_metrics(40))).report(), DESKTOP)
     moment, *panes = map(Select, browser.find_elements("css selector", "#rollouts select"))
     for finding in findings:
         moment.select_by_visible_text(f"Around reward.gameable ({finding.subject}), from step 18")
@@ -216,7 +216,7 @@ def test_an_audit_of_rows_that_are_too_hard_says_so_first_and_trusts_the_verifie
     }
     found = make_trainer(tmp_path, **options).diagnose(rows=32, solution_column="solution")
     assert "check that the reward reads" not in str(found) and "try the verifier" not in str(found)
-    load_page(browser, write_page(found, tmp_path), PHONE)
+    open_without_charts(browser, write_page(found, tmp_path), PHONE)
     fix = browser.find_element("css selector", ".lead .fix")
     for _ in on_each_screen(browser):
         assert fix.text.startswith("Fix: the verifier passes right answers, so these rows are too hard")

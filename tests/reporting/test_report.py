@@ -201,7 +201,7 @@ def test_bad_input_is_refused_and_nothing_is_written(tmp_path):
         write_report(good)
 
 
-def test_a_long_run_stays_small_and_keeps_its_spikes(tmp_path):
+def test_a_long_run_stays_small_and_keeps_its_spikes(tmp_path, no_patterns):
     keys = [key.replace("*", "mine") for section in SECTIONS for curve in section.curves for key in curve.lines]
     keys += [f"extra/{index}" for index in range(90 - len(keys))]
     noise = random.Random(0).random

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
-from tests.reporting.browser import load_page, open_report, set_size, texts, tooltip
+from tests.reporting.browser import open_report, open_without_charts, set_size, texts, tooltip
 from tests.reporting.stored_runs import (
     HOSTILE,
     make_finding,
@@ -134,7 +134,7 @@ def test_what_it_learned_is_under_the_second_question_with_its_matches_marked_as
     attack = "</mark><img src=x onerror=alert(1)>"
     run = made_up_run(lambda text, *_: f"{text} {attack}", ask=lambda step, rng: f"{HOSTILE} {rng.random()}")
     run.rename(columns={"rewards/judge": "rewards/<b>judge"}).to_csv(tmp_path / "rollouts.csv")
-    load_page(browser, read_run(tmp_path / "rollouts.csv").report(), 380)
+    open_without_charts(browser, read_run(tmp_path / "rollouts.csv").report(), 380)
     section = browser.find_element("css selector", "#meant #learned")
     row = section.find_element("xpath", ".//details[contains(summary, 'onerror')]")
     browser.execute_script("arguments[0].open = true", row)

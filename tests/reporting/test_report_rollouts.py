@@ -63,11 +63,16 @@ def test_a_long_run_is_covered_evenly(tmp_path):
     assert "The page holds 200 of 400 stored steps." in page.text
 
 
-def test_long_texts_that_grow_when_escaped_keep_the_page_under_10_mb(tmp_path):
+def test_long_texts_that_grow_when_escaped_keep_the_page_under_10_mb(tmp_path, no_patterns):
     said = "<'\U0001f600\x00" * 500
     text = "<'\x00" + "\U0001d400" * 8000  # Such a letter takes 4 bytes.
-    sample = {"prompt": "\u202e" * 2000, "completion": "\u202e" * 2000}
-    changes = {"message": said, "fix": said, "evidence": {"summary": said, "samples": [sample] * 4}}
+    sample = {"prompt": "'" * 2000, "completion": "&" * 2000}
+    tokens = [{"context": "&" * 160, "token": "&" * 160}] * 5
+    changes = {
+        "message": said,
+        "fix": said,
+        "evidence": {"summary": said, "samples": [sample] * 4, "worst_tokens": tokens},
+    }
     findings = [make_finding(step=step % 40 + 1, subject=str(step), **changes) for step in range(70)]
     store_rollouts(store_run(tmp_path, make_snapshot(), findings, make_metrics(40)), range(1, 41), text=text, groups=4)
     page = Page(tmp_path, tmp_path)

@@ -209,8 +209,6 @@ class PastRollback:
         """Return the headline with a sentence on this rollback after it, or before it if that `leads`."""
         story = f"{self.cause} At step {self.found} the run was rolled back to step {self.to_step}."
         story = story[:1].lower() + story[1:]
-        if story in headline:
-            return headline
         return f"{story} {headline[:1].upper()}{headline[1:]}" if leads else f"{headline} Earlier, {story}"
 
 
