@@ -186,7 +186,7 @@ def audit_page(tmp_path_factory):
 
 
 def test_an_audit_says_what_to_mend_first(browser, audit_page):
-    open_report(browser, audit_page, PHONE)
+    open_without_charts(browser, audit_page, PHONE)
     assert texts(browser, "h1") == ["Do not start yet"] and texts(browser, ".finding .badge")[0] == "warning"
     fix = browser.find_element("css selector", ".lead .fix")
     for width in on_each_screen(browser):

@@ -48,6 +48,7 @@ _MOST_ROLLOUT_BYTES = 3_000_000
 _MAX_MARKS = 30
 _PATTERNS_NAMED = 2
 _EXAMPLE_CHARACTERS = 900
+_WORST_FIRST: tuple[Status, ...] = ("error", "warning", "ok")
 _TITLES = {"ok": "Healthy", "warning": "Needs attention", "error": "Failing", "not checked": "Not proven"}
 
 
@@ -258,7 +259,7 @@ def _drawn_section(section: Section, charts: list[Chart], run: "Run") -> DrawnSe
     if any("reward" in chart.curve.lines for chart in charts):  # A reward function that is alone only repeats it.
         charts = [c for c in charts if "rewards/*/mean" not in c.curve.lines or len({each.key for each in c.lines}) > 1]
     statuses = [link.status for link in run.verdict.links if link.name in section.links]
-    status = min(statuses, key=("error", "warning", "ok", "not checked").index, default="not checked")
+    status = next((status for status in _WORST_FIRST if status in statuses), "not checked")
     return DrawnSection(section, status, charts, sorted(marks)[:_MAX_MARKS])
 
 
