@@ -64,6 +64,9 @@ class BuiltinCheck:
     needs: Evidence
     looks_back: bool = False
 
+    def run(self, history: History) -> list[Outcome]:
+        return list(self.function(history))
+
 
 def check(
     key: str, link: str, needs: Evidence = Evidence.LOGS, looks_back: bool = False

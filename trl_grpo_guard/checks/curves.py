@@ -10,7 +10,6 @@ import numpy as np
 
 from ..monitor import keys
 from ..monitor.history import History, once_a_step
-from ..monitor.keys import TRAINING
 from ..monitor.records import Evidence
 from ..stats import Fall, Series, Trend, find_fall
 from .measurements import is_solved
@@ -32,7 +31,7 @@ _ROUNDING = 1e-6
 
 def scores_of(history: History) -> list[str]:
     """The keys of the scores that this run has, the most trusted first."""
-    names = [keys.SHADOW, *(keys.EVALUATION + rest for rest in history.names(keys.EVALUATION)), TRAINING]
+    names = [keys.SHADOW, *(keys.EVALUATION + rest for rest in history.names(keys.EVALUATION)), keys.TRAINING]
     return [name for name in names if history[name].count]
 
 
@@ -42,8 +41,8 @@ def spread_of(history: History, name: str, points: int = 48) -> float:
     usual = spreads.median(points)
     if usual > 0:
         return usual
-    if name != TRAINING and history[TRAINING].count and not spreads.count:
-        return spread_of(history, TRAINING)
+    if name != keys.TRAINING and history[keys.TRAINING].count and not spreads.count:
+        return spread_of(history, keys.TRAINING)
     # Where most groups tie, a step has about one. Else it has a few, and their mean varies less than they do.
     times = 1 if spreads.count else 2
     return times * float(np.std(history[name].tail(points))) if history[name].count else 0.0
@@ -64,7 +63,7 @@ def follow_falls(history: History) -> None:
     """Bring `history.dips` and `history.falls` up to date."""
     for name in scores_of(history):
         series = history[name]
-        if series.end < history.latest.step and name != TRAINING and not history.final:
+        if series.end < history.latest.step and name != keys.TRAINING and not history.final:
             continue
         history.dips.pop(name, None)
         least = _least_collapse(history, name)
@@ -79,13 +78,13 @@ def follow_falls(history: History) -> None:
             history.falls[name] = dip
 
 
-def is_falling(history: History, name: str = TRAINING) -> bool:
+def is_falling(history: History, name: str = keys.TRAINING) -> bool:
     """Whether a fall is too likely to call the run well, though it may be only a dip."""
     return name in history.falls or (name in history.dips and history.dips[name].is_likely)
 
 
 def has_fallen(history: History) -> bool:
-    return TRAINING in history.falls
+    return keys.TRAINING in history.falls
 
 
 @once_a_step
@@ -109,18 +108,18 @@ def is_doing_well(history: History) -> bool:
 def has_gained(history: History) -> bool:
     """Whether the gradients show a gain that would count as a rise in the curve."""
     meter = history.meter
-    return bool(meter and meter.test.is_above and meter.gain > _SMALLEST_RISE * spread_of(history, TRAINING))
+    return bool(meter and meter.test.is_above and meter.gain > _SMALLEST_RISE * spread_of(history, keys.TRAINING))
 
 
 def is_zero_sum(history: History) -> bool:
     """Whether rollouts differ and yet the mean never moves, as with a win rate or a rank within the group."""
-    series = history[TRAINING]
-    return series.count >= 8 and series.highest - series.lowest < 1e-3 * history[keys.SPREAD + TRAINING].highest
+    series = history[keys.TRAINING]
+    return series.count >= 8 and series.highest - series.lowest < 1e-3 * history[keys.SPREAD + keys.TRAINING].highest
 
 
 def is_flat(history: History) -> bool:
     """Whether no score has moved, though there was something to learn and time to learn it."""
-    series = history[TRAINING]
+    series = history[keys.TRAINING]
     planned = history.facts.planned_steps or 2 * _LONGEST_WAIT
     # A long run is expected to start slowly.
     wait = _STEPS_TO_STALL // 2 if history.final else max(_STEPS_TO_STALL, min(planned // 2, _LONGEST_WAIT))
@@ -141,7 +140,8 @@ def may_be_rising(history: History) -> str | None:
     """The most trusted score that seems to rise. A few evaluations seldom prove that, and yet speak against a stall."""
     for name in scores_of(history):
         trend = trend_of(history, name)
-        if trend.gain > max((2 if name == TRAINING else 1) * trend.error, _SMALLEST_RISE * spread_of(history, name)):
+        errors = 2 if name == keys.TRAINING else 1
+        if trend.gain > max(errors * trend.error, _SMALLEST_RISE * spread_of(history, name)):
             return name
     return None
 
@@ -153,12 +153,12 @@ def is_stalled(history: History) -> bool:
         return False
     # A policy that is changing may be learning under the noise, and gets more time.
     share = _SLOW_RISE if history.trend(keys.ENTROPY).is_falling or not history.final else _WORTHWHILE_RISE
-    return trend_of(history, TRAINING).rules_out(share * spread_of(history, TRAINING))
+    return trend_of(history, keys.TRAINING).rules_out(share * spread_of(history, keys.TRAINING))
 
 
 def _known_noise(history: History, name: str) -> float:
     """A held-out score is a mean over the same prompts each time, so its sampling error is all of its noise."""
-    return 0.0 if name == TRAINING else spread_of(history, name) / math.sqrt(history[name].recent().weight)
+    return 0.0 if name == keys.TRAINING else spread_of(history, name) / math.sqrt(history[name].recent().weight)
 
 
 def _least_collapse(history: History, name: str) -> float:
@@ -173,7 +173,7 @@ def _least_collapse(history: History, name: str) -> float:
 def _is_a_collapse(history: History, name: str, dip: Fall, least: float) -> bool:
     # At the end of a run there is no next step to wait for.
     is_large = dip.size > least * (_LARGE_AT_THE_END if history.final else _LARGE_FALL)
-    has_lasted = name != TRAINING or dip.steps >= LASTING_STEPS or (history.final and is_large)
+    has_lasted = name != keys.TRAINING or dip.steps >= LASTING_STEPS or (history.final and is_large)
     has_enough_points = dip.points >= 2 or (history.final and dip.steps >= LASTING_STEPS)
     if not (has_lasted and has_enough_points):
         return False
@@ -191,7 +191,7 @@ def _is_beyond_the_prompts(history: History, name: str, dip: Fall, is_large: boo
     if spread > noise and dip.size > _WIPE_OUT * math.hypot(spread, noise):
         return True
     tied = history[keys.TIED].recent(LASTING_STEPS, _GROUPS_TO_RECOVER)
-    has_enough_ties = name == TRAINING and tied.weight >= _GROUPS_TO_RECOVER and tied.since >= dip.since
+    has_enough_ties = name == keys.TRAINING and tied.weight >= _GROUPS_TO_RECOVER and tied.since >= dip.since
     took_the_signal = has_enough_ties and tied.mean > max(0.5, 1.5 * _usual_before(history[keys.TIED], dip))
     return is_large and (took_the_signal or dip.size > _STEADY_FALL * float(np.std(np.diff(history[name].values))))
 
@@ -203,8 +203,8 @@ def _policy_has_changed(history: History, dip: Fall) -> bool:
     if kl.median(points) > max(RUNAWAY_KL * history.facts.settings.kl_target, 2 * _usual_before(kl, dip)):
         return True
     # An easy prompt has a low entropy too, and a run may begin with a few. Over a long time, learning lowers it.
-    groups_before = history[TRAINING].between(0, dip.since - 1).weight
-    groups_since = history[TRAINING].between(dip.since - 1).weight
+    groups_before = history[keys.TRAINING].between(0, dip.since - 1).weight
+    groups_since = history[keys.TRAINING].between(dip.since - 1).weight
     if groups_since < _GROUPS_TO_COMPARE or groups_before < _GROUPS_TO_COMPARE / 2 or points > 2 * _USUAL_POINTS:
         return False
     for series in (history[keys.ENTROPY], history[keys.LENGTH]):
@@ -221,7 +221,7 @@ def _usual_before(series: Series, dip: Fall) -> float:
 def _follow_recovery(history: History, name: str, least: float) -> None:
     series, fall = history[name], history.falls[name]
     line = fall.before - min(least, fall.size) / 2
-    steps = LASTING_STEPS if name == TRAINING else 0
+    steps = LASTING_STEPS if name == keys.TRAINING else 0
     lately = series.recent(steps, _GROUPS_TO_RECOVER)
     above = series.streak(lambda value: value > line)
     stays_above = above.points >= 2 and above.steps >= steps

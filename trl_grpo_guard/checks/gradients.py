@@ -6,14 +6,13 @@ update moves the policy. `monitor/steering.py` goes by the same numbers.
 
 import math
 from collections.abc import Iterator
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..monitor import keys
 from ..monitor.history import History, Meter
-from ..monitor.keys import TRAINING
 from ..monitor.records import Agreement, Evidence, StepRecord
 from ..monitor.rollouts import moments
 from ..monitor.text import as_typed
@@ -46,12 +45,13 @@ def measure_direction(history: History, record: StepRecord) -> None:
     pull = record.metrics.get("kl/beta", 0.0) * math.sqrt(2 * abs(logged.kl or 0.0))
     if facts.settings.kl_mode == "reward":
         pull *= history[keys.LENGTH].latest
-        advantage = spread_of(history, TRAINING)
+        advantage = spread_of(history, keys.TRAINING)
     elif pull and (record.rollouts is None or facts.objective.top_entropy_quantile < 1):
         return  # Where a reused batch is clipped, or a mask drops a row's advantage, that pull is all that is left.
     else:
         advantage = _usual_advantage(record)
-    history.add(keys.DIRECTION if pull <= _WEAK_KL * advantage else keys.DIRECTION_UNDER_KL, *astuple(direction))
+    key = keys.DIRECTION if pull <= _WEAK_KL * advantage else keys.DIRECTION_UNDER_KL
+    history.add(key, direction.agreement, direction.groups)
 
 
 def _usual_advantage(record: StepRecord) -> float:
@@ -88,7 +88,9 @@ def measure_gradients(history: History, record: StepRecord) -> dict[str, float]:
     batch = _batch_of(record)
     # A drop in the loss is a gain only as far as the loss follows the rewards.
     direction = history[keys.DIRECTION].recent(weight=_GROUPS).mean
-    sign = -1 if direction < -_FOLLOWS else 0 if direction < _FOLLOWS / 2 else 1
+    sign = 1
+    if direction < _FOLLOWS / 2:
+        sign = -1 if direction < -_FOLLOWS else 0
     for agreement in (replace(each, drop=sign * each.drop) for each in record.agreements):
         if not math.isfinite(agreement.drop):
             continue
@@ -198,7 +200,7 @@ def forecast(history: History, meter: Meter, fewest_steps: int = _SHORTEST_PLAN)
 
 
 def least_worthwhile_gain(history: History) -> float:
-    return _LITTLE * spread_of(history, TRAINING)
+    return _LITTLE * spread_of(history, keys.TRAINING)
 
 
 def gradients_prove_learning(history: History) -> bool:
@@ -206,7 +208,7 @@ def gradients_prove_learning(history: History) -> bool:
     meter = history.meter
     if meter is None or not (meter.test.is_above and meter.gain > 0):
         return False
-    if not is_zero_sum(history) and trend_of(history, TRAINING).interval[1] < meter.gain / 2:
+    if not is_zero_sum(history) and trend_of(history, keys.TRAINING).interval[1] < meter.gain / 2:
         return False
     if history.final:
         return has_gained(history)
@@ -220,7 +222,7 @@ def overshoots(history: History, meter: Meter) -> bool:
     if meter.test.is_below:
         return True
     # Far too long a step lands where the gradient says nothing of it, and soon leaves no group with a signal.
-    rewards = history[TRAINING]
+    rewards = history[keys.TRAINING]
     lost = rewards.between(0, rewards.start + 2).mean - rewards.recent(_FEWEST_BATCHES).mean
     no_agreement = meter.test.count >= _FEWEST_BATCHES and meter.test.evidence < 1
     return meter.times_too_low < 1 / FAR_OFF and no_agreement and lost > least_worthwhile_gain(history)

@@ -11,7 +11,6 @@ import numpy as np
 from ..monitor import keys
 from ..monitor.findings import Finding
 from ..monitor.history import History, once_a_step
-from ..monitor.keys import TRAINING
 from ..monitor.records import Evidence
 from ..stats import Fall, Series, Trend
 from . import gradients
@@ -34,7 +33,7 @@ from .curves import (
 from .measurements import SOLVED, is_solved
 from .swap import unearned_reward
 
-_SCORE_NAMES = {TRAINING: "the reward", keys.EVALUATION: "the evaluation reward", keys.SHADOW: "the shadow score"}
+_SCORE_NAMES = {keys.TRAINING: "the reward", keys.EVALUATION: "the evaluation reward", keys.SHADOW: "the shadow score"}
 # What else may have moved with a fall. A jump does its harm in a step or two, and a shift lasts.
 _JUMPS = {keys.LEARNING_RATE: "the learning rate", keys.GRAD_NORM: "the gradient norm", keys.KL: "the KL"}
 _SHIFTS = {keys.ENTROPY: "entropy", keys.LENGTH: "the mean length", keys.TRUNCATED: "the share cut off"}
@@ -51,14 +50,14 @@ _SOME_AGREEMENT = 0.45  # of full agreement
 def collapse(history: History) -> Iterator[Outcome]:
     yield Passed()
     for name, fall in (history.dips | history.falls).items():
-        yield LastGoodStep(_last_good_step(name, fall), fall_is_likely=name == TRAINING and is_falling(history))
+        yield LastGoodStep(_last_good_step(name, fall), fall_is_likely=name == keys.TRAINING and is_falling(history))
     if history.falls:  # That of a held-out score alone has other causes.
-        yield _collapse_finding(history, TRAINING if TRAINING in history.falls else min(history.falls))
+        yield _collapse_finding(history, keys.TRAINING if keys.TRAINING in history.falls else min(history.falls))
 
 
 def _last_good_step(score: str, fall: Fall) -> int:
     """A step's training rewards are earned by the weights of the step before."""
-    return fall.since - 2 if score == TRAINING else fall.since - 1
+    return fall.since - 2 if score == keys.TRAINING else fall.since - 1
 
 
 def _collapse_finding(history: History, name: str) -> Finding:
@@ -70,7 +69,7 @@ def _collapse_finding(history: History, name: str) -> Finding:
     cases = ["with_other_changes"] if other_changes else []
     if checkpoint:
         cases.append("checkpoint")
-    if name != TRAINING:
+    if name != keys.TRAINING:
         cases.append("held_out")
     elif not (other_changes or has_model):
         cases.append("reward_alone")
@@ -90,7 +89,7 @@ def _collapse_finding(history: History, name: str) -> Finding:
             "last_good_checkpoint": checkpoint,
             "samples": worst,
         },
-        subject="" if name == TRAINING else name.replace("_", " "),
+        subject="" if name == keys.TRAINING else name.replace("_", " "),
         score=_in_words(name).capitalize(),
         change=from_to(fall),
         other_changes=other_changes,
@@ -138,14 +137,14 @@ def stall(history: History) -> Iterator[Outcome]:
     is_sure = is_stalled(history) or (history.final and 0 < kl < _HARDLY_MOVED and not is_solved(history))
     if not (is_sure or history.final):
         return
-    series = history[TRAINING]
+    series = history[keys.TRAINING]
     advice, values = _advice_on_a_stall(history, kl)
     yield finding_for(
         history,
         "progress.stalled",
         advice,
         None if is_sure else "unsure",
-        evidence={"largest_rise": trend_of(history, TRAINING).largest_rise},
+        evidence={"largest_rise": trend_of(history, keys.TRAINING).largest_rise},
         steps=series.end - series.start,
         mean=series.between(series.start).mean,
         **values,
@@ -171,7 +170,7 @@ def _advice_on_a_stall(history: History, kl: float) -> tuple[str | None, dict[st
 
 @check("plateau", "progress", looks_back=True)
 def plateau(history: History) -> Iterator[Outcome]:
-    lately, rise = _latest_trend(history), rises(history).get(TRAINING, Trend())
+    lately, rise = _latest_trend(history), rises(history).get(keys.TRAINING, Trend())
     if _is_level(history):
         evidence = {"since_step": rise.arrived, "largest_rise": lately.largest_rise}
         yield finding_for(history, "progress.plateau", evidence=evidence, change=from_to(rise))
@@ -182,10 +181,10 @@ def plateau(history: History) -> Iterator[Outcome]:
 @once_a_step
 def _latest_trend(history: History) -> Trend:
     """Of a reward that rose, since it arrived. A slow rise adds up, so its pace is carried over the whole run."""
-    if TRAINING not in rises(history) or is_falling(history) or history.step < 2 * _SHORTEST_PLATEAU:
+    if keys.TRAINING not in rises(history) or is_falling(history) or history.step < 2 * _SHORTEST_PLATEAU:
         return Trend()
-    since = min(history.step // 2, rises(history)[TRAINING].arrived)
-    trend = history.trend(TRAINING, since=since)
+    since = min(history.step // 2, rises(history)[keys.TRAINING].arrived)
+    trend = history.trend(keys.TRAINING, since=since)
     times = max(history.facts.planned_steps or 0, history.step) / (history.step - since)
     return replace(trend, gain=trend.gain * times, error=trend.error * times)
 
@@ -193,8 +192,8 @@ def _latest_trend(history: History) -> Trend:
 def _is_level(history: History) -> bool:
     """Whether every score that rose did so early, and the reward has surely gained little since."""
     risen = rises(history)
-    have_arrived = TRAINING in risen and all(rise.arrived <= 0.6 * history.step for rise in risen.values())
-    return have_arrived and _latest_trend(history).rules_out(_WORTH_GOING_ON * risen[TRAINING].change)
+    have_arrived = keys.TRAINING in risen and all(rise.arrived <= 0.6 * history.step for rise in risen.values())
+    return have_arrived and _latest_trend(history).rules_out(_WORTH_GOING_ON * risen[keys.TRAINING].change)
 
 
 @check("progress", "progress")
@@ -216,13 +215,13 @@ def proof_of_learning(history: History) -> Iterator[Outcome]:
         name, rise = next(iter(risen.items()))
         gain = rise.change
         proof = f"{_in_words(name)} rose {from_to(rise)}, starting at step {rise.since}"
-        if name == TRAINING and _is_level(history):
+        if name == keys.TRAINING and _is_level(history):
             proof += f", and has been level since step {rise.arrived}"
     elif meter and gradients.gradients_prove_learning(history):
-        name = TRAINING
+        name = keys.TRAINING
         gain = meter.gain
         proof = f"by the gradients it has gained about {gain:.2g} of reward, as {gradients.agreement_in_words(meter)}"
-        trend = trend_of(history, TRAINING)
+        trend = trend_of(history, keys.TRAINING)
         if trend.interval[0] > 0:
             proof = f"the reward went {from_to(trend)}, and {proof}"
     else:
@@ -234,7 +233,7 @@ def proof_of_learning(history: History) -> Iterator[Outcome]:
         yield NotChecked(reason)
         return
     gain_in_stds = gain / (spread_of(history, name, WHOLE_RUN) or gain)
-    for other in sorted({*scores_of(history)} - risen.keys() - {TRAINING}):
+    for other in sorted({*scores_of(history)} - risen.keys() - {keys.TRAINING}):
         if trend_of(history, other).rules_out(gain_in_stds * spread_of(history, other) / 2):
             yield NotChecked(f"{proof}, but {_in_words(other)} has not followed")
             return
@@ -250,7 +249,7 @@ def proof_of_learning(history: History) -> Iterator[Outcome]:
 
 
 def _obstacle_to_a_proof(history: History) -> str:
-    series = history[TRAINING]
+    series = history[keys.TRAINING]
     if not scores_of(history):
         return "no reward was logged"
     if not history[keys.UPDATED].highest > 0:
@@ -267,7 +266,7 @@ def _why_no_rise(history: History) -> str:
     steps = "1 step" if history.step == 1 else f"{history.step:,} steps"
     normalized = history[keys.NORMALIZED_REWARD]
     rising = may_be_rising(history)
-    if rising and rising != TRAINING:
+    if rising and rising != keys.TRAINING:
         return f"{_in_words(rising)} went {from_to(trend_of(history, rising))}, in too few evaluations to be sure"
     if is_solved(history) and normalized.between(0, normalized.start + 5).mean > SOLVED:
         return "the reward has been near its top from the start, so there was little to learn"
@@ -277,7 +276,7 @@ def _why_no_rise(history: History) -> str:
         return "the reward's mean never moves, as with a rank within the group, so it cannot show progress"
     if not history.final:
         return f"it is too early to tell after {steps}"
-    trend = trend_of(history, TRAINING)
+    trend = trend_of(history, keys.TRAINING)
     low, high = trend.interval
     if math.isinf(high):
         return f"the run is too short to show a rise, at {steps}"
@@ -289,12 +288,13 @@ def _why_no_rise(history: History) -> str:
 def _which_rewards_rose(history: History) -> str:
     """Such as " (format rose; accuracy did not)". All of a rise can be format, while what matters stands still."""
     weights = history.facts.weights_by_reward
-    rewards: dict[str, list[str]] = {"rose": [], "did not": [], "fell": []}
-    for name in history.names(keys.REWARD):
-        if weights.get(name, 1):
-            trend = history.trend(keys.REWARD + name)
-            rewards["rose" if trend.is_rising else "fell" if trend.is_falling else "did not"].append(name)
-    if not rewards["rose"] or sum(map(len, rewards.values())) < 2:
+    trends = {name: history.trend(keys.REWARD + name) for name in history.names(keys.REWARD) if weights.get(name, 1)}
+    rewards = {
+        "rose": [name for name, trend in trends.items() if trend.is_rising],
+        "did not": [name for name, trend in trends.items() if not (trend.is_rising or trend.is_falling)],
+        "fell": [name for name, trend in trends.items() if trend.is_falling],
+    }
+    if not rewards["rose"] or len(trends) < 2:
         return ""
     clauses = [f"{', '.join(names)} {verb}" for verb, names in rewards.items() if names]
     return f" ({'; '.join(clauses)})"
@@ -323,8 +323,8 @@ def slow(history: History) -> Iterator[Outcome]:
     if math.isnan(meter.gain):
         case, gains = "with_help", {}
     planned = gradients.forecast(history, meter, fewest_steps=0)
-    values = gradients.rate_advice(meter) | {"evidence": gradients.rate_evidence(meter) | gains}
-    yield finding_for(history, "progress.slow", case, planned=planned, **values)
+    evidence, advice = gradients.rate_evidence(meter) | gains, gradients.rate_advice(meter)
+    yield finding_for(history, "progress.slow", case, evidence=evidence, planned=planned, **advice)
 
 
 @check("no_direction", "progress", looks_back=True)

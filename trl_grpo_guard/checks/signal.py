@@ -11,7 +11,6 @@ import numpy as np
 from ..monitor import keys
 from ..monitor.findings import Finding
 from ..monitor.history import History, once_a_step, slice_key
-from ..monitor.keys import TRAINING
 from ..monitor.records import Evidence, StepRecord
 from ..monitor.rollouts import ROUTES, as_text, live_groups
 from ..monitor.text import private
@@ -56,7 +55,7 @@ def _tied_by_the_logs(history: History, record: StepRecord) -> float | None:
         return None if logged.grad_norm is None else float(logged.grad_norm == 0)
     if logged.tied is not None:
         return logged.tied if 0 <= logged.tied <= 1 else None
-    spread = history[keys.SPREAD + TRAINING]
+    spread = history[keys.SPREAD + keys.TRAINING]
     if not (spread.end == record.step and spread.latest >= 0):
         return None
     # Older logs have the mean std within groups, which shrinks with the share of groups that vary.
@@ -131,7 +130,7 @@ def tied_stretch(history: History) -> Stretch | None:
 
 
 def _weak_signal(history: History, tied: Stretch) -> Finding:
-    rollouts, rewards = history.latest.rollouts, history[TRAINING]
+    rollouts, rewards = history.latest.rollouts, history[keys.TRAINING]
     entropy = history[keys.ENTROPY].latest
     stuck = history[keys.STUCK].between(tied.since - 1)
     cases = []
@@ -217,11 +216,11 @@ def slices(history: History) -> Iterator[Outcome]:
     yield Passed()
     if history.facts.settings.group_routing:  # It chooses the rows by their rewards, and reports on tasks itself.
         return
-    for key in () if constant_of(history) else slice_keys:
+    for key in slice_keys:
         name = _reward_never_earned(history, key, slice_keys)
-        if name:
+        if name and not constant_of(history):
             yield _never_earns(history, key, name)
-    if TRAINING in rises(history):
+    if keys.TRAINING in rises(history):
         yield from _falling_slices(history, keys.SLICE)
         yield from _falling_slices(history, keys.EVALUATION_SLICE)
 
@@ -271,7 +270,7 @@ def _never_earns(history: History, key: str, name: str) -> Finding:
 
 def _falling_slices(history: History, prefix: str) -> Iterator[Finding]:
     in_evaluation = prefix == keys.EVALUATION_SLICE
-    spread = spread_of(history, TRAINING, WHOLE_RUN)
+    spread = spread_of(history, keys.TRAINING, WHOLE_RUN)
     for key in history.names(prefix):
         known_noise = spread / history[prefix + key].recent().weight ** 0.5 if in_evaluation else 0.0
         trend = history.trend(prefix + key, known_noise)

@@ -7,7 +7,7 @@ from dataclasses import astuple
 from functools import partial
 from typing import Any
 
-from ..checks.base import BuiltinCheck, Check, CheckFunc, Fatal, LastGoodStep, NotChecked, Outcome, Passed
+from ..checks.base import Check, CheckFunc, Fatal, LastGoodStep, NotChecked, Outcome, Passed
 from ..checks.registry import CHECKS, MEASUREMENTS
 from .errors import attempt
 from .findings import Finding, FindingLog, make_finding
@@ -46,7 +46,7 @@ class Checklist:
             for index, check in enumerate(own_checks)
         }
         self._initial = deepcopy(self._own_states())
-        self._notes: dict[str, Passed | NotChecked] = {}
+        self._statuses: dict[str, Passed | NotChecked] = {}
         self.last_good_steps: dict[str, LastGoodStep] = {}
         self.switched_off: set[str] = set()
 
@@ -68,9 +68,9 @@ class Checklist:
         history = self._history
         outcomes_by_check = {}
         for key, check in CHECKS.items():
-            if check.needs not in history.facts.evidence or key in self.switched_off:
+            if not history.has(check.needs) or key in self.switched_off:
                 continue
-            outcomes, error = attempt(partial(_builtin_outcomes, check, history))
+            outcomes, error = attempt(partial(check.run, history))
             if error:
                 self.switch_off(key, history.step, error)
             elif outcomes:
@@ -95,12 +95,12 @@ class Checklist:
                 found += self._take(name, [outcome for outcomes in outcomes_by_rank for outcome in outcomes])
         return found
 
-    def notes_by_link(self) -> dict[str, list[Passed | NotChecked]]:
+    def statuses_by_link(self) -> dict[str, list[Passed | NotChecked]]:
         """What the checks that ran have to say comes first, and then the least evidence that is missing."""
         by_link: dict[str, list[Passed | NotChecked]] = {}
         for name, check in CHECKS.items():
-            if self._history.has(check.needs) and name in self._notes:
-                by_link.setdefault(check.link, []).append(self._notes[name])
+            if self._history.has(check.needs) and name in self._statuses:
+                by_link.setdefault(check.link, []).append(self._statuses[name])
         for missing in (evidence for evidence in Evidence if not self._history.has(evidence)):
             for link in {check.link for check in CHECKS.values() if check.needs == missing}:
                 by_link.setdefault(link, []).append(NotChecked(f"it needs {missing}"))
@@ -108,7 +108,7 @@ class Checklist:
 
     def switch_off(self, name: str, step: int, error: str) -> None:
         self.switched_off.add(name)
-        self._notes[name] = NotChecked("it failed and was switched off")
+        self._statuses[name] = NotChecked("it failed and was switched off")
         self._log.add(internal_error(name, step, error), source="guard")
 
     def state_dict(self) -> dict[str, Any]:
@@ -117,12 +117,12 @@ class Checklist:
             name: {key: value for key, value in state.items() if value != self._initial[name].get(key)}
             for name, state in self._own_states().items()
         }
-        passed = {name: redacted(note.detail) for name, note in self._notes.items() if isinstance(note, Passed)}
+        passed = {name: redacted(note.detail) for name, note in self._statuses.items() if isinstance(note, Passed)}
         last_good_steps = {name: astuple(each) for name, each in self.last_good_steps.items()}
         return {"checks": changed, "passed": passed, "last_good_steps": last_good_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._notes = {name: Passed(detail) for name, detail in state["passed"].items()}
+        self._statuses = {name: Passed(detail) for name, detail in state["passed"].items()}
         self.last_good_steps = {name: LastGoodStep(*each) for name, each in state["last_good_steps"].items()}
         for name, check in self._own.items():
             if isinstance(check, Check) and name in state["checks"]:
@@ -158,7 +158,7 @@ class Checklist:
         last_good: list[LastGoodStep] = []
         for outcome in outcomes:
             if isinstance(outcome, Passed | NotChecked):
-                self._notes[name] = outcome
+                self._statuses[name] = outcome
             elif isinstance(outcome, LastGoodStep):
                 last_good.append(outcome)
             else:
@@ -186,10 +186,6 @@ def _type_raised(traceback: str) -> str:
 
 def finding_of(found: Found) -> Finding:
     return found.finding if isinstance(found, Fatal) else found
-
-
-def _builtin_outcomes(check: BuiltinCheck, history: History) -> list[Outcome]:
-    return list(check.function(history))
 
 
 def _own_outcomes(check: Check | CheckFunc, record: StepRecord) -> list[Outcome]:

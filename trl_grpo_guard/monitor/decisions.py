@@ -87,8 +87,8 @@ def validate_stop_on(stop_on: Sequence[str] | None, has_own_checks: bool) -> Non
             warnings.warn(f"stop_on has {name!r}, which only a check of your own could find.{hint}", stacklevel=4)
 
 
-def as_stops(given: str | Sequence[str] | None, has_own_checks: bool) -> list[str] | None:
-    stop_on = None if given is None else [given] if isinstance(given, str) else list(given)
+def as_stops(given: str | Sequence[str] | None, has_own_checks: bool) -> list[str]:
+    stop_on = [given] if isinstance(given, str) else list(given or ())
     validate_stop_on(stop_on, has_own_checks)
     return stop_on
 

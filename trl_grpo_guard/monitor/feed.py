@@ -89,7 +89,7 @@ class LogFeed:
 
     @staticmethod
     def _metrics_of(row: Mapping[str, float], logged: Logged) -> dict[str, float]:
-        """The row, and what it says under the guard's own names, so that one check serves every adapter."""
+        """The row, and what it says under the guard's own names, so that one check serves every trainer."""
         known = {"reward/fresh": logged.reward, "completions/truncated": logged.truncated, "kl/value": logged.kl}
         known["ratio/sampler_gap"] = logged.sampler_gap
         own = {name: value for name, value in known.items() if value is not None}

@@ -290,12 +290,12 @@ class Monitor:
         self,
         has_ended: bool,
         remarks: Sequence[str] = (),
-        notes: Mapping[str, Sequence[Passed | NotChecked]] | None = None,
+        statuses: Mapping[str, Sequence[Passed | NotChecked]] | None = None,
     ) -> Verdict:
-        """`notes` are for the links of which the caller knows more than the checks do."""
+        """`statuses` are for the links of which the caller knows more than the checks do."""
 
         def form() -> Verdict:
-            by_link = {**self._checklist.notes_by_link(), **(notes or {})}
+            by_link = {**self._checklist.statuses_by_link(), **(statuses or {})}
             passing = {name: passing_link(name, said) for name, said in by_link.items()}
             has_a_problem = any(finding.is_problem for finding in self.log.open)
             said = [*remarks, *rate_found(self.history, has_a_problem)] if has_ended else remarks

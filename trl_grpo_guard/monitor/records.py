@@ -1,4 +1,4 @@
-"""What an adapter tells the monitor, of a run and of each step. It fills in what it knows: `None` is "not known"."""
+"""What the monitor is told of a run and of each step. Each source fills in what it knows: `None` is "not known"."""
 
 import math
 import re
@@ -135,7 +135,7 @@ def with_current_names(row: Mapping[str, float]) -> dict[str, float]:
 
 
 class Evidence(StrEnum):
-    """What an adapter can put into a record. The value says so to a user whose adapter cannot."""
+    """What the records of a run hold. The value names it in the verdict, where a check lacks it."""
 
     LOGS = "the logged means"
     ROLLOUTS = "each rollout's reward"
@@ -215,7 +215,7 @@ class RunFacts:
         objective: What the config says of it, and else the defaults.
         sampler: `generate`, `rollout_func`, `vLLM`, `continuous batching`, or `the sampler` where that is not known.
         dropped_tokens: By id, the special tokens that a model may mean as text, and that reward functions never see.
-        blind_spot: Why the loss cannot be seen, where the adapter otherwise sees it.
+        blind_spot: Why the loss cannot be seen, where `GuardedGRPOTrainer` otherwise would.
         no_gradients: The same for the gradients.
         batch_size: The rollouts in one update, on all ranks.
     """

@@ -104,9 +104,10 @@ class Verdict:
 
 
 def status_of(links: list[Link]) -> Status:
-    failing = [status for status in ("error", "warning") for link in links if link.status == status]
-    learns = any(link.name == PROGRESS and link.status == "ok" for link in links)
-    return failing[0] if failing else "ok" if learns else "not checked"
+    for status in ("error", "warning"):
+        if any(link.status == status for link in links):
+            return status
+    return "ok" if any(link.name == PROGRESS and link.status == "ok" for link in links) else "not checked"
 
 
 @dataclass(frozen=True)

@@ -139,20 +139,17 @@ _NOTHING_YET = "there has been nothing to check yet"
 
 def lead_of(findings: Sequence[Finding]) -> Finding:
     """The one to fix first: it accounts for the most of the others, or else it is in the earliest link."""
-    ordered = sorted(
-        findings, key=lambda finding: (_CAUSES_FIRST.index(link_of(finding.code)), finding.severity != "error")
-    )
+    for finding in findings:
+        if finding.code == "guard.crashed":
+            return finding
 
-    crash = next((finding for finding in findings if finding.code == "guard.crashed"), None)
-    if crash:
-        return crash
-
-    def weight(finding: Finding) -> tuple[int, int, bool]:
-        # Of two that can each explain the other, the earlier is the cause.
+    def priority(finding: Finding) -> tuple[int, ...]:
         effects = len(_effects(finding, findings))
-        return (effects, -finding.step, finding.code == "progress.collapse") if effects else (0, 0, False)
+        # Of two that can each explain the other, the earlier is the cause.
+        as_a_cause = (effects, -finding.step, finding.code == "progress.collapse") if effects else (0, 0, False)
+        return *as_a_cause, -_CAUSES_FIRST.index(link_of(finding.code)), finding.severity == "error"
 
-    return max(ordered, key=weight)
+    return max(findings, key=priority)
 
 
 def _effects(cause: Finding, among: Sequence[Finding]) -> list[str]:
@@ -183,7 +180,8 @@ def form_verdict(
     notes = []
     cleared = {finding.code for finding in findings if finding.is_problem} - {f.code for f in problems}
     interruption = next((f for f in still_open if f.code == "guard.crashed" and not f.is_problem), None)
-    has_ended, status = has_ended and not interruption, status_of(links)
+    has_ended = has_ended and not interruption
+    status = status_of(links)
     lead = lead_of(problems) if problems else None
     if lead is None:
         headline = _without_a_problem(step, links, bool(cleared), has_ended)
@@ -202,30 +200,31 @@ def form_verdict(
     if rollbacks:
         notes.append(f"The run was rolled back {'once' if len(rollbacks) == 1 else f'{len(rollbacks)} times'}.")
         headline = rollbacks[-1].added_to(headline, leads=status == "not checked" and not interruption)
-    is_healthy = has_ended and status == "ok"
     return Verdict(
         step,
         headline,
         links,
         status,
-        [*notes, *remarks],
-        lead.code if lead else "",
-        is_healthy,
-        [*remarks],
+        notes=[*notes, *remarks],
+        lead=lead.code if lead else "",
+        is_healthy=has_ended and status == "ok",
+        remarks=list(remarks),
         still_open=[finding.key for finding in problems],
     )
 
 
-def passing_link(name: str, notes: Sequence[Passed | NotChecked]) -> Link:
+def passing_link(name: str, statuses: Sequence[Passed | NotChecked]) -> Link:
     """A link is ok on evidence that it works, and not because nothing was found."""
-    details = [note.detail for note in notes if isinstance(note, Passed) and note.detail]
-    reasons = list(dict.fromkeys(note.reason for note in notes if isinstance(note, NotChecked)))
-    doubt = next((note.reason for note in notes if isinstance(note, NotChecked) and note.blocks_ok), None)
-    if doubt:
-        return Link(name, "not checked", doubt)
+    details = [each.detail for each in statuses if isinstance(each, Passed) and each.detail]
+    unchecked = [each for each in statuses if isinstance(each, NotChecked)]
+    for each in unchecked:
+        if each.blocks_ok:
+            return Link(name, "not checked", each.reason)
     if not details:
-        return Link(name, "not checked", reasons[0] if reasons else _NOTHING_YET)
-    return Link(name, "ok", "; ".join(details + [f"not checked in full: {reason}" for reason in reasons[:1]]))
+        return Link(name, "not checked", unchecked[0].reason if unchecked else _NOTHING_YET)
+    if unchecked:
+        details.append(f"not checked in full: {unchecked[0].reason}")
+    return Link(name, "ok", "; ".join(details))
 
 
 def _without_a_problem(step: int, links: list[Link], had_one: bool, has_ended: bool) -> str:

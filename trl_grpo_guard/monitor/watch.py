@@ -46,7 +46,7 @@ class Watch:
         success_threshold: float | None = None,
     ) -> None:
         own = as_checks(checks)
-        settings = GuardSettings(stop_on=as_stops(stop_on, bool(own)), success_threshold=success_threshold)
+        settings = GuardSettings(stop_on=as_stops(stop_on, bool(own)) or None, success_threshold=success_threshold)
         facts = RunFacts(settings=RunSettings.of(settings), reward_names=["reward"], reward_weights=[1.0])
         self._monitor = Monitor(facts, own)
         self._publisher = Publisher(self._monitor, None if output_dir is None else RunFolder(Path(output_dir)))
