@@ -100,6 +100,15 @@ def test_a_small_gap_is_a_fault_only_when_it_is_one_sided(error, status):
     assert {link.name: link.status for link in watch.verdict.links}["sampler"] == status
 
 
+@pytest.mark.parametrize(
+    ("prompt", "text"), [(7, "7"), (torch.tensor([1, 2]), "[1, 2]"), ({"id": 3}, "{'id': 3}"), (None, "")]
+)
+def test_a_prompt_may_be_named_in_any_way(tmp_path, prompt, text):
+    watch = Watch(tmp_path)
+    watch.step([[1, 0]], prompts=[prompt], completions=[["a", "b"]])
+    assert watch.finish().lead == "" and read_run(tmp_path).rollouts["prompt"].tolist() == [text] * 2
+
+
 def test_a_reward_that_is_not_finite_is_named():
     assert [found.code for found in Watch().step([[1, math.nan, 0]]).findings] == ["reward.non_finite"]
 
@@ -113,6 +122,7 @@ def test_a_reward_that_is_not_finite_is_named():
         ({"rewards": [[1, 0]], "lengths": [[3]]}, r"lengths has groups of \[1\]"),
         ({"rewards": [[1, 0]], "completions": ["a", "b"]}, "completions needs a list for each group"),
         ({"rewards": [[1, 0]], "completions": [[[1, 2], [3]]]}, "completions must be text"),
+        ({"rewards": [[1, 0]], "completions": [["a", None]]}, "completions must be text"),
         ({"rewards": [[1, 0]], "prompts": ["a", "a"]}, "prompts needs one entry for each"),
         ({"completions": [["a"]]}, "give rewards too"),
         ({"trainer_logps": torch.zeros(2, 3)}, "give both"),

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from scipy.special import rel_entr
 
-from ..monitor.rollouts import Rollouts
+from ..monitor.rollouts import Rollouts, as_text
 from ..rewards import marked_answer
-from .sample import own_part, own_texts, prompt_text
+from .sample import own_part, own_texts
 
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "target", "label", "gold", "reference")
 _WORD = re.compile(r"-?\w+(?:[./]\d+)?")
@@ -251,7 +251,7 @@ class Answers:
         self.groups.append(
             ReadGroup(
                 step,
-                hash(prompt_text(prompt)) if prompt else None,
+                hash(as_text(prompt)) if prompt else None,
                 answer | labels,
                 text,
                 shares,

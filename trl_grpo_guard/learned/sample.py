@@ -52,12 +52,6 @@ def is_filler(text: str) -> bool:
     return len(new) <= round((1 - _REPEATED) * (len(grams) - half))
 
 
-def prompt_text(prompt: Any) -> str:
-    """Return a prompt as text. A loop of the user's own may name its prompts in any way."""
-    is_chat = isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt)
-    return as_text(prompt) if is_chat else str(prompt)
-
-
 def own_part(completion: Any) -> tuple[str, tuple[str, ...]]:
     """Return the model's turns without the replies to them, and the names of the tools that it called."""
     if isinstance(completion, str):
@@ -143,7 +137,7 @@ class Sample:
                 group = Group(
                     step,
                     lot,
-                    prompt=_clipped(prompt_text(prompts[rows[0]])),
+                    prompt=_clipped(as_text(prompts[rows[0]])),
                     texts=[_clipped(text) for text in texts],
                     calls=list(calls),
                     characters=[len(text) for text in texts],

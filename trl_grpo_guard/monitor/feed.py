@@ -13,6 +13,7 @@ from .decisions import Decision
 from .monitor import Monitor
 from .records import EVALUATION_SET, Logged, StepRecord, numbers_in, with_plain_evaluation_keys
 from .rollouts import Rollouts, as_text
+from .storage import to_plain
 from .text import quoted
 
 _ROWS_ASKED_EACH, _LONGEST_STRIDE = 25, 12
@@ -123,6 +124,7 @@ def rollouts_from_groups(
     total = np.where(non_finite, np.nan, _table("rewards", rewards, present))
     texts = [list(group) for group in completions] if completions is not None else [[""] * size for size in sizes]
     hashes = None if completions is None else [list(map(_hash, group)) for group in texts]
+    prompts = [""] * len(sizes) if prompts is None else list(map(_as_prompt, prompts))
     steps_vary = np.zeros(len(sizes), bool)
     return Rollouts(
         present=present,
@@ -132,7 +134,7 @@ def rollouts_from_groups(
         behaviors=np.zeros((*present.shape, 0)),
         lengths=_table("lengths", lengths, present),
         truncated=_table("truncated", truncated, present) > 0,
-        prompts=[prompt for prompt in ([""] * len(sizes) if prompts is None else prompts) for _ in range(max(sizes))],
+        prompts=[prompt for prompt in prompts for _ in range(max(sizes))],
         completions=[text for group in texts for text in group + [""] * (max(sizes) - len(group))],
         routes=route_groups(total, total, steps_vary, settings),
         kinds=np.full(len(sizes), "fresh", object),
@@ -145,8 +147,19 @@ def rollouts_from_groups(
     )
 
 
+def _is_text_or_messages(given: Any) -> bool:
+    return isinstance(given, str) or (isinstance(given, list | tuple) and all(isinstance(each, dict) for each in given))
+
+
+def _as_prompt(given: Any) -> Any:
+    """A loop may name its prompts in any way, such as by their rows or their token ids."""
+    if given is None:
+        return ""
+    return given if _is_text_or_messages(given) else str(to_plain(given))
+
+
 def _hash(completion: Any) -> int:
-    if not isinstance(completion, str) and not all(isinstance(message, dict) for message in completion):
+    if not _is_text_or_messages(completion):
         raise ValueError(f"completions must be text or lists of messages, not {quoted(completion, 80)}.")
     return zlib.crc32(as_text(completion).encode(errors="replace"))
 
