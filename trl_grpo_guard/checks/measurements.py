@@ -69,7 +69,7 @@ def measure_means(history: History, record: StepRecord) -> dict[str, float]:
             history.widen(keys.SHADOW, scores)
             history.add(keys.SHADOW, float(scores.mean()), scores.size)
             history.add(keys.SPREAD + keys.SHADOW, float(scores.std()), scores.size)
-    measure_evaluation(history, logged)
+    add_evaluation(history, logged)
     return metrics
 
 
@@ -96,7 +96,7 @@ def _add_rewards(history: History, rollouts: Rollouts) -> None:
             history.add(key, *dataset_mean(history, key, rollouts.rewards[..., index]))
 
 
-def measure_evaluation(history: History, logged: Logged, slices: Mapping[str, tuple[float, int]] | None = None) -> None:
+def add_evaluation(history: History, logged: Logged, slices: Mapping[str, tuple[float, int]] | None = None) -> None:
     """Add an evaluation. `slices` has the mean reward and the groups of each, by its label."""
     if logged.eval_reward is not None:
         # Where several sets are logged under one key, only their order within a step tells them apart.

@@ -1,9 +1,5 @@
-"""Every built-in measurement and check."""
+"""Every built-in measurement and check, collected from the files of this package."""
 
-from collections.abc import Callable
-
-from ..monitor.history import History
-from ..monitor.records import StepRecord
 from . import (
     answers,
     flagged,
@@ -21,35 +17,13 @@ from . import (
 )
 from .base import BuiltinCheck
 
-# Each adds a step to the history, and may return metrics to log. The first two are read by the others.
-MEASUREMENTS: tuple[Callable[[History, StepRecord], dict[str, float] | None], ...] = (
-    measurements.measure_means,
-    measurements.measure_normalized_reward,
-    measurements.measure_slices,
-    gradients.measure_direction,
-    gradients.measure_gradients,
-    answers.measure_answers,
-    flagged.measure_flagged_groups,
-    path.measure_success,
-    path.measure_tools,
-    rewards.measure_sudden_changes,
-    rewards.measure_scoring,
-    signal.measure_ties,
-    signal.measure_prompts,
-    signal.measure_idle_steps,
-    tokens.measure_masks,
-    tokens.measure_truncation,
-    tokens.measure_degeneration,
-    sampler.measure_sampler,
-    updates.measure_updates,
-    updates.measure_kl,
-    updates.measure_entropy,
-    swap.measure_swap,
-    hacking.measure_shadow,
-    hacking.measure_behaviors,
-)
+_LINKS = (rewards, gradients, answers, progress, path, tokens, sampler, signal, updates, swap, hacking)
+# What `measurements` adds to the history is read by the others, so it comes first.
+_MODULES = (measurements, flagged, *_LINKS)
+_MEMBERS = [member for module in _MODULES for member in vars(module).items()]
 
-_MODULES = (rewards, gradients, answers, progress, path, tokens, sampler, signal, updates, swap, hacking)
+# Each takes the history and a step's record, adds to the history, and may return metrics to log.
+MEASUREMENTS = [function for name, function in _MEMBERS if name.startswith("measure_")]
 CHECKS = {each.key: each for each in flagged.CHECKS} | {
-    each.key: each for module in _MODULES for each in vars(module).values() if isinstance(each, BuiltinCheck)
+    each.key: each for _, each in _MEMBERS if isinstance(each, BuiltinCheck)
 }

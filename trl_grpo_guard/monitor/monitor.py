@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ..checks.base import Check, CheckFunc, Fatal, NotChecked, Passed
 from ..checks.curves import follow_falls, is_falling, is_flat
-from ..checks.measurements import measure_evaluation
+from ..checks.measurements import add_evaluation
 from ..checks.registry import CHECKS
 from ..objective.metrics import steer
 from .catalogue import link_of
@@ -107,7 +107,7 @@ class Monitor:
         self, step: int, logged: Logged, decide: bool = True, slices: Mapping[str, tuple[float, int]] | None = None
     ) -> Decision:
         self.history.move_to(step, self.history.final)
-        measure_evaluation(self.history, logged, slices)
+        add_evaluation(self.history, logged, slices)
         found = self._run_builtin()
         return self._decision(found) if decide else Decision()
 
