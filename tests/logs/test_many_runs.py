@@ -13,6 +13,7 @@ from tests.reporting.stored_runs import HOSTILE, make_finding, make_snapshot, st
 from tests.support.records import ramp
 from trl_grpo_guard import Finding, read_run, read_runs
 from trl_grpo_guard.cli.main import main
+from trl_grpo_guard.monitor.monitor import Monitor
 from trl_grpo_guard.monitor.snapshot import Best
 from trl_grpo_guard.monitor.storage import load_json
 from trl_grpo_guard.monitor.watch import Watch
@@ -309,9 +310,12 @@ def test_follow_reads_only_new_lines_and_ends_with_the_run(growing, monkeypatch,
     half = len(text) // 2
     path, pages = growing(text[:half], "", text[half:])
     monkeypatch.setattr(from_tables, "load_json", lambda line: parsed.append(line) or load_json(line))
+    begun, begin = [], Monitor.begin
+    monkeypatch.setattr(Monitor, "begin", lambda *given: begun.append(1) or begin(*given))
     assert main(["report", str(path), "--follow", "--json"]) == 0
     during, after = map(json.loads, capsys.readouterr().out.splitlines())
     assert set(text.splitlines()) <= set(parsed) and len(parsed) <= 202
+    assert len(begun) == 2  # The log was read three times, and had once not grown.
     assert during["verdict"]["step"] < 110 and "its last step is" in during["verdict"]["notes"][-1]
     assert after["verdict"]["headline"] == read_run(path).verdict.headline and after["verdict"]["status"] == "error"
     assert (

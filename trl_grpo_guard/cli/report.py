@@ -150,7 +150,8 @@ def _report_audit(paths: Sequence[str], reader: LogReader, as_json: bool) -> Dia
         return None
     if len(paths) > 1:
         raise InputError(f"{path} holds an audit, and only runs can be compared.")
-    found, page = read_audit(folder), None
+    found = read_audit(folder)
+    page = None
     try:
         page = write_page(found, folder)
     finally:  # The folder may be read-only, and the verdict needs no page.

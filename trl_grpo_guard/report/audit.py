@@ -170,7 +170,8 @@ def _pass_rate(stage: Mapping[str, Any]) -> str:
 
 
 def _remarks(audit: Mapping[str, Any]) -> list[str]:
-    waste, lengths = audit["waste"], audit["lengths"]
+    waste = audit["waste"]
+    lengths = audit["lengths"]
     lines = [f"No signal: {waste['groups']:.0%} of groups, with {waste['tokens']:.0%} of the generated tokens."]
     if waste["planned_rollouts"]:
         lines[0] += (
@@ -229,7 +230,8 @@ def _prompt_lines(prompts: Mapping[str, Any], rows: int) -> list[str]:
 
 
 def _rows(named: Mapping[str, Any], among: int) -> str:
-    count, rows = named["count"], named["rows"][:_SHOWN_ROWS]
+    count = named["count"]
+    rows = named["rows"][:_SHOWN_ROWS]
     if not count:
         return f"0 of {among:,}"
     listed = ", ".join(map(str, rows)) + (", ..." if count > len(rows) else "")

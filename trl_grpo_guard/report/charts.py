@@ -341,7 +341,8 @@ def build_chart(
 
 
 def _bucket_means(steps: np.ndarray, values: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    starts, sizes = edges[:-1], np.diff(edges)
+    starts = edges[:-1]
+    sizes = np.diff(edges)
     # Dividing first keeps the sum of very large values finite.
     means = np.add.reduceat(values / np.repeat(sizes, sizes), starts)
     return steps[starts + sizes // 2], means

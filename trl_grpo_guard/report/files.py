@@ -96,7 +96,8 @@ class RunFolder:
         if self._lock is not None and _is_locked_by_another_process(self._lock):
             self.release()
             return False
-        self.path, self._held[path.resolve()] = path, self
+        self.path = path
+        self._held[path.resolve()] = self
         return True
 
 
@@ -120,7 +121,8 @@ class RunFiles:
     """
 
     def __init__(self, run_folder: RunFolder, rollout_log_mb: float) -> None:
-        self._run_folder, self._rollout_log_mb = run_folder, rollout_log_mb
+        self._run_folder = run_folder
+        self._rollout_log_mb = rollout_log_mb
         self._rollouts = RolloutLog(run_folder.path, rollout_log_mb)
         self._findings_written: int | None = None  # None while the file cannot be trusted
         self.error: OSError | None = None
@@ -150,7 +152,8 @@ class RunFiles:
     def write_findings(self, findings: Sequence[Finding]) -> None:
         """Append the new ones. After a failed write the whole file is written again, so none is lost."""
         path = self.folder / storage.FINDINGS_FILE
-        written, self._findings_written = self._findings_written, None
+        written = self._findings_written
+        self._findings_written = None
         with self._noting_errors():
             if written is None:
                 storage.write_lines(path, [finding.to_dict() for finding in findings])
@@ -209,7 +212,8 @@ class RunFiles:
             moved = [path for path in present if path.suffix == ".json" and not _is_ours(path)]
             copied = [path for path in present if loses_lines and path.name in _OF_THE_STEPS_SO_FAR]
         else:
-            moved, copied = present, []
+            moved = present
+            copied = []
         if moved or copied:
             starts = self._earlier_starts()
             archive = self.folder / EARLIER_DIR / str(int(starts[-1].name) + 1 if starts else 1)
@@ -268,7 +272,8 @@ def _delete_rollouts(guard_folder: Path) -> None:
 
 def read_findings(folder: Path, damaged: list[str]) -> list[Finding]:
     """Those that can be read. A line that a kill cut short is no damage."""
-    path, findings = folder / storage.GUARD_DIR / storage.FINDINGS_FILE, []
+    path = folder / storage.GUARD_DIR / storage.FINDINGS_FILE
+    findings = []
     with storage.noting_damage(path, folder, damaged):
         for record in filter(None, map(storage.load_json, path.read_bytes().splitlines())):
             with storage.noting_damage(path, folder, damaged):

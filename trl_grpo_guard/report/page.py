@@ -114,7 +114,8 @@ def write_report(run: "Run", other: "Run | None", is_live: bool = False) -> Path
 
 def _page_path(run: "Run") -> Path:
     """`report.html`, unless the folder may hold other runs too. Then the page is named after its log."""
-    name, source = run.log.name, run.log.source
+    name = run.log.name
+    source = run.log.source
     stem = name.replace(source.name, source.stem, 1) if source else name
     stem = re.sub(r"[^\w.-]+", "-", stem).strip("-.")[:100] or "report"
     return run.log.folder / storage.GUARD_DIR / f"{stem}.html"
@@ -122,7 +123,8 @@ def _page_path(run: "Run") -> Path:
 
 def _state(run: "Run") -> tuple[Status, str, str]:
     """The page's status and title, and how far the run got. Only a run that has ended can be healthy."""
-    snapshot, status = run.snapshot, run.verdict.status
+    snapshot = run.snapshot
+    status = run.verdict.status
     where = f"step {run.last_step:,}" + (f" of {snapshot.max_steps:,}" if snapshot.max_steps else "")
     if snapshot.state == "finished":
         return status, _TITLES[status], f"Finished at step {run.last_step:,}"
@@ -206,7 +208,8 @@ def _state_of_link(name: str, verdict: Verdict, problems: Sequence[Finding]) -> 
 def _about_tasks(snapshot: Snapshot) -> list[str]:
     if not snapshot.tasks:
         return []
-    counts, hardest = snapshot.task_counts, _hardest_first(snapshot.tasks)[0]
+    counts = snapshot.task_counts
+    hardest = _hardest_first(snapshot.tasks)[0]
     staged = f", and {counts['staged']:,} in stages" if counts.get("staged") else ""
     mastered = f"{counts.get('mastered', 0):,} of {sum(counts.values()):,} tasks are mastered{staged}."
     blocked = counts.get("blocked")
@@ -230,8 +233,10 @@ def _charts(
     run: "Run", other: dict[str, Points], other_name: str, abandoned: list[dict[str, Points]]
 ) -> tuple[dict[str, DrawnSection], list[Chart]]:
     """Each section that has a chart, by its name, and a chart for each key that none of them covers."""
-    points, other = dict(run.points), dict(other)
-    trend, routed_reward = find_trend(run.scores["training"]), points.get("guard/reward/dataset")
+    points = dict(run.points)
+    other = dict(other)
+    trend = find_trend(run.scores["training"])
+    routed_reward = points.get("guard/reward/dataset")
     if routed_reward and math.isfinite(trend.before):
         points[MEASURED_GAIN] = {step: reward - trend.before for step, reward in routed_reward.items()}
     # The gradients' estimate of the gain is no match for a measured one, and cannot see through stages.
@@ -259,7 +264,7 @@ def _drawn_section(section: Section, charts: list[Chart], run: "Run") -> DrawnSe
     if any("reward" in chart.curve.lines for chart in charts):  # A reward function that is alone only repeats it.
         charts = [c for c in charts if "rewards/*/mean" not in c.curve.lines or len({each.key for each in c.lines}) > 1]
     statuses = [link.status for link in run.verdict.links if link.name in section.links]
-    status = next((status for status in _WORST_FIRST if status in statuses), "not checked")
+    status: Status = next((status for status in _WORST_FIRST if status in statuses), "not checked")
     return DrawnSection(section, status, charts, sorted(marks)[:_MAX_MARKS])
 
 

@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 
 _SURE = 2.0  # standard errors
 # A run under the first is too short to judge. With no proof that it learns, so is one under either of the others.
-_FEWEST_STEPS, _FEWEST_STEPS_UNPROVEN, _LEAST_SHARE_OF_THE_LONGEST = 10, 30, 0.2
+_FEWEST_STEPS = 10
+_FEWEST_STEPS_UNPROVEN = 30
+_LEAST_SHARE_OF_THE_LONGEST = 0.2
 _POINTS_THAT_SHOW_NOISE = 20
 _OFTEN_SWEPT = ("learning_rate", "beta", "num_generations", "loss_type", "temperature", "seed")
 _CHOSEN_BY_THE_RUN = ("beta", "refill_rounds")
@@ -162,7 +164,8 @@ class Ranking:
     def answer(self) -> Answer:
         """Which run and which checkpoint to ship, or that there is none."""
         board, *other_boards = self.leaderboards
-        leader, unranked = board.leader, [each for each in self.runs if each.rank is None]
+        leader = board.leader
+        unranked = [each for each in self.runs if each.rank is None]
         reasons = [f"{each.name} is not ranked: it {each.why_not}." for each in unranked]
         if len(reasons) > _REASONS_GIVEN:
             reasons = [f"{len(unranked):,} of the {len(self.runs):,} runs are not ranked. The table says why."]
@@ -234,9 +237,8 @@ class Ranking:
         shown = list(self.settings)[:_SETTINGS_IN_A_TERMINAL]
         rows = [["rank", "run", "status", "steps", "score", "best", *map(_one_line, shown), "verdict"]]
         for each in board.runs:
-            verdict, headline = each.run.verdict, each.run.verdict.headline
-            if each.why_not:
-                headline = f"not ranked: it {each.why_not}"
+            verdict = each.run.verdict
+            headline = f"not ranked: it {each.why_not}" if each.why_not else verdict.headline
             values = [str(self.settings[name].get(each.name, "–"))[:_LONGEST_CELL] for name in shown]
             if len(headline) > _LONGEST_HEADLINE:
                 headline = f"{headline[: _LONGEST_HEADLINE - 1]}…"
@@ -330,9 +332,11 @@ def _score(run: "Run", by: str) -> tuple[float, float]:
     fifth = series.recent((series.end - series.start) // 5)
     row = next((row for row in run.log.rows if row["step"] == series.end), {})
     if by == "evaluation":
-        std, prompts = row.get("eval_reward_std"), row.get("eval_runtime", 0) * row.get("eval_samples_per_second", 0)
+        std = row.get("eval_reward_std")
+        prompts = row.get("eval_runtime", 0) * row.get("eval_samples_per_second", 0)
     elif by == "training" and "guard/reward/dataset" not in row:
-        std, prompts = row.get("reward_std"), _prompts_a_step(run.log.settings) * fifth.steps
+        std = row.get("reward_std")
+        prompts = _prompts_a_step(run.log.settings) * fifth.steps
     else:
         return score, error
     return score, min(error, std / math.sqrt(prompts)) if std and std > 0 and prompts >= 1 else error
@@ -351,7 +355,8 @@ def _prompts_a_step(settings: Mapping[str, Any]) -> float:
 
 def _obstacle(run: "Run", longest: int) -> str:
     """Why the run's score says nothing of a model that could be shipped. `longest` is the most steps of its rivals."""
-    steps, verdict = run.last_step, run.verdict
+    steps = run.last_step
+    verdict = run.verdict
     problems = [issue.finding for issue in issues_of(run.findings, verdict) if issue.is_open_problem]
     for finding in problems:
         if finding.code == "progress.collapse":

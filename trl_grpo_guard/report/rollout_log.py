@@ -24,7 +24,9 @@ _MOST_STEPS_READ = 256
 _BLOCK_BYTES = 4096
 _SHARE_AFTER_THINNING = 0.9  # Thinning lists the folder, so it frees enough for many steps at once.
 # How many steps are spared: on either side of a finding, at the run's end, and at the end of those abandoned.
-_AROUND_A_FINDING, _LATEST, _ABANDONED_STEPS = 3, 8, 12
+_AROUND_A_FINDING = 3
+_LATEST = 8
+_ABANDONED_STEPS = 12
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _FILE_NAME = re.compile(r"(?:abandoned-([1-9][0-9]*)-)?step-([0-9]{7})\.parquet")
 
@@ -150,7 +152,8 @@ class RolloutLog:
     """A step is one file, renamed into place, so a kill loses no earlier step and winding back is deleting."""
 
     def __init__(self, output_dir: Path, room_mb: float) -> None:
-        self._output_dir, self._folder = output_dir, log_folder(output_dir)
+        self._output_dir = output_dir
+        self._folder = log_folder(output_dir)
         self._room = room_mb * 1e6
         self._used = self._step = 0
         self._findings: Sequence[Finding] = ()
@@ -175,7 +178,8 @@ class RolloutLog:
                 path.replace(self._path(StepKey(rollback, stored)))
             else:
                 path.unlink()
-        self._used, self._step = sum(self._sizes().values()), step
+        self._used = sum(self._sizes().values())
+        self._step = step
 
     def add(
         self,
@@ -191,7 +195,8 @@ class RolloutLog:
             findings: All of the run's so far. Thinning spares the steps around them.
             spare_bytes: How much more of the disk the log may take.
         """
-        self._findings, self._step = findings, step
+        self._findings = findings
+        self._step = step
         room = min(self._room, self._used + spare_bytes)
         content = _what_fits(room, step, rollouts, reward_names) if room > 0 else None
         if content is None:

@@ -67,7 +67,8 @@ class RolloutView:
 
     def _around(self, issue: Issue) -> Moment | None:
         """The stored steps just before and just after the change, on the path that the run had taken by then."""
-        finding, keys = issue.finding, self.stored
+        finding = issue.finding
+        keys = self.stored
         onset = onset_of(finding, self._run.patterns or [])
         if finding.code == ROLLED_BACK:
             earlier = [key for key in keys if str(key.rollback) == finding.subject or key <= StepKey(0, finding.step)]
@@ -137,7 +138,8 @@ def _coarse_to_fine(keys: list[StepKey]) -> list[StepKey]:
 def _groups_that_fit(rows: list[dict[str, Any]], budget: int) -> list[Markup]:
     """Texts are cut shorter only if not even one group would fit."""
     for limit in _TEXT_LIMITS:
-        groups, size = [], 0
+        groups = []
+        size = 0
         for _, group in groupby(rows, lambda row: row["group"]):
             html = Markup(render("group.html.jinja", rows=list(group), limit=limit))
             size += len(html.encode())

@@ -3,10 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, fields
 from importlib import import_module
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..learned.table import COLUMNS, Pattern
 from ..monitor.findings import SEVERITIES, Finding, start_of
@@ -18,7 +18,9 @@ STEP = "train/global_step"
 STEPS_RUN = "train/guard/rollback/steps_run"
 VERDICT = "guard/verdict"
 STATUS = "guard/status"
-BEST_STEP, BEST_SCORE, BEST_CHECKPOINT = "guard/best_step", "guard/best_score", "guard/best_checkpoint"
+BEST_STEP = "guard/best_step"
+BEST_SCORE = "guard/best_score"
+BEST_CHECKPOINT = "guard/best_checkpoint"
 LINKS = "guard/links"
 FINDINGS = "guard/findings"
 SAMPLES = "guard/finding_samples"
@@ -34,11 +36,11 @@ ALERT_LEVELS = {"info": "INFO", "warning": "WARN", "error": "ERROR"}
 # Each table is a new artifact version and a request that blocks training, so routine ones go out seldom.
 TABLE_INTERVAL_SECONDS = 300
 _MAX_ROWS = 10_000  # W&B cuts a longer table, and would keep its oldest rows.
-_MAX_ALERT_TITLE, _MAX_ALERT_TEXT = 63, 4000
+_MAX_ALERT_TITLE = 63
+_MAX_ALERT_TEXT = 4000
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """Unlike W&B's own, it can be compared with what was sent before."""
 
     columns: list[str]
@@ -69,12 +71,14 @@ class WandbTracker:
                 continue
             worst_by_code[finding.code] = rank
             if index >= already_sent:
-                title, text = for_chat(f"Guard {finding.severity}: {finding.code}"), for_chat(str(finding))
+                title = for_chat(f"Guard {finding.severity}: {finding.code}")
+                text = for_chat(str(finding))
                 run.alert(title[:_MAX_ALERT_TITLE], text[:_MAX_ALERT_TEXT], ALERT_LEVELS[finding.severity])
         self._send_changed(step, self._finding_tables)
 
     def snapshot(self, snapshot: Snapshot, patterns: Callable[[], list[Pattern]]) -> None:
-        run, verdict = self._wandb.run, snapshot.verdict
+        run = self._wandb.run
+        verdict = snapshot.verdict
         if run is None:
             return
         summary: dict[str, object] = {VERDICT: printable(verdict.headline), STATUS: verdict.status}
@@ -83,7 +87,9 @@ class WandbTracker:
             summary |= {BEST_STEP: best.step, BEST_SCORE: best.score, BEST_CHECKPOINT: best.checkpoint}
         run.summary.update(summary)
 
-        ratio, gap, histograms = snapshot.ratio_histogram, snapshot.gap_histogram, {}
+        ratio = snapshot.ratio_histogram
+        gap = snapshot.gap_histogram
+        histograms = {}
         if ratio:
             histograms[RATIO_HISTOGRAM] = self._wandb.Histogram(np_histogram=(ratio["counts"], ratio["edges"]))
         if gap:  # W&B draws bins on a linear axis, so these edges are given as powers of ten.
@@ -98,7 +104,8 @@ class WandbTracker:
             self._send_changed(snapshot.step, self._finding_tables)  # in case that has failed before
 
     def logged(self, step: int, logs: Mapping[str, Any], unsent: Mapping[str, float]) -> None:
-        run, steps_run = self._wandb.run, STEPS_RUN.removeprefix("train/")
+        run = self._wandb.run
+        steps_run = STEPS_RUN.removeprefix("train/")
         if run is None:
             return
         if unsent:

@@ -33,7 +33,8 @@ def build_workspace(entity: str | None, project: str) -> workspaces.Workspace:
         ],
     }
     drawn = {each.name: [*map(_plot, each.curves), *evidence.get(each.name, [])] for each in SECTIONS}
-    learning, meant = drawn.pop("Progress"), drawn.pop("Hacking")
+    learning = drawn.pop("Progress")
+    meant = drawn.pop("Hacking")
     held_out = "^(train/guard/shadow/score|eval/([^/]+_)?reward)$"  # TRL names each set of a dict.
     shipping: list[Panel] = [
         panels.BarPlot(title="Score at the best step", metrics=[keys.BEST_SCORE]),

@@ -23,13 +23,17 @@ from .folders import opened
 from .log import Log
 
 MAGIC = b":W&B\xe1\xbe\x00"
-COMPLETIONS, FINDINGS, LINKS = "completions", "guard/findings", "guard/links"
+COMPLETIONS = "completions"
+FINDINGS = "guard/findings"
+LINKS = "guard/links"
 TIMEOUT_SECONDS = 12  # for one request with its retries. A path of three parts may take two requests.
 
 # A `.wandb` file, for which W&B has no Python API, holds protobuf records in LevelDB's log format.
 _BLOCK_BYTES = 32_768
 _HEADER = struct.Struct("<IHB")  # CRC-32 of the kind and the data, the data's length, the kind
-_WHOLE, _FIRST, _LAST = 1, 2, 4
+_WHOLE = 1
+_FIRST = 2
+_LAST = 4
 _NO_RECORD = b"\xff"  # Protobuf cannot decode it.
 _ITEMS_OF_A_TIMING = 5  # itself, the trainer's step, and W&B's count, run time and clock
 
@@ -144,7 +148,8 @@ def _summary_note(summary: Mapping[str, Any]) -> Note:
 
 def read_completion_tables(log: Log) -> tuple[list[dict[str, list[Any]]], list[str]]:
     """The columns of each step's last table, as TRL's own files keep only the last, and what could not be read."""
-    by_step, lost = {}, 0
+    by_step = {}
+    lost = 0
     for path in log.tables[COMPLETIONS]:
         try:
             rows = _table_rows(path)

@@ -227,7 +227,8 @@ def _is_own_checkpoint(log: Log, step: int, path: Path) -> bool:
 
 def _output_dirs(log: Log) -> list[Path]:
     """The run's folder, and the `output_dir` that its settings name."""
-    folders, named = [log.folder], log.settings.get("output_dir")
+    folders = [log.folder]
+    named = log.settings.get("output_dir")
     if isinstance(named, str):
         # W&B keeps its runs in `wandb/`, in the working directory.
         folders += [log.folder.parent.parent / named, Path.cwd() / named]

@@ -276,7 +276,8 @@ def _number_evaluation_sets(rows: list[Row], reward_name: str) -> None:
 
     For a dict of sets, TRL logs `eval_NAME_reward`. Up to 1.20 it logged `eval_reward`, beside `eval_NAME_loss`.
     """
-    names, ending = set().union(*rows), f"_{reward_name}"
+    names = set().union(*rows)
+    ending = f"_{reward_name}"
     keys = {key for key in names if key.endswith(ending) and _is_evaluation_set(key, ending, names)}
     if not keys:
         return

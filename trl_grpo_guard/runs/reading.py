@@ -102,9 +102,8 @@ class LogReader:
         if folders.is_parquet(path):
             from_rollouts.read_completions_file(path)  # It raises for any other Parquet file.
             logs = [Log(folder)] if path.parent == folder else self._of_run(folder)
-            return [
-                from_rollouts.with_completions(replace(log, source=path, owns_guard_files=False), path) for log in logs
-            ]
+            logs = [replace(log, source=path, owns_guard_files=False) for log in logs]
+            return [from_rollouts.with_completions(log, path) for log in logs]
         if path.parent == folder / storage.GUARD_DIR:
             return self._of_run(folder)
         # A file that merely lies in a run's folder may be of another run.
@@ -151,10 +150,7 @@ class LogReader:
         """From the best log that a run's folder has, or that of the `checkpoint` in it which the user named."""
         blank = Log(folder, owns_guard_files=True)
         logs = self._first_readable([checkpoint / TRAINER_STATE], blank) if checkpoint else []
-        if not logs:
-            metrics = folder / storage.GUARD_DIR / storage.METRICS_FILE
-            logs = self._first_readable([metrics, *folders.trainer_states(folder)], blank)
-            logs = logs and (self._later_run(logs[-1], blank) or logs)
+        logs = logs or self._of_metrics_or_state(blank)
         logs = logs or self._logs(folders.wandb_files(folder), blank) or self._logs(self._event_files(blank), blank)
         logs = logs or [log for log in self._below(folder, 0) if isinstance(log, Log) and log.folder == folder]
         if len(logs) == 1 and logs[0].name:
@@ -167,14 +163,18 @@ class LogReader:
             raise _no_run(folder, blank.damaged)
         return [blank]
 
-    def _later_run(self, earlier: Log, blank: Log) -> list[Log]:
-        """A state that was saved after the last line of `earlier`, and whose last step is not in it."""
-        written = {path: path.stat().st_mtime for path in folders.trainer_states(blank.folder) if path.is_file()}
+    def _of_metrics_or_state(self, blank: Log) -> list[Log]:
+        """The guard's metrics or the last trainer state, unless another run has saved a state in the folder since."""
+        states = [path for path in folders.trainer_states(blank.folder) if path.is_file()]
+        logs = self._first_readable([blank.folder / storage.GUARD_DIR / storage.METRICS_FILE, *states], blank)
+        if not logs:
+            return []
+        written = {path: path.stat().st_mtime for path in states}
         # Files that were copied together have much the same time, in no order.
-        later = [path for path, time in written.items() if time > earlier.written_at + _COPIED_WITHIN]
-        logs = self._first_readable(sorted(later, key=lambda path: -written[path]), blank)
-        others = [log for log in logs if log.source and not is_of_run(log.source.parent, earlier.rows)]
-        return [replace(log, owns_guard_files=False) for log in others]
+        later = [path for path in states if written[path] > logs[-1].written_at + _COPIED_WITHIN]
+        newest = self._first_readable(sorted(later, key=lambda path: -written[path]), blank)
+        others = [log for log in newest if log.source and not is_of_run(log.source.parent, logs[-1].rows)]
+        return [replace(log, owns_guard_files=False) for log in others] or logs
 
     def _event_files(self, blank: Log) -> list[Path]:
         """Oldest first. Every start or resume makes a file, and its name does not sort by time."""
@@ -311,8 +311,8 @@ def _with_settings_and_findings(log: Log) -> Log | Unreadable:
             _add_guard_files(log)
         else:
             from_wandb.add_guard_tables(log)
-    except ValueError as error:
-        return Unreadable(log.place, error)
+    except (OSError, ValueError) as error:
+        return _unreadable(log.place, error)
     return log
 
 

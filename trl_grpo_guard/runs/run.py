@@ -42,7 +42,8 @@ class Run:
         self.log = log
         self.scores = scores_of(log.rows)
         if has_stored_verdict(log):
-            findings, self.snapshot = log.findings, stored_judgement(log)
+            findings = log.findings
+            self.snapshot = stored_judgement(log)
         else:
             findings, self.snapshot = new_judgement(log, self.completions)
         self.findings = Findings(findings)
