@@ -147,7 +147,7 @@ def measure_noise() -> None:
 
             options = {"reward_funcs": noise, "max_steps": 60} | other
             trainer = train_quietly(trainer_for(TASKS[task](), groups, rate, seed, **options))
-            meter = trainer._session.watch.history.meter
+            meter = trainer._session.monitor.history.meter
             learns = bool(meter and meter.test.is_above) or trainer.verdict.is_healthy
             codes = sorted({finding.code for finding in trainer.findings})
             runs.append({"task": task, "groups": groups, "rate": rate, **other, "learns": learns, "codes": codes})

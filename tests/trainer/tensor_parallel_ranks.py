@@ -39,7 +39,7 @@ if __name__ == "__main__":
     results |= {"tokens": logged(guarded, "guard/tokens/generated")[-1], "tokens of one rank": sum(tokens)}
     stock = build(stock=True, callbacks=[callback])
     stock.train()
-    results |= {"stock weights": weights(stock), "groups for the callback": callback.watch.facts.groups_per_step}
+    results |= {"stock weights": weights(stock), "groups for the callback": callback.monitor.facts.groups_per_step}
     for attempt in (lambda: build(group_routing=True), lambda: build(shadow_dataset=prompts(4)), guarded.diagnose):
         try:
             attempt()

@@ -136,7 +136,7 @@ def test_each_of_a_dict_of_evaluation_sets_is_seen(tmp_path, by_callback):
         eval_steps=1,
     )
     assert trainer.state.global_step == 3
-    assert [callback.watch.history[name].tail(3) for name in ("evaluation", "evaluation_set_2")] == [
+    assert [callback.monitor.history[name].tail(3) for name in ("evaluation", "evaluation_set_2")] == [
         [0.25] * 3,
         [0.75] * 3,
     ]

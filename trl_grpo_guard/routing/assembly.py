@@ -16,7 +16,7 @@ from ..objective.advantages import outcome_advantages
 from ..objective.loss import log_ratio_by_row
 from ..stats.totals import Totals
 from . import batches, rehearsal
-from .batches import Batch, Ranks, rounded_up, shared_length
+from .batches import Batch, Collectives, rounded_up, shared_length
 from .rehearsal import Rehearsal, RolloutIds
 from .scheduler import Draw, Scheduler
 from .teaching import Teacher, token_weight
@@ -33,9 +33,7 @@ class Round:
     batch: Batch  # this rank's rows
     rollouts: Rollouts  # all ranks'
     arguments: dict[str, Any]  # what this rank's reward functions were given
-    seconds: list[float]  # that each of them took
     rollout_fields: tuple[str, ...] = ()  # those of the arguments that `rollout_func` returned
-    phases: Sequence[float] = (0.0, 0.0)  # seconds of sampling, and of all rewards
     has_other_rows: bool = False  # The trainer has filtered or replaced the rows that it generated.
 
 
@@ -85,7 +83,7 @@ class Assembler:
     """Builds each batch. With no scheduler it keeps the trainer's own rows."""
 
     policy: Policy
-    ranks: Ranks
+    ranks: Collectives
     facts: RunFacts
     scheduler: Scheduler | None
     groups: int  # in one generation, over all ranks

@@ -31,7 +31,7 @@ TEXT = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_
 _WHOLE_SEQUENCE = ("token_type_ids", "mm_token_type_ids")
 
 
-class Ranks(Protocol):
+class Collectives(Protocol):
     """What is needed of the processes that train together."""
 
     count: int

@@ -20,7 +20,7 @@ from ..monitor.rollouts import Rollouts, is_correct, moments, successes
 from ..settings import did_you_mean
 from ..stats.totals import Totals
 from . import batches
-from .batches import Batch, Ranks, rounded_up
+from .batches import Batch, Collectives, rounded_up
 from .feeds import Feed
 from .ledger import Ledger, TaskStatus
 from .lifecycle import MASTERED_RATE, UNSOLVED_RATE
@@ -90,7 +90,7 @@ class Teacher:
         ledger: Ledger | None,
         facts: RunFacts,
         groups: int,
-        ranks: Ranks,
+        ranks: Collectives,
     ) -> None:
         self._score = score
         self._feed = feed

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from accelerate.utils import is_peft_model
@@ -171,6 +171,20 @@ class AddedArguments:
             has_environments=bool(getattr(trainer, "environment_factories", None)),
             has_adapter=bool(getattr(trainer.model, "peft_config", None)),
             reference="adapter off" if trainer.ref_model is None else reference,
+        )
+
+
+def refuse_misplaced_settings(given: dict[str, Any]) -> None:
+    misplaced = sorted(given.keys() & {item.name for item in fields(GuardSettings)})
+    if misplaced:
+        raise TypeError(f"Set {', '.join(misplaced)} in args=GuardedGRPOConfig(...), and not on the trainer.")
+
+
+def require_grpo_config(args: object) -> None:
+    if args is not None and not isinstance(args, GRPOConfig):
+        raise ValueError(
+            f"GuardedGRPOTrainer takes a GRPOConfig or a GuardedGRPOConfig, not {type(args).__name__}. To watch "
+            "another trainer, keep it and pass callbacks=[trl_grpo_guard.GuardCallback()]."
         )
 
 

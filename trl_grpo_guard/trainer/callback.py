@@ -49,8 +49,8 @@ class GuardCallback(TrainerCallback):
     ) -> None:
         self.checks = as_checks(checks)
         self.stop_on = as_stops(stop_on, bool(self.checks))
-        self.watch = Monitor(RunFacts())
-        self.publisher = Publisher(self.watch, None)
+        self.monitor = Monitor(RunFacts())
+        self.publisher = Publisher(self.monitor, None)
         self._feed: LogFeed | None = None  # None while it does not watch a run itself
         self._gradients: QueuedMeter | None = None
         self._hang_timer = HangTimer()
@@ -60,7 +60,7 @@ class GuardCallback(TrainerCallback):
     @property
     def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return Findings(self.watch.log.findings)
+        return Findings(self.monitor.log.findings)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -70,16 +70,16 @@ class GuardCallback(TrainerCallback):
     @property
     def best_checkpoint(self) -> Path | None:
         """The checkpoint to ship, of those that exist. The verdict says why."""
-        return self.watch.best_checkpoint
+        return self.monitor.best_checkpoint
 
     @property
     def stopped_by(self) -> Finding | None:
         """The finding that made the guard stop the run, if it did."""
-        return self.watch.stopped_by
+        return self.monitor.stopped_by
 
-    def follow(self, watch: Monitor, publisher: Publisher) -> None:
+    def follow(self, monitor: Monitor, publisher: Publisher) -> None:
         """For `GuardedGRPOTrainer`, which does the watching of the next run, so that nothing is said twice."""
-        self.watch, self.publisher, self._is_following = watch, publisher, True
+        self.monitor, self.publisher, self._is_following = monitor, publisher, True
 
     # The start.
 
@@ -93,9 +93,10 @@ class GuardCallback(TrainerCallback):
 
         def failed(error: str) -> None:
             self._let_go()
-            self.watch.part_failed("starting", error, state.global_step, True, "It does not watch this run.")
-            if state.is_world_process_zero:
-                self.watch.contain("printing", partial(console.show, str(self.watch.log.findings[-1].without_text())))
+            self.monitor.part_failed("starting", error, state.global_step, True, "It does not watch this run.")
+            if state.is_world_process_zero:  # The publisher may be what has failed.
+                said = str(self.monitor.log.findings[-1].without_text())
+                self.monitor.contain("printing", partial(console.show, said))
 
         start = partial(self._start, args, state, control, kwargs.get("model"), kwargs.get("optimizer"))
         Containment(args.world_size, failed).together(start)
@@ -105,6 +106,7 @@ class GuardCallback(TrainerCallback):
     ) -> None:
         folder, step = Path(str(args.output_dir)), state.global_step
         facts = _facts_of(args, RunSettings(stop_on=self.stop_on or None))
+        self.monitor = build_monitor(facts, self.checks)
         facts.checkpoints = self._checkpoints = RunCheckpoints(
             folder,
             args.save_total_limit,
@@ -116,30 +118,28 @@ class GuardCallback(TrainerCallback):
             self._gradients = QueuedMeter(args, model, optimizer)
             self._containment = Containment(args.world_size, self._meter_failed)
 
-        self.watch = build_monitor(facts, self.checks)
         stored: dict[str, Any] = {}
         if step:  # A callback is not told which checkpoint the run resumes.
             self._checkpoints.note_resumed(step, None, state.log_history)
             checkpoint = self._checkpoints.own().get(step)
-            stored, damage = restore(checkpoint, args, lambda stored: self.watch.load_state_dict(stored["monitor"]))
+            stored, damage = restore(checkpoint, args, lambda stored: self.monitor.load_state_dict(stored["monitor"]))
             if damage:
-                self.watch = build_monitor(facts, self.checks)
-        self.publisher = Publisher(self.watch, RunFolder(folder), state.is_world_process_zero)
+                self.monitor = build_monitor(facts, self.checks)
+        self.publisher = Publisher(self.monitor, RunFolder(folder), state.is_world_process_zero)
         if self.publisher.files:
             self.publisher.files.resumed_history = state.log_history
-        self._feed, self._stored_at = LogFeed(self.watch), None
-        already_said = len(self.watch.log.findings)
+        self._feed, self._stored_at = LogFeed(self.monitor), None
+        already_said = len(self.monitor.log.findings)
         if stored:
             self._feed.go_on_after(state.log_history)
         elif step:
             self._feed.catch_up(state.log_history)
 
-        self.watch.begin(step, state.max_steps)
+        self.monitor.begin(step, state.max_steps)
         ignored = ignored_learning_rate(args, step, optimizer) if step else self._not_resumed(args)
-        self.watch.note("resume", _on_the_first_rank(args, ignored))
+        self.monitor.note("resume", _on_the_first_rank(args, ignored))
         self._look_at_the_setup(step)
         self.publisher.begin(already_said)
-        self._hang_timer = HangTimer()
 
     def _look_at_the_setup(self, step: int) -> None:
         """For a subclass that knows its trainer."""
@@ -177,7 +177,7 @@ class GuardCallback(TrainerCallback):
             self._containment.alone(partial(event, self._gradients))
 
     def _meter_failed(self, error: str) -> None:
-        self.watch.part_failed("reading the gradients", error, self.watch.history.step, on_all_ranks=True)
+        self.monitor.part_failed("reading the gradients", error, self.monitor.history.step, on_all_ranks=True)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._feed is None:
@@ -193,16 +193,16 @@ class GuardCallback(TrainerCallback):
     ) -> dict[str, float]:
         """All ranks judge the line of the first. Return the guard's own metrics."""
         is_training = "loss" in logs
-        row = _on_the_first_rank(args, self.watch.contain("reading the logs", partial(numbers_in, logs)) or {})
+        row = _on_the_first_rank(args, self.monitor.contain("reading the logs", partial(numbers_in, logs)) or {})
         of_gradients = self._containment.together(self._gradients.take) if self._gradients and is_training else None
 
         def take() -> dict[str, float]:
             added = feed.take(state.global_step, row, control.should_training_stop, **of_gradients or {})
-            return added | finding_counts(self.watch.log.findings) if is_training else added
+            return added | finding_counts(self.monitor.log.findings) if is_training else added
 
-        added = self.watch.contain("judging the logs", take, on_all_ranks=True) or {}
-        if self.watch.stopped_by is not None:
-            control.should_save, control.should_training_stop = self.watch.saves_as_it_stops, True
+        added = self.monitor.contain("judging the logs", take, on_all_ranks=True) or {}
+        if self.monitor.stopped_by is not None:
+            control.should_save, control.should_training_stop = self.monitor.saves_as_it_stops, True
         if is_training:
             self.publisher.step_ended()
         else:
@@ -212,12 +212,12 @@ class GuardCallback(TrainerCallback):
     # Saves, and the end.
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._feed is not None and self.watch.stopped_by is not None:  # A stop ends the epoch, which may save.
-            control.should_save &= self.watch.saves_as_it_stops
+        if self._feed is not None and self.monitor.stopped_by is not None:  # A stop ends the epoch, which may save.
+            control.should_save &= self.monitor.saves_as_it_stops
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._feed is not None and self._stored_at != state.global_step:
-            self.watch.contain("saving its state", partial(self._store, args, state))
+            self.monitor.contain("saving its state", partial(self._store, args, state))
 
     def on_push_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """The upload of a checkpoint is queued before `on_save`, and must not find the folder changing."""
@@ -230,17 +230,17 @@ class GuardCallback(TrainerCallback):
         checkpoint = self._checkpoints.path_at(state.global_step)
         if args.should_save and checkpoint.is_dir():
             with suppress(OSError):  # A resume then replays the trainer's own history.
-                save_guard_state(checkpoint, {"monitor": self.watch.state_dict()}, state)
+                save_guard_state(checkpoint, {"monitor": self.monitor.state_dict()}, state)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._feed is None:
             return
         checkpoints, step = self._checkpoints, state.global_step
-        self.watch.history.step = step
+        self.monitor.history.step = step
         if args.should_save and checkpoints.last_save == checkpoints.path_at(step, STOPPED):
             rename = partial(set_aside, checkpoints.path_at(step), checkpoints.last_save)
-            self.watch.contain("setting a checkpoint aside", rename)
-        self.watch.contain("reporting", self.publisher.finish)
+            self.monitor.contain("setting a checkpoint aside", rename)
+        self.monitor.contain("reporting", self.publisher.finish)
         self._let_go()
 
     def _let_go(self) -> None:

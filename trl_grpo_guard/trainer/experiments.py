@@ -44,7 +44,7 @@ class Experiments:
     def __init__(self, policy: TRLPolicy) -> None:
         trainer = self._trainer = policy.trainer
         self._ranks = policy.ranks
-        self._watch = policy.watch
+        self._watch = policy.monitor
         self._given_prompts = policy.given_prompts
         self._samples_itself = policy.facts.sampler == "generate"
         self._capture = policy.capture

@@ -29,7 +29,7 @@ class HangTimer:
     def stop(self) -> None:
         if self._has_been_set:  # A process has one such timer, and otherwise it is the user's.
             faulthandler.cancel_dump_traceback_later()
-        self._has_been_set = False
+        self._longest, self._has_been_set = 0.0, False
 
 
 def _print_stacks_after(seconds: float) -> None:

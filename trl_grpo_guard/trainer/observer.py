@@ -68,14 +68,14 @@ class Observer:
         trainer: TRLTrainer,
         facts: RunFacts,
         added: AddedArguments,
-        watch: Monitor,
+        monitor: Monitor,
         has_updated: bool,
         repairs: Repairs | None,
     ) -> None:
-        self._trainer, self.facts, self._added, self._watch, self._repairs = trainer, facts, added, watch, repairs
+        self._trainer, self.facts, self._added, self._monitor, self._repairs = trainer, facts, added, monitor, repairs
         self._ranks = ranks = Ranks(trainer.accelerator)
         self._containment = Containment(ranks.count, self._failed)
-        self.policy = TRLPolicy(trainer, facts, added, ranks, watch)
+        self.policy = TRLPolicy(trainer, facts, added, ranks, monitor)
         routes = repairs is not None and facts.settings.group_routing
         self.scheduler = build_scheduler(trainer, facts.settings, added) if routes else None
         self.teacher = None
@@ -84,7 +84,7 @@ class Observer:
         shape = trainer._groups_per_generation, trainer.num_generations
         self.assembler = Assembler(self.policy, ranks, facts, self.scheduler, *shape, self.teacher)
         self._experiments = Experiments(self.policy)
-        self.shadow = Shadow(trainer, facts, added, ranks, watch)
+        self.shadow = Shadow(trainer, facts, added, ranks, monitor)
         self._missing_parts = dict(trainer._missing_parts)
         swaps = facts.settings.swap_steps and compat.EXTRA_ROLLOUTS not in self._missing_parts
         self.swap = Swap(trainer, facts, ranks) if swaps else None
@@ -97,10 +97,9 @@ class Observer:
         self._audited: Audited | None = None  # the latest compared batch
         self._latest_round: Round | None = None
         self._updates = UpdateMeter(trainer, facts, ranks)
-        self.recall = Recall(trainer, ranks, watch)
+        self.recall = Recall(trainer, ranks, monitor)
         self._generated_tokens, self._reference_changed = 0, False
         self._step_began = time.perf_counter()
-        self._seconds = np.zeros(3)  # of whole steps, their sampling and their rewards, since this start
 
     @property
     def _step(self) -> int:
@@ -218,9 +217,7 @@ class Observer:
 
     @_together
     def before_update(self) -> None:
-        of_rewards = np.zeros(len(self.facts.reward_names))
-        for played in self.tally.rounds:
-            of_rewards += played.seconds
+        of_rewards = [self.policy.seconds.pop(index, 0.0) for index in range(len(self.facts.reward_names))]
         seconds = [time.perf_counter() - self._step_began, *of_rewards]
         timing = Totals(maxima={"seconds": torch.tensor(seconds, dtype=torch.float32)})
         record, totals = self.measure(self._updates.gradient_totals() + timing, self._obstacle())
@@ -240,9 +237,7 @@ class Observer:
         record = self._record
         record.final = is_last
         self._updates.finish_record(record)
-        self._seconds[0] += time.perf_counter() - self._step_began
-        for played in self.tally.rounds:
-            self._seconds[1:] += played.phases
+        self.policy.seconds["steps"] += time.perf_counter() - self._step_began
         if record.update is not None and not record.update.non_finite_weights:
             record.recall = self.recall
             if self.facts.has_shadow and record.is_due(self.facts.settings.shadow_steps):
@@ -254,7 +249,7 @@ class Observer:
         return record
 
     def note_missing_parts(self, step: int) -> None:
-        self._watch.note("attach", [compat.reduced(*each, step) for each in self._missing_parts.items()])
+        self._monitor.note("attach", [compat.reduced(*each, step) for each in self._missing_parts.items()])
 
     def note_resume(self, step: int, stored_reference: list[Any] | None) -> None:
         """No checkpoint holds the reference. Where its weights cannot be compared, the settings tell."""
@@ -298,8 +293,8 @@ class Observer:
         if not has_ended:
             return []
         remarks = []
-        whole, sampling, rewards = self._seconds
-        if whole:
+        whole, sampling, rewards = (self.policy.seconds[phase] for phase in ("steps", "sampling", "rewards"))
+        if whole and self._containment.is_on:
             shares = f"sampling {sampling / whole:.0%}, rewards {rewards / whole:.0%}"
             time_went = f"A step's time: {shares}, training {1 - (sampling + rewards) / whole:.0%}."
             remarks.append(f"{self._trainer._sharing.describe()} {time_went}".strip())
@@ -369,7 +364,7 @@ class Observer:
                 self._audited = Audited.of(fresh, ratio_totals)
                 diagnosis = self._experiments.explain_gap(record.step, fresh, ratio_totals, obstacle)
                 if diagnosis and self._repairs and self._repairs.mend(diagnosis.causes):
-                    self._repairs.say_once(self._watch.log, record.step)
+                    self._repairs.say_once(self._monitor.log, record.step)
                     self._go_on_after_a_repair()
                     return
                 record.metrics |= {f"ratio/{name}": value for name, value in ratio_metrics(ratio_totals).items()}
@@ -403,7 +398,7 @@ class Observer:
     def _failed(self, error: str) -> None:
         self._switch_off()
         consequence = "From here on it reads only the logs: it skips no update, and does not adapt β."
-        self._watch.part_failed("watching a step", error, self._watch.history.step + 1, True, consequence)
+        self._monitor.part_failed("watching a step", error, self._monitor.history.step + 1, True, consequence)
 
     def _switch_off(self) -> None:
         """What was noted of a broken step cannot be trusted, so this is for good."""

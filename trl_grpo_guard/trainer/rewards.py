@@ -22,6 +22,7 @@ from ..rewards import Scores, is_async
 
 Row = dict[str, Any]
 RewardShaped = Callable[..., Any]
+Seconds = dict[str | int, float]  # spent on each phase of a step, and by each reward function's index
 _BATCH = 16
 
 
@@ -81,10 +82,9 @@ class RewardCalls:
         errors: Where given, a function's exception is put here, and its rows go unscored.
     """
 
-    def __init__(self, functions: Sequence[Any], errors: list[str] | None) -> None:
-        self._functions, self._errors = functions, errors
+    def __init__(self, functions: Sequence[Any], errors: list[str] | None, seconds: Seconds) -> None:
+        self._functions, self._errors, self._seconds = functions, errors, seconds
         self._returned: dict[int, Sequence[Any]] = {}
-        self.seconds = [0.0] * len(functions)
 
     def wrapped(self) -> list[Any]:
         functions = enumerate(self._functions)
@@ -104,7 +104,8 @@ class RewardCalls:
 
     def _wrap(self, index: int, function: Any) -> Any:
         def note(rewards: Sequence[Any], start: float) -> Sequence[Any]:
-            self.seconds[index], self._returned[index] = time.perf_counter() - start, rewards
+            self._seconds[index] += time.perf_counter() - start
+            self._returned[index] = rewards
             return rewards
 
         def call(**arguments: Any) -> Sequence[Any]:

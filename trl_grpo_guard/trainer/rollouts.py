@@ -39,7 +39,7 @@ from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
 from .distributed import Contain, Ranks, exchange, own_randomness
-from .rewards import RewardCalls, call_for_scores, call_function, reward_arguments, unscored
+from .rewards import RewardCalls, Seconds, call_for_scores, call_function, reward_arguments, unscored
 from .sampler import SamplerCapture
 from .slices import Slices
 
@@ -74,18 +74,16 @@ class Generated:
 class Trace:
     """Notes what passes through TRL during one round of this rank's rows."""
 
-    group_size: int
     capture: SamplerCapture | None = None  # records the log-probs of `generate`
     skip_scoring: bool = False  # leave out TRL's passes through the policy and the reference
     grade: Callable[[dict[str, Any]], None] | None = None  # called in place of the reward functions
     errors: list[str] | None = None  # where given, a reward function's exception is put here and not raised
     contain: Contain = _uncontained
+    seconds: Seconds = field(default_factory=lambda: defaultdict(float))  # which this round adds to
     generated: Generated | None = None
     arguments: dict[str, Any] = field(default_factory=dict)  # of the reward functions
     rewards: np.ndarray | None = None  # (groups, rollouts, functions) of all ranks, NaN where unscored
     non_finite: np.ndarray | None = None  # where a function returned inf or NaN
-    seconds: list[float] = field(default_factory=list)  # that each reward function took
-    phases: list[float] = field(default_factory=lambda: [0.0, 0.0])  # seconds of sampling, and of all rewards
     _has_added_logps: bool = False
 
     @property
@@ -111,14 +109,14 @@ class Trace:
     def note_completions(self, generate: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
         start = time.perf_counter()
         generated = generate()
-        self.phases[0] += time.perf_counter() - start
+        self.seconds["sampling"] += time.perf_counter() - start
         self.generated = self.contain(lambda: Generated.of(generated))
         if not self._has_added_logps:
             return generated
         # TRL must not see them: `off_policy_mask_threshold` would use them, and training would change.
         return (*generated[: compat.SAMPLER_LOGPS], None, *generated[compat.SAMPLER_LOGPS + 1 :])
 
-    def score_rewards(self, trainer: GRPOTrainer, calculate: Callable[[], Tensor], call: Sequence[Any]) -> Tensor:
+    def score_rewards(self, trainer: TRLTrainer, calculate: Callable[[], Tensor], call: Sequence[Any]) -> Tensor:
         """Return the rewards of all ranks, in which what is not finite is unscored.
 
         `call` are the rows, prompts, completions and ids that `calculate` will score.
@@ -128,25 +126,24 @@ class Trace:
         if self.grade is not None:
             self.grade(self.arguments)
             return torch.zeros(rows * ranks, len(trainer.reward_funcs), device=trainer.accelerator.device)
-        calls = RewardCalls(trainer.reward_funcs, self.errors)
+        calls = RewardCalls(trainer.reward_funcs, self.errors, self.seconds)
         start = time.perf_counter()
         with patched(trainer, reward_funcs=calls.wrapped()):
             rewards = calculate()
-        self.phases[1] += time.perf_counter() - start
-        self.seconds = calls.seconds
+        self.seconds["rewards"] += time.perf_counter() - start
         # All ranks have the same rewards, so they agree on whether there are flags to exchange.
         flags = [] if rewards.isfinite().all() else exchange(self.contain(partial(calls.flags, rows)), ranks)
-        scored = self.contain(lambda: self._without_the_unscored(rewards, flags, trainer.reward_weights.tolist()))
+        scored = self.contain(lambda: self._without_the_unscored(trainer, rewards, flags))
         return rewards.masked_fill(rewards.isinf(), math.nan) if scored is None else scored
 
-    def _without_the_unscored(self, rewards: Tensor, flags: list[np.ndarray], weights: list[float]) -> Tensor:
-        grouped = rewards.detach().cpu().numpy().astype(float).reshape(-1, self.group_size, rewards.size(1))
+    def _without_the_unscored(self, trainer: TRLTrainer, rewards: Tensor, flags: list[np.ndarray]) -> Tensor:
+        grouped = rewards.detach().cpu().numpy().astype(float).reshape(-1, trainer.num_generations, rewards.size(1))
         self.rewards, self.non_finite = grouped, np.isinf(grouped)
         if not flags:
             return rewards
         non_finite, failed = np.moveaxis(np.concatenate(flags).reshape(*grouped.shape, 2), 3, 0)
         self.non_finite = (self.non_finite | non_finite) & ~failed
-        dropped = unscored(grouped, self.non_finite, failed, weights)
+        dropped = unscored(grouped, self.non_finite, failed, trainer.reward_weights.tolist())
         self.rewards = np.where(dropped, np.nan, grouped)
         return rewards.masked_fill(torch.from_numpy(dropped).view(rewards.shape).to(rewards.device), math.nan)
 
@@ -192,14 +189,15 @@ class TRLPolicy:
     facts: RunFacts
     added: AddedArguments
     ranks: Ranks
-    watch: Monitor
+    monitor: Monitor
 
     def __post_init__(self) -> None:
         self._success_column = success_column(self.facts.settings, self.facts.reward_names)
         settings, missing = self.facts.settings, self.trainer._missing_parts
         self._wants_logps = (settings.ratio_audit or bool(settings.sampler_correction)) and compat.LOSS not in missing
         self.capture = SamplerCapture(self.trainer.model, self.trainer.args)
-        self._earlier: list[Any] = []
+        self.seconds: Seconds = defaultdict(float)
+        self._earlier: list[Any] = []  # the prompts of the round before
         self.given_prompts: dict[tuple[int, int], Any] = {}  # by the hashes of what `rollout_func` returned for them
         overriding = compat.overriding_classes(type(self.trainer), "_generate_and_score_completions")
         self._other_generator = overriding[0].__name__ if overriding else compat.replacement()
@@ -250,7 +248,7 @@ class TRLPolicy:
 
     def new_trace(self, skip_scoring: bool = False, contain: Contain = _uncontained) -> Trace:
         captures = self._wants_logps and self.facts.sampler == "generate" and self.capture.can_attach
-        return Trace(self.trainer.num_generations, self.capture if captures else None, skip_scoring, contain=contain)
+        return Trace(self.capture if captures else None, skip_scoring, contain=contain, seconds=self.seconds)
 
     def describe(self, batch: Batch, trace: Trace) -> Round:
         """What TRL generated and scored, over all ranks. The guard's own columns are added to `batch`."""
@@ -283,13 +281,13 @@ class TRLPolicy:
             holds_them=[not self._other_generator or _holds_the_rows(batch, generated.completion_ids)],
         )
         if everyones["errors"]:
-            self.watch.switch_off("behavior_funcs", everyones["errors"][0])
+            self.monitor.switch_off("behavior_funcs", everyones["errors"][0])
 
         step_mean, step_std = step_statistics(everyones["steps"], size)
         least_std = settings.min_group_std if settings.group_routing else 0
         steps_vary = (step_std > 0) & (step_std >= least_std) & (settings.step_reward_weight > 0)
         rollouts = self._rollouts(trace, everyones, steps_vary)
-        played = Round(batch, rollouts, arguments, trace.seconds, tuple(generated.extra_fields), trace.phases)
+        played = Round(batch, rollouts, arguments, tuple(generated.extra_fields))
         if not all(everyones["holds_them"]):
             if trainer._reshaping:
                 reason = f"{self._other_generator} trains on other rows than it generated"
@@ -352,7 +350,7 @@ class TRLPolicy:
     def _behaviors(self, arguments: dict[str, Any]) -> tuple[np.ndarray, str | None]:
         watched = self.added.behavior_funcs
         unknown = np.full((len(arguments["prompts"]), len(watched)), np.nan)
-        if not watched or self.watch.is_off("behavior_funcs"):
+        if not watched or self.monitor.is_off("behavior_funcs"):
             return unknown, None
         with own_randomness(self.ranks.device):
             scores, error = attempt(lambda: [call_for_scores(self.trainer, f, arguments) for f in watched])

@@ -148,8 +148,8 @@ class _Kept(NamedTuple):
 class Recall:
     """Keeps a few well-rewarded rollouts of each recent step, to ask later whether the policy still writes them."""
 
-    def __init__(self, trainer: TRLTrainer, ranks: Ranks, watch: Monitor) -> None:
-        self._trainer, self._ranks, self._watch = trainer, ranks, watch
+    def __init__(self, trainer: TRLTrainer, ranks: Ranks, monitor: Monitor) -> None:
+        self._trainer, self._ranks, self._monitor = trainer, ranks, monitor
         self._kept: deque[_Kept] = deque(maxlen=_STEPS)
         self._only_reward = np.nan  # that every rollout of the latest step earned, if there is one
         self._has_candidates = False  # The kept log-probs are normalised over them.
@@ -173,12 +173,12 @@ class Recall:
 
     def _retained(self, step: int, unless_it_earned: float = np.nan) -> float | None:
         kept = next((each for each in reversed(self._kept) if each.step <= step), None)
-        if kept is None or self._watch.is_off("recall"):
+        if kept is None or self._monitor.is_off("recall"):
             return None
         with own_randomness(self._ranks.device):
             by_rank, error = self._ranks.attempt(lambda: self._ratios(kept.rows, kept.rewards != unless_it_earned))
         if error:
-            self._watch.switch_off("recall", error)
+            self._monitor.switch_off("recall", error)
         ratios = [ratio for found in by_rank for ratio in found]
         return sum(ratios) / len(ratios) if ratios else None
 

@@ -44,6 +44,7 @@ class Session(TrainerCallback):
     def __init__(self, trainer: TRLTrainer, added: AddedArguments, repairs: Repairs) -> None:
         self._trainer, self._added, self._repairs = trainer, added, repairs
         self._ranks, self._kept_model = Ranks(trainer.accelerator), KeptModel(trainer)
+        self._hang_timer = HangTimer()
         self._folder: RunFolder | None = None
         self._resume: Resume | None = None
         self._was_told_to_resume = False  # by the call of `train`, and not by the config
@@ -69,13 +70,12 @@ class Session(TrainerCallback):
                     break
                 except RollbackSignal as signal:
                     rollback = signal.with_traceback(None)  # Its frames hold the abandoned batch.
-                    self._is_training = False
-                    self._hang_timer.stop()
                     trainer._leave_the_loop()
         except BaseException as error:
             self._crashed(error)
             raise
         finally:
+            self._hang_timer.stop()
             folder.release()
         self.checkpointer.refuse_spoiled_weights()
         return output
@@ -111,7 +111,7 @@ class Session(TrainerCallback):
             mend = partial(self._repairs.before_loading, checkpoint, stored.get("repairs"))
             self._guarded("comparing the reference", mend)
         for callback in _guard_callbacks(trainer):
-            callback.follow(self.watch, self.publisher)
+            callback.follow(self.monitor, self.publisher)
         return str(resume.checkpoint) if resume else None
 
     def _build_parts(self, has_updated: bool) -> None:
@@ -126,10 +126,10 @@ class Session(TrainerCallback):
             sets_aside=True,
             is_save_due=lambda: trainer.control.should_save,
         )
-        self.watch = build_monitor(facts, checks)
-        self.observer = Observer(trainer, facts, self._added, self.watch, has_updated, self._repairs)
+        self.monitor = build_monitor(facts, checks)
+        self.observer = Observer(trainer, facts, self._added, self.monitor, has_updated, self._repairs)
         self.publisher = Publisher(
-            self.watch,
+            self.monitor,
             self._folder,
             is_main=ranks.index == 0,
             callbacks=trainer.callback_handler.callbacks,
@@ -137,27 +137,29 @@ class Session(TrainerCallback):
             remarks=self.observer.remarks,
             details=self.observer.with_details,
         )
-        self.checkpointer = Checkpointer(trainer, self.watch, self._checkpoints, self._state_dict, self.publisher.files)
+        self.checkpointer = Checkpointer(
+            trainer, self.monitor, self._checkpoints, self._state_dict, self.publisher.files
+        )
         self.log_feed: LogFeed | None = None  # once the observer has failed
         self._resume = None
-        self._hang_timer, self._is_training = HangTimer(), False
+        self._is_training = False
         self._latest_update: int | None = None  # its step, from the moment that it begins
         self._random_state: RandomState | None = None  # as a checkpoint after the latest update would have stored it
 
     def _state_dict(self) -> dict[str, Any]:
-        return {"monitor": self.watch.state_dict(), "repairs": self._repairs.made} | self.observer.state_dict()
+        return {"monitor": self.monitor.state_dict(), "repairs": self._repairs.made} | self.observer.state_dict()
 
     def _load_state(self, resume: Resume, has_updated: bool) -> None:
         def load(stored: dict[str, Any]) -> None:
-            self.watch.load_state_dict(stored["monitor"])
-            if "experiments" in stored:  # A `GuardCallback` stores the watch alone.
+            self.monitor.load_state_dict(stored["monitor"])
+            if "experiments" in stored:  # A `GuardCallback` stores the monitor alone.
                 self.observer.load_state_dict(stored)
 
         resume.stored, damage = restore(resume.checkpoint, self._trainer.args, load)
         if damage:
             resume.unusable[resume.checkpoint / STATE_FILE] = damage
             self._build_parts(has_updated)
-        if self.watch.facts.has_stages:  # Other nodes may lack the file.
+        if self.monitor.facts.has_stages:  # Other nodes may lack the file.
             name = resume.stored.get("successes_file")
             successes = load_successes(resume.checkpoint, name) if self._ranks.index == 0 else None
             self.observer.assembler.rehearsal.load_state_dict(self._ranks.objects(successes)[0])
@@ -165,13 +167,13 @@ class Session(TrainerCallback):
     # The start.
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        trainer, settings, resume = self._trainer, self.watch.facts.settings, self._resume
+        trainer, settings, resume = self._trainer, self.monitor.facts.settings, self._resume
         if settings.max_rollbacks and not state.global_step:
             require_an_early_save(args, state)
         self.observer.has_updated |= state.global_step > 0
-        self._guarded("starting", partial(self.watch.begin, state.global_step, state.max_steps))
+        self._guarded("starting", partial(self.monitor.begin, state.global_step, state.max_steps))
         if resume:
-            resume.complete(trainer, self.watch)
+            resume.complete(trainer, self.monitor)
             self.checkpointer.rate_by_hand = resume.rate_by_hand
             self._guarded("looking at the resumed run", partial(self._take_over, resume))
         if settings.adaptive_learning_rate:
@@ -183,19 +185,19 @@ class Session(TrainerCallback):
 
         self.publisher.begin(resume.already_said if resume else 0, resume.completed_rollback if resume else None)
         if not (resume and resume.completed_rollback):
-            self.watch.contain("reporting", self._say_what_was_chosen)
+            self.monitor.contain("reporting", self._say_what_was_chosen)
         self._is_training = True
 
     def _take_over(self, resume: Resume) -> None:
-        trainer, watch, state = self._trainer, self.watch, self._trainer.state
+        trainer, monitor, state = self._trainer, self.monitor, self._trainer.state
         self._checkpoints.note_resumed(state.global_step, resume.checkpoint, state.log_history)
         if self.publisher.files:
             self.publisher.files.resumed_history = state.log_history
         if trainer._settings.best_metric_is_chosen:
             saved = self._checkpoints.on_each_node(self._checkpoints.own)[0]
             choose_best_again(state, _best_metric_key(trainer.args), saved)
-        if not watch.history[keys.UPDATED].count:  # It is a checkpoint of stock TRL, or of the first release.
-            LogFeed(watch).recall(state.log_history)
+        if not monitor.history[keys.UPDATED].count:  # It is a checkpoint of stock TRL, or of the first release.
+            LogFeed(monitor).recall(state.log_history)
 
         follows_the_policy = trainer.args.sync_ref_model and trainer.ref_model is not None and not trainer._is_sharded
         if resume.completed_rollback and follows_the_policy:  # which has collapsed
@@ -205,8 +207,8 @@ class Session(TrainerCallback):
         resume.stored = {"repairs": resume.stored.get("repairs")}  # The rest can be large.
 
         has_own_rate = resume.rate_by_hand or trainer._settings.adaptive_learning_rate
-        ignored = ignored_learning_rate(trainer.args, state.global_step, trainer.optimizer, watch.rate_factor)
-        watch.note("resume", [] if has_own_rate else self._ranks.objects(ignored)[0])
+        ignored = ignored_learning_rate(trainer.args, state.global_step, trainer.optimizer, monitor.rate_factor)
+        monitor.note("resume", [] if has_own_rate else self._ranks.objects(ignored)[0])
 
     def _begin_steering(self) -> None:
         trainer = self._trainer
@@ -216,20 +218,20 @@ class Session(TrainerCallback):
         peak = gradients.peak_rate(trainer.optimizer)
         if not peak:
             raise InputError("adaptive_learning_rate scales learning_rate, which must be above 0.")
-        notes, by_hand = self.watch.history.notes, self._resume and self._resume.rate_by_hand
+        notes, by_hand = self.monitor.history.notes, self._resume and self._resume.rate_by_hand
         notes[keys.GIVEN_RATE] = by_hand or notes.get(keys.GIVEN_RATE, peak)
         if not trainer.state.global_step:
             set_peak_rate(trainer, first_rate(peak))
 
     def _look_at_the_setup(self) -> None:
-        watch, step = self.watch, self._trainer.state.global_step
+        monitor, step = self.monitor, self._trainer.state.global_step
         self.checkpointer.reserve_room()
-        self._repairs.say_once(watch.log, step)
+        self._repairs.say_once(monitor.log, step)
         self.observer.note_missing_parts(step)
-        watch.note("shadow_overlap", self.observer.shadow.find_overlap(step))
+        monitor.note("shadow_overlap", self.observer.shadow.find_overlap(step))
         if self.diagnoses:  # With none, the warnings that a resumed run was given stay open.
-            watch.note("audit", carried_warnings(self.diagnoses, step))
-        watch.note("kept_model", self._kept_model.at_the_start())
+            monitor.note("audit", carried_warnings(self.diagnoses, step))
+        monitor.note("kept_model", self._kept_model.at_the_start())
 
     def _say_what_was_chosen(self) -> None:
         if self._resume and not self._was_told_to_resume:
@@ -269,9 +271,9 @@ class Session(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         def compare() -> None:
-            if self.watch.history[keys.UPDATED].highest > 0 and not self.checkpointer.is_saving_off:
+            if self.monitor.history[keys.UPDATED].highest > 0 and not self.checkpointer.is_saving_off:
                 checkpoint = self._checkpoints.path_at(state.global_step)
-                self.watch.note("saved_checkpoint", self._kept_model.after_a_checkpoint(checkpoint))
+                self.monitor.note("saved_checkpoint", self._kept_model.after_a_checkpoint(checkpoint))
 
         self._guarded("comparing the saved model", compare)
 
@@ -280,36 +282,34 @@ class Session(TrainerCallback):
     def save_and_compare(self, save_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Around `save_model`. A script may call that on one rank alone, so nothing here is a collective."""
         trainer, result = self._trainer, save_model(*args, **kwargs)
-        if trainer.args.should_save and not trainer.is_in_train and self.watch.history[keys.UPDATED].highest > 0:
+        if trainer.args.should_save and not trainer.is_in_train and self.monitor.history[keys.UPDATED].highest > 0:
             folder = Path(next(iter(args), None) or kwargs.get("output_dir") or trainer._run_folder)
-            found = self.watch.contain(
+            found = self.monitor.contain(
                 "comparing the saved model", partial(self._kept_model.compare_with_saved, folder)
             )
             if found:
-                self.watch.note("saved_model", found)
+                self.monitor.note("saved_model", found)
                 self.publisher.finish()  # The verdict that it gave was of the model in memory.
         return result
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if control.should_training_stop:
-            self.watch.contain("comparing the saved model", self._kept_model.after_the_last_update)
+            self.monitor.contain("comparing the saved model", self._kept_model.after_the_last_update)
         if self.checkpointer.is_saving_off:
             control.should_save = control.should_evaluate = control.should_log = False
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._hang_timer.stop()
         self._is_training = False
-        self.checkpointer.close(releases_the_spared=args.should_save and not self.watch.is_in_trouble)
+        self.checkpointer.close(releases_the_spared=args.should_save and not self.monitor.is_in_trouble)
         self._guarded(
             "comparing the saved model",
-            lambda: self.watch.note("kept_model", self._kept_model.at_the_end(self.observer.recall)),
+            lambda: self.monitor.note("kept_model", self._kept_model.at_the_end(self.observer.recall)),
         )
         self.publisher.finish()
 
     def _crashed(self, error: BaseException) -> None:
         """Save what can be saved, say so, and leave the trainer fit for use. Nothing here may hide `error`."""
         trainer, step = self._trainer, self._trainer.state.global_step
-        self._hang_timer.stop()
         if self._is_training:
             checkpoint = None
             with suppress(BaseException), own_randomness(self._ranks.device):  # A second Ctrl-C skips the save.
@@ -327,7 +327,7 @@ class Session(TrainerCallback):
         """For what all ranks do together, outside of a step. An error on any of them becomes a finding on all."""
 
         def failed(error: str) -> None:
-            self.watch.part_failed(part, error, self.watch.history.step, on_all_ranks=True)
+            self.monitor.part_failed(part, error, self.monitor.history.step, on_all_ranks=True)
 
         Containment(self._ranks.count, failed).together(action)
 
@@ -348,7 +348,7 @@ class LogsOnlySession(GuardCallback):
             self._repairs.before_loading(checkpoint, None)
         self.stop_on, self.checks = _with_the_users_callbacks(trainer, self._added)
         for callback in _guard_callbacks(trainer):
-            callback.follow(self.watch, self.publisher)
+            callback.follow(self.monitor, self.publisher)
         try:
             return train(str(checkpoint) if checkpoint else None)
         finally:
@@ -356,11 +356,11 @@ class LogsOnlySession(GuardCallback):
 
     def _look_at_the_setup(self, step: int) -> None:
         self._repairs.before_sampling()
-        self._repairs.say_once(self.watch.log, step)
+        self._repairs.say_once(self.monitor.log, step)
         reason = self._trainer._missing_parts[compat.ROLLOUTS]
-        self.watch.note("attach", [compat.reduced(compat.ROLLOUTS, reason, step)])
+        self.monitor.note("attach", [compat.reduced(compat.ROLLOUTS, reason, step)])
         for callback in _guard_callbacks(self._trainer):
-            callback.watch, callback.publisher = self.watch, self.publisher
+            callback.monitor, callback.publisher = self.monitor, self.publisher
 
 
 def _best_metric_key(args: TrainingArguments) -> str:

@@ -141,9 +141,7 @@ class Shadow:
             with catching(self._errors):
                 graded[:] = self._grade(arguments)
 
-        trace = Trace(
-            1, skip_scoring=True, grade=grade if self._added.shadow_reward_funcs else None, errors=self._errors
-        )
+        trace = Trace(skip_scoring=True, grade=grade if self._added.shadow_reward_funcs else None, errors=self._errors)
         self._trainer._roll_out(mine, trace)
         column = success_column(self._facts.settings, self._facts.reward_names)
         if trace.rewards is None:

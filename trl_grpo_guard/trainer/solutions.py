@@ -70,7 +70,7 @@ class SolutionScorer:
         trainer, mine = self._trainer, self._ranks.my_part(len(rows))
         script = Script(trainer, rows[mine], str(self._facts.settings.solution_column))
         errors: list[str] = []
-        trace = Trace(1, skip_scoring=True, errors=errors)
+        trace = Trace(skip_scoring=True, errors=errors)
         with (
             without_logging(trainer, len(rows), self._environments),
             patched(trainer, _generate_single_turn=script.next_turn, num_generations=1),

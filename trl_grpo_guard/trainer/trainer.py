@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +12,7 @@ import torch
 from datasets import Dataset, IterableDataset
 from torch import Tensor
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOTrainer
 
 from ..checks.base import Check, CheckFunc
 from ..doctor.diagnosis import diagnose
@@ -31,9 +30,9 @@ from ..report.files import keep_off_the_hub
 from ..routing.batches import ROW, SOLUTION_WEIGHT, Batch
 from ..routing.ledger import Ledger
 from ..routing.stages import StageFunc
-from ..settings import GuardSettings, RunSettings
+from ..settings import RunSettings
 from . import compat, routing, solutions
-from .arguments import AddedArguments, with_chosen_defaults
+from .arguments import AddedArguments, refuse_misplaced_settings, require_grpo_config, with_chosen_defaults
 from .compat import TRLTrainer, patched
 from .diagnosis import DiagnosedTrainer
 from .distributed import Ranks, tensor_parallel_size
@@ -77,10 +76,10 @@ class GuardedGRPOTrainer(TRLTrainer):
         checks: Check | CheckFunc | Sequence[Check | CheckFunc] | None = None,
         **trl_kwargs: Any,
     ) -> None:
-        _refuse_misplaced_settings(trl_kwargs)
+        refuse_misplaced_settings(trl_kwargs)
         given = inspect.signature(super().__init__).bind(*trl_args, **trl_kwargs).arguments | trl_kwargs
         args = given.get("args")
-        _require_grpo_config(args)
+        require_grpo_config(args)
         added = AddedArguments(
             stage_func,
             as_functions("step_reward_funcs", step_reward_funcs),
@@ -167,7 +166,7 @@ class GuardedGRPOTrainer(TRLTrainer):
     @property
     def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return Findings(self._guard.watch.log.findings)
+        return Findings(self._guard.monitor.log.findings)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -188,12 +187,12 @@ class GuardedGRPOTrainer(TRLTrainer):
     @property
     def best_checkpoint(self) -> Path | None:
         """The checkpoint to ship, of those that exist. The verdict says why."""
-        return self._guard.watch.best_checkpoint
+        return self._guard.monitor.best_checkpoint
 
     @property
     def stopped_by(self) -> Finding | None:
         """The finding that made the guard stop the run, if it did."""
-        return self._guard.watch.stopped_by
+        return self._guard.monitor.stopped_by
 
     def diagnose(self, rows: int | Literal["all"] | None = None, solution_column: str | None = None) -> Diagnosis:
         """Sample some groups, run the checks on them and probe the verifier, with no update.
@@ -343,7 +342,7 @@ class GuardedGRPOTrainer(TRLTrainer):
         return scores
 
     def _sharing_failed(self, error: str) -> None:
-        self._guard.watch.part_failed("sharing prefixes", error, self.state.global_step + 1, on_all_ranks=False)
+        self._guard.monitor.part_failed("sharing prefixes", error, self.state.global_step + 1, on_all_ranks=False)
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         self._unclipped_norm = super()._get_grad_norm(*args, **kwargs)
@@ -361,15 +360,15 @@ class GuardedGRPOTrainer(TRLTrainer):
     # 4: Hand the record to `Monitor`, carry out its decision, and report.
 
     def _end_step(self, *_: Any, **__: Any) -> None:
-        session, watch = self._session, self._session.watch
+        session, monitor = self._session, self._session.monitor
         record = self._observer.finish_record(self.control.should_training_stop)
         if record is not None:
-            decision = watch.contain("judging a step", partial(watch.observe, record), on_all_ranks=True)
+            decision = monitor.contain("judging a step", partial(monitor.observe, record), on_all_ranks=True)
             self._carry_out(decision or Decision())
-            watch.contain("logging its metrics", partial(log_step, self, record, watch.log.findings))
+            monitor.contain("logging its metrics", partial(log_step, self, record, monitor.log.findings))
         else:  # The observer has failed, so the logs are judged in place of records, as by `GuardCallback`.
-            session.log_feed = session.log_feed or LogFeed(watch, watch.history.step, self._carry_out)
-            watch.history.step = self.state.global_step
+            session.log_feed = session.log_feed or LogFeed(monitor, monitor.history.step, self._carry_out)
+            monitor.history.step = self.state.global_step
             self._observer.tally.micro_batches.clear()
         session.publisher.step_ended(self.control.should_log, record.rollouts if record else None)
 
@@ -404,11 +403,11 @@ class GuardedGRPOTrainer(TRLTrainer):
                 session.log_feed.take(step, numbers_in(of_the_first_rank), self.control.should_training_stop)
             elif row.get("eval_reward") is not None:
                 slices = self._observer.policy.slices.take_evaluation(self.num_generations_eval or 1)
-                self._carry_out(session.watch.evaluated(step, Logged.from_row(numbers_in(row), 0), slices=slices))
+                self._carry_out(session.monitor.evaluated(step, Logged.from_row(numbers_in(row), 0), slices=slices))
 
         if self.is_in_train:
             session.publisher.logged(step, logs)
-            session.watch.contain("judging the logs", judge, on_all_ranks=True)
+            session.monitor.contain("judging the logs", judge, on_all_ranks=True)
             session.publisher.announce()
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -471,17 +470,3 @@ GuardedGRPOTrainer.__init__.__signature__ = _with_trl_parameters(GuardedGRPOTrai
 def _without_guard_keys(on_log: Callable[..., Any], *event: Any, logs: dict[str, Any], **kwargs: Any) -> Any:
     """They would double the printed line. `log_history` and the trackers still get them."""
     return on_log(*event, logs={key: value for key, value in logs.items() if not key.startswith("guard/")}, **kwargs)
-
-
-def _refuse_misplaced_settings(given: dict[str, Any]) -> None:
-    misplaced = sorted(given.keys() & {item.name for item in fields(GuardSettings)})
-    if misplaced:
-        raise TypeError(f"Set {', '.join(misplaced)} in args=GuardedGRPOConfig(...), and not on the trainer.")
-
-
-def _require_grpo_config(args: object) -> None:
-    if args is not None and not isinstance(args, GRPOConfig):
-        raise ValueError(
-            f"GuardedGRPOTrainer takes a GRPOConfig or a GuardedGRPOConfig, not {type(args).__name__}. To watch "
-            "another trainer, keep it and pass callbacks=[trl_grpo_guard.GuardCallback()]."
-        )
