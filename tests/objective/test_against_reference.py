@@ -84,7 +84,10 @@ def check(tmp_path, dead_groups=0, with_steps=False, **options):
         options |= {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 1}
     witness = Witness(dead_groups, with_steps)
     rollout = Rollout(witness.rollout, tool_turn=True)
-    return witness.check(make_trainer(tmp_path, rollout_func=rollout, **SETTINGS | witness.options() | options))
+    trainer = witness.check(make_trainer(tmp_path, rollout_func=rollout, **SETTINGS | witness.options() | options))
+    if "kl_clamp" in options:
+        assert 0 < logged(trainer, "guard/kl/clamped")[0] < 1
+    return trainer
 
 
 # The KL mode alternates like the squares of a chessboard, so each level and each loss type meets both modes.
@@ -95,9 +98,25 @@ PAIRS = [
 ]
 
 
+CLIPPED = {"vllm_importance_sampling_clip_max": 1.2}
+# Further settings, each in one of those runs. The rest of the runs have none.
+FURTHER = {
+    ("token", "grpo"): {"kl_clamp": 0.2},
+    ("token", "dr_grpo"): {"sampler_correction": "token_truncate"} | CLIPPED,
+    ("token", "cispo"): {"with_steps": True, "step_reward_weight": 0.5},
+    ("sequence", "dapo"): {"sampler_correction": "token_mask"} | CLIPPED,
+    ("sequence_token", "dr_grpo"): {"kl_clamp": 0.2, "adaptive_beta": True},
+    ("sequence_token", "dapo"): {"with_steps": True},
+    ("turn", "grpo"): {"sampler_correction": "sequence_mask"} | CLIPPED,
+    ("turn", "dapo"): {"use_bias_correction_kl": False},
+    ("turn", "sapo"): {"with_steps": True, "sampler_correction": "token_truncate"},
+}
+
+
 @pytest.mark.parametrize(("level", "loss_type", "kl_mode"), PAIRS)
 def test_every_pair_of_level_loss_type_and_kl_mode(tmp_path, level, loss_type, kl_mode):
-    trainer = check(tmp_path, importance_sampling_level=level, loss_type=loss_type, kl_mode=kl_mode)
+    further = FURTHER.get((level, loss_type), {})
+    trainer = check(tmp_path, importance_sampling_level=level, loss_type=loss_type, kl_mode=kl_mode, **further)
     spreads = [logged(trainer, f"guard/policy/{name}/spread")[1] for name in ("token", "turn", "sequence")]
     assert spreads == sorted(spreads, reverse=True) and spreads[-1] > 0
     assert logged(trainer, "guard/policy/token/clipped")[1] > 0
@@ -109,43 +128,27 @@ def test_every_pair_of_level_loss_type_and_kl_mode(tmp_path, level, loss_type, k
     [
         {"loss_type": "vespo"},
         {"loss_type": "vespo", "kl_mode": "reward"},
-        {"importance_sampling_level": "turn", "use_bias_correction_kl": False},
         {"importance_sampling_level": "turn", "num_iterations": 1},
-        {"kl_clamp": 0.2},
         {"kl_clamp": 0.2, "kl_mode": "reward", "num_iterations": 1},
-        {"kl_clamp": 0.2, "importance_sampling_level": "sequence_token", "adaptive_beta": True},
-        {"sampler_correction": "token_truncate", "vllm_importance_sampling_clip_max": 1.2},
-        {
-            "sampler_correction": "token_mask",
-            "vllm_importance_sampling_clip_max": 1.2,
-            "importance_sampling_level": "sequence",
-        },
-        {"sampler_correction": "sequence_truncate", "vllm_importance_sampling_clip_max": 1.2, "num_iterations": 1},
-        {
-            "sampler_correction": "sequence_mask",
-            "vllm_importance_sampling_clip_max": 1.2,
-            "importance_sampling_level": "turn",
-        },
-        {"with_steps": True, "step_reward_weight": 0.5},
-        {"with_steps": True, "importance_sampling_level": "sequence_token", "loss_type": "grpo", "kl_mode": "reward"},
-        {"with_steps": True, "importance_sampling_level": "turn", "sampler_correction": "token_truncate"},
+        {"sampler_correction": "sequence_truncate", "num_iterations": 1} | CLIPPED,
     ],
     ids=str,
 )
-def test_clamps_corrections_and_step_rewards(tmp_path, options):
-    trainer = check(tmp_path, **options)
-    if "kl_clamp" in options:
-        assert 0 < logged(trainer, "guard/kl/clamped")[0] < 1
+def test_vespo_and_batches_that_get_one_update(tmp_path, options):
+    check(tmp_path, **options)
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        *({"loss_type": loss_type} for loss_type in [*LOSS_TYPES, "vespo"]),
-        {"scale_rewards": "batch"},
-        {"scale_rewards": "none", "kl_mode": "reward"},
-        {"multi_objective_aggregation": "normalize_then_sum"},
-        {"multi_objective_aggregation": "normalize_then_sum", "kl_mode": "reward"},
+        {"loss_type": "grpo"},
+        {"loss_type": "bnpo", "scale_rewards": "batch"},
+        {"loss_type": "dr_grpo", "scale_rewards": "none", "kl_mode": "reward"},
+        {"loss_type": "dapo"},
+        {"loss_type": "cispo", "multi_objective_aggregation": "normalize_then_sum"},
+        {"loss_type": "sapo", "multi_objective_aggregation": "normalize_then_sum", "kl_mode": "reward"},
+        {"loss_type": "luspo"},
+        {"loss_type": "vespo"},
         {"loss_type": "grpo", "importance_sampling_level": "turn", "with_steps": True, "kl_clamp": 0.2},
     ],
     ids=str,

@@ -16,6 +16,7 @@ def test_beta_follows_the_kl_of_each_step(tmp_path, kl_mode, adapter):
     options |= {
         "per_device_train_batch_size": 8,
         "gradient_accumulation_steps": 2,
+        "max_completion_length": 3,
         "peft_config": lora() if adapter else None,
     }
     trainer = train(tmp_path, adaptive_beta=True, kl_target=1e-5, beta_max=0.1, kl_mode=kl_mode, max_steps=8, **options)
@@ -45,7 +46,7 @@ def test_with_no_target_given_beta_leaves_room_for_learning(tmp_path, capsys):
 @pytest.mark.parametrize(("accumulation", "per_generation", "iterations"), [(1, 1, 2), (4, 2, 3)])
 def test_gspo_says_at_the_start_what_makes_it_differ_from_grpo(tmp_path, accumulation, per_generation, iterations):
     options = {"gradient_accumulation_steps": accumulation, "steps_per_generation": per_generation}
-    options |= {"importance_sampling_level": "sequence", "max_steps": 6}
+    options |= {"importance_sampling_level": "sequence", "max_steps": 6, "max_completion_length": 3}
     with pytest.warns(UserWarning, match=f"changes nothing.*num_iterations={iterations} or more.*epsilon=3e-4"):
         make_trainer(tmp_path, **options)
     advised = train(tmp_path, num_iterations=iterations, loss_type="grpo", epsilon=3e-4, epsilon_high=4e-4, **options)

@@ -27,6 +27,7 @@ from trl_grpo_guard import Finding, GuardCallback, GuardedGRPOTrainer, read_run
 from trl_grpo_guard.demo.run import cpu_settings
 from trl_grpo_guard.trainer import callback as callback_module
 
+pytestmark = pytest.mark.tiny(num_hidden_layers=1)
 COLLAPSE = LEARNING | {"reward_funcs": from_step(21, constant(0.0)), "max_steps": 32, "max_completion_length": 3}
 SAVING = {"save_strategy": "steps", "save_steps": 8}
 
@@ -43,7 +44,12 @@ def rloo_config(tmp_path, **options):
 def rloo(tmp_path, callbacks, reward_funcs=early_letters, **options):
     args = rloo_config(tmp_path, beta=0.0, **options)
     trainer = RLOOTrainer(
-        model_folder(), reward_funcs, args, prompts(), processing_class=make_tokenizer(), callbacks=callbacks
+        model_folder(num_hidden_layers=1),
+        reward_funcs,
+        args,
+        prompts(),
+        processing_class=make_tokenizer(),
+        callbacks=callbacks,
     )
     trainer.remove_callback(PrinterCallback)
     return trainer
@@ -87,7 +93,7 @@ def collapsed(tmp_path_factory):
     return folder, guard
 
 
-@pytest.mark.parametrize("where", ["in its folder", "elsewhere", "saved without the callback"])
+@pytest.mark.parametrize("where", ["in its folder", "elsewhere", "saved without the callback", "damaged"])
 def test_a_resumed_run_finds_what_the_whole_run_does(tmp_path, collapsed, where):
     folder, whole = collapsed
     resumed = GuardCallback()
@@ -97,6 +103,8 @@ def test_a_resumed_run_finds_what_the_whole_run_does(tmp_path, collapsed, where)
         checkpoint = Path(shutil.move(checkpoint, tmp_path / "moved"))
     if where == "saved without the callback":
         (checkpoint / "guard_state.json").unlink()
+    if where == "damaged":
+        (checkpoint / "guard_state.json").write_text('{"format_version": 5, "monitor": {')
     grpo(tmp_path, [resumed], **COLLAPSE | SAVING).train(str(checkpoint))
     assert [(found.code, found.step) for found in resumed.findings] == [
         (found.code, found.step) for found in whole.findings
@@ -104,8 +112,8 @@ def test_a_resumed_run_finds_what_the_whole_run_does(tmp_path, collapsed, where)
     assert read_run(tmp_path / "run").metrics.step.tolist() == list(range(1, 33))
 
 
-def test_the_subclass_and_the_callback_resume_each_other(tmp_path):
-    grpo(tmp_path, [GuardCallback()], **COLLAPSE | SAVING | {"max_steps": 16}).train()
+def test_the_subclass_and_the_callback_resume_each_other(tmp_path, collapsed):
+    shutil.copytree(collapsed[0] / "run/checkpoint-16", tmp_path / "run/checkpoint-16")
     make_trainer(tmp_path, **COLLAPSE | SAVING | {"max_steps": 24}).train(True)
     grpo(tmp_path, [guard := GuardCallback()], **COLLAPSE).train(True)
     assert finding(guard, "progress.collapse").evidence["since_step"] == 21

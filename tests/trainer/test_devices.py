@@ -11,6 +11,8 @@ from tests.support.samplers import Rollout, vllm_trainer
 from tests.support.tiny import make_trainer, prompts
 from tests.support.vllm_cases import sent
 
+pytestmark = pytest.mark.tiny(max_completion_length=4, num_hidden_layers=1)
+
 
 class Spread(TrainerCallback):
     """Only once training begins, as the trainer first moves a model that has no device map."""
@@ -37,15 +39,10 @@ def test_the_emulation_refuses_what_cuda_refuses(mistake):
 
 
 @pytest.mark.parametrize("name", CORE_CASES)
-def test_a_core_case_on_one_device(tmp_path, monkeypatch, name):
+def test_a_core_case_on_one_device_or_on_a_model_that_spans_two(tmp_path, monkeypatch, name):
     build, expected = CORE_CASES[name]
-    assert_found(train_on_devices(build(tmp_path), monkeypatch), expected)
-
-
-@pytest.mark.parametrize("name", ["healthy", "a temperature", "a NaN"])
-def test_a_core_case_on_a_model_that_spans_two(tmp_path, monkeypatch, name):
-    build, expected = CORE_CASES[name]
-    assert_found(train_on_devices(build(tmp_path), monkeypatch, both=True), expected)
+    spans_two = name in ("healthy", "a temperature", "a NaN")
+    assert_found(train_on_devices(build(tmp_path), monkeypatch, both=spans_two), expected)
 
 
 def test_vllms_settings_on_a_device(tmp_path, monkeypatch):

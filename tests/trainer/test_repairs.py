@@ -26,8 +26,8 @@ from trl_grpo_guard.trainer.repairs import Repairs
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
 
 
-def changed_in_memory():
-    model = load_model()
+def changed_in_memory(*architecture, **overrides):
+    model = load_model(*architecture, **overrides)
     model.lm_head.weight.data.mul_(2)
     return model
 
@@ -58,33 +58,36 @@ def assert_sound(trainer):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_proved_fault_is_mended_before_the_first_update_and_that_is_said_once(tmp_path, capsys, fault):
     setting, code, options = FAULTS[fault]
-    mended = train(tmp_path, beta=0.1, plain_config=True, **options())
+    mended = train(tmp_path, beta=0.1, max_steps=2, plain_config=True, **options())
     assert notes(mended) == [(code, "info")] and capsys.readouterr().err.count(f"{setting}=True") == 1
     assert_sound(mended)
-    asked = train(tmp_path, beta=0.1, **options(), **{setting: True})
+    asked = train(tmp_path, beta=0.1, max_steps=2, **options(), **{setting: True})
     assert torch.equal(weights(mended), weights(asked)) and notes(asked) == []
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_false_keeps_stocks_weights_and_the_warning(tmp_path, fault):
     setting, code, options = FAULTS[fault]
-    left = train(tmp_path, beta=0.1, **options(), **{setting: False})
-    assert torch.equal(weights(left), weights(train(tmp_path, stock=True, beta=0.1, **options())))
+    left = train(tmp_path, beta=0.1, max_steps=2, **options(), **{setting: False})
+    assert torch.equal(weights(left), weights(train(tmp_path, stock=True, beta=0.1, max_steps=2, **options())))
     assert problems(left) == {code}
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_repair_outlives_a_resume_and_a_rollback(tmp_path, capsys, fault):
-    setting, code, options = FAULTS[fault]
-    whole = train(tmp_path, beta=0.1, **SAVING, **options())
-    resumed = make_trainer(tmp_path, beta=0.1, **SAVING, **options())
-    resumed.train(str(tmp_path / "run/checkpoint-2"))
-    assert torch.equal(weights(resumed), weights(whole)) and notes(resumed) == [(code, "info")]
-    assert capsys.readouterr().err.count(f"{setting}=True") == 1
+def test_repairs_outlive_a_resume_and_a_rollback(tmp_path, capsys):
+    def with_all_faults():
+        return SAVING | {"beta": 0.1, "model": changed_in_memory("gpt2", resid_pdrop=0.1)}
 
-    accident = [Accidents(3, action=poison)]
-    rolled = train(tmp_path / "rolled", beta=0.1, max_rollbacks=1, callbacks=accident, **SAVING, **options())
-    assert len(rollbacks(rolled)) == 1 and notes(rolled).count((code, "info")) == 1 and code not in problems(rolled)
+    all_mended = [("ratio.dropout", "info"), ("ratio.padding", "info"), ("reference.mismatch", "info")]
+    whole = train(tmp_path, **with_all_faults())
+    resumed = make_trainer(tmp_path, **with_all_faults())
+    resumed.train(str(tmp_path / "run/checkpoint-2"))
+    assert torch.equal(weights(resumed), weights(whole)) and sorted(notes(resumed)) == all_mended
+    console = capsys.readouterr().err
+    assert [console.count(f"{setting}=True") for setting, _, _ in FAULTS.values()] == [1, 1, 1]
+
+    rolled = train(tmp_path / "rolled", max_rollbacks=1, callbacks=[Accidents(3, action=poison)], **with_all_faults())
+    assert len(rollbacks(rolled)) == 1
+    assert sorted(note for note in notes(rolled) if note[0] in dict(all_mended)) == all_mended
     assert all(map(torch.equal, rolled.ref_model.parameters(), whole.ref_model.parameters()))
     assert_sound(rolled)
 
@@ -187,6 +190,7 @@ class Scores(TrainerCallback):
 def test_the_best_model_goes_by_the_evaluation_reward_unless_another_metric_was_chosen(tmp_path, options, best):
     scores = Scores()
     options |= {"eval_dataset": prompts(4), "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps"}
+    options |= {"max_completion_length": 3, "model": model_folder(num_hidden_layers=1)}
     scores.trainer = make_trainer(
         tmp_path, reward_funcs=scores.reward, callbacks=[scores], save_steps=1, load_best_model_at_end=True, **options
     )

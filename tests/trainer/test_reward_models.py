@@ -8,6 +8,8 @@ from transformers import AutoModelForSequenceClassification
 from tests.support.tiny import logged, make_tokenizer, make_trainer, model_folder, problems, prompts, train, weights
 from trl_grpo_guard.trainer.rewards import RewardModel
 
+pytestmark = pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1, share_prefixes=False)
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -17,6 +17,8 @@ from tests.support.tiny import early_letters, logged, make_trainer, model_folder
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
 from trl_grpo_guard.settings import RunSettings
 
+pytestmark = pytest.mark.tiny(num_hidden_layers=1)
+
 
 def test_routing_sees_the_rewards_that_a_subclass_returns(tmp_path, monkeypatch):
     class Generous(GuardedGRPOTrainer):
@@ -75,13 +77,14 @@ def test_a_trainer_that_generates_in_its_own_way_is_watched_by_its_logs(tmp_path
         train(tmp_path, adaptive_learning_rate=True)
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_a_non_finite_reward_unscores_its_rollout_or_if_it_fills_the_group_only_itself(tmp_path, value):
+def test_a_non_finite_reward_unscores_its_rollout_or_if_it_fills_the_group_only_itself(tmp_path):
     def run(*reward_funcs):
         return weights(train(tmp_path, reward_funcs=list(reward_funcs), max_steps=1))
 
-    assert torch.equal(run(early_letters, spoiled(value)), run(spoiled(None), spoiled(None)))
-    assert torch.equal(run(early_letters, spoiled(value, every=1)), run(early_letters))
+    with_rollouts_unscored, without_that_reward = run(spoiled(None), spoiled(None)), run(early_letters)
+    for value in (math.nan, math.inf, -math.inf):
+        assert torch.equal(run(early_letters, spoiled(value)), with_rollouts_unscored), value
+        assert torch.equal(run(early_letters, spoiled(value, every=1)), without_that_reward), value
 
 
 def test_a_reference_that_cannot_be_taken_from_the_policy_is_refused(tmp_path):

@@ -37,10 +37,14 @@ def lora():
     return LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
 
 
+SHORT = {"max_completion_length": 4}
 CASES = {
     "defaults": lambda: {CHECKPOINTING: True},
-    "kl": lambda: {"beta": 0.1},
-    "accumulation": lambda: {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4},
+    "accumulation over a stream": lambda: {
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 4,
+        "train_dataset": prompts().to_iterable_dataset(),
+    },
     "two generations a step": lambda: {"gradient_accumulation_steps": 2, "steps_per_generation": 1},
     "reuse": lambda: {"num_iterations": 2, "beta": 0.1, "max_steps": 4},
     "gspo": lambda: {"steps_per_generation": 2, "importance_sampling_level": "sequence", "loss_type": "grpo"},
@@ -50,11 +54,10 @@ CASES = {
         "train_dataset": prompts(9).select([0, 3, 6] * 3),
     },
     "tools": lambda: {"tools": [look, give_up], "train_dataset": prompts(chat=True), "max_completion_length": 24},
-    "evaluation": lambda: {"eval_dataset": prompts(4), "eval_strategy": "steps", "eval_steps": 1, "beta": 0.1},
+    "kl and evaluation": lambda: {"eval_dataset": prompts(4), "eval_strategy": "steps", "eval_steps": 1, "beta": 0.1},
     "off-policy mask": lambda: {"off_policy_mask_threshold": 0.05, "top_p": 0.7},
     "random rewards": lambda: {"reward_funcs": [noisy_reward, async_reward], "generation_kwargs": {"temperature": 0.5}},
     "rollout_func": lambda: {"rollout_func": Rollout(tool_turn=True, temperature=0.6)},
-    "streaming": lambda: {"train_dataset": prompts().to_iterable_dataset()},
     "bf16": lambda: {"bf16": True, "beta": 0.1},
 }
 
@@ -72,10 +75,10 @@ def assert_same(stock, guarded):
 
 @pytest.mark.parametrize("case", CASES)
 def test_weights_and_random_streams_equal_stock(tmp_path, case):
-    stock = make_trainer(tmp_path, stock=True, **CASES[case]())
+    stock = make_trainer(tmp_path, stock=True, **SHORT | CASES[case]())
     start = weights(stock)
     expected = outcome(stock)
-    guarded = make_trainer(tmp_path, plain_config=True, **CASES[case]())
+    guarded = make_trainer(tmp_path, plain_config=True, **SHORT | CASES[case]())
     assert_same(expected, outcome(guarded))
     assert not torch.equal(start, expected[0])
     assert logged(guarded, "guard/ratio/sampler_gap")
