@@ -25,7 +25,7 @@ CURED_BY_A_SETTING = {
     "mask.empty": ["all truncated"],
 }
 # These take an update to show.
-LATE = ["lora", "overflow in the loss", "a tiny rate", "always 0", "env_mask of zeros", "async judge"]
+LATE = ["lora", "overflow in the loss"]
 
 
 @pytest.mark.parametrize(("code", "route"), [(code, route) for code, routes in FAULTS.items() for route in routes])

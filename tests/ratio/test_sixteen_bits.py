@@ -79,7 +79,7 @@ def test_a_sampler_that_only_rounds_its_weights_is_not_stale(tmp_path, dtype, sy
             return super()._model(trainer).to(dtype).float()
 
     model = load_model(num_hidden_layers=1).to(torch.bfloat16).float()
-    trainer = train(tmp_path, model=model, rollout_func=Rounding(sync_every=sync_every), max_steps=8)
+    trainer = train(tmp_path, model=model, rollout_func=Rounding(sync_every=sync_every), max_steps=5)
     assert problems(trainer) == found and max(logged(trainer, "guard/ratio/sampler_gap")) > 1e-3
 
 

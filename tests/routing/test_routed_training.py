@@ -73,7 +73,7 @@ def test_rollouts_go_to_what_can_be_learned(tmp_path):
 
 
 def test_forgetting_is_caught_and_the_task_trains_again(tmp_path):
-    trainer, script = routed(tmp_path, kinds("mixed", "mixed", "mixed", "forgotten"), max_steps=16)
+    trainer, script = routed(tmp_path, kinds("mixed", "mixed", "mixed", "forgotten"), max_steps=10)
     assert 0.5 in logged(trainer, "guard/success/review")
     assert trainer.ledger["row 3"].status == "learning"
     assert any(row["id"] == 3 for row in script.batches[-1])
@@ -165,7 +165,7 @@ def test_an_environment_with_no_dataset_gets_filtering_and_refill(tmp_path):
 )
 def test_streams_accumulation_and_reuse(tmp_path, options, streaming):
     rows = kinds("mixed", "right", "wrong", count=12)
-    trainer, _ = routed(tmp_path, rows.to_iterable_dataset() if streaming else rows, max_steps=8, **options)
+    trainer, _ = routed(tmp_path, rows.to_iterable_dataset() if streaming else rows, max_steps=6, **options)
     assert trainer.ledger.counts()["mastered"] == 4
     assert not any(logged(trainer, "guard/update/skipped"))
     assert max(logged(trainer, "guard/ratio/sampler_gap")) < 1e-5

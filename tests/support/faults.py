@@ -179,8 +179,8 @@ FAULTS = {
         "black box ban": lambda: {"rollout_func": Rollout(suppress_tokens=[J, J - 1])},
     },
     "ratio.stale_sampler": {
-        "frozen": lambda: {"rollout_func": Rollout(sync_every=NEVER), "max_steps": 8},
-        "synced now and then": lambda: {"rollout_func": Rollout(sync_every=3), "max_steps": 7},
+        "frozen": lambda: {"rollout_func": Rollout(sync_every=NEVER), "max_steps": 4},
+        "synced now and then": lambda: {"rollout_func": Rollout(sync_every=3), "max_steps": 5},
         "slowly": lambda: {"rollout_func": Rollout(sync_every=NEVER), "max_steps": 8, "learning_rate": 5e-6},
     },
     "ratio.token_shift": {

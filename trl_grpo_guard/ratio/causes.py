@@ -259,9 +259,7 @@ def _explain_black_box(
     data = data.take(data.logps.isfinite())
     plain = SamplerModel(temperature)
     before = data.error(plain)
-    if before <= max(noise, SMALLEST_EFFECT):
-        return plain
-    if not noise and data.is_rounding(plain, tolerance):
+    if before <= max(noise, SMALLEST_EFFECT) or (not noise and data.is_rounding(plain, tolerance)):
         return plain
     fitted = fit_sampler(data, temperature, tolerance)
     after = data.error(fitted)

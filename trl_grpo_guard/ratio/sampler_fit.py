@@ -17,8 +17,9 @@ _TOP_KS = [0, *range(1, 13), 15, 16, 20, 25, 30, 32, 40, 50, 64, 100, 128, 200, 
 _TOP_PS = [1.0, 0.99, 0.98, 0.97, 0.92, *(step / 20 for step in range(19, 1, -1))]
 _MIN_PS = [0.0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5]
 _MOST_BANS = 32
-# A summary keeps so many of the likeliest ids, and puts the rest into so many bins, which span so many nats.
-_HEAD, _BINS, _DEPTH = 1024, 512, 32.0
+_HEAD = 1024  # the likeliest ids, which a summary keeps
+_BINS = 512  # for the other ids
+_DEPTH = 32.0  # the nats that the bins span
 _PATTERN = 0.1  # Above this, `Observations.pattern` is more than rounding gives.
 _FEWEST_FOR_A_PATTERN = 48  # tokens
 

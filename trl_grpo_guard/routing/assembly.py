@@ -64,7 +64,7 @@ class Policy(Protocol):
 
     @property
     def can_score_later(self) -> bool:
-        """Whether the passes through the policy and the reference can wait until the live rows are known."""
+        """Whether the passes through the policy and the reference can wait until the kept rows are known."""
 
     def collate(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """What the trainer's loader would make of these rows."""
@@ -108,7 +108,7 @@ class Assembler:
 
     def _routed(self, scheduler: Scheduler, step: int) -> Generation:
         """Generate until the batch is full, and build it from the groups that have signal."""
-        policy, objective = self.policy, self.facts.objective
+        policy = self.policy
         # Between batches of solutions, the few that are sampled must show whether the real task has come within reach.
         scheduler.begin_batch(step, policy.tool_names, real_only=self.teacher is not None and self.teacher.is_working)
         rounds, draws = self._generate_until_full(scheduler)
@@ -139,7 +139,7 @@ class Assembler:
         if self.facts.has_stages and not self.facts.has_images:
             self._rehearse(generation, draws, kept, step)
         # These two take one advantage for a whole completion.
-        if objective.importance_sampling_level != "sequence" and objective.loss_type != "vespo":
+        if self.facts.objective.importance_sampling_level != "sequence" and self.facts.objective.loss_type != "vespo":
             self._credit_what_stages_score(generation, kept & [draw.is_scored_in_part for draw in draws])
 
         assert rollouts.tokens is not None
@@ -160,7 +160,8 @@ class Assembler:
         """Return the rounds, and the prompt of each of their groups. A group that is taught fills a place too."""
         rounds: list[Round] = []
         all_draws: list[Draw] = []
-        missing, teacher = self.groups, self.teacher
+        missing = self.groups
+        teacher = self.teacher
         while missing > 0 and len(rounds) <= self.facts.settings.refill_rounds:
             # vLLM's server needs whole groups, as many on every rank.
             count = min(self.groups, rounded_up(missing, self.ranks.count))
@@ -196,11 +197,12 @@ class Assembler:
         Every rank must train on as many rows, in whole micro-batches. So one that has too many hands some to the
         others, and one that still has too few adds masked copies.
         """
-        ranks, select, pad_id = self.ranks, self.policy.select, self.policy.pad_id
+        ranks = self.ranks
+        select = self.policy.select
         rank_of = np.concatenate([np.arange(ranks.count).repeat(r.rollouts.total.size // ranks.count) for r in rounds])
         is_mine = rank_of == ranks.index
         is_kept = kept.repeat(self.group_size)
-        pool = batches.concatenate([played.batch for played in rounds], pad_id)
+        pool = batches.concatenate([played.batch for played in rounds], self.policy.pad_id)
         pool.setdefault("tool_mask", torch.ones_like(pool["completion_mask"]))
         pool[batches.ROW] = torch.from_numpy(np.flatnonzero(is_mine)).to(ranks.device)
 
@@ -212,7 +214,7 @@ class Assembler:
 
         if (counts > size).any():
             surplus = batches.moved_to(select(pool, own[size:]), "cpu") if len(own) > size else None
-            spare = batches.concatenate([part for part in ranks.objects(surplus) if part], pad_id)
+            spare = batches.concatenate([part for part in ranks.objects(surplus) if part], self.policy.pad_id)
             room = np.maximum(size - counts, 0)
             start = room[: ranks.index].sum()
             taken = list(range(start, min(start + room[ranks.index], len(spare["prompt_ids"]))))
@@ -224,26 +226,26 @@ class Assembler:
             lengths = np.concatenate([played.rollouts.lengths.ravel() for played in rounds])
             filler = select(pool, [int(lengths[is_mine].argmin())] * missing)
             parts.append(filler | {"tool_mask": torch.zeros_like(filler["tool_mask"])})
-        return batches.concatenate(parts, pad_id)
+        return batches.concatenate(parts, self.policy.pad_id)
 
     def _set_advantages(self, generation: Generation, trained: np.ndarray) -> None:
         """Work out the advantages over the `trained` groups alone. The others get 0."""
-        batch, rollouts, facts = generation.batch, generation.rollouts, self.facts
+        batch, rollouts = generation.batch, generation.rollouts
         origins = torch.from_numpy(generation.origins).to(self.ranks.device)
         penalty = np.zeros(rollouts.total.shape)
-        if facts.settings.kl_mode == "reward":
+        if self.facts.settings.kl_mode == "reward":
             logps = batch["old_per_token_logps"] if "old_per_token_logps" in batch else self.policy.score(batch)
             mask = batches.loss_mask(batch)
-            kl = log_ratio_by_row(logps, batch["ref_per_token_logps"], mask, facts.settings.kl_clamp)
+            kl = log_ratio_by_row(logps, batch["ref_per_token_logps"], mask, self.facts.settings.kl_clamp)
             by_rollout = kl.new_zeros(penalty.size).index_add(0, origins, kl)
             penalty = self.policy.beta * self.ranks.reduce(Totals({"kl": by_rollout}))["kl"].reshape(penalty.shape)
         advantages = np.zeros(penalty.shape, np.float32)
         advantages[trained] = outcome_advantages(
             rollouts.rewards[trained],
-            facts.reward_weights,
+            self.facts.reward_weights,
             penalty[trained],
-            facts.objective.scale_rewards,
-            facts.objective.multi_objective_aggregation,
+            self.facts.objective.scale_rewards,
+            self.facts.objective.multi_objective_aggregation,
         )
         generation.advantages = advantages
         batch["advantages"] = torch.from_numpy(advantages.ravel()).to(self.ranks.device)[origins]
@@ -254,7 +256,7 @@ class Assembler:
         A stage often scores only that start. The rest would share the advantage by chance, and the policy would grow
         sure of wrong steps before any stage had scored them.
         """
-        batch, rollouts, size = generation.batch, generation.rollouts, self.group_size
+        batch, rollouts = generation.batch, generation.rollouts
         correct = is_correct(rollouts.score, self.facts.settings)
         # If the correct ones differ in reward, something scores what follows their shared start.
         groups = [
@@ -270,7 +272,7 @@ class Assembler:
         lengths = torch.full((len(stages),), width)
         for group, rows in self._gathered(generation, groups).items():
             lengths[group] = deciding_length([ids.completion for ids in rows], correct[group].tolist()) or width
-        is_scored = torch.arange(width) < lengths[generation.origins // size, None]
+        is_scored = torch.arange(width) < lengths[generation.origins // self.group_size, None]
         batch["advantages"] = batch["advantages"][:, None] * is_scored.to(self.ranks.device)
 
     def _rehearse(self, generation: Generation, draws: Sequence[Draw], trained: np.ndarray, step: int) -> None:

@@ -14,7 +14,8 @@ import torch
 from . import batches
 from .batches import Batch, padded
 
-_FOR_EACH_TASK, _IN_ALL = 8, 256  # successes kept
+_KEPT_FOR_A_TASK = 8
+_KEPT_IN_ALL = 256
 _MOST_USES = 16  # A task that stays stuck would else learn a few rows by heart.
 WEIGHT = 0.5  # of a solution's, which is about that of a group's only success
 
@@ -45,9 +46,9 @@ class Rehearsal:
     def keep(self, task: int, ids: RolloutIds) -> None:
         self._successes.append(Success(task, ids))
         of_the_task = self._of(task)
-        if len(of_the_task) > _FOR_EACH_TASK:
+        if len(of_the_task) > _KEPT_FOR_A_TASK:
             self._successes.remove(of_the_task[0])
-        del self._successes[:-_IN_ALL]
+        del self._successes[:-_KEPT_IN_ALL]
 
     def take(self, tasks: Sequence[int]) -> list[RolloutIds]:
         """Return a success for each of the tasks that has one: the newest of those that were used least."""

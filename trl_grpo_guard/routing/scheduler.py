@@ -108,7 +108,7 @@ class LedgerScheduler:
         self._step = 0
         self._scanned = 0
         self._has_tried_stages = False
-        self._spare: dict[int, deque[int]] = defaultdict(deque)  # by status, the rows that were passed over
+        self._skipped_rows: dict[int, deque[int]] = defaultdict(deque)  # their positions, by status
         # Since the last report:
         self._left_out = 0
         self._passed_over: Counter[str] = Counter()
@@ -123,7 +123,7 @@ class LedgerScheduler:
         self._step = step
         self._scanned = 0
         self._has_tried_stages = False
-        self._spare.clear()
+        self._skipped_rows.clear()
         self.feed.forget(self._waiting_positions)
         state = self._state
         state.batches_without_gain += 1
@@ -141,9 +141,9 @@ class LedgerScheduler:
         draws = [] if refill else self._from_queues(count)
         draws += self._from_dataset(count - len(draws))
         # Room that no other row can use goes to stages and then reviews, as a group or two make a noisy update.
-        draws += self._from_spares(TaskStatus.STAGED, count - len(draws))
+        draws += self._from_skipped_rows(TaskStatus.STAGED, count - len(draws))
         if self._settings.replay_fraction and not refill:
-            draws += self._from_spares(TaskStatus.MASTERED, count - len(draws))
+            draws += self._from_skipped_rows(TaskStatus.MASTERED, count - len(draws))
         # The batch shrinks to what the ranks can share, and any row fills that up.
         wanted = len(draws) if refill else max(len(draws), 1)
         size = min(count, rounded_up(wanted, multiple_of))
@@ -168,7 +168,7 @@ class LedgerScheduler:
             if task is None:  # Its entry was reused within this very batch.
                 continue
             is_failure = routes[group] == "train" and judged[group] and not success[group]
-            if is_failure and self._can_wait_for_success(task, draw) and self._is_consolation(rollouts, group):
+            if is_failure and self._can_wait_for_success(task, draw) and self._only_teaches_giving_up(rollouts, group):
                 routes[group] = "unsolved"
             # Where the success reward does not apply, a group may train, but says nothing of its task.
             route = routes[group] if judged[group] else "unscored"
@@ -261,7 +261,7 @@ class LedgerScheduler:
         """Whether stages can lead the task to one. A run that fails even first stages has only failures to rank."""
         return task.stages > 1 and not task.stages_spent and (self._state.has_succeeded or draw.stage > 0)
 
-    def _is_consolation(self, rollouts: Rollouts, group: int) -> bool:
+    def _only_teaches_giving_up(self, rollouts: Rollouts, group: int) -> bool:
         """Whether the group's failures earn one of just two rewards, as where giving up pays a little.
 
         Scaled by the group's spread, that little gets the advantage of a success. A real model then gives up every
@@ -305,8 +305,7 @@ class LedgerScheduler:
         may_pass_over = (SHORT_SCAN - 1 if is_short else LONG_SCAN) * self._groups_per_batch
         draws: list[Draw] = []
         while len(draws) < most and self._scanned < may_pass_over:
-            position = self.feed.advance()
-            task = self._task_at(position)
+            task = self._task_at(self.feed.advance())
             is_resting = task.status == TaskStatus.RESTING and task.rest > 0
             is_settled = is_resting or task.status in (TaskStatus.MASTERED, TaskStatus.BLOCKED)
             # While there are rows that were never seen, stages get no more than their share of the batch.
@@ -315,22 +314,21 @@ class LedgerScheduler:
             if is_settled or (is_capped and self._settings.stage_fraction):
                 self._pass_over(task)
                 continue
-            staged = wants_stage and not is_capped and not self._is_real_turn(position)
+            staged = wants_stage and not is_capped and not self._is_real_turn(task)
             if staged:
                 self._state.practice_balance -= 1
                 self._passed_over["unsolved"] += 1
             draws.append(self._draw_task(task, staged))
         return draws
 
-    def _from_spares(self, status: TaskStatus, most: int) -> list[Draw]:
+    def _from_skipped_rows(self, status: TaskStatus, most: int) -> list[Draw]:
         """Draw, after all, rows that were passed over for this batch."""
         draws: list[Draw] = []
-        while self._spare[status] and len(draws) < most:
-            position = self._spare[status].popleft()
-            task = self._task_at(position)
+        while self._skipped_rows[status] and len(draws) < most:
+            task = self._task_at(self._skipped_rows[status].popleft())
             if task.status == status:
                 self._left_out -= 1
-                draws.append(self._draw_task(task, staged=not self._is_real_turn(position)))
+                draws.append(self._draw_task(task, staged=not self._is_real_turn(task)))
         return draws
 
     def _pass_over(self, task: Task) -> None:
@@ -342,12 +340,12 @@ class LedgerScheduler:
         self.ledger.put(task)
         self._passed_over["mastered" if task.status == TaskStatus.MASTERED else "unsolved"] += 1
         if task.status in self._queues:
-            self._spare[task.status].append(task.position)
+            self._skipped_rows[task.status].append(task.position)
             if task.key not in self._queues[task.status]:
                 self._store_and_queue(task)
 
-    def _is_real_turn(self, position: int) -> bool:
-        return self._settings.task_column is not None and content_key([position, self._step]) % REAL_EVERY == 0
+    def _is_real_turn(self, task: Task) -> bool:
+        return self._settings.task_column is not None and content_key([task.position, self._step]) % REAL_EVERY == 0
 
     def _draw_task(self, task: Task, staged: bool, from_queue: bool = False) -> Draw:
         """Draw the task's latest row: if `staged` at the task's stage and hint, and else as it is."""

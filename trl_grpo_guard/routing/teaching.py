@@ -27,11 +27,11 @@ from .lifecycle import MASTERED_RATE, UNSOLVED_RATE
 from .scheduler import Draw
 from .stages import Row
 
-_FEWEST_GROUPS, _GROUPS = 4, 8  # by which sampling is judged
+_FEWEST_GROUPS, _RECENT_GROUPS = 4, 8  # by which sampling is judged
 _MOSTLY_UNSOLVED = 0.75  # of those groups
 _LITTLE_SIGNAL = 0.1
-_FIRST_GAP, _LONGEST_GAP = 4, 32  # batches of solutions between two that are sampled
-_SOLUTIONS = 32  # over which their probability is averaged
+_FIRST_GAP, _LONGEST_GAP = 4, 32  # A gap here is the batches of solutions between two that are sampled.
+_RECENT_SOLUTIONS = 32  # over which their probability is averaged
 _LOSS_STEPS = 32  # So many steps' loss is compared with that of as many before.
 _STILL_FALLING = 0.9  # of the earlier loss
 # Rows that may be read for each solution that is wanted. The short scan is for every step of a run that mostly samples.
@@ -58,7 +58,7 @@ class _TeacherState:
     signal: list[bool] = field(default_factory=list)  # whether each of the latest groups trained
     steps: list[list[float]] = field(default_factory=list)  # the latest that taught: solutions, loss and probability
     tasks: list[int] = field(default_factory=list)  # that were taught last
-    gap: int = 0  # batches of solutions between two that are sampled
+    gap: int = 0
     left_of_gap: int = 0
     has_usable_solutions: bool = True
     taught: int = 0
@@ -122,7 +122,7 @@ class Teacher:
             return False
         # Had it only the solutions' words, it would succeed as often as it writes them. The longer mean lags
         # behind a fast rise, and the shorter is noisy.
-        if success > UNSOLVED_RATE + 2 * max(self._probability(_SOLUTIONS), self._probability(_GROUPS)):
+        if success > UNSOLVED_RATE + 2 * max(self._probability(_RECENT_SOLUTIONS), self._probability(_RECENT_GROUPS)):
             return False
         return self._loss_is_falling or bool(np.mean(self._state.signal) <= _LITTLE_SIGNAL)
 
@@ -140,7 +140,7 @@ class Teacher:
         """Learn from a round how well sampling is doing."""
         success = self._success_on_the_real_task(rollouts)
         is_review = rollouts.kinds == "review"
-        kept = max(_GROUPS, self._groups)
+        kept = max(_RECENT_GROUPS, self._groups)
         self._state.success = [*self._state.success, *success[np.isfinite(success) & ~is_review].tolist()][-kept:]
         self._state.signal = [*self._state.signal, *(rollouts.routes[~is_review] == "train").tolist()][-kept:]
 
@@ -217,7 +217,7 @@ class Teacher:
 
     @property
     def _are_learned(self) -> bool:
-        return self._probability(_SOLUTIONS) >= MASTERED_RATE
+        return self._probability(_RECENT_SOLUTIONS) >= MASTERED_RATE
 
     def _probability(self, latest: int) -> float:
         """That the model wrote one of the `latest` solutions word for word, before it was trained on it."""
@@ -285,9 +285,8 @@ class Teacher:
         if not taught.any():
             return None
         self._state.taught += int(taught.sum())
-        self._state.tasks = [*self._state.tasks, *(rows[index][0] for index in np.flatnonzero(taught))][
-            -_TASKS_REMEMBERED:
-        ]
+        self._state.tasks += [rows[index][0] for index in np.flatnonzero(taught)]
+        del self._state.tasks[:-_TASKS_REMEMBERED]
         lengths = np.array([solution.length for solution in solutions])
         if own_lengths is not None and taught[: len(own_lengths)].any():
             compared = np.flatnonzero(taught[: len(own_lengths)])

@@ -52,7 +52,7 @@ class Experiments:
         if trainer.use_vllm:
             stop_ids = trainer._stop_ids.tolist()
             self._vllm = VllmSettings(trainer.args, trainer.vllm_generation, stop_ids, trainer._is_vlm, policy.ranks)
-        self._anchor: Batch | None = None  # rows from when the sampler last agreed
+        self._agreed_rows: Batch | None = None  # from when the sampler last agreed
         self.start_again()
 
     def start_again(self) -> None:
@@ -71,7 +71,7 @@ class Experiments:
             self._latest = self._examine(step, batch, gap, totals, obstacle)
             self._schedule.note(self._latest)
         if not self._samples_itself and self._schedule.is_at_its_best(gap):
-            self._anchor = batches.moved_to(_telling_rows(batch), "cpu")
+            self._agreed_rows = batches.moved_to(_telling_rows(batch), "cpu")
         if gap > EXACT_FLOOR:
             return self._latest if is_examined else None
 
@@ -184,7 +184,7 @@ class Experiments:
         trainer = self._trainer
         may_round = self._earlier.was_exact and not (self._samples_itself or trainer._is_sharded)
         rounded_to = _HALF_TYPES if may_round else ()
-        trials = run_trials(trainer, batch, self._anchor, self._settings, self._given_prompts, rounded_to)
+        trials = run_trials(trainer, batch, self._agreed_rows, self._settings, self._given_prompts, rounded_to)
         if trials is None:
             return None
         diagnosis, earlier = diagnose_gap(trials, self._earlier)
@@ -229,12 +229,12 @@ def _telling_rows(batch: Batch) -> Batch:
 def run_trials(
     trainer: TRLTrainer,
     batch: Batch,
-    anchor: Batch | None,
+    agreed_rows: Batch | None,
     settings: SamplerCapture | VllmSettings | None,
     given_prompts: Mapping[tuple[int, int], Any],
     rounded_to: Sequence[torch.dtype],
 ) -> Trials | None:
-    """`anchor` has rows from when the sampler last agreed. `settings` are the sampler's, where they are known."""
+    """`agreed_rows` are from when the sampler last agreed. `settings` are the sampler's, where they are known."""
     rows = batches.moved_to(_telling_rows(batch), trainer.accelerator.device)
     vocabulary = trainer.model.config.get_text_config().vocab_size
     chosen = _thinned(compared_mask(rows), max(min(_MOST_TOKENS, _MOST_LOGITS // vocabulary) // PROBED_ROWS, 4))
@@ -242,7 +242,7 @@ def run_trials(
         first, second = scoring.score(trainer, rows), scoring.score(trainer, rows)
     with in_mode(trainer.model, training=False), trainer._sharing.paused():
         in_eval = scoring.score(trainer, rows)
-        drift = None if anchor is None else _drift(trainer, anchor)
+        drift = None if agreed_rows is None else _drift(trainer, agreed_rows)
         rounded = [_with_rounded_weights(trainer, rows, dtype)[chosen] for dtype in rounded_to]
         places = _places(trainer, rows, chosen, given_prompts)
         bare = rows | {"prompt_mask": _without_leading_pads(rows, trainer._tokenizer)} if trainer.rollout_func else rows
@@ -376,8 +376,8 @@ def _with_rounded_weights(trainer: TRLTrainer, rows: Batch, dtype: torch.dtype) 
     return scoring.score(trainer, rows, lambda **inputs: functional_call(trainer.model, rounded, (), inputs))
 
 
-def _drift(trainer: TRLTrainer, anchor: Batch) -> float:
-    rows = batches.moved_to(anchor, trainer.accelerator.device)
+def _drift(trainer: TRLTrainer, agreed_rows: Batch) -> float:
+    rows = batches.moved_to(agreed_rows, trainer.accelerator.device)
     return distance(scoring.score(trainer, rows)[compared_mask(rows)], rows[TRAINER_LOGPS][compared_mask(rows)])
 
 
