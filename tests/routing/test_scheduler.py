@@ -54,7 +54,7 @@ def test_of_an_endless_stream_it_holds_few_rows_besides_those_that_wait():
 
 
 def test_one_easy_group_does_not_retire_a_shared_task():
-    task = schedule(rows("right", "mixed", "mixed", "mixed", count=32), 6, task_column="topic").ledger["sums"]
+    task = schedule(rows("mixed", "mixed", "mixed", "right", count=32), 6, task_column="topic").ledger["sums"]
     assert (task.status, task.skipped) == ("learning", 0)
 
 
