@@ -13,6 +13,7 @@ from tests.support.records import ramp, sampled
 from tests.support.tiny import early_letters, make_trainer, problems, prompts, train
 from trl_grpo_guard import GuardCallback, read_run
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
 RISE = ramp(0.2, 0.8, 100)
 TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9\ntorch.OutOfMemoryError: CUDA\n'
 

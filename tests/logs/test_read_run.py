@@ -21,6 +21,7 @@ from trl_grpo_guard import Finding, read_run
 from trl_grpo_guard.cli.main import main
 from trl_grpo_guard.monitor import storage
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
 FIRST_RELEASE = Path(__file__).parents[1] / "fixtures/format-1/guard"
 FORMS = ("trainer_state.json", "console.txt", "rows.jsonl", "rows.csv", "runs", "completions", "wandb")
 

@@ -95,6 +95,8 @@ def tooltip(browser, title, step, value):
         plot.scrollIntoView({block: 'center', inline: 'center'});
         Plotly.Fx.unhover(plot);
         return [xaxis._offset + xaxis.d2p(step) - width / 2, yaxis._offset + yaxis.d2p(value) - height / 2];"""
-    ActionChains(browser).move_to_element_with_offset(plot, *browser.execute_script(place, plot, step, value)).perform()
+    ActionChains(browser, duration=0).move_to_element_with_offset(
+        plot, *browser.execute_script(place, plot, step, value)
+    ).perform()
     shown = WebDriverWait(browser, 30, 0.05).until(lambda _: plot.find_elements("css selector", ".hovertext"))
     return shown[0].get_attribute("textContent")

@@ -1,5 +1,6 @@
 """What a new user can read off the pages, on a desktop and on a phone."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -21,7 +22,7 @@ from trl_grpo_guard import read_run
 from trl_grpo_guard.report.audit import write_page
 from trl_grpo_guard.report.rollout_log import RolloutLog
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.tiny(share_prefixes=False)]
 PHONE, DESKTOP = 380, 1400
 CELLS = "return [...document.querySelectorAll('#tasks td')].map(cell => cell.getBoundingClientRect())"
 
@@ -96,15 +97,53 @@ def test_with_no_blocked_task_the_page_says_so(tmp_path):
     assert "None blocked." in page.verdict and "None blocked." in page.section("tasks")
 
 
-def test_a_rollback_is_in_the_headline_and_on_the_charts(browser, tmp_path):
-    (store_rolled_back_run(tmp_path) / "guard/snapshot.json").unlink()  # So the verdict is formed from the findings.
-    open_report(browser, read_run(tmp_path).report(), PHONE)
+@pytest.fixture(scope="module")
+def rolled_back_page(tmp_path_factory):
+    folder = store_rolled_back_run(tmp_path_factory.mktemp("rolled_back"))
+    (folder / "guard/snapshot.json").unlink()  # So the verdict is formed from the findings.
+    return read_run(folder).report()
+
+
+def test_a_rollback_is_in_the_headline_and_on_the_charts(browser, rolled_back_page):
+    open_report(browser, rolled_back_page, PHONE)
     story = "Earlier, the reward fell from step 14. At step 30 the run was rolled back to step 10."
     assert browser.find_element("css selector", ".headline").text.endswith(story)
     assert texts(browser, "#learning .annotation-text") == ["back to 10", "fell at 14"]
     assert answers(browser)[2].startswith("No open problem")
     (collapse,) = texts(browser, "#finding-1")
     assert "cleared" in collapse and "Undo progress.collapse" not in collapse
+
+
+def test_the_panes_follow_a_finding_or_a_step(browser, rolled_back_page):
+    if browser.showing != rolled_back_page:
+        open_report(browser, rolled_back_page, DESKTOP)
+    set_size(browser, DESKTOP)
+    moment, left, right = map(Select, browser.find_elements("css selector", "#rollouts select"))
+
+    def winners():
+        return texts(browser, ".group:first-child .prompt + .rollout .tokens")
+
+    assert winners() == ["won first try at 13", "won first try at 14"]
+    assert right.first_selected_option.text == "Step 14, abandoned by rollback 1"
+    first, second = (pane.rect for pane in browser.find_elements("css selector", ".pane"))
+    assert first["y"] == second["y"] and first["x"] < second["x"]
+    assert texts(browser, ".pane:first-child .group:first-child .scores > *") == [
+        *["reward 1", "advantage +0.5", "exact 1", "3 tokens"],
+        *["reward 0", "advantage -0.5", "cut off", "exact 0", "8 tokens"],
+    ]
+
+    moment.select_by_visible_text("The first and the last step")
+    assert winners() == ["won first try at 1", "won at 20"]
+    left.select_by_visible_text("Step 14")
+    assert winners() == ["won at 14", "won at 20"]
+    browser.find_element("link text", "Findings").click()
+    browser.find_element("css selector", "#finding-2 summary").click()
+    browser.find_element("css selector", "#finding-2 a").click()
+    assert winners() == ["won first try at 30", "won at 11"]
+
+    drawn = "return document.querySelector('#learning .plot').data.map(line => [line.name, line.opacity ?? 1])"
+    assert browser.execute_script(drawn) == [["training, abandoned", 0.7], ["training", 1]]
+    assert browser.get_log("browser") == []
 
 
 def test_a_tooltip_tells_a_mean_from_a_step_and_the_gradients_are_under_the_first_question(browser, tmp_path):
@@ -143,15 +182,16 @@ def test_the_estimate_of_the_gain_is_shown_only_where_it_is_the_best_there_is(tm
     assert ("guard/learning/gain" in page) == ("Gain, estimated from the gradients" in page) == is_shown
 
 
-def test_a_routed_run_shows_the_gain_that_was_measured(browser, tmp_path):
+def test_a_routed_run_shows_the_gain_that_was_measured(tmp_path):
     metrics = [
         {"step": step, "reward": 0.4, "guard/reward/dataset": 0.1 if step <= 15 else 0.73, "guard/tasks/mastered": 0}
         | {"guard/learning/gain": 0.09 * step / 30}
         for step in range(1, 31)
     ]
-    open_report(browser, read_run(store_run(tmp_path, make_snapshot(), metrics=metrics)).report(), DESKTOP)
-    assert texts(browser, "#learning h4") == ["Reward", "Gain so far"]
-    assert tooltip(browser, "Gain so far", 30, 0.63) == "measuredstep 30: 0.63"
+    page = Page(store_run(tmp_path, make_snapshot(), metrics=metrics))
+    assert re.findall("<h4>(.*?)</h4>", page.source.partition('id="meant"')[0]) == ["Reward", "Gain so far"]
+    gain = page.lines("Gain so far")["measured"]
+    assert (gain["y"][-1], gain["spans"][-1]) == (0.63, [30, 30])
 
 
 def test_a_hack_is_shown_from_before_it_spread_and_once_it_has(browser, tmp_path):

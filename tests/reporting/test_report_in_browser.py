@@ -2,7 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from selenium.webdriver.support.ui import Select, WebDriverWait
+from selenium.webdriver.support.ui import WebDriverWait
 
 from tests.reporting.browser import open_report, open_without_charts, set_size, texts, tooltip
 from tests.reporting.stored_runs import (
@@ -10,7 +10,6 @@ from tests.reporting.stored_runs import (
     make_finding,
     make_metrics,
     make_snapshot,
-    store_rolled_back_run,
     store_rollouts,
     store_run,
     store_settings,
@@ -79,36 +78,6 @@ def test_model_text_stays_text(browser, opened):
 def test_the_policy_stops_any_script_that_is_not_ours(browser, opened):
     plant = "const s = document.createElement('script'); s.text = 'window.planted = 1'; document.body.append(s);"
     assert browser.execute_script(plant + "return window.planted") is None
-
-
-def test_the_panes_follow_a_finding_or_a_step(browser, tmp_path):
-    open_report(browser, write_report(store_rolled_back_run(tmp_path)), 1400)
-    moment, left, right = map(Select, browser.find_elements("css selector", "#rollouts select"))
-
-    def winners():
-        return texts(browser, ".group:first-child .prompt + .rollout .tokens")
-
-    assert winners() == ["won first try at 13", "won first try at 14"]
-    assert right.first_selected_option.text == "Step 14, abandoned by rollback 1"
-    first, second = (pane.rect for pane in browser.find_elements("css selector", ".pane"))
-    assert first["y"] == second["y"] and first["x"] < second["x"]
-    assert texts(browser, ".pane:first-child .group:first-child .scores > *") == [
-        *["reward 1", "advantage +0.5", "exact 1", "3 tokens"],
-        *["reward 0", "advantage -0.5", "cut off", "exact 0", "8 tokens"],
-    ]
-
-    moment.select_by_visible_text("The first and the last step")
-    assert winners() == ["won first try at 1", "won at 20"]
-    left.select_by_visible_text("Step 14")
-    assert winners() == ["won at 14", "won at 20"]
-    browser.find_element("link text", "Findings").click()
-    browser.find_element("css selector", "#finding-2 summary").click()
-    browser.find_element("css selector", "#finding-2 a").click()
-    assert winners() == ["won first try at 30", "won at 11"]
-
-    drawn = "return document.querySelector('#learning .plot').data.map(line => [line.name, line.opacity ?? 1])"
-    assert browser.execute_script(drawn) == [["training, abandoned", 0.7], ["training", 1]]
-    assert browser.get_log("browser") == []
 
 
 def test_the_comparison_draws_every_run_and_its_text_stays_text(browser, tmp_path):

@@ -55,7 +55,7 @@ def test_a_rollout_with_another_prompt_than_its_group_shows_it(tmp_path):
     assert cells(group, "tokens")[0] == r"won \u202e"
 
 
-def test_a_long_run_is_covered_evenly(tmp_path):
+def test_a_long_run_is_covered_evenly(tmp_path, no_patterns):
     store_rollouts(store_run(tmp_path, make_snapshot()), range(1, 401))
     page = Page(tmp_path)
     steps = list(held_steps(page))

@@ -11,6 +11,7 @@ from tests.support.tiny import early_letters, give_up, look, make_trainer, probl
 from trl_grpo_guard.report.wandb_tracker import STEPS_RUN
 from trl_grpo_guard.report.workspace import build_workspace, describe
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
 WRONG_TEMPERATURE = {"generation_kwargs": {"temperature": 0.5}}
 
 
