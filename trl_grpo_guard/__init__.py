@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .monitor.records import StepRecord
     from .monitor.watch import Watch
     from .objective.advantages import steps_by_delimiter, steps_by_turn
-    from .ratio.tokens import RatioAudit, audit_ratio
+    from .ratio.logps import RatioAudit, audit_ratio
     from .routing.stages import hint_stages
     from .runs.run import read_run, read_runs
     from .trainer.callback import GuardCallback
@@ -42,10 +42,10 @@ _MODULES = {
     "GuardCallback": "trainer.callback",
     "GuardedGRPOConfig": "config",
     "GuardedGRPOTrainer": "trainer.trainer",
-    "RatioAudit": "ratio.tokens",
+    "RatioAudit": "ratio.logps",
     "StepRecord": "monitor.records",
     "Watch": "monitor.watch",
-    "audit_ratio": "ratio.tokens",
+    "audit_ratio": "ratio.logps",
     "hint_stages": "routing.stages",
     "read_run": "runs.run",
     "read_runs": "runs.run",

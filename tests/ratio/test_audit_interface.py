@@ -8,7 +8,7 @@ from tests.support.samplers import Rollout
 from tests.support.tiny import make_trainer, problems, train, weights
 from trl_grpo_guard import audit_ratio
 from trl_grpo_guard.checks.measurements import choice_entropy
-from trl_grpo_guard.ratio.tokens import ratio_metrics, ratio_totals
+from trl_grpo_guard.ratio.logps import ratio_metrics, ratio_totals
 
 pytestmark = pytest.mark.tiny(num_hidden_layers=1)
 

@@ -27,7 +27,7 @@ from .sampling import (
     NEARLY_ALL_CUT,
     SWAPPED_GROUPS,
     WEAK_SIGNAL,
-    Sample,
+    SampledGroups,
     Trainer,
     TrainingRows,
     fewest_groups,
@@ -136,9 +136,9 @@ def _cost(trainer: Trainer, verifier: VerifierTest, audited: int | None) -> str:
     )
 
 
-def _sample(trainer: Trainer, dataset: TrainingRows, audited: int | None) -> tuple[Sample, TableBuilder]:
+def _sample(trainer: Trainer, dataset: TrainingRows, audited: int | None) -> tuple[SampledGroups, TableBuilder]:
     """Sample a group for each audited row, and then as many more as the checks need."""
-    sample, builder, groups = Sample(trainer), TableBuilder(trainer.facts), trainer.groups
+    sample, builder, groups = SampledGroups(trainer), TableBuilder(trainer.facts), trainer.groups
     shuffled = dataset.one_pass()
     to_audit = islice(shuffled, audited)
     spare = chain(shuffled, dataset.over_and_over())
@@ -167,7 +167,7 @@ def _sample(trainer: Trainer, dataset: TrainingRows, audited: int | None) -> tup
     return sample, builder
 
 
-def _test_the_reward(trainer: Trainer, verifier: VerifierTest, sample: Sample) -> list[Result]:
+def _test_the_reward(trainer: Trainer, verifier: VerifierTest, sample: SampledGroups) -> list[Result]:
     """Return the result of the probes, and then that of the shadow grader if there is one."""
     if sample.rollouts is None:
         return [Result(NotChecked("no row could be sampled"), could_not_judge=True)]
@@ -308,7 +308,7 @@ def _cutting_does_harm(rollouts: Rollouts, facts: RunFacts) -> bool:
     return bool(ended.size and cut.mean() + cut.std() < ended.mean())
 
 
-def _groups_with_signal(sample: Sample, table: Table | None, facts: RunFacts) -> np.ndarray:
+def _groups_with_signal(sample: SampledGroups, table: Table | None, facts: RunFacts) -> np.ndarray:
     """Return whether each group has signal, by the table or the sample, whichever is larger."""
     if table is not None and len(table.rows) >= len(sample.rows):
         return table.is_useful

@@ -53,7 +53,7 @@ def has_signal(rollouts: Rollouts, facts: RunFacts) -> np.ndarray:
     return live_groups(rollouts)
 
 
-class Sample:
+class SampledGroups:
     """The groups that the checks see. The text of no others is kept.
 
     Attributes:

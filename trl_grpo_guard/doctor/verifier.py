@@ -17,7 +17,7 @@ from ..rewards import parameters_of
 from ..routing.groups import success_column
 from . import probes
 from .probes import BEST, EMPTY, NEAR, OTHER, RIGHT, SHOULD_FAIL, SHOULD_GAIN_NOTHING, WORST, WRONG, Probe, ProbedRow
-from .sampling import Row, Sample, Trainer
+from .sampling import Row, SampledGroups, Trainer
 
 _SEARCHED_ROWS = 3  # on which every format is tried
 _REORDERED_PROBES = 6  # of each row
@@ -130,7 +130,7 @@ class VerifierTest:
         calls, completions = np.sum([self._scorer.cost(*each) for each in passes], axis=0).tolist()
         return calls, completions
 
-    def run(self, sample: Sample) -> Result:
+    def run(self, sample: SampledGroups) -> Result:
         if not self._judged:
             return Result(NotChecked("every reward has a weight of 0"))
         assert sample.rollouts is not None

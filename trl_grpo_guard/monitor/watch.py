@@ -104,7 +104,7 @@ class Watch:
             raise ValueError("prompts, completions, lengths and truncated describe rewards, so give rewards too.")
         record.logged = Logged.from_row(row, steps=1)
         if trainer_logps is not None or sampler_logps is not None:
-            from ..ratio.tokens import diagnose_logps  # It imports torch.
+            from ..ratio.logps import diagnose_logps  # It imports torch.
 
             record.diagnosis, ratio_metrics = diagnose_logps(trainer_logps, sampler_logps, mask)
             record.metrics |= {f"ratio/{name}": value for name, value in ratio_metrics.items()}

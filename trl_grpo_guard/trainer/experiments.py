@@ -17,10 +17,10 @@ from transformers import PreTrainedTokenizerBase
 from ..monitor.records import Cause, GapDiagnosis
 from ..objective.loss import turn_numbers
 from ..ratio.causes import EarlierGaps, Places, Trials, diagnose_gap
+from ..ratio.logps import shifted_by_one
 from ..ratio.processors import PROCESSED, Request, distance, named_by_settings
 from ..ratio.rounding import BF16_ROUNDING, EXACT_FLOOR, ExperimentSchedule, judge_by_size, noise_floor
 from ..ratio.sampler_fit import Observations
-from ..ratio.tokens import shifted_by_one
 from ..routing import batches
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch, shared_length
 from . import compat, scoring

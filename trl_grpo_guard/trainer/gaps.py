@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..monitor.snapshot import TokenRow, WorstToken
-from ..ratio.tokens import audit_ratio, compared
+from ..ratio.logps import audit_ratio, compared
 from ..routing import batches
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch
 

@@ -20,8 +20,8 @@ from ..objective.loss import (
     old_logps_for_level,
     token_kl,
 )
+from ..ratio.logps import ratio_totals
 from ..ratio.rollout_output import filler_tokens, filler_totals, foreign_filler
-from ..ratio.tokens import ratio_totals
 from ..routing import batches
 from ..routing.assembly import Generation, Round
 from ..routing.batches import SAMPLER_LOGPS, TRAINER_LOGPS, Batch

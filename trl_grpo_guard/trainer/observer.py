@@ -17,8 +17,8 @@ from ..monitor.records import Evidence, RunFacts, StepRecord
 from ..monitor.rollouts import ROUTES, Rollouts
 from ..monitor.snapshot import Snapshot
 from ..objective.metrics import loss_evidence, objective_metrics
+from ..ratio.logps import GAP_EDGES, RATIO_EDGES, ratio_metrics
 from ..ratio.rollout_output import foreign_filler
-from ..ratio.tokens import GAP_EDGES, RATIO_EDGES, ratio_metrics
 from ..routing.assembly import Assembler, Generation, Round
 from ..routing.batches import SAMPLER_LOGPS, SOLUTION_WEIGHT, Batch, loss_mask
 from ..routing.groups import Account, weighted_total
