@@ -121,8 +121,11 @@ class GuardCallback(TrainerCallback):
         stored: dict[str, Any] = {}
         if step:  # A callback is not told which checkpoint the run resumes.
             self._checkpoints.note_resumed(step, None, state.log_history)
-            checkpoint = self._checkpoints.own().get(step)
-            stored, damage = restore(checkpoint, args, lambda stored: self.monitor.load_state_dict(stored["monitor"]))
+            stored, damage = restore(
+                self._checkpoints.own().get(step),
+                args.world_size,
+                lambda stored: self.monitor.load_state_dict(stored["monitor"]),
+            )
             if damage:
                 self.monitor = build_monitor(facts, self.checks)
         self.publisher = Publisher(self.monitor, RunFolder(folder), state.is_world_process_zero)
@@ -256,27 +259,25 @@ def build_monitor(facts: RunFacts, checks: Sequence[Check | CheckFunc]) -> Monit
 
 
 def restore(
-    checkpoint: Path | None, args: TrainingArguments, load: Callable[[dict[str, Any]], None]
+    checkpoint: Path | None, ranks: int, load: Callable[[dict[str, Any]], None]
 ) -> tuple[dict[str, Any], str | None]:
-    """Give `load` the guard's state in `checkpoint`, as the first rank reads it. Return that, or what is wrong with it.
+    """Give `load` the guard's state in `checkpoint`. Return that state, or else what is wrong with it on any rank.
 
     Stock TRL would resume whatever became of that state. So on damage the caller builds its parts anew, and goes on.
     """
-    stored: dict[str, Any] | Exception | None = None
+    stored, damage = None, None
     try:
-        stored = load_guard_state(checkpoint) if checkpoint and args.process_index == 0 else None
-    except Exception as error:  # A broken file can make its reader raise almost anything.
-        stored = error
-    stored = _on_the_first_rank(args, stored)
-    try:
-        if isinstance(stored, Exception):
-            raise stored
+        stored = load_guard_state(checkpoint) if checkpoint else None
         if stored:
             load(stored)
     except InputError:
         raise
-    except Exception as error:
-        return {}, f"it cannot be read ({type(error).__name__}), so the guard's own state starts afresh"
+    except Exception as error:  # A broken file can make its reader raise almost anything.
+        damage = f"it cannot be read ({type(error).__name__})"
+    damages, found = zip(*exchange((damage, bool(stored)), ranks), strict=True)
+    damage = next(filter(None, damages), "only some nodes have it" if len(set(found)) > 1 else None)
+    if damage:
+        return {}, f"{damage}, so the guard's own state starts afresh"
     return stored or {}, None
 
 

@@ -155,7 +155,7 @@ class Session(TrainerCallback):
             if "experiments" in stored:  # A `GuardCallback` stores the monitor alone.
                 self.observer.load_state_dict(stored)
 
-        resume.stored, damage = restore(resume.checkpoint, self._trainer.args, load)
+        resume.stored, damage = restore(resume.checkpoint, self._ranks.count, load)
         if damage:
             resume.unusable[resume.checkpoint / STATE_FILE] = damage
             self._build_parts(has_updated)
