@@ -44,7 +44,8 @@ def test_a_stalled_stage_gets_hints_before_it_is_blocked():
     history = live([0, 0, 0, 1, 1, 0, 0, 0, 0], stages=2, hints=2, blocked_after=4)
     assert [task.hint for task in history] == [NO_HINT, NO_HINT, 0, 1, *[NO_HINT] * 5]
     assert [task.status for task in history] == [TaskStatus.STAGED] * 8 + [TaskStatus.BLOCKED]
-    (ledger := Ledger(1)).put(history[-1])
+    ledger = Ledger(1)
+    ledger.put(history[-1])
     assert ledger["task"].blocked_because == "no success at stage 1 of 2 in 4 steps, and its reward did not rise from 0"
 
 
@@ -105,7 +106,8 @@ def test_a_ledger_with_the_fields_of_the_first_release_opens():
     old = Ledger(1)
     old.put(Task(1, "task", 0, 0, dry_tries=5, early_reward=0.25))
     columns = {name: column for name, column in old.state_dict().items() if name not in ("early_groups", "tried_at")}
-    (ledger := Ledger(1)).load_state_dict(columns | {"misses": np.ones(1, "u4"), "climbed": np.ones(1, bool)})
+    ledger = Ledger(1)
+    ledger.load_state_dict(columns | {"misses": np.ones(1, "u4"), "climbed": np.ones(1, bool)})
     assert ledger.get(1) == Task(1, "", 0, 0, dry_tries=5, early_reward=0.25, early_groups=5)
 
 

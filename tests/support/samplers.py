@@ -42,13 +42,11 @@ class Rollout:
     """`edit(output, trainer)` changes the result. With `sync_every`, it samples from a copy of the weights."""
 
     def __init__(self, edit=None, sync_every=None, dtype=None, tool_turn=False, **sampling):
-        self.edit, self.sync_every, self.dtype, self.tool_turn, self.sampling = (
-            edit,
-            sync_every,
-            dtype,
-            tool_turn,
-            sampling,
-        )
+        self.edit = edit
+        self.sync_every = sync_every
+        self.dtype = dtype
+        self.tool_turn = tool_turn
+        self.sampling = sampling
         self.copy = None
 
     def __call__(self, prompts, trainer):
@@ -85,7 +83,8 @@ def as_generate_takes_them(asked, prompt_width):
         return scores - asked.get("frequency_penalty", 0) * counts - asked.get("presence_penalty", 0) * (counts > 0)
 
     allowed = asked.get("allowed_token_ids")
-    if regex := asked["structured_outputs_regex"]:
+    regex = asked["structured_outputs_regex"]
+    if regex:
         allowed = [EOS, *(index for index, word in enumerate(WORDS) if re.fullmatch(regex, word))]
     return {name: asked[name] for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")} | {
         "min_new_tokens": asked.get("min_tokens"),
@@ -107,7 +106,7 @@ def vllm_trainer(
     tells=True,
     **options,
 ):
-    """TRL's own vLLM code path, with a stand-in for the engine behind it. `tests/vllm` has the real one.
+    """TRL's own vLLM code path, with a stand-in for the engine behind it. `tests/real_vllm` has the real one.
 
     `sampling` is what the engine does unasked. `server` is a server's log-probs mode, which it `tells` or not.
     """
