@@ -47,6 +47,12 @@ def test_a_finding_points_to_the_nearest_readable_steps(tmp_path):
     assert "Could not read guard/rollouts/step-0000008.parquet of" in page.verdict
 
 
+def test_abandoned_steps_are_shown_where_no_other_can_be_read(tmp_path):
+    store_rollouts(store_run(tmp_path, make_snapshot()), [1, 2, 3]).begin(1, rollback=1)
+    (tmp_path / "guard/rollouts/step-0000001.parquet").write_bytes(b"PAR1")
+    assert 'data-panes="abandoned-1-step-0000002 abandoned-1-step-0000003"' in Page(tmp_path).source
+
+
 def test_a_rollout_with_another_prompt_than_its_group_shows_it(tmp_path):
     mixed = replace(make_rollouts("\u202e", groups=1), prompts=["one", "another"])
     RolloutLog(store_run(tmp_path, make_snapshot()), 1).add(1, mixed, ["exact"], [])

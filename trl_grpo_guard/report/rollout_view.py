@@ -57,12 +57,12 @@ class RolloutView:
         self.steps: dict[StepKey, ShownStep] = {}
 
         standing = [key for key in self.stored if not key.rollback]
-        self.first = self._take_first(standing or self.stored)
-        self.last = self._take_first(reversed(standing or self.stored))
+        abandoned = [key for key in reversed(self.stored) if key.rollback]
+        self.first = self._take_first(self.stored)
+        self.last = self._take_first([*reversed(standing), *abandoned])
         moments = {place: self._around(issue) for place, issue in enumerate(issues, start=1)}
         self.moments = {place: moment for place, moment in moments.items() if moment}
-        abandoned = self.stored[len(standing) :]
-        for key in [*reversed(abandoned), *_coarse_to_fine(standing)]:
+        for key in [*abandoned, *_coarse_to_fine(standing)]:
             self._take_first([key])
 
     def _around(self, issue: Issue) -> Moment | None:
