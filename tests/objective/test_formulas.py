@@ -10,7 +10,7 @@ from tests.support.tiny import WORDS, make_tokenizer
 from trl_grpo_guard import audit_ratio, steps_by_delimiter, steps_by_turn
 from trl_grpo_guard.monitor.history import History
 from trl_grpo_guard.monitor.records import RunFacts
-from trl_grpo_guard.objective.advantages import checked_steps, outcome_advantages, step_advantages
+from trl_grpo_guard.objective.advantages import checked_steps, outcome_advantages, step_advantages, step_statistics
 from trl_grpo_guard.objective.loss import (
     correction_totals,
     correction_weights,
@@ -120,3 +120,13 @@ def test_padding_and_masked_tokens_never_change_a_result(seed, padding, junk):
 
     changed = results(spoiled(first), spoiled(second * 1.0), torch.nn.functional.pad(mask, (0, padding)))
     torch.testing.assert_close(changed, results(first, second, mask), rtol=1e-5, atol=1e-6)
+
+
+def test_step_rewards_have_a_spread_only_where_they_tell_rollouts_apart():
+    differ, alike, one_value = (
+        [[(0, 1.0)], [(0, 3.0), (2, 5.0)]],
+        [[(0, 1.0), (1, 2.0)]] * 2,
+        [[(0, 0.7)] * 4, [(0, 0.7)]],
+    )
+    mean, std = step_statistics([*differ, *alike, *one_value], 2)
+    assert mean[0] == 3 and std.tolist() == [2, 0, 0]

@@ -95,7 +95,8 @@ def step_statistics(steps: Sequence[Steps], group_size: int) -> tuple[np.ndarray
         by_rollout = [[reward for _, reward in sorted(each)] for each in steps[start : start + group_size]]
         rewards = [reward for each in by_rollout for reward in each]
         if len(rewards) > 1 and any(each != by_rollout[0] for each in by_rollout):
-            mean[group], std[group] = statistics.mean(rewards), statistics.stdev(rewards)
+            mean[group] = sum(map(sum, by_rollout)) / len(rewards)
+            std[group] = statistics.stdev(rewards)
     return mean, std
 
 
