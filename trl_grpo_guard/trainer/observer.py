@@ -244,7 +244,8 @@ class Observer:
                 record.shadow = self.shadow.evaluate(record.step, self._latest_round)
             if self.swap is not None and record.is_due(self.facts.settings.swap_steps):
                 record.swap = self.swap.run()
-        record.reference_changed, self._reference_changed = self._reference_changed, False
+        record.reference_changed = self._reference_changed
+        self._reference_changed = False
         self.tally = StepTally()
         return record
 
@@ -375,7 +376,8 @@ class Observer:
 
     def _go_on_after_a_repair(self) -> None:
         """This step's update is skipped. So the weights are still those that sampled the batches which are left."""
-        trainer, self.tally.was_mended = self._trainer, True
+        trainer = self._trainer
+        self.tally.was_mended = True
         self._experiments.start_again()
         trainer._sharing.prove()
         scoring.score_again(trainer, getattr(trainer, "_buffered_inputs", None) or ())

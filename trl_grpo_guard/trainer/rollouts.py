@@ -266,29 +266,25 @@ class TRLPolicy:
                 self.given_prompts[row["prompt_hash"], row["completion_hash"]] = prompt
         steps = self._step_rewards(arguments, masks)
         behaviors, error = self._behaviors(arguments)
-        starts = range(-ranks.index * len(prompts) % size, len(prompts), size)  # of the groups that start on this rank
-        columns = [
-            name for name in (settings.solution_column, *ANSWER_COLUMNS, *self.slices.columns) if name in arguments
-        ]
-        group_rows = [{name: arguments[name][start] for name in columns} for start in starts]
-        everyones = ranks.joined(
+        group_rows = self._rows_of_groups(arguments)
+        gathered = ranks.joined(
             rows=rows,
             steps=steps,
             behaviors=behaviors.tolist(),
             errors=[error] if error else [],
             answers=[answer_of(row, settings.solution_column) for row in group_rows],
             slices=[self.slices.labels(row) for row in group_rows if self.slices.columns],
-            holds_them=[not self._other_generator or _holds_the_rows(batch, generated.completion_ids)],
+            holds_the_rows=[not self._other_generator or _holds_the_rows(batch, generated.completion_ids)],
         )
-        if everyones["errors"]:
-            self.monitor.switch_off("behavior_funcs", everyones["errors"][0])
+        if gathered["errors"]:
+            self.monitor.switch_off("behavior_funcs", gathered["errors"][0])
 
-        step_mean, step_std = step_statistics(everyones["steps"], size)
+        step_mean, step_std = step_statistics(gathered["steps"], size)
         least_std = settings.min_group_std if settings.group_routing else 0
         steps_vary = (step_std > 0) & (step_std >= least_std) & (settings.step_reward_weight > 0)
-        rollouts = self._rollouts(trace, everyones, steps_vary)
+        rollouts = self._rollouts(trace, gathered, steps_vary)
         played = Round(batch, rollouts, arguments, tuple(generated.extra_fields))
-        if not all(everyones["holds_them"]):
+        if not all(gathered["holds_the_rows"]):
             if trainer._reshaping:
                 reason = f"{self._other_generator} trains on other rows than it generated"
                 raise compat.cannot_work(trainer._reshaping, reason)
@@ -305,7 +301,14 @@ class TRLPolicy:
             batch[batches.STEP_ADVANTAGES] = credit_tensor.to(ranks.device)
         return played
 
-    def _rollouts(self, trace: Trace, everyones: dict[str, list[Any]], steps_vary: np.ndarray) -> Rollouts:
+    def _rows_of_groups(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+        """The answers and the slices' columns, of each group that starts on this rank."""
+        count, size = len(arguments["prompts"]), self.trainer.num_generations
+        columns = arguments.keys() & {self.facts.settings.solution_column, *ANSWER_COLUMNS, *self.slices.columns}
+        starts = range(-self.ranks.index * count % size, count, size)
+        return [{name: arguments[name][start] for name in columns} for start in starts]
+
+    def _rollouts(self, trace: Trace, gathered: dict[str, list[Any]], steps_vary: np.ndarray) -> Rollouts:
         assert trace.rewards is not None and trace.non_finite is not None
         self.facts.reward_weights[:] = self.trainer.reward_weights.tolist()  # A callback may have changed them.
         total = weighted_total(trace.rewards, self.facts.reward_weights)
@@ -314,14 +317,14 @@ class TRLPolicy:
         prompts, completions = (self.trainer._latest_logs(name, total.size) for name in ("prompt", "completion"))
 
         def column(name: str) -> np.ndarray:
-            return np.array([row[name] for row in everyones["rows"]], float).reshape(total.shape)
+            return np.array([row[name] for row in gathered["rows"]], float).reshape(total.shape)
 
         return Rollouts(
             present=np.ones(total.shape, bool),
             rewards=trace.rewards,
             total=total,
             score=score,
-            behaviors=np.reshape(everyones["behaviors"], (*total.shape, len(self.added.behavior_funcs))),
+            behaviors=np.reshape(gathered["behaviors"], (*total.shape, len(self.added.behavior_funcs))),
             lengths=column("length"),
             truncated=column("truncated") > 0,
             prompts=prompts,
@@ -334,8 +337,8 @@ class TRLPolicy:
             prompt_hashes=column("prompt_hash"),
             completion_hashes=column("completion_hash"),
             tokens=TokenFacts(*(column(item.name) for item in fields(TokenFacts))),
-            slices=everyones["slices"],
-            answers=everyones["answers"],
+            slices=gathered["slices"],
+            answers=gathered["answers"],
         )
 
     def _step_rewards(self, arguments: dict[str, Any], masks: list[list[int]]) -> list[Steps]:

@@ -54,7 +54,8 @@ class Session(TrainerCallback):
 
     def run(self, train: Train, asked: bool | str | Path | None) -> Any:
         """Call `train`, and again after each rollback. `asked` is the user's `resume_from_checkpoint`."""
-        trainer, self._was_told_to_resume = self._trainer, bool(asked)
+        trainer = self._trainer
+        self._was_told_to_resume = bool(asked)
         asked = checkpoint_to_resume(asked, trainer.args, self._checkpoints.on_each_node)
         folder = self._folder = RunFolder(trainer._run_folder, knows_its_end=True)
         path = self._ranks.objects(folder.claim() if self._ranks.index == 0 else None)[0]
@@ -79,6 +80,10 @@ class Session(TrainerCallback):
             folder.release()
         self.checkpointer.refuse_spoiled_weights()
         return output
+
+    @property
+    def _has_changed_the_model(self) -> bool:
+        return self.monitor.history[keys.UPDATED].highest > 0
 
     # Before transformers' loop.
 
@@ -145,6 +150,12 @@ class Session(TrainerCallback):
         self._is_training = False
         self._latest_update: int | None = None  # its step, from the moment that it begins
         self._random_state: RandomState | None = None  # as a checkpoint after the latest update would have stored it
+
+    def _tell_callbacks(self, finding: Finding) -> None:
+        trainer = self._trainer
+        for callback in trainer.callback_handler.callbacks:
+            if getattr(callback, "on_finding", None):
+                callback.on_finding(trainer.args, trainer.state, trainer.control, finding=finding)
 
     def _state_dict(self) -> dict[str, Any]:
         return {"monitor": self.monitor.state_dict(), "repairs": self._repairs.made} | self.observer.state_dict()
@@ -256,12 +267,6 @@ class Session(TrainerCallback):
         self._random_state = RandomState(self._ranks.device)
         self._hang_timer.step_ended()
 
-    def _tell_callbacks(self, finding: Finding) -> None:
-        trainer = self._trainer
-        for callback in trainer.callback_handler.callbacks:
-            if getattr(callback, "on_finding", None):
-                callback.on_finding(trainer.args, trainer.state, trainer.control, finding=finding)
-
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._random_state = RandomState(self._ranks.device)
         metrics, key = kwargs.get("metrics") or {}, _best_metric_key(args)
@@ -271,7 +276,7 @@ class Session(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         def compare() -> None:
-            if self.monitor.history[keys.UPDATED].highest > 0 and not self.checkpointer.is_saving_off:
+            if self._has_changed_the_model and not self.checkpointer.is_saving_off:
                 checkpoint = self._checkpoints.path_at(state.global_step)
                 self.monitor.note("saved_checkpoint", self._kept_model.after_a_checkpoint(checkpoint))
 
@@ -281,8 +286,9 @@ class Session(TrainerCallback):
 
     def save_and_compare(self, save_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Around `save_model`. A script may call that on one rank alone, so nothing here is a collective."""
-        trainer, result = self._trainer, save_model(*args, **kwargs)
-        if trainer.args.should_save and not trainer.is_in_train and self.monitor.history[keys.UPDATED].highest > 0:
+        trainer = self._trainer
+        result = save_model(*args, **kwargs)
+        if trainer.args.should_save and not trainer.is_in_train and self._has_changed_the_model:
             folder = Path(next(iter(args), None) or kwargs.get("output_dir") or trainer._run_folder)
             found = self.monitor.contain(
                 "comparing the saved model", partial(self._kept_model.compare_with_saved, folder)
