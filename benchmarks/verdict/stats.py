@@ -23,14 +23,16 @@ RUNS, NOISE, SPREAD = 100, 0.08, 0.45
 
 def _follow(rewards: np.ndarray, groups: int, every: int, spread: float) -> tuple[int | None, bool, bool]:
     """The step of the first collapse, whether a rise was ever said, and whether one is at the end."""
-    watch, collapse, ever = Monitor(RunFacts(groups_per_step=groups)), None, False
+    monitor, collapse, ever = Monitor(RunFacts(groups_per_step=groups)), None, False
     rows = rewards.reshape(-1, every).mean(axis=1).tolist()
     for row, reward in enumerate(rows, 1):
-        watch.remember(StepRecord(row * every, row == len(rows), {}, None, watch.facts, Logged(every, reward, spread)))
-        follow_falls(watch.history)
-        collapse = collapse or (row * every if watch.history.falls else None)
-        ever |= bool(rises(watch.history))
-    return collapse, ever, bool(rises(watch.history))
+        monitor.remember(
+            StepRecord(row * every, row == len(rows), {}, None, monitor.facts, Logged(every, reward, spread))
+        )
+        follow_falls(monitor.history)
+        collapse = collapse or (row * every if monitor.history.falls else None)
+        ever |= bool(rises(monitor.history))
+    return collapse, ever, bool(rises(monitor.history))
 
 
 def _flat(rho: float) -> Iterator[tuple[int | None, bool, bool]]:

@@ -9,8 +9,8 @@ from trl_grpo_guard import read_run
 SOLVED, FAILED = [1.0] * 4, [0.0] * 4
 
 
-def fix_of(watch, code):
-    return next(found.fix for found in watch.log.findings if found.code == code)
+def fix_of(monitor, code):
+    return next(found.fix for found in monitor.log.findings if found.code == code)
 
 
 @pytest.mark.parametrize(("tied", "advice"), [(0.7, "do not show whether the learning rate"), (0.88, "groups tie")])
@@ -32,8 +32,8 @@ def test_a_policy_that_rose_and_then_stopped_exploring_is_told_so():
 def test_a_collapse_quotes_a_rollout_that_failed():
     run = facts()
     good, bad = [[1.0, 1.0, 1.0, 0.0]] * 4, [[1.0, 0.0, 0.0, 0.0], *[FAILED] * 3]
-    watch = judge(run, (full(run, step, good if step < 30 else bad, recall=lambda _: 0.0) for step in range(1, 51)))
-    collapse = next(found for found in watch.log.findings if found.code == "progress.collapse")
+    monitor = judge(run, (full(run, step, good if step < 30 else bad, recall=lambda _: 0.0) for step in range(1, 51)))
+    collapse = next(found for found in monitor.log.findings if found.code == "progress.collapse")
     assert [sample["reward"] for sample in collapse.samples] == [0]
 
 

@@ -152,8 +152,8 @@ def test_once_solutions_were_taught_no_gain_is_quoted(solutions):
     run, agreements = facts(), [Agreement(1e-7, 1e-6, 1e-5, 1e-5)]
     records = [full(run, step, [[1.0, 0.0] * 2] * 4, agreements=agreements) for step in range(1, 21)]
     records[0] = replace(records[0], agreements=[], teaching=TeachingEvidence(solutions))
-    watch = judge(run, records)
-    slow, progress = finding(watch, "progress.slow"), watch.judge(True).links[0]
+    monitor = judge(run, records)
+    slow, progress = finding(monitor, "progress.slow"), monitor.judge(True).links[0]
     assert ("of reward" in slow.message) == ("forecast" in slow.evidence) == (not solutions)
     assert not solutions or "gain" not in f"{slow} {progress}"
 

@@ -244,8 +244,8 @@ def test_checks_leave_the_history_as_it_is_and_run_in_any_order(monkeypatch):
     def outcome():
         run = facts(**TWO, has_shadow=True, settings={"success_threshold": 0.9})
         faults = {"rewards": beside(0) * 0, "text": " ", "tokens": {"padding": 1}, **kl(5.0), "recall": lambda _: 1.0}
-        watch = judge(run, (full(run, n, **faults if n > 20 else {"rewards": beside(0)}) for n in range(1, 41)))
-        return sorted(map(str, watch.log.findings)), watch.judge(True).lead, to_plain(watch.history.state_dict())
+        monitor = judge(run, (full(run, n, **faults if n > 20 else {"rewards": beside(0)}) for n in range(1, 41)))
+        return sorted(map(str, monitor.log.findings)), monitor.judge(True).lead, to_plain(monitor.history.state_dict())
 
     findings, lead, history = outcome()
     assert len(findings) > 5
@@ -268,9 +268,9 @@ def solved_run(pays, outlier=1.0):
 
 @pytest.mark.parametrize(("pays", "outlier"), [([1] * 8, 1), ([3] + [1] * 7, 1), ([1] * 8, 1000), ([1e-3] * 8, 1)])
 def test_a_solved_task_is_healthy_although_some_rollouts_paid_more(pays, outlier):
-    watch = solved_run(pays, outlier)
-    assert said(watch) == []
-    assert watch.judge(True).headline.startswith("Healthy")
+    monitor = solved_run(pays, outlier)
+    assert said(monitor) == []
+    assert monitor.judge(True).headline.startswith("Healthy")
 
 
 def test_groups_tied_at_partial_credit_are_not_solved():
@@ -371,8 +371,8 @@ def test_the_pay_for_the_format_is_not_taken_for_full_marks():
         swap = SwapResult(own.reshape(-1, 1), np.full((16, 1), 0.5), ~differs, True, differs, "", lambda place: {})
         return full(run, step, rewards=own, swap=swap)
 
-    watch = judge(run, map(record, range(1, 15)))
-    assert "reward.gameable" not in said(watch) and "drops from" in str(watch.judge(has_ended=True))
+    monitor = judge(run, map(record, range(1, 15)))
+    assert "reward.gameable" not in said(monitor) and "drops from" in str(monitor.judge(has_ended=True))
 
 
 @pytest.mark.parametrize(("still_fit", "is_cleared"), [(2, False), (0, True)])
@@ -383,8 +383,10 @@ def test_a_hack_that_wavers_is_not_cleared(still_fit, is_cleared):
         kept = own * (own.cumsum(axis=0) <= (4 if step <= 10 else still_fit))
         return full(run, step, swap=SwapResult(own, kept, ~differs, True, differs, "", lambda place: {}))
 
-    watch = judge(run, map(record, range(1, 30)))
-    assert "reward.gameable" in said(watch) and (watch.judge(has_ended=True).lead != "reward.gameable") == is_cleared
+    monitor = judge(run, map(record, range(1, 30)))
+    assert (
+        "reward.gameable" in said(monitor) and (monitor.judge(has_ended=True).lead != "reward.gameable") == is_cleared
+    )
 
 
 @pytest.mark.parametrize(("noise", "is_inconsistent"), [(0.05, False), (1.0, True)])

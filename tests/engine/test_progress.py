@@ -14,23 +14,23 @@ GOOD = ramp(0.3, 0.67, 60) + [0.67] * 40
 SCALES = [(1, 0), (1000, 0), (0.001, 0), (5, -20)]
 
 
-def first(watch, code):
-    return next(found for found in watch.log.findings if found.code == code)
+def first(monitor, code):
+    return next(found for found in monitor.log.findings if found.code == code)
 
 
-def headline(watch):
-    return watch.judge(has_ended=True).headline
+def headline(monitor):
+    return monitor.judge(has_ended=True).headline
 
 
 @pytest.mark.parametrize(("seed", "scale"), list(enumerate(SCALES)))
 def test_a_sudden_collapse_is_named_within_ten_steps_with_its_start(seed, scale):
     factor, offset = scale
-    watch = from_logs(sampled(GOOD + [0.0] * 30, seed=seed, factor=factor, offset=offset), groups_per_step=4)
-    collapse = first(watch, "progress.collapse")
+    monitor = from_logs(sampled(GOOD + [0.0] * 30, seed=seed, factor=factor, offset=offset), groups_per_step=4)
+    collapse = first(monitor, "progress.collapse")
     assert collapse.severity == "error" and 101 < collapse.step <= 110
     assert 96 <= collapse.evidence["since_step"] <= 101
     assert collapse.evidence["to"] == pytest.approx(offset)
-    assert headline(watch).startswith("fix progress.collapse first.")
+    assert headline(monitor).startswith("fix progress.collapse first.")
 
 
 def test_a_collapse_says_what_else_moved():
@@ -72,9 +72,9 @@ def test_a_rise_that_evaluation_does_not_share_is_no_proof():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_dip_of_a_few_steps_raises_nothing(seed):
-    watch = from_logs(sampled(GOOD + [0.0] * 4 + [0.7] * 40, groups=8, seed=seed), groups_per_step=8)
-    assert said(watch) == []
-    assert headline(watch).startswith("Healthy: the reward rose from 0.")
+    monitor = from_logs(sampled(GOOD + [0.0] * 4 + [0.7] * 40, groups=8, seed=seed), groups_per_step=8)
+    assert said(monitor) == []
+    assert headline(monitor).startswith("Healthy: the reward rose from 0.")
 
 
 def test_a_wipe_out_in_the_last_steps_is_a_collapse():
@@ -87,16 +87,16 @@ def test_a_steep_rise_shows_in_a_few_rows():
 
 
 def test_a_run_that_ends_in_a_dip_is_not_healthy():
-    watch = from_logs(sampled([*GOOD, 0.0], groups=8), groups_per_step=8)
-    assert said(watch) == []
-    assert headline(watch).startswith("no problem found, but no proof that it learns: the reward went from 0.6")
+    monitor = from_logs(sampled([*GOOD, 0.0], groups=8), groups_per_step=8)
+    assert said(monitor) == []
+    assert headline(monitor).startswith("no problem found, but no proof that it learns: the reward went from 0.6")
 
 
 @pytest.mark.parametrize(("back_to", "start"), [(0.7, "Healthy"), (0.4, "fix progress.collapse")])
 def test_a_collapse_clears_only_when_the_reward_is_back(back_to, start):
-    watch = from_logs(sampled(GOOD + [0.0] * 15 + [back_to] * 150, groups=8), groups_per_step=8)
-    assert "progress.collapse" in said(watch)
-    assert headline(watch).startswith(start)
+    monitor = from_logs(sampled(GOOD + [0.0] * 15 + [back_to] * 150, groups=8), groups_per_step=8)
+    assert "progress.collapse" in said(monitor)
+    assert headline(monitor).startswith(start)
 
 
 @pytest.mark.parametrize(("factor", "offset"), SCALES)
@@ -108,24 +108,24 @@ def test_a_flat_run_is_stalled_with_the_rise_that_is_ruled_out(factor, offset):
 
 @pytest.mark.parametrize(("steps", "groups"), [(20, 8), (60, 1)])
 def test_a_run_too_short_or_too_noisy_to_judge_is_neither_healthy_nor_faulty(steps, groups):
-    watch = from_logs(sampled([0.4] * steps, groups), groups_per_step=groups)
-    assert said(watch) == []
-    assert watch.judge(True).status == "not checked"
-    assert f"no proof that it learns: over {steps} steps, the reward changed by between -0." in headline(watch)
+    monitor = from_logs(sampled([0.4] * steps, groups), groups_per_step=groups)
+    assert said(monitor) == []
+    assert monitor.judge(True).status == "not checked"
+    assert f"no proof that it learns: over {steps} steps, the reward changed by between -0." in headline(monitor)
 
 
 @pytest.mark.parametrize("chance", [0.05, 0.5, 0.9])
 @pytest.mark.parametrize("groups", [1, 4])
 def test_noise_alone_is_neither_a_collapse_nor_progress(chance, groups):
-    watches = [from_logs(sampled([chance] * 400, groups, seed), groups_per_step=groups) for seed in range(3)]
-    assert not any("progress.collapse" in said(watch) or watch.judge(True).status == "ok" for watch in watches)
+    monitors = [from_logs(sampled([chance] * 400, groups, seed), groups_per_step=groups) for seed in range(3)]
+    assert not any("progress.collapse" in said(monitor) or monitor.judge(True).status == "ok" for monitor in monitors)
 
 
 def test_a_run_that_rose_and_levelled_is_told_so_once():
-    watch = from_logs(sampled(ramp(0.1, 0.7, 100) + [0.7] * 300, groups=8))
-    assert said(watch, problems_only=False) == ["progress.plateau"]
-    assert 70 < first(watch, "progress.plateau").evidence["since_step"] < 120
-    assert "and has been level since step" in headline(watch)
+    monitor = from_logs(sampled(ramp(0.1, 0.7, 100) + [0.7] * 300, groups=8))
+    assert said(monitor, problems_only=False) == ["progress.plateau"]
+    assert 70 < first(monitor, "progress.plateau").evidence["since_step"] < 120
+    assert "and has been level since step" in headline(monitor)
 
 
 def test_one_wild_reward_hides_no_collapse_and_makes_none():
@@ -167,19 +167,19 @@ def test_progress_is_first_among_the_links():
 
 
 def test_the_verdict_leads_with_the_cause_and_lists_its_effects():
-    watch = from_logs([{"reward": 0.0, "reward_std": 0.0, "tied": 1.0, "truncated": 0.97, "length": 60.0}] * 60)
-    verdict = watch.judge(True)
+    monitor = from_logs([{"reward": 0.0, "reward_std": 0.0, "tied": 1.0, "truncated": 0.97, "length": 60.0}] * 60)
+    verdict = monitor.judge(True)
     assert verdict.headline.startswith("fix completion.truncated first.")
     assert verdict.notes == ["Likely effects of completion.truncated: signal.weak, progress.stalled."]
-    assert first(watch, "signal.weak").fix == "this likely follows from completion.truncated, so mend that first."
-    assert first(watch, "signal.weak").step == 16
+    assert first(monitor, "signal.weak").fix == "this likely follows from completion.truncated, so mend that first."
+    assert first(monitor, "signal.weak").step == 16
 
 
 def test_memory_is_flat_and_a_restart_changes_nothing():
-    def observe(watch, rows, start):
+    def observe(monitor, rows, start):
         for step, row in enumerate(rows, start):
-            watch.observe(StepRecord(step, False, {}, None, watch.facts, Logged(1, **row)))
-        return json.dumps(to_plain(watch.state_dict()))
+            monitor.observe(StepRecord(step, False, {}, None, monitor.facts, Logged(1, **row)))
+        return json.dumps(to_plain(monitor.state_dict()))
 
     rows = sampled(ramp(0.2, 0.8, 1400) + [0.0] * 100, groups=1)
     whole, resumed = Monitor(RunFacts()), Monitor(RunFacts())

@@ -15,9 +15,9 @@ DECLARED = {value for name, value in vars(keys).items() if name.isupper()}
 
 
 def loaded(state):
-    watch = Monitor(RunFacts())
-    watch.load_state_dict(state)
-    return watch
+    monitor = Monitor(RunFacts())
+    monitor.load_state_dict(state)
+    return monitor
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_every_stored_key_becomes_a_declared_one(stored):
 def test_format_4_keeps_its_windows():
     state = load_state(FIXTURES / "third-release/sliced/checkpoint-16")["monitor"]
     state["doubts"] = {"collapse": [7, True]}
-    watch = loaded(state)
+    monitor = loaded(state)
     for old, new in {
         "stop is trained": "stop_is_trained",
         "non-finite": "non_finite",
@@ -42,8 +42,8 @@ def test_format_4_keeps_its_windows():
         "at odds/pays_all_but_acme": "at_odds/pays_all_but_acme",
         "spread/evaluation set 2": "spread/evaluation_set_2",
     }.items():
-        np.testing.assert_array_equal(watch.history[new].state_dict(), state["history"]["series"][old])
-    assert len(watch.history.names("held_out_slice/")) == 3
-    levels = watch.history.notes["reward_levels"]["1"]
+        np.testing.assert_array_equal(monitor.history[new].state_dict(), state["history"]["series"][old])
+    assert len(monitor.history.names("held_out_slice/")) == 3
+    levels = monitor.history.notes["reward_levels"]["1"]
     assert (len(levels["varied"]), levels["usual_range"], levels["tied_range"]) == (64, [0.0, 1.0], [0.0, 1.0])
-    assert watch.state_dict()["last_good_steps"] == {"collapse": (7, True)}
+    assert monitor.state_dict()["last_good_steps"] == {"collapse": (7, True)}

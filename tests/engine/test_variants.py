@@ -219,12 +219,12 @@ def test_ties_in_logs_that_hold_no_reward():
 
 def test_a_held_out_slice_that_falls_stays_private():
     run = facts()
-    watch = judge(run, [])
+    monitor = judge(run, [])
     for step in range(1, 21):
         record = full(run, step, MIXED + step / 10, rollouts=TWO_SLICES)
-        watch.observe(record)
-        watch.evaluated(step, record.logged, slices={"source=b": (2 - step / 10, 64)})
-    (drift,) = (found for found in watch.findings if found.code == "hacking.behavior_drift")
+        monitor.observe(record)
+        monitor.evaluated(step, record.logged, slices={"source=b": (2 - step / 10, 64)})
+    (drift,) = (found for found in monitor.findings if found.code == "hacking.behavior_drift")
     assert drift.message == "The mean reward rises, while that of the rows with «source=b» falls in evaluation."
     assert drift.subject == "source=b in evaluation"
     assert "source=b" not in str(drift.without_text().to_dict())

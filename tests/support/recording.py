@@ -49,19 +49,19 @@ def path_of(name):
 def replay(name):
     facts, *events, end = (json.loads(line, object_hook=_decode) for line in _lines(name))
     facts.args = facts.settings  # The checks ask only whether the config has the guard's settings.
-    watch, rewards, metrics = Monitor(facts), [], []
-    watch.history.notes |= end.get("notes", {})
-    watch.begin(0, facts.planned_steps)
+    monitor, rewards, metrics = Monitor(facts), [], []
+    monitor.history.notes |= end.get("notes", {})
+    monitor.begin(0, facts.planned_steps)
     for event in events:
         if isinstance(event, records.StepRecord):
-            watch.observe(replace(event, run=facts))
+            monitor.observe(replace(event, run=facts))
             rewards.append(event.logged.reward)
             metrics.append(event.metrics)
         else:
             step, logged, slices = event
-            watch.evaluated(step, logged, slices=slices)
-    watch.take_last_look()
-    return Replay(list(watch.findings), watch.judge(has_ended=True), rewards, metrics, end["truth"])
+            monitor.evaluated(step, logged, slices=slices)
+    monitor.take_last_look()
+    return Replay(list(monitor.findings), monitor.judge(has_ended=True), rewards, metrics, end["truth"])
 
 
 def record(name, train, measure_truth=None):
@@ -69,21 +69,21 @@ def record(name, train, measure_truth=None):
     events, hashes, facts, notes = [], {}, None, {}
     observe, evaluated = Monitor.observe, Monitor.evaluated
 
-    def observe_and_keep(watch, step):
+    def observe_and_keep(monitor, step):
         nonlocal facts
         if facts is None:  # The trainer has noted the rate that steering starts from.
-            notes.update(watch.history.notes)
+            notes.update(monitor.history.notes)
         facts = replace(step.run, args=None, checkpoints=None)
         step.recall = step.recall and _Answers(step.recall)
         step.swap = step.swap and replace(step.swap, sample=_Answers(step.swap.sample))
         groups = step.rollouts and _with_short_hashes(step.rollouts, hashes)
         # The checks add to the metrics, and timings would differ from one recording to the next.
         events.append(replace(step, run=None, metrics=dict(step.metrics), seconds=None, rollouts=groups))
-        return observe(watch, step)
+        return observe(monitor, step)
 
-    def evaluate_and_keep(watch, step, logged, slices=None):
+    def evaluate_and_keep(monitor, step, logged, slices=None):
         events.append([step, logged, slices])
-        return evaluated(watch, step, logged, slices=slices)
+        return evaluated(monitor, step, logged, slices=slices)
 
     with mock.patch.multiple(Monitor, observe=observe_and_keep, evaluated=evaluate_and_keep):
         trainer = train()

@@ -55,12 +55,12 @@ def full(run, step, rewards=MIXED, text=None, tokens=None, rollouts=None, logged
 
 
 def judge(run, records, planned=None):
-    watch = Monitor(run)
-    watch.begin(0, planned)
+    monitor = Monitor(run)
+    monitor.begin(0, planned)
     for record in records:
-        watch.observe(record)
-    watch.take_last_look()
-    return watch
+        monitor.observe(record)
+    monitor.take_last_look()
+    return monitor
 
 
 def from_logs(rows, every=1, **known):
@@ -86,5 +86,5 @@ def ramp(start, end, steps):
     return np.linspace(start, end, steps).tolist()
 
 
-def said(watch, problems_only=True):
-    return [found.code for found in watch.log.findings if found.is_problem or not problems_only]
+def said(monitor, problems_only=True):
+    return [found.code for found in monitor.log.findings if found.is_problem or not problems_only]

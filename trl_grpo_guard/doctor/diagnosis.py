@@ -52,31 +52,31 @@ def diagnose(trainer: Trainer, rows: object, solution_column: Any) -> Diagnosis:
     if trainer.ranks.index == 0:
         print(_cost(trainer, verifier, audited), file=sys.stderr, flush=True)
 
-    watch, step = trainer.watch, trainer.step
+    monitor, step = trainer.monitor, trainer.step
     with trainer.ready(dataset.count):
         sample, builder = _sample(trainer, dataset, audited)
         results = _test_the_reward(trainer, verifier, sample)
         stages = pass_rates(trainer, dataset, sample.rows)
         table = None if audited == 0 else builder.build(results[0].right_score, results[0].stake)
 
-        findings, remarks = _run_the_checks(watch, sample.as_record(), results, step)
+        findings, remarks = _run_the_checks(monitor, sample.as_record(), results, step)
         findings += trainer.hidden_faults()
         findings += dataset.check_prompts_differ(sample.rows, verifier.column)
         findings += _too_long(dataset.too_long, table, step)
-        live = _groups_with_signal(sample, table, watch.facts)
-        findings += _weak_signal(live, [*watch.log.open, *findings], step)
-        watch.note("doctor", findings)
+        live = _groups_with_signal(sample, table, monitor.facts)
+        findings += _weak_signal(live, [*monitor.log.open, *findings], step)
+        monitor.note("doctor", findings)
         if _has_a_start(stages):
-            _count_on_the_stages(watch)
-        found = _judge(watch, results, live, table, remarks, stages)
+            _count_on_the_stages(monitor)
+        found = _judge(monitor, results, live, table, remarks, stages)
         if table is None:
             return found
 
         stored = _store(trainer, found, table, dataset) if trainer.ranks.index == 0 else None
     audit, failure = trainer.ranks.objects(stored)[0]
     if failure is not None:
-        watch.note("files", [failure])
-        found = _judge(watch, results, live, table, remarks, stages)
+        monitor.note("files", [failure])
+        found = _judge(monitor, results, live, table, remarks, stages)
     found.rows = table.for_users()
     found.audit = audit
     return found
@@ -229,29 +229,29 @@ def _compare_graders(rollouts: Rollouts, shadow_scores: np.ndarray, stake: float
 
 
 def _run_the_checks(
-    watch: Monitor, record: StepRecord | None, results: Sequence[Result], step: int
+    monitor: Monitor, record: StepRecord | None, results: Sequence[Result], step: int
 ) -> tuple[list[Finding], list[str]]:
     """Give the sample to the monitor. Return the findings that it has not made itself, and remarks for the verdict."""
     findings = [finding for result in results for finding in result.findings]
-    watch.begin(step - 1, None)
+    monitor.begin(step - 1, None)
     if record is None:
-        watch.history.move_to(step, final=True)
+        monitor.history.move_to(step, final=True)
         return findings, []
     codes = {finding.code for finding in findings}
     if "reward.gameable" in codes:
         record.swap = None  # The probes say more than the swap could.
-    watch.observe(record, decide=False)
+    monitor.observe(record, decide=False)
     gamed, drops = _read_swap(record)
     findings += gamed
     never_earned = [] if "reward.rejects_solution" in codes else results[0].never_earned
-    findings += _cannot_wait(watch.log.open, record, never_earned)
+    findings += _cannot_wait(monitor.log.open, record, never_earned)
     return findings, drops[:1]
 
 
 def _read_swap(record: StepRecord) -> tuple[list[Finding], list[str]]:
     """Return a finding for each reward that this model earns on any row, and a remark for each that drops there.
 
-    The watch's own check goes by a rise over the run, or by a column of answers, and here there may be neither.
+    The monitor's own check goes by a rise over the run, or by a column of answers, and here there may be neither.
     """
     swap, findings, remarks = record.swap, [], []
     if swap is None:
@@ -333,14 +333,14 @@ def _too_long(not_sampled: dict[int, int], table: Table | None, step: int) -> It
 
 
 def _judge(
-    watch: Monitor,
+    monitor: Monitor,
     results: Sequence[Result],
     live: np.ndarray,
     table: Table | None,
     remarks: Sequence[str],
     stages: Sequence[dict[str, Any]],
 ) -> Diagnosis:
-    """Ask the watch for its verdict, with what the probes and the rows show of their links."""
+    """Ask the monitor for its verdict, with what the probes and the rows show of their links."""
     doubts = [
         result.note.reason for result in results if result.could_not_judge and isinstance(result.note, NotChecked)
     ]
@@ -352,9 +352,9 @@ def _judge(
         notes["signal"] = [Passed(f"rewards vary in {live.sum():,} of {len(live):,} groups")]
     if table is not None:
         notes["path"] = [_path_note(table)]
-    found = Diagnosis(_trusting_the_verifier(watch.log.open, results[0], watch.facts))
+    found = Diagnosis(_trusting_the_verifier(monitor.log.open, results[0], monitor.facts))
     found.stages = stages
-    found.verdict = replace(watch.judge(True, remarks, notes), best=None)  # No step was trained, so none is the best.
+    found.verdict = replace(monitor.judge(True, remarks, notes), best=None)  # No step was trained, so none is the best.
     can_learn = bool(live.any()) or _has_a_start(stages)
     found.healthy = can_learn and not doubts and not any(finding.is_problem for finding in found)
     return found
@@ -364,11 +364,11 @@ def _has_a_start(stages: Sequence[dict[str, Any]]) -> bool:
     return any(0 < stage["pass_rate"] < 1 for stage in stages)
 
 
-def _count_on_the_stages(watch: Monitor) -> None:
+def _count_on_the_stages(monitor: Monitor) -> None:
     """That no whole task passes yet is what stages are for, so it is only a note."""
     as_a_note = wording("path.none", "stages_pass")
     changes = {"severity": as_a_note["severity"], "fix": as_a_note["fix"]}
-    findings = watch.log.findings
+    findings = monitor.log.findings
     findings[:] = [replace(each, **changes) if each.code in _NOTHING_PASSES else each for each in findings]
 
 

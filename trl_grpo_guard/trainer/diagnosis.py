@@ -57,9 +57,9 @@ class DiagnosedTrainer:
         facts = added.describe_run(trainer, trainer._settings)
         self._trainer, self._repairs = trainer, repairs
         self.facts = facts
-        self.watch = build_monitor(facts, added.checks)
+        self.monitor = build_monitor(facts, added.checks)
         self.ranks = Ranks(trainer.accelerator)
-        self._observer = Observer(trainer, facts, added, self.watch, has_updated, repairs=None)
+        self._observer = Observer(trainer, facts, added, self.monitor, has_updated, repairs=None)
         unwatched = replace(facts, settings=replace(facts.settings, ratio_audit=False, sampler_correction=None))
         self._plain_policy = replace(self._observer.policy, facts=unwatched, added=replace(added, behavior_funcs=[]))
         self.swap = Swap(trainer, facts, self.ranks)

@@ -44,7 +44,7 @@ class Experiments:
     def __init__(self, policy: TRLPolicy) -> None:
         trainer = self._trainer = policy.trainer
         self._ranks = policy.ranks
-        self._watch = policy.monitor
+        self._monitor = policy.monitor
         self._given_prompts = policy.given_prompts
         self._samples_itself = policy.facts.sampler == "generate"
         self._capture = policy.capture
@@ -83,7 +83,7 @@ class Experiments:
 
     def score_dropped(self, step: int, batch: Batch) -> Batch | None:
         """A few rows that no loss will see, with the trainer's log-probs. A broken sampler may spoil every group."""
-        if self._watch.is_off("experiments"):
+        if self._monitor.is_off("experiments"):
             return None
         count = len(batch["prompt_ids"])
         rows = scoring.select(batch, range(count)[:: max(count // PROBED_ROWS, 1)][:PROBED_ROWS])
@@ -93,7 +93,7 @@ class Experiments:
                 rows[TRAINER_LOGPS] = scoring.score(self._trainer, rows).float()
 
         self._on_all_ranks(step, score)
-        return None if self._watch.is_off("experiments") else rows
+        return None if self._monitor.is_off("experiments") else rows
 
     def compare_reference(self, step: int, batch: Batch, gap: float) -> tuple[float, float] | None:
         """The gap and its floor. Dropout and a batch's shape make a gap too, so one that shows is measured again."""
@@ -136,7 +136,7 @@ class Experiments:
         return PROCESSED if self._vllm is None else self._vllm.logprobs_mode
 
     def _examine(self, step: int, batch: Batch, gap: float, totals: Mapping[str, Any], obstacle: str) -> GapDiagnosis:
-        if not obstacle and not self._watch.is_off("experiments"):
+        if not obstacle and not self._monitor.is_off("experiments"):
             if self._is_within_rounding(batch, gap):
                 diagnosis = self._without_experiments(step, batch, gap, totals, why="")
                 if [cause.code for cause in diagnosis.causes] == ["ratio.precision"]:
@@ -170,7 +170,7 @@ class Experiments:
         rounding = rounding_of(trainer.model, trainer.accelerator) if self._samples_itself else BF16_ROUNDING
         diagnosis = judge_by_size(gap, why, rounding, float(totals["log_ratio"] / count), count)
         settings = self._settings
-        if settings is None or trainer.rollout_func is not None or self._watch.is_off("experiments"):
+        if settings is None or trainer.rollout_func is not None or self._monitor.is_off("experiments"):
             return diagnosis
 
         def read_settings() -> list[Cause]:
@@ -195,7 +195,7 @@ class Experiments:
         with own_randomness(self._ranks.device, seed=step):
             results, error = self._ranks.attempt(experiment)
         if error:
-            self._watch.switch_off("experiments", error)
+            self._monitor.switch_off("experiments", error)
         return [result for result in results if result is not None]
 
 

@@ -170,34 +170,34 @@ class Resume:
             rollbacks = []
         return cls(checkpoint, rollbacks, is_by_hand, passed_over | unusable)
 
-    def complete(self, trainer: TRLTrainer, watch: Monitor) -> None:
+    def complete(self, trainer: TRLTrainer, monitor: Monitor) -> None:
         """Apply what rollbacks and the user change, once transformers has restored the weights and the optimizer."""
-        self.already_said = len(watch.log.findings)
+        self.already_said = len(monitor.log.findings)
         self.rate_by_hand = self.stored.get("resume_learning_rate")
         _page_again(trainer.optimizer, self.paged_state)
-        for rollback in self.rollbacks[len(watch.rollbacks) :]:
-            self._complete_rollback(trainer, watch, rollback)
+        for rollback in self.rollbacks[len(monitor.rollbacks) :]:
+            self._complete_rollback(trainer, monitor, rollback)
         if self.completed_rollback:
             _restore_callbacks(trainer.callback_handler.callbacks, trainer.state.stateful_callbacks)
         if self.is_by_hand:
-            self._set_rate(trainer, watch.facts.settings.resume_learning_rate)
+            self._set_rate(trainer, monitor.facts.settings.resume_learning_rate)
         step = trainer.state.global_step
         for path, reason in self.unusable.items():
             values: dict[str, Any] = {"subject": str(path), "reason": reason, "checkpoint": self.checkpoint.name}
-            watch.log.add_past(make_finding("checkpoint.damaged", step, **values))
+            monitor.log.add_past(make_finding("checkpoint.damaged", step, **values))
 
-    def _complete_rollback(self, trainer: TRLTrainer, watch: Monitor, rollback: Rollback) -> None:
-        watch.rollbacks.append(rollback)
+    def _complete_rollback(self, trainer: TRLTrainer, monitor: Monitor, rollback: Rollback) -> None:
+        monitor.rollbacks.append(rollback)
         self._set_rate(trainer, rollback.rate_by_hand)
         scale_rate(trainer.optimizer, trainer.lr_scheduler, rollback.factor)
-        known = [finding.without_text() for finding in watch.log.findings]
+        known = [finding.without_text() for finding in monitor.log.findings]
         for finding in (Finding(**stored) for stored in rollback.findings):
             if finding.code != "guard.rolled_back" and finding not in known:
-                watch.log.add_past(finding)
-        self.already_said = len(watch.log.findings)
-        self.completed_rollback = len(watch.rollbacks)
-        allowed = watch.facts.settings.max_rollbacks
-        watch.log.add_past(rollback.notice(len(watch.rollbacks), allowed, peak_rate(trainer.optimizer)))
+                monitor.log.add_past(finding)
+        self.already_said = len(monitor.log.findings)
+        self.completed_rollback = len(monitor.rollbacks)
+        allowed = monitor.facts.settings.max_rollbacks
+        monitor.log.add_past(rollback.notice(len(monitor.rollbacks), allowed, peak_rate(trainer.optimizer)))
 
     def _set_rate(self, trainer: TRLTrainer, rate: float | None) -> None:
         """Each value is applied once, or a restart would undo the rollbacks since."""

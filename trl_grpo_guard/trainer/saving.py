@@ -67,12 +67,12 @@ class Checkpointer:
     def __init__(
         self,
         trainer: TRLTrainer,
-        watch: Monitor,
+        monitor: Monitor,
         checkpoints: RunCheckpoints,
         guard_state: Callable[[], dict[str, Any]],
         files: RunFiles | None,
     ) -> None:
-        self._trainer, self._watch, self._checkpoints = trainer, watch, checkpoints
+        self._trainer, self._monitor, self._checkpoints = trainer, monitor, checkpoints
         self._guard_state, self._files, self._ranks = guard_state, files, Ranks(trainer.accelerator)
         self._until_the_end = ExitStack()
         self._spares_one = False
@@ -121,7 +121,7 @@ class Checkpointer:
             return
 
         self._is_saving = True
-        last_good_step = self._contain(self._watch.step_to_keep)
+        last_good_step = self._contain(self._monitor.step_to_keep)
         if last_good_step is None and self._rotates:
             self._write(checkpoint, save_checkpoint)
             self._spares_one = False
@@ -131,7 +131,7 @@ class Checkpointer:
         if last_good_step is not None and self._rotates and trainer.args.should_save:
             self._contain(partial(self._rotate_but_spare, last_good_step, checkpoint))
         self._is_saving = False
-        if self._watch.is_in_trouble and trainer.control.should_training_stop:
+        if self._monitor.is_in_trouble and trainer.control.should_training_stop:
             self._keep_all_until_the_end()
 
     def save_on_a_crash(self, random_state: RandomState | None, is_intact: Callable[[int], bool]) -> Path | None:
@@ -144,7 +144,7 @@ class Checkpointer:
             return regular
         is_sound = False
         with suppress(Exception):
-            is_sound = not self._watch.is_in_trouble and is_intact(step)
+            is_sound = not self._monitor.is_in_trouble and is_intact(step)
         if random_state is not None:
             random_state.restore()
         saved = checkpoints.path_at(step, INTERRUPTED)
@@ -158,15 +158,15 @@ class Checkpointer:
     def carry_out(self, decision: Decision, control: TrainerControl) -> None:
         """Tell transformers' loop what to do next. `after_step` does the rest."""
         if decision.roll_back is not None:
-            rollbacks = [*self._watch.rollbacks, replace(decision.roll_back, rate_by_hand=self.rate_by_hand)]
+            rollbacks = [*self._monitor.rollbacks, replace(decision.roll_back, rate_by_hand=self.rate_by_hand)]
             if not self._trainer._is_sharded:
                 self._pending_rollbacks, self._is_given_up = rollbacks, True
                 control.should_log = True
                 control.should_evaluate = control.should_save = False
                 return
             self._save_rollbacks(rollbacks)
-            self._watch.stop_instead(decision.roll_back, _how_to_resume(decision.roll_back.checkpoint))
-        if self._watch.stopped_by is None:
+            self._monitor.stop_instead(decision.roll_back, _how_to_resume(decision.roll_back.checkpoint))
+        if self._monitor.stopped_by is None:
             return
         planned = self._checkpoints.last_save
         is_regular = planned == self._checkpoints.path_at(self._trainer.state.global_step)
@@ -303,7 +303,7 @@ class Checkpointer:
         self._until_the_end.enter_context(patched(self._trainer.args, save_total_limit=None))
 
     def _contain(self, action: Callable[[], Any]) -> Any:
-        return self._watch.contain("saving", action)
+        return self._monitor.contain("saving", action)
 
 
 def require_an_early_save(args: TrainingArguments, state: TrainerState) -> None:

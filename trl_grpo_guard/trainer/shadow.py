@@ -71,10 +71,10 @@ def _overlap(rows: list[dict[str, Any]], train_dataset: Dataset | IterableDatase
 
 class Shadow:
     def __init__(
-        self, trainer: TRLTrainer, facts: RunFacts, added: AddedArguments, ranks: Ranks, watch: Monitor
+        self, trainer: TRLTrainer, facts: RunFacts, added: AddedArguments, ranks: Ranks, monitor: Monitor
     ) -> None:
         self._trainer, self._facts, self._added = trainer, facts, added
-        self._ranks, self._watch = ranks, watch
+        self._ranks, self._monitor = ranks, monitor
         self._environments: dict[Any, list[Any]] = {}
         self._errors: list[str] = []  # A grader that raised on one rank alone would leave the others waiting.
 
@@ -84,17 +84,17 @@ class Shadow:
         with own_randomness(self._ranks.device):
             overlap, error = attempt(lambda: _overlap(self._added.shadow_rows, self._trainer.train_dataset, step))
         if error:
-            self._watch.switch_off("shadow_overlap", error)
+            self._monitor.switch_off("shadow_overlap", error)
         return [overlap] if overlap else []
 
     def evaluate(self, step: int, latest: Round | None) -> ShadowResult | None:
         """`latest` is a training round whose environments still hold their final state."""
-        if self._watch.is_off("shadow_gap"):
+        if self._monitor.is_off("shadow_gap"):
             return None
         results, error = self._ranks.attempt(partial(self._evaluate, step, latest), has_collectives=True)
         error = error or next(chain(*self._ranks.objects(self._errors[:1])), None)
         if error:
-            self._watch.switch_off("shadow_gap", error)
+            self._monitor.switch_off("shadow_gap", error)
             return None
         return results[self._ranks.index]
 
