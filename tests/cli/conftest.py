@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from trl_grpo_guard.cli.console import Mistakes
 from trl_grpo_guard.cli.files import read_recipe
+from trl_grpo_guard.cli.messages import Mistakes
 from trl_grpo_guard.cli.recipe import load_recipe
 from trl_grpo_guard.cli.train import trainer_arguments
 

@@ -4,8 +4,8 @@ import pytest
 from trl import GRPOConfig
 from trl.scripts.grpo import make_parser
 
-from trl_grpo_guard.cli.console import Mistakes
 from trl_grpo_guard.cli.main import main
+from trl_grpo_guard.cli.messages import Mistakes
 from trl_grpo_guard.cli.recipe import _INSTEAD, _RENAMED, RecipeArguments, load_recipe, recipe_keys
 
 FOR_TRL = """

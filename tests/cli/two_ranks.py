@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from trl_grpo_guard.cli import console
+from trl_grpo_guard.cli import messages
 from trl_grpo_guard.cli.main import main
 
 if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parent))
-    console.print_error = print
+    messages.print_error = print
     print(f"exit code {main(sys.argv[1:])}", flush=True)

@@ -22,8 +22,8 @@ from trl import DatasetMixtureConfig
 from ..monitor.storage import write_atomically
 from ..rewards import REWARD_ARGUMENTS, parameters_of
 from ..settings import did_you_mean
-from .console import InputError, Mistakes, naming, running, shown
 from .files import CSV_SUFFIXES, JSON_SUFFIXES, read_columns, require_file
+from .messages import InputError, Mistakes, naming, running, shown
 from .recipe import Recipe, RecipeArguments
 from .references import kind_of, path_of, resolve, takes_any_keyword
 

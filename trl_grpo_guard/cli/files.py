@@ -12,7 +12,7 @@ import yaml
 
 from ..monitor.storage import load_json
 from ..settings import did_you_mean
-from .console import InputError, naming, shown
+from .messages import InputError, naming, shown
 
 RECIPE_FORMAT_VERSION = 1
 MAX_YAML_VALUES = 10_000

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from .console import EXIT_PROBLEM_FOUND, InputError, naming
+from .messages import EXIT_PROBLEM_FOUND, InputError, naming
 
 _PARSERS = {"torchrun": torchrun.get_args_parser, "accelerate": launch_command_parser}
 _NOT_FOR_USERS = ("help", "module", "no_python", "run_path", "env")

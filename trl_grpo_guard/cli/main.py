@@ -11,8 +11,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from ..monitor.text import printable
-from . import console
-from .console import EXIT_BAD_INPUT, EXIT_PROBLEM_FOUND, InputError, naming, shown
+from . import messages
+from .messages import EXIT_BAD_INPUT, EXIT_PROBLEM_FOUND, InputError, naming, shown
 
 _EXIT_INTERRUPTED = 130
 _RECIPE_EPILOG = (
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED
     except InputError as error:
-        console.print_error(error)
+        messages.print_error(error)
         return EXIT_BAD_INPUT
 
 
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--follow", action="store_true", help="keep the terminal and the page current until it ends")
     for judge in (train, report):
         judge.add_argument(
-            "--fail_on", nargs="+", action="extend", default=[], metavar="CODE", help=console.FAIL_ON_HELP
+            "--fail_on", nargs="+", action="extend", default=[], metavar="CODE", help=messages.FAIL_ON_HELP
         )
     report.add_argument("--reward_key", metavar="NAME", help="the column that holds the reward")
     report.add_argument("--json", action="store_true", help="print the findings and the verdict as JSON")
@@ -105,15 +105,15 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
     if options.keys:
         from .recipe import describe_keys
 
-        console.print_listing(describe_keys())
+        messages.print_listing(describe_keys())
         return 0
     if options.config is None and not flags:
         raise InputError(f"give a recipe: grpo-guard {options.command} --config FILE")
     rows = _row_count(options.rows)
-    failing = console.parse_fail_on(options.fail_on)
+    failing = messages.parse_fail_on(options.fail_on)
     entries, env = read_recipe(options.config, options.env)
     os.environ.update(env)  # Before TRL is imported, as some libraries read their variables only then.
-    with console.stdout_to_stderr() if options.json else nullcontext():
+    with messages.stdout_to_stderr() if options.json else nullcontext():
         from .launch import launch
         from .report import print_diagnosis
         from .train import check_recipe, doctor, train
@@ -145,11 +145,11 @@ def _report(options: argparse.Namespace) -> int:
 
     paths, names = options.paths, options.fail_on
     if not paths:  # In `--fail_on error PATH`, argparse takes the path for a name.
-        count = next((n for n, name in enumerate(names) if n and name not in console.FAIL_ON_NAMES), len(names))
+        count = next((n for n, name in enumerate(names) if n and name not in messages.FAIL_ON_NAMES), len(names))
         names, paths = names[:count], names[count:]
     if not paths:
         raise InputError("give a run: grpo-guard report PATH")
-    return Report(paths, options.reward_key, options.json, console.parse_fail_on(names), options.follow).run()
+    return Report(paths, options.reward_key, options.json, messages.parse_fail_on(names), options.follow).run()
 
 
 def _dashboard(options: argparse.Namespace) -> None:
@@ -158,7 +158,7 @@ def _dashboard(options: argparse.Namespace) -> None:
     with naming("dashboard", ValueError):
         workspace = build_workspace(options.entity, options.project)
         if options.dry_run:
-            console.print_listing(describe(workspace))
+            messages.print_listing(describe(workspace))
         else:
             print(printable(f"Workspace: {save_workspace(workspace)}"))
 

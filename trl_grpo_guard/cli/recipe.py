@@ -23,9 +23,9 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
 from ..config import GuardedGRPOConfig
 from ..settings import CORRECTION_MODES, GuardSettings, did_you_mean, setting
-from .console import InputError, Mistakes, naming, shown
 from .files import parse_yaml
 from .launch import launcher_keys
+from .messages import InputError, Mistakes, naming, shown
 
 # The type of a key that names code. Its value stays as written until `references.resolve` reads it.
 Reference = NewType("Reference", object)

@@ -13,7 +13,7 @@ import trl.rewards
 
 from ..rewards import parameters_of
 from ..settings import did_you_mean
-from .console import InputError, Mistakes, naming, running, shown
+from .messages import InputError, Mistakes, naming, running, shown
 from .recipe import Recipe, as_type
 
 _KINDS = ("call", "partial", "import")

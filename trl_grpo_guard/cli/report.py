@@ -14,8 +14,8 @@ from ..report.ranking import write_comparison
 from ..runs.log import Log
 from ..runs.reading import LogReader, Unreadable
 from ..runs.run import Run, Runs, judged
-from . import console
-from .console import UNPROVEN, InputError, exit_code, failures, naming
+from . import messages
+from .messages import UNPROVEN, InputError, exit_code, failures, naming
 
 SECONDS_BETWEEN_READS = 5
 
@@ -92,7 +92,7 @@ class Report:
             elif runs:
                 page = write_comparison(runs.ranking, runs.folder, is_live)
         finally:  # The folder may be read-only, and the verdict needs no page.
-            console.print_listing(self._json(few, runs, page) if self.as_json else _text(few, runs, page))
+            messages.print_listing(self._json(few, runs, page) if self.as_json else _text(few, runs, page))
 
     def _json(self, few: list[Run], runs: Runs | None, page: Path | None) -> str:
         """One run's keys are at the top, also where a second is laid over it. When following, a report is one line."""
@@ -102,7 +102,7 @@ class Report:
             rows = [record | details.get(record["run"], {"healthy": False}) for record in runs.ranking.records()]
             result |= {"healthy": all(row["healthy"] for row in rows), "runs": rows, "notes": runs.ranking.summary}
         result |= (_details(few[0]) if few else {}) | {"report": page}
-        return console.as_json(result, indent=None if self.follows else 2)
+        return messages.as_json(result, indent=None if self.follows else 2)
 
 
 def _text(few: list[Run], runs: Runs | None, page: Path | None) -> str:
@@ -121,7 +121,7 @@ def _is_going(run: Run) -> bool:
 
 
 def _details(run: Run) -> dict[str, object]:
-    return console.as_data(run.findings, run.verdict) | {"best_checkpoint": run.best_checkpoint}
+    return messages.as_data(run.findings, run.verdict) | {"best_checkpoint": run.best_checkpoint}
 
 
 def _failures(read: Read, fail_on: Sequence[str]) -> list[str]:
@@ -163,7 +163,7 @@ def print_diagnosis(found: Diagnosis, as_json: bool, last_line: str, **more: obj
     """`last_line` ends the text, and `more` is added to the JSON."""
     if as_json:
         parts = {name: part for name, part in {"audit": found.audit, "stages": found.stages}.items() if part}
-        text = console.as_json(console.as_data(found, found.verdict) | {"healthy": found.healthy} | parts | more)
+        text = messages.as_json(messages.as_data(found, found.verdict) | {"healthy": found.healthy} | parts | more)
     else:
         text = printable(f"{found}\n\n{last_line}".rstrip())
-    console.print_listing(text)
+    messages.print_listing(text)

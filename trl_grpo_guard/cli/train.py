@@ -29,10 +29,10 @@ from ..routing.groups import success_column
 from ..settings import RunSettings
 from ..trainer.resuming import nothing_to_resume
 from ..trainer.trainer import GuardedGRPOTrainer
-from .console import EXIT_PROBLEM_FOUND, InputError, Mistakes, exit_code, failures, naming, running, shown
 from .data import build_datasets
 from .files import require_file
 from .launch import plan_launch
+from .messages import EXIT_PROBLEM_FOUND, InputError, Mistakes, exit_code, failures, naming, running, shown
 from .recipe import Recipe, load_recipe
 from .references import import_code, path_of, resolve_function
 
