@@ -31,6 +31,14 @@ def write_table(folder, prompt, advantage, **columns):
     return path
 
 
+def test_one_file_of_a_run_with_no_other_log_is_read_alone(tmp_path):
+    path = write_table(tmp_path, "aabb", [0.5, -0.5, 0.5, -0.5], exact=[1.0, 0.0, 1.0, 0.0])
+    pandas.read_parquet(path).assign(step=2).to_parquet(path.with_name("completions_00002.parquet"))
+    log = read_log(path)
+    assert [(row["step"], row["reward"]) for row in log.rows] == [(1, 0.5)]
+    assert log.rollouts.equals(read_completions(path))
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Step 2 ends in an evaluation of three groups of two."""

@@ -12,6 +12,7 @@ from tests.support.outcomes import from_step
 from tests.support.records import ramp, sampled
 from tests.support.tiny import early_letters, make_trainer, problems, prompts, train
 from trl_grpo_guard import GuardCallback, read_run
+from trl_grpo_guard.monitor.storage import write_lines
 
 pytestmark = pytest.mark.tiny(share_prefixes=False)
 RISE = ramp(0.2, 0.8, 100)
@@ -74,6 +75,16 @@ def test_a_later_run_without_the_guard_outdates_its_files(tmp_path):
     make_trainer(tmp_path, stock=True, callbacks=[Accidents(22)], **SAVING | {"max_steps": 35}).train(True)
     for folder in (anew, tmp_path / "run"):
         assert "progress.collapse" in problems(read_run(folder))
+
+
+@pytest.mark.parametrize("log", ["guard/metrics.jsonl", "checkpoint-35/trainer_state.json"])
+def test_a_later_state_with_only_an_evaluation_does_not_hide_the_run(tmp_path, log):
+    history = rows([0.8] * 20 + [0.1] * 15)
+    (tmp_path / log).parent.mkdir()
+    write_lines(tmp_path / log, history if "guard" in log else [{"log_history": history}])
+    os.utime(tmp_path / log, (0, 0))
+    (tmp_path / "trainer_state.json").write_text(json.dumps({"log_history": [{"step": 0, "eval_reward": 0.1}]}))
+    assert "progress.collapse" in problems(read_run(tmp_path))
 
 
 def test_rows_after_the_last_stored_verdict_count(tmp_path):

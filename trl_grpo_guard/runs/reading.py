@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..monitor import storage
-from ..monitor.checkpoints import TRAINER_STATE, is_of_run
+from ..monitor.checkpoints import TRAINER_STATE, is_same_row, last_training_row
 from ..monitor.upgrades import stored_snapshot
 from ..report.files import read_findings
 from . import folders, from_console, from_rollouts, from_tables, from_tensorboard, from_wandb
@@ -102,6 +102,8 @@ class LogReader:
         if folders.is_parquet(path):
             from_rollouts.read_completions_file(path)  # It raises for any other Parquet file.
             logs = [Log(folder)] if path.parent == folder else self._of_run(folder)
+            # Rows that are only the means of the folder's rollouts give way to those of this file.
+            logs = [log if log.rollouts is None else replace(log, rows=[]) for log in logs]
             logs = [replace(log, source=path, owns_guard_files=False) for log in logs]
             return [from_rollouts.with_completions(log, path) for log in logs]
         if path.parent == folder / storage.GUARD_DIR:
@@ -166,15 +168,23 @@ class LogReader:
     def _of_metrics_or_state(self, blank: Log) -> list[Log]:
         """The guard's metrics or the last trainer state, unless another run has saved a state in the folder since."""
         states = [path for path in folders.trainer_states(blank.folder) if path.is_file()]
-        logs = self._first_readable([blank.folder / storage.GUARD_DIR / storage.METRICS_FILE, *states], blank)
+        logs = self._first_readable([blank.folder / storage.GUARD_DIR / storage.METRICS_FILE], blank)
+        logs = logs or self._first_trained(states, blank) or self._first_readable(states, blank)
         if not logs:
             return []
         written = {path: path.stat().st_mtime for path in states}
         # Files that were copied together have much the same time, in no order.
         later = [path for path in states if written[path] > logs[-1].written_at + _COPIED_WITHIN]
-        newest = self._first_readable(sorted(later, key=lambda path: -written[path]), blank)
-        others = [log for log in newest if log.source and not is_of_run(log.source.parent, logs[-1].rows)]
-        return [replace(log, owns_guard_files=False) for log in others] or logs
+        newest = self._first_trained(sorted(later, key=lambda path: -written[path]), blank)
+        return [replace(log, owns_guard_files=False) for log in newest if _is_of_another_run(log, logs[-1])] or logs
+
+    def _first_trained(self, states: list[Path], blank: Log) -> list[Log]:
+        """A state with no training step, as from a later `evaluate()` and `save_state()`, must not hide the run."""
+        for path in states:
+            logs = [log for log in self._first_readable([path], blank) if last_training_row(log.rows)]
+            if logs:
+                return logs
+        return []
 
     def _event_files(self, blank: Log) -> list[Path]:
         """Oldest first. Every start or resume makes a file, and its name does not sort by time."""
@@ -300,6 +310,11 @@ class _LogFile:
     def _bytes_before_offset(self, file: IO[bytes]) -> bytes:
         file.seek(max(self._offset - _SEAM_BYTES, 0))
         return file.read(min(self._offset, _SEAM_BYTES))
+
+
+def _is_of_another_run(state: Log, log: Log) -> bool:
+    last = last_training_row(state.rows)
+    return not is_same_row(last, last_training_row([row for row in log.rows if row["step"] == last["step"]]))
 
 
 def _with_settings_and_findings(log: Log) -> Log | Unreadable:
