@@ -3,7 +3,9 @@
 import gzip
 import shutil
 import socket
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import wandb
@@ -12,6 +14,7 @@ from tests.logs.wandb_server import ServedRun, serving, stored_on_server
 from tests.reporting.offline_wandb import private_wandb
 from trl_grpo_guard import read_run
 from trl_grpo_guard.runs import from_wandb
+from trl_grpo_guard.runs.entries import Note
 from trl_grpo_guard.runs.reading import LogReader, read_log
 
 STEPS = 300
@@ -194,6 +197,24 @@ def test_a_table_that_the_server_withholds_is_named(server, offline, monkeypatch
     monkeypatch.setattr(server, "refused", "GET")
     monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "1")
     assert read_run("team/desk/ctrlc").damaged == ["1 of W&B's tables of completions"]
+
+
+def test_one_failed_download_loses_no_other_table(monkeypatch):
+    def download(path, root, replace):
+        if path.endswith("/0.json"):
+            raise wandb.errors.CommError("It is gone.")
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        return (root / path).open("w")
+
+    def files(paths):
+        return [SimpleNamespace(download=partial(download, path)) for path in sorted(paths)]
+
+    rows = [{"completions": {"path": f"media/{step}.json"}} for step in range(200)]
+    rows.append({"guard/findings": {"path": "media/findings.json"}})
+    monkeypatch.setattr(from_wandb, "_DOWNLOADS_AT_ONCE", 1)
+    entries = from_wandb._with_tables_fetched(SimpleNamespace(id="flaky", files=files), rows, with_completions=True)
+    tables = [entry.table[1] for entry in entries if isinstance(entry, Note)]
+    assert len(tables) == 201 and [path.name for path in tables if not path.exists()] == ["0.json"]
 
 
 def test_a_server_out_of_reach_is_one_message(server, monkeypatch):

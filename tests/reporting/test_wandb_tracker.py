@@ -99,6 +99,7 @@ def test_text_needs_log_completions_and_stays_text(log_completions):
     [heat_map], [[row]] = logged.media("guard/token_heat_map"), logged.tables("guard/worst_tokens")
     assert '<span class="up3"' in heat_map and "<img" not in heat_map
     assert (row["position"], row["sampler_logp"], row["trainer_logp"]) == (3, None, -0.5)
+    assert ("context" in row, "token" in row) == (log_completions, log_completions)
     assert (b"confidential" in logged.everything()) == log_completions
     if log_completions:
         assert "&lt;img" in heat_map and HOSTILE in row["token"]

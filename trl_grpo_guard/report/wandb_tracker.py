@@ -143,11 +143,13 @@ def _snapshot_media(snapshot: Snapshot, patterns: Sequence[Pattern]) -> dict[str
     """Tables, and the heat map as HTML. What the run does not have is left out."""
     groups = sum(snapshot.routes.values())
     routes = [(route, count, count / groups) for route, count in snapshot.routes.items() if groups]
+    has_text = any(each.context or each.token for each in snapshot.worst_tokens)
+    worst = [field.name for field in fields(WorstToken) if has_text or field.name not in ("context", "token")]
     tables = {
         LINKS: _table(["link", "status", "detail"], [astuple(link) for link in snapshot.verdict.links]),
         ROUTES: _table(["route", "groups", "share"], routes),
         LEDGER: _table([field.name for field in fields(TaskEntry)], [astuple(task) for task in snapshot.tasks]),
-        WORST_TOKENS: _table([field.name for field in fields(WorstToken)], list(map(astuple, snapshot.worst_tokens))),
+        WORST_TOKENS: _table(worst, list(map(attrgetter(*worst), snapshot.worst_tokens))),
         LEARNED: _table(list(COLUMNS), list(map(attrgetter(*COLUMNS), patterns))),
     }
     media: dict[str, Table | str] = {key: table for key, table in tables.items() if table.rows}

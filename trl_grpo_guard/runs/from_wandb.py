@@ -333,11 +333,15 @@ def _with_tables_fetched(run: Any, rows: list[dict[str, Any]], with_completions:
     completions = [file for key, file in tables if key == COMPLETIONS and with_completions]
     wanted = {*latest.values(), *completions[:: len(completions) // _MOST_TABLES + 1]}
 
+    def download(file: Any) -> None:
+        with suppress(Exception):  # A table that does not come is named when it cannot be read.
+            file.download(media, replace=True).close()
+
     if wanted:
-        # A table that does not come is named when it cannot be read.
+        # The same holds where the server does not list the files, or falls silent.
         with suppress(Exception), ThreadPool(_DOWNLOADS_AT_ONCE) as pool:
             files = list(run.files([file.relative_to(media).as_posix() for file in wanted]))
-            downloads = pool.imap_unordered(lambda file: file.download(media, replace=True).close(), files)
+            downloads = pool.imap_unordered(download, files)
             for _ in files:
                 downloads.next(_timeout())
     return [
