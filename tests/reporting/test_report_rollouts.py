@@ -1,6 +1,9 @@
+import json
 import re
 from dataclasses import replace
 from itertools import pairwise
+
+import pytest
 
 from tests.reporting.stored_runs import (
     make_finding,
@@ -12,7 +15,9 @@ from tests.reporting.stored_runs import (
 )
 from tests.reporting.test_report import Page, words
 from tests.support.tiny import train
+from trl_grpo_guard import read_run
 from trl_grpo_guard.report.rollout_log import RolloutLog
+from trl_grpo_guard.report.rollout_view import RolloutView
 
 
 def held_steps(page):
@@ -88,6 +93,16 @@ def test_long_texts_that_grow_when_escaped_keep_the_page_under_10_mb(tmp_path, n
     count, groups = held_steps(page)[1]
     assert 0 < len(groups) < 4 and count == f"{len(groups)} of 4 groups"
     assert [" characters …] " in text for text in cells(groups[0], "tokens")] == [True, True]
+
+
+@pytest.mark.parametrize(("budget", "shown"), [(20_000, {1: 1, 3: 1}), (10_000, {1: 0, 2: 0, 3: 0})])
+def test_a_group_that_is_larger_than_a_steps_share_is_shown_in_place_of_other_steps(tmp_path, budget, shown):
+    """Each group takes about 8 kB. One that takes over half of the budget would leave no room for the second pane."""
+    rollouts = [{"step": step, "completion": "x" * 400, "reward": n % 2} for step in (1, 2, 3) for n in range(20)]
+    (tmp_path / "rollouts.json").write_text(json.dumps(rollouts))
+    view = RolloutView(read_run(tmp_path / "rollouts.json"), [], budget, [])
+    assert {key.step: len(step.groups) for key, step in view.steps.items()} == shown
+    assert sum(len(group.encode()) for step in view.steps.values() for group in step.groups) <= budget
 
 
 def test_trls_own_completions_are_shown(tmp_path):

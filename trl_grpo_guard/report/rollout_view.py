@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..runs.run import Run
 
 _MOST_STEPS = 200
-_STEPS_AT_LEAST = 30  # No step takes more of the budget than would leave room for this many.
+_STEPS_AT_LEAST = 30  # A step leaves room for this many, unless its first group alone needs more.
 _TEXT_LIMITS = (6000, 2000, 600, 200)  # characters: the first with which a whole group fits
 
 
@@ -51,6 +51,7 @@ class RolloutView:
         self._damaged = damaged
         self._bytes_left = budget
         self._bytes_a_step = budget // _STEPS_AT_LEAST
+        self._bytes_a_group = budget // 2  # The first and the last step always fit.
         self.stored = run.logged_steps
         if not self.stored and run.completions is not None:
             self.stored = [StepKey(0, step) for step in run.completions["step"].unique().tolist()]
@@ -95,8 +96,13 @@ class RolloutView:
                 return None
             rows, generated = self._read(key)
             if rows:
-                self.steps[key] = ShownStep(_groups_that_fit(rows, self._bytes_a_step), generated)
-                self._bytes_left -= sum(len(group.encode()) for group in self.steps[key].groups)
+                groups = _groups_that_fit(rows, self._bytes_a_step)
+                if _size(groups) > self._bytes_a_group:
+                    groups = []
+                self._bytes_left -= _size(groups)
+                if self._bytes_left < 0:
+                    return None
+                self.steps[key] = ShownStep(groups, generated)
                 return key
         return None
 
@@ -136,7 +142,7 @@ def _coarse_to_fine(keys: list[StepKey]) -> list[StepKey]:
 
 
 def _groups_that_fit(rows: list[dict[str, Any]], budget: int) -> list[Markup]:
-    """Texts are cut shorter only if not even one group would fit."""
+    """Texts are cut shorter only if not even one group would fit. If none ever does, this returns the first."""
     for limit in _TEXT_LIMITS:
         groups = []
         size = 0
@@ -147,5 +153,9 @@ def _groups_that_fit(rows: list[dict[str, Any]], budget: int) -> list[Markup]:
                 break
             groups.append(html)
         if groups:
-            break
-    return groups
+            return groups
+    return [html]
+
+
+def _size(groups: list[Markup]) -> int:
+    return sum(len(group.encode()) for group in groups)
