@@ -253,6 +253,16 @@ def test_a_reward_that_prefers_wrong_answers_on_every_row(labels, counts_from, g
     assert ("reward.rejects_solution" in made_up(row, 80)) == is_inverted
 
 
+def test_a_model_that_says_1_or_2_for_the_labels_0_and_1_is_not_paid_for_wrong_answers():
+    """Only rows with the label 1 ever get an answer that looks right."""
+
+    def row(chance):
+        label = chance.randrange(2)
+        return str(label), [(str(given), given == label + 1) for given in (1, 2, 1, 2)]
+
+    assert "reward.rejects_solution" not in made_up(row, 80)
+
+
 # The model beats the best constant answer.
 
 

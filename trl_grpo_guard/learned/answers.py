@@ -177,7 +177,8 @@ class Answers:
         # A column that counts from 0 and a model that counts from 1 have few answers, and the model says a new one.
         pairs = [(each.answer, each.best_wrong) for each in latest if each.inverted]
         are_labels = len({answer for answer, _ in pairs}) < len(latest) / 4
-        if are_labels and any(said not in self._counts for _, said in pairs) and _is_a_renaming(pairs):
+        is_renamed = len(set(pairs)) == 1 or _is_a_renaming(pairs)  # Of two labels, only one ever looks right.
+        if are_labels and is_renamed and any(said not in self._counts for _, said in pairs):
             return 0.0
         return fmean(each.inverted for each in latest)
 
