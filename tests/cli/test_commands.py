@@ -170,6 +170,7 @@ def test_a_dry_run_of_the_dashboard_prints_its_panels(capsys):
         (["train"], "give a recipe"),
         (["train", "recipe.yaml"], "Write --config FILE"),
         (["report", "absent"], "absent"),
+        (["report", "--fail_on", "error", "a"], "give a run first: grpo-guard report PATH [--fail_on"),
         (["report", "a", "--c"], "unknown argument '--c'"),
         (["report", "a", "--fail_on", "progress.colapse"], "Did you mean 'progress.collapse'?"),
         (["train", "--max_steps", "1", "--fail_on", "eror"], "Did you mean 'error'?"),

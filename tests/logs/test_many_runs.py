@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import time
 from dataclasses import replace
 
@@ -138,7 +139,8 @@ def test_a_name_stays_on_its_line(tmp_path, capsys):
     [
         ("b", 0),
         ("b --fail_on error", 1),
-        ("--fail_on warning b", 1),
+        ("b --fail_on warning", 1),
+        ("b --fail_on ['progress.collapse']", 1),
         ("b --fail_on kl.spike,progress.collapse", 1),
         ("b --fail_on kl.spike mine.own", 0),
         ("a --fail_on warning unproven", 0),
@@ -322,6 +324,22 @@ def test_follow_reads_only_new_lines_and_ends_with_the_run(growing, monkeypatch,
         'http-equiv="refresh"' in pages[0]
         and 'http-equiv="refresh"' not in path.with_name("guard").joinpath("log.html").read_text()
     )
+
+
+def test_follow_says_again_how_old_a_killed_run_is(tmp_path, monkeypatch, capsys):
+    path = write(tmp_path / "log.jsonl", lines(rows(RISE[:5])))
+    start, hours = path.stat().st_mtime, [0]
+
+    def wait(seconds):
+        hours[0] += 3
+        if hours[0] > 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(time, "time", lambda: start + 3600 * hours[0])
+    monkeypatch.setattr(time, "sleep", wait)
+    assert main(["report", str(path), "--follow"]) == 130
+    assert re.findall(r"its last step is (.*) old", capsys.readouterr().out) == ["0 s", "3 h"]
+    assert "its last step is 3 h old" in (tmp_path / "guard/log.html").read_text()
 
 
 def test_follow_starts_over_after_a_resume_and_stops_at_a_failure(growing, capsys):

@@ -111,6 +111,8 @@ def test_the_first_screen_names_the_run_and_its_checkpoint_or_says_that_there_is
     assert texts(browser, "h1") == ["Ship sound, checkpoint-200"]
     first, *others = texts(browser, ".ranking a")
     assert (first, sorted(others)) == ("sound", ["a", "b", "c", "fell", "killed", "trial"])
+    reasons = texts(browser, ".ranking td.hint")
+    assert {"collapsed", "games its reward (reward.gameable)", "has not finished, at step 200 of 500"} <= set(reasons)
     for _ in on_each_screen(browser):
         assert browser.find_element("link text", "sound").rect["y"] < 700
     assert texts(browser, ".ranking td")[4] in browser.find_element("id", "verdict").text
@@ -124,14 +126,13 @@ def test_of_two_runs_the_gamed_one_is_not_better_on_its_own_page(browser, tmp_pa
     assert answer.endswith("gamed is not ranked: it games its reward (reward.gameable).")
 
 
-def test_two_runs_are_compared_and_the_tile_has_the_answers_figures(browser, tmp_path):
+def test_two_runs_are_compared_by_their_scores_and_settings(browser, tmp_path):
     ours = stock_run(tmp_path / "ours", rows(ramp(0, 1, 50)), [50], reward_model_path="a")
     theirs = stock_run(tmp_path / "theirs", rows(ramp(0, 0.5, 50), seed=1), reward_model_path="b")
     open_without_charts(browser, read_run(theirs).report(ours), PHONE)
-    _, second, first = browser.find_element("css selector", ".figures .card").text.split("\n")
-    assert first.startswith("ours 0.9") and second.startswith("0.4")
-    assert answers(browser)[3] == (
-        "Ship ours, checkpoint-50 ours is better than theirs: over the last fifth, its reward averages "
-        f"{first.removeprefix('ours ')}, against {second}."
+    assert re.fullmatch(
+        r"Ship ours, checkpoint-50 ours is better than theirs: over the last fifth, its reward averages "
+        r"0\.9\d+ ± 0\.\d+, against 0\.4\d+ ± 0\.\d+\.",
+        answers(browser)[3],
     )
     assert texts(browser, "#settings td") == ["reward_model_path", "b", "a"]

@@ -143,13 +143,10 @@ def _row_count(given: str | None) -> int | str | None:
 def _report(options: argparse.Namespace) -> int:
     from .report import Report
 
-    paths, names = options.paths, options.fail_on
-    if not paths:  # In `--fail_on error PATH`, argparse takes the path for a name.
-        count = next((n for n, name in enumerate(names) if n and name not in messages.FAIL_ON_NAMES), len(names))
-        names, paths = names[:count], names[count:]
-    if not paths:
-        raise InputError("give a run: grpo-guard report PATH")
-    return Report(paths, options.reward_key, options.json, messages.parse_fail_on(names), options.follow).run()
+    if not options.paths:  # In `--fail_on error PATH`, argparse takes the path for a name.
+        raise InputError("give a run first: grpo-guard report PATH [--fail_on CODE ...]")
+    fail_on = messages.parse_fail_on(options.fail_on)
+    return Report(options.paths, options.reward_key, options.json, fail_on, options.follow).run()
 
 
 def _dashboard(options: argparse.Namespace) -> None:

@@ -22,7 +22,7 @@ EXIT_PROBLEM_FOUND = 1
 EXIT_BAD_INPUT = 2
 UNPROVEN = "unproven"
 FAIL_ON_HELP = f"exit with 1 if one of these is open: finding codes, a severity (or worse), or {UNPROVEN}"
-FAIL_ON_NAMES = [*SEVERITIES, UNPROVEN, *CODES]
+_FAIL_ON_NAMES = [*SEVERITIES, UNPROVEN, *CODES]
 
 _STDOUT = 1
 _STDERR = 2
@@ -135,15 +135,15 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def parse_fail_on(words: Iterable[str]) -> list[str]:
-    """Names may also be parted by commas. A code of a check of the user's own is taken on trust."""
-    names = [name for word in words for name in word.replace(",", " ").split()]
+    """Names may also be parted by commas, or written as a list. A code of the user's own check is taken on trust."""
+    names = [name for word in words for name in re.findall(r"""[^\s,\[\]'"]+""", word)]
     for name in names:
         family, dot, _ = name.partition(".")
         may_be_own = dot and not any(code.startswith(f"{family}.") for code in CODES)
-        if name not in FAIL_ON_NAMES and (not may_be_own or did_you_mean(name, FAIL_ON_NAMES, LIKELY_TYPO)):
+        if name not in _FAIL_ON_NAMES and (not may_be_own or did_you_mean(name, _FAIL_ON_NAMES, LIKELY_TYPO)):
             raise InputError(
                 f"--fail_on: {shown(name)} is no finding code, no severity and not {UNPROVEN}."
-                f"{did_you_mean(name, FAIL_ON_NAMES)}"
+                f"{did_you_mean(name, _FAIL_ON_NAMES)}"
             )
     return names
 

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ..monitor.text import printable
 from ..report.audit import AUDIT_FILE, AUDITS_DIR, TABLE_FILE, Diagnosis, find_audit, read_audit, write_page
-from ..report.page import write_report
-from ..report.ranking import write_comparison
+from ..report.rendering import pages_that_reload
 from ..runs.log import Log
 from ..runs.reading import LogReader, Unreadable
 from ..runs.run import Run, Runs, judged
@@ -18,6 +17,7 @@ from . import messages
 from .messages import UNPROVEN, InputError, exit_code, failures, naming
 
 SECONDS_BETWEEN_READS = 5
+_SECONDS_OF_SILENCE = 600  # after which a run is shown again, as the age of its last step is the only news
 
 Read = list[Run | Unreadable]
 
@@ -43,7 +43,7 @@ class Report:
             errors = [each.error for each in read if isinstance(each, Unreadable)]
             if errors and self._is_few(read):
                 raise errors[0]
-            self._show(read, is_live=False)
+            self._show(read)
         return exit_code(_failures(read, self.fail_on))
 
     def _read_again(self, reader: LogReader, earlier: dict[str, Run]) -> Read:
@@ -52,13 +52,18 @@ class Report:
             if isinstance(log, Log) and log.state == "unknown":  # It is being followed because it has not ended.
                 log.state = "running"
             run = earlier.get(log.place)
-            read.append(run if run and run.log == log else judged(log))
+            if run and run.log == log:
+                run.update_age()
+                read.append(run)
+            else:
+                read.append(judged(log))
         return read
 
     def _follow(self, reader: LogReader) -> Read:
         """Until every run has ended, or one fails."""
         runs: dict[str, Run] = {}
         shown: object = None
+        shown_at = 0.0
         while True:
             read = self._read_again(reader, runs)
             now = {each.place: each for each in read if isinstance(each, Run)}
@@ -71,8 +76,10 @@ class Report:
             if has_ended or _failures([*now.values()], [name for name in self.fail_on if name != UNPROVEN]):
                 return read
             news = [(run.verdict.step, run.verdict.headline, len(run.findings)) for run in now.values()]
-            if news != shown and now:
-                self._show(read, is_live=True)
+            if now and (news != shown or time.time() - shown_at > _SECONDS_OF_SILENCE):
+                with pages_that_reload():
+                    self._show(read)
+                shown_at = time.time()
             elif news != shown:
                 print(printable(f"Waiting: {problems[0].error}"), file=sys.stderr, flush=True)
             shown = news
@@ -82,15 +89,15 @@ class Report:
         """One run or two, each named by a path of its own."""
         return len(read) == len(self.paths) < 3
 
-    def _show(self, read: Read, is_live: bool) -> None:
+    def _show(self, read: Read) -> None:
         few = [each for each in read if isinstance(each, Run)] if self._is_few(read) else []
         runs = Runs(read, self.paths) if len(read) > 1 else None
         page = None
         try:
             if few:
-                page = write_report(few[0], few[1] if len(few) > 1 else None, is_live)
+                page = few[0].report(*few[1:])
             elif runs:
-                page = write_comparison(runs.ranking, runs.folder, is_live)
+                page = runs.report()
         finally:  # The folder may be read-only, and the verdict needs no page.
             messages.print_listing(self._json(few, runs, page) if self.as_json else _text(few, runs, page))
 

@@ -62,7 +62,7 @@ class DrawnSection:
     marks: list[tuple[int, str]]
 
 
-def write_report(run: "Run", other: "Run | None", is_live: bool = False) -> Path:
+def write_report(run: "Run", other: "Run | None") -> Path:
     """Write the page, with the curves of `other` laid over it."""
     name, other_name = short_names([run.place, other.place]) if other else (run.log.name or run.log.folder.name, "")
     pair = rank({name: run, other_name: other}, {}) if other else None
@@ -75,7 +75,6 @@ def write_report(run: "Run", other: "Run | None", is_live: bool = False) -> Path
     render = partial(
         render_page,
         "report.html.jinja",
-        is_live=is_live,
         run=run,
         other=other,
         name=name,

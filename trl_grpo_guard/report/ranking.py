@@ -261,11 +261,9 @@ def rank(runs: Mapping[str, "Run"], unreadable: dict[str, str]) -> Ranking:
     return Ranking(boards, _differences(runs), unreadable)
 
 
-def write_comparison(ranking: Ranking, folder: Path, is_live: bool = False) -> Path:
+def write_comparison(ranking: Ranking, folder: Path) -> Path:
     charts = [_charts(board.runs[: _LIMITS["curves"]]) for board in ranking.leaderboards]
-    page = render_page(
-        "comparison.html.jinja", is_live=is_live, ranking=ranking, charts=charts, look=_look, limits=_LIMITS
-    )
+    page = render_page("comparison.html.jinja", ranking=ranking, charts=charts, look=_look, limits=_LIMITS)
     return save_page(folder / storage.GUARD_DIR / "runs.html", page)
 
 

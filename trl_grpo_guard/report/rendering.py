@@ -4,7 +4,9 @@ import base64
 import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
@@ -34,17 +36,28 @@ _SIGNS_OF_AN_OUTPUT_DIR = (
 # The heat map has a fixed scale in nats, so that rounding stays pale however small the largest gap is.
 _SHADE_EDGES = (0.01, 0.1, 0.5, 2.0)
 _HEAT_MAP_TOKENS = 16_000
+_RELOADS = ContextVar("reloads", default=False)
 
 
 def render(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(context)
 
 
-def render_page(template: str, has_charts: bool = True, is_live: bool = False, **context: Any) -> str:
-    """Render a template that extends `page.html.jinja`. A page that `is_live` reloads itself."""
+def render_page(template: str, has_charts: bool = True, **context: Any) -> str:
+    """Render a template that extends `page.html.jinja`."""
     scripts, policy = _scripts_and_policy() if has_charts else ([], _POLICY)
     built_at = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
-    return render(template, scripts=scripts, policy=policy, built_at=built_at, is_live=is_live, **context)
+    return render(template, scripts=scripts, policy=policy, built_at=built_at, reloads=_RELOADS.get(), **context)
+
+
+@contextmanager
+def pages_that_reload() -> Iterator[None]:
+    """A page that is rendered in this block reloads itself in the browser."""
+    token = _RELOADS.set(True)
+    try:
+        yield
+    finally:
+        _RELOADS.reset(token)
 
 
 def save_page(path: Path, page: str) -> Path:

@@ -25,6 +25,8 @@ from .log import Log
 if TYPE_CHECKING:
     import pandas
 
+_AGE = "The run has not finished, and its last step is"
+
 
 def has_stored_verdict(log: Log) -> bool:
     """One from before there was a link for progress does not count."""
@@ -150,7 +152,16 @@ def _age(log: Log) -> list[str]:
     written_at = log.written_at or (log.snapshot.written_at if log.snapshot else 0)
     if not written_at:
         return []
-    return [f"The run has not finished, and its last step is {duration(time.time() - written_at)} old."]
+    return [f"{_AGE} {duration(time.time() - written_at)} old."]
+
+
+def with_current_age(verdict: Verdict, log: Log) -> Verdict:
+    """Only the age of its last step changes in the verdict on a log that has not changed."""
+
+    def renewed(notes: list[str]) -> list[str]:
+        return [_age(log)[0] if note.startswith(_AGE) else note for note in notes]
+
+    return replace(verdict, notes=renewed(verdict.notes), remarks=renewed(verdict.remarks))
 
 
 def _require_rewards(log: Log) -> None:

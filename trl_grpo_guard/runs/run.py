@@ -11,6 +11,7 @@ from ..learned.sample import Sample
 from ..learned.table import LEADING, Pattern, as_frame, learned
 from ..monitor.findings import Findings
 from ..monitor.records import with_current_names
+from ..monitor.snapshot import Verdict
 from ..monitor.text import html_table, printable
 from ..monitor.verdict import issues_of
 from ..report.charts import Points, points_by_key
@@ -19,7 +20,15 @@ from ..report.page import write_report
 from ..report.ranking import rank, short_names, write_comparison
 from ..report.rollout_log import StepKey, log_folder, refill, stored_steps
 from .from_rollouts import completions_of, no_rollouts, read_rollout_log
-from .judging import choose_best, has_stored_verdict, new_judgement, scores_of, standing, stored_judgement
+from .judging import (
+    choose_best,
+    has_stored_verdict,
+    new_judgement,
+    scores_of,
+    standing,
+    stored_judgement,
+    with_current_age,
+)
 from .log import Log
 from .reading import LogReader, Unreadable, read_log
 
@@ -34,7 +43,6 @@ class Run:
 
     Attributes:
         findings: As on the trainer: all that was found, oldest first.
-        verdict: As on the trainer.
         best_checkpoint: The path of the checkpoint to ship, or `None`.
     """
 
@@ -43,12 +51,17 @@ class Run:
         self.scores = scores_of(log.rows)
         if has_stored_verdict(log):
             findings = log.findings
-            self.snapshot = stored_judgement(log)
+            snapshot = stored_judgement(log)
         else:
-            findings, self.snapshot = new_judgement(log, self.completions)
+            findings, snapshot = new_judgement(log, self.completions)
         self.findings = Findings(findings)
-        best, self.best_checkpoint = choose_best(log, self.scores, findings, self.snapshot.verdict)
-        self.verdict = replace(self.snapshot.verdict, best=best)
+        best, self.best_checkpoint = choose_best(log, self.scores, findings, snapshot.verdict)
+        self.snapshot = replace(snapshot, verdict=replace(snapshot.verdict, best=best))
+
+    @property
+    def verdict(self) -> Verdict:
+        """As on the trainer."""
+        return self.snapshot.verdict
 
     @cached_property
     def metrics(self) -> "pandas.DataFrame":
@@ -97,6 +110,9 @@ class Run:
         return self.verdict._repr_html_() + learned + self._latest_findings()._repr_html_()
 
     # The rest is for the command and the pages, and is no part of the public interface.
+
+    def update_age(self) -> None:
+        self.snapshot = replace(self.snapshot, verdict=with_current_age(self.verdict, self.log))
 
     @property
     def place(self) -> str:
@@ -157,7 +173,7 @@ class Runs(list[Run]):
         runs = {name: each for name, each in named.items() if isinstance(each, Run)}
         unreadable = {name: str(each.error) for name, each in named.items() if isinstance(each, Unreadable)}
         self.ranking = rank(runs, unreadable)
-        self.folder = _page_folder(places)
+        self._folder = _page_folder(places)
         super().__init__(each.run for each in self.ranking.runs)
 
     @property
@@ -174,7 +190,7 @@ class Runs(list[Run]):
 
     def report(self) -> Path:
         """Write the page that compares the runs, and return its path."""
-        return write_comparison(self.ranking, self.folder)
+        return write_comparison(self.ranking, self._folder)
 
     def __str__(self) -> str:
         return str(self.ranking)
