@@ -13,6 +13,7 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
+    HF_DEACTIVATE_ASYNC_LOAD="1",  # A pool of threads takes longer to start than a tiny model takes to load.
 )
 gc.set_threshold(50_000)  # Collecting at the default of 700 objects takes a twentieth of a tiny run.
 

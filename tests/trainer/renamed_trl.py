@@ -40,12 +40,17 @@ def try_out(folder):
     resumed = make_trainer(folder, **OPTIONS)
     resumed.train(str(folder / "run/checkpoint-2"))
     result["resumed"] = fingerprint(resumed)
-    for setting, value in {"group_routing": True, "adaptive_beta": True, "max_rollbacks": 1}.items():
+    settings = {"group_routing": True, "adaptive_beta": True, "max_rollbacks": 1}
+    short = OPTIONS | {"max_steps": 2, "save_steps": 1}
+    for setting, value in settings.items():
         try:
-            train(folder / setting, **OPTIONS | {"max_steps": 2, "save_steps": 1, setting: value})
+            make_trainer(folder / setting, **short | {setting: value})
         except ValueError as error:
             assert str(error).startswith(f"{setting} cannot work here, as TRL")
             result["refused"].append(setting)
+    accepted = {setting: value for setting, value in settings.items() if setting not in result["refused"]}
+    if accepted:
+        assert train(folder / "accepted", **short | accepted).state.global_step == 2
     return result
 
 

@@ -27,9 +27,12 @@ from tests.support.tiny import (
 from trl_grpo_guard import GuardedGRPOTrainer
 from trl_grpo_guard.trainer import experiments, shared_model
 
+pytestmark = pytest.mark.tiny(max_completion_length=4)
 TOLERANCE = 5e-5  # Over several steps, rounding also moves the weights apart.
 KEEPING_PRODUCTS = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 ACCUMULATED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
+# A loss's normaliser shows in one step, if its completions differ in length.
+ONE_STEP = ACCUMULATED | {"max_steps": 1, "max_completion_length": 8}
 REUSED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "steps_per_generation": 4}
 
 
@@ -79,10 +82,10 @@ def test_rope_that_goes_by_the_width_sees_the_padded_width(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"loss_type": name} | ACCUMULATED for name in ("grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo")),
-        {"entropy_coef": 0.1} | ACCUMULATED,
-        {"top_entropy_quantile": 0.5} | ACCUMULATED,
-        {"model": model_folder("mixtral"), "router_aux_loss_coef": 0.5} | ACCUMULATED,
+        *({"loss_type": name} | ONE_STEP for name in ("grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo")),
+        {"entropy_coef": 0.1} | ONE_STEP,
+        {"top_entropy_quantile": 0.5} | ONE_STEP,
+        {"model": model_folder("mixtral"), "router_aux_loss_coef": 0.5} | ONE_STEP,
         {"beta": 0.1, "num_iterations": 2, "max_steps": 5} | REUSED,
         {"importance_sampling_level": "sequence", "max_steps": 3} | REUSED,
         {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 6, "steps_per_generation": 4},

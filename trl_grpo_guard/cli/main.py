@@ -6,8 +6,8 @@ import io
 import os
 import shlex
 import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from ..monitor.text import printable
@@ -114,9 +114,10 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
     entries, env = read_recipe(options.config, options.env)
     os.environ.update(env)  # Before TRL is imported, as some libraries read their variables only then.
     with messages.stdout_to_stderr() if options.json else nullcontext():
-        from .launch import launch
-        from .report import print_diagnosis
-        from .train import check_recipe, doctor, train
+        with _importing_libraries():
+            from .launch import launch
+            from .report import print_diagnosis
+            from .train import check_recipe, doctor, train
 
         recipe, plan = check_recipe(options.config, entries, flags, trains=options.command == "train")
         found = doctor(recipe, rows) if options.command == "doctor" and plan is None else None
@@ -130,6 +131,17 @@ def _run_recipe(options: argparse.Namespace, flags: list[str], argv: list[str]) 
     how_to_see_it = f"As a page: grpo-guard report {shlex.quote(str(Path(table).parent))}" if table else ""
     print_diagnosis(found, options.json, how_to_see_it)
     return 0 if found.healthy else EXIT_PROBLEM_FOUND
+
+
+@contextmanager
+def _importing_libraries() -> Iterator[None]:
+    """Keep the garbage collector off them. It would walk them as they load, at each start of training and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _row_count(given: str | None) -> int | str | None:
@@ -167,7 +179,7 @@ def _demo(options: argparse.Namespace) -> None:
         raise InputError(f"--seed: expected a number from 0 to {2**32 - 1}, not {options.seed}.")
     with naming("--output-dir", OSError):
         options.output_dir.mkdir(parents=True, exist_ok=True)
-    from ..demo.run import run_demo
+    with _importing_libraries():
+        from ..demo.run import run_demo
 
-    gc.freeze()  # Each of its trainers collects garbage, and would walk all the imported libraries.
     run_demo(options.output_dir, options.steps, options.seed)
