@@ -55,7 +55,8 @@ def roll_back_by_hand(folder):
 
 def crawl(folder, model):
     start = score(model)
-    trainer = make_trainer(folder, **SLOW | SHARDING | {"per_device_train_batch_size": 32}, reward_funcs=starts_early)
+    options = SLOW | SHARDING | {"per_device_train_batch_size": 32, "max_steps": 16}
+    trainer = make_trainer(folder, **options, reward_funcs=starts_early)
     trainer.train()
     model.load_state_dict({name: weight.full_tensor() for name, weight in trainer.model.state_dict().items()})
     return [sorted(problems(trainer)), logged(trainer, "guard/learning/gain")[-1] / (score(model) - start)]

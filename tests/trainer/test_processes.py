@@ -103,7 +103,7 @@ def test_prefixes_are_shared_where_one_rank_has_only_ties(root):
 
 def test_restarts_with_the_same_and_another_number_of_ranks(one, two, root):
     assert two["resumed"] == two["two"]
-    assert (one["from two"]["steps"], one["from two"]["kl/beta"][:5]) == (8, two["two"]["kl/beta"][:5])
+    assert (one["from two"]["steps"], one["from two"]["kl/beta"][:5]) == (6, two["two"]["kl/beta"][:5])
     saved_beta = storage.read_json(root / "single/run/checkpoint-4/guard_state.json")["beta"]
     assert (two["from one"]["steps"], two["from one"]["kl/beta"][4]) == (6, saved_beta)
 

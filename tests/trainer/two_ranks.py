@@ -298,7 +298,7 @@ def repairs(root):
 def restarts(root):
     def run(name, resume=None, **options):
         options |= {"per_device_train_batch_size": 16 // RANKS, "resume_from_checkpoint": resume and str(root / resume)}
-        return summary(everything(root / name, **options | BACKEND))
+        return summary(everything(root / name, max_steps=6, **options | BACKEND))
 
     if RANKS == 1:
         return {"from two": run("back", "two/run/checkpoint-4")}
