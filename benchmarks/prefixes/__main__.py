@@ -109,8 +109,9 @@ def overhead(given: argparse.Namespace) -> None:
 
 
 def curves(given: argparse.Namespace) -> None:
-    """In bf16, where rounding soon makes the two runs sample differently."""
-    table = Table("prefixes-curves", "Trainer", "Steps 1 to 5", "6 to 10", "11 to 15", "16 to 20")
+    """In bf16, rounding soon makes the two runs sample differently. In float32 it should not."""
+    file = "prefixes-curves" if given.dtype == "bfloat16" else f"prefixes-curves-{given.dtype}"
+    table = Table(file, "Trainer", "Steps 1 to 5", "6 to 10", "11 to 15", "16 to 20")
     questions = workloads.workload("maths", given.gsm8k, given.first_row).questions
     work = workloads.Workload("Answer with a number.", [" ".join(each.split()[:12]) for each in questions], 6)
 
