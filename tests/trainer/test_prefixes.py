@@ -85,7 +85,8 @@ def test_rope_that_goes_by_the_width_sees_the_padded_width(tmp_path):
         *({"loss_type": name} | ONE_STEP for name in ("grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo")),
         {"entropy_coef": 0.1} | ONE_STEP,
         {"top_entropy_quantile": 0.5} | ONE_STEP,
-        {"model": model_folder("mixtral"), "router_aux_loss_coef": 0.5} | ONE_STEP,
+        # Where every token goes to every expert, the auxiliary loss has no gradient.
+        {"model": model_folder("mixtral", num_local_experts=4), "router_aux_loss_coef": 0.5} | ONE_STEP,
         {"beta": 0.1, "num_iterations": 2, "max_steps": 5} | REUSED,
         {"importance_sampling_level": "sequence", "max_steps": 3} | REUSED,
         {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 6, "steps_per_generation": 4},
