@@ -95,8 +95,7 @@ def as_stops(given: str | Sequence[str] | None, has_own_checks: bool) -> list[st
 
 def _seen_in_the_run(finding: Finding) -> bool:
     """A hole that only the audit found says nothing of why this policy has collapsed, or of whether it uses it."""
-    marks_of_the_audit = {"from_probes", "reward_code"}  # The second is in states up to format 4.
-    return finding.is_problem and marks_of_the_audit.isdisjoint(finding.evidence)
+    return finding.is_problem and "from_probes" not in finding.evidence
 
 
 def is_incurable(finding: Finding) -> bool:

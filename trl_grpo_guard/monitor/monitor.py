@@ -159,7 +159,8 @@ class Monitor:
     def stop_instead(self, rollback: Rollback, how_to_go_on: str) -> None:
         """For a trainer that cannot carry out a rollback."""
         cause = next(finding for finding in reversed(self.log.findings) if finding.code == rollback.cause)
-        notice = self._stop(cause, rollback.from_step, rollback.to_step, None, "this engine cannot reload in place")
+        self.stopped_by, self._good_until = cause, rollback.to_step
+        notice = self._stop_notice(cause, rollback.from_step, None, "this engine cannot reload in place")
         fix = f"to go back to it, at {rollback.factor:g} times the learning rate, {how_to_go_on}"
         self.log.add(replace(notice, fix=fix), source="guard")
 
@@ -222,12 +223,13 @@ class Monitor:
             return Decision()
 
         cause, checkpoints = lead_of(causes), self.facts.checkpoints
+        self.stopped_by, self._good_until = cause, good_until  # What follows reads the disk, and may fail.
         blames_weights = any(each.code == COLLAPSE or link_of(each.code) == "hacking" for each in causes)
         # An outage is told from a collapse by evidence that the policy is intact.
         is_sound = cause.code == "reward.outage" or (good_until == step - 1 and not blames_weights)
         saved = checkpoints.plan_last_save(step, good_until, is_sound) if checkpoints and not spoiled else None
         self.saves_as_it_stops = saved is not None
-        self.log.add(self._stop(cause, step, good_until, saved, why_no_rollback), source="guard")
+        self.log.add(self._stop_notice(cause, step, saved, why_no_rollback), source="guard")
         return Decision(stop=cause, weights_are_spoiled=spoiled)
 
     def _way_back(self, cause: Finding, good_until: int) -> Rollback | str:
@@ -248,13 +250,11 @@ class Monitor:
         abandoned = [finding.without_text().to_dict() for finding in findings[since:]]
         return Rollback(self.history.step, to_step, str(path), cause.code, settings.rollback_lr_factor, abandoned)
 
-    def _stop(self, cause: Finding, step: int, good_until: int, saved: Path | None, why_no_rollback: str) -> Finding:
-        """Mark the run as stopped, and return the notice that says so."""
-        self.stopped_by, self._good_until = cause, good_until
+    def _stop_notice(self, cause: Finding, step: int, saved: Path | None, why_no_rollback: str) -> Finding:
         cases: list[str | None] = []
         evidence: dict[str, Any] = {"cause": cause.code}
         if self.facts.checkpoints is not None:
-            kept = self.facts.checkpoints.newest_until(good_until)
+            kept = self.facts.checkpoints.newest_until(self._good_until)
             evidence |= {"checkpoint": saved, "last_good_checkpoint": kept}
             cases = [
                 "saved" if saved else "not_saved",

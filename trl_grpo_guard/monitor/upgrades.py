@@ -86,12 +86,14 @@ def upgraded_rollback(rollback: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_finding(finding: Finding) -> Finding:
-    """With the dataset's values marked as private, which formats 1 to 4 did not do."""
+    """With the dataset's values marked as private, and the audit's probes as such. Formats 1 to 4 did neither."""
 
     def marked(text: str) -> str:
         text = _TASK.sub(lambda match: f"Task {private(match[2])}", text)
         return _SLICE.sub(lambda match: private(match[0]), text)
 
+    if "reward_code" in finding.evidence:
+        finding = replace(finding, evidence=finding.evidence | {"from_probes": True})
     if finding.code == "guard.stopped":  # It quotes the message of its cause.
         return replace(finding, evidence=finding.evidence | {"summary": marked(finding.summary)})
     if finding.code == "path.blocked":
