@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -125,6 +127,19 @@ def test_the_ledger_is_bounded():
     smaller = Ledger(3)
     smaller.load_state_dict(ledger.state_dict())
     assert [task.task for task in smaller] == ["row 997", "row 998", "row 999"]
+
+
+def test_a_look_at_a_large_ledger_builds_and_prints_only_a_few_tasks():
+    ledger = Ledger(2000)
+    for key in range(2000):
+        ledger.put(Task(key, "long " * 100, key, key))
+    tracemalloc.start()
+    next(iter(ledger))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100_000  # All of them take ten times that.
+    lines = repr(ledger).splitlines()
+    assert (len(lines), lines[-1]) == (52, "... and 1950 more") and max(map(len, lines)) <= 120
 
 
 def test_a_task_name_cannot_drive_the_terminal():

@@ -13,6 +13,7 @@ from ..monitor.upgrades import upgraded_ledger
 
 NO_HINT = -1
 _PRINTED_TASKS = 50
+_PRINTED_NAME = 60  # characters
 
 
 class TaskStatus(IntEnum):
@@ -116,7 +117,7 @@ class Ledger:
         return len(self._slots)
 
     def __iter__(self) -> Iterator[TaskEntry]:
-        return (task.as_entry() for task in self.tasks())
+        return (Task(*entry.item()).as_entry() for entry in self._used)
 
     def __getitem__(self, name: object) -> TaskEntry:
         is_named = self._used["name"] == str(name)
@@ -132,6 +133,8 @@ class Ledger:
         for entry in self.most_urgent(_PRINTED_TASKS):
             stage = f"{entry.stage}/{entry.stages}{' + hint' if entry.hinted else ''}"
             name = entry.task if entry.task.isprintable() else repr(entry.task)
+            if len(name) > _PRINTED_NAME:
+                name = f"{name[: _PRINTED_NAME - 3]}..."
             rows.append((name, entry.status, stage, f"{entry.success_rate:.2f}", str(entry.groups), str(entry.skipped)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
