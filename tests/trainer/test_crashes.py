@@ -146,6 +146,19 @@ def test_a_save_that_fails_too_hides_nothing(tmp_path, monkeypatch, second):
     assert "no checkpoint" in finding(crash(tmp_path, Accident("reward")), "guard.crashed").fix
 
 
+@pytest.mark.parametrize("max_rollbacks", [0, 1], ids=["rotating", "sparing one"])
+def test_a_checkpoint_whose_upload_fails_is_the_one_to_resume(tmp_path, max_rollbacks):
+    def upload(folder):
+        raise ConnectionError
+
+    trainer = make_trainer(tmp_path, save_strategy="steps", save_steps=1, max_steps=2, max_rollbacks=max_rollbacks)
+    trainer.args.push_to_hub = True
+    trainer.init_hf_repo, trainer._push_from_checkpoint = lambda: None, upload
+    with pytest.raises(ConnectionError):
+        trainer.train()
+    assert "checkpoint-1" in finding(trainer, "guard.crashed").fix
+
+
 def test_a_listener_that_keeps_raising_hides_nothing(tmp_path):
     class Broken(TrainerCallback):
         def on_finding(self, *args, finding, **kwargs):

@@ -122,12 +122,17 @@ class Checkpointer:
 
         self._is_saving = True
         last_good_step = self._contain(self._monitor.step_to_keep)
-        if last_good_step is None and self._rotates:
-            self._write(checkpoint, save_checkpoint)
-            self._spares_one = False
-        else:
-            self._write_without_rotating(checkpoint, save_checkpoint)
+        uploads: list[str] = []
+        # An upload waits until the checkpoint is on record, as it may raise, and until its arguments have their limit.
+        with patched(trainer, _push_from_checkpoint=uploads.append):
+            if last_good_step is None and self._rotates:
+                self._write(checkpoint, save_checkpoint)
+                self._spares_one = False
+            else:
+                self._write_without_rotating(checkpoint, save_checkpoint)
         self._contain(partial(checkpoints.note_saved, step))
+        for folder in uploads:
+            trainer._push_from_checkpoint(folder)
         if last_good_step is not None and self._rotates and trainer.args.should_save:
             self._contain(partial(self._rotate_but_spare, last_good_step, checkpoint))
         self._is_saving = False
@@ -231,14 +236,11 @@ class Checkpointer:
         trainer.accelerator.wait_for_everyone()
 
     def _write_without_rotating(self, checkpoint: Path, save_checkpoint: Callable[[], None]) -> None:
-        """The upload waits, as it must not get the arguments with their limit taken out."""
-        trainer, uploads = self._trainer, list[str]()
-        with patched(trainer.args, save_total_limit=None), patched(trainer, _push_from_checkpoint=uploads.append):
+        trainer = self._trainer
+        with patched(trainer.args, save_total_limit=None):
             self._write(checkpoint, save_checkpoint)
         if trainer.args.should_save and checkpoint.is_dir():
-            torch.save(trainer.args, checkpoint / TRAINING_ARGS_NAME)
-        for folder in uploads:
-            trainer._push_from_checkpoint(folder)
+            torch.save(trainer.args, checkpoint / TRAINING_ARGS_NAME)  # This time with the limit that the user set.
 
     def _save_aside(self, target: Path, is_sound: bool = False) -> None:
         """A save that stock TRL would not make. It is not uploaded, and replaces or rotates out none of stock's."""
