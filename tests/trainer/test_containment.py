@@ -130,7 +130,7 @@ def test_after_the_observer_fails_the_logs_are_still_judged_and_nothing_else_is_
         return trl_grpo_guard.Finding("mine.alarm", "error", record.step, "Alarm.") if record.step == 4 else None
 
     callbacks = breaking_at(2, monkeypatch, "trl_grpo_guard.trainer.loss.StepTally.add_loss")
-    trainer = train(tmp_path, callbacks=callbacks, checks=alarm, stop_on="error", max_steps=9)
+    trainer = train(tmp_path, callbacks=callbacks, checks=alarm, stop_on="error", max_steps=9, share_prefixes=True)
     assert [(found.code, found.step) for found in trainer.findings] == [
         ("guard.internal_error", 2),
         ("mine.alarm", 4),
@@ -138,6 +138,8 @@ def test_after_the_observer_fails_the_logs_are_still_judged_and_nothing_else_is_
     ]
     assert trainer.state.global_step == 4 and (tmp_path / "run/checkpoint-4").is_dir()
     assert {link.name: link.status for link in trainer.verdict.links}["sampler"] == "not checked"
+    (remark,) = trainer.verdict.remarks
+    assert "refixes" in remark and "A step's time" not in remark
     assert "guard.internal_error" in problems(read_run(tmp_path / "run"))
 
 

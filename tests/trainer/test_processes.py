@@ -108,10 +108,11 @@ def test_restarts_with_the_same_and_another_number_of_ranks(one, two, root):
     assert (two["from one"]["steps"], two["from one"]["kl/beta"][4]) == (6, saved_beta)
 
 
-def test_a_checkpoint_must_be_whole_on_each_node(two):
+def test_a_checkpoint_must_be_whole_on_each_node_and_the_guard_s_state_on_the_first(two):
     assert two["two nodes"] == {
         "same": True,
         "damage": ["its save did not finish on node 1.", "optimizer.pt is cut short on node 1."],
+        "callback": [["checkpoint.damaged"] * 2, "NewerFormatError"],
     }
 
 

@@ -277,9 +277,27 @@ def two_nodes(root):
         if RANK == 1:
             shutil.rmtree("run/checkpoint-4")
             os.truncate("run/checkpoint-3/optimizer.pt", 1000)
+            os.remove("run/checkpoint-2/guard_state.json")
         resumed = summary(trainer := build(resume_from_checkpoint=True))
+        by_a_callback = resumed_by_a_callback(trainer, Path("run/checkpoint-4/guard_state.json"))
     os.chdir(before)
-    return {"same": resumed["weights"] == whole["weights"], "damage": [found.summary for found in trainer.findings]}
+    damage = [found.summary for found in trainer.findings]
+    return {"same": resumed["weights"] == whole["weights"], "damage": damage, "callback": by_a_callback}
+
+
+def resumed_by_a_callback(trainer, state_file):
+    """The findings that it takes over from a file that only the first node has, and its refusal of a newer one."""
+    callback = GuardCallback()
+    if RANK == 1:
+        state_file.unlink()
+    callback.on_train_begin(trainer.args, trainer.state, trainer.control)
+    taken_over = [found.code for found in callback.findings]
+    if RANK == 0:
+        state_file.write_text('{"format_version": 99}')
+    try:
+        callback.on_train_begin(trainer.args, trainer.state, trainer.control)
+    except ValueError as error:
+        return [taken_over, type(error).__name__]
 
 
 def repairs(root):

@@ -60,7 +60,7 @@ class GuardCallback(TrainerCallback):
     @property
     def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return Findings(self.monitor.log.findings)
+        return self.monitor.findings
 
     @property
     def verdict(self) -> Verdict | None:
@@ -121,11 +121,8 @@ class GuardCallback(TrainerCallback):
         stored: dict[str, Any] = {}
         if step:  # A callback is not told which checkpoint the run resumes.
             self._checkpoints.note_resumed(step, None, state.log_history)
-            stored, damage = restore(
-                self._checkpoints.own().get(step),
-                args.world_size,
-                lambda stored: self.monitor.load_state_dict(stored["monitor"]),
-            )
+            checkpoint = self._checkpoints.own().get(step)
+            stored, damage = restore(checkpoint, args, lambda stored: self.monitor.load_state_dict(stored["monitor"]))
             if damage:
                 self.monitor = build_monitor(facts, self.checks)
         self.publisher = Publisher(self.monitor, RunFolder(folder), state.is_world_process_zero)
@@ -259,26 +256,38 @@ def build_monitor(facts: RunFacts, checks: Sequence[Check | CheckFunc]) -> Monit
 
 
 def restore(
-    checkpoint: Path | None, ranks: int, load: Callable[[dict[str, Any]], None]
+    checkpoint: Path | None, args: TrainingArguments, load: Callable[[dict[str, Any]], None]
 ) -> tuple[dict[str, Any], str | None]:
-    """Give `load` the guard's state in `checkpoint`. Return that state, or else what is wrong with it on any rank.
+    """Give `load` the guard's state on every rank. Return that state, or else what is wrong with it.
 
     Stock TRL would resume whatever became of that state. So on damage the caller builds its parts anew, and goes on.
     """
-    stored, damage = None, None
-    try:
-        stored = load_guard_state(checkpoint) if checkpoint else None
-        if stored:
-            load(stored)
-    except InputError:
-        raise
-    except Exception as error:  # A broken file can make its reader raise almost anything.
-        damage = f"it cannot be read ({type(error).__name__})"
-    damages, found = zip(*exchange((damage, bool(stored)), ranks), strict=True)
-    damage = next(filter(None, damages), "only some nodes have it" if len(set(found)) > 1 else None)
+    # Each rank reads for itself, as a large ledger that was sent would lie on every device once for each rank.
+    stored, damages = _try_on_each_rank(args, lambda: load_guard_state(checkpoint) if checkpoint else None)
+    damage, have_it = damages[0], exchange(bool(stored), args.world_size)
+    if len(set(have_it)) > 1:  # The nodes have disks of their own, and only the first is sure to be written to.
+        stored = _on_the_first_rank(args, stored if args.process_index == 0 else None)
+    if stored:
+        damage = next(filter(None, _try_on_each_rank(args, partial(load, stored))[1]), None)
     if damage:
-        return {}, f"{damage}, so the guard's own state starts afresh"
+        return {}, f"it cannot be read ({damage}), so the guard's own state starts afresh"
     return stored or {}, None
+
+
+def _try_on_each_rank(args: TrainingArguments, action: Callable[[], T]) -> tuple[T | None, list[str | None]]:
+    """Return this rank's result, and the type of each rank's exception. An `InputError` on any is raised on all."""
+    result, refusal, raised = None, None, None
+    try:
+        result = action()
+    except InputError as error:
+        refusal = error
+    except Exception as error:  # A broken file can make its reader raise almost anything.
+        raised = type(error).__name__
+    outcomes = exchange((refusal, raised), args.world_size)
+    for refusal, _ in outcomes:
+        if refusal:
+            raise refusal
+    return result, [raised for _, raised in outcomes]
 
 
 def _facts_of(args: TrainingArguments, settings: RunSettings) -> RunFacts:

@@ -30,6 +30,7 @@ from ..settings import RunSettings
 from .distributed import tensor_parallel_size
 
 if TYPE_CHECKING:
+    from .observer import Observer
     from .prefixes import PrefixSharing
 
 TESTED_TRL = "1.15 to 1.21"
@@ -149,6 +150,7 @@ class TRLTrainer(GRPOTrainer):
     _missing_parts: dict[str, str]  # why each cannot attach
     _reshaping: list[str]  # the settings in use that change what goes into TRL's loss
     _sharing: "PrefixSharing"
+    _observer: "Observer"  # the run's, or for a while that of a diagnosis
     _roll_out: Callable[..., dict[str, Any]]
     _unclipped_norm: Tensor | float | None = None
 

@@ -18,13 +18,13 @@ from transformers.integrations.fsdp import update_fsdp_plugin_peft
 from ..monitor.findings import Finding, make_finding
 from ..monitor.records import StepRecord, Update
 from ..routing.assembly import Round
-from ..routing.batches import Batch, rounded_up
+from ..routing.batches import rounded_up
 from ..stats.totals import Totals
 from .arguments import AddedArguments
 from .callback import build_monitor
 from .compat import TRLTrainer, patched
 from .distributed import Ranks, own_randomness
-from .loss import ShapedLoss, StepTally
+from .loss import StepTally
 from .observer import Observer
 from .repairs import REFERENCE, Repairs
 from .rollouts import without_logging
@@ -171,16 +171,11 @@ class DiagnosedTrainer:
     def _with_the_loss(self, rows: list[dict[str, Any]]) -> tuple[Round, StepRecord]:
         trainer, observer = self._trainer, self._observer
         with trainer.accelerator.autocast():
-            batch = observer.note_generation(observer.assemble(rows))
+            batch = observer.note_generation(observer.assembler.assemble(rows, self.step))
         played = observer.tally.generations[-1].rounds[-1]
         of_the_whole = {key: value for key, value in batch.items() if torch.is_tensor(value) and not value.dim()}
         micro_batches = np.split(np.arange(len(batch["prompt_ids"])), observer.facts.objective.steps_per_generation)
-
-        def add_loss(inputs: Batch, loss: ShapedLoss) -> None:
-            observer.tally.micro_batches.append(inputs)
-            observer.tally.add_loss(inputs, loss)
-
-        with patched(trainer, _on_loss=add_loss):
+        with patched(trainer, _observer=observer):
             for places in micro_batches:
                 trainer.compute_loss(trainer.model, select(batch, places.tolist()) | of_the_whole)
         record, _ = observer.measure(Totals())

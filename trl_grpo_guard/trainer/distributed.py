@@ -52,6 +52,10 @@ def reduce(totals: Totals, device: torch.device, ranks: int) -> dict[str, Any]:
     return totals.read(device, lambda packed: torch.from_numpy(np.concatenate(exchange(packed.cpu().numpy(), ranks))))
 
 
+def uncontained(action: Callable[[], Any]) -> Any:
+    return action()
+
+
 class Containment:
     """Switches a part of the guard off on all ranks at its first error on any, and lets the run go on.
 

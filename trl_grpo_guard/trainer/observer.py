@@ -28,7 +28,7 @@ from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer
 from .direction import DirectionMeter, direction_of
-from .distributed import Containment, Ranks
+from .distributed import Contain, Containment, Ranks, uncontained
 from .experiments import Experiments, reference_rounding
 from .gaps import Audited, token_rows
 from .loss import ShapedLoss, StepTally, without_foreign_tokens
@@ -48,7 +48,7 @@ T = TypeVar("T")
 
 
 def _alone(method: Callable[Concatenate["Observer", P], T]) -> Callable[Concatenate["Observer", P], T | None]:
-    return lambda self, *args, **kwargs: self._containment.alone(partial(method, self, *args, **kwargs))
+    return lambda self, *args, **kwargs: self._contain(partial(method, self, *args, **kwargs))
 
 
 def _together(method: Callable[Concatenate["Observer", P], T]) -> Callable[Concatenate["Observer", P], T | None]:
@@ -60,7 +60,8 @@ class Observer:
 
     Args:
         has_updated: Whether the policy may have left its reference.
-        repairs: Those of the trainer. A diagnosis gives none, and then no prompt is chosen and no fault is mended.
+        repairs: Those of the trainer. A diagnosis gives none. Then no prompt is chosen, no fault is mended, and an
+            error is raised.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Observer:
         self._trainer, self.facts, self._added, self._monitor, self._repairs = trainer, facts, added, monitor, repairs
         self._ranks = ranks = Ranks(trainer.accelerator)
         self._containment = Containment(ranks.count, self._failed)
+        self._contain: Contain = uncontained if repairs is None else self._containment.alone
         self.policy = TRLPolicy(trainer, facts, added, ranks, monitor)
         routes = repairs is not None and facts.settings.group_routing
         self.scheduler = build_scheduler(trainer, facts.settings, added) if routes else None
@@ -111,16 +113,9 @@ class Observer:
         self._step_began = time.perf_counter()
         self._updates.step_begins()
 
-    def assemble(self, rows: list[dict[str, Any]]) -> Generation:
-        return self.assembler.assemble(rows, self._step)
-
-    def solutions_alone(self) -> Batch | None:
-        """The next batch, if it is to be taught with no sampling."""
-        return self.teacher.without_sampling(self._step) if self.teacher else None
-
     @_alone
     def new_trace(self) -> Trace:
-        return self.policy.new_trace(contain=self._containment.alone)
+        return self.policy.new_trace(contain=self._contain)
 
     @_together
     def note_plain_batch(self, batch: Batch, trace: Trace) -> Batch:
@@ -178,7 +173,7 @@ class Observer:
 
     @_alone
     def watch_logits(self, inputs: Batch) -> RemovableHandle | None:
-        return self._direction.watch_logits(inputs, self._trainer.model, self._containment.alone)
+        return self._direction.watch_logits(inputs, self._trainer.model, self._contain)
 
     @_alone
     def note_loss(self, inputs: Batch, loss: ShapedLoss) -> None:
@@ -293,12 +288,12 @@ class Observer:
         """Where the time went, and what routing has done, to go under the last verdict."""
         if not has_ended:
             return []
-        remarks = []
+        sentences = [self._trainer._sharing.describe()]
         whole, sampling, rewards = (self.policy.seconds[phase] for phase in ("steps", "sampling", "rewards"))
-        if whole and self._containment.is_on:
+        if whole and self._containment.is_on:  # After a failure, only some of the phases are still timed.
             shares = f"sampling {sampling / whole:.0%}, rewards {rewards / whole:.0%}"
-            time_went = f"A step's time: {shares}, training {1 - (sampling + rewards) / whole:.0%}."
-            remarks.append(f"{self._trainer._sharing.describe()} {time_went}".strip())
+            sentences.append(f"A step's time: {shares}, training {1 - (sampling + rewards) / whole:.0%}.")
+        remarks = [" ".join(sentences).strip()] if whole and any(sentences) else []
         if self.scheduler:
             ledger = self.scheduler.ledger
             remarks += self._account.describe(None if ledger is None else ledger.counts(), self._generated_tokens)

@@ -38,16 +38,12 @@ from ..routing.groups import route_groups, success_column, weighted_total
 from . import compat, scoring
 from .arguments import AddedArguments
 from .compat import TRLTrainer, patched
-from .distributed import Contain, Ranks, exchange, own_randomness
+from .distributed import Contain, Ranks, exchange, own_randomness, uncontained
 from .rewards import RewardCalls, Seconds, call_for_scores, call_function, reward_arguments, unscored
 from .sampler import SamplerCapture
 from .slices import Slices
 
 _HASH_RANGE = 2**52  # The arrays of `Rollouts` are of float64.
-
-
-def _uncontained(action: Callable[[], Any]) -> Any:
-    return action()
 
 
 @dataclass(frozen=True)
@@ -78,7 +74,7 @@ class Trace:
     skip_scoring: bool = False  # leave out TRL's passes through the policy and the reference
     grade: Callable[[dict[str, Any]], None] | None = None  # called in place of the reward functions
     errors: list[str] | None = None  # where given, a reward function's exception is put here and not raised
-    contain: Contain = _uncontained
+    contain: Contain = uncontained
     seconds: Seconds = field(default_factory=lambda: defaultdict(float))  # which this round adds to
     generated: Generated | None = None
     arguments: dict[str, Any] = field(default_factory=dict)  # of the reward functions
@@ -246,7 +242,7 @@ class TRLPolicy:
             model.train()
         return self.describe(batch, trace)
 
-    def new_trace(self, skip_scoring: bool = False, contain: Contain = _uncontained) -> Trace:
+    def new_trace(self, skip_scoring: bool = False, contain: Contain = uncontained) -> Trace:
         captures = self._wants_logps and self.facts.sampler == "generate" and self.capture.can_attach
         return Trace(self.capture if captures else None, skip_scoring, contain=contain, seconds=self.seconds)
 

@@ -133,6 +133,7 @@ class Session(TrainerCallback):
         )
         self.monitor = build_monitor(facts, checks)
         self.observer = Observer(trainer, facts, self._added, self.monitor, has_updated, self._repairs)
+        trainer._observer = self.observer
         self.publisher = Publisher(
             self.monitor,
             self._folder,
@@ -166,7 +167,7 @@ class Session(TrainerCallback):
             if "experiments" in stored:  # A `GuardCallback` stores the monitor alone.
                 self.observer.load_state_dict(stored)
 
-        resume.stored, damage = restore(resume.checkpoint, self._ranks.count, load)
+        resume.stored, damage = restore(resume.checkpoint, self._trainer.args, load)
         if damage:
             resume.unusable[resume.checkpoint / STATE_FILE] = damage
             self._build_parts(has_updated)
@@ -252,20 +253,22 @@ class Session(TrainerCallback):
         for sentence in announcements(self._trainer):
             self.publisher.say(sentence)
 
-    # Between steps. `GuardedGRPOTrainer` has the step itself.
+    # What a rollback, a hang or a crash needs to know of a step. `GuardedGRPOTrainer` calls these.
 
-    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def step_begins(self) -> None:
         rollback = self._resume and self._resume.completed_rollback
         if rollback and self._latest_update is None:  # transformers has just restored the random streams.
-            reseed(args.seed, rollback, self._trainer._random_stream)
+            reseed(self._trainer.args.seed, rollback, self._trainer._random_stream)
         self._hang_timer.step_begins()
 
-    def on_pre_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        self._latest_update, self._random_state = state.global_step + 1, None
+    def update_begins(self) -> None:
+        self._latest_update, self._random_state = self._trainer.state.global_step + 1, None
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def step_ended(self) -> None:
         self._random_state = RandomState(self._ranks.device)
         self._hang_timer.step_ended()
+
+    # Between steps.
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._random_state = RandomState(self._ranks.device)

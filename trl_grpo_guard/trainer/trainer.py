@@ -37,7 +37,6 @@ from .compat import TRLTrainer, patched
 from .diagnosis import DiagnosedTrainer
 from .distributed import Ranks, tensor_parallel_size
 from .loss import ShapedLoss
-from .observer import Observer
 from .prefixes import PrefixSharing
 from .repairs import Repairs
 from .rewards import RewardShaped, as_functions, as_graders
@@ -160,13 +159,9 @@ class GuardedGRPOTrainer(TRLTrainer):
         return compat.ROLLOUTS not in self._missing_parts
 
     @property
-    def _observer(self) -> Observer:
-        return self._session.observer
-
-    @property
     def findings(self) -> Findings:
         """All that the run has found, oldest first."""
-        return Findings(self._guard.monitor.log.findings)
+        return self._guard.monitor.findings
 
     @property
     def verdict(self) -> Verdict | None:
@@ -230,6 +225,7 @@ class GuardedGRPOTrainer(TRLTrainer):
     # 1: Choose the rows, let TRL generate and reward, and route the groups.
 
     def _begin_step(self, *_: Any, **__: Any) -> None:
+        self._session.step_begins()
         self._observer.step_begins()
 
     def _build_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
@@ -249,12 +245,12 @@ class GuardedGRPOTrainer(TRLTrainer):
 
     def _assembled_batch(self, inputs: list[dict[str, Any]]) -> Batch:
         """TRL's own batch could not stand in for this one, so an error here ends the run."""
-        observer, is_routed = self._observer, self._settings.group_routing
+        observer, is_routed, step = self._observer, self._settings.group_routing, self.state.global_step + 1
         if is_routed and self.is_in_train:
             routing.warn_if_changed(inputs[0], type(self).__name__)
-        batch = observer.solutions_alone()
+        batch = observer.teacher.without_sampling(step) if observer.teacher else None
         if batch is None:
-            generation = observer.assemble(inputs)  # It calls `_roll_out`, under routing once for each refill.
+            generation = observer.assembler.assemble(inputs, step)  # It calls `_roll_out`, and again for each refill.
             observer.note_assembled_batch(generation)
             self._solutions, generation.solutions = generation.solutions, None
             batch = generation.batch
@@ -323,12 +319,9 @@ class GuardedGRPOTrainer(TRLTrainer):
         if self._reshaping and not shaped.took_effect:
             raise compat.cannot_work(self._reshaping, "this trainer's loss is not computed as TRL's is")
         if ROW in inputs and shaped.logps is not None:
-            self._on_loss(inputs, shaped)
+            self._observer.tally.micro_batches.append(inputs)  # Routing needs them, even once the observer has failed.
+            self._observer.note_loss(inputs, shaped)
         return loss
-
-    def _on_loss(self, inputs: Batch, shaped: ShapedLoss) -> None:
-        self._observer.tally.micro_batches.append(inputs)  # Routing asks for them, even once the observer has failed.
-        self._observer.note_loss(inputs, shaped)
 
     def _note_log_probs(self, score: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Every pass through the policy or the reference comes this way, also those outside of the loss."""
@@ -353,6 +346,7 @@ class GuardedGRPOTrainer(TRLTrainer):
     def _before_update(self, *_: Any, **__: Any) -> None:
         """The weights are still those that sampled, so a gap can be explained, and a bad update can be skipped."""
         self._observer.before_update()
+        self._session.update_begins()
 
     def _after_update(self, *_: Any, **__: Any) -> None:
         self._observer.after_update()
@@ -371,6 +365,7 @@ class GuardedGRPOTrainer(TRLTrainer):
             monitor.history.step = self.state.global_step
             self._observer.tally.micro_batches.clear()
         session.publisher.step_ended(self.control.should_log, record.rollouts if record else None)
+        session.step_ended()
 
     def _carry_out(self, decision: Decision) -> None:
         if decision.beta is not None:
