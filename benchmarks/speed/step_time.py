@@ -16,7 +16,6 @@ from transformers import LogitsProcessorList, TrainerCallback
 from trl import GRPOTrainer
 
 from trl_grpo_guard import GuardedGRPOTrainer
-from trl_grpo_guard.trainer.session import Session
 
 from ..common import ON_CUDA, build, train_quietly
 
@@ -53,7 +52,6 @@ class Clock(TrainerCallback):
             GuardedGRPOTrainer: _GUARDS,
             GRPOTrainer: _TRLS,
             LogitsProcessorList: ["__call__"],  # These cases have no processor but the guard's.
-            Session: ["on_step_begin", "on_step_end"],
         }
         with ExitStack() as stack:
             for owner, names in hooks.items():
