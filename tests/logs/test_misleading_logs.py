@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -85,6 +86,15 @@ def test_a_later_state_with_only_an_evaluation_does_not_hide_the_run(tmp_path, l
     os.utime(tmp_path / log, (0, 0))
     (tmp_path / "trainer_state.json").write_text(json.dumps({"log_history": [{"step": 0, "eval_reward": 0.1}]}))
     assert "progress.collapse" in problems(read_run(tmp_path))
+
+
+def test_a_named_checkpoint_of_another_run_does_not_get_the_folders_verdict(tmp_path):
+    fixtures = Path(__file__).parents[1] / "fixtures/third-release"
+    folder = shutil.copytree(fixtures / "sliced", tmp_path / "run")
+    foreign = shutil.copytree(fixtures / "callback/checkpoint-8", folder / "checkpoint-8", dirs_exist_ok=True)
+    assert "ratio.padding" in problems(read_run(folder))
+    run = read_run(foreign)
+    assert (run.verdict.step, problems(run)) == (8, set())
 
 
 def test_rows_after_the_last_stored_verdict_count(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..monitor import storage
-from ..monitor.checkpoints import TRAINER_STATE, is_same_row, last_training_row
+from ..monitor.checkpoints import TRAINER_STATE, are_of_two_runs, is_same_row, last_training_row
 from ..monitor.upgrades import stored_snapshot
 from ..report.files import read_findings
 from . import folders, from_console, from_rollouts, from_tables, from_tensorboard, from_wandb
@@ -151,7 +151,7 @@ class LogReader:
     def _of_run(self, folder: Path, checkpoint: Path | None = None) -> list[Log]:
         """From the best log that a run's folder has, or that of the `checkpoint` in it which the user named."""
         blank = Log(folder, owns_guard_files=True)
-        logs = self._first_readable([checkpoint / TRAINER_STATE], blank) if checkpoint else []
+        logs = self._of_checkpoint(checkpoint, blank) if checkpoint else []
         logs = logs or self._of_metrics_or_state(blank)
         logs = logs or self._logs(folders.wandb_files(folder), blank) or self._logs(self._event_files(blank), blank)
         logs = logs or [log for log in self._below(folder, 0) if isinstance(log, Log) and log.folder == folder]
@@ -164,6 +164,14 @@ class LogReader:
         if not blank.has_guard_files:
             raise _no_run(folder, blank.damaged)
         return [blank]
+
+    def _of_checkpoint(self, checkpoint: Path, blank: Log) -> list[Log]:
+        """The guard's files beside it may be those of another run in the same folder."""
+        logs = self._first_readable([checkpoint / TRAINER_STATE], blank)
+        guarded = self._first_readable([blank.folder / storage.GUARD_DIR / storage.METRICS_FILE], blank)
+        if logs and guarded and are_of_two_runs(logs[-1].rows, guarded[-1].rows):
+            return [replace(log, owns_guard_files=False) for log in logs]
+        return logs
 
     def _of_metrics_or_state(self, blank: Log) -> list[Log]:
         """The guard's metrics or the last trainer state, unless another run has saved a state in the folder since."""
