@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from tests.support.tiny import logged, make_trainer, problems, prompts, weights
 from trl_grpo_guard.routing.rehearsal import Rehearsal, RolloutIds, as_batch
@@ -60,6 +61,18 @@ def test_a_resume_rehearses_the_same_successes_and_no_checkpoint_holds_them(tmp_
     moved = staged(tmp_path / "elsewhere")
     moved.train(shutil.copytree(checkpoint, tmp_path / "elsewhere/checkpoint-2"))
     assert logged(moved, "guard/routing/rehearsed")[2:] == [0, 0]
+
+
+def test_so_does_a_resume_from_the_save_of_a_crash(tmp_path):
+    class Crash(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            assert state.global_step < 2, "planted"
+
+    with pytest.raises(AssertionError, match="planted"):
+        staged(tmp_path, callbacks=[Crash()]).train()
+    resumed = staged(tmp_path, max_steps=3)
+    resumed.train(str(tmp_path / "run/interrupted-checkpoint-2"))
+    assert logged(resumed, "guard/routing/rehearsed") == [0, 0, 4]
 
 
 @pytest.mark.parametrize(("rollout_log_mb", "steps"), [(256, ["3", "4"]), (0, [])])

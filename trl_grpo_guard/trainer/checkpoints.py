@@ -36,17 +36,16 @@ def save_guard_state(checkpoint: Path, state: dict[str, Any], trainer_state: Tra
     storage.save_state(checkpoint, state | {"last_log": last_training_row(trainer_state.log_history)})
 
 
-def save_successes(checkpoint: Path, successes: list[dict[str, Any]]) -> str:
+def save_successes(run_folder: Path, step: int, successes: list[dict[str, Any]]) -> str:
     """Store those that are kept for rehearsal beside the rollout log, as a checkpoint may be uploaded.
 
     Return the file's name, which tells it from another run's. Files whose checkpoint is gone are deleted.
     """
-    folder = checkpoint.parent / storage.GUARD_DIR / storage.SUCCESSES_DIR
+    folder = run_folder / storage.GUARD_DIR / storage.SUCCESSES_DIR
     folder.mkdir(parents=True, exist_ok=True)
-    step = checkpoint.name.rpartition("-")[2]
     for path in folder.iterdir():
         stored = re.fullmatch(r"step-(\d+)-[0-9a-f]{16}\.json", path.name)
-        if stored and not any(checkpoint.parent.glob(f"*checkpoint-{stored[1]}")):
+        if stored and not any(run_folder.glob(f"*checkpoint-{stored[1]}")):
             path.unlink()
     name = f"step-{step}-{content_key(successes) % 2**64:016x}.json"
     storage.write_json(folder / name, {"successes": successes}, version=5)

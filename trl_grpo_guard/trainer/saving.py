@@ -224,7 +224,8 @@ class Checkpointer:
             state |= {"resume_learning_rate": self.rate_by_hand, "is_sound": is_sound}
             if successes and trainer._settings.rollout_log_mb:
                 with suppress(OSError):  # The rest of the state matters more.
-                    state["successes_file"] = save_successes(checkpoint, successes)
+                    folder, step = self._checkpoints.folder, trainer.state.global_step
+                    state["successes_file"] = save_successes(folder, step, successes)
             save_guard_state(checkpoint, state, trainer.state)
 
         def save() -> None:
