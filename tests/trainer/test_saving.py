@@ -11,7 +11,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from tests.support.collapse import QUICK, Accidents, checkpoints, rollbacks
 from tests.support.outcomes import poison
 from tests.support.tiny import WORDS, early_letters, finding, logged, make_trainer, prompts, train, weights
-from trl_grpo_guard import GuardCallback, read_run
+from trl_grpo_guard import Finding, GuardCallback, read_run
 from trl_grpo_guard.monitor.verdict import issues_of
 from trl_grpo_guard.report.rollout_view import RolloutView
 
@@ -118,6 +118,19 @@ def test_a_stop_rotates_out_nothing(tmp_path):
     options = SHORT | {"save_total_limit": 1, "max_steps": 2}
     train(tmp_path, **options)
     assert train(tmp_path, top_p=0.8, stop_on="warning", **options).stopped_by.step == 1
+    assert checkpoints(tmp_path) == [1, 2]
+
+
+@pytest.mark.parametrize("by_callback", [False, True])
+def test_a_stop_saves_though_only_the_best_are_saved_and_its_step_is_not(tmp_path, by_callback):
+    def alarm(record):
+        return Finding("mine.alarm", "error", record.step, "Alarm.") if record.step == 2 else None
+
+    guard = {"checks": alarm, "stop_on": "mine.alarm"}
+    options = {"stock": True, "callbacks": [GuardCallback(**guard)]} if by_callback else guard
+    options |= {"eval_dataset": prompts(1), "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "best"}
+    # The count of tokens only grows, so the first evaluation stays the best.
+    train(tmp_path, metric_for_best_model="num_tokens", greater_is_better=False, **options)
     assert checkpoints(tmp_path) == [1, 2]
 
 

@@ -38,7 +38,6 @@ class Monitor:
 
     Attributes:
         rollbacks: Those that were carried out.
-        saves_as_it_stops: Whether a run that it has stopped should save a checkpoint.
     """
 
     def __init__(
@@ -52,7 +51,6 @@ class Monitor:
         self.has_own_checks = bool(own_checks)
         self.rollbacks: list[Rollback] = []
         self.stopped_by: Finding | None = None
-        self.saves_as_it_stops = True
         self._checklist = Checklist(self.history, self.log, own_checks)
         self._gather, self._isolated = gather, isolated
         self._good_until = 0  # once it has stopped the run, the last step whose weights were good
@@ -228,7 +226,6 @@ class Monitor:
         # An outage is told from a collapse by evidence that the policy is intact.
         is_sound = cause.code == "reward.outage" or (good_until == step - 1 and not blames_weights)
         saved = checkpoints.plan_last_save(step, good_until, is_sound) if checkpoints and not spoiled else None
-        self.saves_as_it_stops = saved is not None
         self.log.add(self._stop_notice(cause, step, saved, why_no_rollback), source="guard")
         return Decision(stop=cause, weights_are_spoiled=spoiled)
 

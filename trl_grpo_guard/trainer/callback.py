@@ -202,7 +202,7 @@ class GuardCallback(TrainerCallback):
 
         added = self.monitor.contain("judging the logs", take, on_all_ranks=True) or {}
         if self.monitor.stopped_by is not None:
-            control.should_save, control.should_training_stop = self.monitor.saves_as_it_stops, True
+            control.should_save, control.should_training_stop = self._checkpoints.last_save is not None, True
         if is_training:
             self.publisher.step_ended()
         else:
@@ -213,7 +213,9 @@ class GuardCallback(TrainerCallback):
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._feed is not None and self.monitor.stopped_by is not None:  # A stop ends the epoch, which may save.
-            control.should_save &= self.monitor.saves_as_it_stops
+            # Under `save_strategy="best"`, an evaluation in the last step may have called off the stop's save.
+            is_saved = self._stored_at == state.global_step
+            control.should_save = self._checkpoints.last_save is not None and (control.should_save or not is_saved)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._feed is not None and self._stored_at != state.global_step:

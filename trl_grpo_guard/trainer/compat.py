@@ -123,7 +123,7 @@ PARTS = {
 }
 # Used where they exist, by the path of their class.
 OPTIONAL = {
-    "trl.GRPOTrainer": ("_compute_loss", "_get_image_inputs", "_get_grad_norm"),
+    "trl.GRPOTrainer": ("_compute_loss", "_get_image_inputs", "_get_grad_norm", "_determine_best_metric"),
     "transformers.GenerationMixin": ("_get_logits_processor",),
     "transformers.integrations.PeftAdapterMixin": ("_hf_peft_config_loaded",),
     "trl.generation.vllm_client.VLLMClient": ("_get",),  # where TRL is too old to have `get_server_info`

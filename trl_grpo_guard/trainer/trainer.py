@@ -131,7 +131,6 @@ class GuardedGRPOTrainer(TRLTrainer):
         # An override here would lie beneath that of a subclass. It would miss what the subclass changes, and be skipped
         # by one that calls no `super()`. So each of these goes around whichever method the class has.
         wrappers: dict[str, tuple[str, Callable[..., Any]]] = {
-            "_generate_and_score_completions": (compat.ROLLOUTS, self._build_batch),
             "_generate": (compat.ROLLOUTS, self._note_completions),
             "_generate_single_turn": (compat.SAMPLER, self._note_sampler),
             "_calculate_rewards": (compat.ROLLOUTS, self._note_rewards),
@@ -139,10 +138,11 @@ class GuardedGRPOTrainer(TRLTrainer):
             "compute_loss": (compat.LOSS, self._shape_loss),
             "_get_per_token_logps_and_entropies": (compat.LOSS, self._note_log_probs),
         }
-        self._generate_and_score = self._generate_and_score_completions
         for name, (part, wrapper) in wrappers.items():
             if part not in missing:
                 setattr(self, name, partial(wrapper, getattr(self, name)))
+        self._generate_and_score = self._generate_and_score_completions  # Routing calls it more than once.
+        self._generate_and_score_completions = self._build_batch  # type: ignore[method-assign]
         events = _Events(
             on_step_begin=self._begin_step,
             on_pre_optimizer_step=self._before_update,
@@ -221,25 +221,25 @@ class GuardedGRPOTrainer(TRLTrainer):
         with self._sharing.training():
             return self._guard.run(lambda checkpoint: train(checkpoint, *args, **kwargs), resume_from_checkpoint)
 
-    # One step. TRL and transformers call these methods by the two tables in `_attach`.
+    # One step. TRL and transformers call these methods as `_attach` has set them.
     # 1: Choose the rows, let TRL generate and reward, and route the groups.
 
     def _begin_step(self, *_: Any, **__: Any) -> None:
         self._session.step_begins()
         self._observer.step_begins()
 
-    def _build_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
+    def _build_batch(self, inputs: list[dict[str, Any]]) -> Batch:
         if not self.model.training:
-            return self._evaluation_batch(generate_and_score, inputs)
+            return self._evaluation_batch(inputs)
         if self._builds_the_batch:  # with routing, step rewards, a sampler correction or the KL in the reward
             return self._assembled_batch(inputs)
-        return self._plain_batch(generate_and_score, inputs)
+        return self._plain_batch(inputs)
 
-    def _plain_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
+    def _plain_batch(self, inputs: list[dict[str, Any]]) -> Batch:
         """The default: TRL's own batch, which the guard only watches."""
         trace = self._observer.new_trace()
         if trace is None:  # The watching has failed.
-            return generate_and_score(inputs)
+            return self._generate_and_score(inputs)
         batch = self._roll_out(inputs, trace)
         return self._observer.note_plain_batch(batch, trace) or batch
 
@@ -258,10 +258,10 @@ class GuardedGRPOTrainer(TRLTrainer):
             self._while_splitting.enter_context(routing.micro_batches_of(self, batch))
         return batch
 
-    def _evaluation_batch(self, generate_and_score: Callable[..., Batch], inputs: list[dict[str, Any]]) -> Batch:
+    def _evaluation_batch(self, inputs: list[dict[str, Any]]) -> Batch:
         if not self._sharing.is_proved:  # `evaluate()` was called before `train()`.
             self._sharing.prove()
-        batch = generate_and_score(inputs)
+        batch = self._generate_and_score(inputs)
         self._observer.note_evaluation(inputs)
         return batch
 
@@ -404,6 +404,11 @@ class GuardedGRPOTrainer(TRLTrainer):
             session.publisher.logged(step, logs)
             session.monitor.contain("judging the logs", judge, on_all_ranks=True)
             session.publisher.announce()
+
+    def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
+        """Under `save_strategy="best"`, transformers saves only if this is true. A stop's save must still be made."""
+        is_best = super()._determine_best_metric(*args, **kwargs)
+        return is_best or (self.stopped_by is not None and self.control.should_save)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         save = partial(super()._save_checkpoint, model, trial, *args, **kwargs)
