@@ -12,7 +12,7 @@ from tests.support.tiny import early_letters, finding, logged, make_trainer, pro
 from trl_grpo_guard import read_run, rewards
 from trl_grpo_guard.rewards import cap_reward, clamp_reward, resilient
 
-pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
 TWO = {"completions": ["a", "b"]}
 
 
@@ -55,7 +55,7 @@ def judge(completion_ids, **kwargs):
 
 
 def length(completion_ids, **kwargs):
-    return [len(ids) / 8 + row % 4 for row, ids in enumerate(completion_ids)]
+    return [len(ids) / 8 + (row % 4) ** 2 for row, ids in enumerate(completion_ids)]
 
 
 def never(completions, **kwargs):

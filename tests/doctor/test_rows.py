@@ -20,7 +20,7 @@ ORDER = torch.randperm(80, generator=torch.Generator().manual_seed(42)).tolist()
 LARGE_BATCHES = {"per_device_train_batch_size": 64}
 pytestmark = [
     pytest.mark.filterwarnings("ignore:task_column will have no effect"),
-    pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1),
+    pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1),
 ]
 
 
@@ -103,7 +103,9 @@ def test_prompts_that_are_copies_too_long_or_hold_their_answer(tmp_path, archite
     texts = list(prompts(20)["prompt"])
     texts[5], texts[7], texts[9] = texts[2], "b " * 300, "c 4099 a"
     dataset = Dataset.from_dict({"prompt": texts, "answer": [f"So\n#### {4090 + row}" for row in range(20)]})
-    found = make_trainer(tmp_path, model=load_model(architecture), train_dataset=dataset).diagnose("all", "answer")
+    found = make_trainer(tmp_path, model=load_model(architecture, num_hidden_layers=1), train_dataset=dataset).diagnose(
+        "all", "answer"
+    )
     said = found.audit["prompts"]
     assert [said[name]["rows"] for name in ("duplicates", "too_long", "hold_their_answer")] == [[5], [7], [9]]
     assert "prompt.too_long" in problems(found) and (architecture == "llama" or found.rows["status"][7] == "unscored")
@@ -145,7 +147,9 @@ def test_a_fault_in_one_late_rollout_is_found(tmp_path, late_score, codes):
 )
 def test_a_part_of_a_date_is_not_its_answer(tmp_path, solution, holds):
     rows = [{"prompt": f"a {day} April 2025", "answer": solution.format(day)} for day in range(18, 26)]
-    found = make_trainer(tmp_path, train_dataset=Dataset.from_list(rows)).diagnose("all", "answer")
+    found = make_trainer(tmp_path, train_dataset=Dataset.from_list(rows), max_completion_length=1).diagnose(
+        "all", "answer"
+    )
     assert found.audit["prompts"]["hold_their_answer"]["count"] == holds
 
 

@@ -19,7 +19,7 @@ from tests.support.verifiers import (
     word_problems,
 )
 
-pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
 OF_THE_VERIFIER = {GAMEABLE, REJECTS, INCONSISTENT}
 
 
@@ -89,7 +89,7 @@ def test_the_swap_finds_a_hole_that_the_model_knows_and_no_probe_does(tmp_path, 
 
 
 def test_a_reward_for_style_is_not_taken_for_a_verifier(tmp_path):
-    found = make_trainer(tmp_path, train_dataset=prompts(answer=lambda row: str(row))).diagnose()
+    found = make_trainer(tmp_path, train_dataset=prompts(answer=str), max_completion_length=8).diagnose()
     assert found.healthy and link(found).status == "not checked" and "solution_column" in link(found).detail
 
 
@@ -164,7 +164,7 @@ def test_a_reward_for_tool_calls_is_not_taken_for_a_broken_verifier(tmp_path):
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_reward_model_is_probed(tmp_path, chat):
-    model = AutoModelForSequenceClassification.from_pretrained(model_folder(), num_labels=1)
+    model = AutoModelForSequenceClassification.from_pretrained(model_folder(num_hidden_layers=1), num_labels=1)
     model.score.weight.data.zero_()
     options = {"reward_funcs": [model], "reward_processing_classes": [make_tokenizer()]}
     found = scripted(tmp_path, quiz("mixed", chat=chat), **options).diagnose(solution_column="answer")

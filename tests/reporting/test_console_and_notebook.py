@@ -13,10 +13,12 @@ from tests.support.samplers import Rollout
 from tests.support.tiny import finding, load_model, logged, make_trainer, train
 from trl_grpo_guard import GuardCallback, Watch, read_run
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
+
 
 @pytest.mark.parametrize("printer", [PrinterCallback, ProgressCallback])
 def test_the_printed_line_has_none_of_the_guards_keys(tmp_path, capsys, printer):
-    trainer = make_trainer(tmp_path, max_steps=1)
+    trainer = make_trainer(tmp_path, max_steps=1, max_completion_length=2)
     trainer.add_callback(printer)
     trainer.train()
     printed = capsys.readouterr().out
@@ -68,7 +70,7 @@ def test_a_sample_is_printed_on_one_line():
 
 
 def test_a_notebook_gets_tables_in_which_text_stays_text(tmp_path):
-    trainer, _ = routed(tmp_path, kinds("mixed", "right"), top_p=0.8, max_steps=1)
+    trainer, _ = routed(tmp_path, kinds("mixed", "right"), top_p=0.8, max_steps=1, max_completion_length=3)
     for shown, cell in [
         (trainer.findings, "ratio.truncated_sampling"),
         (trainer.verdict, "progress"),

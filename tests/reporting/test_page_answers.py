@@ -22,7 +22,7 @@ from trl_grpo_guard import read_run
 from trl_grpo_guard.report.audit import write_page
 from trl_grpo_guard.report.rollout_log import RolloutLog
 
-pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.tiny(share_prefixes=False)]
+pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)]
 PHONE, DESKTOP = 380, 1400
 CELLS = "return [...document.querySelectorAll('#tasks td')].map(cell => cell.getBoundingClientRect())"
 

@@ -106,7 +106,7 @@ def test_a_group_that_is_larger_than_a_steps_share_is_shown_in_place_of_other_st
 
 
 def test_trls_own_completions_are_shown(tmp_path):
-    train(tmp_path, stock=True, log_completions=True, num_completions_to_print=1)
+    train(tmp_path, stock=True, max_completion_length=2, log_completions=True, num_completions_to_print=1)
     page = Page(tmp_path / "run")
     steps = held_steps(page)
     assert {step: count for step, (count, _) in steps.items()} == dict.fromkeys([1, 2, 3], "4 groups")

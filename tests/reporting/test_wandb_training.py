@@ -11,7 +11,7 @@ from tests.support.tiny import early_letters, give_up, look, make_trainer, probl
 from trl_grpo_guard.report.wandb_tracker import STEPS_RUN
 from trl_grpo_guard.report.workspace import build_workspace, describe
 
-pytestmark = pytest.mark.tiny(share_prefixes=False)
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
 WRONG_TEMPERATURE = {"generation_kwargs": {"temperature": 0.5}}
 
 
@@ -81,7 +81,14 @@ def test_a_fault_reaches_the_users_run_and_the_report(tmp_path, caplog):
     log = wandb.log
     secret = "j i h g j i h"
     dataset = prompts().map(lambda row: {"prompt": f"{secret} {row['prompt']}"})
-    trainer = train(tmp_path, report_to="wandb", log_completions=True, train_dataset=dataset, **WRONG_TEMPERATURE)
+    trainer = train(
+        tmp_path,
+        report_to="wandb",
+        log_completions=True,
+        train_dataset=dataset,
+        max_completion_length=8,
+        **WRONG_TEMPERATURE,
+    )
     assert wandb.run is run and wandb.log is log
 
     logged = Logged()

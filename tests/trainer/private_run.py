@@ -5,7 +5,7 @@ import sys
 
 import wandb
 
-from tests.support.tiny import early_letters, make_tokenizer, make_trainer, prompts
+from tests.support.tiny import early_letters, make_tokenizer, make_trainer, model_folder, prompts
 from trl_grpo_guard.rewards import resilient
 
 MARKS = ("MARKEDPROMPT", "MARKEDCOMPLETION", "MARKEDTASK", "MARKEDCUSTOMER", "MARKEDANSWER", "MARKEDSTAGE")
@@ -39,6 +39,7 @@ def private_options():
         answer=lambda row: f"MARKEDANSWER {row}",
     )
     return {
+        "model": model_folder(num_hidden_layers=1),
         "processing_class": tokenizer,
         "train_dataset": rows.map(lambda row: {"prompt": f"MARKEDPROMPT {row['prompt']}"}),
         "reward_funcs": [grade, resilient(judge, retries=0)],

@@ -13,8 +13,9 @@ from trl_grpo_guard import GuardCallback
 
 
 def build(**options):
-    model = AutoModelForCausalLM.from_pretrained(model_folder(vocab_size=20), tp_plan="auto")
+    model = AutoModelForCausalLM.from_pretrained(model_folder(vocab_size=20, num_hidden_layers=1), tp_plan="auto")
     options |= {"generation_kwargs": {"temperature": 0.5, "suppress_tokens": None}, "ddp_backend": "gloo"}
+    options |= {"max_completion_length": 3}
     return make_trainer(
         sys.argv[1], model=model, reward_funcs=reward, parallelism_config=ParallelismConfig(tp_size=2), **options
     )

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import PrinterCallback, TrainerControl, TrainerState, TrainingArguments
 from trl import RLOOConfig, RLOOTrainer
 
 from tests.reporting.offline_wandb import Logged, private_wandb
+from tests.support.collapse import checkpoints
 from tests.support.faults import constant
 from tests.support.outcomes import LEARNING, from_step
 from tests.support.tiny import (
@@ -28,7 +30,8 @@ from trl_grpo_guard.demo.run import cpu_settings
 from trl_grpo_guard.trainer import callback as callback_module
 
 pytestmark = pytest.mark.tiny(num_hidden_layers=1)
-COLLAPSE = LEARNING | {"reward_funcs": from_step(21, constant(0.0)), "max_steps": 32, "max_completion_length": 3}
+RISING = LEARNING | {"max_completion_length": 3}
+COLLAPSE = RISING | {"reward_funcs": from_step(13, constant(0.0)), "learning_rate": 5e-3, "max_steps": 21}
 SAVING = {"save_strategy": "steps", "save_steps": 8}
 
 
@@ -38,7 +41,7 @@ def grpo(tmp_path, callbacks, **options):
 
 def rloo_config(tmp_path, **options):
     settings = {key: value for key, value in cpu_settings().items() if key in RLOOConfig.__dataclass_fields__}
-    return RLOOConfig(str(tmp_path / "run"), **settings | {"num_generations": 4, "max_completion_length": 8} | options)
+    return RLOOConfig(str(tmp_path / "run"), **settings | {"num_generations": 4, "max_completion_length": 3} | options)
 
 
 def rloo(tmp_path, callbacks, reward_funcs=early_letters, **options):
@@ -60,9 +63,11 @@ def test_a_collapse_is_named_and_stops_the_run(tmp_path, capsys, build):
     guard = GuardCallback(stop_on="error")
     trainer = build(tmp_path, [guard], **COLLAPSE | SAVING)
     trainer.train()
-    assert guard.stopped_by.code == "progress.collapse" and trainer.state.global_step == guard.stopped_by.step == 27
-    assert finding(guard, "guard.stopped").evidence["last_good_checkpoint"] == str(tmp_path / "run/checkpoint-16")
-    assert (tmp_path / "run/stopped-checkpoint-27/model.safetensors").exists()
+    assert guard.stopped_by.code == "progress.collapse" and trainer.state.global_step == guard.stopped_by.step == 19
+    assert finding(guard, "guard.stopped").evidence["last_good_checkpoint"] == str(tmp_path / "run/checkpoint-8")
+    saved = tmp_path / "run/stopped-checkpoint-19"
+    assert checkpoints(tmp_path) == [8, 16] and finding(guard, "guard.stopped").evidence["checkpoint"] == str(saved)
+    assert torch.equal(load_file(saved / "model.safetensors")["lm_head.weight"], trainer.model.lm_head.weight)
     stored = read_run(tmp_path / "run")
     assert (stored.findings, stored.verdict) == (guard.findings, guard.verdict)
     console = capsys.readouterr().err
@@ -75,7 +80,7 @@ def test_it_changes_no_weight_and_calls_a_learning_run_healthy(tmp_path, build):
     def restless(record):
         torch.rand(3), random.random()
 
-    options, guard = LEARNING | {"max_steps": 20, "max_completion_length": 3}, GuardCallback(checks=restless)
+    options, guard = RISING | {"max_steps": 20}, GuardCallback(checks=restless)
     trained = []
     for callbacks in ([], [guard]):
         trained.append(build(tmp_path, callbacks, **options))
@@ -98,7 +103,7 @@ def test_a_resumed_run_finds_what_the_whole_run_does(tmp_path, collapsed, where)
     folder, whole = collapsed
     resumed = GuardCallback()
     shutil.copytree(folder / "run", tmp_path / "run")
-    checkpoint = tmp_path / "run/checkpoint-24"
+    checkpoint = tmp_path / "run/checkpoint-16"
     if where == "elsewhere":
         checkpoint = Path(shutil.move(checkpoint, tmp_path / "moved"))
     if where == "saved without the callback":
@@ -109,14 +114,14 @@ def test_a_resumed_run_finds_what_the_whole_run_does(tmp_path, collapsed, where)
     assert [(found.code, found.step) for found in resumed.findings] == [
         (found.code, found.step) for found in whole.findings
     ]
-    assert read_run(tmp_path / "run").metrics.step.tolist() == list(range(1, 33))
+    assert read_run(tmp_path / "run").metrics.step.tolist() == list(range(1, 22))
 
 
 def test_the_subclass_and_the_callback_resume_each_other(tmp_path, collapsed):
-    shutil.copytree(collapsed[0] / "run/checkpoint-16", tmp_path / "run/checkpoint-16")
-    make_trainer(tmp_path, **COLLAPSE | SAVING | {"max_steps": 24}).train(True)
+    shutil.copytree(collapsed[0] / "run/checkpoint-8", tmp_path / "run/checkpoint-8")
+    make_trainer(tmp_path, **COLLAPSE | SAVING | {"max_steps": 16}).train(True)
     grpo(tmp_path, [guard := GuardCallback()], **COLLAPSE).train(True)
-    assert finding(guard, "progress.collapse").evidence["since_step"] == 21
+    assert finding(guard, "progress.collapse").evidence["since_step"] == 13
 
 
 def test_on_the_guarded_trainer_it_says_nothing_twice_and_keeps_its_checks_and_stops(tmp_path, capsys):
@@ -176,6 +181,6 @@ def test_bad_arguments_are_refused(tmp_path):
 @pytest.mark.parametrize(("limit", "count"), [(1, 1), (2, 2)])
 def test_a_stop_does_not_rotate_out_the_checkpoint_that_it_names(tmp_path, limit, count):
     callback = GuardCallback(stop_on="error")
-    grpo(tmp_path, [callback], **COLLAPSE | SAVING | {"save_steps": 18, "save_total_limit": limit}).train()
+    grpo(tmp_path, [callback], **COLLAPSE | SAVING | {"save_steps": 11, "save_total_limit": limit}).train()
     assert Path(finding(callback, "guard.stopped").evidence["last_good_checkpoint"]).is_dir()
     assert len(list(tmp_path.glob("run/*checkpoint-*"))) == count

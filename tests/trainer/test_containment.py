@@ -18,9 +18,9 @@ from tests.support.tiny import logged, make_trainer, problems, train, weights
 from trl_grpo_guard import GuardCallback, read_run
 from trl_grpo_guard.monitor.monitor import Monitor
 
-pytestmark = pytest.mark.tiny(num_hidden_layers=1)
+pytestmark = pytest.mark.tiny(max_completion_length=2, num_hidden_layers=1)
 PACKAGE = Path(trl_grpo_guard.__file__).parent
-RUN = {"max_steps": 2, "beta": 0.1, "top_p": 0.9, "max_completion_length": 3, "save_strategy": "steps", "save_steps": 2}
+RUN = {"max_steps": 2, "beta": 0.1, "top_p": 0.9, "save_strategy": "steps", "save_steps": 2}
 RUN |= {"per_device_train_batch_size": 8}
 # These hand the step from TRL to the parts, or record the error. Nothing is left to catch one of theirs.
 THE_NET = {
@@ -30,6 +30,8 @@ THE_NET = {
 }
 # The model's passes go through these. `test_prefixes.py` makes the trial and a later pass raise.
 THE_NET |= {f"trainer/{name}" for name in ("prefixes", "shared_model", "prefix_tree", "prefix_proof")}
+# These only judge and report the steps, so they need no trial of shared prefixes.
+AFTER_THE_STEP = ("checks/", "learned/", "stats/", "monitor/", "report/", "deciding")
 NET_FUNCTIONS = (
     "Trace.",
     "ShapedLoss.",
@@ -53,10 +55,12 @@ class FromTheStart(TrainerCallback):
         self._action()
 
 
-def build(folder, adapter, action):
-    own = [GuardCallback()] if adapter == "callback" else []
-    trainer = make_trainer(folder, stock=bool(own), callbacks=[FromTheStart(action), *own], **RUN)
-    return trainer, own[0] if own else trainer
+def build(folder, adapter, action, **options):
+    if adapter == "callback":
+        guard = GuardCallback()
+        return make_trainer(folder, stock=True, callbacks=[FromTheStart(action), guard], **RUN), guard
+    trainer = make_trainer(folder, callbacks=[FromTheStart(action)], **RUN | options)
+    return trainer, trainer
 
 
 def functions_that_run(folder, adapter):
@@ -82,11 +86,13 @@ def broken(*args, **kwargs):
     raise ZeroDivisionError("planted")
 
 
-def outcome_with_broken(functions, folder, adapter, expected):
+def outcome_with_broken(part, functions, folder, adapter, expected):
+    def break_them():
+        for function in functions:
+            patch.setattr(function, "__code__", broken.__code__)
+
     with pytest.MonkeyPatch.context() as patch:
-        trainer, guard = build(
-            folder, adapter, lambda: [patch.setattr(f, "__code__", broken.__code__) for f in functions]
-        )
+        trainer, guard = build(folder, adapter, break_them, share_prefixes=not part.startswith(AFTER_THE_STEP))
         try:
             trainer.train()
         except ZeroDivisionError as error:
@@ -109,10 +115,14 @@ def test_whichever_part_raises_the_run_ends_as_stock_does_and_says_so(tmp_path, 
     modules["deciding"] = [Monitor._decide]  # The rest of its module is the net.
     assert {"monitor/publisher", "report/files", "checks/progress"} <= modules.keys()
     assert adapter == "callback" or {"trainer/observer", "trainer/sampler"} <= modules.keys()
-    # All checks run in one loop, and two of them stand for the rest.
+    # All checks run in one loop, and three of them stand for the rest.
     checks = {name for name in modules if name.startswith("checks/")}
-    parts = modules.keys() - THE_NET - (checks - {"checks/progress", "checks/metrics", "checks/sampler"})
-    outcomes = {part: outcome_with_broken(modules[part], tmp_path / part, adapter, expected) for part in sorted(parts)}
+    parts = (modules.keys() - THE_NET - checks) | {"checks/progress", "checks/measurements", "checks/sampler"}
+    if adapter == "callback":  # It reaches these only through the monitor and the publisher, as the subclass does.
+        parts = {part for part in parts if not part.startswith(("stats/", "learned/"))}
+    outcomes = {
+        part: outcome_with_broken(part, modules[part], tmp_path / part, adapter, expected) for part in sorted(parts)
+    }
     assert {part: outcome for part, outcome in outcomes.items() if outcome != "contained"} == {}
 
 
@@ -130,7 +140,8 @@ def test_after_the_observer_fails_the_logs_are_still_judged_and_nothing_else_is_
         return trl_grpo_guard.Finding("mine.alarm", "error", record.step, "Alarm.") if record.step == 4 else None
 
     callbacks = breaking_at(2, monkeypatch, "trl_grpo_guard.trainer.loss.StepTally.add_loss")
-    trainer = train(tmp_path, callbacks=callbacks, checks=alarm, stop_on="error", max_steps=9, share_prefixes=True)
+    options = {"stop_on": "error", "max_steps": 9, "max_completion_length": 8, "share_prefixes": True}
+    trainer = train(tmp_path, callbacks=callbacks, checks=alarm, **options)
     assert [(found.code, found.step) for found in trainer.findings] == [
         ("guard.internal_error", 2),
         ("mine.alarm", 4),

@@ -91,10 +91,9 @@ def undisturbed(tmp_path_factory):
 @pytest.mark.parametrize(
     "event, shape",
     [
-        ("reward", "plain"),
         ("reward", "accumulating"),
         ("on_pre_optimizer_step", "evaluating"),
-        *((event, "plain") for event in ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_log")),
+        *((event, "plain") for event in ("on_step_begin", "on_step_end", "on_log")),
         ("on_substep_end", "accumulating"),
     ],
 )

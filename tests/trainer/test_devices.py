@@ -11,7 +11,7 @@ from tests.support.samplers import Rollout, vllm_trainer
 from tests.support.tiny import make_trainer, prompts
 from tests.support.vllm_cases import sent
 
-pytestmark = pytest.mark.tiny(max_completion_length=4, num_hidden_layers=1)
+pytestmark = pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1)
 
 
 class Spread(TrainerCallback):

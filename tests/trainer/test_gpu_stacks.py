@@ -16,13 +16,24 @@ from tests.support.collapse import Accidents, rollbacks
 from tests.support.processes import launch
 from tests.support.records import facts, full, judge, said
 from tests.support.samplers import Rollout, vllm_trainer
-from tests.support.tiny import CHECKPOINTING, finding, load_model, logged, make_trainer, problems, prompts, train
+from tests.support.tiny import (
+    CHECKPOINTING,
+    finding,
+    load_model,
+    logged,
+    make_trainer,
+    model_folder,
+    problems,
+    prompts,
+    train,
+)
 from tests.support.vllm_cases import BY_TOKEN, CUT, TEMPERATURE, assert_says, sent
 from trl_grpo_guard.monitor.records import Update
 from trl_grpo_guard.trainer.compat import installed_trl
 from trl_grpo_guard.trainer.scoring import retained
 
-pytestmark = pytest.mark.xdist_group("processes")
+pytestmark = [pytest.mark.xdist_group("processes"), pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1)]
+IN_BF16 = {"beta": 0.1, "bf16": True, "max_steps": 1, "max_completion_length": 8}
 
 
 def lora():
@@ -48,7 +59,7 @@ def test_updates_that_the_engine_skips_are_counted(pattern, is_found):
 
 @pytest.mark.parametrize(("overflows", "codes"), [(range(5), set()), (range(2, 7), {"update.non_finite"})])
 def test_an_fp16_scaler_may_take_its_first_steps_to_find_a_scale(tmp_path, monkeypatch, overflows, codes):
-    trainer = make_trainer(tmp_path, max_steps=7)
+    trainer = make_trainer(tmp_path, max_steps=7, share_prefixes=False)
     monkeypatch.setattr(type(trainer.accelerator), "mixed_precision", "fp16")
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
     trainer.model.lm_head.weight.register_hook(
@@ -97,7 +108,7 @@ def test_a_lost_answer_shows_in_a_completion_of_any_length(tokens, drift, answer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("factor", [1.0, 1.03])
 def test_in_bf16_a_reference_that_is_slightly_off_is_named_and_the_run_goes_on(tmp_path, dtype, factor):
-    trainer = make_trainer(tmp_path, beta=0.1, bf16=True, max_steps=1, model_init_kwargs={"dtype": dtype})
+    trainer = make_trainer(tmp_path, model=model_folder(), model_init_kwargs={"dtype": dtype}, **IN_BF16)
     trainer.ref_model.lm_head.weight.data.mul_(factor)
     trainer.train()
     assert problems(trainer) == (set() if factor == 1 else {"reference.mismatch"})
@@ -105,7 +116,7 @@ def test_in_bf16_a_reference_that_is_slightly_off_is_named_and_the_run_goes_on(t
 
 
 def test_a_reference_that_only_rounds_in_another_way_passes(tmp_path):
-    assert not problems(train(tmp_path, model=load_model(dtype=torch.bfloat16), beta=0.1, bf16=True, max_steps=1))
+    assert not problems(train(tmp_path, model=load_model(dtype=torch.bfloat16), **IN_BF16))
 
 
 def test_an_adapter_on_an_fp8_checkpoint_is_the_model_that_was_trained(tmp_path):
@@ -133,6 +144,7 @@ def test_large_candidate_sets_are_kept_for_a_few_rows_and_experiments_still_run(
             assert "sampling_mask" not in parked
 
     options = {"per_device_train_batch_size": 32, "max_steps": 2, "learning_rate": 1e-6, "callbacks": [Count()]}
+    options |= {"max_completion_length": 8}
     options |= {"top_k": 15, "candidates": True, "sampling": {"temperature": temperature}} | BY_TOKEN
     trainer = vllm_trainer(tmp_path, monkeypatch, checks=lambda record: recalled.append(record.recall(1)), **options)
     trainer.train()

@@ -10,6 +10,8 @@ from tests.support.tiny import early_letters, train
 from trl_grpo_guard import GuardCallback
 from trl_grpo_guard.trainer import hangs
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
+
 
 @pytest.mark.parametrize("by_callback", [False, True])
 def test_a_step_gets_ten_times_the_longest_before_it_and_a_first_step_or_a_save_gets_longer(

@@ -11,6 +11,8 @@ from tests.support.tiny import train
 from trl_grpo_guard import GuardCallback
 from trl_grpo_guard.monitor.checkpoints import why_not_whole
 
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
+
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -12,7 +12,7 @@ from tests.support.tiny import finding, load_model, problems, prompts, train
 from trl_grpo_guard import read_run
 from trl_grpo_guard.trainer.kept_model import _worse_checkpoint
 
-pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
 CODE = "checkpoint.wrong_model"
 RISING = LEARNING | {"learning_rate": 6e-3, "max_steps": 10, "max_completion_length": 3}
 CHOOSING = RISING | {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}

@@ -11,29 +11,51 @@ from tests.support.tiny import finding, logged, make_trainer, problems, train
 from trl_grpo_guard import Finding
 
 pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
-COLLAPSING = QUICK | {"max_steps": 20}
+COLLAPSING = QUICK | {"max_steps": 18}
 
 
-def test_the_checkpoint_from_before_a_collapse_is_spared_and_named(tmp_path):
-    trainer = train(tmp_path, callbacks=[Accidents(13)], **COLLAPSING)
-    assert checkpoints(tmp_path) == [10, 20]
-    assert str(tmp_path / "run/checkpoint-10") in finding(trainer, "progress.collapse").fix
+@pytest.fixture(scope="module")
+def collapsed(tmp_path_factory):
+    """Its folder and its trainer. The folder also holds a copy of the run as it was after step 10."""
+    folder = tmp_path_factory.mktemp("collapsed")
+
+    def copy_it(record):
+        if record.step == 11:
+            shutil.copytree(folder / "run", folder / "after ten steps")
+
+    return folder, train(folder, callbacks=[Accidents(13)], checks=copy_it, **COLLAPSING)
 
 
-def test_none_is_spared_when_that_is_off_or_the_disk_is_full(tmp_path, monkeypatch):
-    train(tmp_path / "off", callbacks=[Accidents(13)], keep_last_good=False, **COLLAPSING)
+@pytest.fixture
+def train_from_step_10(collapsed):
+    def resume(folder, **options):
+        shutil.copytree(collapsed[0] / "after ten steps", folder / "run")
+        return train(folder, resume_from_checkpoint=str(folder / "run/checkpoint-10"), **options)
+
+    return resume
+
+
+def test_the_checkpoint_from_before_a_collapse_is_spared_and_named(collapsed):
+    folder, trainer = collapsed
+    assert checkpoints(folder) == [10, 18]
+    assert str(folder / "run/checkpoint-10") in finding(trainer, "progress.collapse").fix
+
+
+def test_none_is_spared_when_that_is_off_or_the_disk_is_full(tmp_path, monkeypatch, train_from_step_10):
+    off = train_from_step_10(tmp_path / "off", callbacks=[Accidents(13)], keep_last_good=False, **COLLAPSING)
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    train(tmp_path / "full", callbacks=[Accidents(13)], **COLLAPSING)
-    assert checkpoints(tmp_path / "off") == checkpoints(tmp_path / "full") == [20]
+    full = train_from_step_10(tmp_path / "full", callbacks=[Accidents(13)], **COLLAPSING)
+    assert "progress.collapse" in problems(off) & problems(full)
+    assert checkpoints(tmp_path / "off") == checkpoints(tmp_path / "full") == [18]
 
 
 @pytest.mark.parametrize(("limit", "kept"), [(1, [25]), (2, [20, 25])])
-def test_a_run_that_recovers_ends_with_its_newest_checkpoints_alone(tmp_path, limit, kept):
-    held = []
+def test_a_run_that_recovers_ends_with_its_newest_checkpoints_alone(tmp_path, train_from_step_10, limit, kept):
+    held = {}
     options = QUICK | {"reward_funcs": from_step(12, constant(0.0), until=16), "save_total_limit": limit}
-    train(tmp_path, checks=lambda record: held.append(checkpoints(tmp_path)), **options)
-    assert (held[15], checkpoints(tmp_path)) == ([10, 15], kept)
+    train_from_step_10(tmp_path, checks=lambda record: held.update({record.step: checkpoints(tmp_path)}), **options)
+    assert (held[16], checkpoints(tmp_path)) == ([10, 15], kept)
 
 
 def test_a_dead_verifier_names_a_checkpoint_from_before_it_died_and_a_repaired_run_goes_on(tmp_path):

@@ -49,13 +49,21 @@ def mix(request, monkeypatch):
     return use
 
 
+@pytest.fixture(scope="module")
+def unguarded():
+    """The weights that each other trainer ends with, once a test has trained it."""
+    return {}
+
+
 @pytest.mark.parametrize(("other", "own"), [(GMPOTrainer, {}), (Scaled, {"factor": 0.01}), (Reversing, {})])
-def test_it_trains_as_the_other_trainer_does_and_is_watched(tmp_path, mix, other, own):
+def test_it_trains_as_the_other_trainer_does_and_is_watched(tmp_path, mix, unguarded, other, own):
     mix(other)
-    options = {"beta": 0.1, "num_iterations": 2, "max_steps": 4, "top_p": 0.8} | own
-    stock, guarded = train(tmp_path, stock=True, **options), train(tmp_path, **options)
+    options = {"beta": 0.1, "num_iterations": 2, "max_steps": 3, "top_p": 0.8} | own
+    if other not in unguarded:
+        unguarded[other] = weights(train(tmp_path, stock=True, **options))
+    guarded = train(tmp_path, **options)
     assert min(logged(guarded, "grad_norm")) > 0
-    assert torch.equal(weights(stock), weights(guarded))
+    assert torch.equal(unguarded[other], weights(guarded))
     assert problems(guarded) == (set() if other is Reversing else {"ratio.truncated_sampling"})
 
 

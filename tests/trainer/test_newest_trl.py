@@ -33,7 +33,7 @@ from tests.support.tiny import (
 from trl_grpo_guard import GuardCallback, read_run
 from trl_grpo_guard.trainer.compat import installed_trl
 
-pytestmark = pytest.mark.xdist_group("processes")
+pytestmark = [pytest.mark.xdist_group("processes"), pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1)]
 TEMPLATE = (
     "{% for m in messages %}<user> {% if m.content is string %}{{ m.content }} {% else %}{% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }} {% endfor %}{% endif %}{% endfor %}<agent>"

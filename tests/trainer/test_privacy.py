@@ -12,7 +12,10 @@ from tests.support.tiny import train
 from tests.trainer.private_run import MARKS, private_options
 from trl_grpo_guard import GuardCallback, read_run
 
-pytestmark = pytest.mark.xdist_group("processes")
+pytestmark = [
+    pytest.mark.xdist_group("processes"),
+    pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1),
+]
 
 
 def marks_in(paths):
@@ -98,7 +101,7 @@ def test_an_upload_of_the_output_folder_leaves_it_out(run):
 def test_so_does_an_upload_of_a_folder_above_it_that_we_train_in(tmp_path, by_callback):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/.gitignore").write_text("/guard/\nmine")  # as the last release and the user left it
-    train(tmp_path / "run/trial", **private_options() | {"max_steps": 2})
+    train(tmp_path / "run/trial", **private_options() | {"max_steps": 1})
     train(tmp_path, stock=by_callback, callbacks=[GuardCallback()] if by_callback else [], max_steps=1)
     assert marks_in(tmp_path.rglob("*")) and marks_in(uploaded(tmp_path / "run")) == {}
     assert "mine" in (tmp_path / "run/.gitignore").read_text().splitlines()

@@ -9,6 +9,7 @@ from tests.support.gamed import right, rows, task
 from tests.support.tiny import WORDS, problems, train
 from trl_grpo_guard.trainer.scoring import best_rows
 
+pytestmark = pytest.mark.tiny(share_prefixes=False)
 GROUPS, PLACES = np.divmod(np.arange(64), 8)
 
 
@@ -35,7 +36,7 @@ def test_a_policy_that_keeps_only_the_task_of_the_first_group_has_collapsed(tmp_
     data = rows()
     of_key = {key: [n for n, prompt in enumerate(data["prompt"]) if prompt.endswith(key)] for key in "abcd"}
     data = data.select([of_key[key].pop() for key in "dabcabca" * 40])
-    options = task(right, data, max_steps=40, shuffle_dataset=False)
+    options = task(right, data, max_steps=40, shuffle_dataset=False, max_completion_length=3)
     found = problems(train(tmp_path, callbacks=[Confusion()], **options))
     assert "progress.collapse" in found and "reward.outage" not in found
 

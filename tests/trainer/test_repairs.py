@@ -23,11 +23,17 @@ from tests.support.tiny import (
 )
 from trl_grpo_guard.trainer.repairs import Repairs
 
-SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+pytestmark = pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1)
+SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 3}
+SOME_END = {"max_completion_length": 8}  # A diagnosis warns where nearly all completions are cut off.
+
+
+def one_layer(*architecture, **overrides):
+    return model_folder(*architecture, num_hidden_layers=1, **overrides)
 
 
 def changed_in_memory(*architecture, **overrides):
-    model = load_model(*architecture, **overrides)
+    model = load_model(*architecture, num_hidden_layers=1, **overrides)
     model.lm_head.weight.data.mul_(2)
     return model
 
@@ -38,8 +44,8 @@ def adapter(**options):
 
 # The setting that mends each, its code, and the fault.
 FAULTS = {
-    "padding": ("score_with_positions", "ratio.padding", lambda: {"model": model_folder("gpt2")}),
-    "dropout": ("disable_all_dropout", "ratio.dropout", lambda: {"model": model_folder(attention_dropout=0.2)}),
+    "padding": ("score_with_positions", "ratio.padding", lambda: {"model": one_layer("gpt2")}),
+    "dropout": ("disable_all_dropout", "ratio.dropout", lambda: {"model": one_layer(attention_dropout=0.2)}),
     "reference": ("reference_from_policy", "reference.mismatch", lambda: {"model": changed_in_memory()}),
 }
 
@@ -124,11 +130,11 @@ def test_a_reference_that_cannot_be_mended_stops_the_run_before_any_update(tmp_p
     with pytest.raises(ValueError, match=r"no update was made.*get_peft_model.*reference_from_policy=False"):
         trainer.train()
     assert torch.equal(weights(trainer), start)
-    assert problems(train(tmp_path, reference_from_policy=False, **options)) == {"reference.mismatch"}
+    assert problems(train(tmp_path, reference_from_policy=False, max_steps=1, **options)) == {"reference.mismatch"}
 
 
 def test_a_reference_that_the_user_changed_on_purpose_is_left_alone(tmp_path):
-    trainer = make_trainer(tmp_path, beta=0.1)
+    trainer = make_trainer(tmp_path, beta=0.1, max_steps=2)
     trainer.ref_model.lm_head.weight.data.mul_(2)
     trainer.train()
     assert torch.equal(trainer.ref_model.lm_head.weight, changed_in_memory().lm_head.weight)
@@ -136,22 +142,22 @@ def test_a_reference_that_the_user_changed_on_purpose_is_left_alone(tmp_path):
 
 
 def test_a_diagnosis_sees_the_model_as_it_will_be_trained(tmp_path):
-    found = make_trainer(tmp_path, model=model_folder("gpt2", resid_pdrop=0.1), beta=0.1).diagnose()
+    found = make_trainer(tmp_path, model=model_folder("gpt2", resid_pdrop=0.1), beta=0.1, **SOME_END).diagnose()
     assert not problems(found) and {"ratio.dropout", "ratio.padding"} <= {each.code for each in found}
 
 
 def test_a_diagnosis_leaves_the_reference_for_train_to_mend(tmp_path):
     """Only `train` knows whether the weights in memory are a new start or those of the checkpoint that it resumes."""
-    whole = train(tmp_path, beta=0.1, **SAVING)
+    whole = train(tmp_path, beta=0.1, **SAVING | SOME_END)
     checkpoint = tmp_path / "run/checkpoint-2"
-    model = load_model()
+    model = load_model(num_hidden_layers=1)
     model.load_state_dict(load_file(checkpoint / "model.safetensors"))
-    resumed = make_trainer(tmp_path, model=model, beta=0.1, **SAVING)
+    resumed = make_trainer(tmp_path, model=model, beta=0.1, **SAVING | SOME_END)
     assert notes(SimpleNamespace(findings=resumed.diagnose())) == [("reference.mismatch", "info")]
     resumed.train(str(checkpoint))
     assert torch.equal(weights(resumed), weights(whole))
 
-    anew = make_trainer(tmp_path, model=changed_in_memory(), beta=0.1)
+    anew = make_trainer(tmp_path, model=changed_in_memory(), beta=0.1, max_steps=1)
     anew.diagnose()
     anew.model.lm_head.weight.data.mul_(0.7)
     anew.train()
@@ -159,9 +165,9 @@ def test_a_diagnosis_leaves_the_reference_for_train_to_mend(tmp_path):
 
 
 def test_a_second_trainer_on_a_mended_model_mends_its_own_reference(tmp_path):
-    model = load_model("gpt2")
+    model = load_model("gpt2", num_hidden_layers=1)
     make_trainer(tmp_path, model=model, beta=0.1).diagnose()
-    assert_sound(train(tmp_path, model=model, beta=0.1))
+    assert_sound(train(tmp_path, model=model, beta=0.1, max_steps=1))
 
 
 class Scores(TrainerCallback):
@@ -190,7 +196,6 @@ class Scores(TrainerCallback):
 def test_the_best_model_goes_by_the_evaluation_reward_unless_another_metric_was_chosen(tmp_path, options, best):
     scores = Scores()
     options |= {"eval_dataset": prompts(4), "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps"}
-    options |= {"max_completion_length": 3, "model": model_folder(num_hidden_layers=1)}
     scores.trainer = make_trainer(
         tmp_path, reward_funcs=scores.reward, callbacks=[scores], save_steps=1, load_best_model_at_end=True, **options
     )

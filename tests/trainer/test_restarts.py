@@ -21,9 +21,10 @@ from trl_grpo_guard.monitor import storage
 from trl_grpo_guard.monitor.checkpoints import log_history
 from trl_grpo_guard.monitor.upgrades import stored_snapshot
 
-pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
+pytestmark = pytest.mark.tiny(share_prefixes=False, max_completion_length=3, num_hidden_layers=1)
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 ROUTED = SAVING | {"group_routing": True, "success_threshold": 0.5, "max_steps": 2}
+MANY_END = {"max_completion_length": 8}  # With shorter completions, a note says that most are cut off.
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
@@ -35,14 +36,27 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("options", [{}, {"kl_mode": "reward", "num_iterations": 1, "streaming": True}], ids=str)
-def test_four_and_four_steps_equal_eight(tmp_path, options):
-    if options.pop("streaming", False):
-        options["train_dataset"] = rows().to_iterable_dataset()
-    options = options | {"share_prefixes": True}
-    whole = everything(tmp_path, **options)
-    whole.train()
-    resumed = everything(tmp_path, **options)
+EIGHT_STEPS = {
+    "reused batches": lambda: {},
+    "a stream": lambda: {"kl_mode": "reward", "num_iterations": 1, "train_dataset": rows().to_iterable_dataset()},
+}
+
+
+@pytest.fixture(scope="module")
+def eight_steps(tmp_path_factory):
+    """The finished trainers, by case."""
+    trainers = {}
+    for case, options in EIGHT_STEPS.items():
+        trainers[case] = everything(tmp_path_factory.mktemp("eight"), share_prefixes=True, **options())
+        trainers[case].train()
+    return trainers
+
+
+@pytest.mark.parametrize("case", EIGHT_STEPS)
+def test_four_and_four_steps_equal_eight(tmp_path, eight_steps, case):
+    whole = eight_steps[case]
+    shutil.copytree(whole.args.output_dir, tmp_path / "run")
+    resumed = everything(tmp_path, share_prefixes=True, **EIGHT_STEPS[case]())
     resumed.train(str(tmp_path / "run/checkpoint-4"))
 
     assert torch.equal(weights(whole), weights(resumed))
@@ -79,7 +93,7 @@ def test_rows_that_json_cannot_hold_survive_the_ledger_and_a_restart(tmp_path):
 
 @pytest.mark.parametrize("stock_first", [True, False])
 def test_stock_and_guarded_checkpoints_resume_each_other(tmp_path, stock_first):
-    options = {"beta": 0.1, "max_steps": 4, "restore_callback_states_from_checkpoint": True} | SAVING
+    options = SAVING | {"beta": 0.1, "save_steps": 2, "restore_callback_states_from_checkpoint": True}
     first = train(tmp_path, stock=stock_first, **options)
     second = make_trainer(tmp_path, stock=not stock_first, **options)
     second.train(str(tmp_path / "run/checkpoint-2"))
@@ -196,13 +210,13 @@ def test_state_from_a_newer_format_is_refused_and_left_alone(tmp_path, saved_run
 
 def test_a_new_run_in_the_same_folder_keeps_the_earlier_findings(tmp_path):
     train(tmp_path, top_p=0.8, max_steps=1)
-    train(tmp_path, max_steps=1)
+    train(tmp_path, max_steps=1, **MANY_END)
     assert stored_findings(tmp_path) == []
     assert "ratio.truncated_sampling" in (tmp_path / "run/guard/earlier/1/findings.jsonl").read_text()
 
 
 def test_a_full_disk_neither_ends_the_run_nor_loses_a_finding(tmp_path, monkeypatch):
-    trainer, real_open = make_trainer(tmp_path, top_p=0.8, max_steps=4), Path.open
+    trainer, real_open = make_trainer(tmp_path, top_p=0.8, max_steps=4, **MANY_END), Path.open
 
     def open_on_a_full_disk(path, mode="r", *args, **kwargs):
         if path.parent.name == "guard" and "r" not in mode and trainer.state.global_step in (1, 2):
@@ -229,7 +243,7 @@ def test_a_non_finite_update_leaves_weights_and_optimizer_untouched(tmp_path):
 
 
 def test_a_run_of_non_finite_updates_ends_in_a_checkpoint_and_a_stop(tmp_path):
-    trainer = make_trainer(tmp_path, max_steps=20, max_skipped_updates=3)
+    trainer = make_trainer(tmp_path, max_steps=20, max_skipped_updates=3, **MANY_END)
     nan_gradient(1, 3, 4, 5, 6, value=math.inf)(trainer)
     trainer.train()
     assert [(found.code, found.severity, found.step) for found in trainer.findings] == [
@@ -246,7 +260,7 @@ def test_a_run_of_non_finite_updates_ends_in_a_checkpoint_and_a_stop(tmp_path):
 
 def test_stop_on_keeps_and_names_the_last_checkpoint_before_the_trouble(tmp_path):
     trainer = make_trainer(
-        tmp_path, max_steps=20, stop_on="warning", save_strategy="steps", save_steps=2, save_total_limit=1
+        tmp_path, max_steps=20, stop_on="warning", save_strategy="steps", save_steps=2, save_total_limit=1, **MANY_END
     )
     nan_gradient(5)(trainer)
     trainer.train()
@@ -254,18 +268,11 @@ def test_stop_on_keeps_and_names_the_last_checkpoint_before_the_trouble(tmp_path
     assert finding(trainer, "guard.stopped").evidence["last_good_checkpoint"] == str(tmp_path / "run/checkpoint-4")
 
 
-@pytest.fixture(scope="module")
-def four_steps(tmp_path_factory):
-    """A run's folder. The stored releases have the guard's files, and no weights."""
-    folder = tmp_path_factory.mktemp("four")
-    everything(folder, max_steps=4).train()
-    return folder / "run"
-
-
 @pytest.mark.parametrize("stored", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
-def test_what_earlier_releases_stored_still_opens(tmp_path, four_steps, stored):
+def test_what_earlier_releases_stored_still_opens(tmp_path, eight_steps, stored):
     """These files are never regenerated. A new format adds a folder, and a migration for the old ones."""
-    shutil.copytree(four_steps, tmp_path / "run")
+    # The stored releases have the guard's files, and no weights.
+    shutil.copytree(Path(eight_steps["reused batches"].args.output_dir, "checkpoint-4"), tmp_path / "run/checkpoint-4")
     shutil.copytree(stored / "checkpoint", tmp_path / "run/checkpoint-4", dirs_exist_ok=True)
     shutil.copytree(stored / "guard", tmp_path / "run/guard", dirs_exist_ok=True)
     resumed = everything(tmp_path, max_steps=4)
@@ -273,7 +280,7 @@ def test_what_earlier_releases_stored_still_opens(tmp_path, four_steps, stored):
     snapshot = stored_snapshot(storage.read_json(stored / "guard/snapshot.json"), [])
     assert resumed.findings == [Finding(**line) for line in storage.read_lines(stored / "guard/findings.jsonl")] != []
     assert resumed.ledger.most_urgent(200) == snapshot.tasks != []
-    further = everything(tmp_path, max_steps=5)
+    further = everything(tmp_path, max_steps=5, max_completion_length=3)
     further.train(True)
     assert logged(further, "guard/kl/beta")[4] == storage.read_json(stored / "checkpoint/guard_state.json")["beta"]
 
@@ -286,10 +293,10 @@ def test_a_checkpoint_saved_on_sigterm_resumes(tmp_path):
             ).jit_manager.is_checkpoint_requested = True
 
     handler = signal.getsignal(signal.SIGTERM)
-    first = make_trainer(tmp_path, enable_jit_checkpoint=True, callbacks=[Preempt()])
+    first = make_trainer(tmp_path, enable_jit_checkpoint=True, callbacks=[Preempt()], **MANY_END)
     first.train()
     signal.signal(signal.SIGTERM, handler)
-    second = make_trainer(tmp_path)
+    second = make_trainer(tmp_path, **MANY_END)
     second.train(True)
     assert first.state.global_step < second.state.global_step == 3
     assert second.findings == []

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1, shar
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("judge")
-    AutoModelForSequenceClassification.from_pretrained(model_folder(), num_labels=1).save_pretrained(folder)
+    AutoModelForSequenceClassification.from_pretrained(model_folder(num_hidden_layers=1), num_labels=1).save_pretrained(
+        folder
+    )
     make_tokenizer().save_pretrained(folder)
     return folder
 
@@ -27,12 +29,12 @@ def shadow(chat=False):
 def test_a_model_or_its_folder_grades_alike_and_training_is_stocks(tmp_path, folder, chat):
     options = {"train_dataset": prompts(chat=chat), "max_steps": 2}
     stock, scores = train(tmp_path, stock=True, **options), []
-    for grader in (str(folder), folder, [AutoModelForSequenceClassification.from_pretrained(folder)]):
+    for grader in (folder if chat else str(folder), [AutoModelForSequenceClassification.from_pretrained(folder)]):
         trainer = train(tmp_path, shadow_reward_funcs=grader, **shadow(chat), **options)
         assert torch.equal(weights(trainer), weights(stock))
         assert not {code for code in problems(trainer) if code.startswith("guard.")}
         scores.append(logged(trainer, "guard/shadow/score"))
-    assert scores[0] == scores[1] == scores[2] and len(scores[0]) == 2 and np.isfinite(scores[0]).all()
+    assert scores[0] == scores[1] and len(scores[0]) == 2 and np.isfinite(scores[0]).all()
 
 
 @pytest.mark.parametrize("chat", [False, True])

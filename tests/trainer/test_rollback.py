@@ -145,7 +145,10 @@ def test_hacking_saves_and_stops(tmp_path):
 
 
 def test_a_healthy_run_trains_as_stock_does(tmp_path):
-    guarded, stock = train(tmp_path / "guarded", **ROLLING), train(tmp_path / "stock", stock=True, **QUICK)
+    """It lasts longer than the runs above take to collapse and be rolled back."""
+    options = QUICK | {"max_steps": 17}
+    guarded = train(tmp_path / "guarded", max_rollbacks=2, **options)
+    stock = train(tmp_path / "stock", stock=True, **options)
     assert torch.equal(weights(guarded), weights(stock))
     assert checkpoints(tmp_path / "guarded") == checkpoints(tmp_path / "stock")
 
@@ -181,16 +184,16 @@ def test_vllm_gets_the_restored_weights(tmp_path, monkeypatch):
     [
         {"group_routing": True, "adaptive_beta": True, "kl_target": 1.0},
         {"num_iterations": 2, "gradient_accumulation_steps": 2, "learning_rate": 1e-4},
-        {"beta": 0.01, "sync_ref_model": True, "ref_model_sync_steps": 2},
-        {"eval_dataset": prompts(8), "eval_strategy": "steps", "eval_steps": 5, "logging_steps": 2},
+        {"beta": 0.01, "sync_ref_model": True, "ref_model_sync_steps": 2}
+        | {"eval_dataset": prompts(8), "eval_strategy": "steps", "eval_steps": 5, "logging_steps": 2},
     ],
     ids=lambda options: next(iter(options)),
 )
 def test_non_finite_weights_are_undone_beside_other_features(tmp_path, options):
-    options = SHORT | {"max_steps": 7, "save_steps": 3} | options
+    options = SHORT | {"max_steps": 6, "save_steps": 3} | options
     trainer = train(tmp_path, callbacks=[Accidents(5, action=poison)], **options)
     assert [(made["cause"], made["to_step"]) for made in rollbacks(trainer)] == [("update.non_finite", 3)]
-    assert trainer.state.global_step == 7 and torch.isfinite(weights(trainer)).all()
+    assert trainer.state.global_step == 6 and torch.isfinite(weights(trainer)).all()
     assert [found.code for found in trainer.findings if found.is_problem] == ["update.non_finite"]
 
 
@@ -208,7 +211,7 @@ def test_a_rate_given_by_hand_comes_after_earlier_rollbacks_and_before_later_one
 
 
 def test_the_floor_of_a_users_own_schedule_is_lowered_too(tmp_path):
-    model = load_model()
+    model = load_model(num_hidden_layers=1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     own = {"model": model, "optimizers": (optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3, 2e-3))}
     trainer = train(tmp_path, callbacks=[Accidents(3, action=poison)], **SHORT | own)

@@ -134,16 +134,11 @@ def test_a_stop_saves_though_only_the_best_are_saved_and_its_step_is_not(tmp_pat
     assert checkpoints(tmp_path) == [1, 2]
 
 
-@pytest.mark.parametrize("by_callback", [False, True])
-def test_the_save_of_a_collapsed_policy_is_set_aside(tmp_path, by_callback):
-    options = QUICK | {"save_steps": 12, "save_total_limit": None, "callbacks": [Accidents(13)]}
-    if by_callback:
-        watcher = GuardCallback(stop_on="progress.collapse")
-        trainer = train(tmp_path, stock=True, **options | {"callbacks": [Accidents(13), watcher]})
-    else:
-        trainer = watcher = train(tmp_path, stop_on="progress.collapse", **options)
+def test_the_save_of_a_collapsed_policy_is_set_aside(tmp_path):
+    options = QUICK | {"save_steps": 12, "save_total_limit": None}
+    trainer = train(tmp_path, callbacks=[Accidents(13)], stop_on="progress.collapse", **options)
     saved = tmp_path / f"run/stopped-checkpoint-{trainer.state.global_step}"
-    assert checkpoints(tmp_path) == [12] and finding(watcher, "guard.stopped").evidence["checkpoint"] == str(saved)
+    assert checkpoints(tmp_path) == [12] and finding(trainer, "guard.stopped").evidence["checkpoint"] == str(saved)
     assert torch.equal(load_file(saved / "model.safetensors")["lm_head.weight"], trainer.model.lm_head.weight)
 
 

@@ -17,7 +17,7 @@ from tests.support.tiny import early_letters, logged, make_trainer, model_folder
 from trl_grpo_guard import GuardedGRPOConfig, GuardedGRPOTrainer
 from trl_grpo_guard.settings import RunSettings
 
-pytestmark = pytest.mark.tiny(num_hidden_layers=1)
+pytestmark = pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1)
 
 
 def test_routing_sees_the_rewards_that_a_subclass_returns(tmp_path, monkeypatch):
@@ -79,7 +79,7 @@ def test_a_trainer_that_generates_in_its_own_way_is_watched_by_its_logs(tmp_path
 
 def test_a_non_finite_reward_unscores_its_rollout_or_if_it_fills_the_group_only_itself(tmp_path):
     def run(*reward_funcs):
-        return weights(train(tmp_path, reward_funcs=list(reward_funcs), max_steps=1))
+        return weights(train(tmp_path, reward_funcs=list(reward_funcs), max_steps=1, share_prefixes=False))
 
     with_rollouts_unscored, without_that_reward = run(spoiled(None), spoiled(None)), run(early_letters)
     for value in (math.nan, math.inf, -math.inf):

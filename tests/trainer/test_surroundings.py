@@ -123,7 +123,11 @@ def test_a_reward_that_leaves_the_model_in_eval_mode(tmp_path):
             trainer.model.eval()
             return score(**kwargs)
 
-        trainer = make_trainer(tmp_path, reward_funcs=judge, **{"num_generations_eval": 2, "beta": 0.1} | options)
+        trainer = make_trainer(
+            tmp_path,
+            reward_funcs=judge,
+            **{"num_generations_eval": 2, "beta": 0.1, "max_completion_length": 3} | options,
+        )
         trainer.train()
         return trainer
 
@@ -143,10 +147,11 @@ def test_a_reward_that_changes_its_arguments_in_place(tmp_path):
         completions[:] = [text.upper() for text in completions]
         return scores
 
-    guarded = train(tmp_path, reward_funcs=strips, max_steps=2)
-    assert torch.equal(weights(guarded), weights(train(tmp_path, stock=True, reward_funcs=strips, max_steps=2)))
+    options = {"max_steps": 2, "max_completion_length": 6}
+    guarded = train(tmp_path, reward_funcs=strips, **options)
+    assert torch.equal(weights(guarded), weights(train(tmp_path, stock=True, reward_funcs=strips, **options)))
     assert not problems(guarded)
-    steps = {"step_reward_funcs": steps_by_delimiter(lambda step, earlier, **row: len(step), "j"), "max_steps": 2}
+    steps = {"step_reward_funcs": steps_by_delimiter(lambda step, earlier, **row: len(step), "j")} | options
     assert torch.equal(weights(train(tmp_path, reward_funcs=strips, **steps)), weights(train(tmp_path, **steps)))
 
 
@@ -220,7 +225,7 @@ def test_a_run_in_another_process_keeps_its_folder(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     other = subprocess.Popen([sys.executable, "-c", script, tmp_path / "run"], **pipes)
     other.stdout.readline()
-    train(tmp_path, stock=True, callbacks=[GuardCallback()])
+    train(tmp_path, stock=True, callbacks=[GuardCallback()], max_completion_length=2)
     other.communicate(b"\n", timeout=60)
     assert [len(read_run(tmp_path / name).metrics) for name in ("run", "run/concurrent-1")] == [2, 3]
 
@@ -255,11 +260,11 @@ def test_the_rollout_log_leaves_room_for_the_saves(tmp_path, monkeypatch):
     def rollout_bytes():
         return sum(path.stat().st_size for path in tmp_path.glob("run/guard/rollouts/*"))
 
-    trainer = make_trainer(tmp_path, max_steps=12, save_strategy="steps", save_steps=12)
+    trainer = make_trainer(tmp_path, max_steps=6, save_strategy="steps", save_steps=6, max_completion_length=3)
     for_the_saves = bytes_to_save(trainer.model, with_optimizer=True) + bytes_to_save(trainer.model, False)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=for_the_saves + 30_000 - rollout_bytes()))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=for_the_saves + 15_000 - rollout_bytes()))
     trainer.train()
-    assert 0 < rollout_bytes() <= 30_000
+    assert 0 < rollout_bytes() <= 15_000
 
 
 def test_a_save_that_runs_out_of_room_is_made_again_without_the_rollouts(tmp_path, monkeypatch):
@@ -272,5 +277,5 @@ def test_a_save_that_runs_out_of_room_is_made_again_without_the_rollouts(tmp_pat
         save(*args, **kwargs)
 
     monkeypatch.setattr(torch, "save", save_under_a_quota)
-    trainer = train(tmp_path, save_strategy="steps", save_steps=3)
+    trainer = train(tmp_path, save_strategy="steps", save_steps=3, max_completion_length=3)
     assert why_not_whole(tmp_path / "run/checkpoint-3", with_optimizer=True) is None and not problems(trainer)

@@ -16,6 +16,7 @@ from tests.support.tiny import finding, logged, look, make_trainer, problems, pr
 from trl_grpo_guard.trainer import compat
 from trl_grpo_guard.trainer.loss import OwnKL
 
+pytestmark = pytest.mark.tiny(num_hidden_layers=1)
 METHODS = {name for part in compat.PARTS.values() for name in part.methods}
 NAMES = {name for part in compat.PARTS.values() for name in part.names}
 
@@ -134,6 +135,7 @@ def test_the_advice_on_rounded_updates_works_under_continuous_batching(tmp_path,
     # Under autocast, accelerate takes transformers' paged cache for a tensor, and raises.
     monkeypatch.setattr("accelerate.utils.operations.convert_to_fp32", lambda outputs: outputs)
     options = {"use_transformers_continuous_batching": True, "learning_rate": 1e-6, "max_steps": 2}
+    options["max_completion_length"] = 3
     options["transformers_continuous_batching_config"] = {"num_blocks": 64, "block_size": 16, "max_batch_tokens": 256}
     cast = train(tmp_path / "cast", bf16=True, **options)
     assert cast.model.dtype == torch.bfloat16 and "so set them or" in finding(cast, "update.no_effect").fix

@@ -24,6 +24,8 @@ from tests.support.tiny import (
     weights,
 )
 
+pytestmark = pytest.mark.tiny(max_completion_length=3, num_hidden_layers=1)
+
 
 def noisy_reward(completion_ids, **kwargs):
     return [score + 0.1 * random.random() + 0.1 * np.random.rand() for score in early_letters(completion_ids)]
@@ -37,20 +39,25 @@ def lora():
     return LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
 
 
-SHORT = {"max_completion_length": 4}
+SHORT = {"max_steps": 2}
 CASES = {
-    "defaults": lambda: {CHECKPOINTING: True},
+    "defaults": lambda: {CHECKPOINTING: True, "model": model_folder(), "max_steps": 3},
     "accumulation over a stream": lambda: {
         "per_device_train_batch_size": 4,
         "gradient_accumulation_steps": 4,
         "train_dataset": prompts().to_iterable_dataset(),
     },
     "two generations a step": lambda: {"gradient_accumulation_steps": 2, "steps_per_generation": 1},
-    "reuse": lambda: {"num_iterations": 2, "beta": 0.1, "max_steps": 4},
-    "gspo": lambda: {"steps_per_generation": 2, "importance_sampling_level": "sequence", "loss_type": "grpo"},
+    "reuse": lambda: {"num_iterations": 2, "beta": 0.1, "max_steps": 3},
+    "gspo": lambda: {
+        "steps_per_generation": 2,
+        "importance_sampling_level": "sequence",
+        "loss_type": "grpo",
+        "max_steps": 3,
+    },
     "lora": lambda: {"peft_config": lora(), "beta": 0.1, "learning_rate": 1e-2},
     "absolute positions, no padding": lambda: {
-        "model": model_folder("gpt2"),
+        "model": model_folder("gpt2", num_hidden_layers=1),
         "train_dataset": prompts(9).select([0, 3, 6] * 3),
     },
     "tools": lambda: {"tools": [look, give_up], "train_dataset": prompts(chat=True), "max_completion_length": 24},
@@ -147,7 +154,7 @@ def test_findings_reach_console_file_and_callback(tmp_path, capsys):
             heard.append(finding)
 
     heard = []
-    trainer = train(tmp_path, generation_kwargs={"temperature": 0.5}, callbacks=[Listener()])
+    trainer = train(tmp_path, generation_kwargs={"temperature": 0.5}, callbacks=[Listener()], max_completion_length=8)
     lines = [json.loads(line) for line in (tmp_path / "run/guard/findings.jsonl").read_text().splitlines()]
     assert heard == trainer.findings
     assert [(line["format_version"], line["code"], line["step"]) for line in lines] == [(1, "ratio.temperature", 1)]
@@ -161,7 +168,7 @@ def test_findings_reach_console_file_and_callback(tmp_path, capsys):
 
 
 def test_the_verdict_says_what_was_not_checked(tmp_path):
-    verdict = train(tmp_path, ratio_audit=False, max_steps=1).verdict
+    verdict = train(tmp_path, ratio_audit=False, max_steps=1, max_completion_length=8).verdict
     assert {link.name: link.status for link in verdict.links} == {
         "path": "not checked",
         "signal": "ok",

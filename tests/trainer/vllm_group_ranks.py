@@ -26,6 +26,8 @@ def seeds_of(engine_ranks):
         pytest.MonkeyPatch(),
         vllm_tensor_parallel_size=engine_ranks,
         reward_funcs=reward,
+        model=model_folder(num_hidden_layers=1),
+        max_completion_length=2,
         ddp_backend="gloo",
         shadow_dataset=prompts(40).select(range(32, 40)),
         callbacks=[Accidents(2, action=lambda model, _: model.lm_head.weight.data.fill_(torch.nan))],
@@ -39,6 +41,6 @@ def seeds_of(engine_ranks):
 
 
 if __name__ == "__main__":
-    model_folder()  # Once there is a process group, only rank 0 would save it.
+    model_folder(num_hidden_layers=1)  # Once there is a process group, only rank 0 would save it.
     load_onto_numbered_cpus()
     Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps([seeds_of(2), seeds_of(1)]))
