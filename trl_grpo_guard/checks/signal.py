@@ -74,7 +74,7 @@ def ties(history: History) -> Iterator[Outcome]:
     has_rollouts = history.has(Evidence.ROLLOUTS)
     latest = tied.recent(LASTING_STEPS, _GROUPS)
     stuck = history[keys.STUCK].between(latest.since - 1).mean
-    stretch = tied_stretch(history)
+    stretch = None if latest.mean < _ALIVE else tied_stretch(history)
     if latest.mean < _ALIVE and history.facts.objective.scales_by_batch and not has_rollouts:
         yield Passed()
         yield NotChecked("with rewards scaled by batch, the logs do not show which groups tie")

@@ -399,10 +399,11 @@ def find_fall(series: Series, least: float = 0.0, noise: float = 0.0, longest: i
             falls.append(fall)
         if points and points >= len(series):
             break
-    # A rise before the fall would pass for noise, so one more window starts at the peak.
-    from_the_peak = len(series) - int(series.smoothed(3).argmax())
-    if falls and not longest and from_the_peak < min(len(series), _LONGEST_UNBATCHED):
-        falls += filter(None, [_fall_in(series, from_the_peak, least, noise)])
+    if falls and not longest:
+        # A rise before the fall would pass for noise, so one more window starts at the peak.
+        from_the_peak = len(series) - int(series.smoothed(3).argmax())
+        if from_the_peak < min(len(series), _LONGEST_UNBATCHED):
+            falls += filter(None, [_fall_in(series, from_the_peak, least, noise)])
     return max(falls, key=lambda fall: fall.evidence, default=None)
 
 
@@ -459,9 +460,9 @@ def _falling_shapes(points: int, fewest_before: int) -> tuple[_Regression, list[
         for length in (2**power for power in range(points.bit_length()))
         for start in range(fewest_before, points - length // 2, max(min(length // 2, points // 8), 1))
     ]
-    places = np.arange(1, points + 1)
-    shapes = np.array([np.clip((places - start) / min(length, points - start), 0, 1) for start, length in drops])
-    return _Regression(-shapes), [start for start, _ in drops]
+    starts, lengths = np.array(drops).T[..., None]
+    shapes = np.clip((np.arange(1, points + 1) - starts) / np.minimum(lengths, points - starts), 0, 1)
+    return _Regression(-shapes), starts.ravel().tolist()
 
 
 def _capped_by_order(evidence: float, series: Series, held: Stretch, third: float, half: float, most: float) -> float:
