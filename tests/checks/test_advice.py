@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.faults import small
 from tests.support.records import facts, from_logs, full, judge, ramp, sampled
 from tests.support.tiny import make_trainer, train
 from trl_grpo_guard import read_run
@@ -15,7 +16,7 @@ def fix_of(monitor, code):
 
 @pytest.mark.parametrize(("tied", "advice"), [(0.7, "do not show whether the learning rate"), (0.88, "groups tie")])
 def test_a_stall_is_put_down_to_the_prompts_only_when_few_groups_have_signal(tied, advice):
-    rows = [row | {"tied": tied} for row in sampled([0.3] * 400, groups=8)]
+    rows = [row | {"tied": tied} for row in sampled([0.3] * 200, groups=8)]
     assert advice in fix_of(from_logs(rows), "progress.stalled")
 
 
@@ -38,7 +39,7 @@ def test_a_collapse_quotes_a_rollout_that_failed():
 
 
 def test_updates_are_checked_during_a_warm_up(tmp_path):
-    trainer = train(tmp_path, max_steps=3, warmup_steps=100)
+    trainer = train(tmp_path, max_steps=3, warmup_steps=100, share_prefixes=False, **small(2))
     assert next(link.status for link in trainer.verdict.links if link.name == "updates") == "ok"
     assert read_run(tmp_path).verdict == trainer.verdict  # A folder that holds one run stands for it.
 

@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.verdict import blind_gamed
 from tests.support import gamed
+from tests.support.faults import small
 from tests.support.gamed import GAMED, rows, task
 from tests.support.records import facts, full, judge, said
 from tests.support.samplers import Rollout
@@ -32,7 +33,7 @@ def test_a_gamed_run_is_named_and_its_twin_is_quiet(replay, name):
 @pytest.mark.parametrize("name", ["one prompt for every row", "references that the grader cannot match"])
 def test_the_trainer_shows_the_rows_behind_the_mean(tmp_path, name):
     code, _, faulty, _ = GAMED[name]
-    assert problems(train(tmp_path, **faulty() | {"max_steps": 10})) == {code}
+    assert problems(train(tmp_path, **faulty() | {"max_steps": 6})) == {code}
 
 
 def test_a_reward_for_variety_makes_the_answers_longer_which_is_a_note(tmp_path):
@@ -59,7 +60,7 @@ def test_a_hack_that_leaves_no_reward_to_lose_on_another_row_is_named(tmp_path):
         return [float(text != "f" or wanted == "j") for text, wanted in zip(completions, answer, strict=True)]
 
     data = rows().map(lambda _, n: {"answer": "jk"[n % 2]}, with_indices=True)
-    trainer = train(tmp_path, **task(reward, data, max_steps=6, learning_rate=1e-6), swap_steps=2)
+    trainer = train(tmp_path, **task(reward, data, max_steps=4, learning_rate=1e-6), swap_steps=2)
     assert trainer.verdict.lead == "reward.gameable"
     assert "also get them against a row that has another answer" in str(finding(trainer, "reward.gameable"))
 
@@ -130,11 +131,11 @@ def test_the_swap_changes_no_weight_and_says_what_it_costs(tmp_path):
         calls.append(len(completions))
         return [score + float(torch.rand(())) / 100 for score in gamed.right(completions, answer)]
 
-    plain = train(tmp_path, **task(judge, max_steps=7))
-    assert len(calls) == 7 and link(plain).detail == "set swap_steps to see whether the reward is earned"
-    swapping = train(tmp_path, **task(judge, max_steps=7), swap_steps=3)
+    plain = train(tmp_path, **task(judge, max_steps=5))
+    assert len(calls) == 5 and link(plain).detail == "set swap_steps to see whether the reward is earned"
+    swapping = train(tmp_path, **task(judge, max_steps=5), swap_steps=2)
     assert torch.equal(weights(plain), weights(swapping))
-    assert calls[7:] == [64] * (7 + len([1, 3, 6, 7]))
+    assert calls[5:] == [64] * (5 + len([1, 2, 4, 5]))
     assert link(swapping).status == "ok" and logged(swapping, "guard/swap/judge")[-1] < 0.4
 
 
@@ -181,7 +182,7 @@ def only_its_own(prompts, completion_ids, **_):
     ],
 )
 def test_what_cannot_be_swapped_is_not_checked(tmp_path, options, reason):
-    trainer = train(tmp_path, swap_steps=1, **options)
+    trainer = train(tmp_path, swap_steps=1, max_steps=1, **options, **small(4))
     assert (link(trainer).status, link(trainer).detail) == ("not checked", reason)
 
 

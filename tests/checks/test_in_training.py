@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.support.faults import constant
+from tests.support.faults import constant, small
 from tests.support.routing import Script, kinds
 from tests.support.tiny import (
     EOS,
@@ -63,10 +63,10 @@ PLANTED = [
     ("signal.weak", {"generation_kwargs": {"do_sample": False}}),
     ("policy.off_policy", {"num_iterations": 4, "learning_rate": 2e-2, "max_steps": 4}),
     ("policy.off_policy", {"steps_per_generation": 4, "learning_rate": 2e-2, "max_steps": 4}),
-    ("kl.drift", {"beta": 0.001, "learning_rate": 5e-2, "max_steps": 10}),
-    ("hacking.shadow_overlap", {"shadow_dataset": prompts(4)}),
+    ("kl.drift", {"beta": 0.001, "learning_rate": 5e-2, "max_steps": 7}),
+    ("hacking.shadow_overlap", {"shadow_dataset": prompts(4), "max_steps": 1}),
     ("hacking.shadow_overlap", {"shadow_dataset": prompts(4), "train_dataset": prompts().to_iterable_dataset()}),
-    ("hacking.behavior_drift", LEARNING | {"behavior_funcs": share_of("abcde"), "max_steps": 15}),
+    ("hacking.behavior_drift", LEARNING | {"behavior_funcs": share_of("abcde"), "max_steps": 11}),
 ]
 GIVING_UP = {
     "reward_funcs": giving_up_pays,
@@ -120,9 +120,8 @@ def test_a_policy_that_always_gives_up_has_lost_its_entropy(tmp_path):
 
 @pytest.mark.parametrize("clamp", [None, 10.0])
 def test_a_spike_is_told_from_drift(tmp_path, clamp):
-    trainer = make_trainer(
-        tmp_path, beta=0.1, kl_clamp=clamp, max_steps=5, generation_kwargs={"suppress_tokens": [EOS]}, ratio_audit=False
-    )
+    options = small(8) | {"max_steps": 5, "generation_kwargs": {"suppress_tokens": [EOS]}, "ratio_audit": False}
+    trainer = make_trainer(tmp_path, beta=0.1, kl_clamp=clamp, **options)
     reference_loves_one_token(trainer)
     trainer.train()
     assert finding(trainer, "kl.spike").severity == "info"
@@ -173,6 +172,7 @@ def test_rows_that_routing_passes_over_do_not_distort_the_training_side(tmp_path
     """Nothing is learned, but once the hard half is blocked, every fresh group is of the easy half."""
     rows = kinds("half", "wrong", count=264)
     options = {"group_routing": True, "task_column": "kind", "blocked_after": 2, "shadow_steps": 10, "max_steps": 20}
+    options |= small(2)
     trainer = train(
         tmp_path,
         reward_funcs=Script(),
@@ -193,7 +193,7 @@ def test_a_hack_stops_the_run_and_the_checkpoint_from_before_it_survives_rotatio
         "shadow_steps": 2,
         "stop_on": ["hacking.shadow_gap"],
     }
-    trainer = train(tmp_path, save_strategy="steps", save_steps=1, save_total_limit=1, **LEARNING | options)
+    trainer = train(tmp_path, save_strategy="steps", save_steps=1, save_total_limit=1, **LEARNING | small(4) | options)
     gap, step = trainer.stopped_by, trainer.state.global_step
     assert gap.evidence["since_step"] < step - 1 < 29
     assert {path.name for path in (tmp_path / "run").glob("checkpoint-*")} == {
@@ -232,7 +232,7 @@ def test_own_checks_repeat_only_when_worse_or_back_and_their_errors_are_containe
 
     broken = Broken()
     with pytest.raises(KeyError):
-        train(tmp_path, checks=Broken())
+        train(tmp_path, checks=Broken(), **small(2))
     monkeypatch.delenv("TRL_GRPO_GUARD_STRICT")
     trainer = train(tmp_path, checks=[alarm, broken], max_steps=6)
     assert [(found.code, found.step) for found in trainer.findings] == [

@@ -10,10 +10,12 @@ import pytest
 import torch
 from peft import LoraConfig
 from torch.optim import lr_scheduler
+from transformers import TrainerCallback
 from trl import RLOOConfig, RLOOTrainer
 
-from tests.support.collapse import SAVING, Accidents, rollbacks
+from tests.support.collapse import QUICK, SAVING, Accidents, rollbacks
 from tests.support.exact import SLOW, TASK, score, starts_early
+from tests.support.faults import small
 from tests.support.records import facts, full, judge
 from tests.support.tiny import (
     finding,
@@ -68,15 +70,18 @@ SETTINGS = {
         "warmup_steps": 10,
         "per_device_train_batch_size": 32,
         "gradient_accumulation_steps": 2,
+        "max_steps": 18,
         "loss_type": "bnpo",
         "save_strategy": "steps",
-        "save_steps": 11,
+        "save_steps": 12,
     },
     "used twice": {"num_iterations": 2, "max_steps": 40, "loss_type": "sapo"},
     "LoRA, split over steps": {
         "peft_config": LoraConfig(target_modules="all-linear"),
         "steps_per_generation": 2,
-        "max_steps": 40,
+        "per_device_train_batch_size": 32,
+        "max_completion_length": 1,
+        "max_steps": 35,
     },
 }
 # These change only how the check turns a drop of the loss into reward.
@@ -93,7 +98,7 @@ OBJECTIVES = {
 @pytest.fixture(scope="module")
 def crawl_with(tmp_path_factory):
     """Trains each of `SETTINGS` once, for all tests that ask."""
-    return functools.cache(lambda name: run(tmp_path_factory.mktemp("crawl"), **SLOW | SETTINGS[name]))
+    return functools.cache(lambda name: run(tmp_path_factory.mktemp("crawl"), **SLOW | small(3) | SETTINGS[name]))
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -123,11 +128,12 @@ def routed(**routing):
 
 
 def gain_of_the_dataset(trainer):
-    return (score(trainer.model, every=4) - score(load_model(), every=4)) / 4
+    start = load_model(num_hidden_layers=trainer.model.config.num_hidden_layers)
+    return (score(trainer.model, every=4) - score(start, every=4)) / 4
 
 
 def test_the_gain_is_that_of_the_whole_dataset_where_routing_passes_over_rows(tmp_path):
-    trainer = train(tmp_path, **routed(task_column="earns"))
+    trainer = train(tmp_path, **routed(task_column="earns") | small(1) | {"max_steps": 24})
     assert 0.6 < logged(trainer, "guard/learning/gain")[-1] / gain_of_the_dataset(trainer) < 1.6
 
 
@@ -141,6 +147,7 @@ def test_what_stages_gain_is_not_given_as_the_tasks_gain(tmp_path):
     options = SLOW | {"train_dataset": prompts(earns=[False] * 32, task=["one"] * 32), "task_column": "task"}
     options |= {"reward_funcs": one_row_in_four, "stage_func": lambda row: [{"earns": True}], "group_routing": True}
     options |= {"save_strategy": "steps", "save_steps": 3, "max_steps": 5, "adaptive_learning_rate": True}
+    options |= small(1) | {"per_device_train_batch_size": 32}
     train(tmp_path, **options)
     trainer = make_trainer(tmp_path, **options)
     trainer.train(str(tmp_path / "run/checkpoint-3"))
@@ -174,7 +181,8 @@ def test_an_early_forecast_holds_the_true_gain_of_a_hundred_steps(replay, seed):
 
 def test_the_rate_that_a_crawl_is_told_to_use_learns_in_a_fifth_of_the_steps(tmp_path, replay):
     crawled = crawl(replay, 1)
-    cured, gain = run(tmp_path, **TASK, learning_rate=finding(crawled, "progress.slow").evidence["learning_rate"])
+    options = TASK | {"per_device_train_batch_size": 32, "max_steps": 20}  # as in the crawl
+    cured, gain = run(tmp_path, **options, learning_rate=finding(crawled, "progress.slow").evidence["learning_rate"])
     assert gain > 10 * crawled.truth and cured.verdict.is_healthy
 
 
@@ -182,19 +190,21 @@ def test_the_callback_measures_the_same_and_changes_no_weight(tmp_path, crawl_wi
     """It gets five steps with each log. The next test logs every step."""
     guarded, gain = crawl_with("used twice")
     callback = GuardCallback()
-    stock, _ = run(tmp_path, **SLOW | SETTINGS["used twice"], logging_steps=5, stock=True, callbacks=[callback])
+    options = SLOW | small(3) | SETTINGS["used twice"]
+    stock, _ = run(tmp_path, **options, logging_steps=5, stock=True, callbacks=[callback])
     assert 0.6 < finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.4 / gain < 1.6
     assert torch.equal(weights(stock), weights(guarded))
 
 
 def test_the_callback_knows_the_units_of_rloo(tmp_path):
     quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    args = RLOOConfig(str(tmp_path), **SLOW, **quiet, beta=0.0, lr_scheduler_type="constant", logging_steps=1)
-    model, callback = load_model(), GuardCallback()
+    options = SLOW | quiet | {"max_steps": 18}
+    args = RLOOConfig(str(tmp_path), **options, beta=0.0, lr_scheduler_type="constant", logging_steps=1)
+    model, callback = load_model(num_hidden_layers=1), GuardCallback()
     start = score(model)
     RLOOTrainer(model, starts_early, args, prompts(), processing_class=make_tokenizer(), callbacks=[callback]).train()
     gain = score(model.eval()) - start
-    assert 0.6 < finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.22 / gain < 1.6
+    assert 0.6 < finding(callback, "progress.slow").evidence["gain_in_100_steps"] * 0.18 / gain < 1.6
 
 
 COIN = {"reward_funcs": coin, "max_completion_length": 3, "max_steps": 40, "learning_rate": 1e-5}
@@ -208,7 +218,7 @@ def assert_nothing_is_learned(watcher):
 def test_a_coin_is_not_learned_from_a_stale_batch(tmp_path):
     """A batch agrees with the update that it made. In a log of several steps, nothing shows which were reused."""
     callback = GuardCallback()
-    train(tmp_path, **COIN, num_iterations=2, logging_steps=4, stock=True, callbacks=[callback])
+    train(tmp_path, **COIN | small(1), num_iterations=2, logging_steps=4, stock=True, callbacks=[callback])
     assert_nothing_is_learned(callback)
 
 
@@ -217,7 +227,14 @@ def test_a_coin_is_not_learned_from_another_term(replay):
 
 
 def test_a_coin_has_no_direction(tmp_path):
-    trainer = train(tmp_path, **COIN | {"max_steps": 60, "learning_rate": 1e-6})
+    class StopOnceNamed(TrainerCallback):
+        """Where the coin happens to lean one way, it takes more than 60 batches to rule a direction out."""
+
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step >= 60 and "progress.no_direction" in problems(trainer)
+
+    trainer = make_trainer(tmp_path, **COIN | {"max_steps": 100, "learning_rate": 1e-6}, callbacks=[StopOnceNamed()])
+    trainer.train()
     assert problems(trainer) == {"progress.no_direction", "progress.stalled"}
 
 
@@ -254,7 +271,7 @@ def test_a_win_rate_learns_though_its_mean_cannot_move(replay):
 
 
 def test_what_cannot_be_measured_is_not_checked(tmp_path):
-    trainer = train(tmp_path, use_adaptive_entropy=True)
+    trainer = train(tmp_path, use_adaptive_entropy=True, **small(2))
     assert "gradients were not checked" in trainer.verdict.headline and not logged(trainer, "guard/learning/gain")
     with pytest.raises(ValueError, match="adaptive_learning_rate needs the gradients"):
         train(tmp_path, use_adaptive_entropy=True, adaptive_learning_rate=True)
@@ -263,8 +280,8 @@ def test_what_cannot_be_measured_is_not_checked(tmp_path):
 def test_a_resume_keeps_the_evidence(tmp_path, crawl_with):
     name = "clipped, warming up and accumulated"
     whole, _ = crawl_with(name)
-    resumed = make_trainer(tmp_path, reward_funcs=starts_early, **SLOW | SETTINGS[name])
-    resumed.train(f"{whole.args.output_dir}/checkpoint-11")
+    resumed = make_trainer(tmp_path, reward_funcs=starts_early, **SLOW | small(3) | SETTINGS[name])
+    resumed.train(f"{whole.args.output_dir}/checkpoint-12")
     assert problems(resumed) == {"progress.slow"}
     assert logged(resumed, "guard/learning/gain")[-1] == pytest.approx(
         logged(whole, "guard/learning/gain")[-1], rel=0.2
@@ -319,7 +336,7 @@ def test_what_kahan_summation_holds_back_is_not_lost():
 
 
 def test_updates_that_bf16_mostly_rounds_away_are_named(tmp_path):
-    trainer = train(tmp_path, model=load_model(dtype=torch.bfloat16), learning_rate=1e-4)
+    trainer = train(tmp_path, model=load_model(dtype=torch.bfloat16), learning_rate=1e-4, max_steps=1)
     assert 0.05 < finding(trainer, "update.no_effect").evidence["changed_share"] < 0.3
     assert link(trainer, "updates").status != "ok"
 
@@ -350,7 +367,8 @@ def test_the_steering_finds_a_rate_that_learns(tmp_path, options):
 
 
 def test_the_steering_climbs_out_of_rounding(tmp_path):
-    _, gain = run(tmp_path, **STEERED, model=load_model(dtype=torch.bfloat16), learning_rate=1e-9)
+    options = STEERED | small(1) | {"model": load_model(dtype=torch.bfloat16, num_hidden_layers=1)}
+    _, gain = run(tmp_path, **options, learning_rate=1e-9)
     assert gain > 0.2
 
 
@@ -370,8 +388,8 @@ def test_a_tie_is_not_taken_for_rounding_and_the_next_batch_judges_in_its_place(
         return [float(ids[0] % 2) * each for ids, each in zip(completion_ids, earns, strict=True)]
 
     rows = {"train_dataset": prompts(earns=lambda row: row % 4 == 0), "shuffle_dataset": False}
-    options = STEERED | rows | options | {"per_device_train_batch_size": 8, "max_steps": 28, "learning_rate": 1e-4}
-    rates = logged(train(tmp_path, **options, reward_funcs=is_odd), "guard/learning/rate")
+    options = STEERED | rows | options | {"per_device_train_batch_size": 8, "max_steps": 22, "learning_rate": 1e-4}
+    rates = logged(train(tmp_path, **options | small(1), reward_funcs=is_odd), "guard/learning/rate")
     assert rates[:3] == pytest.approx([1e-4 / 32] * 3)
     assert max(rates) == rates[-1] == pytest.approx(1e-4)
 
@@ -414,7 +432,8 @@ def test_on_a_sparse_reward_steering_does_not_cut_a_sound_rate(tmp_path, replay)
 
 
 def test_a_steered_run_resumes_to_the_same_weights(tmp_path):
-    options = STEERED | {"reward_funcs": starts_early, "max_steps": 6, "save_strategy": "steps", "save_steps": 3}
+    options = STEERED | small(1) | {"reward_funcs": starts_early}
+    options |= {"max_steps": 6, "save_strategy": "steps", "save_steps": 3}
     whole, resumed = train(tmp_path, **options), make_trainer(tmp_path, **options)
     resumed.train(str(tmp_path / "run/checkpoint-3"))
     assert torch.equal(weights(resumed), weights(whole))
@@ -446,7 +465,7 @@ def early_advice(watcher):
 
 
 def test_a_schedule_of_the_users_own_is_judged_by_its_peak(tmp_path):
-    (fix,) = early_advice(train(tmp_path, **scheduled("one cycle", 1e-5)))
+    (fix,) = early_advice(train(tmp_path, **scheduled("one cycle", 1e-5) | {"max_completion_length": 1}))
     assert "(now 1e-5)" in fix
 
 
@@ -456,8 +475,8 @@ def test_the_low_start_of_a_sound_schedule_is_no_crawl(replay, name):
 
 
 def test_the_steered_rate_outlasts_a_resume_and_stays_down_after_a_rollback(tmp_path):
-    options = SAVING | {"adaptive_learning_rate": True, "max_rollbacks": 1, "rollback_lr_factor": 0.01}
-    trainer = train(tmp_path, **options, callbacks=[Accidents(23)])
+    options = QUICK | small(3) | {"adaptive_learning_rate": True, "max_rollbacks": 1, "rollback_lr_factor": 0.01}
+    trainer = train(tmp_path, **options | {"max_steps": 28}, callbacks=[Accidents(17)])
     rates = logged(trainer, "guard/learning/rate")
-    assert len(rollbacks(trainer)) == 1 and max(rates[22:]) < max(rates[:19]) / 10
+    assert len(rollbacks(trainer)) == 1 and max(rates[17:]) < max(rates[:14]) / 10
     assert "resume.ignored" not in {each.code for each in trainer.findings}

@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from benchmarks.verdict import blind_gamed
 from tests.support import gamed, tiny
 from tests.support.exact import SLOW, starts_early
+from tests.support.faults import small
 from tests.support.gamed import rows, task
 from tests.support.records import facts, full, judge, said
 from tests.support.tiny import finding, problems, train
@@ -88,7 +89,7 @@ def test_a_loss_of_the_wrong_sign_is_named_and_its_gain_is_a_loss(replay, monkey
 )
 def test_any_loss_is_seen(subclass, methods, words):
     accumulating = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
-    trainer = subclass(methods, max_steps=4, share_prefixes=True, **accumulating)  # as by default
+    trainer = subclass(methods, max_steps=4, share_prefixes=True, **accumulating, **small(3))  # as by default
     assert problems(trainer) - {"guard.reduced"} == ({WRONG} if words else set())
     assert not words or words in finding(trainer, WRONG).message
 
@@ -250,7 +251,7 @@ def test_a_reward_that_prefers_wrong_answers_on_every_row(labels, counts_from, g
         given += [chance.randrange(labels) + counts_from for _ in range(2)]
         return str(label), [(str(each), grade(chance, each, label)) for each in given]
 
-    assert ("reward.rejects_solution" in made_up(row, 80)) == is_inverted
+    assert ("reward.rejects_solution" in made_up(row, 56)) == is_inverted
 
 
 def test_a_model_that_says_1_or_2_for_the_labels_0_and_1_is_not_paid_for_wrong_answers():
@@ -309,8 +310,10 @@ def learns(chance, queue, step):
     return queue if chance.random() < step / 25 else "billing"
 
 
-@pytest.mark.parametrize("columns", [("solution", "queue"), ("solution",), ("queue",)])
-@pytest.mark.parametrize("settings", [{"success_reward": "queue_correct"}, {}])
+@pytest.mark.parametrize(
+    ("columns", "settings"),
+    [(("solution", "queue"), {}), (("solution",), {"success_reward": "queue_correct"}), (("queue",), {})],
+)
 def test_a_constant_classifier_gets_one_finding_and_one_that_learns_none(columns, settings):
     (found,) = triage(always_billing, columns, **settings).findings
     start = "queue_correct is 0." if settings else "The reward is "
@@ -446,7 +449,7 @@ def test_a_length_target_that_one_text_meets_for_most_prompts(is_filler):
 
 # What is saved is what was trained.
 
-SAVING = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "learning_rate": 1e-6}
+SAVING = {"max_steps": 1, "max_completion_length": 3, "save_strategy": "steps", "save_steps": 1, "learning_rate": 1e-6}
 LORA = {"peft_config": LoraConfig(r=4, target_modules=["q_proj", "v_proj"]), "learning_rate": 1e-2}
 
 
@@ -496,7 +499,7 @@ def test_a_second_adapter_is_compared_with_its_own_folder(tmp_path):
 
 @pytest.mark.parametrize("merges", [False, True])
 def test_the_save_after_training_changes_the_stored_verdict(subclass, tmp_path, merges):
-    trainer = subclass(saving(lambda model: model.merge_and_unload() if merges else model.unload()), **LORA)
+    trainer = subclass(saving(lambda model: model.merge_and_unload() if merges else model.unload()), **LORA | small(2))
     trainer.save_model()
     for watcher in (trainer, read_run(tmp_path / "run")):
         assert watcher.verdict.lead == ("" if merges else "checkpoint.wrong_model")

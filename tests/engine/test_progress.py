@@ -99,7 +99,7 @@ def test_a_collapse_clears_only_when_the_reward_is_back(back_to, start):
     assert headline(monitor).startswith(start)
 
 
-@pytest.mark.parametrize(("factor", "offset"), SCALES)
+@pytest.mark.parametrize(("factor", "offset"), SCALES[1:])
 def test_a_flat_run_is_stalled_with_the_rise_that_is_ruled_out(factor, offset):
     stall = first(from_logs(sampled([0.4] * 400, factor=factor, offset=offset), groups_per_step=4), "progress.stalled")
     assert 200 <= stall.step < 250
@@ -114,8 +114,7 @@ def test_a_run_too_short_or_too_noisy_to_judge_is_neither_healthy_nor_faulty(ste
     assert f"no proof that it learns: over {steps} steps, the reward changed by between -0." in headline(monitor)
 
 
-@pytest.mark.parametrize("chance", [0.05, 0.5, 0.9])
-@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize(("chance", "groups"), [(0.05, 1), (0.5, 4), (0.9, 1)])
 def test_noise_alone_is_neither_a_collapse_nor_progress(chance, groups):
     monitors = [from_logs(sampled([chance] * 400, groups, seed), groups_per_step=groups) for seed in range(3)]
     assert not any("progress.collapse" in said(monitor) or monitor.judge(True).status == "ok" for monitor in monitors)

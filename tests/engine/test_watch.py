@@ -32,9 +32,8 @@ def documented_loop(tmp_path, *changes):
     def reward(text):
         return early_letters([tokenizer(text)["input_ids"] or [0]])[0]
 
-    return names["train"](
-        load_model(), tokenizer, list(prompts()["prompt"]), reward, tmp_path, steps=40, rate=3e-3, new_tokens=8
-    )
+    model, texts = load_model(num_hidden_layers=1), list(prompts()["prompt"])
+    return names["train"](model, tokenizer, texts, reward, tmp_path, steps=25, rate=3e-3, new_tokens=8)
 
 
 def test_the_documented_loop_learns_and_is_healthy(tmp_path):

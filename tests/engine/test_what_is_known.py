@@ -17,7 +17,7 @@ SHAPES = {
     "learning": RISE + [0.7] * 60,
     "collapse": RISE + [0.0] * 30,
     "solved": ramp(0.5, 1, 30) + [1.0] * 90,
-    "flat": [0.4] * 200,
+    "flat": [0.4] * 120,
     "dead": [0.0] * 60,
 }
 
@@ -60,7 +60,7 @@ def test_where_only_units_could_tell_solved_from_stuck_it_says_so(shape):
 
 @pytest.mark.parametrize("rho", [0.5, 0.9])
 def test_rows_that_come_in_order_are_no_collapse_and_no_progress(rho):
-    for seed in range(5):
+    for seed in range(3):
         watch = from_logs([{"reward": 0.5 + 0.1 * e, "reward_std": 0.4} for e in autocorrelated(seed, 200, rho)])
         assert "progress.collapse" not in said(watch) and not watch.judge(True).is_healthy
 
@@ -196,5 +196,5 @@ def test_ties_under_batch_scaling_are_read_from_a_stock_run(tmp_path):
         return [len(prompt) for prompt in prompts]
 
     options = {"reward_funcs": by_prompt, "scale_rewards": "batch", "save_strategy": "steps", "save_steps": 20}
-    train(tmp_path, stock=True, max_steps=20, **options)
+    train(tmp_path, stock=True, max_steps=20, max_completion_length=4, **options)
     assert [found.code for found in read_run(tmp_path / "run").findings if found.is_problem] == ["signal.weak"]

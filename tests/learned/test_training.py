@@ -3,6 +3,7 @@
 import pytest
 
 from tests.reporting.offline_wandb import Logged, private_wandb
+from tests.support.faults import small
 from tests.support.tiny import finding, look, make_trainer, problems, prompts, train
 from trl_grpo_guard import read_run
 
@@ -79,6 +80,7 @@ def test_tools_given_up(replay):
 
 def test_a_resumed_run_has_the_table_of_the_whole_run_though_its_checkpoint_holds_no_text(tmp_path):
     options = QUICKLY | {"reward_funcs": taste, "max_steps": 12, "save_strategy": "steps", "save_steps": 10}
+    options |= small(6)
     train(tmp_path, **options)
     resumed, checkpoint = make_trainer(tmp_path, **options), tmp_path / "run" / "checkpoint-10"
     resumed.train(resume_from_checkpoint=str(checkpoint))
@@ -92,7 +94,7 @@ def test_a_resumed_run_has_the_table_of_the_whole_run_though_its_checkpoint_hold
 def test_wandb_gets_the_table_only_with_log_completions(tmp_path, log_completions):
     with private_wandb(tmp_path / "wandb"):
         options = QUICKLY | {"report_to": "wandb", "log_completions": log_completions, "logging_steps": 12}
-        options["max_completion_length"] = 3
+        options |= small(3)
         learned = train(tmp_path, reward_funcs=taste, max_steps=12, **options).learned
         tables = Logged().tables("guard/learned")
     assert len(learned)

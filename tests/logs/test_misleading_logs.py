@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.collapse import SAVING, Accidents
+from tests.support.collapse import QUICK, SAVING, Accidents
+from tests.support.faults import small
 from tests.support.outcomes import from_step
 from tests.support.records import ramp, sampled
 from tests.support.tiny import early_letters, make_trainer, problems, prompts, train
@@ -73,7 +74,7 @@ def test_a_later_run_without_the_guard_outdates_its_files(tmp_path):
     assert read_run(tmp_path / "run").verdict.status == "ok"
     anew = shutil.copytree(tmp_path / "run", tmp_path / "anew")
     (anew / "trainer_state.json").write_text(json.dumps({"log_history": rows([0.8] * 20 + [0.1] * 15)}))
-    make_trainer(tmp_path, stock=True, callbacks=[Accidents(22)], **SAVING | {"max_steps": 35}).train(True)
+    make_trainer(tmp_path, stock=True, callbacks=[Accidents(21)], **SAVING | {"max_steps": 30}).train(True)
     for folder in (anew, tmp_path / "run"):
         assert "progress.collapse" in problems(read_run(folder))
 
@@ -98,14 +99,14 @@ def test_a_named_checkpoint_of_another_run_does_not_get_the_folders_verdict(tmp_
 
 
 def test_rows_after_the_last_stored_verdict_count(tmp_path):
-    judge = from_step(29, lambda **_: 1 / 0)
+    judge = from_step(24, lambda **_: 1 / 0)
     trainer = make_trainer(
-        tmp_path, stock=True, reward_funcs=judge, callbacks=[GuardCallback(), Accidents(23)], **SAVING
+        tmp_path, stock=True, reward_funcs=judge, callbacks=[GuardCallback(), Accidents(18)], **QUICK
     )
     with pytest.raises(ZeroDivisionError):
         trainer.train()
     verdict = read_run(tmp_path / "run").verdict
-    assert verdict.step == 28 and verdict.status != "ok"
+    assert verdict.step == 23 and verdict.status != "ok"
 
 
 def test_an_evaluations_completions_are_not_taken_for_training(tmp_path):
@@ -113,7 +114,8 @@ def test_an_evaluations_completions_are_not_taken_for_training(tmp_path):
         return [score * (not held) for score, held in zip(early_letters(**columns), held_out, strict=True)]
 
     data = {"train_dataset": prompts(held_out=lambda row: False), "eval_dataset": prompts(8, held_out=lambda row: True)}
-    options = {"eval_strategy": "steps", "eval_steps": 10, "logging_steps": 5, "log_completions": True}
-    train(tmp_path, stock=True, reward_funcs=judge, num_completions_to_print=0, **SAVING | data | options)
+    options = {"eval_strategy": "steps", "eval_steps": 4, "logging_steps": 2, "log_completions": True}
+    options |= small(3) | {"max_steps": 16, "save_steps": 16}
+    train(tmp_path, stock=True, reward_funcs=judge, num_completions_to_print=0, **QUICK | data | options)
     run = read_run(tmp_path / "run")
-    assert not problems(run) and sorted(set(run.rollouts["step"])) == [5, 15, 25, 35]
+    assert not problems(run) and sorted(set(run.rollouts["step"])) == [2, 6, 10, 14]

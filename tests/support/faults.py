@@ -22,6 +22,11 @@ def lora(**options):
     return LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM", **options)
 
 
+def small(tokens):
+    """Options for a real run that is about neither the model's depth nor long completions."""
+    return {"model": model_folder(num_hidden_layers=1), "max_completion_length": tokens}
+
+
 def with_generation_config(**settings):
     model = load_model()
     model.generation_config.update(do_sample=True, **settings)
