@@ -60,9 +60,6 @@ class Policy(Protocol):
     def beta(self) -> float: ...
 
     @property
-    def tool_names(self) -> list[str]: ...
-
-    @property
     def can_score_later(self) -> bool:
         """Whether the passes through the policy and the reference can wait until the kept rows are known."""
 
@@ -110,7 +107,9 @@ class Assembler:
         """Generate until the batch is full, and build it from the groups that have signal."""
         policy = self.policy
         # Between batches of solutions, the few that are sampled must show whether the real task has come within reach.
-        scheduler.begin_batch(step, policy.tool_names, real_only=self.teacher is not None and self.teacher.is_working)
+        scheduler.begin_batch(
+            step, self.facts.tool_names, real_only=self.teacher is not None and self.teacher.is_working
+        )
         rounds, draws = self._generate_until_full(scheduler)
         rollouts = Rollouts.concatenate([played.rollouts for played in rounds])
         kept = rollouts.routes == "train"

@@ -214,10 +214,6 @@ class TRLPolicy:
         return self.trainer.beta
 
     @property
-    def tool_names(self) -> list[str]:
-        return [tool.__name__ for tool in self.trainer.tools]
-
-    @property
     def can_score_later(self) -> bool:
         # Before 1.20, TRL works out vLLM's weights from its scores while it generates.
         args = self.trainer.args

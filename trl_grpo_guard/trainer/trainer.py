@@ -397,7 +397,8 @@ class GuardedGRPOTrainer(TRLTrainer):
                 of_the_first_rank = Ranks(self.accelerator).objects(logs)[0]
                 session.log_feed.take(step, numbers_in(of_the_first_rank), self.control.should_training_stop)
             elif row.get("eval_reward") is not None:
-                slices = self._observer.policy.slices.take_evaluation(self.num_generations_eval or 1)
+                group_size = self.num_generations_eval or 1
+                slices = {} if session.log_feed else self._observer.policy.slices.take_evaluation(group_size)
                 self._carry_out(session.monitor.evaluated(step, Logged.from_row(numbers_in(row), 0), slices=slices))
 
         if self.is_in_train:
