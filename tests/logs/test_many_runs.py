@@ -297,7 +297,7 @@ def growing(tmp_path, monkeypatch):
         path, rest, pages = write(tmp_path / "log.jsonl", ""), iter(parts), []
 
         def grow(seconds):
-            pages.extend(page.read_text() for page in tmp_path.glob("guard/log.html"))
+            pages.extend(page.read_text() for page in tmp_path.glob("guard/log.jsonl.html"))
             with path.open("a") as file:
                 file.write(next(rest))
 
@@ -322,7 +322,7 @@ def test_follow_reads_only_new_lines_and_ends_with_the_run(growing, monkeypatch,
     assert after["verdict"]["headline"] == read_run(path).verdict.headline and after["verdict"]["status"] == "error"
     assert (
         'http-equiv="refresh"' in pages[0]
-        and 'http-equiv="refresh"' not in path.with_name("guard").joinpath("log.html").read_text()
+        and 'http-equiv="refresh"' not in path.with_name("guard").joinpath("log.jsonl.html").read_text()
     )
 
 
@@ -339,7 +339,16 @@ def test_follow_says_again_how_old_a_killed_run_is(tmp_path, monkeypatch, capsys
     monkeypatch.setattr(time, "sleep", wait)
     assert main(["report", str(path), "--follow"]) == 130
     assert re.findall(r"its last step is (.*) old", capsys.readouterr().out) == ["0 s", "3 h"]
-    assert "its last step is 3 h old" in (tmp_path / "guard/log.html").read_text()
+    assert "its last step is 3 h old" in (tmp_path / "guard/log.jsonl.html").read_text()
+
+
+@pytest.mark.parametrize("paths", [["a", "b"], ["."]], ids=["named", "their folder"])
+def test_follow_waits_for_a_run_that_is_unreadable_for_a_moment_beside_one_that_has_ended(tmp_path, monkeypatch, paths):
+    going, ended = (json.dumps({"log_history": rows(RISE[:5]), "global_step": 5, "max_steps": end}) for end in (9, 5))
+    write(tmp_path / "a/trainer_state.json", ended)
+    second, texts = write(tmp_path / "b/trainer_state.json", going), [going[:20], ended]
+    monkeypatch.setattr(time, "sleep", lambda seconds: second.write_text(texts.pop(0)))
+    assert main(["report", *(str(tmp_path / path) for path in paths), "--follow"]) == 0 and not texts
 
 
 def test_follow_starts_over_after_a_resume_and_stops_at_a_failure(growing, capsys):

@@ -98,6 +98,13 @@ def test_a_named_checkpoint_of_another_run_does_not_get_the_folders_verdict(tmp_
     assert (run.verdict.step, problems(run)) == (8, set())
 
 
+def test_a_guarded_run_keeps_what_its_reader_has_to_say(tmp_path):
+    (tmp_path / "out.log").write_text("{'loss': 0.1, 'reward': 0.5}\n" * 5)
+    (tmp_path / "guard").mkdir()
+    (tmp_path / "guard/findings.jsonl").touch()
+    assert "The log has no step numbers" in str(read_run(tmp_path).verdict)
+
+
 def test_rows_after_the_last_stored_verdict_count(tmp_path):
     judge = from_step(24, lambda **_: 1 / 0)
     trainer = make_trainer(

@@ -238,5 +238,5 @@ def test_a_page_in_an_output_dir_is_kept_off_the_hub(tmp_path):
     write_report(store_stock_run(tmp_path / "stock", [0.5]))
     assert "guard/" in (tmp_path / "stock/.gitignore").read_text()
     (tmp_path / "log.jsonl").write_text('{"step": 1, "reward": 0.5}\n')
-    assert write_report(tmp_path / "log.jsonl") == tmp_path / "guard/log.html"
+    assert write_report(tmp_path / "log.jsonl") == tmp_path / "guard/log.jsonl.html"
     assert not (tmp_path / ".gitignore").exists()

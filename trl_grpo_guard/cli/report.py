@@ -17,7 +17,7 @@ from . import messages
 from .messages import UNPROVEN, InputError, exit_code, failures, naming
 
 SECONDS_BETWEEN_READS = 5
-_SECONDS_OF_SILENCE = 600  # after which a run is shown again, as the age of its last step is the only news
+_SECONDS_BETWEEN_RENEWALS = 600  # after which every run is judged and shown again
 
 Read = list[Run | Unreadable]
 
@@ -52,34 +52,34 @@ class Report:
             if isinstance(log, Log) and log.state == "unknown":  # It is being followed because it has not ended.
                 log.state = "running"
             run = earlier.get(log.place)
-            if run and run.log == log:
-                run.update_age()
-                read.append(run)
-            else:
-                read.append(judged(log))
+            read.append(run if run and run.log == log else judged(log))
         return read
 
     def _follow(self, reader: LogReader) -> Read:
         """Until every run has ended, or one fails."""
         runs: dict[str, Run] = {}
         shown: object = None
-        shown_at = 0.0
+        renewed_at = time.time()
         while True:
-            read = self._read_again(reader, runs)
+            # A killed run's log never changes, but its verdict says how old that is.
+            is_due = time.time() - renewed_at > _SECONDS_BETWEEN_RENEWALS
+            if is_due:
+                renewed_at = time.time()
+            read = self._read_again(reader, {} if is_due else runs)
             now = {each.place: each for each in read if isinstance(each, Run)}
             problems = [each for each in read if isinstance(each, Unreadable)]
             if not (runs or now or any(each.may_yet_begin for each in problems)):
                 return read
             # A read may fail for a moment: the network drops, or a checkpoint is half written.
             runs |= now
-            has_ended = now and not any(map(_is_going, now.values()))
+            is_awaited = self._is_few(read) and any(each.may_yet_begin for each in problems)
+            has_ended = now and not is_awaited and not any(map(_is_going, (runs if problems else now).values()))
             if has_ended or _failures([*now.values()], [name for name in self.fail_on if name != UNPROVEN]):
                 return read
             news = [(run.verdict.step, run.verdict.headline, len(run.findings)) for run in now.values()]
-            if now and (news != shown or time.time() - shown_at > _SECONDS_OF_SILENCE):
+            if now and (news != shown or is_due):
                 with pages_that_reload():
                     self._show(read)
-                shown_at = time.time()
             elif news != shown:
                 print(printable(f"Waiting: {problems[0].error}"), file=sys.stderr, flush=True)
             shown = news

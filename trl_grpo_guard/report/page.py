@@ -113,10 +113,7 @@ def write_report(run: "Run", other: "Run | None") -> Path:
 
 def _page_path(run: "Run") -> Path:
     """`report.html`, unless the folder may hold other runs too. Then the page is named after its log."""
-    name = run.log.name
-    source = run.log.source
-    stem = name.replace(source.name, source.stem, 1) if source else name
-    stem = re.sub(r"[^\w.-]+", "-", stem).strip("-.")[:100] or "report"
+    stem = re.sub(r"[^\w.-]+", "-", run.log.name).strip("-.")[:100] or "report"
     return run.log.folder / storage.GUARD_DIR / f"{stem}.html"
 
 

@@ -25,8 +25,6 @@ from .log import Log
 if TYPE_CHECKING:
     import pandas
 
-_AGE = "The run has not finished, and its last step is"
-
 
 def has_stored_verdict(log: Log) -> bool:
     """One from before there was a link for progress does not count."""
@@ -143,7 +141,7 @@ def _form_verdict(
     still_open = [finding for finding in findings if not (stored and stored.has_cleared(finding))]
     by_name = {link.name: link for link in links}
     passing = {name: link for name, link in by_name.items() if link.status in ("ok", "not checked")}
-    remarks = [*(stored.remarks if stored else []), *([] if has_ended else _age(log))]
+    remarks = [*(stored.remarks if stored else []), *log.remarks, *([] if has_ended else _age(log))]
     return form_verdict(step, [*log.findings, *added], [*still_open, *added_and_open], passing, has_ended, remarks)
 
 
@@ -152,16 +150,7 @@ def _age(log: Log) -> list[str]:
     written_at = log.written_at or (log.snapshot.written_at if log.snapshot else 0)
     if not written_at:
         return []
-    return [f"{_AGE} {duration(time.time() - written_at)} old."]
-
-
-def with_current_age(verdict: Verdict, log: Log) -> Verdict:
-    """Only the age of its last step changes in the verdict on a log that has not changed."""
-
-    def renewed(notes: list[str]) -> list[str]:
-        return [_age(log)[0] if note.startswith(_AGE) else note for note in notes]
-
-    return replace(verdict, notes=renewed(verdict.notes), remarks=renewed(verdict.remarks))
+    return [f"The run has not finished, and its last step is {duration(time.time() - written_at)} old."]
 
 
 def _require_rewards(log: Log) -> None:

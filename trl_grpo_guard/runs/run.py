@@ -27,7 +27,6 @@ from .judging import (
     scores_of,
     standing,
     stored_judgement,
-    with_current_age,
 )
 from .log import Log
 from .reading import LogReader, Unreadable, read_log
@@ -110,9 +109,6 @@ class Run:
         return self.verdict._repr_html_() + learned + self._latest_findings()._repr_html_()
 
     # The rest is for the command and the pages, and is no part of the public interface.
-
-    def update_age(self) -> None:
-        self.snapshot = replace(self.snapshot, verdict=with_current_age(self.verdict, self.log))
 
     @property
     def place(self) -> str:
