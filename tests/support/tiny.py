@@ -10,6 +10,7 @@ from pathlib import Path
 import accelerate.utils.imports
 import jinja2
 import torch
+import trl.trainer.grpo_trainer
 import trl.trainer.utils
 from datasets import Dataset
 from tokenizers import Tokenizer
@@ -122,6 +123,23 @@ def model_folder(architecture="llama", **overrides):
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
+
+
+_load = trl.trainer.grpo_trainer.create_model_from_path
+_LOADED = {}
+
+
+def _load_once(path, **options):
+    """Nothing changes a folder of `model_folder`, and a copy of its model takes a fifth of the time of loading."""
+    if not str(path).startswith(_MODELS.name) or torch.distributed.is_initialized():
+        return _load(path, **options)
+    key = path, repr(options)
+    if key not in _LOADED:
+        _LOADED[key] = _load(path, **options)
+    return copy.deepcopy(_LOADED[key])
+
+
+trl.trainer.grpo_trainer.create_model_from_path = _load_once
 
 
 def load_model(architecture="llama", dtype=torch.float32, **overrides):

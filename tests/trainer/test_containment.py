@@ -1,7 +1,5 @@
 """Each part of the guard that runs while it watches is made to raise in turn. The run must end as stock TRL's does."""
 
-import copy
-import functools
 import gc
 import sys
 import traceback
@@ -16,7 +14,7 @@ from transformers import TrainerCallback
 import trl_grpo_guard
 from tests.support.faults import nan_gradient
 from tests.support.routing import Script, kinds
-from tests.support.tiny import load_model, logged, make_trainer, problems, train, weights
+from tests.support.tiny import logged, make_trainer, problems, train, weights
 from trl_grpo_guard import GuardCallback, read_run
 from trl_grpo_guard.monitor.monitor import Monitor
 
@@ -57,17 +55,11 @@ class FromTheStart(TrainerCallback):
         self._action()
 
 
-@functools.cache
-def loaded_model():
-    return load_model(num_hidden_layers=1)
-
-
 def build(folder, adapter, action, **options):
-    run = RUN | {"model": copy.deepcopy(loaded_model())}  # A copy takes a seventh of the time of loading.
     if adapter == "callback":
         guard = GuardCallback()
-        return make_trainer(folder, stock=True, callbacks=[FromTheStart(action), guard], **run), guard
-    trainer = make_trainer(folder, callbacks=[FromTheStart(action)], **run | options)
+        return make_trainer(folder, stock=True, callbacks=[FromTheStart(action), guard], **RUN), guard
+    trainer = make_trainer(folder, callbacks=[FromTheStart(action)], **RUN | options)
     return trainer, trainer
 
 
