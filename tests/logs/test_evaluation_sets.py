@@ -66,6 +66,14 @@ def test_the_page_and_the_best_step_go_by_the_sets(tmp_path):
     assert (curves["evaluation"]["y"][0], curves["evaluation set 2"]["y"][0]) == (0.7, 0.05)
 
 
+def test_two_sets_that_tie_stay_two_and_another_ranks_echo_is_no_third(tmp_path):
+    """As TRL logs them up to 1.20."""
+    sets = [{"step": 1, f"eval_{name}_loss": 0, "eval_reward": score} for name, score in (("a", 1), ("b", 1), ("c", 0))]
+    path = write(tmp_path / "log.jsonl", lines([{"step": 1, "loss": 0, "reward": 1}, *sets[:2], *sets[1:], sets[2]]))
+    evaluated = read_run(path).metrics.filter(regex="^eval_reward").iloc[0]
+    assert evaluated.to_dict() == {"eval_reward": 1, "eval_reward/set_2": 1, "eval_reward/set_3": 0}
+
+
 @pytest.mark.parametrize(
     ("columns", "expected"),
     [

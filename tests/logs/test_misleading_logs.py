@@ -5,8 +5,10 @@ import math
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.support.collapse import QUICK, SAVING, Accidents
 from tests.support.faults import small
@@ -103,6 +105,20 @@ def test_a_guarded_run_keeps_what_its_reader_has_to_say(tmp_path):
     (tmp_path / "guard").mkdir()
     (tmp_path / "guard/findings.jsonl").touch()
     assert "The log has no step numbers" in str(read_run(tmp_path).verdict)
+
+
+def test_a_checkpoint_is_judged_by_its_own_settings_and_not_those_of_a_further_one(tmp_path):
+    for step, cap in ((100, 1024), (60, 64)):
+        (folder := tmp_path / f"checkpoint-{step}").mkdir()
+        (folder / "trainer_state.json").write_text(json.dumps({"log_history": rows(RISE[:step])}))
+        torch.save(SimpleNamespace(max_completion_length=cap), folder / "training_args.bin")
+    assert read_run(tmp_path / "checkpoint-60").log.settings["max_completion_length"] == 64
+
+
+def test_a_console_log_that_ends_in_ctrl_c_is_interrupted_on_the_page_too(tmp_path):
+    ending = TRACEBACK.rpartition("torch")[0] + "KeyboardInterrupt\n"
+    (tmp_path / "out.log").write_text("".join(f"{row}\n" for row in rows(RISE[:5])) + ending)
+    assert "Interrupted at step" in read_run(tmp_path / "out.log").report().read_text()
 
 
 def test_rows_after_the_last_stored_verdict_count(tmp_path):

@@ -73,7 +73,8 @@ class Report:
             # A read may fail for a moment: the network drops, or a checkpoint is half written.
             runs |= now
             is_awaited = self._is_few(read) and any(each.may_yet_begin for each in problems)
-            has_ended = now and not is_awaited and not any(map(_is_going, (runs if problems else now).values()))
+            states = {run.snapshot.state for run in (runs if problems else now).values()}
+            has_ended = now and not is_awaited and "running" not in states
             if has_ended or _failures([*now.values()], [name for name in self.fail_on if name != UNPROVEN]):
                 return read
             news = [(run.verdict.step, run.verdict.headline, len(run.findings)) for run in now.values()]
@@ -121,10 +122,6 @@ def _text(few: list[Run], runs: Runs | None, page: Path | None) -> str:
     if page:
         parts.append(f"Report: {page}")
     return printable("\n\n".join(parts))
-
-
-def _is_going(run: Run) -> bool:
-    return run.snapshot.state == "running" and run.log.state != "interrupted"
 
 
 def _details(run: Run) -> dict[str, object]:

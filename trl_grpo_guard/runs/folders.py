@@ -116,9 +116,15 @@ def wandb_files(folder: Path) -> list[Path]:
     return sorted(parts, key=lambda path: path.parent.name.removeprefix("offline-"))
 
 
-def read_settings(folder: Path, damaged: list[str], from_guard: bool = True) -> dict[str, Any]:
-    """From the guard's record, or else a `training_args.bin`. Files that cannot be read are added to `damaged`."""
-    paths = [state.with_name(_TRAINING_ARGS) for state in trainer_states(folder)]
+def read_settings(
+    folder: Path, damaged: list[str], from_guard: bool = True, source: Path | None = None
+) -> dict[str, Any]:
+    """From the guard's record, or else a `training_args.bin`. Files that cannot be read are added to `damaged`.
+
+    The one beside the log's `source` comes first, as other checkpoints in the folder may be another run's.
+    """
+    states = sorted(trainer_states(folder), key=lambda state: state != source)
+    paths = [state.with_name(_TRAINING_ARGS) for state in states]
     if from_guard:
         paths.insert(0, folder / storage.GUARD_DIR / storage.SETTINGS_FILE)
     for path in filter(Path.is_file, paths):

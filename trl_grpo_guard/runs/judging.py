@@ -68,7 +68,7 @@ def new_judgement(log: Log, completions: "pandas.DataFrame | None") -> tuple[lis
     elif log.finished or (log.state == "unknown" and not was_guarded):
         state = "finished"
     else:
-        state = "crashed" if log.error else "running"
+        state = "crashed" if log.error or log.state == "interrupted" else "running"
     has_ended = state in ("finished", "stopped")
     verdict = monitor.judge(has_ended, log.remarks if has_ended else [*log.remarks, *_age(log)])
 

@@ -382,10 +382,12 @@ def _by_step(rows: Iterable[Row]) -> list[Row]:
         if known is None:
             by_step[step] = row
         elif "eval_reward" in row and "eval_reward" in known and not is_training(row):
-            # This is another set under the same key, unless another rank echoes the last.
+            # This is another set under the same key, unless another rank echoes one. Two sets may tie, but each
+            # has its name in `eval_NAME_loss`.
             sets = [value for key, value in known.items() if key == "eval_reward" or key.startswith(EVALUATION_SET)]
-            if row["eval_reward"] not in sets:
-                known[evaluation_key(len(sets) + 1)] = row["eval_reward"]
+            has_new_name = any(key.endswith("_loss") for key in row.keys() - known.keys())
+            if has_new_name or row["eval_reward"] not in sets:
+                by_step[step] = row | known | {evaluation_key(len(sets) + 1): row["eval_reward"]}
         else:
             known.update(row)
     return [by_step[step] for step in sorted(by_step)]

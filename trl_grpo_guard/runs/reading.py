@@ -329,7 +329,7 @@ def _with_settings_and_findings(log: Log) -> Log | Unreadable:
     """The guard's findings and verdict are in its files, or else in its tables in W&B."""
     try:
         if not log.name:
-            log.settings |= folders.read_settings(log.folder, log.damaged, log.owns_guard_files)
+            log.settings |= folders.read_settings(log.folder, log.damaged, log.owns_guard_files, log.source)
         if log.has_guard_files:
             _add_guard_files(log)
         else:
