@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 PAD, END, UNKNOWN = "<pad>", "<end>", "<unk>"
@@ -62,10 +62,16 @@ def tiny_llama(tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
         return LlamaForCausalLM(config)
 
 
+def _padded(rows: Sequence[list[int]], filler: int) -> torch.Tensor:
+    """A tensor for each row, as `pad_sequence` takes them, would cost a twentieth of a warm start."""
+    width = max(map(len, rows))
+    return torch.from_numpy(np.array([row + [filler] * (width - len(row)) for row in rows], dtype=np.int64))
+
+
 def token_losses(model: LlamaForCausalLM, examples: Sequence[Example]) -> torch.Tensor:
     """Negative log-probability of each label, of shape (examples, tokens), and 0 where there is no label."""
-    inputs = pad_sequence([torch.tensor(ids) for ids, _ in examples], batch_first=True)
-    labels = pad_sequence([torch.tensor(ids) for _, ids in examples], batch_first=True, padding_value=IGNORED)
+    inputs = _padded([ids for ids, _ in examples], 0)
+    labels = _padded([ids for _, ids in examples], IGNORED)
     # The padding is on the right, where causal attention never looks, so no mask is needed.
     logits = model(input_ids=inputs.to(model.device), use_cache=False).logits
     return cross_entropy(logits.flatten(0, 1), labels.flatten().to(model.device), reduction="none").view_as(labels)
