@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -21,15 +23,22 @@ def test_only_the_exact_sum_is_rewarded():
 
 
 def test_the_computed_chance_of_success_is_that_of_sampling(tmp_path, monkeypatch):
-    monkeypatch.setattr(addition, "WARM_START_STEPS", 60)
+    monkeypatch.setattr(addition, "WARM_START_STEPS", 30)
+    monkeypatch.setattr(addition, "WARM_START_BATCH", 8)
     folder = addition.build_model(str(tmp_path))
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     torch.manual_seed(0)
-    prompt = tokenizer("123+456=", return_tensors="pt")
+    prompts = tokenizer(["123+456="] * 64, return_tensors="pt")
     sampled = model.generate(
-        **prompt, do_sample=True, top_k=0, max_new_tokens=5, return_dict_in_generate=True, output_scores=True
+        **prompts, do_sample=True, top_k=0, max_new_tokens=5, return_dict_in_generate=True, output_scores=True
     )
-    digits = tokenizer.decode(sampled.sequences[0, 8:], skip_special_tokens=True)
-    chance = model.compute_transition_scores(sampled.sequences, sampled.scores, normalize_logits=True).sum().exp()
-    computed = chances_of_sums(model, tokenizer, [{"prompt": "123+456=", "solution": digits}])
-    assert computed.item() == pytest.approx(chance.item(), rel=1e-3)
+    chances = model.compute_transition_scores(sampled.sequences, sampled.scores, normalize_logits=True).sum(dim=1).exp()
+    texts = tokenizer.batch_decode(sampled.sequences[:, 8:])
+    # Only four digits and then the end can be a row's solution.
+    chance_of = {
+        text[:4]: chance
+        for text, chance in zip(texts, chances.tolist(), strict=True)
+        if re.fullmatch(r"\d{4}<end>", text)
+    }
+    computed = chances_of_sums(model, tokenizer, [{"prompt": "123+456=", "solution": digits} for digits in chance_of])
+    assert chance_of and computed.tolist() == pytest.approx(list(chance_of.values()), rel=1e-3)

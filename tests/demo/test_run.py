@@ -87,7 +87,7 @@ def test_the_manual_s_example_climbs_its_stages_with_step_rewards(folder, tmp_pa
     page = (Path(__file__).parents[2] / "docs/example.md").read_text()
     script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     names = {}
-    exec(script.replace("max_steps=100", "max_steps=20"), names)
+    exec(script.replace("max_steps=100", "max_steps=12, logging_steps=4"), names)
     trainer = names["trainer"]
     task = trainer.ledger["missing items"]
     assert task.stage > 1 and task.stages == 6 and max(logged(trainer, "guard/routing/stage_share")) > 0.5
@@ -96,7 +96,7 @@ def test_the_manual_s_example_climbs_its_stages_with_step_rewards(folder, tmp_pa
 
 @mock.patch.dict(os.environ)
 def test_the_demo_runs_twice_in_one_folder(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(long_desk, "STEPS", 20)
+    monkeypatch.setattr(long_desk, "STEPS", 2)
     monkeypatch.setattr(desk, "TRAIN_ROWS", 100)
     monkeypatch.setattr(desk, "TEST_ROWS", 20)
     monkeypatch.setattr(run, "FEWEST_COLLAPSE_STEPS", 2)

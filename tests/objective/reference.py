@@ -4,11 +4,18 @@ import math
 import statistics
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 
-def logps_of(model, prompt, completion):
-    logits = model(input_ids=torch.tensor([prompt + completion])).logits[0]
-    return [logits[len(prompt) + place - 1].log_softmax(dim=0)[token] for place, token in enumerate(completion)]
+def logps_of(model, rows):
+    """For each row, the log-prob of each token of its completion. No token attends to the padding on its right."""
+    sequences = [torch.tensor(row["prompt"] + row["completion"]) for row in rows]
+    ids = pad_sequence(sequences, batch_first=True)
+    of_next = model(input_ids=ids).logits[:, :-1].log_softmax(dim=2).gather(2, ids[:, 1:, None])[..., 0]
+    return [
+        logps[len(row["prompt"]) - 1 :][: len(row["completion"])].unbind()
+        for logps, row in zip(of_next, rows, strict=True)
+    ]
 
 
 def k3(logp, reference):
@@ -70,8 +77,8 @@ def correction(row, place, args):
     return min(weight, cap) if mode.endswith("truncate") else weight * (weight <= cap)
 
 
-def token_losses(model, row, args, beta):
-    logps, level = logps_of(model, row["prompt"], row["completion"]), args.importance_sampling_level
+def token_losses(logps, row, args, beta):
+    level = args.importance_sampling_level
     low, high = 1 - args.epsilon, 1 + (args.epsilon_high or args.epsilon)
     losses = []
     for segment in segments(row["mask"], level):
@@ -103,7 +110,7 @@ def token_losses(model, row, args, beta):
 
 def loss_of(model, rows, args, beta):
     """Over all the rows of one optimizer step."""
-    by_row = [token_losses(model, row, args, beta) for row in rows]
+    by_row = [token_losses(logps, row, args, beta) for logps, row in zip(logps_of(model, rows), rows, strict=True)]
     if args.loss_type in ("grpo", "sapo"):
         return sum(sum(losses) / len(losses) for losses in by_row) / len(rows)
     total = sum(sum(losses) for losses in by_row)

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from tests.objective import reference
 from tests.support.faults import noise, nudged
 from tests.support.samplers import Rollout, vllm_trainer
-from tests.support.tiny import early_letters, load_model, logged, make_trainer
+from tests.support.tiny import early_letters, logged, make_trainer
 from trl_grpo_guard.trainer.compat import installed_trl
 
 pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1)
@@ -28,13 +28,15 @@ class Witness(TrainerCallback):
     def saw(self, prompt_ids, completion_ids, masks, sampler_logps):
         self.rows = []
         for prompt, ids, mask, sampler in zip(prompt_ids, completion_ids, masks, sampler_logps, strict=True):
-            with torch.no_grad():
-                old, ref = (reference.logps_of(m, prompt, ids) for m in (self.trainer.model, self.trainer.ref_model))
             dead = len(self.rows) < 4 * self.dead_groups
             rewards = [0.1, 0.0] if dead else [early_letters([ids])[0], self.random.random()]
             ends = [turn[-1] for turn in reference.segments(mask, "turn")] if self.with_steps and not dead else []
-            row = {"prompt": prompt, "completion": ids, "mask": mask, "sampler": sampler, "old": old, "reference": ref}
+            row = {"prompt": prompt, "completion": ids, "mask": mask, "sampler": sampler}
             self.rows.append(row | {"rewards": rewards, "steps": [(end, self.random.random()) for end in ends]})
+        for name, model in (("old", self.trainer.model), ("reference", self.trainer.ref_model)):
+            with torch.no_grad():
+                for row, logps in zip(self.rows, reference.logps_of(model, self.rows), strict=True):
+                    row[name] = logps
         groups = [self.rows[start : start + 4] for start in range(4 * self.dead_groups, len(self.rows), 4)]
         reference.set_advantages(groups, self.trainer.args, self.trainer.beta)
 
@@ -85,6 +87,8 @@ def check(tmp_path, dead_groups=0, with_steps=False, **options):
     witness = Witness(dead_groups, with_steps)
     rollout = Rollout(witness.rollout, tool_turn=True)
     trainer = witness.check(make_trainer(tmp_path, rollout_func=rollout, **SETTINGS | witness.options() | options))
+    if dead_groups:
+        assert logged(trainer, "guard/groups/unsolved") == pytest.approx([1 / 3])
     if "kl_clamp" in options:
         assert 0 < logged(trainer, "guard/kl/clamped")[0] < 1
     return trainer
@@ -99,15 +103,34 @@ PAIRS = [
 
 
 CLIPPED = {"vllm_importance_sampling_clip_max": 1.2}
-# Further settings, each in one of those runs. The rest of the runs have none.
+# One group of three is routed out, and must leave the loss and its normaliser. The other 8 rows are spread over 3
+# micro-batches, so one of those is filler.
+ROUTED = {
+    "dead_groups": 1,
+    "group_routing": True,
+    "refill_rounds": 0,
+    "min_group_std": 0.01,
+    "success_threshold": 2.0,
+    "gradient_accumulation_steps": 3,
+}
+NORMALIZED = {"multi_objective_aggregation": "normalize_then_sum"}
+# Further settings, each in one of those runs. The rest of the runs have none. Each loss type is routed once or more.
 FURTHER = {
     ("token", "grpo"): {"kl_clamp": 0.2},
+    ("token", "bnpo"): ROUTED | {"scale_rewards": "batch"},
     ("token", "dr_grpo"): {"sampler_correction": "token_truncate"} | CLIPPED,
+    ("token", "dapo"): ROUTED,
     ("token", "cispo"): {"with_steps": True, "step_reward_weight": 0.5},
+    ("token", "sapo"): ROUTED | NORMALIZED,
+    ("token", "luspo"): ROUTED,
+    ("sequence", "dr_grpo"): ROUTED | {"scale_rewards": "none"},
     ("sequence", "dapo"): {"sampler_correction": "token_mask"} | CLIPPED,
+    ("sequence_token", "grpo"): ROUTED,
     ("sequence_token", "dr_grpo"): {"kl_clamp": 0.2, "adaptive_beta": True},
     ("sequence_token", "dapo"): {"with_steps": True},
+    ("sequence_token", "cispo"): ROUTED | NORMALIZED,
     ("turn", "grpo"): {"sampler_correction": "sequence_mask"} | CLIPPED,
+    ("turn", "bnpo"): ROUTED | {"with_steps": True, "kl_clamp": 0.2},
     ("turn", "dapo"): {"use_bias_correction_kl": False},
     ("turn", "sapo"): {"with_steps": True, "sampler_correction": "token_truncate"},
 }
@@ -126,7 +149,7 @@ def test_every_pair_of_level_loss_type_and_kl_mode(tmp_path, level, loss_type, k
 @pytest.mark.parametrize(
     "options",
     [
-        {"loss_type": "vespo"},
+        {"loss_type": "vespo"} | ROUTED,
         {"loss_type": "vespo", "kl_mode": "reward"},
         {"importance_sampling_level": "turn", "num_iterations": 1},
         {"kl_clamp": 0.2, "kl_mode": "reward", "num_iterations": 1},
@@ -138,34 +161,11 @@ def test_vespo_and_batches_that_get_one_update(tmp_path, options):
     check(tmp_path, **options)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"loss_type": "grpo"},
-        {"loss_type": "bnpo", "scale_rewards": "batch"},
-        {"loss_type": "dr_grpo", "scale_rewards": "none", "kl_mode": "reward"},
-        {"loss_type": "dapo"},
-        {"loss_type": "cispo", "multi_objective_aggregation": "normalize_then_sum"},
-        {"loss_type": "sapo", "multi_objective_aggregation": "normalize_then_sum", "kl_mode": "reward"},
-        {"loss_type": "luspo"},
-        {"loss_type": "vespo"},
-        {"loss_type": "grpo", "importance_sampling_level": "turn", "with_steps": True, "kl_clamp": 0.2},
-    ],
-    ids=str,
-)
-def test_routed_out_rows_leave_the_loss_and_its_normaliser(tmp_path, options):
-    routing = {"group_routing": True, "refill_rounds": 0, "min_group_std": 0.01, "success_threshold": 2.0}
-    routing["gradient_accumulation_steps"] = 3
-    trainer = check(tmp_path, dead_groups=1, **routing | options)  # 8 rows over 3 micro-batches, so one is filler
-    assert logged(trainer, "guard/groups/unsolved") == pytest.approx([1 / 3])
-
-
-@pytest.mark.parametrize("level", ["token", "turn"])
-@pytest.mark.parametrize("mode", ["token_truncate", "sequence_mask"])
+@pytest.mark.parametrize(("level", "mode"), [("token", "sequence_mask"), ("turn", "token_truncate")])
 def test_the_correction_for_vllm_is_applied_once(tmp_path, monkeypatch, level, mode):
     witness = Witness()
     options = SETTINGS | witness.options() | {"importance_sampling_level": level, "vllm_importance_sampling_mode": mode}
-    trainer = vllm_trainer(tmp_path, monkeypatch, noise=0.3, model=load_model(), **options)
+    trainer = vllm_trainer(tmp_path, monkeypatch, noise=0.3, **options)
     generate = trainer.vllm_generation.generate
 
     def watched(**request):

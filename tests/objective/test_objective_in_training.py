@@ -4,10 +4,10 @@ import torch
 from tests.support.faults import constant, edited, lora, noise
 from tests.support.routing import Script, kinds
 from tests.support.samplers import Rollout, vllm_trainer
-from tests.support.tiny import finding, logged, make_trainer, problems, prompts, train, weights
+from tests.support.tiny import finding, logged, make_trainer, model_folder, problems, prompts, train, weights
 from trl_grpo_guard import steps_by_turn
 
-pytestmark = pytest.mark.tiny(share_prefixes=False)
+pytestmark = pytest.mark.tiny(share_prefixes=False, num_hidden_layers=1, max_completion_length=3)
 
 
 @pytest.mark.parametrize(("kl_mode", "adapter"), [("loss", True), ("reward", False)])
@@ -16,7 +16,6 @@ def test_beta_follows_the_kl_of_each_step(tmp_path, kl_mode, adapter):
     options |= {
         "per_device_train_batch_size": 8,
         "gradient_accumulation_steps": 2,
-        "max_completion_length": 3,
         "peft_config": lora() if adapter else None,
     }
     trainer = train(tmp_path, adaptive_beta=True, kl_target=1e-5, beta_max=0.1, kl_mode=kl_mode, max_steps=8, **options)
@@ -26,7 +25,7 @@ def test_beta_follows_the_kl_of_each_step(tmp_path, kl_mode, adapter):
 
 def test_kl_in_the_reward_holds_the_policy_near_the_reference(tmp_path):
     def late_kl(**options):
-        trainer = train(tmp_path, kl_mode="reward", kl_target=0.05, max_completion_length=3, **options)
+        trainer = train(tmp_path, kl_mode="reward", kl_target=0.05, model=model_folder(), **options)
         return sum(logged(trainer, "guard/kl/value")[-15:]) / 15
 
     held, free = late_kl(adaptive_beta=True, max_steps=50), late_kl(beta=1e-9, max_steps=25)
@@ -34,9 +33,10 @@ def test_kl_in_the_reward_holds_the_policy_near_the_reference(tmp_path):
 
 
 def test_with_no_target_given_beta_leaves_room_for_learning(tmp_path, capsys):
-    alone = train(tmp_path, adaptive_beta=True, max_steps=50)
+    options = {"adaptive_beta": True, "max_steps": 50, "max_completion_length": 8}
+    alone = train(tmp_path, **options)
     assert "kl_target was not given" in "".join(capsys.readouterr())
-    held = train(tmp_path, adaptive_beta=True, kl_target=0.1, max_steps=50)
+    held = train(tmp_path, kl_target=0.1, **options)
     assert "kl_target was not given" not in "".join(capsys.readouterr())
     assert problems(alone) == set()
     assert logged(alone, "guard/kl/value")[-1] > 2 * logged(held, "guard/kl/value")[-1]
@@ -46,7 +46,7 @@ def test_with_no_target_given_beta_leaves_room_for_learning(tmp_path, capsys):
 @pytest.mark.parametrize(("accumulation", "per_generation", "iterations"), [(1, 1, 2), (4, 2, 3)])
 def test_gspo_says_at_the_start_what_makes_it_differ_from_grpo(tmp_path, accumulation, per_generation, iterations):
     options = {"gradient_accumulation_steps": accumulation, "steps_per_generation": per_generation}
-    options |= {"importance_sampling_level": "sequence", "max_steps": 6, "max_completion_length": 3}
+    options |= {"importance_sampling_level": "sequence", "max_steps": 3}
     with pytest.warns(UserWarning, match=f"changes nothing.*num_iterations={iterations} or more.*epsilon=3e-4"):
         make_trainer(tmp_path, **options)
     advised = train(tmp_path, num_iterations=iterations, loss_type="grpo", epsilon=3e-4, epsilon_high=4e-4, **options)
@@ -55,8 +55,9 @@ def test_gspo_says_at_the_start_what_makes_it_differ_from_grpo(tmp_path, accumul
 
 
 def test_the_kl_of_a_step_is_weighted_by_tokens_whatever_the_accumulation(tmp_path):
-    whole = train(tmp_path, beta=0.1, max_steps=2)
-    split = train(tmp_path, beta=0.1, max_steps=2, per_device_train_batch_size=2, gradient_accumulation_steps=8)
+    options = {"beta": 0.1, "max_steps": 2, "max_completion_length": 8}  # so that the lengths differ
+    whole = train(tmp_path, **options)
+    split = train(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=8, **options)
     assert logged(split, "guard/kl/value")[1] == pytest.approx(logged(whole, "kl")[1], rel=1e-3)
     assert logged(split, "kl")[1] != pytest.approx(logged(whole, "kl")[1], rel=1e-3)
 
@@ -109,11 +110,12 @@ def test_masked_tokens_and_padding_do_not_change_the_update(tmp_path):
     ],
 )
 def test_a_level_that_cannot_help_is_mentioned_once(tmp_path, options, codes):
-    assert [found.code for found in train(tmp_path, max_steps=4, learning_rate=1e-4, **options).findings] == codes
+    trainer = train(tmp_path, max_steps=4, learning_rate=1e-4, max_completion_length=8, **options)
+    assert [found.code for found in trainer.findings] == codes
 
 
 def test_sequence_weights_that_starve_long_completions_are_reported(tmp_path, monkeypatch):
-    options = {"max_completion_length": 40, "max_steps": 4}
+    options = {"max_completion_length": 40, "max_steps": 1, "per_device_train_batch_size": 64}
     under_vllm = vllm_trainer(tmp_path, monkeypatch, sampling={"temperature": 0.5}, **options)
     under_vllm.train()
     assert "vllm_importance_sampling_mode='token_truncate'" in finding(under_vllm, "correction.starved").fix

@@ -78,6 +78,6 @@ def test_diagnose_finds_faults_and_changes_nothing(tmp_path, code):
 
 
 def test_diagnose_after_training_does_not_blame_the_reference(tmp_path):
-    diagnosis = train(tmp_path, beta=0.1, max_steps=1).diagnose()
+    diagnosis = train(tmp_path, beta=0.1, max_steps=1, share_prefixes=False, max_completion_length=3).diagnose()
     assert diagnosis == []
     assert {link.name: link.status for link in diagnosis.verdict.links}["reference"] == "not checked"

@@ -66,7 +66,7 @@ REPLAYED = [
 ]
 NOTES = {
     "bf16 weights": "ratio.precision",
-    "a bf16 sampler": "ratio.precision",
+    "a bf16 sampler as the policy sharpens": "ratio.precision",
     "gspo": "ratio.reused_batch",
     "a mastered format and an idle penalty": "reward.constant",
 }
@@ -89,12 +89,13 @@ def test_healthy_rewards_raise_no_warning_in_as_many_steps_as_a_faulty_one_gets(
 
 
 def test_full_marks_from_the_start_are_only_a_note_in_a_run_of_under_32_groups(tmp_path):
-    trainer = train(tmp_path, reward_funcs=constant(1.0), beta=0.04, max_steps=6)
+    trainer = train(tmp_path, reward_funcs=constant(1.0), beta=0.04, max_steps=6, share_prefixes=False)
     assert [(found.code, found.severity) for found in trainer.findings] == [("reward.saturated", "info")]
 
 
 def test_several_updates_from_one_generation_count_as_reuse(tmp_path):
-    assert [found.code for found in train(tmp_path, steps_per_generation=2).findings] == ["ratio.reused_batch"]
+    trainer = train(tmp_path, steps_per_generation=2, max_steps=2, share_prefixes=False)
+    assert [found.code for found in trainer.findings] == ["ratio.reused_batch"]
 
 
 TOGETHER = {
@@ -126,8 +127,15 @@ def test_several_causes_can_hold_at_once(tmp_path, causes):
     assert sum(found.evidence["share"] for found in at_first) == pytest.approx(1)
 
 
-def test_a_finding_proves_its_cause_and_says_where_the_setting_came_from(tmp_path):
-    trainer = train(tmp_path, model=with_generation_config(typical_p=0.7), max_steps=12)
+def test_a_finding_proves_its_cause_and_its_source_in_one_round_of_experiments(tmp_path):
+    model = with_generation_config(typical_p=0.7)
+    trainer = make_trainer(tmp_path, model=model, max_steps=12, learning_rate=1e-4, share_prefixes=False)
+    alone = []
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, inputs: alone.append(len(inputs["input_ids"]) == 1), with_kwargs=True
+    )
+    trainer.train()
+    assert sum(alone) == 8
     (found,) = trainer.findings
     assert "typical_p=0.7 (from the model's generation_config)" in found.message
     assert found.evidence["gap"] == logged(trainer, "guard/ratio/sampler_gap")[0] > 0.1
@@ -141,30 +149,21 @@ def test_a_finding_proves_its_cause_and_says_where_the_setting_came_from(tmp_pat
 
 
 def test_a_large_unexplained_gap_is_an_error_that_lists_what_was_ruled_out(tmp_path):
-    found = finding(train(tmp_path, rollout_func=Rollout(noise(1.0)), max_steps=1), "ratio.unexplained")
+    trainer = train(tmp_path, rollout_func=Rollout(noise(1.0)), max_steps=1, share_prefixes=False)
+    found = finding(trainer, "ratio.unexplained")
     assert found.severity == "error"
     assert {"dropout", "padding", "temperature"} <= set(found.evidence["ruled_out"])
     assert "a stale sampler" not in found.evidence["ruled_out"]
 
 
 def test_flagged_tokens_are_left_out_of_the_gap(tmp_path):
-    trainer = run(tmp_path, FAULTS["mask.foreign_tokens"]["missing"]() | {"max_steps": 1})
+    trainer = run(tmp_path, FAULTS["mask.foreign_tokens"]["missing"]() | {"max_steps": 1, "share_prefixes": False})
     assert max(logged(trainer, "guard/ratio/sampler_gap")) < 1e-5
     assert finding(trainer, "mask.foreign_tokens").evidence["tokens"] == 16 * 4
-
-
-def test_experiments_are_rate_limited(tmp_path):
-    trainer = make_trainer(tmp_path, top_p=0.8, max_steps=12, learning_rate=1e-4, max_completion_length=4)
-    alone = []
-    trainer.model.register_forward_pre_hook(
-        lambda _, __, inputs: alone.append(len(inputs["input_ids"]) == 1), with_kwargs=True
-    )
-    trainer.train()
-    assert sum(alone) == 8
 
 
 @pytest.mark.parametrize(("correction", "severity"), [(None, "warning"), ("token_truncate", "info")])
 def test_a_sampler_that_lags_by_design_is_not_reported_after_each_sync(tmp_path, correction, severity):
     options = {"rollout_func": Rollout(sync_every=2), "sampler_correction": correction, "learning_rate": 1e-4}
-    trainer = train(tmp_path, max_steps=6, share_prefixes=False, **options)
+    trainer = train(tmp_path, max_steps=4, share_prefixes=False, **options)
     assert [(found.code, found.severity) for found in trainer.findings] == [("ratio.stale_sampler", severity)]

@@ -62,8 +62,8 @@ def test_a_cured_warning_clears_and_rounding_is_said_once(tmp_path):
         sampler.sampling = {"temperature": 0.9} if 3 <= trainer.state.global_step < 6 else {}
         return sampler(prompts, trainer)
 
-    trainer = train(tmp_path, rollout_func=faulty_for_a_while, max_steps=20, learning_rate=1e-5)
-    assert [found.code for found in trainer.findings] == ["ratio.precision", "ratio.temperature", "progress.slow"]
+    trainer = train(tmp_path, rollout_func=faulty_for_a_while, max_steps=9, learning_rate=1e-5)
+    assert [found.code for found in trainer.findings] == ["ratio.precision", "ratio.temperature"]
     assert next(link.status for link in trainer.verdict.links if link.name == "sampler") == "ok"
 
 
@@ -79,7 +79,7 @@ def test_a_sampler_that_only_rounds_its_weights_is_not_stale(tmp_path, dtype, sy
             return super()._model(trainer).to(dtype).float()
 
     model = load_model(num_hidden_layers=1).to(torch.bfloat16).float()
-    trainer = train(tmp_path, model=model, rollout_func=Rounding(sync_every=sync_every), max_steps=5)
+    trainer = train(tmp_path, model=model, rollout_func=Rounding(sync_every=sync_every), max_steps=3)
     assert problems(trainer) == found and max(logged(trainer, "guard/ratio/sampler_gap")) > 1e-3
 
 

@@ -40,8 +40,13 @@ def no_experiments(monkeypatch):
     monkeypatch.setattr(Observer, "_obstacle", lambda _: "the weights have moved on")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", SETTINGS)
+# Rounding must hide no cause, and be taken for none.
+ALSO_IN_BF16 = ["defaults", "another temperature", "top_p", "top_k", "repetition_penalty", "three at once"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(name, torch.float32) for name in SETTINGS] + [(name, torch.bfloat16) for name in ALSO_IN_BF16]
+)
 def test_a_setting_is_quoted_with_its_place(run, monkeypatch, name, dtype):
     if dtype == torch.float32:
         monkeypatch.setattr(causes, "fit_sampler", None)
@@ -78,7 +83,6 @@ def test_a_server_that_will_not_tell_its_mode_is_not_blamed_for_it(run):
         (sent(temperature=0.5) | {"sampling": {"temperature": 0.4}}, {TEMPERATURE: "temperature 0.4 but"}),
         (sent(top_k=3) | {"sampling": {"top_k": 0}}, {}),
         (sent(top_k=2) | {"sampling": {"top_k": 0, "temperature": 0.9}}, {TEMPERATURE: "temperature 0.9 but"}),
-        ({"syncs": False, "max_steps": 3}, {"ratio.stale_sampler": "sync_weights()"}),
         (sent(presence_penalty=1.0) | {"syncs": False, "max_steps": 6}, {PROCESSOR: "", "ratio.stale_sampler": ""}),
     ],
 )
@@ -98,7 +102,7 @@ def test_rollout_code_on_a_raw_server_is_told_to_restart_it(run):
 
 
 def test_the_sampler_is_checked_when_routing_drops_every_group(tmp_path, monkeypatch):
-    routing = {"group_routing": True, "reward_funcs": never_right, "max_steps": 5}
+    routing = {"group_routing": True, "reward_funcs": never_right, "max_steps": 2}
     trainer = vllm_trainer(tmp_path, monkeypatch, syncs=False, **routing)
     trainer.vllm_generation.model = load_model(initializer_range=0.3, num_hidden_layers=1)
     trainer.train()

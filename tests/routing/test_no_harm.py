@@ -54,6 +54,7 @@ def test_a_lone_group_weighs_no_more_than_it_would_in_half_a_batch(tmp_path, los
     def gradient(live):
         rows = kinds(*["mixed"] * live, *["wrong"] * (8 - live), count=8)
         options = {"per_device_train_batch_size": 32, "rollout_func": same_rollouts, "loss_type": loss_type}
+        options["max_completion_length"] = 3
         return logged(routed(tmp_path, rows, max_steps=1, refill_rounds=0, **options)[0], "grad_norm")[0]
 
     full = gradient(8)
@@ -85,6 +86,7 @@ def test_a_step_reads_few_rows_when_most_are_mastered(tmp_path, streaming, task_
     rows = kinds(*["right"] * 19, "noisy", count=4000 if task_column else 20)
     source = rows.to_iterable_dataset().map(read) if streaming else rows.with_transform(read)
     options = {"group_routing": True, "task_column": task_column, "shuffle_dataset": False, "max_steps": 7}
+    options["max_completion_length"] = 1
     trainer = train(tmp_path, train_dataset=source, reward_funcs=Script(), callbacks=[Steps()], **options)
     assert trainer.ledger.counts()["mastered"]
     assert 0 < max(reads[4:]) <= 16
@@ -112,7 +114,7 @@ def test_a_subclasss_collator_gets_the_routed_rows_and_a_change_to_the_loaders_i
 def test_prompt_tuning_shows_no_gap_when_rounds_are_padded_to_one_width(tmp_path, method):
     peft = pytest.importorskip("peft")
     config = getattr(peft, method)(task_type="CAUSAL_LM", num_virtual_tokens=4)
-    trainer, _ = routed(tmp_path, kinds("mixed", "wrong", count=32), peft_config=config)
+    trainer, _ = routed(tmp_path, kinds("mixed", "wrong", count=32), peft_config=config, max_completion_length=3)
     assert min(logged(trainer, "guard/routing/refill_rounds")) > 0
     assert max(logged(trainer, "guard/ratio/sampler_gap")) < 1e-5 and not problems(trainer)
 

@@ -50,7 +50,7 @@ def test_the_scored_start_of_a_success_is_trained_on_again_and_counts_as_no_roll
 
 
 def test_a_resume_rehearses_the_same_successes_and_no_checkpoint_holds_them(tmp_path):
-    whole = staged(tmp_path, save_strategy="steps", save_steps=1, save_total_limit=3)
+    whole = staged(tmp_path, save_strategy="steps", save_steps=2)
     whole.train()
     checkpoint = tmp_path / "run/checkpoint-2"
     assert '"is_own"' not in (checkpoint / "guard_state.json").read_text()

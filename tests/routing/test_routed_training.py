@@ -48,7 +48,7 @@ def test_refills_take_unseen_rows_and_stop_at_the_limit(tmp_path):
 )
 def test_a_batch_with_nothing_left_makes_no_update_and_that_is_said(tmp_path, kind, steps, severity):
     options = {"group_routing": True, "beta": 0.1, "weight_decay": 0.1, "max_steps": steps, "entropy_coef": 0.1}
-    options["refill_rounds"] = 1
+    options |= {"refill_rounds": 1, "max_completion_length": 1}
     trainer = make_trainer(tmp_path, train_dataset=kinds(kind, count=4), reward_funcs=Script(), **options)
     before = weights(trainer)
     trainer.train()
@@ -119,6 +119,7 @@ def test_hints_go_into_the_prompt_and_shrink(tmp_path, chat):
     rows = prompts(4, chat=chat, solution=["h h h h"] * 4)
     stages = hint_stages("solution", template=" {hint}")
     options = {"group_routing": True, "refill_rounds": 0, "shuffle_dataset": False, "max_steps": 8}
+    options["max_completion_length"] = 1
     make_trainer(tmp_path, train_dataset=rows, reward_funcs=needs_a_hint, stage_func=stages, **options).train()
     assert [shown for shown, _ in groupby(seen)][:5] == [0, 3, 2, 1, 0]
 
@@ -165,7 +166,8 @@ def test_an_environment_with_no_dataset_gets_filtering_and_refill(tmp_path):
 )
 def test_streams_accumulation_and_reuse(tmp_path, options, streaming):
     rows = kinds("mixed", "right", "wrong", count=12)
-    trainer, _ = routed(tmp_path, rows.to_iterable_dataset() if streaming else rows, max_steps=6, **options)
+    source = rows.to_iterable_dataset() if streaming else rows
+    trainer, _ = routed(tmp_path, source, max_steps=6, max_completion_length=2, **options)
     assert trainer.ledger.counts()["mastered"] == 4
     assert not any(logged(trainer, "guard/update/skipped"))
     assert max(logged(trainer, "guard/ratio/sampler_gap")) < 1e-5
@@ -240,6 +242,7 @@ def test_tasks_whose_long_names_differ_only_at_the_end_are_told_apart(tmp_path):
     names = {kind: "a task with a name of more than forty bytes: " + kind for kind in ("right", "mixed")}
     rows = kinds("right", "mixed", count=16).map(lambda row: {"task": names[row["kind"]]})
     options = {"train_dataset": rows, "group_routing": True, "task_column": "task", "save_strategy": "steps"}
+    options["max_completion_length"] = 1
     trainer = train(tmp_path, reward_funcs=Script(), max_steps=6, save_steps=6, **options)
     resumed = make_trainer(tmp_path, reward_funcs=Script(), max_steps=6, **options)
     resumed.train(True)

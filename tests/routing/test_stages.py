@@ -158,7 +158,7 @@ def test_the_final_verdict_says_what_routing_spent_and_saved_across_a_resume(tmp
     assert f"0 on stages, 0 on reviews and {4 * len(drawn) - 64} in refills. {4 * drawn.count('mixed')} had" in said
     assert "did not generate about 21 that" in said  # 16 × (0 + 2/7 + 1/2 + 1/2)
     assert "Tasks: 4 mastered, 4 learning, 0 staged, 0 resting, 0 blocked." in said
-    options |= {"group_routing": True, "shuffle_dataset": False, "max_completion_length": 3}
+    options |= {"group_routing": True, "shuffle_dataset": False, "max_completion_length": 1}
     resumed = make_trainer(tmp_path, train_dataset=rows, reward_funcs=Script(), **options)
     resumed.train(str(tmp_path / "run/checkpoint-2"))
     assert (

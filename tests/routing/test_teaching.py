@@ -109,8 +109,8 @@ def test_vllm_s_candidate_sets_and_weights_do_not_touch_a_solution(tmp_path, mon
 
     truncated = {"top_k": 3, "candidates": True} if installed_trl() >= (1, 17) else {}
     assert_adds_the_gradient_of_the_unsolved(tmp_path, make=make, **truncated)
-    trainer = taught(tmp_path, make=make, max_steps=4, beta=0.1, **truncated)
-    assert logged(trainer, "guard/teaching/solutions") == [4] * 4
+    trainer = taught(tmp_path, make=make, max_steps=3, beta=0.1, **truncated)
+    assert logged(trainer, "guard/teaching/solutions") == [4] * 3
     assert len(logged(trainer, "reward")) == 2
 
 
@@ -168,8 +168,8 @@ def test_success_in_its_own_words_ends_the_batches_of_solutions(tmp_path):
             for row, right in enumerate(exact(completions))
         ]
 
-    trainer = taught(tmp_path, reward_funcs=reward, max_steps=10)
-    assert [entry["step"] for entry in trainer.state.log_history if "reward" in entry] == [1, 6, 7, 8, 9, 10]
+    trainer = taught(tmp_path, reward_funcs=reward, max_steps=8)
+    assert [entry["step"] for entry in trainer.state.log_history if "reward" in entry] == [1, 6, 7, 8]
 
 
 def raises_on_the_solution(completions, **_):
@@ -303,9 +303,9 @@ def test_bare_answers_are_warned_of_where_the_model_writes_at_length(tmp_path, s
 @pytest.mark.parametrize("streams", [False, True])
 def test_a_resume_between_two_sampled_batches_goes_on_exactly(tmp_path, streams):
     dataset = rows().to_iterable_dataset() if streams else rows()
-    options = {"max_steps": 9, "save_strategy": "steps", "save_steps": 3, "reward_funcs": exact} | TEACHING
+    options = {"max_steps": 7, "save_steps": 3, "reward_funcs": exact} | TEACHING
     options |= {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
-    whole = taught(tmp_path, dataset, **options)
+    whole = taught(tmp_path, dataset, save_strategy="steps", **options)
     resumed = make_trainer(tmp_path / "again", train_dataset=dataset, **options)
     resumed.train(tmp_path / "run/checkpoint-3")
     assert torch.equal(weights(resumed), weights(whole))

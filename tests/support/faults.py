@@ -184,8 +184,8 @@ FAULTS = {
         "black box ban": lambda: {"rollout_func": Rollout(suppress_tokens=[J, J - 1])},
     },
     "ratio.stale_sampler": {
-        "frozen": lambda: {"rollout_func": Rollout(sync_every=NEVER), "max_steps": 4},
-        "synced now and then": lambda: {"rollout_func": Rollout(sync_every=3), "max_steps": 5},
+        "frozen": lambda: {"rollout_func": Rollout(sync_every=NEVER), "max_steps": 2},
+        "synced now and then": lambda: {"rollout_func": Rollout(sync_every=2), "max_steps": 3},
         "slowly": lambda: {"rollout_func": Rollout(sync_every=NEVER), "max_steps": 8, "learning_rate": 5e-6},
     },
     "ratio.token_shift": {
@@ -251,7 +251,11 @@ FAULTS = {
     },
     "reward.constant": {
         "always 0": lambda: {"reward_funcs": [early_letters, constant(0.0)]},
-        "always the penalty": lambda: {"reward_funcs": [constant(-1.0), early_letters], "max_steps": 20},
+        "always the penalty": lambda: {
+            "reward_funcs": [constant(-1.0), early_letters],
+            "max_steps": 20,
+            "max_completion_length": 2,
+        },
     },
     "update.non_finite": {
         "gradient hook": lambda: {"then": nan_gradient(2)},

@@ -69,12 +69,11 @@ HEALTHY = {
     "bf16 weights": lambda: {"model": load_model(dtype=torch.bfloat16), "beta": 0.04, "learning_rate": 3e-3},
     "bf16 autocast": lambda: {"bf16": True, "beta": 0.04},
     "bf16 with lora": lambda: {"model": load_model(dtype=torch.bfloat16), "peft_config": lora(), "beta": 0.04},
-    "a bf16 sampler": lambda: {"rollout_func": Rollout(sync_every=1, dtype=torch.bfloat16)},
     "tools": lambda: {
         "tools": [look, give_up],
         "train_dataset": prompts(chat=True),
         "max_completion_length": 20,
-        "max_steps": 8,
+        "per_device_train_batch_size": 64,
     },
     "rollout_func with tool replies": lambda: {"rollout_func": Rollout(tool_turn=True)},
     "rollout_func with no log-probs": lambda: {"rollout_func": edited("logprobs", lambda row: [0.0] * len(row))},
@@ -104,6 +103,7 @@ HEALTHY = {
         "warmup_steps": 4,
         "lr_scheduler_type": "cosine",
         "learning_rate": 1e-6,
+        "max_completion_length": 3,
         "max_steps": 6,
     },
     "gspo": lambda: {

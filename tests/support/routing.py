@@ -33,8 +33,9 @@ class Script:
 
 
 def routed(tmp_path, dataset, **options):
+    """The script reads no completion, so one token is enough."""
     script = Script()
-    options = {"group_routing": True, "shuffle_dataset": False, "max_completion_length": 3} | options
+    options = {"group_routing": True, "shuffle_dataset": False, "max_completion_length": 1} | options
     trainer = make_trainer(tmp_path, train_dataset=dataset, reward_funcs=script, **options)
     trainer.train()
     return trainer, script
