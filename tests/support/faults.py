@@ -195,12 +195,7 @@ FAULTS = {
     },
     "ratio.unexplained": {
         "noise": lambda: {"rollout_func": Rollout(noise(0.3))},
-        # Only rollouts that begin alike tell it from a stale sampler, and groups of 4 may have none.
-        "noise that starts late": lambda: {
-            "rollout_func": Rollout(noise(0.1, from_step=2)),
-            "max_steps": 3,
-            "num_generations": 16,
-        },
+        "noise that starts late": lambda: {"rollout_func": Rollout(noise(0.1, from_step=2)), "max_steps": 3},
         "log base 2": lambda: {"rollout_func": edited("logprobs", lambda row: [logp / math.log(2) for logp in row])},
     },
     "mask.foreign_tokens": {

@@ -392,4 +392,4 @@ def _is_repeatable(batch: Batch) -> bool:
         if start in first_seen:
             disagreements.append(abs(first_seen[start] - logp) > tolerance)
         first_seen.setdefault(start, logp)
-    return sum(disagreements) <= len(disagreements) / 2
+    return sum(disagreements) < len(disagreements) / 2  # A tie, or no pair at all, shows nothing.
