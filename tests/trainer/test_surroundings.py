@@ -207,8 +207,12 @@ def test_a_run_that_resumes_beside_a_live_one_writes_nothing_over_it(tmp_path):
         def on_save(self, args, state, control, **kwargs):
             if state.global_step == 1:
                 second = train(tmp_path, resume_from_checkpoint=True, **SAVING)
-                second.save_model(str(tmp_path / "run"))
                 self.found = sorted(path.name for path in (tmp_path / "run").iterdir() if path.name[0] in "cm")
+                kwargs["model"].save_pretrained(tmp_path / "run")
+                first_model = (tmp_path / "run/model.safetensors").read_bytes()
+                second.save_model(str(tmp_path / "run"))
+                assert (tmp_path / "run/model.safetensors").read_bytes() == first_model
+                assert "checkpoint.wrong_model" not in problems(second)
 
     neighbour = Neighbour()
     train(tmp_path, callbacks=[neighbour], resume_from_checkpoint=True, **SAVING)

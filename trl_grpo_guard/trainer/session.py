@@ -48,7 +48,7 @@ class Session(TrainerCallback):
         self._folder: RunFolder | None = None
         self._resume: Resume | None = None
         self._was_told_to_resume = False  # by the call of `train`, and not by the config
-        self.busy_folder: Path | None = None  # the output folder that was asked for, where another run was at work
+        self._busy_folder: Path | None = None  # the output folder that was asked for, where another run was at work
         self.diagnoses: list[Diagnosis] = []  # of this trainer, oldest first
         self._build_parts(has_updated=False)
 
@@ -90,7 +90,7 @@ class Session(TrainerCallback):
     def _move_to(self, path: Path) -> None:
         """Another run is at work in the output folder."""
         trainer = self._trainer
-        self.busy_folder = trainer._run_folder
+        self._busy_folder = trainer._run_folder
         trainer.args = copy.copy(trainer.args)  # The other run may have the same object.
         trainer.args.output_dir = str(path)
         if trainer.args.log_completions:  # TRL has made this folder in the first place only.
@@ -287,12 +287,17 @@ class Session(TrainerCallback):
 
     # The end.
 
+    def model_folder(self, output_dir: str | None) -> str | None:
+        """What `save_model` is to get. Scripts pass their config's folder, even where another run is at work in it."""
+        is_busy = output_dir and self._busy_folder and Path(output_dir).resolve() == self._busy_folder.resolve()
+        return None if is_busy else output_dir
+
     def save_and_compare(self, save_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Around `save_model`. A script may call that on one rank alone, so nothing here is a collective."""
         trainer = self._trainer
         result = save_model(*args, **kwargs)
         if trainer.args.should_save and not trainer.is_in_train and self._has_changed_the_model:
-            folder = Path(next(iter(args), None) or kwargs.get("output_dir") or trainer._run_folder)
+            folder = Path(self.model_folder(next(iter(args), None) or kwargs.get("output_dir")) or trainer._run_folder)
             found = self.monitor.contain(
                 "comparing the saved model", partial(self._kept_model.compare_with_saved, folder)
             )

@@ -439,10 +439,7 @@ class GuardedGRPOTrainer(TRLTrainer):
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         if not self._is_attached:
             return super().save_model(output_dir, *args, **kwargs)
-        busy_folder = self._session.busy_folder
-        if output_dir and busy_folder and Path(output_dir).resolve() == busy_folder.resolve():
-            output_dir = None  # Scripts pass their config's folder, which has the other run's model.
-        save = partial(super().save_model, output_dir, *args, **kwargs)
+        save = partial(super().save_model, self._session.model_folder(output_dir), *args, **kwargs)
         self._session.checkpointer.with_room(save, with_optimizer=False)
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
