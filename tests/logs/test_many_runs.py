@@ -289,6 +289,14 @@ def test_a_cleared_error_does_not_fail_beside_an_open_warning_of_its_code(tmp_pa
     assert [main(["report", str(tmp_path), "--fail_on", name]) for name in ("error", "warning")] == [0, 1]
 
 
+@pytest.mark.parametrize(("chances", "code"), [(RISE, 0), (COLLAPSE, 1)], ids=["healthy", "collapsed"])
+def test_a_page_that_cannot_be_written_changes_no_exit_code(tmp_path, capsys, chances, code):
+    (tmp_path / "guard").touch()
+    assert main(["report", str(write(tmp_path / "log.jsonl", lines(rows(chances)))), "--fail_on", "error"]) == code
+    printed = capsys.readouterr()
+    assert "Guard verdict" in printed.out and "There is no page. Could not write" in printed.err
+
+
 @pytest.fixture
 def growing(tmp_path, monkeypatch):
     """Each pause of `--follow` adds the next part to the log."""

@@ -150,8 +150,12 @@ def test_reward_key(read, tmp_path):
         read_run(tmp_path / "log", reward_key="score")
 
 
-def test_reward_key_replaces_the_reward_and_its_spread(read):
-    (row,) = read(lines([{"step": 1, "reward": 5, "reward_std": 2, "acc": 0.5}]), reward_key="acc").rows
+@pytest.mark.parametrize(
+    "others", [("reward", "reward_std", "eval_reward"), ("reward/mean", "reward/std", "val/reward")]
+)
+def test_reward_key_replaces_the_reward_its_spread_and_its_evaluation(read, others):
+    (row,) = read(lines([{"step": 1, "acc": 0.5} | dict.fromkeys(others, 5)]), reward_key="acc").rows
+    row.pop("reward/mean", None)
     assert row == {"step": 1, "acc": 0.5, "reward": 0.5}
 
 

@@ -99,7 +99,9 @@ class Report:
                 page = few[0].report(*few[1:])
             elif runs:
                 page = runs.report()
-        finally:  # The folder may be read-only, and the verdict needs no page.
+        except ValueError as error:  # The folder may be read-only, and the verdict needs no page.
+            print(printable(f"There is no page. {error}"), file=sys.stderr, flush=True)
+        finally:
             messages.print_listing(self._json(few, runs, page) if self.as_json else _text(few, runs, page))
 
     def _json(self, few: list[Run], runs: Runs | None, page: Path | None) -> str:

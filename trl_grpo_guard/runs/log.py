@@ -142,7 +142,11 @@ def _choose_reward(rows: list[Row], key: str, blank: Log) -> str:
         return "reward"
     if name not in names:
         raise no_reward_column(blank.source or blank.name, key, names)
-    replaced = ("reward", "reward_std", "eval_reward", "eval_reward_std") if "reward" in names else ()
+    # Another reward's spread and evaluation go with it, however they are spelled.
+    replaced: list[str] = []
+    if any(other in names and other != name for other in OWN_NAMES["reward"]):
+        replaced = ["reward", "reward_std", "eval_reward_std", *OWN_NAMES["reward_std"], *OWN_NAMES["eval_reward"]]
+        replaced = [other for other in replaced if other not in (name, f"eval_{name}", f"val/{name}", f"val_{name}")]
     for row in rows:
         for other in replaced:
             row.pop(other, None)
