@@ -44,7 +44,7 @@ def test_files_are_joined_in_the_order_of_their_writing(tmp_path):
     [
         (0.34, b"\0" * 200, 95),
         (0.34, b"junk" * 50, 95),
-        (0.5, b"\x7f", 99),
+        (0.5, None, 99),
         (0, b"\0" * 50, 100),
         (0.98, b"j" * 500, 97),
     ],
@@ -55,6 +55,7 @@ def test_a_damaged_block_is_passed_over_and_named(tmp_path, share, junk, kept):
     whole = path.read_bytes()
     assert read_log(path).remarks == []
     start = int(share * len(whole))
+    junk = junk or bytes([whole[start] ^ 0xFF])  # Times and checksums differ from run to run, so no fixed byte will do.
     path.write_bytes(whole[:start] + junk + whole[start + len(junk) :])
     log = read_log(path)
     assert len(log.rows) >= kept and all(row["reward"] == row["step"] / 128 for row in log.rows)
