@@ -95,6 +95,7 @@ def test_a_named_checkpoint_of_another_run_does_not_get_the_folders_verdict(tmp_
     fixtures = Path(__file__).parents[1] / "fixtures/third-release"
     folder = shutil.copytree(fixtures / "sliced", tmp_path / "run")
     foreign = shutil.copytree(fixtures / "callback/checkpoint-8", folder / "checkpoint-8", dirs_exist_ok=True)
+    os.utime(foreign / "trainer_state.json", (0, 0))  # It is of the earlier run.
     assert "ratio.padding" in problems(read_run(folder))
     run = read_run(foreign)
     assert (run.verdict.step, problems(run)) == (8, set())
