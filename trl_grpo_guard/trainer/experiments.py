@@ -392,4 +392,5 @@ def _is_repeatable(batch: Batch) -> bool:
         if start in first_seen:
             disagreements.append(abs(first_seen[start] - logp) > tolerance)
         first_seen.setdefault(start, logp)
-    return sum(disagreements) < len(disagreements) / 2  # A tie, or no pair at all, shows nothing.
+    # With no such pair, nothing speaks against it. One pair of two may agree by chance.
+    return not disagreements or sum(disagreements) < len(disagreements) / 2
