@@ -46,6 +46,11 @@ def test_an_audit_its_useful_rows_and_its_page(write_recipe, capfd):
     )
     assert json.loads(done.stdout)["audit"] == first and json.loads(done.stdout)["healthy"]
 
+    Path("out/guard/audits/2/report.html").unlink()
+    Path("out/guard/audits/2/report.html").mkdir()  # So the page cannot be written.
+    assert main(["report", "out"]) == 0 and "There is no page" in capfd.readouterr().err
+    Path("out/guard/audits/2/report.html").rmdir()
+
     # A run beside the audit needs a reward_key, and the audit must not answer for it.
     log = [{"step": step, "loss": 0.1, "mine": 1.0 if step < 20 else 0.01 * (step % 3)} for step in range(1, 41)]
     Path("out/trainer_state.json").write_text(json.dumps({"log_history": log}))

@@ -3,7 +3,7 @@
 import shlex
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,11 +96,9 @@ class Report:
         page = None
         try:
             if few:
-                page = few[0].report(*few[1:])
+                page = _page_or_none(lambda: few[0].report(*few[1:]))
             elif runs:
-                page = runs.report()
-        except ValueError as error:  # The folder may be read-only, and the verdict needs no page.
-            print(printable(f"There is no page. {error}"), file=sys.stderr, flush=True)
+                page = _page_or_none(runs.report)
         finally:
             messages.print_listing(self._json(few, runs, page) if self.as_json else _text(few, runs, page))
 
@@ -113,6 +111,15 @@ class Report:
             result |= {"healthy": all(row["healthy"] for row in rows), "runs": rows, "notes": runs.ranking.summary}
         result |= (_details(few[0]) if few else {}) | {"report": page}
         return messages.as_json(result, indent=None if self.follows else 2)
+
+
+def _page_or_none(write: Callable[[], Path]) -> Path | None:
+    """The folder may be read-only, and the verdict needs no page."""
+    try:
+        return write()
+    except ValueError as error:
+        print(printable(f"There is no page. {error}"), file=sys.stderr, flush=True)
+        return None
 
 
 def _text(few: list[Run], runs: Runs | None, page: Path | None) -> str:
@@ -159,8 +166,8 @@ def _report_audit(paths: Sequence[str], reader: LogReader, as_json: bool) -> Dia
     found = read_audit(folder)
     page = None
     try:
-        page = write_page(found, folder)
-    finally:  # The folder may be read-only, and the verdict needs no page.
+        page = _page_or_none(lambda: write_page(found, folder))
+    finally:
         print_diagnosis(found, as_json, f"Report: {page}" if page else "", report=page)
     return found
 
