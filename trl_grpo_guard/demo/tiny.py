@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from ..routing.batches import padded
 
 PAD, END, UNKNOWN = "<pad>", "<end>", "<unk>"
 IGNORED = -100
@@ -62,16 +63,10 @@ def tiny_llama(tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
         return LlamaForCausalLM(config)
 
 
-def _padded(rows: Sequence[list[int]], filler: int) -> torch.Tensor:
-    """A tensor for each row, as `pad_sequence` takes them, would cost a twentieth of a warm start."""
-    width = max(map(len, rows))
-    return torch.from_numpy(np.array([row + [filler] * (width - len(row)) for row in rows], dtype=np.int64))
-
-
 def token_losses(model: LlamaForCausalLM, examples: Sequence[Example]) -> torch.Tensor:
     """Negative log-probability of each label, of shape (examples, tokens), and 0 where there is no label."""
-    inputs = _padded([ids for ids, _ in examples], 0)
-    labels = _padded([ids for _, ids in examples], IGNORED)
+    inputs = padded([ids for ids, _ in examples])
+    labels = padded([ids for _, ids in examples], IGNORED)
     # The padding is on the right, where causal attention never looks, so no mask is needed.
     logits = model(input_ids=inputs.to(model.device), use_cache=False).logits
     return cross_entropy(logits.flatten(0, 1), labels.flatten().to(model.device), reduction="none").view_as(labels)

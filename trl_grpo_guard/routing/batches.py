@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 
 from ..stats.totals import Totals
 
@@ -62,7 +61,11 @@ def without_padding(batch: Batch, part: str) -> list[list[int]]:
 
 
 def padded(rows: Sequence[list[int]], fill: int = 0, side: str = "right") -> Tensor:
-    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=fill, padding_side=side)
+    """`pad_sequence` would need a tensor for each row, which takes longer than the padding."""
+    width = max(map(len, rows))
+    fillers = [[fill] * (width - len(row)) for row in rows]
+    full = [row + filler if side == "right" else filler + row for row, filler in zip(rows, fillers, strict=True)]
+    return torch.from_numpy(np.array(full, dtype=np.int64))
 
 
 def padded_prompts(prompts: Sequence[list[int]], pad_id: int) -> Batch:

@@ -15,6 +15,7 @@ from accelerate.utils import is_peft_model
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, register_fsdp_forward_method
 from transformers.integrations.fsdp import update_fsdp_plugin_peft
 
+from ..doctor.sampling import NumberedRow
 from ..monitor.findings import Finding, make_finding
 from ..monitor.records import StepRecord, Update
 from ..routing.assembly import Round
@@ -31,8 +32,6 @@ from .rollouts import without_logging
 from .scoring import in_mode, select
 from .swap import Swap, TRLScorer
 from .trainer_logs import latest_mean
-
-NumberedRow = tuple[int, dict[str, Any]]
 
 
 @dataclass(frozen=True)
